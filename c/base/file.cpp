@@ -1,0 +1,115 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+
+namespace spillway {
+
+static Status cannot(const char* verb, const std::string& path) {
+    return fail("cannot %s %s: %s", verb, path.c_str(), strerror(errno));
+}
+
+File& File::operator=(File&& other) noexcept {
+    std::swap(fd, other.fd);
+    std::swap(path, other.path);
+    return *this;
+}
+
+File::~File() {
+    if (fd >= 0) close(fd);
+}
+
+Status file_open(const std::string& path, int flags, File* file) {
+    File opened;
+    opened.path = path;
+    opened.fd = open(path.c_str(), flags | O_CLOEXEC, 0666);
+    if (opened.fd < 0) return cannot("open", path);
+    *file = std::move(opened);
+    return {};
+}
+
+Status file_size(const File& file, int64_t* bytes) {
+    struct stat info;
+    if (fstat(file.fd, &info) != 0) return cannot("read", file.path);
+    *bytes = info.st_size;
+    return {};
+}
+
+Status file_write_at(const File& file, int64_t offset_bytes, std::string_view data) {
+    while (!data.empty()) {
+        const ssize_t written = pwrite(file.fd, data.data(), data.size(), offset_bytes);
+        if (written < 0 && errno == EINTR) continue;
+        if (written < 0) return cannot("write", file.path);
+        data.remove_prefix(size_t(written));
+        offset_bytes += written;
+    }
+    return {};
+}
+
+Status file_read_to_end(int fd, const std::string& name, std::string* data) {
+    data->clear();
+    char buffer[1 << 16];
+    while (const ssize_t got = read(fd, buffer, sizeof buffer)) {
+        if (got < 0) return errno == EINTR ? cancelled() : cannot("read", name);
+        data->append(buffer, size_t(got));
+    }
+    return {};
+}
+
+Status read_file(const std::string& path, std::string* data) {
+    File file;
+    TRY(file_open(path, O_RDONLY, &file));
+    return file_read_to_end(file.fd, path, data);
+}
+
+Status write_file(const std::string& path, std::string_view data) {
+    File file;
+    TRY(file_open(strf("%s.%d.tmp", path.c_str(), getpid()), O_WRONLY | O_CREAT | O_TRUNC, &file));
+    Status status = file_write_at(file, 0, data);
+    if (status.ok()) status = rename_file(file.path, path);
+    if (!status.ok()) unlink(file.path.c_str());
+    return status;
+}
+
+Status rename_file(const std::string& from, const std::string& to) {
+    return rename(from.c_str(), to.c_str()) == 0 ? Status{} : cannot("write", to);
+}
+
+Status make_folders(const std::string& path) {
+    std::error_code error;
+    std::filesystem::create_directories(path, error);
+    return error ? fail("cannot create %s: %s", path.c_str(), error.message().c_str()) : Status{};
+}
+
+Status check_space(const std::string& folder, int64_t need_bytes) {
+    struct statvfs info;
+    if (statvfs(folder.c_str(), &info) != 0) return cannot("read", folder);
+    const auto free_bytes = int64_t(info.f_bavail * info.f_frsize);
+    if (need_bytes <= free_bytes) return {};
+    return fail("%s has %s free, but %s are needed", folder.c_str(), human_bytes(free_bytes).c_str(),
+                human_bytes(need_bytes).c_str());
+}
+
+bool path_exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+bool is_folder(const std::string& path) {
+    struct stat info;
+    return stat(path.c_str(), &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+std::string human_bytes(int64_t bytes) {
+    auto value = double(bytes);
+    for (const char* unit : {"B", "kB", "MB", "GB"}) {
+        if (value < 999.5) return strf("%.3g %s", value, unit);
+        value /= 1000;
+    }
+    return strf("%.3g TB", value);
+}
+
+}  // namespace spillway

@@ -1,0 +1,22 @@
+// What the operating system says about time, processors and memory.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace spillway {
+
+double now_seconds();  // monotonic
+
+// One logical CPU for each physical core that this process may run on.
+std::vector<int> physical_cores();
+// The threads worth starting: the physical cores, or fewer under a cgroup CPU quota.
+int default_threads();
+// Memory that can be used without paging, within the cgroup's limit.
+int64_t available_ram_bytes();
+
+std::string cpu_name();
+std::string executable_folder();
+
+}  // namespace spillway
