@@ -1,0 +1,42 @@
+// Models from the Hugging Face hub, kept in the cache that huggingface_hub uses too.
+#pragma once
+
+#include <string>
+
+#include "base/monitor.h"
+#include "base/status.h"
+
+namespace spillway {
+
+struct HubSettings {
+    std::string endpoint;      // "https://huggingface.co"
+    std::string token;         // may be empty; sent to the endpoint's host alone
+    std::string cache_folder;  // holds the models--org--name folders
+    bool offline = false;      // use the cache only
+
+    int stall_seconds = 30;    // a transfer this long without data is cut and retried
+    double retry_seconds = 1;  // the first pause before a retry; it doubles
+
+    // Optional. Given a folder with the small files, before any weight is fetched; a failure stops the
+    // download. Not called when there are no weights to fetch.
+    Status (*vet)(const std::string& folder) = nullptr;
+};
+
+// Follows huggingface_hub: HF_ENDPOINT, HF_TOKEN or the token file, HF_HUB_CACHE, HF_HOME,
+// XDG_CACHE_HOME, HOME and HF_HUB_OFFLINE. `lookup` gives a variable's value, or null.
+HubSettings hub_settings(const char* (*lookup)(const char* name));
+
+enum class Fetch { everything, no_weights };
+
+// Brings the cache up to the hub's main branch and gives the snapshot's folder. Files already there
+// are checked against their hashes, and fetched again if damaged.
+Status hub_pull(const HubSettings& settings, const std::string& hub_id, Fetch fetch, const Monitor& monitor,
+                std::string* folder);
+
+// Gives the folder with the config.json of `model`: a checkpoint folder, a cache folder
+// (models--org--name, or a snapshot in it) or a hub id. A hub id that is whole in the cache needs no
+// network; otherwise the rest of it is downloaded, after a notice of its size.
+Status resolve_model(const HubSettings& settings, const std::string& model, Fetch fetch,
+                     const Monitor& monitor, std::string* folder);
+
+}  // namespace spillway
