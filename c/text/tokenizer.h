@@ -1,0 +1,42 @@
+// Text to token ids and back, for byte-level BPE in tiktoken's layout or Hugging Face's.
+// A loaded Tokenizer is never changed, so threads may share it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/status.h"
+
+namespace spillway {
+
+constexpr int32_t kNoToken = -1;
+
+struct TokenizerTables;
+struct FreeTokenizerTables {
+    void operator()(TokenizerTables* tables) const;
+};
+
+// The tables stay where they are when a Tokenizer moves.
+struct Tokenizer {
+    std::unique_ptr<TokenizerTables, FreeTokenizerTables> tables;  // null until loaded
+};
+
+// Reads tiktoken.model and tokenizer_config.json if the folder has the former, else tokenizer.json.
+Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer);
+
+// Appends the ids of `text` and nothing else. A control token's spelling is ordinary text here, so no
+// text can forge one. Fails, with *ids untouched, unless the text is UTF-8.
+Status encode(const Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>* ids);
+
+// May be part of a character. Empty if the id has no token; a control token gives its spelling.
+std::string_view token_bytes(const Tokenizer& tokenizer, int32_t id);
+bool is_control(const Tokenizer& tokenizer, int32_t id);
+// kNoToken if no control token is spelled so.
+int32_t find_control(const Tokenizer& tokenizer, std::string_view spelling);
+// The highest id plus one. A model's vocabulary may be padded beyond it.
+int32_t token_count(const Tokenizer& tokenizer);
+
+}  // namespace spillway
