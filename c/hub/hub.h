@@ -12,18 +12,19 @@ struct HubSettings {
     std::string endpoint;      // "https://huggingface.co"
     std::string token;         // may be empty; sent to the endpoint's host alone
     std::string cache_folder;  // holds the models--org--name folders
+    std::string ca_file;       // certificates to trust; empty for those libcurl was built with
     bool offline = false;      // use the cache only
 
-    int stall_seconds = 30;    // a transfer this long without data is cut and retried
-    double retry_seconds = 1;  // the first pause before a retry; it doubles
+    double stall_seconds = 30;  // a transfer this long without data is cut and retried
+    double retry_seconds = 1;   // the first pause before a retry; it doubles
 
     // Optional. Given a folder with the small files, before any weight is fetched; a failure stops the
-    // download. Not called when there are no weights to fetch.
+    // download. Not called under Fetch::no_weights, nor for a model that is resolved from disk.
     Status (*vet)(const std::string& folder) = nullptr;
 };
 
 // Follows huggingface_hub: HF_ENDPOINT, HF_TOKEN or the token file, HF_HUB_CACHE, HF_HOME,
-// XDG_CACHE_HOME, HOME and HF_HUB_OFFLINE. `lookup` gives a variable's value, or null.
+// XDG_CACHE_HOME, HOME, HF_HUB_OFFLINE and SSL_CERT_FILE. `lookup` gives a variable's value, or null.
 HubSettings hub_settings(const char* (*lookup)(const char* name));
 
 enum class Fetch { everything, no_weights };

@@ -1,0 +1,255 @@
+#include "terminal/editor.h"
+
+#include <histedit.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <clocale>
+#include <csignal>
+#include <cstring>
+
+namespace spillway {
+
+constexpr int kHistoryMessages = 1000;
+constexpr wchar_t kCtrlC = 3;
+constexpr std::wstring_view kPasteEnd = L"\033[201~";
+// No key sends this. It lets our commands end in libedit's own, which moves below the message.
+constexpr const wchar_t* kSubmit = L"\033[999~";
+
+struct EditorState {
+    int input_fd;
+    std::string unread{};  // plain lines only
+
+    EditLine* line = nullptr;  // null for plain lines
+    HistoryW* history = nullptr;
+    FILE* display = nullptr;
+    locale_t utf8 = nullptr;
+    std::string prompt{};
+    winsize window{};
+    bool interrupted = false;
+};
+
+namespace {
+
+struct UseLocale {  // libedit follows the locale, which in containers and over ssh is often ASCII
+    locale_t before;
+
+    explicit UseLocale(locale_t locale) : before(uselocale(locale)) {}
+    UseLocale(const UseLocale&) = delete;
+    ~UseLocale() { uselocale(before); }
+};
+
+}  // namespace
+
+void CloseEditor::operator()(EditorState* state) const {
+    if (state->line) el_end(state->line);
+    if (state->history) history_wend(state->history);
+    if (state->display) fclose(state->display);
+    if (state->utf8) freelocale(state->utf8);
+    delete state;
+}
+
+static EditorState& state_of(EditLine* line) {
+    void* state = nullptr;
+    el_get(line, EL_CLIENTDATA, &state);
+    return *static_cast<EditorState*>(state);
+}
+
+// Enters or leaves raw mode, and with it the mode in which the terminal brackets pastes.
+static void set_editing(EditorState& s, bool on) {
+    const char* terminal = "";
+    el_get(s.line, EL_TERMINAL, &terminal);
+    if (strcmp(terminal, "dumb") != 0) fputs(on ? "\033[?2004h" : "\033[?2004l", s.display);
+    fflush(s.display);
+    el_set(s.line, EL_PREP_TERM, int(on));
+}
+
+// Asking at each key spares a SIGWINCH handler, which would interrupt reads.
+static void follow_window(EditorState& s) {
+    const winsize before = s.window;
+    ioctl(s.input_fd, TIOCGWINSZ, &s.window);
+    if (s.window.ws_col != before.ws_col || s.window.ws_row != before.ws_row) el_resize(s.line);
+}
+
+// Gives 1 and a character, or 0 when there will be none. A signal acts as Ctrl-C.
+static int read_character(EditLine* line, wchar_t* c) {
+    EditorState& s = state_of(line);
+    mbstate_t partial{};
+    while (!s.interrupted) {
+        char byte = 0;
+        const ssize_t got = read(s.input_fd, &byte, 1);
+        if (got < 0 && errno == EINTR) {
+            s.interrupted = true;
+            *c = kCtrlC;
+            return 1;
+        }
+        if (got <= 0) break;
+        const size_t decoded = mbrtowc(c, &byte, 1, &partial);
+        if (decoded <= 1) return 1;
+        if (decoded == size_t(-1)) partial = {};  // not UTF-8: dropped
+    }
+    return 0;
+}
+
+static int read_key(EditLine* line, wchar_t* c) {
+    const int got = read_character(line, c);
+    follow_window(state_of(line));
+    return got;
+}
+
+static unsigned char on_new_line(EditLine* line, wint_t) {
+    el_winsertstr(line, L"\n");
+    return CC_REFRESH;
+}
+
+static unsigned char on_enter(EditLine* line, wint_t key) {
+    const LineInfoW* text = el_wline(line);
+    if (text->cursor == text->lastchar && text->cursor > text->buffer && text->cursor[-1] == L'\\') {
+        el_deletestr(line, 1);
+        return on_new_line(line, key);
+    }
+    el_wpush(line, kSubmit);
+    return CC_NORM;
+}
+
+static unsigned char on_interrupt(EditLine* line, wint_t) {
+    state_of(line).interrupted = true;
+    el_wpush(line, kSubmit);
+    return CC_NORM;
+}
+
+static unsigned char on_suspend(EditLine* line, wint_t) {
+    set_editing(state_of(line), false);
+    kill(0, SIGTSTP);  // the whole job, as the terminal would
+    set_editing(state_of(line), true);
+    el_set(line, EL_REFRESH);
+    return CC_NORM;
+}
+
+// Takes the whole paste at once: none of it acts as a key, and the screen is drawn only once.
+static unsigned char on_paste(EditLine* line, wint_t) {
+    std::wstring pasted;
+    for (wchar_t c = 0, before = 0; !pasted.ends_with(kPasteEnd); before = c) {
+        if (!read_character(line, &c)) return CC_EOF;
+        if (c == kCtrlC) return on_interrupt(line, 0);  // the way out if the end never comes
+        if (c != 0 && !(c == L'\n' && before == L'\r')) pasted += c == L'\r' ? L'\n' : c;
+    }
+    pasted.resize(pasted.size() - kPasteEnd.size());
+    el_winsertstr(line, pasted.c_str());
+    return CC_REFRESH;
+}
+
+static void bind_keys(EditLine* line) {
+    const auto add = [&](const wchar_t* name, unsigned char (*command)(EditLine*, wint_t)) {
+        el_wset(line, EL_ADDFN, name, name, command);
+    };
+    add(L"enter", on_enter);
+    add(L"new-line", on_new_line);
+    add(L"interrupt", on_interrupt);
+    add(L"suspend", on_suspend);
+    add(L"paste", on_paste);
+    constexpr const wchar_t* kKeys[][2] = {
+        {L"^M", L"enter"},
+        {L"^J", L"enter"},
+        {L"\\e^M", L"new-line"},
+        {L"\\e^J", L"new-line"},
+        {L"^C", L"interrupt"},
+        {L"^Z", L"suspend"},
+        {L"\\e[200~", L"paste"},
+        {kSubmit, L"ed-newline"},
+        {L"^I", L"ed-insert"},
+        {L"^W", L"ed-delete-prev-word"},
+        {L"^R", L"em-inc-search-prev"},
+        {L"\\e[1~", L"ed-move-to-beg"},
+        {L"\\e[3~", L"ed-delete-next-char"},
+        {L"\\e[4~", L"ed-move-to-end"},
+        {L"\\e[1;5C", L"em-next-word"},
+        {L"\\e[1;5D", L"ed-prev-word"},
+    };
+    for (const auto& key : kKeys) el_wset(line, EL_BIND, key[0], key[1], nullptr);
+}
+
+Status editor_open(Editor* editor, int input_fd, int display_fd) {
+    editor->state.reset(new EditorState{input_fd});
+    EditorState& s = *editor->state;
+    if (!isatty(input_fd)) return {};
+
+    s.utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+    const UseLocale in_utf8(s.utf8);
+    s.display = fdopen(dup(isatty(display_fd) ? display_fd : input_fd), "w");
+    s.history = history_winit();
+    if (s.display)
+        s.line = el_init_fd("spillway", stdin, s.display, s.display, input_fd, fileno(s.display),
+                            fileno(s.display));
+    if (!s.line || !s.history) return fail("cannot edit lines on this terminal: %s", strerror(errno));
+
+    HistEventW event;
+    history_w(s.history, &event, H_SETSIZE, kHistoryMessages);
+    history_w(s.history, &event, H_SETUNIQUE, 1);
+    el_wset(s.line, EL_HIST, history_w, s.history);
+    el_wset(s.line, EL_CLIENTDATA, &s);
+    el_wset(s.line, EL_EDITOR, L"emacs");
+    el_wset(s.line, EL_GETCFN, read_key);
+    el_set(
+        s.line, EL_PROMPT, +[](EditLine* line) { return state_of(line).prompt.data(); });
+    // Ctrl-C and Ctrl-Z arrive as keys, so that neither can catch the terminal in raw mode.
+    el_wset(s.line, EL_SETTY, L"-d", L"-isig", L"-icrnl", L"-inlcr", nullptr);
+    bind_keys(s.line);
+    return {};
+}
+
+static Input read_plain(EditorState& s, std::string* text) {
+    size_t end = s.unread.find('\n');
+    while (end == std::string::npos) {
+        char buffer[4096];
+        const ssize_t got = read(s.input_fd, buffer, sizeof buffer);
+        if (got < 0 && errno == EINTR) return Input::interrupted;
+        if (got <= 0 && s.unread.empty()) return Input::end;
+        const size_t searched = s.unread.size();
+        s.unread += got > 0 ? std::string_view(buffer, size_t(got)) : "\n";
+        end = s.unread.find('\n', searched);
+    }
+    *text = s.unread.substr(0, end);
+    s.unread.erase(0, end + 1);
+    if (text->ends_with('\r')) text->pop_back();
+    return Input::line;
+}
+
+static std::string narrow(const std::wstring& wide) {
+    std::string text;
+    mbstate_t state{};
+    for (const wchar_t c : wide) {
+        char bytes[MB_LEN_MAX];
+        if (const size_t count = wcrtomb(bytes, c, &state); count != size_t(-1)) text.append(bytes, count);
+    }
+    return text;
+}
+
+Input editor_read(Editor& editor, const char* prompt, std::string* text) {
+    EditorState& s = *editor.state;
+    text->clear();
+    if (!s.line) return read_plain(s, text);
+
+    const UseLocale in_utf8(s.utf8);
+    s.prompt = prompt;
+    s.interrupted = false;
+    follow_window(s);
+    set_editing(s, true);
+    int count = 0;
+    const wchar_t* typed = el_wgets(s.line, &count);
+    if (!typed) fputc('\n', s.display);
+    set_editing(s, false);
+    if (s.interrupted) return Input::interrupted;
+    if (!typed) return Input::end;
+
+    std::wstring message = typed;
+    if (message.ends_with(L'\n')) message.pop_back();
+    HistEventW event;
+    if (!message.empty()) history_w(s.history, &event, H_ENTER, message.c_str());
+    *text = narrow(message);
+    return Input::line;
+}
+
+}  // namespace spillway
