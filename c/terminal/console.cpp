@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <cstring>
 
 #include "base/file.h"
@@ -77,7 +78,7 @@ static void put_line(Console& console, std::string_view text, const char* style 
 }
 
 static std::string human_seconds(double seconds) {
-    const auto s = int64_t(std::min(seconds, 1e9)) + 1;
+    const auto s = int64_t(std::ceil(std::min(seconds, 1e9)));
     if (s < 60) return strf("%ld s", s);
     return s < 3600 ? strf("%ld min %ld s", s / 60, s % 60) : strf("%ld h %ld min", s / 3600, s / 60 % 60);
 }

@@ -9,10 +9,10 @@
 #include <clocale>
 #include <csignal>
 #include <cstring>
+#include <vector>
 
 namespace spillway {
 
-constexpr int kHistoryMessages = 1000;
 constexpr wchar_t kCtrlC = 3;
 constexpr std::wstring_view kPasteEnd = L"\033[201~";
 // No key sends this. It lets our commands end in libedit's own, which moves below the message.
@@ -23,12 +23,16 @@ struct EditorState {
     std::string unread{};  // plain lines only
 
     EditLine* line = nullptr;  // null for plain lines
-    HistoryW* history = nullptr;
     FILE* display = nullptr;
     locale_t utf8 = nullptr;
     std::string prompt{};
     winsize window{};
     bool interrupted = false;
+
+    // Oldest first; the last is the message being written. libedit's own history would cut that
+    // one to 1,024 characters when the user looks back and returns.
+    std::vector<std::wstring> history{};
+    size_t shown = 0;
 };
 
 namespace {
@@ -45,7 +49,6 @@ struct UseLocale {  // libedit follows the locale, which in containers and over 
 
 void CloseEditor::operator()(EditorState* state) const {
     if (state->line) el_end(state->line);
-    if (state->history) history_wend(state->history);
     if (state->display) fclose(state->display);
     if (state->utf8) freelocale(state->utf8);
     delete state;
@@ -114,6 +117,18 @@ static unsigned char on_enter(EditLine* line, wint_t key) {
     return CC_NORM;
 }
 
+static unsigned char recall(EditLine* line, int step) {
+    EditorState& s = state_of(line);
+    const size_t wanted = s.shown + size_t(step);
+    if (wanted >= s.history.size()) return CC_ERROR;
+    const LineInfoW* text = el_wline(line);
+    if (s.shown + 1 == s.history.size()) s.history.back().assign(text->buffer, text->lastchar);
+    el_deletestr(line, el_cursor(line, int(text->lastchar - text->cursor)));
+    el_winsertstr(line, s.history[wanted].c_str());
+    s.shown = wanted;
+    return CC_REFRESH;
+}
+
 static unsigned char on_interrupt(EditLine* line, wint_t) {
     state_of(line).interrupted = true;
     el_wpush(line, kSubmit);
@@ -150,6 +165,10 @@ static void bind_keys(EditLine* line) {
     add(L"interrupt", on_interrupt);
     add(L"suspend", on_suspend);
     add(L"paste", on_paste);
+    add(L"older", [](EditLine* l, wint_t) { return recall(l, -1); });
+    add(L"newer", [](EditLine* l, wint_t) { return recall(l, +1); });
+    for (const wchar_t* up : {L"\\e[A", L"\\eOA", L"^P"}) el_wset(line, EL_BIND, up, L"older", nullptr);
+    for (const wchar_t* down : {L"\\e[B", L"\\eOB", L"^N"}) el_wset(line, EL_BIND, down, L"newer", nullptr);
     constexpr const wchar_t* kKeys[][2] = {
         {L"^M", L"enter"},
         {L"^J", L"enter"},
@@ -161,7 +180,6 @@ static void bind_keys(EditLine* line) {
         {kSubmit, L"ed-newline"},
         {L"^I", L"ed-insert"},
         {L"^W", L"ed-delete-prev-word"},
-        {L"^R", L"em-inc-search-prev"},
         {L"\\e[1~", L"ed-move-to-beg"},
         {L"\\e[3~", L"ed-delete-next-char"},
         {L"\\e[4~", L"ed-move-to-end"},
@@ -179,16 +197,11 @@ Status editor_open(Editor* editor, int input_fd, int display_fd) {
     s.utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
     const UseLocale in_utf8(s.utf8);
     s.display = fdopen(dup(isatty(display_fd) ? display_fd : input_fd), "w");
-    s.history = history_winit();
     if (s.display)
         s.line = el_init_fd("spillway", stdin, s.display, s.display, input_fd, fileno(s.display),
                             fileno(s.display));
-    if (!s.line || !s.history) return fail("cannot edit lines on this terminal: %s", strerror(errno));
+    if (!s.line) return fail("cannot edit lines on this terminal: %s", strerror(errno));
 
-    HistEventW event;
-    history_w(s.history, &event, H_SETSIZE, kHistoryMessages);
-    history_w(s.history, &event, H_SETUNIQUE, 1);
-    el_wset(s.line, EL_HIST, history_w, s.history);
     el_wset(s.line, EL_CLIENTDATA, &s);
     el_wset(s.line, EL_EDITOR, L"emacs");
     el_wset(s.line, EL_GETCFN, read_key);
@@ -235,19 +248,21 @@ Input editor_read(Editor& editor, const char* prompt, std::string* text) {
     const UseLocale in_utf8(s.utf8);
     s.prompt = prompt;
     s.interrupted = false;
+    s.shown = s.history.size();
+    s.history.emplace_back();
     follow_window(s);
     set_editing(s, true);
     int count = 0;
     const wchar_t* typed = el_wgets(s.line, &count);
     if (!typed) fputc('\n', s.display);
     set_editing(s, false);
+    s.history.pop_back();
     if (s.interrupted) return Input::interrupted;
     if (!typed) return Input::end;
 
     std::wstring message = typed;
     if (message.ends_with(L'\n')) message.pop_back();
-    HistEventW event;
-    if (!message.empty()) history_w(s.history, &event, H_ENTER, message.c_str());
+    if (!message.empty() && (s.history.empty() || s.history.back() != message)) s.history.push_back(message);
     *text = narrow(message);
     return Input::line;
 }

@@ -1,0 +1,328 @@
+#include "hub/hub.h"
+
+#include <fcntl.h>
+#include <httplib.h>
+#include <openssl/evp.h>
+#include <sys/file.h>
+
+#include <map>
+#include <random>
+
+#include "base/file.h"
+#include "base/os.h"
+#include "support.h"
+
+namespace spillway {
+namespace {
+
+using httplib::Request, httplib::Response;
+
+constexpr const char* kShard = "model-2.safetensors";  // the one that faults strike
+constexpr size_t kShardBytes = 100'000, kCutBytes = 30'000;
+
+enum class Fault { none, drop, stall, ignore_range, busy, corrupt, gated };
+
+std::string seeded_bytes(unsigned seed) {
+    std::minstd_rand random(seed);
+    std::string data(kShardBytes, '\0');
+    for (char& c : data) c = char(random());
+    return data;
+}
+
+std::string contents(const std::string& path) {
+    std::string data;
+    REQUIRE_OK(read_file(path, &data));
+    return data;
+}
+
+bool in_lfs(const std::string& path) { return path.ends_with(".safetensors") || path.ends_with(".onnx"); }
+
+std::string hash_of(const std::string& path, const std::string& data) {
+    const std::string hashed = in_lfs(path) ? data : strf("blob %zu", data.size()) + '\0' + data;
+    unsigned char hash[EVP_MAX_MD_SIZE];
+    unsigned bytes = 0;
+    EVP_Digest(hashed.data(), hashed.size(), hash, &bytes, in_lfs(path) ? EVP_sha256() : EVP_sha1(), nullptr);
+    std::string hex;
+    for (unsigned i = 0; i < bytes; i++) hex += strf("%02x", hash[i]);
+    return hex;
+}
+
+struct Loopback {
+    httplib::Server server;
+    std::string address = strf("http://127.0.0.1:%d", server.bind_to_any_port("127.0.0.1"));
+    std::thread thread;
+
+    void start() {
+        server.new_task_queue = [] { return new httplib::ThreadPool(2); };
+        server.set_tcp_nodelay(true);
+        thread = std::thread([this] { server.listen_after_bind(); });
+        while (!server.is_running()) std::this_thread::yield();
+    }
+    ~Loopback() {
+        server.stop();
+        thread.join();
+    }
+};
+
+// The model org/tiny, served as the hub does: a listing in two pages, small files behind a relative
+// redirect, and LFS files from another server.
+struct Hub {
+    std::map<std::string, std::string> files{
+        {"config.json", "{}"},
+        {"tokenizer.json", "[]"},
+        {"notes/read me#1.txt", "unexpected"},
+        {"empty", ""},
+        {"model.safetensors.index.json", R"({"a": "model-1.safetensors", "b": "model-2.safetensors"})"},
+        {"model-1.safetensors", seeded_bytes(1)},
+        {kShard, seeded_bytes(2)},
+        {"pytorch_model.bin", "copy"},
+        {"consolidated.safetensors", "copy"},
+        {"onnx/model.onnx", "copy"},
+        {"onnx/config.json", "copy"},
+    };
+    std::string commit = std::string(40, 'a'), extra_entries;
+    std::atomic<Fault> fault = Fault::none;
+    std::atomic<int> faults_left = 1, requests = 0, shard_requests = 0, resumed_bytes = 0, leaked_tokens = 0;
+    std::atomic<bool> cancel = false;
+    std::string notices;
+    Monitor monitor{&cancel, &notices, nullptr, [](void* context, std::string_view line) {
+                        static_cast<std::string*>(context)->append(line);
+                    }};
+    TempFolder cache;
+    std::string model = cache.path + "/models--org--tiny", folder;
+    Loopback hub, cdn;
+    HubSettings settings{hub.address, "secret", cache.path, "", false, 30, 0.001};
+
+    Hub();
+    void list(const Request& request, Response& reply);
+    void redirect(const Request& request, Response& reply);
+    void send_lfs(const Request& request, Response& reply);
+
+    Status pull(Fetch fetch = Fetch::everything) {
+        return hub_pull(settings, "org/tiny", fetch, monitor, &folder);
+    }
+    Status resolve(const std::string& name = "org/tiny", Fetch fetch = Fetch::everything) {
+        return resolve_model(settings, name, fetch, monitor, &folder);
+    }
+    std::string shard_blob() { return model + "/blobs/" + hash_of(kShard, files[kShard]); }
+    bool shard_is_right() { return contents(folder + "/" + kShard) == files[kShard]; }
+    void leave_partial(const std::string& data) {
+        REQUIRE_OK(make_folders(model + "/blobs"));
+        REQUIRE_OK(write_file(shard_blob() + ".incomplete", data));
+    }
+};
+
+Hub::Hub() {
+    setenv("no_proxy", "127.0.0.1", 1);
+    hub.server.Get("/api/models/org/tiny/revision/main", [this](const Request& request, Response& reply) {
+        requests++;
+        if (request.get_header_value("Authorization") != "Bearer secret") reply.status = 401;
+        reply.body = R"({"sha": ")" + commit + "\"}";
+    });
+    hub.server.Get("/api/models/org/tiny/tree/\\w+",
+                   [this](auto& request, auto& reply) { list(request, reply); });
+    hub.server.Get("/org/tiny/resolve/\\w+/(.+)",
+                   [this](auto& request, auto& reply) { redirect(request, reply); });
+    hub.server.Get("/small/(.+)",
+                   [this](auto& request, auto& reply) { reply.body = files[request.matches[1]]; });
+    cdn.server.Get("/(.+)", [this](auto& request, auto& reply) { send_lfs(request, reply); });
+    hub.start();
+    cdn.start();
+}
+
+void Hub::list(const Request& request, Response& reply) {
+    const bool second_page = request.has_param("cursor");
+    if (!second_page) reply.set_header("Link", "<" + hub.address + request.path + "?cursor=2>; rel=\"next\"");
+    reply.body = "[" + extra_entries;
+    for (const auto& [path, data] : files) {
+        if (in_lfs(path) != second_page) continue;
+        const std::string content =
+            strf(R"("size": %zu, "oid": "%s")", data.size(), hash_of(path, data).c_str());
+        reply.body += strf(R"({"type": "file", "path": "%s", %s},)", path.c_str(),
+                           (in_lfs(path) ? "\"lfs\": {" + content + "}" : content).c_str());
+    }
+    reply.body += R"({"type": "directory", "path": "onnx"}])";
+}
+
+void Hub::redirect(const Request& request, Response& reply) {
+    const std::string encoded = request.target.substr(request.target.find(commit) + commit.size());
+    if (fault != Fault::gated)
+        return reply.set_redirect((in_lfs(encoded) ? cdn.address : "/small") + encoded);
+    reply.status = 403;
+    reply.set_header("X-Error-Code", "GatedRepo");
+}
+
+void Hub::send_lfs(const Request& request, Response& reply) {
+    leaked_tokens += request.has_header("Authorization");
+    std::string data = files[request.matches[1]];
+    const bool is_shard = request.matches[1] == kShard;
+    shard_requests += is_shard;
+    const Fault now = is_shard && faults_left-- > 0 ? fault.load() : Fault::none;
+    if (!request.ranges.empty()) resumed_bytes = int(request.ranges[0].first);
+    if (now == Fault::busy) reply.status = 503;
+    if (now == Fault::corrupt) data[kShardBytes - 1] ^= 1;
+    if (now == Fault::ignore_range) const_cast<Request&>(request).ranges.clear();
+    const auto send = [data, now](size_t offset, size_t bytes, httplib::DataSink& sink) {
+        if (now != Fault::drop && now != Fault::stall) return sink.write(data.data() + offset, bytes);
+        sink.write(data.data() + offset, std::min(bytes, kCutBytes));
+        if (now == Fault::stall) usleep(700'000);
+        return false;
+    };
+    reply.set_content_provider(data.size(), "application/octet-stream", send);
+}
+
+}  // namespace
+
+TEST_CASE_FIXTURE(Hub, "a pull writes the standard cache, without copies in other formats") {
+    REQUIRE_OK(pull());
+    CHECK(folder == model + "/snapshots/" + commit);
+    CHECK(contents(model + "/refs/main") == commit);
+    for (const auto& [path, data] : files) {
+        CAPTURE(path);
+        REQUIRE(path_exists(folder + "/" + path) == (data != "copy"));
+        if (data != "copy") CHECK((contents(folder + "/" + path) == data));
+    }
+    // The hash is that of `git hash-object /dev/null`.
+    CHECK(std::filesystem::read_symlink(folder + "/empty") ==
+          "../../blobs/e69de29bb2d1d6434b8b29ae775ad8c2e48c5391");
+    CHECK(notices.starts_with("Downloading org/tiny (200 kB)"));
+    CHECK(leaked_tokens == 0);
+}
+
+TEST_CASE_FIXTURE(Hub, "a model is completed when partial, and then needs no network") {
+    REQUIRE_OK(resolve("org/tiny", Fetch::no_weights));
+    CHECK(notices.empty());
+    CHECK(shard_requests == 0);
+    REQUIRE_OK(resolve());
+    unlink(shard_blob().c_str());
+    settings.offline = true;
+    CHECK_FAILS(resolve(), "only part of org/tiny");
+    settings.offline = false;
+    REQUIRE_OK(resolve());
+
+    requests = 0;
+    for (const std::string& name : {std::string("org/tiny"), model, folder}) {
+        REQUIRE_OK(resolve(name));
+        CHECK(shard_is_right());
+    }
+    CHECK(requests == 0);
+}
+
+TEST_CASE_FIXTURE(Hub, "a download outlasts a bad network") {
+    int expected_bytes = kCutBytes;
+    SUBCASE("dropped") { fault = Fault::drop; }
+    SUBCASE("stalled") { fault = Fault::stall, settings.stall_seconds = 0.3; }
+    SUBCASE("busy") { fault = Fault::busy, faults_left = 3, expected_bytes = 0; }
+    SUBCASE("garbled once") { fault = Fault::corrupt, expected_bytes = 0; }
+    SUBCASE("killed earlier") { leave_partial(files[kShard].substr(0, kCutBytes)); }
+    SUBCASE("with a wrong start on disk") { leave_partial(std::string(kCutBytes, 'x')); }
+    SUBCASE("with too much on disk") { leave_partial(files[kShard] + "x"), expected_bytes = 0; }
+    SUBCASE("without ranges") {
+        fault = Fault::ignore_range, leave_partial(files[kShard].substr(0, kCutBytes));
+    }
+    REQUIRE_OK(pull());
+    CHECK(shard_is_right());
+    CHECK(resumed_bytes == expected_bytes);
+}
+
+TEST_CASE_FIXTURE(Hub, "a download that fails says why and leaves no shard") {
+    const auto entry = [](const char* path, int64_t bytes, char digit) {
+        return strf(R"({"type": "file", "path": "%s", "lfs": {"size": %ld, "oid": "%s"}},)", path, bytes,
+                    std::string(64, digit).c_str());
+    };
+    const char* words = "would leave the model's folder";
+    faults_left = 100;
+    SUBCASE("climbing path") { extra_entries = entry("a/../../x", 1, '0'); }
+    SUBCASE("absolute path") { extra_entries = entry("/x", 1, '0'); }
+    SUBCASE("path in a hash") { extra_entries = entry("x", 1, '/'), words = "not a hash"; }
+    SUBCASE("path in a commit") { commit = "../x", words = "not a commit"; }
+    SUBCASE("garbled") { fault = Fault::corrupt, words = "does not match its hash"; }
+    SUBCASE("busy") { fault = Fault::busy, words = "HTTP 503"; }
+    SUBCASE("gated") { fault = Fault::gated, words = "accept its terms"; }
+    SUBCASE("private") { settings.token = "", words = "set HF_TOKEN"; }
+    SUBCASE("no config") { files.erase("config.json"), words = "no config.json"; }
+    SUBCASE("no room") {
+        for (int i = 0; i < 1000; i++) extra_entries += entry("x.safetensors", int64_t(1) << 45, '0');
+        words = "are needed";
+    }
+    SUBCASE("refused by the caller") {
+        settings.vet = [](const std::string& at) {
+            return fail("config %s", contents(at + "/config.json").c_str());
+        };
+        words = "config {}";
+    }
+    CHECK_FAILS(pull(), words);
+    CHECK_FALSE(path_exists(shard_blob()));
+    CHECK_FALSE(path_exists(model + "/refs/main"));
+}
+
+TEST_CASE_FIXTURE(Hub, "a pull fetches only what is damaged or new") {
+    REQUIRE_OK(pull());
+    for (const std::string& damage : {std::string("short"), seeded_bytes(3)}) {
+        REQUIRE_OK(write_file(shard_blob(), damage));
+        REQUIRE_OK(pull());
+        CHECK(shard_is_right());
+    }
+    commit = std::string(40, 'b');
+    REQUIRE_OK(pull(Fetch::no_weights));
+    CHECK(contents(model + "/refs/main") != commit);
+    REQUIRE_OK(pull());
+    CHECK(contents(model + "/refs/main") == commit);
+    CHECK(shard_requests == 3);
+}
+
+TEST_CASE_FIXTURE(Hub, "cancelling ends any wait, and the next run goes on") {
+    File lock;
+    SUBCASE("for data") { fault = Fault::stall; }
+    SUBCASE("for a retry") { fault = Fault::busy, settings.retry_seconds = 100; }
+    SUBCASE("for another process") {
+        const std::string locks = cache.path + "/.locks/models--org--tiny/";
+        REQUIRE_OK(make_folders(locks));
+        REQUIRE_OK(file_open(locks + hash_of(kShard, files[kShard]) + ".lock", O_RDWR | O_CREAT, &lock));
+        REQUIRE(flock(lock.fd, LOCK_EX) == 0);
+    }
+    std::thread user([&] {
+        while (lock.fd < 0 && shard_requests == 0) usleep(1000);
+        usleep(200'000);
+        cancel = true;
+    });
+    const double start_seconds = now_seconds();
+    CHECK(resolve().outcome == Outcome::cancelled);
+    CHECK(now_seconds() - start_seconds < 10);
+    user.join();
+    cancel = false;
+    lock = File();
+    REQUIRE_OK(resolve());
+    CHECK(shard_is_right());
+}
+
+TEST_CASE_FIXTURE(Hub, "a mistyped model is named for what it is") {
+    for (const char* path : {"./tiny", "tiny", "a/b/c", "../tiny", ""})
+        CHECK_FAILS(resolve(path), "nor is that a hub id");
+    CHECK_FAILS(resolve("org/tinny"), "no folder \"org/tinny\"");
+    CHECK_FAILS(resolve(cache.path), "no config.json");
+    CHECK(hub_pull(settings, "org/..", Fetch::everything, monitor, &folder).outcome == Outcome::wrong_usage);
+    CHECK(std::filesystem::is_empty(cache.path));
+}
+
+TEST_CASE("hub settings follow huggingface_hub") {
+    static std::map<std::string, std::string> variables;
+    const auto lookup = [](const char* name) {
+        return variables.contains(name) ? variables[name].c_str() : nullptr;
+    };
+    const TempFolder home;
+    variables = {{"HOME", home.path}};
+    CHECK(hub_settings(lookup).cache_folder == home.path + "/.cache/huggingface/hub");
+    CHECK(hub_settings(lookup).endpoint == "https://huggingface.co");
+    variables["XDG_CACHE_HOME"] = home.path + "/x";
+    CHECK(hub_settings(lookup).cache_folder == home.path + "/x/huggingface/hub");
+    variables["HF_HOME"] = "~/.";
+    REQUIRE_OK(write_file(home.path + "/token", "from-file\n"));
+    CHECK(hub_settings(lookup).token == "from-file");
+    variables.insert(
+        {{"HF_TOKEN", "t"}, {"HF_HUB_CACHE", "/c"}, {"HF_ENDPOINT", "http://e/"}, {"HF_HUB_OFFLINE", "Yes"}});
+    const HubSettings all = hub_settings(lookup);
+    CHECK((all.token == "t" && all.cache_folder == "/c" && all.endpoint == "http://e" && all.offline));
+}
+
+}  // namespace spillway

@@ -1,0 +1,186 @@
+#include <fcntl.h>
+#include <poll.h>
+#include <termios.h>
+
+#include <csignal>
+#include <functional>
+#include <thread>
+
+#include "base/file.h"
+#include "support.h"
+#include "terminal/console.h"
+#include "terminal/editor.h"
+
+namespace spillway {
+namespace {
+
+struct Channel {  // what is written to `program` is read from `user`; on a terminal, the reverse too
+    File user, program;
+};
+
+Channel open_terminal() {
+    Channel c;
+    REQUIRE_OK(file_open("/dev/ptmx", O_RDWR | O_NOCTTY, &c.user));
+    REQUIRE(unlockpt(c.user.fd) == 0);
+    REQUIRE_OK(file_open(ptsname(c.user.fd), O_RDWR | O_NOCTTY, &c.program));
+    return c;
+}
+
+Channel open_pipe() {
+    int ends[2];
+    REQUIRE(pipe(ends) == 0);
+    Channel c;
+    c.user.fd = ends[0];
+    c.program.fd = ends[1];
+    return c;
+}
+
+void send(const File& file, std::string_view data) {
+    CHECK(write(file.fd, data.data(), data.size()) == data.size());
+}
+
+std::string read_until(const Channel& c, std::string_view mark) {
+    std::string seen;
+    pollfd waiting{c.user.fd, POLLIN, 0};
+    for (char byte = 0; !seen.ends_with(mark) && poll(&waiting, 1, 20'000) == 1; seen += byte)
+        if (read(c.user.fd, &byte, 1) != 1) break;
+    return seen;
+}
+
+// All that was written since the last call.
+std::string output(const Channel& c) {
+    send(c.program, "$");
+    const std::string seen = read_until(c, "$");
+    return seen.substr(0, seen.size() - 1);
+}
+
+template <int seconds>
+double clock_at() {
+    return seconds;
+}
+
+// Reads one message while a user, once prompted, does `act`.
+Input read_while(Editor& editor, const Channel& terminal, const std::function<void()>& act,
+                 std::string* text) {
+    std::thread user([&] {
+        read_until(terminal, "you>");
+        act();
+        read_until(terminal, "$");
+    });
+    const Input input = editor_read(editor, "you>", text);
+    send(terminal.program, "$");
+    user.join();
+    return input;
+}
+
+std::string type(Editor& editor, const Channel& terminal, const std::string& keys) {
+    std::string text;
+    const Input input = read_while(
+        editor, terminal, [&] { send(terminal.user, keys); }, &text);
+    return input == Input::line ? text : input == Input::end ? "(end)" : "(interrupted)";
+}
+
+}  // namespace
+
+TEST_CASE("printable drops what a terminal would obey") {
+    CHECK(printable("a\tb\né世") == "a\tb\né世");
+    CHECK(printable("\033]0;title\a\r\b\x7f.") == "]0;title.");
+    CHECK(printable("\u009b2J") == "2J");
+    CHECK(printable("\x9b-\xc0\x9b-\xe4\xb8") == "\uFFFD-\uFFFD\uFFFD-\uFFFD\uFFFD");
+}
+
+TEST_CASE("a terminal gets dim thinking, a gap and a harmless answer") {
+    const Channel terminal = open_terminal();
+    Console console{.out{terminal.program.fd}, .err{terminal.program.fd}};
+    console_reasoning(console, "hm\a");
+    REQUIRE_OK(console_content(console, "\033[2Jyes"));
+    REQUIRE_OK(console_end_answer(console));
+    CHECK(output(terminal) == "\033[2mhm\033[0m\r\n\r\n[2Jyes\r\n");
+    console.colour = false;
+    console_error(console, "bad\033");
+    CHECK(output(terminal) == "error: bad\r\n");
+}
+
+TEST_CASE("a pipe gets the exact answer and nothing else, until it closes") {
+    Channel out = open_pipe();
+    const Channel err = open_pipe();
+    Console console{.out{out.program.fd}, .err{err.program.fd}};
+    console_reasoning(console, "hm");
+    REQUIRE_OK(console_content(console, "\033[1m\r\xff"));
+    CHECK(output(out) == "\033[1m\r\xff");
+    CHECK(output(err) == "[thinking]\nhm\n[end of thinking]\n\n");
+    const auto before = signal(SIGPIPE, SIG_IGN);
+    out.user = File();
+    CHECK_FAILS(console_content(console, "more"), "standard output");
+    signal(SIGPIPE, before);
+}
+
+TEST_CASE("progress shows only for tasks that last") {
+    const Channel terminal = open_terminal(), log = open_pipe();
+    for (const Channel* channel : {&terminal, &log}) {
+        Console console{.clock = clock_at<0>, .err{channel->program.fd}};
+        const Monitor monitor = console_monitor(console);
+        progress(monitor, "Reading", 0, 100, Unit::tokens);
+        progress(monitor, "Reading", 10, 100, Unit::tokens);
+        CHECK(output(*channel) == "");
+        console.clock = clock_at<10>;
+        for (const int done : {50, 51, 100}) progress(monitor, "Reading", done, 100, Unit::tokens);
+    }
+    CHECK(output(terminal) ==
+          "\rReading [============            ] 50 / 100 tokens, 5.0 tok/s, 10 s left\033[K\r\033[K");
+    CHECK(output(log) == "Reading: 50 / 100 tokens, 5.0 tok/s, 10 s left\n");
+}
+
+TEST_CASE("the editor makes messages of keys and restores the terminal") {
+    const Channel terminal = open_terminal();
+    termios before{}, after{};
+    tcgetattr(terminal.program.fd, &before);
+    Editor editor;
+    REQUIRE_OK(editor_open(&editor, terminal.program.fd, terminal.program.fd));
+
+    CHECK(type(editor, terminal, "é世界\033[D\x7f\r") == "é界");
+    CHECK(type(editor, terminal, "a\\\rb\033\rc\r") == "a\nb\nc");
+    CHECK(type(editor, terminal, "\033[A\033[A!\r") == "é界!");
+    CHECK(type(editor, terminal, "dropped\003") == "(interrupted)");
+    CHECK(type(editor, terminal, "\033[200~a\r\n\tb\rc\r\033[201~d\r") == "a\n\tb\nc\nd");
+    const std::string page(3000, 'x');
+    CHECK(type(editor, terminal, "\033[200~" + page + "\033[201~\033[A\033[B\r") == page);
+    CHECK(type(editor, terminal, "\033[200~never ends\003") == "(interrupted)");
+    CHECK(type(editor, terminal, "\004") == "(end)");
+
+    tcgetattr(terminal.program.fd, &after);
+    CHECK(after.c_lflag == before.c_lflag);
+    CHECK(after.c_iflag == before.c_iflag);
+}
+
+TEST_CASE("a signal interrupts the editor") {
+    const Channel terminal = open_terminal();
+    Editor editor;
+    REQUIRE_OK(editor_open(&editor, terminal.program.fd, terminal.program.fd));
+    struct sigaction handler = {}, before = {};
+    handler.sa_handler = [](int) {};
+    sigaction(SIGUSR1, &handler, &before);
+    const auto signal_until_drawn = [&, reader = pthread_self()] {
+        for (pollfd drawn{terminal.user.fd, POLLIN, 0}; poll(&drawn, 1, 20) == 0;)
+            pthread_kill(reader, SIGUSR1);
+    };
+    std::string text;
+    CHECK(read_while(editor, terminal, signal_until_drawn, &text) == Input::interrupted);
+    sigaction(SIGUSR1, &before, nullptr);
+}
+
+TEST_CASE("input that is no terminal is read as plain lines") {
+    Channel input = open_pipe();
+    send(input.program, "one\\\r\n\nlast");
+    input.program = File();
+    Editor editor;
+    REQUIRE_OK(editor_open(&editor, input.user.fd));
+    std::string text;
+    for (const char* expected : {"one\\", "", "last"}) {
+        CHECK(editor_read(editor, "> ", &text) == Input::line);
+        CHECK(text == expected);
+    }
+    CHECK(editor_read(editor, "> ", &text) == Input::end);
+}
+
+}  // namespace spillway
