@@ -1,0 +1,103 @@
+#!/usr/bin/env bash
+# Installs the system packages that are missing, and says nothing if there are none.
+#   tools/setup.sh [build|ci]    ci adds the linters, an emulator of older CPUs, and Python
+set -euo pipefail
+
+# Each line: the Debian package, then a test that anything equivalent passes too.
+build_needs=(
+    "g++                   program ${CXX:-g++}"
+    "make                  program make"
+    "pkg-config            program pkg-config"
+    "ca-certificates       certificates"
+    "libmimalloc-dev       header mimalloc.h"
+    "libsimdjson-dev       header simdjson.h"
+    "nlohmann-json3-dev    header nlohmann/json.hpp"
+    "libonig-dev           header oniguruma.h"
+    "libutf8proc-dev       header utf8proc.h"
+    "libcurl4-openssl-dev  header curl/curl.h"
+    "libssl-dev            header openssl/evp.h"
+    "libcli11-dev          header CLI/CLI.hpp"
+    "libedit-dev           header histedit.h"
+    "doctest-dev           header doctest/doctest.h"
+    "libcpp-httplib-dev    header httplib.h"
+    "patchelf              program patchelf"
+)
+ci_needs=(
+    "clang-format          program clang-format"
+    "clang-tidy            program clang-tidy"
+    "shellcheck            program shellcheck"
+    "qemu-user             program qemu-x86_64"
+    "python3               program python3"
+    "python3-venv          python_module ensurepip"
+)
+
+die() {
+    echo "$*" >&2
+    exit 1
+}
+
+program() { command -v "$1" >/dev/null; }
+
+python_module() { python3 -c "import $1" 2>/dev/null; }
+
+certificates() {
+    [[ -s ${SSL_CERT_FILE:-} || -s /etc/ssl/certs/ca-certificates.crt || -s /etc/pki/tls/certs/ca-bundle.crt ||
+        -s /etc/ssl/ca-bundle.pem || -s /etc/ssl/cert.pem ]]
+}
+
+# The compiler is asked only about a header that is not in the usual place, which keeps this instant.
+header() {
+    [[ -f /usr/include/$1 ]] && return
+    # shellcheck disable=SC2086 # these variables hold several words
+    printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" |
+        ${CXX:-g++} ${CPPFLAGS:-} -std=c++20 -E -x c++ - >/dev/null 2>&1
+}
+
+# Fills `missing` with packages and `sought` with what each is wanted for.
+find_missing() {
+    local need package test subject
+    missing=() sought=()
+    for need in "${needs[@]}"; do
+        read -r package test subject _ <<<"$need"
+        "$test" "$subject" && continue
+        missing+=("$package")
+        sought+=("${subject:-CA certificates} (on Debian: $package)")
+    done
+}
+
+install_missing() {
+    local install=(apt-get install -y --no-install-recommends "${missing[@]}") as_root=() answer
+    if ((EUID == 0)); then
+        echo "Installing ${missing[*]}" >&2
+    else
+        program sudo || die "Some packages are missing. As root, run: apt-get update && ${install[*]}"
+        printf 'Some packages are missing. This installs them:\n    sudo apt-get update && sudo %s\n' \
+            "${install[*]}" >&2
+        [[ -t 0 ]] || die "There is no terminal to ask on; run that command, then try again."
+        read -r -p "Run it now? [Y/n] " answer || answer=n
+        [[ ${answer,,} =~ ^(y|yes|)$ ]] || die "Nothing was installed."
+        as_root=(sudo)
+    fi
+    # One broken source among the user's own must not block packages that come from the others.
+    "${as_root[@]}" apt-get update -qq >&2 || true
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive "${install[@]}" -qq -o DPkg::Lock::Timeout=300 >&2
+}
+
+case "$#:${1:-build}" in
+[01]:build) needs=("${build_needs[@]}") ;;
+1:ci) needs=("${build_needs[@]}" "${ci_needs[@]}") ;;
+*)
+    echo "usage: $0 [build|ci]" >&2
+    exit 2
+    ;;
+esac
+
+find_missing
+if ((${#missing[@]})) && program apt-get; then
+    install_missing
+    find_missing
+fi
+if ((${#missing[@]})); then
+    printf '    %s\n' "${sought[@]}" >&2
+    die "These are missing. Install them with this system's package manager, then try again."
+fi
