@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -44,15 +43,18 @@ struct ChatRequest {
 // Reads one request in the shape of OpenAI's chat completions.
 Status chat_request_parse(std::string_view json_line, ChatRequest* request);
 
-enum class ChatStyle { kimi_k3, chatml, qwen3, llama3, granite };
+enum class ChatStyle { kimi_k3, chatml, qwen3, qwen3_thinking, llama3, granite };
 
 struct ChatFormat {
     ChatStyle style = ChatStyle::chatml;
     bool can_think = false;
-    std::vector<int32_t> stop_ids;
+    std::string default_system = {};  // used unless the conversation opens with a system message
+    std::string system_header = {};   // Llama 3.1 and 3.2 put their dates before any system text
+    std::vector<int32_t> stop_ids = {};
 };
 
 // `model_type` is config.json's. Kimi K3 is known by it, other models by the template that they ship.
+// Today's date, where a format gives it, is fixed here, so that a chat's prefix survives midnight.
 Status chat_format_load(const std::string& folder, std::string_view model_type, const Tokenizer& tokenizer,
                         ChatFormat* format);
 bool is_stop(const ChatFormat& format, int32_t id);
@@ -71,8 +73,22 @@ struct ReplyPiece {
     std::string reasoning, content;
 };
 
+enum class Channel { content, reasoning, tool_calls };
+enum class TagState { outside, opening, closing };
+
 struct ReplyParser {
     const Tokenizer* tokenizer = nullptr;  // borrowed
+    Channel channel = Channel::content;
+    std::string unfinished = {};  // the first bytes of a character
+
+    // K3 spells a tag's name in ordinary tokens between two markers.
+    TagState tag_state = TagState::outside;
+    std::string tag = {};
+
+    // The newlines around <think> and </think> belong to the format, not to the text.
+    bool skips_newlines = false;
+    bool holds_newlines = false;
+    size_t held_newlines = 0;
 };
 
 // `thinking` is that of the request that was rendered.

@@ -1,0 +1,112 @@
+#include "text/bpe.h"
+
+#include <functional>
+#include <queue>
+
+namespace spillway {
+
+Status add_token(Vocabulary* vocabulary, int64_t id, Token token, const std::string& source) {
+    if (id < 0 || id >= kMaxTokens)
+        return fail("%s has token id %ld; ids must be from 0 to %ld", source.c_str(), id, kMaxTokens - 1);
+    if (token.bytes.empty()) return fail("%s: token %ld is empty", source.c_str(), id);
+    if (size_t(id) >= vocabulary->tokens.size()) vocabulary->tokens.resize(id + 1);
+    Token& slot = vocabulary->tokens[id];
+    if (!slot.bytes.empty()) return fail("%s gives id %ld to two tokens", source.c_str(), id);
+
+    slot = std::move(token);
+    auto& index = slot.control ? vocabulary->control_ids : vocabulary->text_ids;
+    if (const auto [entry, added] = index.emplace(slot.bytes, id); !added)
+        return fail("%s: tokens %d and %ld are the same", source.c_str(), entry->second, id);
+    if (!slot.control && slot.bytes.size() == 1) vocabulary->byte_ids[uint8_t(slot.bytes[0])] = int32_t(id);
+    return {};
+}
+
+int32_t find_text_token(const Vocabulary& vocabulary, std::string_view bytes) {
+    const auto found = vocabulary.text_ids.find(bytes);
+    return found == vocabulary.text_ids.end() ? kNoToken : found->second;
+}
+
+namespace {
+
+constexpr Merge kNoMerge = {.rank = -1, .id = kNoToken};
+
+struct Symbol {  // a token so far, stored at the offset of its first byte
+    int32_t id;
+    int32_t previous, next;
+    Merge merge;  // with the next symbol
+};
+
+using Candidate = std::pair<int32_t, int32_t>;  // rank, offset: the leftmost wins a tie
+
+struct Merger {
+    const Vocabulary& vocabulary;
+    std::string_view piece = {};
+    std::vector<Symbol> symbols = {};
+    // A candidate that a neighbouring merge has overtaken stays queued, and is known by its rank.
+    std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> queue = {};
+};
+
+}  // namespace
+
+static Merge find_merge(const Merger& m, int32_t at) {
+    const Symbol& left = m.symbols[at];
+    if (size_t(left.next) == m.piece.size()) return kNoMerge;
+    const Symbol& right = m.symbols[left.next];
+    if (m.vocabulary.listed_merges) {
+        const auto found = m.vocabulary.merges.find(pair_key(left.id, right.id));
+        return found == m.vocabulary.merges.end() ? kNoMerge : found->second;
+    }
+    const int32_t id = find_text_token(m.vocabulary, m.piece.substr(at, right.next - at));
+    return id == kNoToken ? kNoMerge : Merge{.rank = id, .id = id};
+}
+
+static void propose(Merger& m, int32_t at) {
+    const Merge merge = m.symbols[at].merge = find_merge(m, at);
+    if (merge.id != kNoToken) m.queue.emplace(merge.rank, at);
+}
+
+static Status merge_piece(Merger& m, std::vector<int32_t>* ids) {
+    const auto end = int32_t(m.piece.size());
+    m.symbols.clear();
+    for (int32_t at = 0; at < end; at++) {
+        const auto byte = uint8_t(m.piece[at]);
+        const int32_t id = m.vocabulary.byte_ids[byte];
+        if (id == kNoToken)
+            return fail("the text holds byte 0x%02X, for which this model has no token; remove it", byte);
+        m.symbols.push_back({.id = id, .previous = at - 1, .next = at + 1, .merge = kNoMerge});
+    }
+    for (int32_t at = 0; at < end; at++) propose(m, at);
+
+    while (!m.queue.empty()) {
+        const auto [rank, at] = m.queue.top();
+        m.queue.pop();
+        Symbol& left = m.symbols[at];
+        if (left.merge.rank != rank) continue;
+        Symbol& right = m.symbols[left.next];
+        left.id = left.merge.id;
+        left.next = right.next;
+        right.merge = kNoMerge;
+        if (left.next < end) m.symbols[left.next].previous = at;
+        propose(m, at);
+        if (left.previous >= 0) propose(m, left.previous);
+    }
+    for (int32_t at = 0; at < end; at = m.symbols[at].next) ids->push_back(m.symbols[at].id);
+    return {};
+}
+
+Status bpe_encode(const Vocabulary& vocabulary, std::span<const std::string_view> pieces,
+                  std::vector<int32_t>* ids) {
+    Merger merger = {.vocabulary = vocabulary};
+    for (const std::string_view piece : pieces) {
+        const int32_t whole = vocabulary.whole_pieces ? find_text_token(vocabulary, piece) : kNoToken;
+        if (whole != kNoToken) {
+            ids->push_back(whole);
+            continue;
+        }
+        merger.piece = piece;
+        TRY(merge_piece(merger, ids));
+    }
+    return {};
+}
+
+}  // namespace spillway

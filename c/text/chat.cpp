@@ -1,0 +1,81 @@
+#include "text/chat.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "text/chat_template.h"
+#include "text/render.h"
+
+namespace spillway {
+
+static std::vector<const char*> end_tokens(ChatStyle style) {
+    switch (style) {
+        case ChatStyle::kimi_k3: return {"<|end_of_msg|>", "[EOS]"};
+        case ChatStyle::llama3: return {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"};
+        case ChatStyle::granite: return {"<|end_of_text|>"};
+        default: return {"<|im_end|>", "<|endoftext|>"};
+    }
+}
+
+static Status load_stop_ids(const std::string& folder, const Tokenizer& tokenizer, ChatFormat* format) {
+    // Some checkpoints name an ordinary token as their end; stopping there would cut answers short.
+    const auto add = [&](int32_t id) {
+        if (is_control(tokenizer, id) && !is_stop(*format, id)) format->stop_ids.push_back(id);
+    };
+    for (const char* spelling : end_tokens(format->style)) add(find_control(tokenizer, spelling));
+
+    const std::string path = folder + "/generation_config.json";
+    if (!path_exists(path)) return {};
+    Json config;
+    TRY(read_json(path, &config));
+    Status status;
+    for (const int64_t id : integers(fields_of(config, path, &status), "eos_token_id", 0, INT32_MAX))
+        add(int32_t(id));
+    return status;
+}
+
+// An exchange uses every marker of a format, so a tokenizer that lacks one is found before the chat begins.
+static Status check_markers(const std::string& folder, const ChatFormat& format, const Tokenizer& tokenizer) {
+    Prompt prompt;
+    const ChatRequest exchange = {.messages = {{.role = "user"}, {.role = "assistant"}}};
+    const Status status = chat_render(format, tokenizer, exchange, &prompt);
+    return status.ok() ? status : fail("%s: %s", folder.c_str(), status.message.c_str());
+}
+
+Status chat_format_load(const std::string& folder, std::string_view model_type, const Tokenizer& tokenizer,
+                        ChatFormat* format) {
+    ChatFormat loaded;
+    if (model_type == "kimi_k3")
+        loaded = {.style = ChatStyle::kimi_k3, .can_think = true};
+    else
+        TRY(recognise_chat_template(folder, &loaded));
+    TRY(check_markers(folder, loaded, tokenizer));
+    TRY(load_stop_ids(folder, tokenizer, &loaded));
+    *format = std::move(loaded);
+    return {};
+}
+
+bool is_stop(const ChatFormat& format, int32_t id) {
+    return std::find(format.stop_ids.begin(), format.stop_ids.end(), id) != format.stop_ids.end();
+}
+
+Status chat_render(const ChatFormat& format, const Tokenizer& tokenizer, const ChatRequest& request,
+                   Prompt* prompt) {
+    if (request.messages.empty()) return fail("the request has no messages");
+    for (const Message& m : request.messages)
+        if (m.role != "system" && m.role != "user" && m.role != "assistant" && m.role != "tool")
+            return fail("a message has the role \"%.40s\"; use system, user, assistant or tool",
+                        m.role.c_str());
+
+    PromptWriter w = {.tokenizer = tokenizer};
+    TRY(format.style == ChatStyle::kimi_k3 ? render_kimi_k3(w, request) : render_small(w, format, request));
+    end_run(w);
+    TRY(w.status);
+    *prompt = std::move(w.prompt);
+    return {};
+}
+
+}  // namespace spillway

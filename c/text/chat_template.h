@@ -1,0 +1,13 @@
+// Telling which chat format a model's Jinja template describes. The template is read, never run.
+#pragma once
+
+#include <string>
+
+#include "text/chat.h"
+
+namespace spillway {
+
+// Reads chat_template.jinja, or else tokenizer_config.json. Sets all of *format but the stop ids.
+Status recognise_chat_template(const std::string& folder, ChatFormat* format);
+
+}  // namespace spillway

@@ -1,0 +1,93 @@
+#include "text/synthetic.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "text/spelling.h"
+#include "text/tokenizer_tables.h"
+
+namespace spillway {
+
+constexpr const char* kKimiControls[] = {"[BOS]",    "[EOS]",     "<|end_of_msg|>",
+                                         "<|open|>", "<|close|>", "<|sep|>"};
+constexpr const char* kChatmlControls[] = {"<|endoftext|>", "<|im_start|>", "<|im_end|>"};
+constexpr int64_t kEndOfTurn = 2;  // in both lists
+
+constexpr const char* kChatmlTemplate =
+    R"({% for message in messages %})"
+    R"({{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }})"
+    R"({% endfor %})"
+    R"({% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %})";
+
+// The bytes, then " a" to " z", " aa" and so on: each filler is an earlier token and one letter.
+static std::string text_token(int64_t id) {
+    if (id < 256) return {char(id)};
+    std::string letters;
+    for (int64_t n = id - 255; n > 0; n = (n - 1) / 26)
+        letters.insert(letters.begin(), char('a' + (n - 1) % 26));
+    return ' ' + letters;
+}
+
+static Json added_token(const char* spelling) {
+    return {{"content", spelling}, {"single_word", false}, {"lstrip", false},
+            {"rstrip", false},     {"normalized", false},  {"special", true}};
+}
+
+static Status write_kimi(const std::string& folder, int64_t text_tokens) {
+    std::string ranks;
+    for (int64_t id = 0; id < text_tokens; id++) ranks += to_base64(text_token(id)) + strf(" %ld\n", id);
+    TRY(write_file(folder + "/tiktoken.model", ranks));
+
+    Json config = {{"tokenizer_class", "TikTokenTokenizer"}, {"bos_token", "[BOS]"}, {"eos_token", "[EOS]"}};
+    int64_t id = text_tokens;
+    for (const char* spelling : kKimiControls)
+        config["added_tokens_decoder"][std::to_string(id++)] = added_token(spelling);
+    return write_file(folder + "/tokenizer_config.json", dump_json(config, 2));
+}
+
+// Written as text, because an ordered Json object takes quadratic time to fill.
+static std::string bpe_model(int64_t text_tokens) {
+    std::string vocab, merges;
+    for (int64_t id = 0; id < text_tokens; id++) {
+        std::string spelling = to_byte_level(text_token(id));
+        vocab += strf("%s%s:%ld", id > 0 ? "," : "", dump_json(spelling).c_str(), id);
+        if (id < 256) continue;
+        spelling.insert(spelling.size() - 1, 1, ' ');
+        merges += strf("%s\"%s\"", id > 256 ? "," : "", spelling.c_str());
+    }
+    return R"({"type":"BPE","vocab":{)" + vocab + R"(},"merges":[)" + merges + "]}";
+}
+
+static Status write_chatml(const std::string& folder, int64_t text_tokens) {
+    Json added = Json::array();
+    for (const char* spelling : kChatmlControls) {
+        Json token = added_token(spelling);
+        token["id"] = text_tokens + added.size();
+        added.push_back(token);
+    }
+    const char* byte_level =
+        R"({"type":"ByteLevel","add_prefix_space":false,"trim_offsets":true,"use_regex":true})";
+    TRY(write_file(folder + "/tokenizer.json",
+                   strf(R"({"version":"1.0","added_tokens":%s,"pre_tokenizer":%s,"decoder":%s,"model":%s})",
+                        dump_json(added).c_str(), byte_level, byte_level, bpe_model(text_tokens).c_str())));
+
+    const Json config = {{"tokenizer_class", "PreTrainedTokenizerFast"},
+                         {"eos_token", kChatmlControls[kEndOfTurn]},
+                         {"chat_template", kChatmlTemplate}};
+    return write_file(folder + "/tokenizer_config.json", dump_json(config, 2));
+}
+
+Status write_synthetic_tokenizer(const std::string& folder, std::string_view model_type, int64_t vocab_size) {
+    const bool kimi = model_type == "kimi_k3";
+    const int64_t controls = kimi ? kTiktokenControls : std::ssize(kChatmlControls);
+    if (vocab_size < 256 + controls || vocab_size > kMaxTokens)
+        return fail("vocab_size is %ld; a synthetic %s tokenizer needs from %ld to %ld", vocab_size,
+                    std::string(model_type).c_str(), 256 + controls, kMaxTokens);
+    const int64_t text_tokens = vocab_size - controls;
+    TRY(kimi ? write_kimi(folder, text_tokens) : write_chatml(folder, text_tokens));
+    return write_file(folder + "/generation_config.json",
+                      dump_json({{"eos_token_id", text_tokens + kEndOfTurn}}, 2));
+}
+
+}  // namespace spillway

@@ -1,0 +1,185 @@
+// Hugging Face's tokenizer.json, where it describes byte-level BPE. Whatever else would change the ids
+// is refused by name. The post-processor is not read: chat formats add their own first token.
+#include <simdjson.h>
+
+#include "base/file.h"
+#include "text/json_list.h"
+#include "text/spelling.h"
+#include "text/tokenizer_tables.h"
+
+namespace spillway {
+
+namespace dom = simdjson::dom;
+
+// What ByteLevel means by use_regex.
+constexpr std::string_view kGpt2Pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+static void refuse(const Fields& f, const char* key, const std::string& value, const char* supported) {
+    expect(f, false, key, strf("is %.60s, which is not supported (only %s)", value.c_str(), supported));
+}
+
+static void require_off(const Fields& f, const char* key) {
+    if (!has(f, key)) return;
+    const std::string value = dump_json((*f.object)[key]);
+    const bool off = value == "false" || value == "\"\"" || value == "0.0";
+    expect(f, off, key, strf("is %.60s, which is not supported", value.c_str()));
+}
+
+static void read_normalizer(const Fields& f, TokenizerTables* tables) {
+    const std::string type = text(f, "type");
+    if (type == "Sequence")
+        for (const Fields& step : objects(f, "normalizers")) read_normalizer(step, tables);
+    else if (type == "NFC")
+        tables->nfc = true;
+    else
+        refuse(f, "type", type, "NFC");
+}
+
+static void add_pattern(const Fields& f, std::string_view regex, TokenizerTables* tables) {
+    if (f.status->ok())
+        *f.status = pattern_compile(regex, f.source + "pattern", &tables->patterns.emplace_back());
+}
+
+// *byte_level says whether that step has been met. Patterns after it would see respelled bytes.
+static void read_pre_tokenizer(const Fields& f, TokenizerTables* tables, bool* byte_level) {
+    const std::string type = text(f, "type");
+    expect(f, !*byte_level, "type", "follows ByteLevel, which is not supported");
+    if (type == "Sequence") {
+        for (const Fields& step : objects(f, "pretokenizers")) read_pre_tokenizer(step, tables, byte_level);
+    } else if (type == "Split") {
+        if (const std::string behavior = text(f, "behavior"); behavior != "Isolated")
+            refuse(f, "behavior", behavior, "Isolated");
+        require_off(f, "invert");
+        require_off(section(f, "pattern"), "String");
+        add_pattern(f, text(section(f, "pattern"), "Regex"), tables);
+    } else if (type == "Digits") {
+        add_pattern(f, boolean(f, "individual_digits", false) ? R"(\p{N})" : R"(\p{N}+)", tables);
+    } else if (type == "ByteLevel") {
+        require_off(f, "add_prefix_space");
+        if (boolean(f, "use_regex", true)) add_pattern(f, kGpt2Pattern, tables);
+        *byte_level = true;
+    } else {
+        refuse(f, "type", type, "Sequence, Split, Digits and ByteLevel");
+    }
+}
+
+static void read_model(const Fields& f, Vocabulary* vocabulary) {
+    if (const std::string type = text(f, "type", "BPE"); type != "BPE") refuse(f, "type", type, "BPE");
+    for (const char* key : {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"})
+        require_off(f, key);
+    vocabulary->listed_merges = true;
+    vocabulary->whole_pieces = boolean(f, "ignore_merges", false);
+}
+
+static Status read_settings(const Json& settings, const std::string& path, TokenizerTables* tables) {
+    Status status;
+    const Fields f = fields_of(settings, path, &status);
+    read_model(section(f, "model"), &tables->vocabulary);
+    if (has(f, "normalizer")) read_normalizer(section(f, "normalizer"), tables);
+    bool byte_level = false;
+    if (has(f, "pre_tokenizer")) read_pre_tokenizer(section(f, "pre_tokenizer"), tables, &byte_level);
+    expect(f, byte_level, "pre_tokenizer", "has no ByteLevel step; only byte-level BPE is supported");
+    const Fields decoder = section(f, "decoder");
+    if (const std::string type = text(decoder, "type", "ByteLevel"); type != "ByteLevel")
+        refuse(decoder, "type", type, "ByteLevel");
+
+    for (const Fields& added : objects(f, "added_tokens")) {
+        const int64_t id = integer(added, "id", 0, kMaxTokens - 1);
+        Token token = {.bytes = text(added, "content"), .control = true};
+        TRY(status);
+        TRY(add_token(&tables->vocabulary, id, std::move(token), path));
+    }
+    return status;
+}
+
+// All but the two long lists, as text for the slower parser with the better messages.
+static std::string without_lists(dom::object object, bool top) {
+    std::string members;
+    for (const auto [key, value] : object) {
+        if (!top && (key == "vocab" || key == "merges")) continue;
+        dom::object model;
+        const bool is_model = top && key == "model" && !value.get(model);
+        if (!members.empty()) members += ',';
+        members += dump_json(key) + ':' + (is_model ? without_lists(model, false) : simdjson::minify(value));
+    }
+    return '{' + members + '}';
+}
+
+static Status read_vocab(dom::object vocab, const std::string& path, Vocabulary* vocabulary) {
+    vocabulary->text_ids.reserve(vocab.size());
+    for (const auto [spelling, value] : vocab) {
+        int64_t id = 0;
+        if (value.get(id)) return fail("%s: model.vocab must map tokens to ids", path.c_str());
+        if (size_t(id) < vocabulary->tokens.size() && vocabulary->tokens[id].control) continue;
+        Token token;
+        if (!from_byte_level(spelling, &token.bytes))
+            return fail("%s: token %ld is not spelled in the byte-level alphabet", path.c_str(), id);
+        TRY(add_token(vocabulary, id, std::move(token), path));
+    }
+    return {};
+}
+
+// A merge is "left right" or ["left", "right"].
+static bool read_pair(dom::element merge, std::string_view* left, std::string_view* right) {
+    if (dom::array pair; !merge.get(pair))
+        return pair.size() == 2 && !pair.at(0).get(*left) && !pair.at(1).get(*right);
+    std::string_view both;
+    if (merge.get(both) || both.find(' ') == both.npos) return false;
+    *left = both.substr(0, both.find(' '));
+    *right = both.substr(left->size() + 1);
+    return true;
+}
+
+// A merge that takes or makes a control token is left out. False if it names a token that does not exist.
+static bool add_merge(Vocabulary* vocabulary, int32_t rank, std::string_view left, std::string_view right) {
+    std::string bytes;
+    if (!from_byte_level(left, &bytes)) return false;
+    const size_t left_bytes = bytes.size();
+    if (!from_byte_level(right, &bytes)) return false;
+
+    const std::string_view joined = bytes;
+    const std::string_view parts[3] = {joined.substr(0, left_bytes), joined.substr(left_bytes), joined};
+    int32_t ids[3];
+    for (int i = 0; i < 3; i++) {
+        ids[i] = find_text_token(*vocabulary, parts[i]);
+        if (ids[i] == kNoToken) return vocabulary->control_ids.contains(parts[i]);
+    }
+    vocabulary->merges[pair_key(ids[0], ids[1])] = {.rank = rank, .id = ids[2]};
+    return true;
+}
+
+static Status read_merges(dom::array merges, const std::string& path, Vocabulary* vocabulary) {
+    vocabulary->merges.reserve(merges.size());
+    int32_t rank = 0;
+    for (const dom::element merge : merges) {
+        std::string_view left, right;
+        if (!read_pair(merge, &left, &right) || !add_merge(vocabulary, rank, left, right))
+            return fail("%s: model.merges[%d] is %.60s; it must be two tokens that join into a third",
+                        path.c_str(), rank, simdjson::minify(merge).c_str());
+        rank++;
+    }
+    return {};
+}
+
+Status load_tokenizer_json(const std::string& path, TokenizerTables* tables) {
+    std::string data;
+    TRY(read_file(path, &data));
+    dom::parser parser;
+    dom::object root;
+    if (const simdjson::error_code error = parser.parse(data).get(root))
+        return fail("%s is not a valid JSON object: %s", path.c_str(), simdjson::error_message(error));
+
+    Json settings;
+    TRY(parse_json(without_lists(root, true), path, &settings));
+    TRY(read_settings(settings, path, tables));
+
+    dom::object vocab;
+    dom::array merges;
+    if (root["model"]["vocab"].get(vocab)) return fail("%s: model.vocab must be an object", path.c_str());
+    if (root["model"]["merges"].get(merges)) return fail("%s: model.merges must be an array", path.c_str());
+    TRY(read_vocab(vocab, path, &tables->vocabulary));
+    return read_merges(merges, path, &tables->vocabulary);
+}
+
+}  // namespace spillway

@@ -1,0 +1,25 @@
+// What a Tokenizer holds, and the two loaders that fill it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "text/bpe.h"
+#include "text/split.h"
+
+namespace spillway {
+
+constexpr int64_t kTiktokenControls = 256;  // the ids after the last rank
+
+// In the order in which text passes through them.
+struct TokenizerTables {
+    bool nfc = false;
+    bool cuts_long_runs = false;
+    std::vector<Pattern> patterns;  // each splits the pieces of the one before
+    Vocabulary vocabulary;
+};
+
+Status load_tiktoken(const std::string& folder, TokenizerTables* tables);
+Status load_tokenizer_json(const std::string& path, TokenizerTables* tables);
+
+}  // namespace spillway

@@ -1,0 +1,91 @@
+#include "text/tool_json.h"
+
+#include <nlohmann/json.hpp>
+
+#include <map>
+
+#include "base/json.h"
+
+namespace spillway {
+
+static void append_sorted(const Json& json, std::string* out) {
+    if (!json.is_structured() || json.empty()) {
+        *out += dump_json(json);
+    } else if (json.is_array()) {
+        *out += '[';
+        for (const Json& item : json) {
+            append_sorted(item, out);
+            *out += ',';
+        }
+        out->back() = ']';
+    } else {
+        std::map<std::string_view, const Json*> members;
+        for (auto member = json.begin(); member != json.end(); ++member) members[member.key()] = &*member;
+        *out += '{';
+        for (const auto& [key, value] : members) {
+            *out += dump_json(key) + ':';
+            append_sorted(*value, out);
+            *out += ',';
+        }
+        out->back() = '}';
+    }
+}
+
+Status sort_json(std::string_view json, const std::string& source, std::string* sorted) {
+    Json parsed;
+    TRY(parse_json(json, source, &parsed));
+    sorted->clear();
+    append_sorted(parsed, sorted);
+    return {};
+}
+
+constexpr std::string_view kJsonSpaces = " \t\r\n";
+
+// Within a valid object: takes the next key or value, and the punctuation that ends it.
+static std::string_view take_item(std::string_view* rest) {
+    size_t at = 0;
+    bool in_string = false;
+    for (int64_t depth = 0;; at++) {
+        const char c = (*rest)[at];
+        if (c == '\\') at++;
+        if (c == '"') in_string = !in_string;
+        if (in_string) continue;
+        if (depth == 0 && (c == ':' || c == ',' || c == '}')) break;
+        depth += (c == '{' || c == '[') - (c == '}' || c == ']');
+    }
+    std::string_view item = rest->substr(0, at);
+    *rest = (*rest)[at] == '}' ? std::string_view() : rest->substr(at + 1);
+    item = item.substr(0, item.find_last_not_of(kJsonSpaces) + 1);
+    return item.empty() ? item : item.substr(item.find_first_not_of(kJsonSpaces));
+}
+
+static const char* type_of(std::string_view value) {
+    switch (value[0]) {
+        case '"': return "string";
+        case '{': return "object";
+        case '[': return "array";
+        case 't':
+        case 'f': return "boolean";
+        case 'n': return "null";
+        default: return "number";
+    }
+}
+
+static std::string unquote(std::string_view valid_string) {
+    return Json::parse(valid_string).get<std::string>();
+}
+
+bool split_arguments(std::string_view json, std::vector<Argument>* arguments) {
+    const size_t start = json.find_first_not_of(kJsonSpaces);
+    if (start == json.npos || json[start] != '{' || !Json::accept(json)) return false;
+    for (std::string_view rest = json.substr(start + 1); !rest.empty();) {
+        const std::string_view key = take_item(&rest);
+        if (key.empty()) break;  // {}
+        const std::string_view value = take_item(&rest);
+        arguments->push_back(
+            {unquote(key), type_of(value), value[0] == '"' ? unquote(value) : std::string(value)});
+    }
+    return true;
+}
+
+}  // namespace spillway

@@ -1,0 +1,31 @@
+// The little Unicode that tokenizers and chat formats need.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace spillway {
+
+struct Character {
+    int32_t code;  // negative if the bytes are not UTF-8
+    size_t bytes;  // at least 1
+};
+
+// `text` is not empty.
+Character first_character(std::string_view text);
+// The length of the longest prefix that is UTF-8.
+size_t valid_utf8_bytes(std::string_view text);
+
+// Removes and returns all of *bytes but a last character that more bytes could complete. With `last`,
+// none will come. What is not UTF-8 becomes U+FFFD.
+std::string take_characters(std::string* bytes, bool last);
+
+// As Python's str.isspace and str.strip, in which the vendors' formats are defined.
+bool is_space(int32_t code);
+std::string_view trim_spaces(std::string_view text);
+
+// `text` is UTF-8.
+std::string to_nfc(std::string_view text);
+
+}  // namespace spillway
