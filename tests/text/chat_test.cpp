@@ -1,0 +1,373 @@
+#include "text/chat.h"
+
+#include <algorithm>
+#include <random>
+
+#include "base/file.h"
+#include "support.h"
+#include "text/synthetic.h"
+#include "text/unicode.h"
+
+namespace spillway {
+namespace {
+
+// Templates cut down to the phrases by which the real ones are known.
+const std::string kChatmlTurns = R"({% for message in messages %}
+    {{- "<|im_start|>" + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n' }}{% endfor %})";
+const std::string kOpens = R"({%- if add_generation_prompt %}{{ '<|im_start|>assistant\n)";
+const std::string kChatml = kChatmlTurns + kOpens + "' }}{% endif %}";
+const std::string kQwenTurns = kChatmlTurns + "{% if loop.index0 > ns.last_query_index %}{% endif %}";
+const std::string kQwen3 = kQwenTurns + kOpens + R"(' }}
+    {% if enable_thinking is defined and enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}
+    {% endif %}{% endif %})";
+const std::string kQwen3Thinking = kQwenTurns + kOpens + R"(<think>\n' }}{% endif %})";
+const std::string kLlama3 = R"({{ bos_token }}{# it's a comment #}
+    {{ '<|start_header_id|>' + message.role + '<|end_header_id|>\n\n' + message.content | trim + '<|eot_id|>' }})";
+const std::string kLlama31 = kLlama3 + R"({% set date_string = "26 Jul 2024" %}{% set system_message = "" %}
+    {{ "Cutting Knowledge Date: December 2023\n" }}{{ "Today Date: " + date_string + "\n\n" }})";
+const std::string kGranite = R"({% set system_message = "It is " + strftime_now('%B %d, %Y') + "." %}
+    {% if tools %}{% else %}{% set system_message = system_message + " You are a helpful AI assistant." %}
+    {{ '<|start_of_role|>' + message.role + '<|end_of_role|>' + message.content + '<|end_of_text|>\n' }})";
+
+struct Chat {
+    TempFolder folder;
+    Tokenizer tokenizer;
+    ChatFormat format;
+
+    explicit Chat(const char* model_type) {
+        REQUIRE_OK(write_synthetic_tokenizer(folder.path, model_type, 1000));
+        REQUIRE_OK(tokenizer_load(folder.path, &tokenizer));
+        REQUIRE_OK(chat_format_load(folder.path, model_type, tokenizer, &format));
+    }
+};
+
+// Gives a synthetic llama every small format's markers, and this template.
+Status use_template(Chat& chat, const std::string& source) {
+    const std::string& folder = chat.folder.path;
+    std::string json, added;
+    TRY(write_synthetic_tokenizer(folder, "llama", 1000));
+    TRY(read_file(folder + "/tokenizer.json", &json));
+    int id = 1000;
+    for (const char* marker : {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|begin_of_text|>",
+                               "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|start_of_role|>",
+                               "<|end_of_role|>", "<|end_of_text|>", "<|tool_call|>"})
+        added += strf(R"({"id":%d,"content":"%s"},)", id++, marker);
+    TRY(write_file(folder + "/tokenizer.json", json.insert(json.find('[') + 1, added)));
+    TRY(write_file(folder + "/chat_template.jinja", source));
+    TRY(tokenizer_load(folder, &chat.tokenizer));
+    return chat_format_load(folder, "llama", chat.tokenizer, &chat.format);
+}
+
+Status render(const Chat& chat, const std::string& json, Prompt* prompt) {
+    ChatRequest request;
+    TRY(chat_request_parse(json, &request));
+    return chat_render(chat.format, chat.tokenizer, request, prompt);
+}
+
+// The prompt, with K3's markers shortened to ( / ) and $.
+std::string shown(const Chat& chat, const std::string& json) {
+    Prompt prompt;
+    REQUIRE_OK(render(chat, json, &prompt));
+    std::string whole, brief;
+    for (const int32_t id : prompt.ids) {
+        const std::string_view t = token_bytes(chat.tokenizer, id);
+        whole += t;
+        brief += t == "<|open|>"         ? "("
+                 : t == "<|close|>"      ? "(/"
+                 : t == "<|sep|>"        ? ")"
+                 : t == "<|end_of_msg|>" ? "$"
+                                         : t;
+    }
+    CHECK(whole == prompt.text);
+    return brief;
+}
+
+bool holds(const std::string& text, std::string_view part) { return text.find(part) != text.npos; }
+
+// Feeds text one byte a token; what looks like <a marker> is the control token.
+ReplyPiece parse(const Chat& chat, bool thinking, std::string_view generated) {
+    ReplyParser parser = reply_begin(chat.format, chat.tokenizer, thinking);
+    ReplyPiece reply;
+    const auto add = [&](const ReplyPiece& piece) {
+        REQUIRE(valid_utf8_bytes(piece.reasoning) == piece.reasoning.size());
+        REQUIRE(valid_utf8_bytes(piece.content) == piece.content.size());
+        reply.reasoning += piece.reasoning;
+        reply.content += piece.content;
+    };
+    while (!generated.empty()) {
+        const std::string_view marker = generated.substr(0, generated.find('>') + 1);
+        const int32_t id = find_control(chat.tokenizer, marker);
+        add(reply_feed(parser, id == kNoToken ? uint8_t(generated[0]) : id));
+        generated.remove_prefix(id == kNoToken ? 1 : marker.size());
+    }
+    add(reply_finish(parser));
+    return reply;
+}
+
+const std::string kHi = R"({"messages":[{"role":"user","content":"Hi"}])";
+const std::string kTalk = R"({"messages":[{"role":"user","content":" Hi "},
+    {"role":"assistant","content":"Yes?","reasoning_content":"Hm."},
+    {"role":"user","content":[{"type":"text","text":"B"},{"type":"text","text":"ye"}]}])";
+
+TEST_CASE("K3 keeps reasoning in every turn when thinking, and in none otherwise") {
+    const Chat chat("kimi_k3");
+    CHECK(
+        shown(chat, kTalk + R"(,"thinking":false})") ==
+        R"((message role="user") Hi (/message)$(message role="assistant")(response)Yes?(/response)(/message)$)"
+        R"((message role="user")Bye(/message)$(message role="assistant")(response))");
+    const std::string thinking = shown(chat, kTalk + R"(,"reasoning_effort":"low"})");
+    CHECK(thinking.starts_with(R"((message role="system" type="thinking-effort"))"));
+    CHECK(holds(thinking, "`thinking_effort=low`.(/message)$"));
+    CHECK(holds(thinking, "(think)Hm.(/think)(response)Yes?"));
+    CHECK(thinking.ends_with(R"((message role="assistant")(think))"));
+    CHECK(holds(shown(chat, R"({"messages":[{"role":"assistant","reasoning":" \n","name":"A&\"B"}]})"),
+                R"(name="A&amp;&quot;B")(think)(/think)(response)(/response))"));
+}
+
+TEST_CASE("K3 tokenises each text part alone; the small formats join them") {
+    const ChatRequest parts = {.messages = {{.role = "user", .content = {" a", "b"}}}};
+    const ChatRequest joined = {.messages = {{.role = "user", .content = {" ab"}}}};
+    for (const char* type : {"kimi_k3", "llama"}) {
+        const Chat chat(type);
+        Prompt a, b;
+        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, parts, &a));
+        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, joined, &b));
+        CHECK(a.text == b.text);
+        CHECK(a.ids.size() == b.ids.size() + (chat.format.style == ChatStyle::kimi_k3));
+    }
+}
+
+TEST_CASE("K3 spells arguments as their source did") {
+    const Chat chat("kimi_k3");
+    const auto call = [&](const char* arguments) {
+        const ChatRequest request = {
+            .messages = {{.role = "assistant", .tool_calls = {{.name = "f", .arguments = arguments}}}}};
+        Prompt prompt;
+        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+        const std::string_view opening = R"(call tool="f" index="1"<|sep|>)";
+        const size_t start = prompt.text.find(opening) + opening.size();
+        return prompt.text.substr(start, prompt.text.find("<|close|>call") - start);
+    };
+    const auto argument = [](const char* key, const char* type, const char* value) {
+        return strf(R"(<|open|>argument key="%s" type="%s"<|sep|>%s<|close|>argument<|sep|>)", key, type,
+                    value);
+    };
+    CHECK(call(R"( { "s" : "\"},\u00e9\\" , "n":1.50e1, "a":[1,  {"]":":"}],"o":{ },"t":true,"z":null } )") ==
+          argument("s", "string", "\"},é\\") + argument("n", "number", "1.50e1") +
+              argument("a", "array", R"([1,  {"]":":"}])") + argument("o", "object", "{ }") +
+              argument("t", "boolean", "true") + argument("z", "null", "null"));
+    for (const char* nothing : {"", " ", "{}", "{ }"}) CHECK(call(nothing).empty());
+    for (const char* other : {"[1]", "{\"a\":", "{} x"})
+        CHECK(call(other) == strf(R"(<|open|>json type="object"<|sep|>%s<|close|>json<|sep|>)", other));
+}
+
+TEST_CASE("K3 puts tool results in the order of the calls when it can") {
+    const Chat chat("kimi_k3");
+    const std::string calls = R"({"messages":[{"role":"assistant","tool_calls":[
+        {"id":"1","function":{"name":"f"}},{"id":"2","function":{"name":"g","arguments":{"k":1}}}]},
+        {"role":"tool","tool_call_id":"2","content":"B"},)";
+    CHECK(holds(shown(chat, calls + R"({"role":"tool","tool_call_id":"1","name":"x","content":"A"}]})"),
+                R"(tool="f" index="1")A(/message)$(message role="tool" tool="g" index="2")B)"));
+    CHECK(holds(shown(chat, calls + R"({"role":"tool","tool_call_id":"9","name":"x","content":"A"}]})"),
+                R"(tool="f" index="1")B(/message)$(message role="tool" tool="x" index="2")A)"));
+    Prompt prompt;
+    CHECK_FAILS(render(chat, calls + R"({"role":"tool"},{"role":"tool"}]})", &prompt), "answers no call");
+}
+
+TEST_CASE("K3 declares tools first and constraints last, with sorted keys") {
+    const std::string text = shown(Chat("kimi_k3"), kHi + R"(,"tools":[{"b":[{"z":"é","Z":{}}],"a":0.5}],
+        "tool_choice":"none","response_format":{"type":"json_schema","json_schema":{"schema":{"y":1,"x":[]}}}})");
+    size_t at = 0;
+    for (const char* part : {"tool-declare", R"([{"a":0.5,"b":[{"Z":{},"z":"é"}]}])", "thinking_effort=max",
+                             "Hi", "MUST NOT call any tools", "response-format", R"({"x":[],"y":1})"}) {
+        at = text.find(part, at);
+        CHECK_MESSAGE(at != text.npos, part);
+    }
+}
+
+TEST_CASE("ChatML takes its default system prompt from the template") {
+    Chat chat("llama");
+    const std::string hi = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n";
+    CHECK(shown(chat, kHi + "}") == hi);
+    REQUIRE_OK(use_template(chat, R"({{ '<|im_start|>system\nYou\'re "it".<|im_end|>\n' }})" + kChatml));
+    CHECK(shown(chat, kHi + "}") == "<|im_start|>system\nYou're \"it\".<|im_end|>\n" + hi);
+    CHECK(shown(chat, R"({"messages":[{"role":"system","content":"S"}],"add_generation_prompt":false})") ==
+          "<|im_start|>system\nS<|im_end|>\n");
+    CHECK_FALSE(chat.format.can_think);
+}
+
+TEST_CASE("Qwen3 drops earlier reasoning, and closes an empty think to switch it off") {
+    Chat chat("llama");
+    REQUIRE_OK(use_template(chat, kQwen3));
+    const std::string talk =
+        "<|im_start|>user\n Hi <|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n"
+        "<|im_start|>user\nBye<|im_end|>\n<|im_start|>assistant\n";
+    CHECK(shown(chat, kTalk + "}") == talk);
+    CHECK(shown(chat, kTalk + R"(,"thinking":false})") == talk + "<think>\n\n</think>\n\n");
+    REQUIRE_OK(use_template(chat, kQwen3Thinking));
+    CHECK(shown(chat, kTalk + R"(,"thinking":false})") == talk + "<think>\n");
+    CHECK(parse(chat, false, "a\n</think>\n\nb").reasoning == "a");
+}
+
+TEST_CASE("Llama 3 trims its turns, and from 3.1 always has a dated system turn") {
+    Chat chat("llama");
+    const auto header = [](const char* role) {
+        return strf("<|start_header_id|>%s<|end_header_id|>\n\n", role);
+    };
+    const std::string talk = header("user") + "Hi<|eot_id|>" + header("assistant") + "Yes?<|eot_id|>" +
+                             header("user") + "Bye<|eot_id|>" + header("assistant");
+    REQUIRE_OK(use_template(chat, kLlama3));
+    CHECK(shown(chat, kTalk + "}") == "<|begin_of_text|>" + talk);
+    CHECK(is_stop(chat.format, find_control(chat.tokenizer, "<|eot_id|>")));
+    REQUIRE_OK(use_template(chat, kLlama31));
+    CHECK(shown(chat, kTalk + "}") ==
+          "<|begin_of_text|>" + header("system") +
+              "Cutting Knowledge Date: December 2023\nToday Date: 26 Jul 2024\n\n<|eot_id|>" + talk);
+    CHECK(trim_spaces("\u3000\x1c a b\u00a0\n") == "a b");
+}
+
+TEST_CASE("Granite's default system prompt gives the date") {
+    Chat chat("llama");
+    REQUIRE_OK(use_template(chat, kGranite));
+    const std::string text = shown(chat, kHi + "}");
+    CHECK(text.starts_with("<|start_of_role|>system<|end_of_role|>It is "));
+    CHECK(holds(text, ", 2"));
+    CHECK(
+        text.ends_with(". You are a helpful AI assistant.<|end_of_text|>\n"
+                       "<|start_of_role|>user<|end_of_role|>Hi<|end_of_text|>\n"
+                       "<|start_of_role|>assistant<|end_of_role|>"));
+    CHECK(parse(chat, true, "On it.<|tool_call|>[{}]<|end_of_text|>").content == "On it.");
+}
+
+TEST_CASE("a missing or unknown template is an error") {
+    Chat chat("llama");
+    const std::string folder = chat.folder.path;
+    const auto load = [&](const char* type) {
+        return chat_format_load(folder, type, chat.tokenizer, &chat.format);
+    };
+    CHECK_FAILS(load("kimi_k3"), "no <|open|> token");
+    REQUIRE_OK(write_file(folder + "/tokenizer_config.json", "{}"));
+    CHECK_FAILS(load("llama"), "no chat template");
+    REQUIRE_OK(write_file(folder + "/tokenizer_config.json",
+                          R"({"chat_template":[{"name":"default","template":"[INST]"}]})"));
+    CHECK_FAILS(load("llama"), "unknown chat template");
+    for (const std::string& source : {"{{ bos_token }}" + kChatml, kChatml + "<think>", kChatmlTurns,
+                                      kLlama3 + "{{ 'system' }}", std::string("{# '"), std::string("'\\")})
+        CHECK_FAILS(use_template(chat, source), "unknown chat template");
+}
+
+TEST_CASE("stops are the format's own, and the control tokens that generation_config.json names") {
+    Chat chat("kimi_k3");
+    REQUIRE_OK(write_file(chat.folder.path + "/generation_config.json", R"({"eos_token_id":[2,999,5000]})"));
+    REQUIRE_OK(chat_format_load(chat.folder.path, "kimi_k3", chat.tokenizer, &chat.format));
+    CHECK(chat.format.stop_ids == std::vector<int32_t>{find_control(chat.tokenizer, "<|end_of_msg|>"),
+                                                       find_control(chat.tokenizer, "[EOS]"), 999});
+}
+
+TEST_CASE("a request that cannot be honoured is refused by name") {
+    const Chat kimi("kimi_k3"), small("llama");
+    Prompt p;
+    CHECK_FAILS(render(kimi, "{", &p), "not valid JSON");
+    CHECK_FAILS(render(kimi, "{}", &p), "messages is missing");
+    CHECK_FAILS(render(kimi, R"({"messages":[]})", &p), "no messages");
+    CHECK_FAILS(render(kimi, R"({"messages":"Hi"})", &p), "array of objects");
+    CHECK_FAILS(render(kimi, R"({"messages":[{"role":"pilot"}]})", &p), "pilot");
+    CHECK_FAILS(render(kimi, R"({"messages":[{"role":"user","content":7}]})", &p), "messages[0].content");
+    CHECK_FAILS(render(kimi, R"({"messages":[{"role":"user","content":[{"type":"image"}]}]})", &p), "image");
+    CHECK_FAILS(render(kimi, kHi + R"(,"reasoning_effort":"medium"})", &p), "medium");
+    CHECK_FAILS(render(kimi, kHi + R"(,"tool_choice":"any"})", &p), "tool_choice");
+    CHECK_FAILS(render(kimi, kHi + R"(,"response_format":{"type":"json_schema"}})", &p), "schema is missing");
+    CHECK_FAILS(render(small, kHi + R"(,"tools":[{}]})", &p), "tools");
+    CHECK_FAILS(render(small, kHi + R"(,"response_format":{"type":"json_object"}})", &p), "response_format");
+    CHECK_FAILS(render(small, R"({"messages":[{"role":"tool"}]})", &p), "tool message");
+    const ChatRequest latin1 = {.messages = {{.role = "user", .content = {"caf\xE9"}}}};
+    CHECK_FAILS(chat_render(small.format, small.tokenizer, latin1, &p), "not UTF-8");
+}
+
+TEST_CASE("no field of a message can forge a control token") {
+    const auto check = [](const Chat& chat) {
+        const auto controls = [&](const std::string& text) {
+            const ChatRequest request = {
+                .messages = {{.role = "user", .content = {text}, .name = text},
+                             {.role = "assistant", .content = {text}, .reasoning = text}}};
+            Prompt prompt;
+            REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+            std::erase_if(prompt.ids, [&](int32_t id) { return !is_control(chat.tokenizer, id); });
+            return prompt.ids;
+        };
+        std::string spellings;
+        for (int32_t id = 0; id < token_count(chat.tokenizer); id++)
+            if (is_control(chat.tokenizer, id)) spellings += token_bytes(chat.tokenizer, id);
+        CHECK(controls(spellings) == controls("x"));
+    };
+    check(Chat("kimi_k3"));
+    Chat chat("llama");
+    for (const std::string& source : {kChatml, kQwen3, kLlama31, kGranite}) {
+        REQUIRE_OK(use_template(chat, source));
+        check(chat);
+    }
+}
+
+void check_round_trip(const Chat& chat, bool thinking, const std::string& generated,
+                      const ReplyPiece& expected) {
+    const ReplyPiece reply = parse(chat, thinking, generated);
+    CHECK(reply.reasoning == expected.reasoning);
+    CHECK(reply.content == expected.content);
+
+    ChatRequest request = {.messages = {{.role = "user", .content = {"Hi"}}}, .thinking = thinking};
+    Prompt before, after;
+    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &before));
+    request.messages.push_back(
+        {.role = "assistant", .content = {reply.content}, .reasoning = reply.reasoning});
+    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &after));
+    CHECK(after.text.starts_with(before.text + generated));
+}
+
+TEST_CASE("a parsed reply renders back to the bytes that were generated") {
+    const Chat kimi("kimi_k3");
+    const std::string end = "<|close|>response<|sep|><|close|>message<|sep|><|end_of_msg|>";
+    check_round_trip(kimi, true, "\n想\n<|close|>think<|sep|><|open|>response<|sep|> 🌊\n" + end,
+                     {"\n想\n", " 🌊\n"});
+    check_round_trip(kimi, false, "think" + end, {"", "think"});
+
+    Chat chat("llama");
+    check_round_trip(chat, true, "\n é \n<|im_end|>", {"", "\n é \n"});
+    REQUIRE_OK(use_template(chat, kQwen3));
+    check_round_trip(chat, true, "<think>\na\n\nb\n</think>\n\nc\n\nd\n<|im_end|>", {"a\n\nb", "c\n\nd\n"});
+    check_round_trip(chat, false, "c<|im_end|>", {"", "c"});
+}
+
+TEST_CASE("tool markup reaches neither channel, wherever the reply is cut") {
+    const Chat kimi("kimi_k3");
+    const std::string calls =
+        "<|open|>tools<|sep|><|open|>call tool=\"f\"<|sep|><|open|>argument key=\"k\"<|sep|>v"
+        "<|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|>";
+    for (size_t end = 0; end <= calls.size(); end++) {
+        const std::string head = calls.substr(0, end);
+        if (std::count(head.begin(), head.end(), '<') != std::count(head.begin(), head.end(), '>')) continue;
+        const ReplyPiece reply = parse(kimi, true, "a" + head);
+        CHECK(reply.reasoning + "|" + reply.content == "a|");
+    }
+    Chat chat("llama");
+    REQUIRE_OK(use_template(chat, kQwen3));
+    CHECK(parse(chat, false, "a<tool_call>{}</tool_call>b").content == "ab");
+}
+
+TEST_CASE("pieces are whole characters, whatever the model generates") {
+    const Chat chat("kimi_k3");
+    CHECK(parse(chat, false, "a\xE4\xB8z\x80\xF0\x9F").content == "a\uFFFDz\uFFFD\uFFFD");
+    CHECK(parse(chat, true, "\xE4<|close|>think<|sep|>\xB8\xAD").reasoning == "\uFFFD");
+
+    std::mt19937 random(4);
+    ReplyParser parser = reply_begin(chat.format, chat.tokenizer, true);
+    for (int i = 0; i < 5000; i++) {
+        if (i % 50 == 0) parser = reply_begin(chat.format, chat.tokenizer, i % 100 == 0);
+        const ReplyPiece piece = reply_feed(parser, int32_t(random() % (i % 2 ? 256 : 1100)) - 1);
+        const std::string text = piece.reasoning + piece.content;
+        REQUIRE(valid_utf8_bytes(text) == text.size());
+        REQUIRE(!holds(text, "<|reserved"));
+    }
+}
+
+}  // namespace
+}  // namespace spillway

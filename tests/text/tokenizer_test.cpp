@@ -1,0 +1,304 @@
+#include "text/tokenizer.h"
+
+#include <algorithm>
+#include <map>
+#include <random>
+
+#include "base/file.h"
+#include "support.h"
+#include "text/spelling.h"
+#include "text/split.h"
+#include "text/synthetic.h"
+#include "text/unicode.h"
+
+namespace spillway {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+const std::string kByteLevel = R"({"type":"ByteLevel","add_prefix_space":false,"use_regex":false})";
+
+// A tokenizer.json: the bytes, then `tokens` from id 256.
+struct Recipe {
+    Strings tokens = {};
+    std::string merges = {}, added = {}, model_options = {};
+    std::string normalizer = "null", pre_tokenizer = kByteLevel;
+    int missing_byte = -1;
+};
+
+Status load(const Recipe& r, Tokenizer* tokenizer) {
+    std::string vocab;
+    for (int id = 0; id < 256 + int(r.tokens.size()); id++) {
+        const std::string spelling = to_byte_level(id < 256 ? std::string(1, char(id)) : r.tokens[id - 256]);
+        if (id != r.missing_byte)
+            vocab += strf(R"(,"%s%s":%d)", id == '"' || id == '\\' ? "\\" : "", spelling.c_str(), id);
+    }
+    const TempFolder folder;
+    TRY(write_file(folder.path + "/tokenizer.json",
+                   strf(R"({"added_tokens":[%s],"normalizer":%s,"pre_tokenizer":%s,)"
+                        R"("model":{%s"vocab":{%s},"merges":[%s]}})",
+                        r.added.c_str(), r.normalizer.c_str(), r.pre_tokenizer.c_str(),
+                        r.model_options.c_str(), vocab.c_str() + 1, r.merges.c_str())));
+    return tokenizer_load(folder.path, tokenizer);
+}
+
+Tokenizer made_from(const Recipe& recipe) {
+    Tokenizer tokenizer;
+    REQUIRE_OK(load(recipe, &tokenizer));
+    return tokenizer;
+}
+
+Tokenizer tiktoken_with(const Strings& tokens) {
+    std::string ranks;
+    for (size_t id = 0; id < 256 + tokens.size(); id++)
+        ranks += to_base64(id < 256 ? std::string(1, char(id)) : tokens[id - 256]) + strf(" %zu\n", id);
+    const TempFolder folder;
+    REQUIRE_OK(write_file(folder.path + "/tiktoken.model", ranks));
+    REQUIRE_OK(write_file(folder.path + "/tokenizer_config.json", R"({"added_tokens_decoder":{}})"));
+    Tokenizer tokenizer;
+    REQUIRE_OK(tokenizer_load(folder.path, &tokenizer));
+    return tokenizer;
+}
+
+// The tokens of `text`, each followed by `mark`.
+std::string cut(const Tokenizer& tokenizer, std::string_view text, std::string_view mark = "|") {
+    std::vector<int32_t> ids;
+    REQUIRE_OK(encode(tokenizer, text, &ids));
+    CHECK(std::none_of(ids.begin(), ids.end(), [&](int32_t id) { return is_control(tokenizer, id); }));
+    std::string tokens;
+    for (const int32_t id : ids) tokens.append(token_bytes(tokenizer, id)).append(mark);
+    return tokens;
+}
+
+// When every part of a text is a token, its tokens are the pieces that the patterns cut.
+Strings parts_of(const std::string& text) {
+    Strings parts;
+    for (size_t bytes = 2; bytes <= text.size(); bytes++)
+        for (size_t at = 0; at + bytes <= text.size(); at++)
+            if (!std::count(parts.begin(), parts.end(), text.substr(at, bytes)))
+                parts.push_back(text.substr(at, bytes));
+    return parts;
+}
+
+std::string random_text(std::mt19937& random, const Strings& alphabet, size_t most) {
+    std::string text;
+    for (size_t n = random() % most + 1; n > 0; n--) text += alphabet[random() % alphabet.size()];
+    return text;
+}
+
+std::string merge_naively(const Strings& by_rank, const std::string& text) {
+    if (std::count(by_rank.begin(), by_rank.end(), text)) return text + "|";
+    Strings parts;
+    for (const char c : text) parts.emplace_back(1, c);
+    while (true) {
+        auto best = by_rank.end();
+        size_t at = 0;
+        for (size_t i = 0; i + 1 < parts.size(); i++) {
+            const auto rank = std::find(by_rank.begin(), best, parts[i] + parts[i + 1]);
+            if (rank != best) at = i;
+            best = rank;
+        }
+        if (best == by_rank.end()) break;
+        parts[at] = *best;
+        parts.erase(parts.begin() + at + 1);
+    }
+    std::string tokens;
+    for (const std::string& part : parts) tokens += part + "|";
+    return tokens;
+}
+
+TEST_CASE("tiktoken merges as the definition does") {
+    std::mt19937 random(1);
+    for (int round = 0; round < 10; round++) {
+        Strings tokens;
+        while (tokens.size() < 30) {
+            const std::string token = random_text(random, {"a", "b", "c"}, 4);
+            if (token.size() > 1 && !std::count(tokens.begin(), tokens.end(), token)) tokens.push_back(token);
+        }
+        const Tokenizer tokenizer = tiktoken_with(tokens);
+        for (int i = 0; i < 50; i++) {
+            const std::string text = random_text(random, {"a", "b", "c"}, 30);
+            CHECK(cut(tokenizer, text) == merge_naively(tokens, text));
+        }
+    }
+}
+
+TEST_CASE("Kimi's pattern breaks at case, Han, three digits and the last space") {
+    for (const char* pieces : {"get|HTTPServer|Id|", "a|汉字|b|", " |中|", "123|45|", "DON'T| it's|",
+                               "a|  | b|", "x|;\n\n|y|", "a| \n|\tb|"}) {
+        std::string text = pieces;
+        std::erase(text, '|');
+        CHECK(cut(tiktoken_with(parts_of(text)), text) == pieces);
+    }
+}
+
+TEST_CASE("long runs are cut by characters, not bytes") {
+    const auto sizes = [](std::string_view unit, int count) {
+        std::string text, list;
+        for (int i = 0; i < count; i++) text += unit;
+        for (const std::string_view piece : cut_long_runs(text)) list += strf("%zu ", piece.size());
+        return list;
+    };
+    CHECK(sizes("é", 25'000) == "50000 ");
+    CHECK(sizes("é", 50'001) == "50000 50000 2 ");
+    CHECK(sizes(" \u3000", 12'501) == "50000 4 ");
+    CHECK(sizes("a ", 200'001) == "400000 2 ");
+    CHECK(cut(tiktoken_with({"aa", "aaa"}), std::string(25'001, 'a')).ends_with("|aa|aa|a|"));
+}
+
+TEST_CASE("listed merges go by their order, in either spelling") {
+    for (const char* merges : {R"("b c","a b","ab c")", R"(["b","c"],["a","b"],["ab","c"])"}) {
+        Recipe recipe = {.tokens = {"ab", "bc", "abc"}, .merges = merges};
+        CHECK(cut(made_from(recipe), "abc") == "a|bc|");
+        recipe.model_options = R"("ignore_merges":true,)";
+        CHECK(cut(made_from(recipe), "abc") == "abc|");
+        CHECK(cut(made_from(recipe), "abcab") == "a|bc|ab|");
+    }
+}
+
+TEST_CASE("one very long piece takes no quadratic time") {
+    const Tokenizer tokenizer = made_from({.tokens = {"aa", "aaaa"}, .merges = R"("a a","aa aa")"});
+    CHECK(cut(tokenizer, std::string(100'000, 'a')).size() == 125'000);
+}
+
+TEST_CASE("pre-tokenizers split in sequence") {
+    const auto pieces = [](const std::string& steps, const std::string& text) {
+        return cut(made_from({.tokens = parts_of(text),
+                              .model_options = R"("ignore_merges":true,)",
+                              .pre_tokenizer = R"({"type":"Sequence","pretokenizers":[)" + steps + "]}"}),
+                   text);
+    };
+    const std::string gpt2 = R"({"type":"ByteLevel"})";
+    const auto split = [](const std::string& regex) {
+        return R"({"type":"Split","behavior":"Isolated","pattern":{"Regex":")" + regex + "\"}}," + kByteLevel;
+    };
+    CHECK(pieces(gpt2, "it's  12!") == "it|'s| | 12|!|");
+    CHECK(pieces(R"({"type":"Digits","individual_digits":true},)" + gpt2, "a  12") == "a|  |1|2|");
+    CHECK(pieces(R"({"type":"Digits"},)" + kByteLevel, "a 12b") == "a |12|b|");
+    CHECK(pieces(split("-+"), "ab--c d-") == "ab|--|c d|-|");
+    CHECK(pieces(split("x*"), "éxxb") == "é|xx|b|");
+}
+
+TEST_CASE("NFC orders marks and composes") {
+    CHECK(cut(made_from({.normalizer = R"({"type":"NFC"})"}), "e\u0301", "") == "\u00e9");
+    CHECK(cut(made_from({}), "e\u0301", "") == "e\u0301");
+    CHECK(to_nfc("q\u0307\u0323 \u1100\u1161 \u212b \u0958") == "q\u0323\u0307 \uac00 \u00c5 \u0915\u093c");
+    CHECK(to_nfc("").empty());
+}
+
+TEST_CASE("text never becomes a control token, even one that the merges lead to") {
+    const Tokenizer tokenizer =
+        made_from({.tokens = {"<s", "<s>"},
+                   .merges = R"("< s","<s >")",
+                   .added = R"({"id":257,"content":"<s>"},{"id":300,"content":"<t>"})",
+                   .model_options = R"("ignore_merges":true,)"});
+    CHECK(cut(tokenizer, "<s>") == "<s|>|");
+    CHECK(find_control(tokenizer, "<s>") == 257);
+    CHECK(find_control(tokenizer, "<s") == kNoToken);
+    CHECK(token_bytes(tokenizer, 300) == "<t>");
+    CHECK(token_count(tokenizer) == 301);
+    for (const int32_t id : {-1, 299, 301, INT32_MAX}) CHECK(token_bytes(tokenizer, id).empty());
+}
+
+TEST_CASE("text that cannot be encoded is an error, and adds no ids") {
+    const Tokenizer tokenizer = made_from({.pre_tokenizer = R"({"type":"ByteLevel"})", .missing_byte = 4});
+    std::vector<int32_t> ids = {7};
+    CHECK_FAILS(encode(tokenizer, "ok \x04", &ids), "0x04");
+    for (const char* text : {"ab\xFF", "ab\xE4\xB8", "ab\xC0\x80", "ab\xED\xA0\x80", "ab\xF4\x90\x80\x80"})
+        CHECK_FAILS(encode(tokenizer, text, &ids), "at offset 2");
+    CHECK_FAILS(encode(Tokenizer(), "a", &ids), "no tokenizer");
+    CHECK(ids == std::vector<int32_t>{7});
+}
+
+TEST_CASE("synthetic tokenizers fill their vocabulary and lose no text") {
+    const Strings alphabet = {" ",  "a", "z",  "Q",    "7",          "\n",   "é",
+                              "汉", "🌊", "\"", {'\0'}, "<|im_end|>", "[EOS]"};
+    std::mt19937 random(2);
+    const std::map<std::string, int> smallest = {{"kimi_k3", 512}, {"llama", 259}};
+    for (const auto& sized : smallest) {
+        const TempFolder folder;
+        CHECK_FAILS(write_synthetic_tokenizer(folder.path, sized.first, sized.second - 1), "vocab_size");
+        for (const int size : {sized.second, 1500}) {
+            Tokenizer tokenizer;
+            REQUIRE_OK(write_synthetic_tokenizer(folder.path, sized.first, size));
+            REQUIRE_OK(tokenizer_load(folder.path, &tokenizer));
+            CHECK(token_count(tokenizer) == size);
+            CHECK(is_control(tokenizer, size - 1));
+            for (int32_t id = 0; id < size; id++) REQUIRE(!token_bytes(tokenizer, id).empty());
+            for (int i = 0; i < 50; i++) {
+                const std::string text = random_text(random, alphabet, 40);
+                CHECK(cut(tokenizer, text, "") == text);
+            }
+        }
+    }
+}
+
+TEST_CASE("what tokenizer.json asks for and we lack is refused by name") {
+    Tokenizer t;
+    CHECK_FAILS(load({.model_options = R"("type":"Unigram",)"}, &t), "Unigram");
+    CHECK_FAILS(load({.model_options = R"("byte_fallback":true,)"}, &t), "byte_fallback");
+    CHECK_FAILS(load({.normalizer = R"({"type":"Sequence","normalizers":[{"type":"NFKC"}]})"}, &t), "NFKC");
+    CHECK_FAILS(load({.pre_tokenizer = R"({"type":"Metaspace"})"}, &t), "Metaspace");
+    CHECK_FAILS(load({.pre_tokenizer = R"({"type":"Digits"})"}, &t), "no ByteLevel");
+    CHECK_FAILS(load({.pre_tokenizer = R"({"type":"ByteLevel","add_prefix_space":true})"}, &t),
+                "add_prefix_space");
+    CHECK_FAILS(load({.pre_tokenizer = R"({"type":"Split","behavior":"Removed"})"}, &t), "Removed");
+}
+
+TEST_CASE("a damaged tokenizer.json is an error") {
+    Tokenizer t;
+    CHECK_FAILS(load({.merges = "{"}, &t), "not a valid JSON");
+    for (const char* merge : {R"("a b")", R"("ab")", R"(["a"])", "[1,2]", "3"})
+        CHECK_FAILS(load({.merges = merge}, &t), "merges[0]");
+    CHECK_FAILS(load({.tokens = {"a"}}, &t), "are the same");
+    CHECK_FAILS(load({.added = R"({"id":4000000000,"content":"x"})"}, &t), "added_tokens[0].id");
+    CHECK_FAILS(load({.added = R"({"id":300,"content":""})"}, &t), "is empty");
+    CHECK_FAILS(load({.added = "1"}, &t), "array of objects");
+    CHECK_FAILS(
+        load({.pre_tokenizer = R"({"type":"Split","behavior":"Isolated","pattern":{"Regex":"("}})"}, &t),
+        "not a valid pattern");
+    CHECK(token_count(t) == 0);
+}
+
+TEST_CASE("a damaged tiktoken.model is an error") {
+    const TempFolder folder;
+    Tokenizer tokenizer;
+    CHECK_FAILS(tokenizer_load(folder.path, &tokenizer), "neither");
+    REQUIRE_OK(write_synthetic_tokenizer(folder.path, "kimi_k3", 600));
+    std::string whole;
+    REQUIRE_OK(read_file(folder.path + "/tiktoken.model", &whole));
+    const auto load_ranks = [&](const std::string& ranks) {
+        REQUIRE_OK(write_file(folder.path + "/tiktoken.model", ranks));
+        return tokenizer_load(folder.path, &tokenizer);
+    };
+    CHECK_FAILS(load_ranks(""), "256 bytes");
+    CHECK_FAILS(load_ranks(whole + "!!!! 344\n"), "line 345");
+    CHECK_FAILS(load_ranks(whole + "eHl6 3\n"), "two tokens");
+    CHECK_FAILS(load_ranks(whole + "eHl6 400\n"), "345 of its 401");
+    CHECK_FAILS(load_ranks(whole + "eHl6 99999999999\n"), "ids must be");
+    CHECK_FAILS(load_ranks(whole + "eHl6 344\n"), "names token 344");
+}
+
+TEST_CASE("files with random damage load or fail, and never crash") {
+    std::mt19937 random(3);
+    for (const char* type : {"kimi_k3", "llama"}) {
+        const TempFolder folder;
+        REQUIRE_OK(write_synthetic_tokenizer(folder.path, type, 520));
+        const std::string path = folder.path + (type[0] == 'k' ? "/tiktoken.model" : "/tokenizer.json");
+        std::string whole;
+        REQUIRE_OK(read_file(path, &whole));
+        for (int i = 0; i < 100; i++) {
+            std::string damaged = whole;
+            damaged[random() % damaged.size()] = "09az -\"\n"[random() % 8];
+            REQUIRE_OK(write_file(path, damaged));
+            Tokenizer tokenizer;
+            std::vector<int32_t> ids;
+            Status status = tokenizer_load(folder.path, &tokenizer);
+            if (status.ok()) status = encode(tokenizer, " ab az 09 é", &ids);
+            CHECK(status.ok() == status.message.empty());
+        }
+    }
+}
+
+}  // namespace
+}  // namespace spillway
