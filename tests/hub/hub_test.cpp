@@ -177,10 +177,9 @@ TEST_CASE_FIXTURE(Hub, "a pull writes the standard cache, without copies in othe
     REQUIRE_OK(pull());
     CHECK(folder == model + "/snapshots/" + commit);
     CHECK(contents(model + "/refs/main") == commit);
-    for (const auto& [path, data] : files) {
-        CAPTURE(path);
-        REQUIRE(path_exists(folder + "/" + path) == (data != "copy"));
-        if (data != "copy") CHECK((contents(folder + "/" + path) == data));
+    for (const auto& file : files) {
+        const std::string path = folder + "/" + file.first;
+        CHECK_MESSAGE((file.second == "copy" ? !path_exists(path) : contents(path) == file.second), path);
     }
     // The hash is that of `git hash-object /dev/null`.
     CHECK(std::filesystem::read_symlink(folder + "/empty") ==

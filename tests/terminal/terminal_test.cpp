@@ -160,12 +160,13 @@ TEST_CASE("a signal interrupts the editor") {
     struct sigaction handler = {}, before = {};
     handler.sa_handler = [](int) {};
     sigaction(SIGUSR1, &handler, &before);
-    const auto signal_until_drawn = [&, reader = pthread_self()] {
-        for (pollfd drawn{terminal.user.fd, POLLIN, 0}; poll(&drawn, 1, 20) == 0;)
-            pthread_kill(reader, SIGUSR1);
+    const auto signal_until_new_line = [&, reader = pthread_self()] {  // one may land before the read
+        pollfd drawn{terminal.user.fd, POLLIN, 0};
+        for (char byte = 0; byte != '\n';)
+            if (poll(&drawn, 1, 20) != 1 || read(drawn.fd, &byte, 1) != 1) pthread_kill(reader, SIGUSR1);
     };
     std::string text;
-    CHECK(read_while(editor, terminal, signal_until_drawn, &text) == Input::interrupted);
+    CHECK(read_while(editor, terminal, signal_until_new_line, &text) == Input::interrupted);
     sigaction(SIGUSR1, &before, nullptr);
 }
 
