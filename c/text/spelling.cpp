@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <type_traits>
 
 #include "text/unicode.h"
 
@@ -11,7 +12,8 @@ template <size_t kCodes, typename Alphabet>
 static constexpr std::array<int16_t, kCodes> inverse_of(const Alphabet& alphabet) {
     std::array<int16_t, kCodes> inverse = {};
     inverse.fill(-1);
-    for (size_t i = 0; i < alphabet.size(); i++) inverse[size_t(alphabet[i])] = int16_t(i);
+    int16_t value = 0;
+    for (const std::make_unsigned_t<typename Alphabet::value_type> code : alphabet) inverse[code] = value++;
     return inverse;
 }
 
