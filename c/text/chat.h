@@ -73,12 +73,12 @@ struct ReplyPiece {
     std::string reasoning, content;
 };
 
-enum class Channel { content, reasoning, tool_calls };
+enum class ReplyChannel { content, reasoning, tool_calls };
 enum class TagState { outside, opening, closing };
 
 struct ReplyParser {
     const Tokenizer* tokenizer = nullptr;  // borrowed
-    Channel channel = Channel::content;
+    ReplyChannel channel = ReplyChannel::content;
     std::string unfinished = {};  // the first bytes of a character
 
     // K3 spells a tag's name in ordinary tokens between two markers.

@@ -11,7 +11,7 @@ ReplyParser reply_begin(const ChatFormat& format, const Tokenizer& tokenizer, bo
     const bool after_think = format.style == ChatStyle::qwen3_thinking;
     const bool in_reasoning = after_think || (format.style == ChatStyle::kimi_k3 && thinking);
     return {.tokenizer = &tokenizer,
-            .channel = in_reasoning ? Channel::reasoning : Channel::content,
+            .channel = in_reasoning ? ReplyChannel::reasoning : ReplyChannel::content,
             .skips_newlines = after_think,
             .holds_newlines = after_think};
 }
@@ -24,9 +24,9 @@ static ReplyPiece release(ReplyParser& p, bool last) {
     text.resize(text.size() - p.held_newlines);
 
     ReplyPiece piece;
-    if (p.channel == Channel::reasoning)
+    if (p.channel == ReplyChannel::reasoning)
         piece.reasoning = std::move(text);
-    else if (p.channel == Channel::content)
+    else if (p.channel == ReplyChannel::content)
         piece.content = std::move(text);
     return piece;
 }
@@ -34,11 +34,11 @@ static ReplyPiece release(ReplyParser& p, bool last) {
 // A tool call may follow reasoning that was never closed, so opening a tag is enough to leave it.
 static void end_tag(ReplyParser& p) {
     const std::string_view name = std::string_view(p.tag).substr(0, p.tag.find(' '));
-    if (p.tag_state == TagState::closing && name == "think") p.channel = Channel::content;
+    if (p.tag_state == TagState::closing && name == "think") p.channel = ReplyChannel::content;
     if (p.tag_state == TagState::opening && name != "message")
-        p.channel = name == "think"      ? Channel::reasoning
-                    : name == "response" ? Channel::content
-                                         : Channel::tool_calls;
+        p.channel = name == "think"      ? ReplyChannel::reasoning
+                    : name == "response" ? ReplyChannel::content
+                                         : ReplyChannel::tool_calls;
 }
 
 static void follow_marker(ReplyParser& p, std::string_view marker) {
@@ -49,12 +49,12 @@ static void follow_marker(ReplyParser& p, std::string_view marker) {
                                           : TagState::outside;
 
     if (marker == "<think>" || marker == "</think>") {
-        p.channel = marker == "<think>" ? Channel::reasoning : Channel::content;
+        p.channel = marker == "<think>" ? ReplyChannel::reasoning : ReplyChannel::content;
         p.skips_newlines = true;
     }
     if (marker == "<tool_call>" || marker == "<|tool_call|>" || marker == "<|python_tag|>")
-        p.channel = Channel::tool_calls;
-    if (marker == "</tool_call>") p.channel = Channel::content;
+        p.channel = ReplyChannel::tool_calls;
+    if (marker == "</tool_call>") p.channel = ReplyChannel::content;
     p.holds_newlines = marker == "<think>";
     p.held_newlines = 0;
 }
