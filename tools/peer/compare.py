@@ -99,7 +99,7 @@ def model_round(args: argparse.Namespace) -> Iterator[Rate]:
     bench = [args.work / "llama/bin/llama-bench", "-m", converted(args.model, args.work), "-o", "json"]
     bench += ["-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, "-t", args.threads, "-fa", "off,on", "-r", 1]
     for threading in THREADING:
-        libraries = args.work / threading / "bin"
+        libraries = args.work / threading / "ggml/src"  # loaded in place of llama-bench's own
         if not (libraries / "libggml-cpu.so").exists():
             sys.exit(f"{libraries} holds no ggml; run tools/peer/build.py {threading}")
         for test in run_json(*bench, env=HUGE_PAGES | {"LD_LIBRARY_PATH": str(libraries)}):
