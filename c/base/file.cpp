@@ -69,9 +69,18 @@ Status read_file(const std::string& path, std::string* data) {
 }
 
 Status write_file(const std::string& path, std::string_view data) {
+    return replace_file(path, [&](const File& file) { return file_write_at(file, 0, data); });
+}
+
+Status replace_file(const std::string& path, const std::function<Status(const File&)>& write) {
     File file;
+    // Renaming over a device, such as /dev/null, would replace the device itself.
+    if (struct stat info; stat(path.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {
+        TRY(file_open(path, O_WRONLY, &file));
+        return write(file);
+    }
     TRY(file_open(strf("%s.%d.tmp", path.c_str(), getpid()), O_WRONLY | O_CREAT | O_TRUNC, &file));
-    Status status = file_write_at(file, 0, data);
+    Status status = write(file);
     if (status.ok()) status = rename_file(file.path, path);
     if (!status.ok()) unlink(file.path.c_str());
     return status;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -27,8 +28,9 @@ Status file_write_at(const File& file, int64_t offset_bytes, std::string_view da
 Status file_read_to_end(int fd, const std::string& name, std::string* data);
 
 Status read_file(const std::string& path, std::string* data);
-// Writes beside `path` and renames, so that a failure leaves the old file whole.
+// Both write beside `path` and rename, so that a failure leaves the old file whole.
 Status write_file(const std::string& path, std::string_view data);
+Status replace_file(const std::string& path, const std::function<Status(const File&)>& write);
 Status rename_file(const std::string& from, const std::string& to);
 Status make_folders(const std::string& path);
 // Fails, with both figures, unless the filesystem of `folder` has room for `need_bytes`.

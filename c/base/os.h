@@ -16,6 +16,9 @@ int default_threads();
 // Memory that can be used without paging, within the cgroup's limit.
 int64_t available_ram_bytes();
 
+// What this process has had to read from drives, the page cache aside.
+int64_t disk_read_bytes();
+
 std::string cpu_name();
 std::string executable_folder();
 

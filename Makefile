@@ -1,0 +1,156 @@
+# make [CUDA=0|1] [HIP=0|1] [VK=0|1] [TARGET]. docs/building.md lists the targets and variables.
+
+VERSION := 0.1.0
+BUILD ?= build
+BIN := $(BUILD)/bin
+OPT ?= -O3
+MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL)),-j$(shell nproc))
+.DELETE_ON_ERROR:
+
+# ---- Backends: built if their compiler is found; =1 insists and =0 declines.
+
+NVCC ?= $(shell command -v nvcc || command -v "$${CUDA_HOME:-/usr/local/cuda}/bin/nvcc")
+HIPCC ?= $(shell command -v hipcc || command -v "$${ROCM_PATH:-/opt/rocm}/bin/hipcc")
+CUDA_ARCHS ?= 80 86 89 90
+HIP_ARCHS ?= gfx906 gfx90a gfx1030
+
+# $(call backend,NAME,SWITCH,COMPILER): NAME if it is to be built.
+backend = $(if $(filter 0,$($2)),,$(if $(shell command -v "$($3)"),$1,$(if $(filter 1,$($2)),\
+          $(error $2=1, but its compiler was not found; put it on PATH or set $3))))
+BACKENDS := $(strip $(call backend,cuda,CUDA,NVCC) $(call backend,hip,HIP,HIPCC))
+ifeq ($(VK),1)
+$(error VK=1, but this version has no Vulkan backend)
+endif
+
+# ---- Flags
+
+PACKAGES := simdjson oniguruma libutf8proc libcurl libcrypto libedit
+WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+# Contraction is off so that a sum's bits do not depend on how the compiler unrolled it.
+HOST_FLAGS := -std=c++20 $(OPT) -ffp-contract=off -fno-math-errno -fPIC -fvisibility=hidden -pthread -Ic \
+              -I$(BUILD)/generated -DSPILLWAY_VERSION=\"$(VERSION)\" $(WARNINGS) \
+              $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all) $(CXXFLAGS)
+PACKAGE_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))
+TEST_FLAGS = -Itests -DFIXTURES=\"tests/fixtures\" $(shell pkg-config --cflags cpp-httplib)
+LIBS = $(if $(SANITIZE),,-Wl,--push-state,--no-as-needed -lmimalloc -Wl,--pop-state) \
+       $(shell pkg-config --libs $(PACKAGES)) -ldl $(LDFLAGS)
+
+# g++ 12 takes the undefined operands of its own AVX-512 intrinsics for mistakes.
+ISA_avx2 := -mavx2 -mfma -mf16c
+ISA_avx512 := $(ISA_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -Wno-uninitialized \
+              $(if $(findstring clang,$(CXX)),,-Wno-maybe-uninitialized)
+ISA_avx512_bf16 := $(ISA_avx512) -mavx512bf16
+
+# The last architecture is also kept as PTX, which newer cards compile when they load it.
+COMPILE_cuda = "$(NVCC)" -std=c++20 -O3 -Ic -lineinfo -diag-suppress 2810 -Xcompiler -fPIC,-fvisibility=hidden \
+               $(foreach a,$(CUDA_ARCHS),-gencode arch=compute_$a,code=sm_$a) \
+               $(foreach a,$(lastword $(CUDA_ARCHS)),-gencode arch=compute_$a,code=compute_$a) $(GPUFLAGS)
+LINK_cuda = "$(NVCC)" -shared -cudart static -Wno-deprecated-gpu-targets
+LINK_hip = HIP_PLATFORM=amd "$(HIPCC)" -shared $(HIP_ARCHS:%=--offload-arch=%)
+COMPILE_hip = HIP_PLATFORM=amd "$(HIPCC)" -x hip -std=c++20 -O3 -Ic -fPIC -fvisibility=hidden \
+              $(HIP_ARCHS:%=--offload-arch=%) $(GPUFLAGS)
+
+# ---- Files
+
+SOURCES := $(sort $(shell find c -name '*.cpp'))
+ifeq ($(findstring x86_64,$(shell $(CXX) -dumpmachine 2>/dev/null)),)
+SOURCES := $(filter-out c/backend/cpu/simd/avx%,$(SOURCES))
+endif
+TEST_SOURCES := $(sort $(shell find tests -name '*.cpp'))
+GPU_SOURCES := $(wildcard c/backend/gpu/*.cu)
+OBJECTS := $(SOURCES:%.cpp=$(BUILD)/host/%.o)
+TEST_OBJECTS := $(TEST_SOURCES:%.cpp=$(BUILD)/host/%.o)
+BASE_OBJECTS := $(patsubst %,$(BUILD)/host/c/base/%.o,status file memory os pool)
+LIBRARIES := $(BACKENDS:%=$(BIN)/libspillway-%.so)
+FAMILIES := kimi_k3
+
+# ---- Targets
+
+.PHONY: all chat test-c test-wide dist clean format lint $(FAMILIES) FORCE
+
+all: $(BIN)/spillway $(LIBRARIES)
+	@rm -f $(filter-out $(LIBRARIES),$(wildcard $(BIN)/libspillway-*.so))
+	@echo "built $(BIN)/spillway with backends: $(strip $(BACKENDS) cpu)"
+
+$(FAMILIES): all
+	@ln -sf spillway $(BIN)/$@
+
+chat: $(BUILD)/ready all
+	@$(BIN)/spillway chat $(MODEL)
+
+test-c: $(BUILD)/ready all $(BIN)/spillway-tests
+	$(BIN)/spillway-tests --test-suite-exclude=wide
+
+test-wide: $(BUILD)/ready all $(BIN)/spillway-tests
+	$(BIN)/spillway-tests --test-suite=wide
+
+dist: all $(FAMILIES)
+	@tools/dist.sh $(BUILD) $(BUILD)/spillway-$(VERSION)-linux-$(shell uname -m).tar.gz
+
+clean:
+	rm -rf $(BUILD)
+
+FORMATTED = $(shell find c tests tools -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+
+format:
+	clang-format -i $(FORMATTED)
+
+lint: $(addprefix tidy/,$(SOURCES) $(TEST_SOURCES))
+	clang-format --dry-run --Werror $(FORMATTED)
+
+tidy/%: $(BUILD)/generated/manifests.inc FORCE
+	@clang-tidy --quiet $* -- $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(ISA_$(basename $(notdir $*))) \
+	    -Wno-unknown-warning-option -fno-caret-diagnostics
+
+# ---- Rules
+
+# The goals that may install system packages do so before anything else is compiled.
+SETUP := $(if $(filter chat test-c test-wide,$(MAKECMDGOALS)),$(BUILD)/ready)
+$(BUILD)/ready: FORCE
+	@tools/setup.sh build
+
+# $(call remember,TEXT) rewrites the target only if TEXT has changed, so that new flags rebuild.
+remember = @mkdir -p $(@D); echo '$1' | cmp -s - $@ || echo '$1' > $@
+
+$(BUILD)/host/flags: FORCE | $(SETUP)
+	$(call remember,$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(LIBS))
+
+$(BUILD)/host/c/%.o: c/%.cpp $(BUILD)/host/flags
+	@mkdir -p $(@D); echo "compiling $<"
+	@$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(ISA_$(notdir $*)) $(LIGHT) -MMD -MP -c $< -o $@
+
+$(BUILD)/host/tests/%.o: tests/%.cpp $(BUILD)/host/flags
+	@mkdir -p $(@D); echo "compiling $<"
+	@$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(LIGHT) -MMD -MP -c $< -o $@
+
+# Code that is never hot compiles several times faster this way.
+$(BUILD)/host/c/app/%.o $(BUILD)/host/c/hub/%.o $(BUILD)/host/tests/%.o: LIGHT := -O1
+
+$(BUILD)/host/c/models/manifest.o: $(BUILD)/generated/manifests.inc
+$(BUILD)/generated/manifests.inc: models $(wildcard models/*.json)
+	@mkdir -p $(@D)
+	@for f in models/*.json; do echo "{\"$$(basename $$f .json)\", R\"json($$(cat $$f))json\"},"; done > $@
+
+$(BIN)/spillway: $(OBJECTS)
+	@mkdir -p $(@D)
+	@$(CXX) $(HOST_FLAGS) $^ $(LIBS) -o $@
+
+$(BIN)/spillway-tests: $(TEST_OBJECTS) $(filter-out %/app/main.o,$(OBJECTS))
+	@mkdir -p $(@D)
+	@$(CXX) $(HOST_FLAGS) $^ $(LIBS) $(shell pkg-config --libs cpp-httplib) -o $@
+
+define gpu_rules
+$(BUILD)/$1/flags: FORCE | $(SETUP)
+	$$(call remember,$$(COMPILE_$1))
+
+$(BUILD)/$1/%.o: %.cu $(BUILD)/$1/flags
+	@mkdir -p $$(@D); echo "compiling $$< for $1"
+	@$$(COMPILE_$1) -MMD -MP -c $$< -o $$@
+
+$(BIN)/libspillway-$1.so: $(GPU_SOURCES:%.cu=$(BUILD)/$1/%.o) $(BASE_OBJECTS)
+	@mkdir -p $$(@D)
+	@$$(LINK_$1) $$^ -o $$@
+endef
+$(foreach b,$(BACKENDS),$(eval $(call gpu_rules,$b)))
+
+-include $(shell find $(BUILD)/host $(BACKENDS:%=$(BUILD)/%) -name '*.d' 2>/dev/null)

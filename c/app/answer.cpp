@@ -1,0 +1,107 @@
+#include "app/answer.h"
+
+#include <nlohmann/json.hpp>
+
+#include <random>
+
+#include "models/manifest.h"
+
+namespace spillway {
+
+static void read_sampling(const Fields& f, Sampling& sampling) {
+    sampling.temperature = number(f, "temperature", 0, 100, sampling.temperature);
+    sampling.top_k = integer(f, "top_k", 0, kMaxVocab, sampling.top_k);
+    sampling.top_p = number(f, "top_p", 0, 1, sampling.top_p);
+    sampling.min_p = number(f, "min_p", 0, 1, sampling.min_p);
+}
+
+// Greedy, unless the model's manifest, then its generation_config.json, then the options say otherwise.
+static Status choose_sampling(const Options& options, const std::string& folder, const ModelConfig& config, Sampling* chosen) {
+    Status status;
+    Sampling& sampling = *chosen;
+    Json json;
+    if (match_manifest(*config.json, &json)) read_sampling(fields_of(json["sampling"], "manifest", &status), sampling);
+    if (const std::string path = folder + "/generation_config.json"; path_exists(path)) {
+        TRY(read_json(path, &json));
+        const Fields f = fields_of(json, path, &status);
+        if (boolean(f, "do_sample", false)) sampling.temperature = 1;
+        if (boolean(f, "do_sample", true)) read_sampling(f, sampling);
+    }
+    if (sampling.temperature == 0 && (options.top_k || options.top_p || options.min_p)) sampling.temperature = 1;
+    sampling = {.temperature = options.temperature.value_or(sampling.temperature),
+                .top_k = options.top_k.value_or(sampling.top_k),
+                .top_p = options.top_p.value_or(sampling.top_p),
+                .min_p = options.min_p.value_or(sampling.min_p),
+                .seed = options.seed ? uint64_t(*options.seed) : std::random_device()()};
+    return status;
+}
+
+// A model without a chat format can still continue raw tokens, up to its config's end token.
+static Status plain_format(const ModelConfig& config, ChatFormat* format) {
+    Status status;
+    *format = {};
+    for (const int64_t id : integers(fields_of(*config.json, config.source, &status), "eos_token_id", 0, kMaxVocab))
+        format->stop_ids.push_back(int32_t(id));
+    return status;
+}
+
+Status speaker_open(App& app, Talk talk, Speaker* speaker) {
+    std::string folder;
+    ModelConfig config;
+    TRY(find_model(app, Fetch::everything, &folder, &config));
+    TRY(tokenizer_load(folder, &speaker->tokenizer));
+    Status status = chat_format_load(folder, config.model_type, speaker->tokenizer, &speaker->format);
+    TRY(!status.ok() && talk == Talk::raw_tokens ? plain_format(config, &speaker->format) : status);
+    TRY(choose_sampling(app.options, folder, config, &speaker->sampling));
+
+    EngineSettings settings = app.options.engine;
+    settings.sequences = talk == Talk::conversation ? 2 : 1;
+    TRY(load_model(app, folder, settings, &speaker->loaded));
+    return session_open(speaker->loaded.engine, talk == Talk::conversation, &speaker->session);
+}
+
+ChatRequest new_request(const Options& options) {
+    ChatRequest request = {.thinking = options.think};
+    if (options.system) request.messages.push_back({"system", {*options.system}});
+    return request;
+}
+
+struct Listener {
+    App& app;
+    Answer& answer;
+    ReplyParser parser;
+};
+
+static Status hear(Listener& listener, const ReplyPiece& piece) {
+    listener.answer.reasoning += piece.reasoning;
+    listener.answer.content += piece.content;
+    if (listener.app.options.json) return {};
+    console_reasoning(listener.app.console, piece.reasoning);
+    return console_content(listener.app.console, piece.content);
+}
+
+Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, bool thinking, Answer* answer) {
+    Listener listener = {app, *answer, reply_begin(speaker.format, speaker.tokenizer, thinking)};
+    const Generation generation = {
+        .sampling = speaker.sampling,
+        .max_tokens = app.options.max_tokens,
+        .vocab = token_count(speaker.tokenizer),
+        .stop_ids = app.options.ignore_eos ? std::span<const int32_t>() : speaker.format.stop_ids,
+        .on_token =
+            [](void* context, int32_t id) {
+                Listener& l = *static_cast<Listener*>(context);
+                l.answer.tokens.push_back(id);
+                return hear(l, reply_feed(l.parser, id));
+            },
+        .context = &listener,
+    };
+    Status status = generate(speaker.session, prompt, generation, &answer->statistics);
+    console_clear(app.console);
+    TRY(hear(listener, reply_finish(listener.parser)));
+    TRY(console_end_answer(app.console));
+    if (status.ok() && answer->statistics.finish == Finish::context)
+        console_note(app.console, strf("the answer was cut: the context of %ld tokens is full", speaker.loaded.engine.pages.context));
+    return status;
+}
+
+}  // namespace spillway

@@ -1,0 +1,33 @@
+// A loaded model that answers in text: what `chat` and `run` share.
+#pragma once
+
+#include "app/app.h"
+#include "text/chat.h"
+
+namespace spillway {
+
+struct Speaker {
+    Tokenizer tokenizer;
+    ChatFormat format;
+    Sampling sampling;
+    LoadedModel loaded;
+    Session session;
+};
+
+enum class Talk { conversation, one_turn, raw_tokens };
+
+Status speaker_open(App& app, Talk talk, Speaker* speaker);
+
+// The options' system prompt and thinking switch, and no turn yet.
+ChatRequest new_request(const Options& options);
+
+struct Answer {
+    std::string reasoning, content;
+    std::vector<int32_t> tokens;
+    Statistics statistics;
+};
+
+// Generates, and streams to the console unless --json is given. `answer` has what was said even on failure.
+Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, bool thinking, Answer* answer);
+
+}  // namespace spillway

@@ -1,0 +1,51 @@
+// What the commands share.
+#pragma once
+
+#include "app/options.h"
+#include "engine/session.h"
+#include "hub/hub.h"
+#include "terminal/console.h"
+
+namespace spillway {
+
+struct Signals {
+    std::atomic<bool> cancel = false;     // SIGINT or SIGTERM; chat clears it and goes on
+    std::atomic<bool> terminate = false;  // SIGTERM
+};
+
+struct App {
+    Options options;
+    Environment environment;
+    Signals& signals;
+    Console console;
+    Monitor monitor;
+};
+
+Status chat_command(App& app);
+Status run_command(App& app);
+Status pull_command(App& app);
+Status logits_command(App& app);
+Status tokenize_command(App& app);
+Status synth_command(App& app);
+Status bench_command(App& app);
+
+// The folder of MODEL, downloaded if need be, and its config.
+Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* config);
+
+struct LoadedModel {  // members are listed so that each outlives those that borrow it
+    Model model;
+    Machine machine;
+    Engine engine;
+};
+
+Status load_model(App& app, const std::string& folder, const EngineSettings& settings, LoadedModel* loaded);
+
+Status read_token_file(const std::string& path, std::vector<int32_t>* tokens);
+
+// The statistics object of docs/commands.md.
+Json statistics_json(const Statistics& statistics, const ExpertCounts& counts);
+
+// Writes text and a newline to standard output.
+Status print_line(App& app, std::string_view text);
+
+}  // namespace spillway

@@ -1,0 +1,63 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "app/app.h"
+
+namespace spillway {
+
+static Signals signals;  // a handler can reach nothing else
+
+static void on_signal(int number) {
+    if (number != SIGINT) signals.terminate = true;
+    signals.cancel = true;
+}
+
+// Touching a mapped page that the drive cannot supply is the one error that has no way back.
+static void on_unreadable_page(int) {
+    constexpr std::string_view kMessage = "\nerror: a file of the model could not be read: it has shrunk, or its drive has failed\n";
+    std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+    _exit(1);
+}
+
+static void handle(int number, void (*handler)(int)) {
+    struct sigaction action = {};  // without SA_RESTART, so that a waiting read returns
+    action.sa_handler = handler;
+    sigaction(number, &action, nullptr);
+}
+
+static Status dispatch(App& app) {
+    switch (app.options.command) {
+        case Command::none: return print_line(app, app.options.message);
+        case Command::chat: return chat_command(app);
+        case Command::run: return run_command(app);
+        case Command::pull: return pull_command(app);
+        case Command::logits: return logits_command(app);
+        case Command::tokenize: return tokenize_command(app);
+        case Command::synth: return synth_command(app);
+        case Command::bench: return bench_command(app);
+    }
+    return {};
+}
+
+}  // namespace spillway
+
+int main(int argc, char** argv) {
+    using namespace spillway;
+    handle(SIGINT, on_signal);
+    handle(SIGTERM, on_signal);
+    handle(SIGBUS, on_unreadable_page);
+    handle(SIGPIPE, SIG_IGN);
+    handle(SIGXFSZ, SIG_IGN);
+
+    App app = {.environment = [](const char* name) -> const char* { return getenv(name); }, .signals = signals};
+    app.console.colour = !app.environment("NO_COLOR");
+    app.console.cancel = &signals.cancel;
+    app.monitor = console_monitor(app.console);
+    Status status = parse_options({argv, size_t(argc)}, app.environment, &app.options);
+    if (status.ok()) status = dispatch(app);
+    if (status.ok()) return 0;
+    console_error(app.console, status.message);
+    return status.outcome == Outcome::wrong_usage ? 2 : 1;
+}

@@ -1,0 +1,245 @@
+#include "app/options.h"
+
+#include <CLI/CLI.hpp>
+
+#include <charconv>
+#include <cmath>
+
+namespace spillway {
+
+using Text = const std::string&;
+
+// A parser's message completes "--flag VALUE: ".
+template <class Number, class Target>
+static Status parse_number(Text text, Number low, Number high, Target* target) {
+    Number value = {};
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc() || end != text.data() + text.size() || !(value >= low && value <= high)) {
+        if constexpr (std::is_integral_v<Number>) return wrong_usage("must be a whole number from %ld to %ld", low, high);
+        else return wrong_usage("must be a number from %g to %g", low, high);
+    }
+    *target = Target(value);
+    return {};
+}
+
+static Status parse_count(Text text, int64_t low, int64_t high, auto* target) { return parse_number(text, low, high, target); }
+
+static std::string lower(std::string text) {
+    for (char& c : text) c = char(tolower(uint8_t(c)));
+    return text;
+}
+
+static Status parse_switch(Text text, bool* target) {
+    const std::string word = lower(text);
+    *target = word == "1" || word == "on" || word == "true" || word == "yes";
+    const bool off = word == "0" || word == "off" || word == "false" || word == "no";
+    return *target || off ? Status{} : wrong_usage("must be on or off (1 or 0)");
+}
+
+static Status parse_size(Text text, int64_t* bytes) {
+    double value = 0;
+    const char* end = std::from_chars(text.data(), text.data() + text.size(), value).ptr;
+    const std::string unit = lower(end + (*end == ' '));
+    for (const std::string prefix : {"", "k", "m", "g", "t"}) {
+        if ((unit == prefix || unit == prefix + "b" || unit == prefix + "ib") && value >= (1 << 20) && value < 1e18) {
+            *bytes = int64_t(value);
+            return {};
+        }
+        value *= 1024;
+    }
+    return wrong_usage("must be a size of at least 1M, such as 24G or 512M");
+}
+
+static Status parse_backends(Text text, Options& options) {
+    std::vector<Backend>& backends = options.backends.emplace();
+    for (size_t start = 0, end; start <= text.size(); start = end + 1) {
+        end = std::min(text.find(',', start), text.size());
+        const auto* name = std::ranges::find(kBackendNames, lower(CLI::detail::trim_copy(text.substr(start, end - start))));
+        if (name == std::end(kBackendNames)) return wrong_usage("must be a list from cuda,hip,vulkan,cpu");
+        backends.push_back(Backend(name - kBackendNames));
+    }
+    return {};
+}
+
+static Status assign(Text text, auto* target) {
+    *target = text;
+    return {};
+}
+
+constexpr unsigned bit(Command command) { return 1U << int(command); }
+constexpr unsigned kChat = bit(Command::chat), kRun = bit(Command::run), kLogits = bit(Command::logits),
+                   kTokenize = bit(Command::tokenize), kSynth = bit(Command::synth), kBench = bit(Command::bench);
+constexpr unsigned kGenerates = kChat | kRun, kRunsModel = kGenerates | kLogits | kBench;
+
+struct Option {
+    const char* name;   // --name, and SPILLWAY_NAME
+    const char* value;  // null for a flag
+    unsigned commands;
+    const char* help;
+    Status (*set)(Text, Options&);
+};
+
+// clang-format off
+constexpr Option kOptions[] = {
+    {"backends", "LIST", kRunsModel, "the chain, from cuda,hip,vulkan,cpu (default: those that help)", parse_backends},
+    {"vram", "SIZE", kRunsModel, "VRAM to stay under, such as 20G (default: what is free)",
+     [](Text t, Options& o) { return parse_size(t, &o.machine.vram_bytes); }},
+    {"threads", "N", kRunsModel | kSynth, "worker threads (default: the physical cores)",
+     [](Text t, Options& o) { return parse_count(t, 1, 1024, &o.machine.threads); }},
+    {"cpu-kernels", "NAME", kRunsModel, "avx512-bf16, avx512, avx2 or portable (default: the best here)",
+     [](Text t, Options& o) { return assign(t, &o.machine.cpu_kernels); }},
+    {"context", "N", kRunsModel, "longest sequence (default: 131072, or the model's limit if lower)",
+     [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.engine.context); }},
+    {"step", "N", kRunsModel, "prompt tokens fed at a time (default: 512 to 4096, by model)",
+     [](Text t, Options& o) { return parse_count(t, 1, 65536, &o.engine.step_rows); }},
+    {"exact", nullptr, kRunsModel, "float32 activations and caches throughout",
+     [](Text t, Options& o) { return parse_switch(t, &o.engine.exact); }},
+    {"temperature", "T", kGenerates, "0 is greedy (default: the vendor's, as for the next three)",
+     [](Text t, Options& o) { return parse_number(t, 0.0, 100.0, &o.temperature); }},
+    {"top-k", "N", kGenerates, "keep the N likeliest tokens; 0 keeps all",
+     [](Text t, Options& o) { return parse_count(t, 0, kMaxVocab, &o.top_k); }},
+    {"top-p", "P", kGenerates, "keep the likeliest tokens that add up to P",
+     [](Text t, Options& o) { return parse_number(t, 0.0, 1.0, &o.top_p); }},
+    {"min-p", "P", kGenerates, "keep tokens at least P times as likely as the best",
+     [](Text t, Options& o) { return parse_number(t, 0.0, 1.0, &o.min_p); }},
+    {"seed", "N", kGenerates | kSynth, "seed of the random numbers (default: a new one; 0 for synth)",
+     [](Text t, Options& o) { return parse_count(t, 0, INT64_MAX, &o.seed); }},
+    {"think", "on|off", kGenerates, "let a model that can think do so first (default: on)",
+     [](Text t, Options& o) { return parse_switch(t, &o.think); }},
+    {"system", "TEXT", kGenerates, "the system prompt",
+     [](Text t, Options& o) { return assign(t, &o.system); }},
+    {"max-tokens", "N", kGenerates, "longest answer (default: until the model stops)",
+     [](Text t, Options& o) { return parse_count(t, 0, INT64_MAX, &o.max_tokens); }},
+    {"ignore-eos", nullptr, kRun, "go on past the model's stop tokens",
+     [](Text t, Options& o) { return parse_switch(t, &o.ignore_eos); }},
+    {"tokens", "FILE", kRun | kLogits, "a JSON array of token ids, used as it is",
+     [](Text t, Options& o) { return assign(t, &o.tokens_file); }},
+    {"out", "FILE", kLogits, "the .npy file to write",
+     [](Text t, Options& o) { return assign(t, &o.out_file); }},
+    {"json", nullptr, kRun | kBench, "print one JSON object",
+     [](Text t, Options& o) { return parse_switch(t, &o.json); }},
+    {"jsonl", nullptr, kTokenize, "a line {\"text\"} in, a line {\"ids\"} out",
+     [](Text t, Options& o) { return parse_switch(t, &o.jsonl); }},
+    {"chat", nullptr, kTokenize, "a chat request a line in, its prompt's {\"text\", \"ids\"} out",
+     [](Text t, Options& o) { return parse_switch(t, &o.chat); }},
+    {"layers", "N", kSynth, "keep the first N layers",
+     [](Text t, Options& o) { return parse_count(t, 1, kMaxLayers, &o.synth.layers); }},
+    {"experts", "N", kSynth, "routed experts in a layer",
+     [](Text t, Options& o) { return parse_count(t, 1, kMaxExperts, &o.synth.experts); }},
+    {"prompt-tokens", "N", kBench, "length of the timed prompt (default: 512)",
+     [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.prompt_tokens); }},
+    {"decode-tokens", "N", kBench, "timed decode steps (default: 64)",
+     [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.decode_tokens); }},
+};
+// clang-format on
+
+struct CommandForm {
+    Command command;
+    const char *name, *help;
+    const char *first, *second;  // the operands; null if it has none
+    int required;                // how many of them must be given
+};
+
+constexpr CommandForm kCommands[] = {
+    {Command::chat, "chat", "Chat in the terminal; without MODEL, with a small starter model", "MODEL", nullptr, 0},
+    {Command::run, "run", "Give one answer; without PROMPT, to standard input", "MODEL", "PROMPT", 1},
+    {Command::pull, "pull", "Download a model from the Hugging Face hub", "HUB_ID", nullptr, 1},
+    {Command::bench, "bench", "Time the expert kernels, or MODEL, against this machine's limits", "MODEL", nullptr, 0},
+    {Command::logits, "logits", "Write the logits of every position of --tokens to --out", "MODEL", nullptr, 1},
+    {Command::tokenize, "tokenize", "Turn standard input, or TEXT, into token ids", "MODEL", "TEXT", 1},
+    {Command::synth, "synth", "Write a random checkpoint shaped like a known model or a config.json", "SHAPE", "DIR", 2},
+};
+
+static std::string variable_name(Text prefix, Text name) {
+    std::string variable = prefix + "_" + name;
+    for (char& c : variable) c = c == '-' ? '_' : char(toupper(uint8_t(c)));
+    return variable;
+}
+
+static Status named(Text name, Text value, Status status) {
+    if (!status.ok()) status.message = name + value + ": " + status.message;
+    return status;
+}
+
+static void declare_commands(CLI::App& app, Options& options) {
+    for (const CommandForm& form : kCommands) {
+        CLI::App* command = app.add_subcommand(form.name, form.help);
+        command->add_option(form.first, options.model)->required(form.required >= 1)->type_name("");
+        if (form.second)
+            command->add_option_function<std::string>(form.second, [&](Text text) { options.operand = text; })
+                ->required(form.required >= 2)->type_name("");
+        for (const Option& option : kOptions) {
+            if (!(option.commands & bit(form.command))) continue;
+            const std::string flag = std::string("--") + option.name;
+            if (option.value) command->add_option(flag)->description(option.help)->type_name(option.value)->take_last();
+            else command->add_flag(flag)->description(option.help);
+        }
+    }
+}
+
+static Status apply_options(const CLI::App& command, Environment environment, Options& options) {
+    for (const Option& option : kOptions) {
+        if (!(option.commands & bit(options.command))) continue;
+        const std::string flag = std::string("--") + option.name, variable = variable_name("spillway", option.name);
+        if (const CLI::Option* given = command.get_option(flag); given->count() > 0)
+            TRY(named(flag + " ", given->results().back(), option.set(given->results().back(), options)));
+        else if (const char* value = environment(variable.c_str()); value && *value)
+            TRY(named(variable + "=", value, option.set(value, options)));
+    }
+    return {};
+}
+
+static std::string version_text() {
+    std::string text = "spillway " SPILLWAY_VERSION "\nbackends:";
+    for (int i = 0; i < kBackends; i++)
+        if (backend_is_built(Backend(i))) text += std::string(" ") + kBackendNames[i];
+    return text + "\ncpu kernels: " + cpu_kernel_names().front();
+}
+
+Status parse_options(std::span<const char* const> arguments, Environment environment, Options* options) {
+    std::vector<const char*> words(arguments.begin(), arguments.end());
+    const std::string path = words[0], program = path.substr(path.rfind('/') + 1), first = words.size() > 1 ? words[1] : "";
+    for (const Family* family : kFamilies)
+        if (family->toggle && program == family->name) options->only_family = family;
+    const bool asks_about_program = first == "--help" || first == "-h" || first == "--version";
+    if (options->only_family && !asks_about_program && std::ranges::find(kCommands, first, &CommandForm::name) == std::end(kCommands))
+        words.insert(words.begin() + 1, "chat");
+
+    CLI::App app("Runs mixture-of-experts models straight from their published checkpoints.", program);
+    try {
+        app.require_subcommand(0, 1);
+        app.set_version_flag("--version", version_text);
+        app.footer("MODEL is a checkpoint folder or a hub id. Every option is also a variable: SPILLWAY_THREADS=8.");
+        declare_commands(app, *options);
+        app.parse(int(words.size()), words.data());
+        if (app.get_subcommands().empty()) return wrong_usage("no command was given\n\n%s", app.help().c_str());
+        const CLI::App& command = *app.get_subcommands().front();
+        options->command = std::ranges::find(kCommands, command.get_name(), &CommandForm::name)->command;
+        return apply_options(command, environment, *options);
+    } catch (const CLI::CallForHelp&) {
+        options->message = app.help();
+    } catch (const CLI::CallForVersion& version) {
+        options->message = version.what() + std::string("\n");
+    } catch (const CLI::Error& error) {
+        return wrong_usage("%s; see --help", error.what());
+    }
+    return {};
+}
+
+Status choose_gpus(const Options& options, Environment environment, const Family* family, bool worthwhile,
+                   std::vector<WantedBackend>* gpus) {
+    constexpr const char* kToggleNames[] = {"cuda", "hip", "vk"};
+    gpus->clear();
+    for (int i = 0; i < int(Backend::cpu); i++) {
+        const auto backend = Backend(i);
+        bool is_named = options.backends && std::ranges::count(*options.backends, backend) > 0;
+        const std::string toggle = family && family->toggle ? variable_name(family->toggle, kToggleNames[i]) : "";
+        const char* value = toggle.empty() ? nullptr : environment(toggle.c_str());
+        const bool toggled = value && *value;
+        if (toggled) TRY(named(toggle + "=", value, parse_switch(value, &is_named)));
+        if (is_named || (!toggled && !options.backends && worthwhile && backend_is_built(backend))) gpus->push_back({backend, is_named});
+    }
+    return {};
+}
+
+}  // namespace spillway

@@ -1,0 +1,50 @@
+// The command line. One table in options.cpp feeds the flags, the help and the environment variables.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "models/synthetic.h"
+
+namespace spillway {
+
+enum class Command { none, chat, run, pull, logits, tokenize, synth, bench };
+
+using Environment = const char* (*)(const char* name);  // a variable's value, or null
+
+struct Options {
+    Command command = Command::none;  // none: `message` is all there is to do
+    std::string message;              // the help, or the version
+    const Family* only_family = nullptr;
+    std::string model;                  // or SHAPE, or HUB_ID
+    std::optional<std::string> operand;  // PROMPT, or DIR
+
+    std::optional<std::vector<Backend>> backends;
+    MachineSettings machine;  // its GPUs come from choose_gpus
+    EngineSettings engine;
+
+    std::optional<double> temperature, top_p, min_p;
+    std::optional<int64_t> top_k, seed;
+    bool think = true;
+    std::optional<std::string> system;
+    int64_t max_tokens = INT64_MAX;
+    bool ignore_eos = false;
+
+    std::string tokens_file, out_file;
+    bool json = false, jsonl = false, chat = false;
+    SyntheticSettings synth;
+    int64_t prompt_tokens = 512, decode_tokens = 64;
+};
+
+// arguments[0] is the program's name; under a family's name it takes only that family, and chats by default.
+Status parse_options(std::span<const char* const> arguments, Environment environment, Options* options);
+
+// The chain's GPUs, from --backends and a family's toggles (K3_CUDA=1). Without --backends, those that are
+// built are tried if `worthwhile`.
+Status choose_gpus(const Options& options, Environment environment, const Family* family, bool worthwhile,
+                   std::vector<WantedBackend>* gpus);
+
+}  // namespace spillway

@@ -1,0 +1,89 @@
+// The CPU as a device. It works in place on host memory, and a job is finished when submit returns.
+#include "backend/cpu/cpu.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace spillway {
+
+static std::vector<const Kernels*> usable_kernels() {
+    std::vector<const Kernels*> usable;
+#ifdef __x86_64__
+    unsigned eax, ebx, ecx = 0, edx;
+    __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+    if (avx512 && __builtin_cpu_supports("avx512bf16")) usable.push_back(&kAvx512Bf16Kernels);
+    if (avx512) usable.push_back(&kAvx512Kernels);
+    if (avx2) usable.push_back(&kAvx2Kernels);
+#endif
+    usable.push_back(&kPortableKernels);
+    return usable;
+}
+
+std::vector<std::string> cpu_kernel_names() {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->name);
+    return names;
+}
+
+static Cpu& cpu_of(void* self) { return *static_cast<Cpu*>(self); }
+
+static void run_ops(void* self, std::span<const Op> ops, const Batch& batch) {
+    for (const Op& any : ops) std::visit([&](const auto& op) { run(cpu_of(self), batch, op); }, any);
+}
+
+static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight& w, bool exact) {
+    run(cpu_of(self), {}, MatmulOp{.x = x, .y = {y}, .w = {w}, .matrices = 1, .exact = exact});
+    return {};
+}
+
+static Status reserve(void* self, const JobLimits& limits, int64_t, std::span<uint8_t>* slots) {
+    Cpu& cpu = cpu_of(self);
+    *slots = {};
+    TRY(map_memory(limits.pair_values * int64_t(sizeof(float)), &cpu.outputs));
+    TRY(map_memory(limits.pairs * int64_t(sizeof(float*)), &cpu.output_of_pair));
+    return map_memory(limits.row_values * int64_t(sizeof(float)), &cpu.sum);
+}
+
+static bool accepts(void*, const Expert&) { return true; }
+
+static Status submit(void* self, const ExpertJob& job, Fence* fence) {
+    run_job(cpu_of(self), job);
+    *fence = 0;
+    return {};
+}
+
+static Status wait(void* self, Fence, const float** sum) {
+    *sum = reinterpret_cast<const float*>(cpu_of(self).sum.get());
+    return {};
+}
+
+constexpr DeviceTable kCpuTable = {
+    .close = [](void* self) { delete &cpu_of(self); },
+    .run = run_ops,
+    .matmul = matmul,
+    .reserve = reserve,
+    .accepts = accepts,
+    .submit = submit,
+    .wait = wait,
+};
+
+Status cpu_open(const DeviceSettings& settings, Device* device) {
+    std::string names;
+    for (const Kernels* kernels : usable_kernels()) {
+        names += (names.empty() ? "" : ", ") + std::string(kernels->name);
+        if (!settings.cpu_kernels.empty() && settings.cpu_kernels != kernels->name) continue;
+        *device = make_device(Backend::cpu, kernels->name, kCpuTable, new Cpu{*settings.pool, *kernels});
+        return map_memory(kScratchBytes, &cpu_of(device->self()).scratch);
+    }
+    return wrong_usage("--cpu-kernels %s: this processor runs %s", settings.cpu_kernels.c_str(), names.c_str());
+}
+
+uint32_t cpu_stream_read(const Device& cpu, const uint8_t* memory, int64_t bytes) {
+    return cpu_of(cpu.self()).kernels.stream_read(memory, bytes);
+}
+
+}  // namespace spillway

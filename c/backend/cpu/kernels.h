@@ -1,0 +1,59 @@
+// The single-threaded inner loops of the CPU backend. They are written once, in simd/, and compiled for
+// each instruction set; this table is all that such a build exports.
+#pragma once
+
+#include <cstdint>
+
+#include "format/weight.h"
+
+namespace spillway {
+
+// y[t, o] = sum over i of input t [i] * w[o, i].
+// The order of a sum depends on w.cols alone: not on the tokens, the rows or how they are split.
+struct Product {
+    float* y;
+    int64_t y_stride;
+    Weight w;
+    const uint8_t* inputs;  // prepared rows, 64-byte aligned
+    int64_t input_stride_bytes;
+    const int32_t* picks;  // token t is prepared row picks[t]; null for row t
+    int64_t tokens;
+};
+
+// One weight format in one arithmetic.
+struct MatmulKernel {
+    int64_t (*input_bytes)(int64_t cols);  // a multiple of 64
+    void (*prepare)(uint8_t* input, const float* x, int64_t cols);
+    void (*multiply)(const Product&);
+};
+
+// y[t, :cols] = keep[t] * y[t, :cols] + sum over i of a[t, i] * w[i, :cols], summed in the order of i.
+struct Blend {
+    float* y;
+    int64_t y_stride;
+    const float* keep;  // null: y is overwritten
+    const float* a;
+    int64_t a_token_stride, a_row_stride;
+    int64_t tokens;
+    Weight w;
+    int64_t cols;
+};
+
+struct Kernels {
+    const char* name;
+    MatmulKernel exact[kFormats];    // inputs stay float32
+    MatmulKernel rounded[kFormats];  // inputs are rounded where that is faster
+    void (*blend)(const Blend&);
+    float (*dot)(const float* a, const float* b, int64_t n);
+    float (*max)(const float* x, int64_t n);
+    float (*exp)(float* x, int64_t n, float shift);  // x = exp(x - shift); returns the sum
+    void (*sigmoid)(float* x, int64_t n);
+    void (*gate)(float* y, const float* gate, int64_t n);  // y *= sigmoid(gate); y may be gate
+    void (*activate)(float* gate, const float* up, int64_t n, float gate_cap, float up_cap);  // in place
+    void (*to_f16)(uint8_t* y, const float* x, int64_t n);
+    uint32_t (*stream_read)(const uint8_t* memory, int64_t bytes);
+};
+
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;
+
+}  // namespace spillway

@@ -1,0 +1,62 @@
+// Blend: weighted sums of a matrix's rows. It serves attention's values, recurrent state and transposed
+// weights.
+#pragma once
+
+#include "backend/cpu/simd/vector.h"
+
+namespace spillway {
+namespace {
+
+constexpr int kBlendTokens = 4;
+constexpr int kBlendVectors = kRegisters / 8;
+
+// T tokens by V vectors from column `col`. Partial: the one vector runs past the last column.
+template <Format F, int T, int V, bool Partial>
+INLINE void blend_tile(const Blend& b, int64_t token, int64_t col) {
+    const int64_t count = Partial ? b.cols - col : kLanes;
+    float* y = b.y + token * b.y_stride + col;
+    Floats sums[T][V] = {};
+    if (b.keep) {
+        UNROLL for (int t = 0; t < T; t++)
+            UNROLL for (int v = 0; v < V; v++) sums[t][v] = load(y + t * b.y_stride + v * kLanes, count) * b.keep[token + t];
+    }
+    const float* a = b.a + token * b.a_token_stride;
+    for (int64_t i = 0; i < b.w.rows; i++, a += b.a_row_stride) {
+        Floats w[V];
+        UNROLL for (int v = 0; v < V; v++) {
+            const Row row = from_column<F>(row_of<F>(b.w, i), col + v * kLanes);
+            w[v] = Partial ? load_weights<F>(PaddedRow<F, kLanes>(row, count).row()) : load_weights<F>(row);
+        }
+        UNROLL for (int t = 0; t < T; t++)
+            UNROLL for (int v = 0; v < V; v++) sums[t][v] = fused(splat(a[t * b.a_token_stride]), w[v], sums[t][v]);
+    }
+    UNROLL for (int t = 0; t < T; t++)
+        UNROLL for (int v = 0; v < V; v++) store(y + t * b.y_stride + v * kLanes, sums[t][v], count);
+}
+
+template <Format F, int V, bool Partial = false>
+void blend_columns(const Blend& b, int64_t col) {
+    int64_t token = 0;
+    for (; token + kBlendTokens <= b.tokens; token += kBlendTokens) blend_tile<F, kBlendTokens, V, Partial>(b, token, col);
+    for (; token < b.tokens; token++) blend_tile<F, 1, V, Partial>(b, token, col);
+}
+
+template <Format F>
+void blend_format(const Blend& b) {
+    int64_t col = 0;
+    for (; col + kBlendVectors * kLanes <= b.cols; col += kBlendVectors * kLanes) blend_columns<F, kBlendVectors>(b, col);
+    for (; col + kLanes <= b.cols; col += kLanes) blend_columns<F, 1>(b, col);
+    if (col < b.cols) blend_columns<F, 1, true>(b, col);
+}
+
+inline void blend(const Blend& b) {
+    switch (b.w.format) {
+        case Format::f32: return blend_format<Format::f32>(b);
+        case Format::f16: return blend_format<Format::f16>(b);
+        case Format::bf16: return blend_format<Format::bf16>(b);
+        case Format::mxfp4: return blend_format<Format::mxfp4>(b);
+    }
+}
+
+}  // namespace
+}  // namespace spillway

@@ -1,0 +1,137 @@
+// A codec is one weight format in one arithmetic, seen kCols columns at a time:
+//   Weights decode(Row)                  a block of one row, ready to multiply
+//   void encode(Inputs*, const float*)   the same columns of one token
+//   accumulate<R, T>(sums, w, x)         sums[r][t] += lane-wise products of w[r] and x[t]
+// kTileRows x kTileTokens is the tile that fills the registers.
+#pragma once
+
+#include "backend/cpu/simd/vector.h"
+
+namespace spillway {
+namespace {
+
+// Any format against float32 inputs.
+template <Format F>
+struct FloatCodec {
+    static constexpr Format kFormat = F;
+    static constexpr int kCols = 2 * kLanes;
+    static constexpr int kTileRows = 4, kTileTokens = kRegisters == 32 ? 6 : 3;
+    // BF16 widens in one operation if even and odd columns part ways, so the inputs are parted likewise.
+    static constexpr bool kParted = F == Format::bf16;
+
+    struct Weights {
+        Floats half[2];
+    };
+    using Inputs = Weights;
+
+    INLINE static Weights decode(Row row) {
+        if constexpr (kParted) {
+            const Ints pairs = load<Ints>(row.codes);
+            return {{Floats(shift_left(pairs, 16)), Floats(pairs & ~0xffff)}};
+        }
+        return {{load_weights<F>(row), load_weights<F>(from_column<F>(row, kLanes))}};
+    }
+
+    INLINE static void encode(Inputs* block, const float* x) {
+        if constexpr (kParted) {
+            UNROLL for (int i = 0; i < kLanes; i++) block->half[0][i] = x[2 * i], block->half[1][i] = x[2 * i + 1];
+        } else {
+            *block = {{load(x), load(x + kLanes)}};
+        }
+    }
+
+    template <int R, int T>
+    INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
+        UNROLL for (int h = 0; h < 2; h++)
+            UNROLL for (int t = 0; t < T; t++)
+                UNROLL for (int r = 0; r < R; r++) sums[r][t] = fused(w[r].half[h], x[t]->half[h], sums[r][t]);
+    }
+};
+
+// MXFP4 against inputs rounded to int8, with a scale for each 32.
+//
+// A block is kLanes groups, transposed so that each lane holds one whole group. Eight byte dot products
+// then finish kLanes groups, and scaling costs one multiply for all of them. The weights stay as the
+// checkpoint has them; the inputs are laid out to match.
+struct Mxfp4Codec {
+    static constexpr Format kFormat = Format::mxfp4;
+    static constexpr int kCols = kLanes * kGroupCols;
+    static constexpr int kTileRows = 4, kTileTokens = kRegisters == 32 ? 3 : 2;
+
+    // In a lane, byte j of part[2 * d + parity] is column 8 * d + 2 * j + parity of the lane's group.
+    struct Weights {
+        Ints part[8];
+        Floats scale;
+    };
+    struct Inputs {
+        Ints part[8];
+        Ints unbias;   // the sum that cancels kCodeBias
+        Floats scale;  // halved, since the codes are doubled
+    };
+
+    template <class Lane>
+    INLINE static Lane group_of(Lane lane) {
+        return (lane & 3) * (kLanes / 4) + (lane >> 2);
+    }
+
+    INLINE static Weights decode(Row row) {
+        Ints words[4];
+        UNROLL for (int i = 0; i < 4; i++) words[i] = load<Ints>(row.codes + i * sizeof(Ints));
+        transpose_quads(words);
+        Weights w;
+        UNROLL for (int d = 0; d < 4; d++) {
+            w.part[2 * d] = biased_codes(words[d] & 0x0f0f0f0f);
+            w.part[2 * d + 1] = biased_codes(words[d] >> 4 & 0x0f0f0f0f);
+        }
+        const Ints scales = lookup(repeat_lane_bytes(row.scales), group_of(lane_numbers()));
+        w.scale = Floats(shift_left(scales & 255, 23));  // e8m0
+        return w;
+    }
+
+    // Rounds one group; returns its step. Comparing magnitudes as integers keeps a NaN.
+    INLINE static float quantize(int32_t* q, const float* x) {
+        int32_t top = 0;
+        for (int i = 0; i < kGroupCols; i++) {
+            const int32_t magnitude = load<int32_t>(x + i) & INT32_MAX;
+            top = magnitude > top ? magnitude : top;
+        }
+        const float largest = uintBitsToFloat(top), inverse = largest > 1e-30f ? 127 / largest : 0;
+        constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
+        UNROLL for (int i = 0; i < kGroupCols; i += kLanes)
+            store(reinterpret_cast<float*>(q + i), load(x + i) * inverse + kRounder);
+        return largest / 127;
+    }
+
+    INLINE static void encode(Inputs* block, const float* x) {
+        uint8_t bytes[8][kLanes][4], negated[8][kLanes][4];
+        for (int lane = 0; lane < kLanes; lane++) {
+            int32_t q[kGroupCols];
+            block->scale[lane] = 0.5f * quantize(q, x + group_of(lane) * kGroupCols);
+            UNROLL for (int part = 0; part < 8; part++)
+                UNROLL for (int j = 0; j < 4; j++) bytes[part][lane][j] = uint8_t(q[part / 2 * 8 + 2 * j + part % 2]);
+        }
+        for (size_t i = 0; i < sizeof bytes; i++)
+            reinterpret_cast<uint8_t*>(negated)[i] = uint8_t(-reinterpret_cast<uint8_t*>(bytes)[i]);
+        block->unbias = Ints{};
+        UNROLL for (int part = 0; part < 8; part++) {
+            block->part[part] = load<Ints>(bytes[part]);
+            block->unbias = byte_dot(block->unbias, Ints{} + kCodeBias * 0x01010101, load<Ints>(negated[part]));
+        }
+    }
+
+    template <int R, int T>
+    INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
+        Ints dots[R][T];
+        UNROLL for (int t = 0; t < T; t++)
+            UNROLL for (int r = 0; r < R; r++) dots[r][t] = x[t]->unbias;
+        UNROLL for (int part = 0; part < 8; part++)
+            UNROLL for (int r = 0; r < R; r++)
+                UNROLL for (int t = 0; t < T; t++) dots[r][t] = byte_dot(dots[r][t], w[r].part[part], x[t]->part[part]);
+        UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int t = 0; t < T; t++)
+                sums[r][t] = fused(to_floats(byte_dot_total(dots[r][t])), w[r].scale * x[t]->scale, sums[r][t]);
+    }
+};
+
+}  // namespace
+}  // namespace spillway

@@ -1,0 +1,44 @@
+// The vocabulary of simd/, for AVX2 with FMA and F16C. isa_portable.h says what each word means.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace spillway {
+namespace {
+
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+constexpr int64_t kL2Bytes = 512 << 10;
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+using Quad = float __attribute__((vector_size(16)));
+
+inline __m128i load_128(const uint8_t* p) { return _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(p)); }
+
+inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline Ints widen_u16(const uint8_t* p) { return Ints(_mm256_cvtepu16_epi32(load_128(p))); }
+inline Floats widen_f16(const uint8_t* p) { return _mm256_cvtph_ps(load_128(p)); }
+inline void narrow_f16(uint8_t* p, Floats x) {
+    _mm_storeu_si128(reinterpret_cast<__m128i_u*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+inline Ints repeat_lane_bytes(const uint8_t* p) { return Ints(_mm256_broadcastq_epi64(_mm_loadu_si64(p))); }
+inline Ints lookup(Ints table, Ints index) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
+
+inline Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
+inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
+
+inline Quad fold_quads(Floats x) { return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1); }
+
+// Each lane is kept as two 16-bit halves. They may wrap on the way: an MXFP4 group's half ends within
+// 16 * 12 * 127, which fits.
+inline Ints byte_dot(Ints sum, Ints u, Ints s) {
+    return Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(u), __m256i(s))));
+}
+inline Ints byte_dot_total(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+
+}  // namespace
+}  // namespace spillway

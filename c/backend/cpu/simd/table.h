@@ -1,0 +1,32 @@
+// Gathers the kernels, as compiled for the instruction set whose isa_*.h was included first.
+#pragma once
+
+#include "backend/cpu/simd/blend.h"
+#include "backend/cpu/simd/codecs.h"
+#include "backend/cpu/simd/matmul.h"
+#include "backend/cpu/simd/rows.h"
+
+namespace spillway {
+namespace {
+
+template <class Bf16Codec = FloatCodec<Format::bf16>>
+constexpr Kernels kernel_table(const char* name) {
+    constexpr MatmulKernel f32 = kMatmul<FloatCodec<Format::f32>>, f16 = kMatmul<FloatCodec<Format::f16>>;
+    return {
+        .name = name,
+        .exact = {f32, f16, kMatmul<FloatCodec<Format::bf16>>, kMatmul<FloatCodec<Format::mxfp4>>},
+        .rounded = {f32, f16, kMatmul<Bf16Codec>, kMatmul<Mxfp4Codec>},
+        .blend = blend,
+        .dot = row_dot,
+        .max = row_max,
+        .exp = row_exp,
+        .sigmoid = row_sigmoid,
+        .gate = row_gate,
+        .activate = row_activate,
+        .to_f16 = row_to_f16,
+        .stream_read = stream_read,
+    };
+}
+
+}  // namespace
+}  // namespace spillway

@@ -1,0 +1,128 @@
+// Loads, stores and reductions on top of an instruction set's vocabulary, which is included first.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "backend/cpu/kernels.h"
+
+// Tiles must live in registers, which takes loops unrolled and helpers inlined.
+#define UNROLL _Pragma("GCC unroll 16")
+#define INLINE [[gnu::always_inline]] inline
+
+namespace spillway {
+namespace {
+
+using Bits = uint32_t __attribute__((vector_size(sizeof(Ints))));
+
+constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t pieces(int64_t n, int64_t size) { return (n + size - 1) / size; }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Ints shift_left(Ints x, int bits) { return Ints(Bits(x) << bits); }
+
+INLINE Ints lane_numbers() {
+    Ints lanes = {};
+    UNROLL for (int i = 0; i < kLanes; i++) lanes[i] = i;
+    return lanes;
+}
+
+template <class V = Floats>
+INLINE V load(const void* p) {
+    V v;
+    __builtin_memcpy(&v, p, sizeof v);
+    return v;
+}
+
+// The first `count` lanes, or all of them; the rest read as zero.
+INLINE Floats load(const float* p, int64_t count) {
+    if (count >= kLanes) return load(p);
+    Floats v = {};
+    if (count > 0) __builtin_memcpy(&v, p, size_t(count) * sizeof(float));
+    return v;
+}
+
+INLINE void store(float* p, Floats v, int64_t count = kLanes) {
+    if (count >= kLanes)
+        __builtin_memcpy(p, &v, sizeof v);
+    else if (count > 0)
+        __builtin_memcpy(p, &v, size_t(count) * sizeof(float));
+}
+
+// Within each four lanes, transposes the 4 x 4 matrix whose rows are v[0..3].
+INLINE void transpose_quads(Ints v[4]) {
+    const Ints a = zip_low(v[0], v[2]), b = zip_high(v[0], v[2]);
+    const Ints c = zip_low(v[1], v[3]), d = zip_high(v[1], v[3]);
+    v[0] = zip_low(a, c), v[1] = zip_high(a, c), v[2] = zip_low(b, d), v[3] = zip_high(b, d);
+}
+
+// The sum of each vector's lanes. All four are added in the same order.
+INLINE Quad sum_lanes(Floats a, Floats b, Floats c, Floats d) {
+    const auto halve = [](Floats x, Floats y) {
+        return Floats(zip_low(Ints(x), Ints(y))) + Floats(zip_high(Ints(x), Ints(y)));
+    };
+    return fold_quads(halve(halve(a, c), halve(b, d)));
+}
+
+INLINE float sum_lanes(Floats x) {
+    const Quad q = fold_quads(x);
+    return (q[0] + q[2]) + (q[1] + q[3]);
+}
+
+// Codes become e2m1_doubled + kCodeBias, because byte dot products want one side unsigned.
+constexpr int kCodeBias = 12;
+
+INLINE Ints biased_codes(Ints nibbles) {
+    using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
+    constexpr Bytes kValues = []<int... I>(std::integer_sequence<int, I...>) {
+        return Bytes{uint8_t(e2m1_doubled(I % 16) + kCodeBias)...};
+    }(std::make_integer_sequence<int, sizeof(Ints)>{});
+    return lookup(Ints(kValues), nibbles);
+}
+
+struct Row {  // of a Weight
+    const uint8_t *codes, *scales;
+};
+
+template <Format F>
+INLINE Row row_of(const Weight& w, int64_t row) {
+    return {w.codes + row * code_bytes(F, w.cols), w.scales + row * scale_bytes(F, w.cols)};
+}
+
+template <Format F>
+INLINE Row from_column(Row row, int64_t col) {
+    if constexpr (F == Format::mxfp4) return {row.codes + (col >> 1), row.scales + uint64_t(col) / kGroupCols};
+    return {row.codes + code_bytes(F, col), nullptr};
+}
+
+// The first kLanes weights of a row.
+template <Format F>
+INLINE Floats load_weights(Row row) {
+    if constexpr (F == Format::f32) return load(row.codes);
+    if constexpr (F == Format::f16) return widen_f16(row.codes);
+    if constexpr (F == Format::bf16) return Floats(shift_left(widen_u16(row.codes), 16));
+    if constexpr (F == Format::mxfp4) {
+        int32_t words[2] = {};
+        __builtin_memcpy(words, row.codes, kLanes / 2);
+        const Ints lanes = lane_numbers(), word = lanes < 8 ? Ints{} + words[0] : Ints{} + words[1];
+        const Ints doubled = (biased_codes(word >> (lanes & 7) * 4 & 15) & 255) - kCodeBias;
+        return to_floats(doubled) * 0.5f * e8m0(*row.scales);
+    }
+}
+
+// A copy of the last columns of a row, padded with zeros to Cols, so that nothing past it is read.
+template <Format F, int Cols>
+struct PaddedRow {
+    uint8_t codes[code_bytes(F, Cols)] = {};
+    uint8_t scales[scale_bytes(F, Cols) + 1] = {};
+
+    PaddedRow(Row from, int64_t cols) {
+        __builtin_memcpy(codes, from.codes, size_t(code_bytes(F, cols)));
+        if constexpr (F == Format::mxfp4) __builtin_memcpy(scales, from.scales, size_t(scale_bytes(F, cols)));
+    }
+    Row row() const { return {codes, scales}; }
+};
+
+}  // namespace
+}  // namespace spillway

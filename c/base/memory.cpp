@@ -1,0 +1,50 @@
+#include "base/memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+namespace spillway {
+
+void Unmap::operator()(uint8_t* base) const { munmap(base, size_t(bytes)); }
+
+static bool map(int64_t bytes, int protection, int flags, int fd, Mapping* mapping) {
+    void* base = mmap(nullptr, size_t(bytes), protection, flags, fd, 0);
+    if (base == MAP_FAILED) return false;
+    madvise(base, size_t(bytes), MADV_HUGEPAGE);  // a wish: streaming through 4 kB pages is slower
+    *mapping = Mapping(static_cast<uint8_t*>(base), Unmap{bytes});
+    return true;
+}
+
+Status map_memory(int64_t bytes, Mapping* mapping) {
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    if (map(std::max<int64_t>(bytes, 1), PROT_READ | PROT_WRITE, flags, -1, mapping)) return {};
+    return fail("cannot reserve %s of memory: %s", human_bytes(bytes).c_str(), strerror(errno));
+}
+
+Status map_file(const File& file, int64_t bytes, Mapping* mapping) {
+    if (map(bytes, PROT_READ, MAP_SHARED, file.fd, mapping)) return {};
+    return fail("cannot map %s: %s", file.path.c_str(), strerror(errno));
+}
+
+bool populate(const uint8_t* start, int64_t bytes) {
+    const auto lead_bytes = int64_t(reinterpret_cast<uintptr_t>(start) % uintptr_t(getpagesize()));
+    void* page = const_cast<uint8_t*>(start - lead_bytes);
+    // Kernels before 5.14 answer EINVAL; their pages arrive on first use.
+    return madvise(page, size_t(lead_bytes + bytes), MADV_POPULATE_READ) == 0 || errno != EFAULT;
+}
+
+uint8_t* take_bytes(Arena& arena, int64_t bytes) {
+    const int64_t start = round_up(arena.used_bytes, kCacheLineBytes);
+    arena.used_bytes = start + bytes;
+    arena.peak_bytes = std::max(arena.peak_bytes, arena.used_bytes);
+    assert(arena.used_bytes <= arena.capacity_bytes);
+    // Not null even when measuring, since callers offset and compare what they are given.
+    const uintptr_t base = arena.base ? reinterpret_cast<uintptr_t>(arena.base) : kCacheLineBytes;
+    return reinterpret_cast<uint8_t*>(base + uintptr_t(start));  // NOLINT(performance-no-int-to-ptr)
+}
+
+}  // namespace spillway

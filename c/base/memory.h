@@ -1,0 +1,46 @@
+// Mapped memory, and the arenas carved from it.
+#pragma once
+
+#include <cassert>
+#include <cstdint>
+#include <memory>
+
+#include "base/file.h"
+
+namespace spillway {
+
+constexpr int64_t kCacheLineBytes = 64;
+
+constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
+constexpr int64_t round_up(int64_t n, int64_t multiple) { return ceil_div(n, multiple) * multiple; }
+
+struct Unmap {
+    int64_t bytes;
+    void operator()(uint8_t* base) const;
+};
+using Mapping = std::unique_ptr<uint8_t, Unmap>;
+
+// Zeroed memory, on huge pages where the kernel allows. It costs nothing until it is touched.
+Status map_memory(int64_t bytes, Mapping* mapping);
+// The first `bytes` of a file, read-only.
+Status map_file(const File& file, int64_t bytes, Mapping* mapping);
+// Reads part of a mapped file in now rather than fault by fault. False on a read error.
+bool populate(const uint8_t* start, int64_t bytes);
+
+// A stack allocator over borrowed memory; lowering `used_bytes` frees. Without a base it hands out
+// addresses that must not be read, and `peak_bytes` then says how much memory the same calls will need.
+struct Arena {
+    uint8_t* base = nullptr;
+    int64_t capacity_bytes = INT64_MAX;
+    int64_t used_bytes = 0;
+    int64_t peak_bytes = 0;
+};
+
+uint8_t* take_bytes(Arena& arena, int64_t bytes);
+
+template <class T>
+T* take(Arena& arena, int64_t count) {
+    return reinterpret_cast<T*>(take_bytes(arena, count * int64_t(sizeof(T))));
+}
+
+}  // namespace spillway

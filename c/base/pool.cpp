@@ -1,0 +1,91 @@
+#include "base/pool.h"
+
+#include <pthread.h>
+
+#include <cmath>
+#include <csignal>
+#include <system_error>
+
+#include "base/os.h"
+
+namespace spillway {
+
+// Longer than the gaps within and between decode steps: waking a sleeper costs some 50 us.
+constexpr double kIdleSpinSeconds = 2e-3;
+
+bool spin_until(bool (*done)(const void*), const void* context, double seconds) {
+    double deadline = 0;
+    while (true) {
+        for (int i = 0; i < 512; i++) {
+            if (done(context)) return true;
+#ifdef __x86_64__
+            __builtin_ia32_pause();
+#endif
+        }
+        if (deadline == 0) deadline = now_seconds() + seconds;
+        if (now_seconds() > deadline) return false;
+        std::this_thread::yield();
+    }
+}
+
+// A claimed task keeps its loop open, so the loop's description is safe to read only after a claim.
+static void drain(Pool& pool) {
+    for (int64_t left; (left = pool.unclaimed.fetch_sub(1, std::memory_order_acquire)) > 0;) {
+        pool.body(pool.context, pool.tasks - left);
+        pool.unfinished.fetch_sub(1, std::memory_order_release);
+    }
+}
+
+static void work(Pool* pool, int core) {
+    sigset_t signals;  // these should interrupt the main thread's reads, so they must go to it
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGINT);
+    sigaddset(&signals, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    if (core >= 0) {
+        cpu_set_t set;
+        CPU_ZERO(&set);
+        CPU_SET(core, &set);
+        pthread_setaffinity_np(pthread_self(), sizeof set, &set);
+    }
+    for (uint32_t seen = 0; !pool->stopping; drain(*pool)) {
+        if (!spin_until([&] { return pool->epoch != seen; }, kIdleSpinSeconds)) pool->epoch.wait(seen);
+        seen = pool->epoch;
+    }
+}
+
+Status pool_start(Pool& pool, int threads) {
+    const std::vector<int> cores = physical_cores();
+    try {
+        for (size_t i = 1; i < size_t(threads); i++)
+            pool.workers.emplace_back(work, &pool, size_t(threads) == cores.size() ? cores[i] : -1);
+    } catch (const std::system_error& error) {
+        return fail("cannot start %d threads: %s; lower --threads", threads, error.what());
+    }
+    return {};
+}
+
+void pool_run(Pool& pool, int64_t tasks, void (*body)(const void*, int64_t), const void* context) {
+    if (tasks <= 1 || pool.workers.empty()) {
+        for (int64_t task = 0; task < tasks; task++) body(context, task);
+        return;
+    }
+    pool.body = body;
+    pool.context = context;
+    pool.tasks = tasks;
+    pool.unfinished.store(tasks, std::memory_order_relaxed);
+    pool.unclaimed.store(tasks, std::memory_order_release);
+    pool.epoch++;
+    pool.epoch.notify_all();
+    drain(pool);
+    spin_until([&] { return pool.unfinished.load(std::memory_order_acquire) == 0; }, INFINITY);
+}
+
+Pool::~Pool() {
+    stopping = true;
+    epoch++;
+    epoch.notify_all();
+    for (std::thread& worker : workers) worker.join();
+}
+
+}  // namespace spillway

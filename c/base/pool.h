@@ -1,0 +1,68 @@
+// The worker threads. The caller works too, and one loop runs at a time.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+#include "base/status.h"
+
+namespace spillway {
+
+struct Pool {
+    std::vector<std::thread> workers;
+    void (*body)(const void* context, int64_t task) = nullptr;
+    const void* context = nullptr;
+    int64_t tasks = 0;
+    alignas(64) std::atomic<int64_t> unclaimed = 0;
+    alignas(64) std::atomic<int64_t> unfinished = 0;
+    alignas(64) std::atomic<uint32_t> epoch = 0;  // idle workers sleep on it
+    std::atomic<bool> stopping = false;
+
+    ~Pool();
+};
+
+// With a thread for every physical core, each worker is bound to its own.
+Status pool_start(Pool& pool, int threads);
+inline int pool_threads(const Pool& pool) { return int(pool.workers.size()) + 1; }
+void pool_run(Pool& pool, int64_t tasks, void (*body)(const void*, int64_t), const void* context);
+
+// body(task) for every task in [0, tasks).
+template <class Body>
+void parallel_for(Pool& pool, int64_t tasks, const Body& body) {
+    const auto call = [](const void* context, int64_t task) { (*static_cast<const Body*>(context))(task); };
+    pool_run(pool, tasks, call, &body);
+}
+
+// body(begin, end) over ranges that cover [0, units). They shrink towards the end: long ranges stream
+// well, and short ones let the threads finish together.
+template <class Body>
+void parallel_ranges(Pool& pool, int64_t units, const Body& body) {
+    const int64_t tasks = pool.workers.empty() ? 1 : std::min<int64_t>(2 * units - 1, 8 * pool_threads(pool));
+    const auto start = [&](int64_t task) { return units - units * (tasks - task) * (tasks - task) / (tasks * tasks); };
+    parallel_for(pool, tasks, [&](int64_t task) {
+        if (start(task) < start(task + 1)) body(start(task), start(task + 1));
+    });
+}
+
+// body(row) for rows of about `cols` values each; too little work stays on the calling thread.
+template <class Body>
+void parallel_rows(Pool& pool, int64_t rows, int64_t cols, const Body& body) {
+    constexpr int64_t kValuesPerTask = 8192;
+    const int64_t rows_per_task = std::max<int64_t>(1, kValuesPerTask / cols);
+    parallel_ranges(pool, (rows + rows_per_task - 1) / rows_per_task, [&](int64_t begin, int64_t end) {
+        for (int64_t row = begin * rows_per_task; row < std::min(rows, end * rows_per_task); row++) body(row);
+    });
+}
+
+// Spins until done() holds or `seconds` have passed, giving way to other threads after a while.
+bool spin_until(bool (*done)(const void*), const void* context, double seconds);
+
+template <class Done>
+bool spin_until(const Done& done, double seconds) {
+    return spin_until([](const void* context) { return (*static_cast<const Done*>(context))(); }, &done, seconds);
+}
+
+}  // namespace spillway

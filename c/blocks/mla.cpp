@@ -1,0 +1,56 @@
+#include "blocks/mla.h"
+
+#include <cmath>
+
+namespace spillway {
+
+MlaConfig mla_config(const Fields& f) {
+    const MlaConfig c = {
+        .heads = integer(f, "num_attention_heads", 1, 512),
+        .q_rank = integer(f, "q_lora_rank", 1, kMaxWidth, 0),
+        .kv_rank = integer(f, "kv_lora_rank", 1, kMaxKeyWidth),
+        .nope_dim = integer(f, "qk_nope_head_dim", 1, 1024),
+        .shared_dim = integer(f, "qk_rope_head_dim", 0, 1024),
+        .value_dim = integer(f, "v_head_dim", 1, 1024),
+    };
+    expect(f, c.kv_rank + c.shared_dim <= kMaxKeyWidth, "kv_lora_rank", strf("plus qk_rope_head_dim must not exceed %ld", kMaxKeyWidth));
+    return c;
+}
+
+Mla bind_mla(Binder& b, StateLayout& state, const std::string& prefix, const MlaConfig& c, int64_t hidden) {
+    const int64_t q_cols = c.heads * (c.nope_dim + c.shared_dim), out_cols = c.heads * c.value_dim;
+    Mla w = {};
+    if (c.q_rank) {
+        w.q_a = bind_matrix(b, prefix + "q_a_proj", {c.q_rank, hidden});
+        w.q_norm = bind_gain(b, prefix + "q_a_layernorm", c.q_rank);
+        w.q_b = bind_matrix(b, prefix + "q_b_proj", {q_cols, c.q_rank});
+    } else {
+        w.q_b = bind_matrix(b, prefix + "q_proj", {q_cols, hidden});
+    }
+    w.kv_a = bind_matrix(b, prefix + "kv_a_proj_with_mqa", {c.kv_rank + c.shared_dim, hidden});
+    w.kv_norm = bind_gain(b, prefix + "kv_a_layernorm", c.kv_rank);
+    w.kv_b = bind_matrix(b, prefix + "kv_b_proj", {c.heads * (c.nope_dim + c.value_dim), c.kv_rank});
+    if (c.output_gate) w.gate = bind_matrix(b, prefix + "g_proj", {out_cols, hidden});
+    w.out = bind_matrix(b, prefix + "o_proj", {hidden, out_cols});
+    w.cache = declare_paged(state, 1, c.kv_rank + c.shared_dim);
+    return w;
+}
+
+Tensor mla(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c) {
+    const Tensor kv = linear(s, x, w.kv_a);
+    const Tensor gate = c.output_gate ? linear(s, x, w.gate) : Tensor{};
+    const Tensor q = linear(s, c.q_rank ? rmsnorm(s, linear(s, x, w.q_a), w.q_norm, c.eps) : x, w.q_b);
+
+    const Tensor latent = columns(kv, 0, c.kv_rank);
+    assign(s, latent, rmsnorm(s, latent, w.kv_norm, c.eps));
+    append(s, w.cache, kv);
+
+    const HeadMatrices to_keys = {w.kv_b, c.heads, 0, c.nope_dim}, to_values = {w.kv_b, c.heads, c.nope_dim, c.value_dim};
+    const Tensor latent_q = head_linear_transposed(s, q, to_keys, c.shared_dim);
+    const float scale = 1 / std::sqrt(float(c.nope_dim + c.shared_dim));
+    const Tensor heads = head_linear(s, attend(s, latent_q, w.cache, w.cache, c.kv_rank, scale), to_values);
+    if (c.output_gate) sigmoid_gate(s, heads, gate);
+    return linear(s, heads, w.out);
+}
+
+}  // namespace spillway

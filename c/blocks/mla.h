@@ -1,0 +1,39 @@
+// Multi-head latent attention. Only the latent c and the key part that all heads share are cached; kv_b
+// is folded into the query and the output, so no head's keys or values are ever formed.
+#pragma once
+
+#include "base/json.h"
+#include "state/layout.h"
+#include "step/step.h"
+#include "store/binder.h"
+
+namespace spillway {
+
+struct MlaConfig {
+    int64_t heads;       // M
+    int64_t q_rank;      // 0: one full-rank q_proj
+    int64_t kv_rank;     // R
+    int64_t nope_dim;    // n
+    int64_t shared_dim;  // r, the part that other models rotate
+    int64_t value_dim;   // v
+    bool output_gate = false;
+    float eps = 0;  // of the two latent norms
+};
+
+struct Mla {
+    Weight q_a;   // [q_rank, D]
+    Weight q_b;   // [M (n + r), q_rank], or [M (n + r), D]
+    Weight kv_a;  // [R + r, D]
+    Weight kv_b;  // [M (n + v), R]
+    Weight gate;  // [M v, D]
+    Weight out;   // [D, M v]
+    Vector q_norm, kv_norm;
+    Paged cache;  // [c, shared key part]
+};
+
+// The sizes, which every family spells alike.
+MlaConfig mla_config(const Fields& f);
+Mla bind_mla(Binder& b, StateLayout& state, const std::string& prefix, const MlaConfig& c, int64_t hidden);
+Tensor mla(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c);
+
+}  // namespace spillway

@@ -1,0 +1,48 @@
+// The rows of one step, and where their sequences keep state. Decode, prefill and verification are all
+// spans packed end to end, without padding.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "format/weight.h"
+
+namespace spillway {
+
+constexpr int64_t kPageRows = 128;
+
+// A span of up to this many rows gives the bits of as many single steps.
+constexpr int64_t kShortSpanRows = 16;
+
+// The three kinds of state, as ops address them. Models get them from state/layout.h.
+struct Paged {  // [heads, kPageRows, width] in every page
+    int64_t offset_bytes, heads, width;
+    Format format;
+};
+
+struct Ring {  // float [rows, width] in the fixed block; position t is row t % rows
+    int64_t offset_bytes, rows, width;
+};
+
+struct Recurrent {            // in the fixed block
+    int64_t offset_bytes;     // float [heads, dim, dim]
+    int64_t log_offset_bytes; // float [heads, log_rows, 3, dim]: updates not yet folded in, as a ring
+    int64_t heads, dim, log_rows;
+};
+
+struct Span {
+    int64_t first_row, rows;  // within the batch
+    int64_t position;         // of the first row, within its sequence
+    int64_t folded;           // recurrent state covers [0, folded); [folded, position) waits in the log
+    bool tentative;           // these rows may be rolled back, so they are logged and not folded in
+    uint8_t* const* pages;    // position t lies in pages[t / kPageRows]
+    uint8_t* fixed;
+};
+
+struct Batch {
+    std::span<const Span> spans;
+    std::span<const int32_t> tokens;       // one a row
+    std::span<const int32_t> output_rows;  // the rows whose logits are wanted
+};
+
+}  // namespace spillway

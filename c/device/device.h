@@ -1,0 +1,83 @@
+// A device is a table of functions. GPU backends are shared objects beside the program, so that one
+// build starts on any machine.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "base/pool.h"
+#include "device/job.h"
+
+namespace spillway {
+
+enum class Backend { cuda, hip, vulkan, cpu };  // in the order of the chain
+constexpr int kBackends = 4;
+constexpr const char* kBackendNames[kBackends] = {"cuda", "hip", "vulkan", "cpu"};
+
+inline const char* backend_name(Backend backend) { return kBackendNames[int(backend)]; }
+
+using Fence = uint32_t;
+
+struct DeviceTable {
+    void (*close)(void* self);
+
+    // Runs ops in order. Null for a device that cannot be a layer's home.
+    void (*run)(void* self, std::span<const Op> ops, const Batch& batch);
+
+    // The stateless entry: uploads w, computes y = x w^T as MatmulOp does, and keeps nothing.
+    // On failure y is untouched.
+    Status (*matmul)(void* self, const Tensor& y, const Tensor& x, const Weight& w, bool exact);
+
+    // Before any job: gives up what it had reserved, takes the workspace for `limits`, then up to `wanted_bytes` more for the
+    // caller to divide into expert slots. A device that reads host memory gives none.
+    Status (*reserve)(void* self, const JobLimits& limits, int64_t wanted_bytes, std::span<uint8_t>* slots);
+
+    // Whether it has kernels for experts like this one.
+    bool (*accepts)(void* self, const Expert& expert);
+
+    // Starts a job; one runs at a time, and what it borrows must last until `wait` returns.
+    Status (*submit)(void* self, const ExpertJob& job, Fence* fence);
+
+    // The job's sum, [rows, width], in the device's staging memory until the next job.
+    Status (*wait)(void* self, Fence fence, const float** sum);
+};
+
+struct CloseDevice {
+    void (*close)(void*);
+    void operator()(void* self) const { close(self); }
+};
+
+struct Device {
+    Backend backend = Backend::cpu;
+    std::string description;  // the GPU's name, or the CPU's kernels
+    const DeviceTable* table = nullptr;
+    std::unique_ptr<void, CloseDevice> state;
+
+    void* self() const { return state.get(); }
+};
+
+inline Device make_device(Backend backend, std::string description, const DeviceTable& table, void* self) {
+    return {backend, std::move(description), &table, {self, {table.close}}};
+}
+
+struct DeviceSettings {
+    Pool* pool = nullptr;     // borrowed
+    int64_t vram_bytes = 0;   // 0: what is free
+    std::string cpu_kernels;  // empty: the best that this processor runs
+};
+
+// The message of a failure says why the backend is not usable here.
+Status device_open(Backend backend, const DeviceSettings& settings, Device* device);
+bool backend_is_built(Backend backend);
+
+// The instruction sets that the CPU backend can use on this processor, best first.
+std::vector<std::string> cpu_kernel_names();
+Status cpu_open(const DeviceSettings& settings, Device* device);
+// Reads `bytes` the way the matmul kernels do, to measure the limit that they work against.
+uint32_t cpu_stream_read(const Device& cpu, const uint8_t* memory, int64_t bytes);
+
+// What a backend's shared object exports. It must come from the same build as the program.
+extern "C" void spillway_open_backend(const DeviceSettings& settings, Device* device, Status* status);
+
+}  // namespace spillway

@@ -1,0 +1,76 @@
+// One layer's expert work, as it is handed to a device.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "base/memory.h"
+#include "device/op.h"
+
+namespace spillway {
+
+// act(g, u) = cap(g, gate_cap) sigmoid(g) * cap(u, up_cap), where cap(x, c) = c tanh(x / c), or x if c is 0.
+// So the default is SwiGLU.
+struct Activation {
+    float gate_cap = 0, up_cap = 0;
+};
+
+struct Expert {  // down(act(gate x, up x))
+    Weight gate, up;  // [hidden, width]
+    Weight down;      // [width, hidden]
+};
+
+inline int64_t expert_bytes(const Expert& e) { return weight_bytes(e.gate) + weight_bytes(e.up) + weight_bytes(e.down); }
+
+inline bool same_formats(const Expert& a, const Expert& b) {
+    return a.gate.format == b.gate.format && a.up.format == b.up.format && a.down.format == b.down.format;
+}
+
+// In a device's memory an expert is one slot: the codes and scales of each matrix, aligned.
+constexpr int64_t kSlotAlignBytes = 256;
+
+inline int64_t slot_bytes(const Weight& w) {
+    return round_up(w.rows * code_bytes(w.format, w.cols), kSlotAlignBytes) +
+           round_up(w.rows * scale_bytes(w.format, w.cols), kSlotAlignBytes);
+}
+
+inline int64_t slot_bytes(const Expert& e) { return slot_bytes(e.gate) + slot_bytes(e.up) + slot_bytes(e.down); }
+
+inline Weight in_slot(const Weight& w, const uint8_t* slot) {
+    return {w.format, slot, slot + round_up(w.rows * code_bytes(w.format, w.cols), kSlotAlignBytes), w.rows, w.cols};
+}
+
+inline Expert in_slot(const Expert& e, const uint8_t* slot) {
+    const uint8_t* up = slot + slot_bytes(e.gate);
+    return {in_slot(e.gate, slot), in_slot(e.up, up), in_slot(e.down, up + slot_bytes(e.up))};
+}
+
+struct ExpertTask {
+    const Expert* expert;  // in host memory
+    int32_t first, count;  // its run of the job's `pairs`
+    uint8_t* slot;         // where the device keeps it; null if it only passes through
+    bool upload;           // the slot does not hold it yet
+};
+
+// sum[t] = the sum, in rank order, of weights[t, rank] * expert(x[t]) over the pairs of the tasks.
+// Its experts have one shape. Only the CPU is given a mix of formats.
+struct ExpertJob {
+    Tensor x;
+    int64_t top_k;
+    const float* weights;  // [x.rows, top_k]
+    const int32_t* pairs;  // t * top_k + rank, grouped by expert
+    std::span<const ExpertTask> tasks;
+    Activation activation;
+    bool exact;
+};
+
+// The most that any one job will need, known from the memory plan.
+struct JobLimits {
+    int64_t pairs = 0, tasks = 0;
+    int64_t row_values = 0;     // rows * width
+    int64_t hidden_values = 0;  // pairs * hidden
+    int64_t pair_values = 0;    // pairs * padded_stride(width)
+    int64_t slot_bytes = 0;     // of a routed expert, which may have to pass through
+};
+
+}  // namespace spillway

@@ -1,0 +1,167 @@
+// The ops that a forward pass is recorded as. Each comment is the contract for every backend.
+// An op names no position or page: those come with the batch, so a recorded list can be replayed.
+#pragma once
+
+#include <array>
+#include <span>
+#include <variant>
+
+#include "base/memory.h"
+#include "device/batch.h"
+
+namespace spillway {
+
+struct Tensor {  // float32 activations; borrows from the step's arena
+    float* data = nullptr;
+    int64_t rows = 0, cols = 0;
+    int64_t stride = 0;  // floats from one row to the next
+};
+
+inline float* row_of(const Tensor& t, int64_t row) { return t.data + row * t.stride; }
+inline Tensor columns(const Tensor& t, int64_t first, int64_t count) { return {t.data + first, t.rows, count, t.stride}; }
+
+// Rows lie an odd number of cache lines apart, so that a column does not crowd into one cache set.
+constexpr int64_t padded_stride(int64_t cols) { return (ceil_div(cols, 16) | 1) * 16; }
+
+inline Tensor take_tensor(Arena& arena, int64_t rows, int64_t cols) {
+    return {take<float>(arena, rows * padded_stride(cols)), rows, cols, padded_stride(cols)};
+}
+
+using Vector = std::span<const float>;  // a small weight: a gain, a bias
+
+// Limits of the backends' fixed buffers; models refuse a config that exceeds them.
+constexpr int64_t kMaxWidth = 1 << 20;  // of any matrix
+constexpr int64_t kMaxKeyWidth = 2048;
+constexpr int64_t kMaxRecurrentDim = 256;
+constexpr int64_t kMaxConvTaps = 16;
+constexpr int64_t kMaxResidualBlocks = 1024;
+constexpr int64_t kMaxExperts = 16384;
+
+// y[t] = scale * table[token t]
+struct EmbedOp {
+    Tensor y;
+    Weight table;
+    float scale;
+};
+
+// y[i] = x[output row i]
+struct PickOutputsOp {
+    Tensor y, x;
+};
+
+// y = scale * x, added to y if `add`. y may be x.
+struct ScaleOp {
+    Tensor y, x;
+    float scale;
+    bool add;
+};
+
+// y *= sigmoid(gate)
+struct GateOp {
+    Tensor y, gate;
+};
+
+// y = gain * x / sqrt(mean(x^2) + eps), over each run of gain.size() columns
+struct RmsNormOp {
+    Tensor y, x;
+    Vector gain;
+    float eps;
+};
+
+// y[i] = x w[i]^T for matrices of one format. Unless `exact`, x may be rounded to 16-bit floats, or to
+// int8 per 32 values for MXFP4.
+struct MatmulOp {
+    static constexpr int kMaxMatrices = 8;
+    Tensor x;
+    std::array<Tensor, kMaxMatrices> y;
+    std::array<Weight, kMaxMatrices> w;
+    int matrices;
+    bool exact;
+};
+
+// A matrix a head. w is [heads * head_rows, cols], and W is `rows` rows of head h from `first_row` on.
+// x and y hold equal slices for the heads, of which only the leading columns may be in use.
+struct HeadMatmulOp {
+    Tensor y, x;
+    Weight w;
+    int64_t heads, first_row, rows;
+    bool transposed;  // y[h] = x[h] W, rather than x[h] W^T
+    bool exact;
+};
+
+// For each head, y's last `width` columns = x's last `width` columns.
+struct CopyHeadTailsOp {
+    Tensor y, x;
+    int64_t heads, width;
+};
+
+// Attention over depth. With v ranging over the D-wide blocks of `bank` and x:
+//   y = sum of softmax(rmsnorm(v, gain) . query) * v
+struct MixResidualsOp {
+    Tensor y, bank, x;
+    Vector gain, query;
+    float eps;
+};
+
+// In place, for each head of 2n columns: the pair (i, i + n) turns by position * frequencies[i].
+struct RopeOp {
+    Tensor x;
+    Vector frequencies;  // [n]
+};
+
+// Stores each row of x, [heads, width], at its position.
+struct AppendOp {
+    Tensor x;
+    Paged cache;
+};
+
+// y[h] = softmax(scale * q[h] . keys) values, over positions up to the row's own. Consecutive heads share
+// a cached head. Of a cached value only the first y.cols / heads columns count, so both can be one cache.
+struct AttentionOp {
+    Tensor y, q;
+    Paged keys, values;
+    float scale;
+};
+
+// y[t] = silu(sum over j of taps[c, j] * x[t - n + 1 + j]) for each channel c; x is zero before the start.
+struct ShortConvOp {
+    Tensor y, x;
+    Vector taps;  // [channels, n]
+    Ring history;
+};
+
+// Kimi Delta Attention. For each head, with S [key, value] and z = decay + decay_bias:
+//   q /= |q| sqrt(dim);  k /= |k|
+//   g = lower_bound * sigmoid(exp(a_log) z), or -exp(a_log) softplus(z) if lower_bound is 0
+//   S = diag(exp g) S;  S += k (sigmoid(beta) (v - S^T k))^T;  y = S^T q
+struct DeltaRuleOp {
+    Tensor y, q, k, v, decay, beta;
+    Vector decay_bias, a_log;
+    float lower_bound;
+    Recurrent state;
+};
+
+enum class Scoring { sigmoid, softmax };
+
+struct Routing {
+    Scoring scoring;
+    int64_t top_k;
+    bool normalize;
+    float scale;
+};
+
+// With s = scoring(logits): chooses the top_k of s + bias, best first, the lower id on a tie. A weight is
+// scale * s, over the sum of the chosen s if `normalize`. A row that is not finite gets ids of -1.
+struct RouteOp {
+    int32_t* ids;    // [rows, top_k]
+    float* weights;  // [rows, top_k]
+    Tensor logits;
+    Vector bias;  // may be empty
+    Routing routing;
+};
+
+using Op = std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, MatmulOp, HeadMatmulOp,
+                        CopyHeadTailsOp, MixResidualsOp, RopeOp, AppendOp, AttentionOp, ShortConvOp,
+                        DeltaRuleOp, RouteOp>;
+
+}  // namespace spillway

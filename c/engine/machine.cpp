@@ -1,0 +1,22 @@
+#include "engine/machine.h"
+
+#include "base/os.h"
+
+namespace spillway {
+
+Status machine_open(const MachineSettings& settings, const Monitor& monitor, Machine* machine) {
+    TRY(pool_start(machine->pool, settings.threads ? settings.threads : default_threads()));
+    const DeviceSettings device_settings = {&machine->pool, settings.vram_bytes, settings.cpu_kernels};
+    for (const auto [backend, named] : settings.gpus) {
+        Device device;
+        if (const Status status = device_open(backend, device_settings, &device); status.ok()) {
+            machine->devices.push_back(std::move(device));
+        } else if (named) {
+            notice(monitor, strf("not using %s: %s", backend_name(backend), status.message.c_str()));
+            machine->lacks_named_backend = true;
+        }
+    }
+    return device_open(Backend::cpu, device_settings, &machine->devices.emplace_back());
+}
+
+}  // namespace spillway

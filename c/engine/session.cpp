@@ -1,0 +1,68 @@
+#include "engine/session.h"
+
+#include "base/os.h"
+
+namespace spillway {
+
+Status session_open(Engine& engine, bool keeps_checkpoint, Session* session) {
+    session->engine = &engine;
+    session->keeps_checkpoint = keeps_checkpoint && engine.pages.layout.fixed_bytes > 0;
+    TRY(sequence_open(engine.pages, &session->checkpoint));
+    return sequence_open(engine.pages, &session->live);
+}
+
+static double rate(int64_t count, double seconds) { return seconds > 0 ? double(count) / seconds : 0; }
+double prefill_rate(const Statistics& s) { return rate(s.prompt_tokens - s.cached_tokens, s.prefill_seconds); }
+double decode_rate(const Statistics& s) { return rate(s.decode_steps, s.decode_seconds); }
+
+static int64_t shared_length(const Sequence& sequence, std::span<const int32_t> tokens) {
+    return std::ranges::mismatch(sequence.tokens, tokens).in2 - tokens.begin();
+}
+
+// Leaves in `live` as much of `prefix` as the session has.
+static void resume(Session& session, std::span<const int32_t> prefix) {
+    if (!sequence_rewind(session.live, shared_length(session.live, prefix))) sequence_rewind(session.live, 0);
+    const int64_t saved = std::ssize(session.checkpoint.tokens);
+    if (saved > std::ssize(session.live.tokens) && shared_length(session.checkpoint, prefix) == saved)
+        sequence_copy(session.live, session.checkpoint);
+}
+
+static Status prefill(Session& session, std::span<const int32_t> prompt, Tensor* logits, Statistics& statistics) {
+    Engine& engine = *session.engine;
+    resume(session, prompt.first(prompt.size() - 1));  // the last token must run, to give logits
+    statistics.cached_tokens = std::ssize(session.live.tokens);
+    const double start_seconds = now_seconds();
+    const int64_t total = std::ssize(prompt) - statistics.cached_tokens;
+    for (int64_t done = 0; done < total; statistics.prefill_passes++) {
+        const int64_t rows = std::min(engine.step_rows, total - done);
+        const Feed feed = {&session.live, prompt.subspan(statistics.cached_tokens + done, rows),
+                           done + rows == total ? Outputs::last : Outputs::none};
+        TRY(engine_step(engine, {&feed, 1}, logits, {done, total}));
+        progress(engine.monitor, "reading the prompt", done += rows, total, Unit::tokens);
+    }
+    statistics.prefill_seconds = now_seconds() - start_seconds;
+    if (session.keeps_checkpoint) sequence_copy(session.checkpoint, session.live);
+    return {};
+}
+
+Status generate(Session& session, std::span<const int32_t> prompt, const Generation& g, Statistics* statistics) {
+    Statistics& s = *statistics = {.prompt_tokens = std::ssize(prompt)};
+    const int64_t context = session.engine->pages.context;
+    TRY(check_prompt(*session.engine, prompt));
+    if (g.max_tokens == 0) return {};
+    Tensor logits;
+    TRY(prefill(session, prompt, &logits, s));
+
+    for (const double start_seconds = now_seconds();; s.decode_steps++, s.decode_seconds = now_seconds() - start_seconds) {
+        const std::span<const float> row(logits.data, std::min(logits.cols, g.vocab));
+        const int32_t id = sample(row, g.sampling, session.live.tokens.size(), session.candidates);
+        s.generated_tokens++;
+        if (g.on_token) TRY(g.on_token(g.context, id));
+        s.finish = std::ranges::count(g.stop_ids, id) ? Finish::stop : s.generated_tokens == g.max_tokens ? Finish::length : Finish::context;
+        if (s.finish != Finish::context || std::ssize(session.live.tokens) == context) return {};
+        const Feed feed = {&session.live, {&id, 1}};
+        TRY(engine_step(*session.engine, {&feed, 1}, &logits));
+    }
+}
+
+}  // namespace spillway

@@ -1,0 +1,52 @@
+// What the bits of a weight mean. This is the one definition for every backend, so it is written in
+// what C++, CUDA, HIP and GLSL have in common, and computes rather than looks up: a constant table
+// would have to be initialised in each device's every translation unit.
+#ifndef SPILLWAY_FORMAT_DECODE_H
+#define SPILLWAY_FORMAT_DECODE_H
+
+#ifdef __cplusplus
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define SHARED_FUNCTION static inline __host__ __device__
+#else
+#define SHARED_FUNCTION static inline
+#endif
+#define SHARED_CONSTEXPR SHARED_FUNCTION constexpr
+namespace spillway {
+using uint = unsigned;
+SHARED_FUNCTION float uintBitsToFloat(uint bits) {
+    float value;
+    __builtin_memcpy(&value, &bits, sizeof value);
+    return value;
+}
+#else
+#define SHARED_FUNCTION
+#define SHARED_CONSTEXPR
+#endif
+
+// Twice an e2m1 value, which makes it whole: codes 0 to 7 give 0 1 2 3 4 6 8 12, and bit 3 negates.
+SHARED_CONSTEXPR int e2m1_doubled(uint code) {
+    uint exponent = (code >> 1) & 3u;
+    uint mantissa = code & 1u;
+    int magnitude = int(exponent == 0u ? mantissa : (2u + mantissa) << (exponent - 1u));
+    return (code & 8u) != 0u ? -magnitude : magnitude;
+}
+
+SHARED_FUNCTION float e2m1(uint code) { return 0.5f * float(e2m1_doubled(code)); }
+
+// 2^(s - 127), as the bit pattern s << 23: 0 gives +0, 127 gives 1 and 255 gives +inf.
+SHARED_FUNCTION float e8m0(uint s) { return uintBitsToFloat(s << 23); }
+
+SHARED_FUNCTION float bf16(uint bits) { return uintBitsToFloat(bits << 16); }
+
+SHARED_FUNCTION float f16(uint bits) {
+    uint exponent = (bits >> 10) & 31u;
+    uint mantissa = bits & 1023u;
+    uint widened = (exponent == 31u ? 255u : exponent + 112u) << 23 | mantissa << 13;
+    float magnitude = exponent == 0u ? float(mantissa) / 16777216.0f : uintBitsToFloat(widened);
+    return (bits & 0x8000u) != 0u ? -magnitude : magnitude;
+}
+
+#ifdef __cplusplus
+}  // namespace spillway
+#endif
+#endif

@@ -1,0 +1,68 @@
+#include "blocks/moe.h"
+#include "models/llama/llama.h"
+
+namespace spillway::llama {
+
+// One tensor holds every expert's gate and up rows, and another every down matrix.
+static std::vector<Expert> bind_stacked_experts(Binder& b, const std::string& prefix, const Config& c) {
+    const int64_t n = c.mlp_hidden;
+    const Weight in = bind_matrix(b, prefix + "input_linear", {c.experts, 2 * n, c.hidden});
+    const Weight out = bind_matrix(b, prefix + "output_linear", {c.experts, c.hidden, n});
+    std::vector<Expert> experts;
+    for (int64_t e = 0; e < c.experts && in.codes && out.codes; e++)
+        experts.push_back({weight_rows(in, 2 * e * n, n), weight_rows(in, (2 * e + 1) * n, n), weight_rows(out, e * c.hidden, c.hidden)});
+    return experts;
+}
+
+static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t l) {
+    const std::string prefix = strf("model.layers.%ld.", l), attention = prefix + "self_attn.";
+    Layer w = {};
+    w.attention_norm = bind_gain(b, prefix + "input_layernorm", c.hidden);
+    w.q = bind_matrix(b, attention + "q_proj", {c.heads * c.head_dim, c.hidden});
+    w.k = bind_matrix(b, attention + "k_proj", {c.kv_heads * c.head_dim, c.hidden});
+    w.v = bind_matrix(b, attention + "v_proj", {c.kv_heads * c.head_dim, c.hidden});
+    w.out = bind_matrix(b, attention + "o_proj", {c.hidden, c.heads * c.head_dim});
+    if (c.qk_norm) {
+        w.q_norm = bind_gain(b, attention + "q_norm", c.head_dim);
+        w.k_norm = bind_gain(b, attention + "k_norm", c.head_dim);
+    }
+    w.keys = declare_paged(state, c.kv_heads, c.head_dim);
+    w.values = declare_paged(state, c.kv_heads, c.head_dim);
+
+    w.mlp_norm = bind_gain(b, prefix + "post_attention_layernorm", c.hidden);
+    if (!c.experts) {
+        w.experts = {bind_mlp(b, prefix + "mlp.", c.hidden, c.mlp_hidden)};
+    } else if (c.stacked_experts) {
+        w.router = bind_matrix(b, prefix + "block_sparse_moe.router.layer", {c.experts, c.hidden});
+        w.experts = bind_stacked_experts(b, prefix + "block_sparse_moe.", c);
+    } else {
+        w.router = bind_matrix(b, prefix + "mlp.gate", {c.experts, c.hidden});
+        w.experts = bind_experts(b, prefix + "mlp.experts.", c.experts, c.hidden, c.mlp_hidden);
+    }
+    return w;
+}
+
+static void bind(const Fields& config, Binder& b, StateLayout& state, Network* network) {
+    Weights w = {};
+    const Config& c = w.config = read_config(config);
+    if (!config.status->ok()) return;
+    w.embedding = bind_matrix(b, "model.embed_tokens", {c.vocab, c.hidden}, {.deviation = c.tied_head ? 0.0f : 1.0f});
+    for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
+    w.output_norm = bind_gain(b, "model.norm", c.hidden);
+    w.head = c.tied_head ? w.embedding : bind_matrix(b, "lm_head", {c.vocab, c.hidden});
+    *network = {.vocab = c.vocab, .layers = c.layers, .max_context = c.max_context};
+    adopt<Weights, forward>(network, std::move(w));
+}
+
+constexpr std::string_view kModelTypes[] = {"llama", "qwen3", "qwen3_moe", "granite", "granitemoe"};
+
+}  // namespace spillway::llama
+
+constinit const spillway::Family spillway::kLlama = {
+    .name = "llama",
+    .toggle = nullptr,
+    .model_types = llama::kModelTypes,
+    .config_section = nullptr,
+    .bind = llama::bind,
+    .resize = llama::resize_config,
+};

@@ -1,0 +1,37 @@
+// A checkpoint folder, bound to its family's forward pass.
+#pragma once
+
+#include "models/family.h"
+
+namespace spillway {
+
+constexpr const Family* kFamilies[] = {&kKimiK3, &kLlama};
+
+struct Model {
+    const Family* family = nullptr;
+    std::string model_type;
+    bool is_synthetic = false;
+    Checkpoint checkpoint;
+    std::vector<std::vector<float>> vectors;  // the small weights
+    StateLayout state;
+    Network network;
+};
+
+// A config.json that belongs to a supported family; another architecture is refused by name.
+struct ModelConfig {
+    std::unique_ptr<Json, void (*)(Json*)> json = {nullptr, nullptr};
+    std::string source;  // names it in messages
+    const Family* family = nullptr;
+    std::string model_type;
+};
+
+Status config_from(const Json& json, const std::string& source, ModelConfig* config);
+Status config_open(const std::string& folder, ModelConfig* config);
+
+// Binds the config's tensors, from the binder's checkpoint or into its listing.
+Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& state, Network* network);
+
+// Maps the shards and checks every tensor that the model uses. `state` says how state is to be kept.
+Status model_open(const std::string& folder, const StateLayout& state, Model* model);
+
+}  // namespace spillway

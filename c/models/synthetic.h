@@ -1,0 +1,21 @@
+// Random checkpoints in a family's published layout, for tests and benchmarks.
+#pragma once
+
+#include "models/model.h"
+
+namespace spillway {
+
+struct SyntheticSettings {
+    int64_t layers = 0, experts = 0;  // 0: as the config has it
+    uint64_t seed = 0;
+};
+
+// `shape` is a name from models/, a config.json, or a folder that has one.
+Status shape_open(const std::string& shape, ModelConfig* config);
+
+// Writes config.json and the shards. `folder` must be new or empty, or hold an earlier synthetic
+// checkpoint, which is replaced.
+Status write_synthetic_model(Pool& pool, ModelConfig& config, const SyntheticSettings& settings,
+                             const std::string& folder, const Monitor& monitor, int64_t* vocab);
+
+}  // namespace spillway

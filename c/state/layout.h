@@ -1,0 +1,40 @@
+// A model declares the state that it carries from token to token, and gets handles for its ops.
+#pragma once
+
+#include "base/memory.h"
+#include "device/batch.h"
+
+namespace spillway {
+
+struct StateLayout {
+    Format cache_format = Format::f16;
+    int64_t tentative_rows = 0;  // the longest span that can be rolled back, at most kShortSpanRows
+    int64_t page_bytes = 0;      // kPageRows positions of every paged cache
+    int64_t fixed_bytes = 0;     // every ring and recurrent state
+};
+
+inline int64_t append_block(int64_t& total_bytes, int64_t bytes) {
+    return std::exchange(total_bytes, total_bytes + round_up(bytes, kCacheLineBytes));
+}
+
+// A row for every position, only ever appended.
+inline Paged declare_paged(StateLayout& layout, int64_t heads, int64_t width) {
+    const int64_t bytes = heads * kPageRows * code_bytes(layout.cache_format, width);
+    return {append_block(layout.page_bytes, bytes), heads, width, layout.cache_format};
+}
+
+// The last `look_back` rows, with room for tentative ones so that those overwrite nothing still needed.
+inline Ring declare_ring(StateLayout& layout, int64_t look_back, int64_t width) {
+    const int64_t rows = look_back + layout.tentative_rows;
+    return {append_block(layout.fixed_bytes, code_bytes(Format::f32, rows * width)), rows, width};
+}
+
+// A square matrix a head that every position rewrites. It is too large to copy for each draft, so
+// tentative rows log their updates, and the next span folds in those that were kept.
+inline Recurrent declare_recurrent(StateLayout& layout, int64_t heads, int64_t dim) {
+    const int64_t state = append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * dim * dim));
+    const int64_t log = append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * layout.tentative_rows * 3 * dim));
+    return {state, log, heads, dim, layout.tentative_rows};
+}
+
+}  // namespace spillway

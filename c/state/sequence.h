@@ -1,0 +1,48 @@
+// The state of sequences: extended, rolled back and forked here, whatever kinds a model declares.
+#pragma once
+
+#include <vector>
+
+#include "state/layout.h"
+
+namespace spillway {
+
+// Reserved for the whole context at the start, but only pages in use cost memory.
+struct PagePool {
+    StateLayout layout;
+    int64_t context = 0;
+    Mapping memory;
+    std::vector<int32_t> references;  // for each page
+    std::vector<uint8_t*> free_pages;
+};
+
+// Room for `sequences` unrelated sequences of `context` positions.
+Status page_pool_open(const StateLayout& layout, int64_t context, int64_t sequences, PagePool* pool);
+
+// A checkpoint is a sequence too: a fork that is not extended.
+struct Sequence {
+    PagePool* pool = nullptr;  // borrowed
+    std::vector<int32_t> tokens;
+    std::vector<uint8_t*> pages;  // shared with forks until one of them appends
+    Mapping fixed;
+    int64_t folded = 0;  // ring and recurrent state cannot go back beyond this position
+
+    Sequence() = default;
+    Sequence(const Sequence&) = delete;
+    ~Sequence();
+};
+
+Status sequence_open(PagePool& pool, Sequence* sequence);
+
+// Makes room for `tokens` and describes them as a span, which the caller must then run. Earlier
+// tentative rows are thereby kept for good.
+Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool tentative, Span* span);
+
+// Keeps the first `length` tokens, and leaves no trace of the rest. False, with nothing changed, if the
+// state cannot go back that far; it can always go back to 0.
+bool sequence_rewind(Sequence& sequence, int64_t length);
+
+// Makes `to` a fork of `from`.
+void sequence_copy(Sequence& to, const Sequence& from);
+
+}  // namespace spillway

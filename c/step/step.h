@@ -1,0 +1,89 @@
+// What a forward pass is written in. The calls read as if they computed, but each only takes its result
+// from the arena and records an op (device/op.h has the contracts). The list runs on the home device when
+// a result is needed on the host: before experts, and at the end.
+//
+// Without a batch nothing runs, and the same pass measures its own memory and traffic.
+// A failure sticks: later calls still record, but nothing more runs.
+#pragma once
+
+#include <vector>
+
+#include "experts/chain.h"
+
+namespace spillway {
+
+struct Step {
+    const Device* home = nullptr;
+    Chain* chain = nullptr;
+    Arena arena;
+    std::vector<Op> ops;
+
+    const Batch* batch = nullptr;
+    int64_t rows = 0, output_rows = 0;
+    int64_t layer = 0;
+    Status status;
+    // Called as each layer begins; a failure stops the step.
+    Status (*between_layers)(void* context, int64_t layer) = nullptr;
+    void* context = nullptr;
+
+    int64_t weight_bytes_per_row = 0;  // measured without a batch
+};
+
+// What is taken from the arena during a Scope's life is freed at its end. Ops run in the order of
+// recording, so that is safe even though they have not run yet.
+struct Scope {
+    Arena& arena;
+    int64_t used_bytes;
+
+    explicit Scope(Step& s) : arena(s.arena), used_bytes(s.arena.used_bytes) {}
+    Scope(const Scope&) = delete;
+    ~Scope() { arena.used_bytes = used_bytes; }
+};
+
+void flush(Step& s);
+void begin_layer(Step& s, int64_t layer);
+
+// Uninitialised, with a row for each of the step's.
+Tensor blank(Step& s, int64_t cols);
+
+Tensor embed(Step& s, const Weight& table, float scale = 1);
+Tensor pick_outputs(Step& s, const Tensor& x);
+
+void assign(Step& s, const Tensor& y, const Tensor& x, float scale = 1);
+void add(Step& s, const Tensor& y, const Tensor& x, float scale = 1);
+void sigmoid_gate(Step& s, const Tensor& y, const Tensor& gate);
+Tensor rmsnorm(Step& s, const Tensor& x, Vector gain, float eps);
+Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, Vector query, float eps);
+
+// Consecutive products of one input become one op.
+Tensor linear(Step& s, const Tensor& x, const Weight& w);
+
+struct HeadMatrices {  // `rows` rows from `first_row` of each head's part of w
+    Weight w;
+    int64_t heads, first_row, rows;
+};
+
+Tensor head_linear(Step& s, const Tensor& x, const HeadMatrices& m);
+// x[h] W for each head, followed by the last `tail_cols` columns of x[h] as they are.
+Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, int64_t tail_cols);
+
+void rope(Step& s, const Tensor& x, Vector frequencies);
+void append(Step& s, const Paged& cache, const Tensor& x);
+Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, int64_t value_width, float scale);
+Tensor short_conv(Step& s, const Tensor& x, Vector taps, const Ring& history);
+// Fills in op.y.
+Tensor delta_rule(Step& s, DeltaRuleOp op);
+
+struct Choice {
+    int64_t top_k;
+    const int32_t* ids;
+    const float* weights;
+};
+
+// The router's product is always float32.
+Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing);
+Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation, const Choice& choice);
+// A dense MLP: one expert that every row chooses.
+Tensor mlp(Step& s, const Tensor& x, const Expert& expert, Activation activation);
+
+}  // namespace spillway

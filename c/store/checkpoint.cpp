@@ -1,0 +1,106 @@
+#include "store/checkpoint.h"
+
+#include <simdjson.h>
+
+#include <set>
+
+namespace spillway {
+
+constexpr const char* kSingleFile = "model.safetensors";
+
+struct Index {
+    std::string path;
+    simdjson::dom::parser parser;
+    std::vector<std::pair<std::string_view, std::string_view>> tensors;  // name, file
+    std::set<std::string_view> files;
+};
+
+static Status read_index(Index& index) {
+    std::string data;
+    TRY(read_file(index.path, &data));
+    const size_t start = data.starts_with("\xef\xbb\xbf") ? 3 : 0;
+    simdjson::dom::object map;
+    if (index.parser.parse(data.data() + start, data.size() - start)["weight_map"].get(map))
+        return fail("%s is not JSON with a weight_map; download it again", index.path.c_str());
+    for (const auto [name, value] : map) {
+        std::string_view file;
+        if (value.get(file) || file.empty() || file.starts_with('.') ||
+            file.find_first_of(std::string_view("/\0", 2)) != file.npos)
+            return fail("%s puts %.200s in something other than a file beside it", index.path.c_str(),
+                        std::string(name).c_str());
+        if (index.tensors.empty() || index.tensors.back().second != file) index.files.insert(file);
+        index.tensors.emplace_back(name, file);
+    }
+    return {};
+}
+
+static Status open_shards(const std::set<std::string_view>& files, Checkpoint& checkpoint) {
+    std::string incomplete;
+    for (const std::string_view file : files) {
+        const std::string path = checkpoint.folder + "/" + std::string(file);
+        if (!path_exists(path)) {
+            incomplete += strf("%s is missing; ", path.c_str());
+            continue;
+        }
+        Shard& shard = checkpoint.shards.emplace_back();
+        TRY(shard_open(path, &shard));
+        if (shard.file_bytes < shard.need_bytes)
+            incomplete += strf("%s has %ld of %ld bytes; ", path.c_str(), shard.file_bytes, shard.need_bytes);
+    }
+    if (incomplete.empty()) return {};
+    return fail("%sdownload what is named again (`spillway pull HUB_ID` fetches only that)", incomplete.c_str());
+}
+
+Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint) {
+    checkpoint->folder = folder;
+    Index index;
+    index.path = folder + "/" + kIndexFile;
+    if (path_exists(index.path)) TRY(read_index(index));
+    else if (path_exists(folder + "/" + kSingleFile)) index.files = {kSingleFile};
+    else return fail("%s has no weights: both %s and %s are missing", folder.c_str(), kSingleFile, kIndexFile);
+    TRY(open_shards(index.files, *checkpoint));
+
+    checkpoint->by_name.reserve(index.tensors.size());
+    for (const Shard& shard : checkpoint->shards) {
+        for (const StoredTensor& tensor : shard.tensors) {
+            const auto [entry, is_new] = checkpoint->by_name.try_emplace(tensor.name, Located{&shard, &tensor});
+            if (!is_new)
+                return fail("tensor %.200s is both in %s and in %s", tensor.name.c_str(),
+                            entry->second.shard->path.c_str(), shard.path.c_str());
+        }
+    }
+    for (const auto& [name, file] : index.tensors)
+        if (!checkpoint->by_name.contains(name))
+            return fail("%s/%s lacks %.200s, which %s puts there; download both again", folder.c_str(),
+                        std::string(file).c_str(), std::string(name).c_str(), kIndexFile);
+    return {};
+}
+
+void checkpoint_forget_names(Checkpoint& checkpoint) {
+    checkpoint.by_name = decltype(checkpoint.by_name)();
+    for (Shard& shard : checkpoint.shards) shard.tensors = std::vector<StoredTensor>();
+}
+
+int64_t checkpoint_bytes(const Checkpoint& checkpoint) {
+    int64_t bytes = 0;
+    for (const Shard& shard : checkpoint.shards) bytes += shard.need_bytes;
+    return bytes;
+}
+
+Status checkpoint_preload(const Checkpoint& checkpoint, const Monitor& monitor) {
+    constexpr int64_t kSliceBytes = 64 << 20;
+    const int64_t total_bytes = checkpoint_bytes(checkpoint);
+    int64_t done_bytes = 0;
+    for (const Shard& shard : checkpoint.shards) {
+        for (int64_t offset = 0; offset < shard.need_bytes; offset += kSliceBytes) {
+            if (is_cancelled(monitor)) return cancelled();
+            const int64_t bytes = std::min(kSliceBytes, shard.need_bytes - offset);
+            if (!populate(shard.mapping.get() + offset, bytes))
+                return fail("cannot read %s near byte %ld", shard.path.c_str(), offset);
+            progress(monitor, "loading", done_bytes += bytes, total_bytes, Unit::bytes);
+        }
+    }
+    return {};
+}
+
+}  // namespace spillway

@@ -1,0 +1,32 @@
+// A checkpoint folder's shards, used in place.
+#pragma once
+
+#include <unordered_map>
+
+#include "base/monitor.h"
+#include "store/safetensors.h"
+
+namespace spillway {
+
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+struct Located {
+    const Shard* shard;
+    const StoredTensor* tensor;
+};
+
+struct Checkpoint {
+    std::string folder;
+    std::vector<Shard> shards;
+    std::unordered_map<std::string_view, Located> by_name;
+};
+
+// Opens the shards that the index names, or else model.safetensors. Reads headers only.
+Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint);
+// Once the tensors are bound only the mappings matter, and Kimi K3's names take 150 MB.
+void checkpoint_forget_names(Checkpoint& checkpoint);
+int64_t checkpoint_bytes(const Checkpoint& checkpoint);
+// Reads all of it into the page cache, in order, which is faster than faulting it in on first use.
+Status checkpoint_preload(const Checkpoint& checkpoint, const Monitor& monitor);
+
+}  // namespace spillway

@@ -1,0 +1,48 @@
+// One safetensors file: mapped, with every entry of its header checked against the file.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/memory.h"
+
+namespace spillway {
+
+constexpr int64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+
+struct Shape {
+    static constexpr int kMaxRank = 8;
+    std::array<int64_t, kMaxRank> dims = {};
+    int rank = 0;
+
+    Shape() = default;
+    Shape(std::initializer_list<int64_t> list) {
+        for (const int64_t dim : list) dims[rank++] = dim;
+    }
+    bool operator==(const Shape&) const = default;
+};
+
+int64_t element_count(const Shape& shape);
+std::string shape_text(const Shape& shape);  // "[2, 3]"
+
+struct StoredTensor {
+    std::string name;
+    std::string_view dtype;  // as the format spells it: "BF16"
+    Shape shape;
+    int64_t begin_bytes, end_bytes;  // within the file
+};
+
+struct Shard {
+    std::string path;
+    Mapping mapping;
+    int64_t file_bytes = 0;
+    int64_t need_bytes = 0;  // what the header implies; more than file_bytes if the file is cut short
+    std::vector<StoredTensor> tensors;
+};
+
+// A file that is merely short is no failure here, so that the caller can name all such files at once.
+Status shard_open(const std::string& path, Shard* shard);
+
+}  // namespace spillway

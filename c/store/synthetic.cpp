@@ -1,0 +1,165 @@
+#include "store/synthetic.h"
+
+#include <fcntl.h>
+
+#include <nlohmann/json.hpp>
+
+#include <cmath>
+#include <cstring>
+#include <map>
+
+#include "base/random.h"
+#include "format/encode.h"
+
+namespace spillway {
+
+constexpr int64_t kSliceBytes = 4 << 20;  // what one task makes
+
+// One tensor of a shard. An MXFP4 matrix is two.
+struct Part {
+    std::string name;
+    const ListedTensor* of;
+    Shape shape;
+    int64_t bytes;
+    bool is_scales;
+};
+
+static std::vector<Part> parts_of(const ListedTensor& t) {
+    if (t.format != Format::mxfp4) return {{t.name, &t, t.shape, code_bytes(t.format, element_count(t.shape)), false}};
+    const Shape packed = packed_shape(t.shape), scales = scale_shape(t.shape);
+    return {{t.name + "_packed", &t, packed, element_count(packed), false},
+            {t.name + "_scale", &t, scales, element_count(scales), true}};
+}
+
+template <class T, class Encode>
+static void fill_values(uint8_t* out, int64_t first, int64_t count, uint64_t stream, Fill fill, const Encode& encode) {
+    constexpr int kBatch = 256;
+    const float step = fill.deviation * std::sqrt(3.0f) / 32768;
+    for (int64_t done = 0; done < count; done += kBatch) {
+        int16_t uniform[kBatch];
+        for (int i = 0; i < kBatch; i += 4) {
+            const uint64_t bits = random_bits(stream, (first + done + i) / 4);
+            memcpy(uniform + i, &bits, sizeof bits);
+        }
+        T values[kBatch];
+        for (int i = 0; i < kBatch; i++) values[i] = encode(fill.mean + float(uniform[i]) * step);
+        memcpy(out + done * sizeof(T), values, std::min<int64_t>(kBatch, count - done) * sizeof(T));
+    }
+}
+
+// Random codes have a deviation of 2.9, and scales spread over two octaves add a factor of 1.6.
+static void fill_mxfp4(uint8_t* out, int64_t first, int64_t bytes, uint64_t stream, const Part& part) {
+    const uint64_t low_scale = 127 + std::ilogb(part.of->fill.deviation / (2.9f * 1.6f) * std::sqrt(2.0f));
+    constexpr uint64_t kEachByte = 0x0101010101010101;
+    for (int64_t done = 0; done < bytes; done += 8) {
+        uint64_t bits = random_bits(stream, (first + done) / 8);
+        if (part.is_scales) bits = (bits & kEachByte) + low_scale * kEachByte;
+        if (bytes - done >= 8) memcpy(out + done, &bits, 8);
+        else memcpy(out + done, &bits, bytes - done);
+    }
+}
+
+// The slice of the part that starts at byte `first`; returns its length.
+static int64_t fill_slice(uint8_t* out, const Part& part, int64_t first, uint64_t seed) {
+    const int64_t bytes = std::min(kSliceBytes, part.bytes - first);
+    uint64_t stream = seed;
+    for (const char c : part.name) stream = random_bits(stream, uint8_t(c));
+    const Fill fill = part.of->fill;
+    switch (part.of->format) {
+        case Format::f32: fill_values<float>(out, first / 4, bytes / 4, stream, fill, [](float x) { return x; }); break;
+        case Format::f16: fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill, [](float x) { return to_f16(x); }); break;
+        case Format::bf16: fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill, [](float x) { return to_bf16(x); }); break;
+        case Format::mxfp4: fill_mxfp4(out, first, bytes, stream, part); break;
+    }
+    return bytes;
+}
+
+Weight synthesize(Pool& pool, const ListedTensor& tensor, uint64_t seed, uint8_t* memory) {
+    Weight w = {tensor.format, memory, nullptr, tensor.shape.dims[0], tensor.shape.dims[1]};
+    for (const Part& part : parts_of(tensor)) {
+        if (part.is_scales) w.scales = memory;
+        parallel_for(pool, ceil_div(part.bytes, kSliceBytes),
+                     [&](int64_t i) { fill_slice(memory + i * kSliceBytes, part, i * kSliceBytes, seed); });
+        memory += part.bytes;
+    }
+    return w;
+}
+
+static std::string shard_header(std::span<const Part> parts) {
+    std::string header = R"({"__metadata__":{"format":"pt"})";
+    for (int64_t offset = 0; const Part& part : parts) {
+        header += strf(R"(,"%s":{"dtype":"%s","shape":%s,"data_offsets":[%ld,%ld]})", part.name.c_str(),
+                       dtype_name(part.of->format), shape_text(part.shape).c_str(), offset, offset + part.bytes);
+        offset += part.bytes;
+    }
+    header += '}';
+    header.resize(round_up(std::ssize(header), 8), ' ');
+    const uint64_t length = header.size();
+    return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header;
+}
+
+struct Writer {
+    Pool& pool;
+    const Monitor& monitor;
+    uint64_t seed;
+    int64_t total_bytes = 0, done_bytes = 0;
+};
+
+static Status write_shard(Writer& writer, const std::string& path, std::span<const Part> parts) {
+    struct Slice {
+        const Part* part;
+        int64_t first, file_offset;
+    };
+    const std::string header = shard_header(parts);
+    std::vector<Slice> slices;
+    for (int64_t offset = std::ssize(header); const Part& part : parts) {
+        for (int64_t first = 0; first < part.bytes; first += kSliceBytes) slices.push_back({&part, first, offset + first});
+        offset += part.bytes;
+    }
+    File file;
+    TRY(file_open(path, O_WRONLY | O_CREAT | O_EXCL, &file));
+    TRY(file_write_at(file, 0, header));
+
+    std::vector<Status> results(8 * pool_threads(writer.pool));  // a round's
+    Mapping buffers;
+    TRY(map_memory(std::ssize(results) * kSliceBytes, &buffers));
+    for (std::span<const Slice> left = slices; !left.empty();) {
+        if (is_cancelled(writer.monitor)) return cancelled();
+        const size_t count = std::min(results.size(), left.size());
+        std::atomic<int64_t> written = 0;
+        parallel_for(writer.pool, int64_t(count), [&](int64_t i) {
+            uint8_t* buffer = buffers.get() + i * kSliceBytes;
+            const int64_t bytes = fill_slice(buffer, *left[i].part, left[i].first, writer.seed);
+            results[i] = file_write_at(file, left[i].file_offset, {reinterpret_cast<char*>(buffer), size_t(bytes)});
+            written += bytes;
+        });
+        for (const Status& result : results) TRY(result);
+        sync_file_range(file.fd, left[0].file_offset, written, SYNC_FILE_RANGE_WRITE);  // keeps the drive busy
+        progress(writer.monitor, "writing", writer.done_bytes += written, writer.total_bytes, Unit::bytes);
+        left = left.subspan(count);
+    }
+    return {};
+}
+
+Status write_synthetic_shards(Pool& pool, const std::string& folder, std::span<const ListedTensor> listing,
+                              uint64_t seed, const Monitor& monitor) {
+    Writer writer = {pool, monitor, seed};
+    std::map<uint64_t, std::vector<Part>> shards;  // by layer; -1, for the rest, sorts last
+    for (const ListedTensor& tensor : listing) {
+        for (Part& part : parts_of(tensor)) {
+            writer.total_bytes += part.bytes;
+            shards[uint64_t(layer_of(tensor.name))].push_back(std::move(part));
+        }
+    }
+    TRY(check_space(folder, writer.total_bytes));
+    nlohmann::json index = {{"metadata", {{"total_size", writer.total_bytes}}}};
+    for (size_t number = 1; auto& [layer, parts] : shards) {
+        const std::string file = strf("model-%05zu-of-%05zu.safetensors", number++, shards.size());
+        std::ranges::sort(parts, {}, &Part::name);
+        TRY(write_shard(writer, folder + "/" + file, parts));
+        for (const Part& part : parts) index["weight_map"][part.name] = file;
+    }
+    return write_file(folder + "/" + kIndexFile, index.dump(2) + "\n");
+}
+
+}  // namespace spillway
