@@ -31,7 +31,7 @@ HOST_FLAGS := -std=c++20 $(OPT) -ffp-contract=off -fno-math-errno -fPIC -fvisibi
               -I$(BUILD)/generated -DSPILLWAY_VERSION=\"$(VERSION)\" $(WARNINGS) \
               $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all) $(CXXFLAGS)
 PACKAGE_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))
-TEST_FLAGS = -Itests -DFIXTURES=\"tests/fixtures\" $(shell pkg-config --cflags cpp-httplib)
+TEST_FLAGS = -Itests $(shell pkg-config --cflags cpp-httplib)
 LIBS = $(if $(SANITIZE),,-Wl,--push-state,--no-as-needed -lmimalloc -Wl,--pop-state) \
        $(shell pkg-config --libs $(PACKAGES)) -ldl $(LDFLAGS)
 

@@ -16,18 +16,21 @@ static void read_sampling(const Fields& f, Sampling& sampling) {
 }
 
 // Greedy, unless the model's manifest, then its generation_config.json, then the options say otherwise.
-static Status choose_sampling(const Options& options, const std::string& folder, const ModelConfig& config, Sampling* chosen) {
+static Status choose_sampling(const Options& options, const std::string& folder, const ModelConfig& config,
+                              Sampling* chosen) {
     Status status;
     Sampling& sampling = *chosen;
     Json json;
-    if (match_manifest(*config.json, &json)) read_sampling(fields_of(json["sampling"], "manifest", &status), sampling);
+    if (match_manifest(*config.json, &json))
+        read_sampling(fields_of(json["sampling"], "manifest", &status), sampling);
     if (const std::string path = folder + "/generation_config.json"; path_exists(path)) {
         TRY(read_json(path, &json));
         const Fields f = fields_of(json, path, &status);
         if (boolean(f, "do_sample", false)) sampling.temperature = 1;
         if (boolean(f, "do_sample", true)) read_sampling(f, sampling);
     }
-    if (sampling.temperature == 0 && (options.top_k || options.top_p || options.min_p)) sampling.temperature = 1;
+    if (sampling.temperature == 0 && (options.top_k || options.top_p || options.min_p))
+        sampling.temperature = 1;
     sampling = {.temperature = options.temperature.value_or(sampling.temperature),
                 .top_k = options.top_k.value_or(sampling.top_k),
                 .top_p = options.top_p.value_or(sampling.top_p),
@@ -40,7 +43,8 @@ static Status choose_sampling(const Options& options, const std::string& folder,
 static Status plain_format(const ModelConfig& config, ChatFormat* format) {
     Status status;
     *format = {};
-    for (const int64_t id : integers(fields_of(*config.json, config.source, &status), "eos_token_id", 0, kMaxVocab))
+    for (const int64_t id :
+         integers(fields_of(*config.json, config.source, &status), "eos_token_id", 0, kMaxVocab))
         format->stop_ids.push_back(int32_t(id));
     return status;
 }
@@ -80,7 +84,8 @@ static Status hear(Listener& listener, const ReplyPiece& piece) {
     return console_content(listener.app.console, piece.content);
 }
 
-Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, bool thinking, Answer* answer) {
+Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, bool thinking,
+                   Answer* answer) {
     Listener listener = {app, *answer, reply_begin(speaker.format, speaker.tokenizer, thinking)};
     const Generation generation = {
         .sampling = speaker.sampling,
@@ -100,7 +105,8 @@ Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, 
     TRY(hear(listener, reply_finish(listener.parser)));
     TRY(console_end_answer(app.console));
     if (status.ok() && answer->statistics.finish == Finish::context)
-        console_note(app.console, strf("the answer was cut: the context of %ld tokens is full", speaker.loaded.engine.pages.context));
+        console_note(app.console, strf("the answer was cut: the context of %ld tokens is full",
+                                       speaker.loaded.engine.pages.context));
     return status;
 }
 

@@ -28,6 +28,7 @@ struct Answer {
 };
 
 // Generates, and streams to the console unless --json is given. `answer` has what was said even on failure.
-Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, bool thinking, Answer* answer);
+Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, bool thinking,
+                   Answer* answer);
 
 }  // namespace spillway

@@ -18,12 +18,14 @@ static HubSettings hub_of(const App& app) {
 // A manifest's name stands for its hub id.
 static std::string expand_name(const std::string& model) {
     Json manifest;
-    return !path_exists(model) && find_manifest(model, &manifest) ? manifest["hub_id"].get<std::string>() : model;
+    return !path_exists(model) && find_manifest(model, &manifest) ? manifest["hub_id"].get<std::string>()
+                                                                  : model;
 }
 
 Status pull_command(App& app) {
     std::string folder;
-    TRY(hub_pull(hub_settings(app.environment), expand_name(app.options.model), Fetch::everything, app.monitor, &folder));
+    TRY(hub_pull(hub_settings(app.environment), expand_name(app.options.model), Fetch::everything,
+                 app.monitor, &folder));
     return print_line(app, folder);
 }
 
@@ -36,7 +38,8 @@ Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* confi
     TRY(config_open(*folder, config));
     if (!only) return {};
     if (config->family != only)
-        return fail("%s is a %s model, and this is %s; run it with spillway", model.c_str(), config->model_type.c_str(), only->name);
+        return fail("%s is a %s model, and this is %s; run it with spillway", model.c_str(),
+                    config->model_type.c_str(), only->name);
     return resolve_model(hub_of(app), name, fetch, app.monitor, folder);
 }
 
@@ -50,16 +53,19 @@ Status load_model(App& app, const std::string& folder, const EngineSettings& set
     TRY(choose_gpus(app.options, app.environment, model.family, gpu_is_worthwhile, &machine.gpus));
     TRY(machine_open(machine, app.monitor, &loaded->machine));
     TRY(engine_open(loaded->machine, model, settings, app.monitor, &loaded->engine));
-    return bytes < available_ram_bytes() / 10 * 9 ? checkpoint_preload(model.checkpoint, app.monitor) : Status{};
+    return bytes < available_ram_bytes() / 10 * 9 ? checkpoint_preload(model.checkpoint, app.monitor)
+                                                  : Status{};
 }
 
 Status read_token_file(const std::string& path, std::vector<int32_t>* tokens) {
     Json list;
     TRY(read_json(path, &list));
-    if (!list.is_array() || list.empty()) return fail("%s must hold a JSON array of one or more token ids", path.c_str());
+    if (!list.is_array() || list.empty())
+        return fail("%s must hold a JSON array of one or more token ids", path.c_str());
     for (const Json& id : list) {
         if (!id.is_number_unsigned() || id.get<uint64_t>() >= kMaxVocab)
-            return fail("%s: entry %zu is %.40s, which is no token id", path.c_str(), tokens->size() + 1, dump_json(id).c_str());
+            return fail("%s: entry %zu is %.40s, which is no token id", path.c_str(), tokens->size() + 1,
+                        dump_json(id).c_str());
         tokens->push_back(id.get<int32_t>());
     }
     return {};

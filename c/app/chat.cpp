@@ -12,15 +12,17 @@ static std::string describe(const Speaker& speaker) {
     const LoadedModel& loaded = speaker.loaded;
     std::string devices;
     for (const Tier& tier : loaded.engine.chain.tiers)
-        devices += strf("%s%s (%s)", devices.empty() ? "" : ", ", backend_name(tier.device->backend), tier.device->description.c_str());
-    return strf("%s%s, %s, context %ld, on %s, %d threads. /help lists the commands.", loaded.model.is_synthetic ? "synthetic " : "",
-                loaded.model.model_type.c_str(), human_bytes(checkpoint_bytes(loaded.model.checkpoint)).c_str(),
-                loaded.engine.pages.context, devices.c_str(), pool_threads(loaded.machine.pool));
+        devices += strf("%s%s (%s)", devices.empty() ? "" : ", ", backend_name(tier.device->backend),
+                        tier.device->description.c_str());
+    return strf("%s%s, %s, context %ld, on %s, %d threads. /help lists the commands.",
+                loaded.model.is_synthetic ? "synthetic " : "", loaded.model.model_type.c_str(),
+                human_bytes(checkpoint_bytes(loaded.model.checkpoint)).c_str(), loaded.engine.pages.context,
+                devices.c_str(), pool_threads(loaded.machine.pool));
 }
 
 static std::string summary(const Statistics& s) {
-    return strf("%ld tokens at %.1f tok/s; prompt: %ld new at %.1f tok/s, %ld cached", s.generated_tokens, decode_rate(s),
-                s.prompt_tokens - s.cached_tokens, prefill_rate(s), s.cached_tokens);
+    return strf("%ld tokens at %.1f tok/s; prompt: %ld new at %.1f tok/s, %ld cached", s.generated_tokens,
+                decode_rate(s), s.prompt_tokens - s.cached_tokens, prefill_rate(s), s.cached_tokens);
 }
 
 // An answer that was interrupted stays in the history as far as it got; a turn that failed leaves none.
@@ -33,7 +35,8 @@ static Status take_turn(App& app, Speaker& speaker, ChatRequest& history, const 
     const Sequence& known = session.live.tokens.empty() ? session.checkpoint : session.live;
 
     Answer answer;
-    Status status = give_answer(app, speaker, respell(speaker.tokenizer, known.tokens, prompt.ids), request.thinking, &answer);
+    Status status = give_answer(app, speaker, respell(speaker.tokenizer, known.tokens, prompt.ids),
+                                request.thinking, &answer);
     const bool interrupted = status.outcome == Outcome::cancelled && !app.signals.terminate;
     if (!status.ok() && !interrupted) return status;
     if (interrupted) console_note(app.console, "interrupted");

@@ -12,21 +12,24 @@ static std::string npy_header(int64_t rows, int64_t cols) {
     return std::string("\x93NUMPY\x01", 7) + '\0' + char(text.size() & 255) + char(text.size() >> 8) + text;
 }
 
-static Status write_logits(Engine& engine, std::span<const int32_t> tokens, const File& file, Statistics& statistics) {
+static Status write_logits(Engine& engine, std::span<const int32_t> tokens, const File& file,
+                           Statistics& statistics) {
     const int64_t vocab = engine.model->network.vocab, total = std::ssize(tokens);
     const std::string header = npy_header(total, vocab);
     TRY(file_write_at(file, 0, header));
     Sequence sequence;
     TRY(sequence_open(engine.pages, &sequence));
     for (int64_t done = 0; done < total; statistics.prefill_passes++) {
-        const Feed feed = {&sequence, tokens.subspan(done, std::min(engine.step_rows, total - done)), Outputs::all};
+        const Feed feed = {&sequence, tokens.subspan(done, std::min(engine.step_rows, total - done)),
+                           Outputs::all};
         const double start_seconds = now_seconds();
         Tensor logits;
         TRY(engine_step(engine, {&feed, 1}, &logits, {done, total}));
         statistics.prefill_seconds += now_seconds() - start_seconds;
         const size_t row_bytes = size_t(vocab) * sizeof(float);
         for (int64_t row = 0; row < logits.rows; row++, done++)
-            TRY(file_write_at(file, int64_t(header.size() + done * row_bytes), {reinterpret_cast<const char*>(row_of(logits, row)), row_bytes}));
+            TRY(file_write_at(file, int64_t(header.size() + done * row_bytes),
+                              {reinterpret_cast<const char*>(row_of(logits, row)), row_bytes}));
         progress(engine.monitor, "reading the prompt", done, total, Unit::tokens);
     }
     return {};
@@ -34,7 +37,8 @@ static Status write_logits(Engine& engine, std::span<const int32_t> tokens, cons
 
 Status logits_command(App& app) {
     const Options& options = app.options;
-    if (options.tokens_file.empty() || options.out_file.empty()) return wrong_usage("logits needs --tokens FILE and --out FILE");
+    if (options.tokens_file.empty() || options.out_file.empty())
+        return wrong_usage("logits needs --tokens FILE and --out FILE");
     std::string folder;
     ModelConfig config;
     TRY(find_model(app, Fetch::everything, &folder, &config));
@@ -49,7 +53,9 @@ Status logits_command(App& app) {
     TRY(check_prompt(loaded.engine, tokens));
 
     Statistics statistics = {.prompt_tokens = std::ssize(tokens)};
-    TRY(replace_file(options.out_file, [&](const File& file) { return write_logits(loaded.engine, tokens, file, statistics); }));
+    TRY(replace_file(options.out_file, [&](const File& file) {
+        return write_logits(loaded.engine, tokens, file, statistics);
+    }));
     return print_line(app, dump_json(statistics_json(statistics, loaded.engine.chain.counts)));
 }
 

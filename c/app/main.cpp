@@ -16,7 +16,8 @@ static void on_signal(int number) {
 
 // Touching a mapped page that the drive cannot supply is the one error that has no way back.
 static void on_unreadable_page(int) {
-    constexpr std::string_view kMessage = "\nerror: a file of the model could not be read: it has shrunk, or its drive has failed\n";
+    constexpr std::string_view kMessage =
+        "\nerror: a file of the model could not be read: it has shrunk, or its drive has failed\n";
     std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
     _exit(1);
 }
@@ -51,7 +52,8 @@ int main(int argc, char** argv) {
     handle(SIGPIPE, SIG_IGN);
     handle(SIGXFSZ, SIG_IGN);
 
-    App app = {.environment = [](const char* name) -> const char* { return getenv(name); }, .signals = signals};
+    App app = {.environment = [](const char* name) -> const char* { return getenv(name); },
+               .signals = signals};
     app.console.colour = !app.environment("NO_COLOR");
     app.console.cancel = &signals.cancel;
     app.monitor = console_monitor(app.console);

@@ -15,14 +15,18 @@ static Status parse_number(Text text, Number low, Number high, Target* target) {
     Number value = {};
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
     if (error != std::errc() || end != text.data() + text.size() || !(value >= low && value <= high)) {
-        if constexpr (std::is_integral_v<Number>) return wrong_usage("must be a whole number from %ld to %ld", low, high);
-        else return wrong_usage("must be a number from %g to %g", low, high);
+        if constexpr (std::is_integral_v<Number>)
+            return wrong_usage("must be a whole number from %ld to %ld", low, high);
+        else
+            return wrong_usage("must be a number from %g to %g", low, high);
     }
     *target = Target(value);
     return {};
 }
 
-static Status parse_count(Text text, int64_t low, int64_t high, auto* target) { return parse_number(text, low, high, target); }
+static Status parse_count(Text text, int64_t low, int64_t high, auto* target) {
+    return parse_number(text, low, high, target);
+}
 
 static std::string lower(std::string text) {
     for (char& c : text) c = char(tolower(uint8_t(c)));
@@ -41,7 +45,8 @@ static Status parse_size(Text text, int64_t* bytes) {
     const char* end = std::from_chars(text.data(), text.data() + text.size(), value).ptr;
     const std::string unit = lower(end + (*end == ' '));
     for (const std::string prefix : {"", "k", "m", "g", "t"}) {
-        if ((unit == prefix || unit == prefix + "b" || unit == prefix + "ib") && value >= (1 << 20) && value < 1e18) {
+        if ((unit == prefix || unit == prefix + "b" || unit == prefix + "ib") && value >= (1 << 20) &&
+            value < 1e18) {
             *bytes = int64_t(value);
             return {};
         }
@@ -54,7 +59,8 @@ static Status parse_backends(Text text, Options& options) {
     std::vector<Backend>& backends = options.backends.emplace();
     for (size_t start = 0, end; start <= text.size(); start = end + 1) {
         end = std::min(text.find(',', start), text.size());
-        const auto* name = std::ranges::find(kBackendNames, lower(CLI::detail::trim_copy(text.substr(start, end - start))));
+        const auto* name =
+            std::ranges::find(kBackendNames, lower(CLI::detail::trim_copy(text.substr(start, end - start))));
         if (name == std::end(kBackendNames)) return wrong_usage("must be a list from cuda,hip,vulkan,cpu");
         backends.push_back(Backend(name - kBackendNames));
     }
@@ -68,7 +74,8 @@ static Status assign(Text text, auto* target) {
 
 constexpr unsigned bit(Command command) { return 1U << int(command); }
 constexpr unsigned kChat = bit(Command::chat), kRun = bit(Command::run), kLogits = bit(Command::logits),
-                   kTokenize = bit(Command::tokenize), kSynth = bit(Command::synth), kBench = bit(Command::bench);
+                   kTokenize = bit(Command::tokenize), kSynth = bit(Command::synth),
+                   kBench = bit(Command::bench);
 constexpr unsigned kGenerates = kChat | kRun, kRunsModel = kGenerates | kLogits | kBench;
 
 struct Option {
@@ -141,13 +148,17 @@ struct CommandForm {
 };
 
 constexpr CommandForm kCommands[] = {
-    {Command::chat, "chat", "Chat in the terminal; without MODEL, with a small starter model", "MODEL", nullptr, 0},
+    {Command::chat, "chat", "Chat in the terminal; without MODEL, with a small starter model", "MODEL",
+     nullptr, 0},
     {Command::run, "run", "Give one answer; without PROMPT, to standard input", "MODEL", "PROMPT", 1},
     {Command::pull, "pull", "Download a model from the Hugging Face hub", "HUB_ID", nullptr, 1},
-    {Command::bench, "bench", "Time the expert kernels, or MODEL, against this machine's limits", "MODEL", nullptr, 0},
-    {Command::logits, "logits", "Write the logits of every position of --tokens to --out", "MODEL", nullptr, 1},
+    {Command::bench, "bench", "Time the expert kernels, or MODEL, against this machine's limits", "MODEL",
+     nullptr, 0},
+    {Command::logits, "logits", "Write the logits of every position of --tokens to --out", "MODEL", nullptr,
+     1},
     {Command::tokenize, "tokenize", "Turn standard input, or TEXT, into token ids", "MODEL", "TEXT", 1},
-    {Command::synth, "synth", "Write a random checkpoint shaped like a known model or a config.json", "SHAPE", "DIR", 2},
+    {Command::synth, "synth", "Write a random checkpoint shaped like a known model or a config.json", "SHAPE",
+     "DIR", 2},
 };
 
 static std::string variable_name(Text prefix, Text name) {
@@ -167,12 +178,15 @@ static void declare_commands(CLI::App& app, Options& options) {
         command->add_option(form.first, options.model)->required(form.required >= 1)->type_name("");
         if (form.second)
             command->add_option_function<std::string>(form.second, [&](Text text) { options.operand = text; })
-                ->required(form.required >= 2)->type_name("");
+                ->required(form.required >= 2)
+                ->type_name("");
         for (const Option& option : kOptions) {
             if (!(option.commands & bit(form.command))) continue;
             const std::string flag = std::string("--") + option.name;
-            if (option.value) command->add_option(flag)->description(option.help)->type_name(option.value)->take_last();
-            else command->add_flag(flag)->description(option.help);
+            if (option.value)
+                command->add_option(flag)->description(option.help)->type_name(option.value)->take_last();
+            else
+                command->add_flag(flag)->description(option.help);
         }
     }
 }
@@ -180,7 +194,8 @@ static void declare_commands(CLI::App& app, Options& options) {
 static Status apply_options(const CLI::App& command, Environment environment, Options& options) {
     for (const Option& option : kOptions) {
         if (!(option.commands & bit(options.command))) continue;
-        const std::string flag = std::string("--") + option.name, variable = variable_name("spillway", option.name);
+        const std::string flag = std::string("--") + option.name,
+                          variable = variable_name("spillway", option.name);
         if (const CLI::Option* given = command.get_option(flag); given->count() > 0)
             TRY(named(flag + " ", given->results().back(), option.set(given->results().back(), options)));
         else if (const char* value = environment(variable.c_str()); value && *value)
@@ -198,21 +213,25 @@ static std::string version_text() {
 
 Status parse_options(std::span<const char* const> arguments, Environment environment, Options* options) {
     std::vector<const char*> words(arguments.begin(), arguments.end());
-    const std::string path = words[0], program = path.substr(path.rfind('/') + 1), first = words.size() > 1 ? words[1] : "";
+    const std::string path = words[0], program = path.substr(path.rfind('/') + 1),
+                      first = words.size() > 1 ? words[1] : "";
     for (const Family* family : kFamilies)
         if (family->toggle && program == family->name) options->only_family = family;
     const bool asks_about_program = first == "--help" || first == "-h" || first == "--version";
-    if (options->only_family && !asks_about_program && std::ranges::find(kCommands, first, &CommandForm::name) == std::end(kCommands))
+    if (options->only_family && !asks_about_program &&
+        std::ranges::find(kCommands, first, &CommandForm::name) == std::end(kCommands))
         words.insert(words.begin() + 1, "chat");
 
     CLI::App app("Runs mixture-of-experts models straight from their published checkpoints.", program);
     try {
         app.require_subcommand(0, 1);
         app.set_version_flag("--version", version_text);
-        app.footer("MODEL is a checkpoint folder or a hub id. Every option is also a variable: SPILLWAY_THREADS=8.");
+        app.footer(
+            "MODEL is a checkpoint folder or a hub id. Every option is also a variable: SPILLWAY_THREADS=8.");
         declare_commands(app, *options);
         app.parse(int(words.size()), words.data());
-        if (app.get_subcommands().empty()) return wrong_usage("no command was given\n\n%s", app.help().c_str());
+        if (app.get_subcommands().empty())
+            return wrong_usage("no command was given\n\n%s", app.help().c_str());
         const CLI::App& command = *app.get_subcommands().front();
         options->command = std::ranges::find(kCommands, command.get_name(), &CommandForm::name)->command;
         return apply_options(command, environment, *options);
@@ -233,11 +252,13 @@ Status choose_gpus(const Options& options, Environment environment, const Family
     for (int i = 0; i < int(Backend::cpu); i++) {
         const auto backend = Backend(i);
         bool is_named = options.backends && std::ranges::count(*options.backends, backend) > 0;
-        const std::string toggle = family && family->toggle ? variable_name(family->toggle, kToggleNames[i]) : "";
+        const std::string toggle =
+            family && family->toggle ? variable_name(family->toggle, kToggleNames[i]) : "";
         const char* value = toggle.empty() ? nullptr : environment(toggle.c_str());
         const bool toggled = value && *value;
         if (toggled) TRY(named(toggle + "=", value, parse_switch(value, &is_named)));
-        if (is_named || (!toggled && !options.backends && worthwhile && backend_is_built(backend))) gpus->push_back({backend, is_named});
+        if (is_named || (!toggled && !options.backends && worthwhile && backend_is_built(backend)))
+            gpus->push_back({backend, is_named});
     }
     return {};
 }

@@ -19,7 +19,7 @@ struct Options {
     Command command = Command::none;  // none: `message` is all there is to do
     std::string message;              // the help, or the version
     const Family* only_family = nullptr;
-    std::string model;                  // or SHAPE, or HUB_ID
+    std::string model;                   // or SHAPE, or HUB_ID
     std::optional<std::string> operand;  // PROMPT, or DIR
 
     std::optional<std::vector<Backend>> backends;

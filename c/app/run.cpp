@@ -7,13 +7,15 @@ namespace spillway {
 Status run_command(App& app) {
     const Options& options = app.options;
     const bool raw = !options.tokens_file.empty();
-    if (raw && (options.operand || options.system)) return wrong_usage("--tokens is the whole prompt; give no PROMPT or --system with it");
+    if (raw && (options.operand || options.system))
+        return wrong_usage("--tokens is the whole prompt; give no PROMPT or --system with it");
     std::string turn = options.operand.value_or("");
     if (!raw && !options.operand) {
         if (isatty(STDIN_FILENO)) console_note(app.console, "type the prompt, then Ctrl-D");
         TRY(file_read_to_end(STDIN_FILENO, "standard input", &turn));
     }
-    if (!raw && turn.empty()) return wrong_usage("the prompt is empty; give it as PROMPT or on standard input");
+    if (!raw && turn.empty())
+        return wrong_usage("the prompt is empty; give it as PROMPT or on standard input");
 
     Speaker speaker;
     TRY(speaker_open(app, raw ? Talk::raw_tokens : Talk::one_turn, &speaker));

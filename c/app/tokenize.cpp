@@ -17,7 +17,8 @@ static Status tokenize_line(const Tokenizer& tokenizer, std::string_view line, J
     return {};
 }
 
-static Status render_line(const Tokenizer& tokenizer, const ChatFormat& format, std::string_view line, Json* reply) {
+static Status render_line(const Tokenizer& tokenizer, const ChatFormat& format, std::string_view line,
+                          Json* reply) {
     ChatRequest request;
     TRY(chat_request_parse(line, &request));
     Prompt prompt;
@@ -50,7 +51,8 @@ Status tokenize_command(App& app) {
         const std::string_view line = std::string_view(input).substr(start, end - start);
         if (line.find_first_not_of(" \t\r") == line.npos) continue;
         Json reply;
-        const Status status = options.chat ? render_line(tokenizer, format, line, &reply) : tokenize_line(tokenizer, line, &reply);
+        const Status status = options.chat ? render_line(tokenizer, format, line, &reply)
+                                           : tokenize_line(tokenizer, line, &reply);
         if (!status.ok()) return fail("line %zu: %s", number, status.message.c_str());
         TRY(print_line(app, dump_json(reply)));
     }

@@ -41,7 +41,9 @@ void parallel_for(Pool& pool, int64_t tasks, const Body& body) {
 template <class Body>
 void parallel_ranges(Pool& pool, int64_t units, const Body& body) {
     const int64_t tasks = pool.workers.empty() ? 1 : std::min<int64_t>(2 * units - 1, 8 * pool_threads(pool));
-    const auto start = [&](int64_t task) { return units - units * (tasks - task) * (tasks - task) / (tasks * tasks); };
+    const auto start = [&](int64_t task) {
+        return units - units * (tasks - task) * (tasks - task) / (tasks * tasks);
+    };
     parallel_for(pool, tasks, [&](int64_t task) {
         if (start(task) < start(task + 1)) body(start(task), start(task + 1));
     });
@@ -62,7 +64,8 @@ bool spin_until(bool (*done)(const void*), const void* context, double seconds);
 
 template <class Done>
 bool spin_until(const Done& done, double seconds) {
-    return spin_until([](const void* context) { return (*static_cast<const Done*>(context))(); }, &done, seconds);
+    return spin_until([](const void* context) { return (*static_cast<const Done*>(context))(); }, &done,
+                      seconds);
 }
 
 }  // namespace spillway

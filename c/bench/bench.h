@@ -24,8 +24,8 @@ struct UploadTiming {
 };
 
 // 16 of 64 random MXFP4 experts for each token, through the chain, from host inputs to the host's sum.
-Status bench_experts(Machine& machine, bool exact, const Monitor& monitor, std::vector<ExpertTiming>* resident,
-                     std::vector<UploadTiming>* uploads);
+Status bench_experts(Machine& machine, bool exact, const Monitor& monitor,
+                     std::vector<ExpertTiming>* resident, std::vector<UploadTiming>* uploads);
 
 struct ModelTiming {
     double prefill_seconds;       // for the whole prompt

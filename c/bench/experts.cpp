@@ -19,16 +19,20 @@ struct Rig {
 
 static Status rig_open(Pool& pool, Rig* rig) {
     const int64_t matrix_bytes = weight_bytes({Format::mxfp4, nullptr, nullptr, kHidden, kWidth});
-    TRY(map_memory(3 * kExperts * matrix_bytes + 2 * kMaxTokens * padded_stride(kWidth) * int64_t(sizeof(float)), &rig->memory));
+    TRY(map_memory(
+        3 * kExperts * matrix_bytes + 2 * kMaxTokens * padded_stride(kWidth) * int64_t(sizeof(float)),
+        &rig->memory));
     Arena arena = {rig->memory.get()};
     const auto matrix = [&](int64_t rows, int64_t cols) {
         const ListedTensor tensor = {"w", Format::mxfp4, {rows, cols}, {0, 0.02f}};
         return synthesize(pool, tensor, uint64_t(arena.used_bytes), take_bytes(arena, matrix_bytes));
     };
-    while (rig->experts.size() < kExperts) rig->experts.push_back({matrix(kHidden, kWidth), matrix(kHidden, kWidth), matrix(kWidth, kHidden)});
+    while (rig->experts.size() < kExperts)
+        rig->experts.push_back({matrix(kHidden, kWidth), matrix(kHidden, kWidth), matrix(kWidth, kHidden)});
     rig->x = take_tensor(arena, kMaxTokens, kWidth);
     rig->y = take_tensor(arena, kMaxTokens, kWidth);
-    for (int64_t i = 0; i < kMaxTokens * rig->x.stride; i++) rig->x.data[i] = float(2 * random_unit(1, i) - 1);
+    for (int64_t i = 0; i < kMaxTokens * rig->x.stride; i++)
+        rig->x.data[i] = float(2 * random_unit(1, i) - 1);
 
     // Four rows in a row share no expert, so single tokens taken in turn never find theirs in a cache.
     for (int64_t row = 0; row < kMaxTokens; row += kExperts / kChosen) {
@@ -54,15 +58,21 @@ static Status chain_from(Machine& machine, size_t first, const Rig& rig, Chain& 
 
 static Status check_alone(const Chain& chain, Backend backend) {
     if (backend == Backend::cpu || chain.counts.pairs[int(Backend::cpu)] == 0) return {};
-    return fail("%s left some of the benchmark's experts to the CPU; it needs 1.5 GB of VRAM", backend_name(backend));
+    return fail("%s left some of the benchmark's experts to the CPU; it needs 1.5 GB of VRAM",
+                backend_name(backend));
 }
 
 static Status time_resident(Chain& chain, const Rig& rig, std::vector<ExpertTiming>* timings) {
     const Backend backend = chain.tiers.front().device->backend;
     TRY(chain_run(chain, call_of(rig, kExperts / kChosen, rig.ids.data())));  // fills the slots
     for (const int64_t tokens : {int64_t(1), kMaxTokens}) {
-        const auto step = [&](int64_t i) { return chain_run(chain, call_of(rig, tokens, &rig.ids[i % (kMaxTokens / tokens) * kChosen])); };
-        ExpertTiming timing = {backend, tokens, {}, double(std::min(kExperts, tokens * kChosen) * expert_bytes(rig.experts[0])),
+        const auto step = [&](int64_t i) {
+            return chain_run(chain, call_of(rig, tokens, &rig.ids[i % (kMaxTokens / tokens) * kChosen]));
+        };
+        ExpertTiming timing = {backend,
+                               tokens,
+                               {},
+                               double(std::min(kExperts, tokens * kChosen) * expert_bytes(rig.experts[0])),
                                2.0 * 3 * kWidth * kHidden * kChosen * double(tokens)};
         TRY(time_repeatedly(chain.monitor, 1.5, step, &timing.timing));
         timings->push_back(timing);
@@ -77,18 +87,20 @@ static Status time_uploads(Chain& gpu, Chain& cpu, const Rig& rig, std::vector<U
         Timing upload, compute;
         for (auto [chain, timing] : {std::pair(&gpu, &upload), std::pair(&cpu, &compute)}) {
             const auto step = [&, on = chain](int64_t i) {
-                for (int64_t pair = 0; pair < tokens * kChosen; pair++) ids[pair] = int32_t((i * kChosen + pair % kChosen) % kExperts);
+                for (int64_t pair = 0; pair < tokens * kChosen; pair++)
+                    ids[pair] = int32_t((i * kChosen + pair % kChosen) % kExperts);
                 return chain_run(*on, call_of(rig, tokens, ids.data()));
             };
             TRY(time_repeatedly(chain->monitor, 0.15, step, timing));
         }
-        timings->push_back({backend, tokens, upload.median_seconds / kChosen, compute.median_seconds / kChosen});
+        timings->push_back(
+            {backend, tokens, upload.median_seconds / kChosen, compute.median_seconds / kChosen});
     }
     return check_alone(gpu, backend);
 }
 
-Status bench_experts(Machine& machine, bool exact, const Monitor& monitor, std::vector<ExpertTiming>* resident,
-                     std::vector<UploadTiming>* uploads) {
+Status bench_experts(Machine& machine, bool exact, const Monitor& monitor,
+                     std::vector<ExpertTiming>* resident, std::vector<UploadTiming>* uploads) {
     Rig rig;
     TRY(rig_open(machine.pool, &rig));
     const size_t last = machine.devices.size() - 1;

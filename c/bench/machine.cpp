@@ -9,10 +9,12 @@ Status measure_ram_rate(Machine& machine, const Monitor& monitor, double* rate) 
     const int64_t units = std::min<int64_t>(2048, available_ram_bytes() / 2 / kUnitBytes);
     Mapping memory;
     TRY(map_memory(units * kUnitBytes, &memory));
-    parallel_for(machine.pool, units, [&](int64_t unit) { memset(memory.get() + unit * kUnitBytes, 1, kUnitBytes); });
+    parallel_for(machine.pool, units,
+                 [&](int64_t unit) { memset(memory.get() + unit * kUnitBytes, 1, kUnitBytes); });
     const auto read_all = [&](int64_t) {
         parallel_ranges(machine.pool, units, [&](int64_t begin, int64_t end) {
-            cpu_stream_read(machine.devices.back(), memory.get() + begin * kUnitBytes, (end - begin) * kUnitBytes);
+            cpu_stream_read(machine.devices.back(), memory.get() + begin * kUnitBytes,
+                            (end - begin) * kUnitBytes);
         });
         return Status{};
     };

@@ -16,7 +16,8 @@ KdaConfig kda_config(const Fields& f, float eps) {
 // One value a head. The release pads it to d entries, which must not be read as one a channel.
 static Vector bind_a_log(Binder& b, const std::string& name, const KdaConfig& c) {
     const Shape* stored = stored_shape(b, name);
-    const Shape shape = stored && element_count(*stored) >= c.heads ? *stored : Shape{std::max(c.heads, c.dim)};
+    const Shape shape =
+        stored && element_count(*stored) >= c.heads ? *stored : Shape{std::max(c.heads, c.dim)};
     return bind_vector(b, name, shape, {0, 0.4f}, true);
 }
 

@@ -13,7 +13,8 @@ MlaConfig mla_config(const Fields& f) {
         .shared_dim = integer(f, "qk_rope_head_dim", 0, 1024),
         .value_dim = integer(f, "v_head_dim", 1, 1024),
     };
-    expect(f, c.kv_rank + c.shared_dim <= kMaxKeyWidth, "kv_lora_rank", strf("plus qk_rope_head_dim must not exceed %ld", kMaxKeyWidth));
+    expect(f, c.kv_rank + c.shared_dim <= kMaxKeyWidth, "kv_lora_rank",
+           strf("plus qk_rope_head_dim must not exceed %ld", kMaxKeyWidth));
     return c;
 }
 
@@ -45,7 +46,8 @@ Tensor mla(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c) {
     assign(s, latent, rmsnorm(s, latent, w.kv_norm, c.eps));
     append(s, w.cache, kv);
 
-    const HeadMatrices to_keys = {w.kv_b, c.heads, 0, c.nope_dim}, to_values = {w.kv_b, c.heads, c.nope_dim, c.value_dim};
+    const HeadMatrices to_keys = {w.kv_b, c.heads, 0, c.nope_dim},
+                       to_values = {w.kv_b, c.heads, c.nope_dim, c.value_dim};
     const Tensor latent_q = head_linear_transposed(s, q, to_keys, c.shared_dim);
     const float scale = 1 / std::sqrt(float(c.nope_dim + c.shared_dim));
     const Tensor heads = head_linear(s, attend(s, latent_q, w.cache, w.cache, c.kv_rank, scale), to_values);

@@ -10,10 +10,11 @@ struct MlpNames {
     const char *gate = "gate_proj", *up = "up_proj", *down = "down_proj";
 };
 
-Expert bind_mlp(Binder& b, const std::string& prefix, int64_t width, int64_t hidden, MlpNames names = {}, Listed listed = {});
+Expert bind_mlp(Binder& b, const std::string& prefix, int64_t width, int64_t hidden, MlpNames names = {},
+                Listed listed = {});
 
 // PREFIX0., PREFIX1. and so on.
-std::vector<Expert> bind_experts(Binder& b, const std::string& prefix, int64_t count, int64_t width, int64_t hidden,
-                                 MlpNames names = {}, Listed listed = {});
+std::vector<Expert> bind_experts(Binder& b, const std::string& prefix, int64_t count, int64_t width,
+                                 int64_t hidden, MlpNames names = {}, Listed listed = {});
 
 }  // namespace spillway

@@ -24,9 +24,9 @@ struct Ring {  // float [rows, width] in the fixed block; position t is row t % 
     int64_t offset_bytes, rows, width;
 };
 
-struct Recurrent {            // in the fixed block
-    int64_t offset_bytes;     // float [heads, dim, dim]
-    int64_t log_offset_bytes; // float [heads, log_rows, 3, dim]: updates not yet folded in, as a ring
+struct Recurrent {             // in the fixed block
+    int64_t offset_bytes;      // float [heads, dim, dim]
+    int64_t log_offset_bytes;  // float [heads, log_rows, 3, dim]: updates not yet folded in, as a ring
     int64_t heads, dim, log_rows;
 };
 

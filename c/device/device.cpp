@@ -10,7 +10,9 @@ static std::string library_path(Backend backend) {
     return strf("%s/libspillway-%s.so", executable_folder().c_str(), backend_name(backend));
 }
 
-bool backend_is_built(Backend backend) { return backend == Backend::cpu || path_exists(library_path(backend)); }
+bool backend_is_built(Backend backend) {
+    return backend == Backend::cpu || path_exists(library_path(backend));
+}
 
 Status device_open(Backend backend, const DeviceSettings& settings, Device* device) {
     if (backend == Backend::cpu) return cpu_open(settings, device);

@@ -29,8 +29,9 @@ struct DeviceTable {
     // On failure y is untouched.
     Status (*matmul)(void* self, const Tensor& y, const Tensor& x, const Weight& w, bool exact);
 
-    // Before any job: gives up what it had reserved, takes the workspace for `limits`, then up to `wanted_bytes` more for the
-    // caller to divide into expert slots. A device that reads host memory gives none.
+    // Before any job: gives up what it had reserved, takes the workspace for `limits`, then up to
+    // `wanted_bytes` more for the caller to divide into expert slots. A device that reads host memory gives
+    // none.
     Status (*reserve)(void* self, const JobLimits& limits, int64_t wanted_bytes, std::span<uint8_t>* slots);
 
     // Whether it has kernels for experts like this one.

@@ -15,12 +15,14 @@ struct Activation {
     float gate_cap = 0, up_cap = 0;
 };
 
-struct Expert {  // down(act(gate x, up x))
+struct Expert {       // down(act(gate x, up x))
     Weight gate, up;  // [hidden, width]
     Weight down;      // [width, hidden]
 };
 
-inline int64_t expert_bytes(const Expert& e) { return weight_bytes(e.gate) + weight_bytes(e.up) + weight_bytes(e.down); }
+inline int64_t expert_bytes(const Expert& e) {
+    return weight_bytes(e.gate) + weight_bytes(e.up) + weight_bytes(e.down);
+}
 
 inline bool same_formats(const Expert& a, const Expert& b) {
     return a.gate.format == b.gate.format && a.up.format == b.up.format && a.down.format == b.down.format;
@@ -34,10 +36,13 @@ inline int64_t slot_bytes(const Weight& w) {
            round_up(w.rows * scale_bytes(w.format, w.cols), kSlotAlignBytes);
 }
 
-inline int64_t slot_bytes(const Expert& e) { return slot_bytes(e.gate) + slot_bytes(e.up) + slot_bytes(e.down); }
+inline int64_t slot_bytes(const Expert& e) {
+    return slot_bytes(e.gate) + slot_bytes(e.up) + slot_bytes(e.down);
+}
 
 inline Weight in_slot(const Weight& w, const uint8_t* slot) {
-    return {w.format, slot, slot + round_up(w.rows * code_bytes(w.format, w.cols), kSlotAlignBytes), w.rows, w.cols};
+    return {w.format, slot, slot + round_up(w.rows * code_bytes(w.format, w.cols), kSlotAlignBytes), w.rows,
+            w.cols};
 }
 
 inline Expert in_slot(const Expert& e, const uint8_t* slot) {

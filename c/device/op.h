@@ -18,7 +18,9 @@ struct Tensor {  // float32 activations; borrows from the step's arena
 };
 
 inline float* row_of(const Tensor& t, int64_t row) { return t.data + row * t.stride; }
-inline Tensor columns(const Tensor& t, int64_t first, int64_t count) { return {t.data + first, t.rows, count, t.stride}; }
+inline Tensor columns(const Tensor& t, int64_t first, int64_t count) {
+    return {t.data + first, t.rows, count, t.stride};
+}
 
 // Rows lie an odd number of cache lines apart, so that a column does not crowd into one cache set.
 constexpr int64_t padded_stride(int64_t cols) { return (ceil_div(cols, 16) | 1) * 16; }
@@ -160,8 +162,8 @@ struct RouteOp {
     Routing routing;
 };
 
-using Op = std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, MatmulOp, HeadMatmulOp,
-                        CopyHeadTailsOp, MixResidualsOp, RopeOp, AppendOp, AttentionOp, ShortConvOp,
-                        DeltaRuleOp, RouteOp>;
+using Op =
+    std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, MatmulOp, HeadMatmulOp, CopyHeadTailsOp,
+                 MixResidualsOp, RopeOp, AppendOp, AttentionOp, ShortConvOp, DeltaRuleOp, RouteOp>;
 
 }  // namespace spillway

@@ -10,7 +10,9 @@ namespace spillway {
 // Records the largest step without running it, which sizes the workspace and the expert jobs.
 static void measure(Engine& e, const EngineSettings& settings, int64_t rows) {
     e.chain = {.exact = settings.exact, .monitor = e.monitor};
-    e.step = {.chain = &e.chain, .rows = rows, .output_rows = settings.all_logits ? rows : std::min(rows, settings.sequences)};
+    e.step = {.chain = &e.chain,
+              .rows = rows,
+              .output_rows = settings.all_logits ? rows : std::min(rows, settings.sequences)};
     e.model->network.forward(e.step, e.model->network.weights.get());
     flush(e.step);
 }
@@ -20,20 +22,24 @@ static void measure(Engine& e, const EngineSettings& settings, int64_t rows) {
 static int64_t choose_step_rows(Engine& e, const EngineSettings& settings) {
     measure(e, settings, 1);
     const JobLimits& one = e.chain.limits;
-    const int64_t row_bytes = e.step.arena.peak_bytes + (one.pair_values + one.row_values) * int64_t(sizeof(float));
+    const int64_t row_bytes =
+        e.step.arena.peak_bytes + (one.pair_values + one.row_values) * int64_t(sizeof(float));
     const int64_t paying = std::clamp<int64_t>(64 * one.tasks / one.pairs, 512, 4096);
     const int64_t fitting = std::max<int64_t>(available_ram_bytes() / 4 / row_bytes, kShortSpanRows);
     return int64_t(std::min(std::bit_ceil(uint64_t(paying)), std::bit_floor(uint64_t(fitting))));
 }
 
-Status engine_open(Machine& machine, const Model& model, const EngineSettings& settings, const Monitor& monitor, Engine* engine) {
+Status engine_open(Machine& machine, const Model& model, const EngineSettings& settings,
+                   const Monitor& monitor, Engine* engine) {
     Engine& e = *engine;
     e.model = &model;
     e.monitor = monitor;
     const int64_t limit = model.network.max_context;
-    if (settings.context > limit) return fail("--context %ld is more than this model's limit of %ld", settings.context, limit);
+    if (settings.context > limit)
+        return fail("--context %ld is more than this model's limit of %ld", settings.context, limit);
     const int64_t context = settings.context ? settings.context : std::min(kDefaultContext, limit);
-    e.step_rows = std::min(settings.step_rows ? settings.step_rows : choose_step_rows(e, settings), context * settings.sequences);
+    e.step_rows = std::min(settings.step_rows ? settings.step_rows : choose_step_rows(e, settings),
+                           context * settings.sequences);
 
     measure(e, settings, e.step_rows);
     e.weight_bytes_per_token = e.step.weight_bytes_per_row;
@@ -49,7 +55,8 @@ Status engine_open(Machine& machine, const Model& model, const EngineSettings& s
     e.spans.reserve(settings.sequences);
     TRY(page_pool_open(model.state, context, settings.sequences, &e.pages));
 
-    // Every thread raises the number of tokens that the CPU gets through during an upload; docs/performance.md.
+    // Every thread raises the number of tokens that the CPU gets through during an upload;
+    // docs/performance.md.
     e.chain.upload_tokens = 2 + pool_threads(machine.pool);
     e.chain.short_handed = machine.lacks_named_backend;
     return chain_reserve(e.chain, machine.devices);
@@ -62,7 +69,8 @@ Status check_prompt(const Engine& engine, std::span<const int32_t> tokens) {
         return fail("the prompt has %zu tokens, but the context holds %ld (--context; this model allows %ld)",
                     tokens.size(), engine.pages.context, network.max_context);
     for (const int32_t id : tokens)
-        if (id < 0 || id >= network.vocab) return fail("token id %d is outside the model's vocabulary of %ld", id, network.vocab);
+        if (id < 0 || id >= network.vocab)
+            return fail("token id %d is outside the model's vocabulary of %ld", id, network.vocab);
     return {};
 }
 
@@ -74,7 +82,8 @@ static Status add_feed(Engine& e, const Feed& feed) {
     e.spans.push_back(span);
     e.tokens.insert(e.tokens.end(), feed.tokens.begin(), feed.tokens.end());
     const int64_t wanted = feed.outputs == Outputs::all ? span.rows : feed.outputs == Outputs::last ? 1 : 0;
-    for (int64_t row = std::ssize(e.tokens) - wanted; row < std::ssize(e.tokens); row++) e.output_rows.push_back(int32_t(row));
+    for (int64_t row = std::ssize(e.tokens) - wanted; row < std::ssize(e.tokens); row++)
+        e.output_rows.push_back(int32_t(row));
     return {};
 }
 
@@ -112,8 +121,10 @@ static Status run_batch(Engine& e, Tensor* logits, PrefillProgress prefill) {
     TRY(std::exchange(s.status, {}));
     int not_finite = 0;
     for (int64_t row = 0; row < logits->rows; row++)
-        for (const float logit : std::span(row_of(*logits, row), logits->cols)) not_finite |= !std::isfinite(logit);
-    if (not_finite) return fail("the logits after layer %ld are not finite; the checkpoint is probably damaged", s.layer);
+        for (const float logit : std::span(row_of(*logits, row), logits->cols))
+            not_finite |= !std::isfinite(logit);
+    if (not_finite)
+        return fail("the logits after layer %ld are not finite; the checkpoint is probably damaged", s.layer);
     return {};
 }
 

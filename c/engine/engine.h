@@ -11,9 +11,9 @@ constexpr int64_t kDefaultContext = 131072;
 
 struct EngineSettings {
     bool exact = false;
-    int64_t context = 0;    // 0: kDefaultContext, or the model's limit if that is lower
-    int64_t step_rows = 0;  // the most rows in a step; 0: as many as pay
-    int64_t sequences = 1;  // that are alive at once, checkpoints included
+    int64_t context = 0;      // 0: kDefaultContext, or the model's limit if that is lower
+    int64_t step_rows = 0;    // the most rows in a step; 0: as many as pay
+    int64_t sequences = 1;    // that are alive at once, checkpoints included
     bool all_logits = false;  // a step may ask for every row's logits, not only one a sequence
 };
 
@@ -36,7 +36,8 @@ struct Engine {
     std::vector<int32_t> tokens, output_rows;
 };
 
-Status engine_open(Machine& machine, const Model& model, const EngineSettings& settings, const Monitor& monitor, Engine* engine);
+Status engine_open(Machine& machine, const Model& model, const EngineSettings& settings,
+                   const Monitor& monitor, Engine* engine);
 
 // Fails unless the tokens are in the vocabulary and fit the context. Steps take that for granted.
 Status check_prompt(const Engine& engine, std::span<const int32_t> tokens);

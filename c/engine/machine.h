@@ -12,7 +12,7 @@ struct WantedBackend {
 };
 
 struct MachineSettings {
-    int threads = 0;  // 0: one for each physical core
+    int threads = 0;                  // 0: one for each physical core
     std::vector<WantedBackend> gpus;  // in the order of Backend
     int64_t vram_bytes = 0;
     std::string cpu_kernels;

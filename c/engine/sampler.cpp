@@ -9,7 +9,9 @@ namespace spillway {
 
 using Candidates = std::span<Candidate>;
 
-static bool heavier(const Candidate& a, const Candidate& b) { return a.weight != b.weight ? a.weight > b.weight : a.id < b.id; }
+static bool heavier(const Candidate& a, const Candidate& b) {
+    return a.weight != b.weight ? a.weight > b.weight : a.id < b.id;
+}
 
 static double total_weight(Candidates candidates) {
     double total = 0;
@@ -39,7 +41,8 @@ static Candidates nucleus(Candidates candidates, double mass) {
     return candidates.first(kept + 1);
 }
 
-int32_t sample(std::span<const float> logits, const Sampling& sampling, uint64_t counter, std::vector<Candidate>& scratch) {
+int32_t sample(std::span<const float> logits, const Sampling& sampling, uint64_t counter,
+               std::vector<Candidate>& scratch) {
     const auto best = std::ranges::max_element(logits);
     if (sampling.temperature == 0) return int32_t(best - logits.begin());
 
@@ -50,7 +53,8 @@ int32_t sample(std::span<const float> logits, const Sampling& sampling, uint64_t
             scratch.push_back({std::exp(float(exponent)), int32_t(id)});
     Candidates kept = sampling.top_k > 0 ? heaviest(scratch, size_t(sampling.top_k)) : scratch;
     if (sampling.top_p < 1) kept = nucleus(kept, sampling.top_p * total_weight(kept));
-    const auto too_light = std::ranges::remove_if(kept, [&](const Candidate& c) { return c.weight < sampling.min_p; });
+    const auto too_light =
+        std::ranges::remove_if(kept, [&](const Candidate& c) { return c.weight < sampling.min_p; });
     kept = kept.first(kept.size() - too_light.size());
 
     double draw = random_unit(sampling.seed, counter) * total_weight(kept);

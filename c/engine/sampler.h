@@ -22,6 +22,7 @@ struct Candidate {
 };
 
 // The random number comes from the seed and `counter` alone. `scratch` only saves allocations.
-int32_t sample(std::span<const float> logits, const Sampling& sampling, uint64_t counter, std::vector<Candidate>& scratch);
+int32_t sample(std::span<const float> logits, const Sampling& sampling, uint64_t counter,
+               std::vector<Candidate>& scratch);
 
 }  // namespace spillway

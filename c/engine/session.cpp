@@ -12,7 +12,9 @@ Status session_open(Engine& engine, bool keeps_checkpoint, Session* session) {
 }
 
 static double rate(int64_t count, double seconds) { return seconds > 0 ? double(count) / seconds : 0; }
-double prefill_rate(const Statistics& s) { return rate(s.prompt_tokens - s.cached_tokens, s.prefill_seconds); }
+double prefill_rate(const Statistics& s) {
+    return rate(s.prompt_tokens - s.cached_tokens, s.prefill_seconds);
+}
 double decode_rate(const Statistics& s) { return rate(s.decode_steps, s.decode_seconds); }
 
 static int64_t shared_length(const Sequence& sequence, std::span<const int32_t> tokens) {
@@ -27,7 +29,8 @@ static void resume(Session& session, std::span<const int32_t> prefix) {
         sequence_copy(session.live, session.checkpoint);
 }
 
-static Status prefill(Session& session, std::span<const int32_t> prompt, Tensor* logits, Statistics& statistics) {
+static Status prefill(Session& session, std::span<const int32_t> prompt, Tensor* logits,
+                      Statistics& statistics) {
     Engine& engine = *session.engine;
     resume(session, prompt.first(prompt.size() - 1));  // the last token must run, to give logits
     statistics.cached_tokens = std::ssize(session.live.tokens);
@@ -45,7 +48,8 @@ static Status prefill(Session& session, std::span<const int32_t> prompt, Tensor*
     return {};
 }
 
-Status generate(Session& session, std::span<const int32_t> prompt, const Generation& g, Statistics* statistics) {
+Status generate(Session& session, std::span<const int32_t> prompt, const Generation& g,
+                Statistics* statistics) {
     Statistics& s = *statistics = {.prompt_tokens = std::ssize(prompt)};
     const int64_t context = session.engine->pages.context;
     TRY(check_prompt(*session.engine, prompt));
@@ -53,12 +57,15 @@ Status generate(Session& session, std::span<const int32_t> prompt, const Generat
     Tensor logits;
     TRY(prefill(session, prompt, &logits, s));
 
-    for (const double start_seconds = now_seconds();; s.decode_steps++, s.decode_seconds = now_seconds() - start_seconds) {
+    for (const double start_seconds = now_seconds();;
+         s.decode_steps++, s.decode_seconds = now_seconds() - start_seconds) {
         const std::span<const float> row(logits.data, std::min(logits.cols, g.vocab));
         const int32_t id = sample(row, g.sampling, session.live.tokens.size(), session.candidates);
         s.generated_tokens++;
         if (g.on_token) TRY(g.on_token(g.context, id));
-        s.finish = std::ranges::count(g.stop_ids, id) ? Finish::stop : s.generated_tokens == g.max_tokens ? Finish::length : Finish::context;
+        s.finish = std::ranges::count(g.stop_ids, id)   ? Finish::stop
+                   : s.generated_tokens == g.max_tokens ? Finish::length
+                                                        : Finish::context;
         if (s.finish != Finish::context || std::ssize(session.live.tokens) == context) return {};
         const Feed feed = {&session.live, {&id, 1}};
         TRY(engine_step(*session.engine, {&feed, 1}, &logits));

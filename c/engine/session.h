@@ -41,6 +41,7 @@ struct Generation {
 };
 
 // `statistics` says how far it got, even on failure. The prompt is never cut: one too long is an error.
-Status generate(Session& session, std::span<const int32_t> prompt, const Generation& generation, Statistics* statistics);
+Status generate(Session& session, std::span<const int32_t> prompt, const Generation& generation,
+                Statistics* statistics);
 
 }  // namespace spillway

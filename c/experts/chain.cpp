@@ -24,9 +24,11 @@ static void divide_slots(const Chain& chain, Tier& tier, std::span<uint8_t> memo
     std::vector<std::span<const Expert>> layers = chain.layers;
     std::ranges::stable_sort(layers, {}, &std::span<const Expert>::size);
     for (int64_t left = std::ssize(layers); const std::span<const Expert> experts : layers) {
-        const int64_t bytes = slot_bytes(experts[0]), share_bytes = std::ssize(memory) / (experts.size() == 1 ? 1 : left);
+        const int64_t bytes = slot_bytes(experts[0]),
+                      share_bytes = std::ssize(memory) / (experts.size() == 1 ? 1 : left);
         const int64_t slots = std::min(std::ssize(experts), share_bytes / bytes);
-        tier.layers[experts.data()] = {memory.data(), slots, std::vector<uint8_t*>(experts.size()), std::vector<bool>(experts.size())};
+        tier.layers[experts.data()] = {memory.data(), slots, std::vector<uint8_t*>(experts.size()),
+                                       std::vector<bool>(experts.size())};
         memory = memory.subspan(slots * bytes);
         left--;
     }
@@ -34,14 +36,17 @@ static void divide_slots(const Chain& chain, Tier& tier, std::span<uint8_t> memo
 
 Status chain_reserve(Chain& chain, std::span<Device> devices) {
     int64_t all_bytes = 0;
-    for (const std::span<const Expert> experts : chain.layers) all_bytes += std::ssize(experts) * slot_bytes(experts[0]);
+    for (const std::span<const Expert> experts : chain.layers)
+        all_bytes += std::ssize(experts) * slot_bytes(experts[0]);
     const int64_t wanted_bytes = std::min(all_bytes, chain.max_resident_bytes);
     for (Device& device : devices) {
         Tier tier = {&device};
         std::span<uint8_t> slots;
-        if (Status status = device.table->reserve(device.self(), chain.limits, wanted_bytes, &slots); !status.ok()) {
+        if (Status status = device.table->reserve(device.self(), chain.limits, wanted_bytes, &slots);
+            !status.ok()) {
             if (is_cpu(tier)) return status;
-            notice(chain.monitor, strf("not using %s: %s", backend_name(device.backend), status.message.c_str()));
+            notice(chain.monitor,
+                   strf("not using %s: %s", backend_name(device.backend), status.message.c_str()));
             chain.short_handed = true;
             continue;
         }
@@ -61,7 +66,7 @@ static void group_pairs(Chain& chain, const ExpertCall& call) {
     tasks.clear();
     for (const Expert& expert : call.experts) tasks.push_back({&expert, 0, 0, nullptr, false});
     for (int32_t pair = 0; pair < pairs; pair++) tasks[call.ids[pair]].count++;
-    for (int32_t end = 0; ExpertTask& task : tasks) task.first = end += task.count;
+    for (int32_t end = 0; ExpertTask & task : tasks) task.first = end += task.count;
     for (int32_t pair = pairs; pair-- > 0;) chain.pairs[--tasks[call.ids[pair]].first] = pair;
     std::erase_if(tasks, [](const ExpertTask& task) { return task.count == 0; });
     std::ranges::sort(tasks, {}, [](const ExpertTask& task) { return std::pair(-task.count, task.first); });
@@ -74,7 +79,8 @@ static bool place(Chain& chain, Tier& tier, const ExpertCall& call, ExpertTask& 
     const Device& device = *tier.device;
     if (!same_formats(*task.expert, call.experts[0]) || !device.table->accepts(device.self(), *task.expert)) {
         if (!std::exchange(tier.said_why_it_declines, true))
-            notice(chain.monitor, strf("%s has no kernel for some experts' formats; they go down the chain", backend_name(device.backend)));
+            notice(chain.monitor, strf("%s has no kernel for some experts' formats; they go down the chain",
+                                       backend_name(device.backend)));
         chain.counts.fallbacks += task.count;
         return false;
     }
@@ -87,7 +93,8 @@ static bool place(Chain& chain, Tier& tier, const ExpertCall& call, ExpertTask& 
     }
     task.slot = layer.slot_of[id];
     task.upload = !layer.loaded[id];
-    return task.slot || (task.count >= chain.upload_tokens && slot_bytes(*task.expert) <= chain.limits.slot_bytes);
+    return task.slot ||
+           (task.count >= chain.upload_tokens && slot_bytes(*task.expert) <= chain.limits.slot_bytes);
 }
 
 // The tier's tasks are pending again. Slots that the job was filling still count as empty.
@@ -97,7 +104,8 @@ static void fall_back(Chain& chain, Tier& tier, const Status& why) {
     tier.tasks.clear();
     tier.failed_this_call = true;
     if (++tier.failures < kMaxFailures) return;
-    notice(chain.monitor, strf("no longer using %s: %s", backend_name(tier.device->backend), why.message.c_str()));
+    notice(chain.monitor,
+           strf("no longer using %s: %s", backend_name(tier.device->backend), why.message.c_str()));
 }
 
 static Status submit(Chain& chain, Tier& tier, const ExpertCall& call) {
@@ -108,7 +116,8 @@ static Status submit(Chain& chain, Tier& tier, const ExpertCall& call) {
         return true;
     });
     if (tier.tasks.empty()) return {};
-    const ExpertJob job = {call.x, call.top_k, call.weights, chain.pairs.data(), tier.tasks, call.activation, chain.exact};
+    const ExpertJob job = {call.x,     call.top_k,      call.weights, chain.pairs.data(),
+                           tier.tasks, call.activation, chain.exact};
     return tier.device->table->submit(tier.device->self(), job, &tier.fence);
 }
 
@@ -123,7 +132,8 @@ static Status collect(Chain& chain, Tier& tier, const ExpertCall& call, bool& y_
 
     for (const ExpertTask& task : tier.tasks) {
         chain.counts.pairs[int(tier.device->backend)] += task.count;
-        if (task.slot && task.upload) tier.layers.at(call.experts.data()).loaded[task.expert - call.experts.data()] = true;
+        if (task.slot && task.upload)
+            tier.layers.at(call.experts.data()).loaded[task.expert - call.experts.data()] = true;
     }
     tier.tasks.clear();
     tier.failures = 0;

@@ -43,7 +43,7 @@ struct Tier {
 
 struct ExpertCounts {
     std::array<int64_t, kBackends> pairs = {};  // (token, expert) pairs that each backend computed
-    int64_t fallbacks = 0;                      // pairs that a device was absent for, had no kernel for, or failed at
+    int64_t fallbacks = 0;  // pairs that a device was absent for, had no kernel for, or failed at
 };
 
 struct Chain {

@@ -42,7 +42,8 @@ SHARED_CONSTEXPR Weight weight_rows(const Weight& w, int64_t first, int64_t coun
 // One value, the slow and plain way.
 SHARED_FUNCTION float weight_at(const Weight& w, int64_t row, int64_t col) {
     const Weight r = weight_rows(w, row, 1);
-    if (w.format == Format::mxfp4) return e2m1(r.codes[col / 2] >> (col % 2 * 4)) * e8m0(r.scales[col / kGroupCols]);
+    if (w.format == Format::mxfp4)
+        return e2m1(r.codes[col / 2] >> (col % 2 * 4)) * e8m0(r.scales[col / kGroupCols]);
     const uint8_t* p = r.codes + code_bytes(w.format, col);
     const uint low = p[0] | uint(p[1]) << 8;
     if (w.format == Format::f32) return uintBitsToFloat(low | uint(p[2]) << 16 | uint(p[3]) << 24);

@@ -26,7 +26,8 @@ bool find_manifest(std::string_view name, Json* manifest) {
 
 static Json signature(const Json& config) {
     const Json& sizes = config.contains("text_config") ? config["text_config"] : config;
-    return {config.value("model_type", Json()), sizes.value("hidden_size", Json()), sizes.value("vocab_size", Json())};
+    return {config.value("model_type", Json()), sizes.value("hidden_size", Json()),
+            sizes.value("vocab_size", Json())};
 }
 
 bool match_manifest(const Json& config, Json* manifest) {

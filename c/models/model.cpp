@@ -18,7 +18,8 @@ Status config_from(const Json& json, const std::string& source, ModelConfig* con
         }
     }
     if (config->family) return {};
-    return fail("%s: the architecture %.60s is not supported; these are: %s", source.c_str(), config->model_type.c_str(), supported.c_str());
+    return fail("%s: the architecture %.60s is not supported; these are: %s", source.c_str(),
+                config->model_type.c_str(), supported.c_str());
 }
 
 Status config_open(const std::string& folder, ModelConfig* config) {

@@ -13,7 +13,8 @@ Status shape_open(const std::string& shape, ModelConfig* config) {
     Json json;
     if (path_exists(shape + "/config.json")) return config_open(shape, config);
     if (find_manifest(shape, &json)) return config_from(json["config"], shape, config);
-    if (!path_exists(shape)) return fail("%s is neither a config.json nor one of %s", shape.c_str(), manifest_names().c_str());
+    if (!path_exists(shape))
+        return fail("%s is neither a config.json nor one of %s", shape.c_str(), manifest_names().c_str());
     TRY(read_json(shape, &json));
     return config_from(json, shape, config);
 }
@@ -22,7 +23,8 @@ static Status listed_format(const ModelConfig& config, Format* format) {
     Status status;
     const Fields f = fields_of(*config.json, config.source, &status);
     const std::string dtype = text(f, has(f, "dtype") ? "dtype" : "torch_dtype", "bfloat16");
-    expect(f, dtype == "bfloat16" || dtype == "float16" || dtype == "float32", "dtype", "must be bfloat16, float16 or float32");
+    expect(f, dtype == "bfloat16" || dtype == "float16" || dtype == "float32", "dtype",
+           "must be bfloat16, float16 or float32");
     *format = dtype == "float32" ? Format::f32 : dtype == "float16" ? Format::f16 : Format::bf16;
     return status;
 }
@@ -36,7 +38,8 @@ static Status clear_folder(const std::string& folder) {
         return fail("%s holds files that synth did not write; name a new or empty folder", folder.c_str());
     for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
         const std::string name = entry.path().filename();
-        if ((name.starts_with("model") && name.find(".safetensors") != name.npos) || name == "tiktoken.model" || name == "tokenizer.json")
+        if ((name.starts_with("model") && name.find(".safetensors") != name.npos) ||
+            name == "tiktoken.model" || name == "tokenizer.json")
             std::filesystem::remove(entry, error);
     }
     return {};
@@ -50,8 +53,11 @@ Status write_synthetic_model(Pool& pool, ModelConfig& config, const SyntheticSet
     StateLayout state;
     Network network;
     TRY(bind_network(config, binder, state, &network));  // so that only a valid config is edited
-    if (settings.layers > network.layers) return wrong_usage("--layers %ld: %s has only %ld", settings.layers, config.source.c_str(), network.layers);
-    TRY(family.resize(family.config_section ? json[family.config_section] : json, settings.layers, settings.experts));
+    if (settings.layers > network.layers)
+        return wrong_usage("--layers %ld: %s has only %ld", settings.layers, config.source.c_str(),
+                           network.layers);
+    TRY(family.resize(family.config_section ? json[family.config_section] : json, settings.layers,
+                      settings.experts));
     json["synthetic_seed"] = settings.seed;
 
     binder = {};

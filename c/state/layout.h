@@ -33,7 +33,8 @@ inline Ring declare_ring(StateLayout& layout, int64_t look_back, int64_t width) 
 // tentative rows log their updates, and the next span folds in those that were kept.
 inline Recurrent declare_recurrent(StateLayout& layout, int64_t heads, int64_t dim) {
     const int64_t state = append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * dim * dim));
-    const int64_t log = append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * layout.tentative_rows * 3 * dim));
+    const int64_t log =
+        append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * layout.tentative_rows * 3 * dim));
     return {state, log, heads, dim, layout.tentative_rows};
 }
 

@@ -18,13 +18,15 @@ Status page_pool_open(const StateLayout& layout, int64_t context, int64_t sequen
     pool->context = context;
     TRY(map_memory(pages * page_stride(*pool), &pool->memory));
     pool->references.assign(pages, 0);
-    for (int64_t page = pages; page-- > 0;) pool->free_pages.push_back(pool->memory.get() + page * page_stride(*pool));
+    for (int64_t page = pages; page-- > 0;)
+        pool->free_pages.push_back(pool->memory.get() + page * page_stride(*pool));
     return {};
 }
 
 static void keep_pages(Sequence& sequence, int64_t count) {
     for (; std::ssize(sequence.pages) > count; sequence.pages.pop_back())
-        if (--references(*sequence.pool, sequence.pages.back()) == 0) sequence.pool->free_pages.push_back(sequence.pages.back());
+        if (--references(*sequence.pool, sequence.pages.back()) == 0)
+            sequence.pool->free_pages.push_back(sequence.pages.back());
 }
 
 static void add_page(Sequence& sequence) {
@@ -46,7 +48,8 @@ Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool
     PagePool& pool = *sequence.pool;
     const int64_t position = std::ssize(sequence.tokens), end = position + std::ssize(tokens);
     assert(!tentative || std::ssize(tokens) <= pool.layout.tentative_rows);
-    if (end > pool.context) return fail("%ld tokens do not fit the context of %ld; raise --context", end, pool.context);
+    if (end > pool.context)
+        return fail("%ld tokens do not fit the context of %ld; raise --context", end, pool.context);
 
     const bool last_is_shared = position % kPageRows != 0 && references(pool, sequence.pages.back()) > 1;
     const int64_t pages = ceil_div(end, kPageRows);
@@ -60,7 +63,13 @@ Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool
     }
     while (std::ssize(sequence.pages) < pages) add_page(sequence);
 
-    *span = {0, std::ssize(tokens), position, sequence.folded, tentative, sequence.pages.data(), sequence.fixed.get()};
+    *span = {0,
+             std::ssize(tokens),
+             position,
+             sequence.folded,
+             tentative,
+             sequence.pages.data(),
+             sequence.fixed.get()};
     sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
     sequence.folded = tentative ? position : end;
     return {};

@@ -24,13 +24,17 @@ static Tensor result(Step& s, const Tensor& x, int64_t cols) { return take_tenso
 
 Tensor blank(Step& s, int64_t cols) { return take_tensor(s.arena, s.rows, cols); }
 
-Tensor embed(Step& s, const Weight& table, float scale) { return record(s, EmbedOp{blank(s, table.cols), table, scale}); }
+Tensor embed(Step& s, const Weight& table, float scale) {
+    return record(s, EmbedOp{blank(s, table.cols), table, scale});
+}
 
 Tensor pick_outputs(Step& s, const Tensor& x) {
     return record(s, PickOutputsOp{take_tensor(s.arena, s.output_rows, x.cols), x});
 }
 
-void assign(Step& s, const Tensor& y, const Tensor& x, float scale) { record(s, ScaleOp{y, x, scale, false}); }
+void assign(Step& s, const Tensor& y, const Tensor& x, float scale) {
+    record(s, ScaleOp{y, x, scale, false});
+}
 
 void add(Step& s, const Tensor& y, const Tensor& x, float scale) { record(s, ScaleOp{y, x, scale, true}); }
 
@@ -48,22 +52,26 @@ static Tensor matmul(Step& s, const Tensor& x, const Weight& w, bool exact) {
     assert(x.cols == w.cols);
     s.weight_bytes_per_row += weight_bytes(w);
     auto* op = s.ops.empty() ? nullptr : std::get_if<MatmulOp>(&s.ops.back());
-    if (!op || op->x.data != x.data || op->x.cols != x.cols || op->exact != exact || op->w[0].format != w.format ||
-        op->matrices == MatmulOp::kMaxMatrices)
-        op = &std::get<MatmulOp>(s.ops.emplace_back(MatmulOp{.x = x, .y = {}, .w = {}, .matrices = 0, .exact = exact}));
+    if (!op || op->x.data != x.data || op->x.cols != x.cols || op->exact != exact ||
+        op->w[0].format != w.format || op->matrices == MatmulOp::kMaxMatrices)
+        op = &std::get<MatmulOp>(
+            s.ops.emplace_back(MatmulOp{.x = x, .y = {}, .w = {}, .matrices = 0, .exact = exact}));
     op->w[op->matrices] = w;
     return op->y[op->matrices++] = result(s, x, w.rows);
 }
 
 Tensor linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s, x, w, s.chain->exact); }
 
-static Tensor head_matmul(Step& s, const Tensor& x, const HeadMatrices& m, int64_t head_cols, bool transposed) {
+static Tensor head_matmul(Step& s, const Tensor& x, const HeadMatrices& m, int64_t head_cols,
+                          bool transposed) {
     s.weight_bytes_per_row += m.heads * weight_bytes(weight_rows(m.w, 0, m.rows));
     const Tensor y = result(s, x, m.heads * head_cols);
     return record(s, HeadMatmulOp{y, x, m.w, m.heads, m.first_row, m.rows, transposed, s.chain->exact});
 }
 
-Tensor head_linear(Step& s, const Tensor& x, const HeadMatrices& m) { return head_matmul(s, x, m, m.rows, false); }
+Tensor head_linear(Step& s, const Tensor& x, const HeadMatrices& m) {
+    return head_matmul(s, x, m, m.rows, false);
+}
 
 Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, int64_t tail_cols) {
     const Tensor y = head_matmul(s, x, m, m.w.cols + tail_cols, true);
@@ -74,7 +82,8 @@ void rope(Step& s, const Tensor& x, Vector frequencies) { s.ops.emplace_back(Rop
 
 void append(Step& s, const Paged& cache, const Tensor& x) { s.ops.emplace_back(AppendOp{x, cache}); }
 
-Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, int64_t value_width, float scale) {
+Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, int64_t value_width,
+              float scale) {
     return record(s, AttentionOp{result(s, q, q.cols / keys.width * value_width), q, keys, values, scale});
 }
 
@@ -89,19 +98,23 @@ Tensor delta_rule(Step& s, DeltaRuleOp op) {
 
 Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing) {
     const int64_t pairs = x.rows * routing.top_k;
-    const RouteOp op = {take<int32_t>(s.arena, pairs), take<float>(s.arena, pairs), matmul(s, x, router, true), bias, routing};
+    const RouteOp op = {take<int32_t>(s.arena, pairs), take<float>(s.arena, pairs),
+                        matmul(s, x, router, true), bias, routing};
     s.ops.emplace_back(op);
     return {routing.top_k, op.ids, op.weights};
 }
 
-Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation, const Choice& choice) {
-    const ExpertCall call = {result(s, x, x.cols), x, experts, activation, choice.top_k, choice.ids, choice.weights};
+Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation,
+                   const Choice& choice) {
+    const ExpertCall call = {result(s, x, x.cols), x,          experts,       activation,
+                             choice.top_k,         choice.ids, choice.weights};
     s.weight_bytes_per_row += choice.top_k * expert_bytes(experts[0]);
     flush(s);
     if (!s.batch) chain_declare(*s.chain, call);
     if (!running(s)) return call.y;
     if (std::any_of(choice.ids, choice.ids + x.rows * choice.top_k, [](int32_t id) { return id < 0; }))
-        s.status = fail("the router scores of layer %ld are not finite; the checkpoint is probably damaged", s.layer);
+        s.status = fail("the router scores of layer %ld are not finite; the checkpoint is probably damaged",
+                        s.layer);
     else
         s.status = chain_run(*s.chain, call);
     return call.y;

@@ -69,7 +69,8 @@ Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, i
 
 void rope(Step& s, const Tensor& x, Vector frequencies);
 void append(Step& s, const Paged& cache, const Tensor& x);
-Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, int64_t value_width, float scale);
+Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, int64_t value_width,
+              float scale);
 Tensor short_conv(Step& s, const Tensor& x, Vector taps, const Ring& history);
 // Fills in op.y.
 Tensor delta_rule(Step& s, DeltaRuleOp op);
@@ -82,7 +83,8 @@ struct Choice {
 
 // The router's product is always float32.
 Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing);
-Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation, const Choice& choice);
+Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation,
+                   const Choice& choice);
 // A dense MLP: one expert that every row chooses.
 Tensor mlp(Step& s, const Tensor& x, const Expert& expert, Activation activation);
 

@@ -52,15 +52,17 @@ static const uint8_t* checked(Binder& binder, const std::string& name, const Sha
         return found->shard->mapping.get() + tensor.begin_bytes;
     }
     std::string dtypes;
-    for (const Format allowed : formats) dtypes += (dtypes.empty() ? "" : " or ") + std::string(dtype_name(allowed));
+    for (const Format allowed : formats)
+        dtypes += (dtypes.empty() ? "" : " or ") + std::string(dtype_name(allowed));
     if (binder.mismatch.ok())
-        binder.mismatch = fail("%s holds %s as %s %s, but config.json calls for %s %s", found->shard->path.c_str(),
-                               name.c_str(), tensor.dtype.data(), shape_text(tensor.shape).c_str(), dtypes.c_str(),
-                               shape_text(shape).c_str());
+        binder.mismatch = fail("%s holds %s as %s %s, but config.json calls for %s %s",
+                               found->shard->path.c_str(), name.c_str(), tensor.dtype.data(),
+                               shape_text(tensor.shape).c_str(), dtypes.c_str(), shape_text(shape).c_str());
     return nullptr;
 }
 
-static const uint8_t* checked_floats(Binder& binder, const std::string& name, const Shape& shape, Format* format) {
+static const uint8_t* checked_floats(Binder& binder, const std::string& name, const Shape& shape,
+                                     Format* format) {
     return checked(binder, name, shape, {Format::bf16, Format::f16, Format::f32}, format);
 }
 
@@ -81,7 +83,8 @@ Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, 
     return w;
 }
 
-std::span<const float> bind_vector(Binder& binder, const std::string& name, const Shape& shape, Fill fill, bool as_f32) {
+std::span<const float> bind_vector(Binder& binder, const std::string& name, const Shape& shape, Fill fill,
+                                   bool as_f32) {
     if (!binder.checkpoint) {
         binder.listing.push_back({name, as_f32 ? Format::f32 : binder.format, shape, fill});
         return {};
@@ -102,15 +105,18 @@ std::span<const float> bind_gain(Binder& binder, const std::string& name, int64_
 static std::string ranges_text(const std::set<int64_t>& numbers) {
     std::string text;
     for (const int64_t n : numbers) {
-        if (!numbers.contains(n - 1)) text += strf("%s%ld", text.empty() ? "" : ", ", n);
-        else if (!numbers.contains(n + 1)) text += strf("-%ld", n);
+        if (!numbers.contains(n - 1))
+            text += strf("%s%ld", text.empty() ? "" : ", ", n);
+        else if (!numbers.contains(n + 1))
+            text += strf("-%ld", n);
     }
     return text;
 }
 
 Status binder_status(const Binder& binder) {
     if (!binder.mismatch.ok() || binder.missing == 0) return binder.mismatch;
-    const std::string layers = binder.missing_layers.empty() ? "" : " (in layers " + ranges_text(binder.missing_layers) + ")";
+    const std::string layers =
+        binder.missing_layers.empty() ? "" : " (in layers " + ranges_text(binder.missing_layers) + ")";
     return fail("the shards in %s lack tensors that its config.json calls for%s, starting with %s",
                 binder.checkpoint->folder.c_str(), layers.c_str(), binder.first_missing.c_str());
 }

@@ -48,7 +48,8 @@ struct Listed {  // how a matrix is listed
 Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, Listed listed = {});
 
 // A small tensor, copied out as float32. `as_f32` lists it so, whatever the model's format.
-std::span<const float> bind_vector(Binder& binder, const std::string& name, const Shape& shape, Fill fill, bool as_f32 = false);
+std::span<const float> bind_vector(Binder& binder, const std::string& name, const Shape& shape, Fill fill,
+                                   bool as_f32 = false);
 
 // The gain of a norm: NAME.weight.
 std::span<const float> bind_gain(Binder& binder, const std::string& name, int64_t size);

@@ -48,22 +48,27 @@ static Status open_shards(const std::set<std::string_view>& files, Checkpoint& c
             incomplete += strf("%s has %ld of %ld bytes; ", path.c_str(), shard.file_bytes, shard.need_bytes);
     }
     if (incomplete.empty()) return {};
-    return fail("%sdownload what is named again (`spillway pull HUB_ID` fetches only that)", incomplete.c_str());
+    return fail("%sdownload what is named again (`spillway pull HUB_ID` fetches only that)",
+                incomplete.c_str());
 }
 
 Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint) {
     checkpoint->folder = folder;
     Index index;
     index.path = folder + "/" + kIndexFile;
-    if (path_exists(index.path)) TRY(read_index(index));
-    else if (path_exists(folder + "/" + kSingleFile)) index.files = {kSingleFile};
-    else return fail("%s has no weights: both %s and %s are missing", folder.c_str(), kSingleFile, kIndexFile);
+    if (path_exists(index.path))
+        TRY(read_index(index));
+    else if (path_exists(folder + "/" + kSingleFile))
+        index.files = {kSingleFile};
+    else
+        return fail("%s has no weights: both %s and %s are missing", folder.c_str(), kSingleFile, kIndexFile);
     TRY(open_shards(index.files, *checkpoint));
 
     checkpoint->by_name.reserve(index.tensors.size());
     for (const Shard& shard : checkpoint->shards) {
         for (const StoredTensor& tensor : shard.tensors) {
-            const auto [entry, is_new] = checkpoint->by_name.try_emplace(tensor.name, Located{&shard, &tensor});
+            const auto [entry, is_new] =
+                checkpoint->by_name.try_emplace(tensor.name, Located{&shard, &tensor});
             if (!is_new)
                 return fail("tensor %.200s is both in %s and in %s", tensor.name.c_str(),
                             entry->second.shard->path.c_str(), shard.path.c_str());

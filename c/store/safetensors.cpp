@@ -52,10 +52,12 @@ static std::string read_entry(simdjson::dom::element entry, int64_t data_start, 
         !read_sizes(entry, "data_offsets", &offsets) || offsets.rank != 2)
         return "lacks a valid dtype, shape or data_offsets";
     const Dtype* dtype = std::ranges::find(kDtypes, dtype_name, &Dtype::name);
-    if (dtype == std::end(kDtypes)) return strf("has the unknown dtype %.20s", std::string(dtype_name).c_str());
+    if (dtype == std::end(kDtypes))
+        return strf("has the unknown dtype %.20s", std::string(dtype_name).c_str());
     int64_t bits = dtype->bits;
     for (int i = 0; i < tensor->shape.rank; i++)
-        if (__builtin_mul_overflow(bits, tensor->shape.dims[i], &bits)) return "has an impossibly large shape";
+        if (__builtin_mul_overflow(bits, tensor->shape.dims[i], &bits))
+            return "has an impossibly large shape";
     const int64_t bytes = offsets.dims[1] - offsets.dims[0];
     if (bytes * 8 != bits)
         return strf("is given %ld bytes, but %s %s takes %ld", bytes, dtype->name.data(),
@@ -81,9 +83,11 @@ static Status read_header(Shard& shard, int64_t header_bytes) {
         StoredTensor& tensor = shard.tensors.emplace_back();
         tensor.name = name;
         const std::string wrong = read_entry(entry, kLengthBytes + header_bytes, &tensor);
-        if (!wrong.empty()) return damaged(shard, strf("tensor %.200s %s", tensor.name.c_str(), wrong.c_str()));
+        if (!wrong.empty())
+            return damaged(shard, strf("tensor %.200s %s", tensor.name.c_str(), wrong.c_str()));
     }
-    std::ranges::sort(shard.tensors, {}, [](const StoredTensor& t) { return std::pair(t.begin_bytes, t.end_bytes); });
+    std::ranges::sort(shard.tensors, {},
+                      [](const StoredTensor& t) { return std::pair(t.begin_bytes, t.end_bytes); });
     for (const StoredTensor& tensor : shard.tensors) {
         if (tensor.begin_bytes < shard.need_bytes)
             return damaged(shard, strf("tensor %.200s overlaps another", tensor.name.c_str()));
@@ -101,12 +105,15 @@ Status shard_open(const std::string& path, Shard* shard) {
     if (shard->file_bytes < shard->need_bytes) return {};
     TRY(map_file(file, shard->file_bytes, &shard->mapping));
 
-    const std::string_view contents(reinterpret_cast<const char*>(shard->mapping.get()), size_t(shard->file_bytes));
+    const std::string_view contents(reinterpret_cast<const char*>(shard->mapping.get()),
+                                    size_t(shard->file_bytes));
     if (contents.starts_with("version https://git-lfs"))
-        return fail("%s is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", path.c_str());
+        return fail("%s is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
+                    path.c_str());
     uint64_t header_bytes;
     memcpy(&header_bytes, contents.data(), sizeof header_bytes);
-    if (header_bytes > kMaxHeaderBytes) return damaged(*shard, strf("it claims a header of %lu bytes", header_bytes));
+    if (header_bytes > kMaxHeaderBytes)
+        return damaged(*shard, strf("it claims a header of %lu bytes", header_bytes));
     shard->need_bytes += int64_t(header_bytes);
     return shard->file_bytes < shard->need_bytes ? Status{} : read_header(*shard, int64_t(header_bytes));
 }

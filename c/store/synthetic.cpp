@@ -25,14 +25,16 @@ struct Part {
 };
 
 static std::vector<Part> parts_of(const ListedTensor& t) {
-    if (t.format != Format::mxfp4) return {{t.name, &t, t.shape, code_bytes(t.format, element_count(t.shape)), false}};
+    if (t.format != Format::mxfp4)
+        return {{t.name, &t, t.shape, code_bytes(t.format, element_count(t.shape)), false}};
     const Shape packed = packed_shape(t.shape), scales = scale_shape(t.shape);
     return {{t.name + "_packed", &t, packed, element_count(packed), false},
             {t.name + "_scale", &t, scales, element_count(scales), true}};
 }
 
 template <class T, class Encode>
-static void fill_values(uint8_t* out, int64_t first, int64_t count, uint64_t stream, Fill fill, const Encode& encode) {
+static void fill_values(uint8_t* out, int64_t first, int64_t count, uint64_t stream, Fill fill,
+                        const Encode& encode) {
     constexpr int kBatch = 256;
     const float step = fill.deviation * std::sqrt(3.0f) / 32768;
     for (int64_t done = 0; done < count; done += kBatch) {
@@ -54,8 +56,10 @@ static void fill_mxfp4(uint8_t* out, int64_t first, int64_t bytes, uint64_t stre
     for (int64_t done = 0; done < bytes; done += 8) {
         uint64_t bits = random_bits(stream, (first + done) / 8);
         if (part.is_scales) bits = (bits & kEachByte) + low_scale * kEachByte;
-        if (bytes - done >= 8) memcpy(out + done, &bits, 8);
-        else memcpy(out + done, &bits, bytes - done);
+        if (bytes - done >= 8)
+            memcpy(out + done, &bits, 8);
+        else
+            memcpy(out + done, &bits, bytes - done);
     }
 }
 
@@ -66,9 +70,16 @@ static int64_t fill_slice(uint8_t* out, const Part& part, int64_t first, uint64_
     for (const char c : part.name) stream = random_bits(stream, uint8_t(c));
     const Fill fill = part.of->fill;
     switch (part.of->format) {
-        case Format::f32: fill_values<float>(out, first / 4, bytes / 4, stream, fill, [](float x) { return x; }); break;
-        case Format::f16: fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill, [](float x) { return to_f16(x); }); break;
-        case Format::bf16: fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill, [](float x) { return to_bf16(x); }); break;
+        case Format::f32:
+            fill_values<float>(out, first / 4, bytes / 4, stream, fill, [](float x) { return x; });
+            break;
+        case Format::f16:
+            fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill, [](float x) { return to_f16(x); });
+            break;
+        case Format::bf16:
+            fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill,
+                                  [](float x) { return to_bf16(x); });
+            break;
         case Format::mxfp4: fill_mxfp4(out, first, bytes, stream, part); break;
     }
     return bytes;
@@ -88,8 +99,9 @@ Weight synthesize(Pool& pool, const ListedTensor& tensor, uint64_t seed, uint8_t
 static std::string shard_header(std::span<const Part> parts) {
     std::string header = R"({"__metadata__":{"format":"pt"})";
     for (int64_t offset = 0; const Part& part : parts) {
-        header += strf(R"(,"%s":{"dtype":"%s","shape":%s,"data_offsets":[%ld,%ld]})", part.name.c_str(),
-                       dtype_name(part.of->format), shape_text(part.shape).c_str(), offset, offset + part.bytes);
+        header +=
+            strf(R"(,"%s":{"dtype":"%s","shape":%s,"data_offsets":[%ld,%ld]})", part.name.c_str(),
+                 dtype_name(part.of->format), shape_text(part.shape).c_str(), offset, offset + part.bytes);
         offset += part.bytes;
     }
     header += '}';
@@ -113,7 +125,8 @@ static Status write_shard(Writer& writer, const std::string& path, std::span<con
     const std::string header = shard_header(parts);
     std::vector<Slice> slices;
     for (int64_t offset = std::ssize(header); const Part& part : parts) {
-        for (int64_t first = 0; first < part.bytes; first += kSliceBytes) slices.push_back({&part, first, offset + first});
+        for (int64_t first = 0; first < part.bytes; first += kSliceBytes)
+            slices.push_back({&part, first, offset + first});
         offset += part.bytes;
     }
     File file;
@@ -130,11 +143,13 @@ static Status write_shard(Writer& writer, const std::string& path, std::span<con
         parallel_for(writer.pool, int64_t(count), [&](int64_t i) {
             uint8_t* buffer = buffers.get() + i * kSliceBytes;
             const int64_t bytes = fill_slice(buffer, *left[i].part, left[i].first, writer.seed);
-            results[i] = file_write_at(file, left[i].file_offset, {reinterpret_cast<char*>(buffer), size_t(bytes)});
+            results[i] =
+                file_write_at(file, left[i].file_offset, {reinterpret_cast<char*>(buffer), size_t(bytes)});
             written += bytes;
         });
         for (const Status& result : results) TRY(result);
-        sync_file_range(file.fd, left[0].file_offset, written, SYNC_FILE_RANGE_WRITE);  // keeps the drive busy
+        sync_file_range(file.fd, left[0].file_offset, written,
+                        SYNC_FILE_RANGE_WRITE);  // keeps the drive busy
         progress(writer.monitor, "writing", writer.done_bytes += written, writer.total_bytes, Unit::bytes);
         left = left.subspan(count);
     }

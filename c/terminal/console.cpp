@@ -102,7 +102,7 @@ static void draw_progress(Console& console, const std::string& numbers, double f
     if (width >= 5) line += strf("[%-*s] ", width, std::string(size_t(fraction * width), '=').c_str());
     line = (line + numbers).substr(0, size_t(columns - 1));
     start_line(console);
-    write_all(console, console.err, "\r" + printable(line) + "\033[K");
+    write_all(console, console.err, strf("\r%s\033[K", printable(line).c_str()));
     console.progress_shown = true;
 }
 

@@ -11,7 +11,8 @@ void run(const Cpu& cpu, const Batch& batch, const RopeOp& op) {
     for (const Span& span : batch.spans) {
         parallel_rows(cpu.pool, span.rows, op.x.cols, [&](int64_t row) {
             float cosines[kMaxKeyWidth / 2], sines[kMaxKeyWidth / 2];
-            for (int64_t i = 0; i < n; i++) sincosf(float(span.position + row) * op.frequencies[i], sines + i, cosines + i);
+            for (int64_t i = 0; i < n; i++)
+                sincosf(float(span.position + row) * op.frequencies[i], sines + i, cosines + i);
             for (int64_t col = 0; col < op.x.cols; col += 2 * n) {
                 float* x = row_of(op.x, span.first_row + row) + col;
                 for (int64_t i = 0; i < n; i++) {
@@ -26,7 +27,8 @@ void run(const Cpu& cpu, const Batch& batch, const RopeOp& op) {
 
 static uint8_t* cached_row(const Paged& cache, const Span& span, int64_t head, int64_t position) {
     const int64_t row = head * kPageRows + position % kPageRows;
-    return span.pages[position / kPageRows] + cache.offset_bytes + row * code_bytes(cache.format, cache.width);
+    return span.pages[position / kPageRows] + cache.offset_bytes +
+           row * code_bytes(cache.format, cache.width);
 }
 
 void run(const Cpu& cpu, const Batch& batch, const AppendOp& op) {
@@ -36,8 +38,10 @@ void run(const Cpu& cpu, const Batch& batch, const AppendOp& op) {
             for (int64_t head = 0; head < cache.heads; head++) {
                 uint8_t* to = cached_row(cache, span, head, span.position + row);
                 const float* from = row_of(op.x, span.first_row + row) + head * cache.width;
-                if (cache.format == Format::f16) cpu.kernels.to_f16(to, from, cache.width);
-                else memcpy(to, from, size_t(cache.width) * sizeof(float));
+                if (cache.format == Format::f16)
+                    cpu.kernels.to_f16(to, from, cache.width);
+                else
+                    memcpy(to, from, size_t(cache.width) * sizeof(float));
             }
         });
     }
@@ -53,7 +57,8 @@ struct QueryTile {
 // Online softmax, a page at a time. Pages lie at fixed positions and a masked position adds an exact
 // zero, so a query's result does not depend on the tile or the span that it is in.
 static void attend(const Cpu& cpu, const AttentionOp& op, const Span& span, const QueryTile& tile) {
-    const int64_t heads = op.q.cols / op.keys.width, group = heads / op.keys.heads, value_cols = op.y.cols / heads;
+    const int64_t heads = op.q.cols / op.keys.width, group = heads / op.keys.heads,
+                  value_cols = op.y.cols / heads;
     const auto row = [&](int64_t i) { return (tile.first + i) / group; };
     const auto head = [&](int64_t i) { return tile.cached_head * group + (tile.first + i) % group; };
     const MatmulKernel& kernel = matmul_kernel(cpu, op.keys.format, true);
@@ -73,7 +78,8 @@ static void attend(const Cpu& cpu, const AttentionOp& op, const Span& span, cons
     for (int64_t start = 0; start < end; start += kPageRows) {
         const int64_t positions = std::min(kPageRows, end - start);
         const auto page = [&](const Paged& cache) {
-            return Weight{cache.format, cached_row(cache, span, tile.cached_head, start), nullptr, positions, cache.width};
+            return Weight{cache.format, cached_row(cache, span, tile.cached_head, start), nullptr, positions,
+                          cache.width};
         };
         kernel.multiply({scores[0], kPageRows, page(op.keys), queries, input_bytes, nullptr, tile.count});
         for (int64_t i = 0; i < tile.count; i++) {

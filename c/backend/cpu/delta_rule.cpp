@@ -7,7 +7,8 @@ namespace spillway {
 
 constexpr int64_t kConvChannels = 512;  // a task's
 
-static void convolve(const Cpu& cpu, const ShortConvOp& op, const Span& span, int64_t first, int64_t channels) {
+static void convolve(const Cpu& cpu, const ShortConvOp& op, const Span& span, int64_t first,
+                     int64_t channels) {
     const int64_t n = std::ssize(op.taps) / op.x.cols;
     float taps[kMaxConvTaps][kConvChannels];
     for (int64_t c = 0; c < channels; c++)
@@ -67,7 +68,8 @@ static Weight as_weight(const float* matrix, int64_t rows, int64_t cols) {
 }
 
 static void apply(const Head& h, const float* decay, const float* keys, const float* values, int64_t rows) {
-    h.cpu.kernels.blend({h.state, h.dim, decay, keys, 1, h.dim, h.dim, as_weight(values, rows, h.dim), h.dim});
+    h.cpu.kernels.blend(
+        {h.state, h.dim, decay, keys, 1, h.dim, h.dim, as_weight(values, rows, h.dim), h.dim});
 }
 
 static void normalize(const Head& h, float* y, const Tensor& from, int64_t row, float length) {
@@ -102,7 +104,8 @@ static void fade(float* x, const float* a, int64_t dim) {
 static void run_chunk(const Head& h, int64_t first_row, int64_t rows, Update& update) {
     const Kernels& kernels = h.cpu.kernels;
     const int64_t d = h.dim;
-    alignas(64) float probes[2 * kChunkRows * kDim], recalled[2 * kChunkRows * kDim];  // k, then q, of each row
+    alignas(64) float probes[2 * kChunkRows * kDim],
+        recalled[2 * kChunkRows * kDim];  // k, then q, of each row
     alignas(64) float a[kDim], q[kDim];
     float key_overlap[kChunkRows][kChunkRows], query_overlap[kChunkRows][kChunkRows];
     std::fill_n(update.decay, d, 1.0f);
@@ -141,7 +144,8 @@ static void run_head(const Cpu& cpu, const DeltaRuleOp& op, const Span& span, in
     const int64_t d = r.dim;
     Head h = {cpu, op, index, d, reinterpret_cast<float*>(span.fixed + r.offset_bytes) + index * d * d};
     const auto logged = [&](int64_t position) {
-        return reinterpret_cast<float*>(span.fixed + r.log_offset_bytes) + (index * r.log_rows + position % r.log_rows) * 3 * d;
+        return reinterpret_cast<float*>(span.fixed + r.log_offset_bytes) +
+               (index * r.log_rows + position % r.log_rows) * 3 * d;
     };
     if (span.folded == 0) std::fill_n(h.state, d * d, 0.0f);
     for (int64_t position = span.folded; position < span.position; position++)

@@ -79,7 +79,8 @@ Status cpu_open(const DeviceSettings& settings, Device* device) {
         *device = make_device(Backend::cpu, kernels->name, kCpuTable, new Cpu{*settings.pool, *kernels});
         return map_memory(kScratchBytes, &cpu_of(device->self()).scratch);
     }
-    return wrong_usage("--cpu-kernels %s: this processor runs %s", settings.cpu_kernels.c_str(), names.c_str());
+    return wrong_usage("--cpu-kernels %s: this processor runs %s", settings.cpu_kernels.c_str(),
+                       names.c_str());
 }
 
 uint32_t cpu_stream_read(const Device& cpu, const uint8_t* memory, int64_t bytes) {

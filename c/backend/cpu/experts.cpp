@@ -28,42 +28,54 @@ static void prepare_row(const Prepared& input, int64_t row, const float* x) {
 constexpr int64_t kMaxWavePieces = 256;
 
 static int64_t max_wave_pairs(const Cpu& cpu, const Expert& e, bool exact) {
-    int64_t pair_bytes = 2 * padded_stride(e.gate.rows) * int64_t(sizeof(float)) + 2 * int64_t(sizeof(int32_t));
+    int64_t pair_bytes =
+        2 * padded_stride(e.gate.rows) * int64_t(sizeof(float)) + 2 * int64_t(sizeof(int32_t));
     for (const Weight& w : {e.gate, e.up, e.down}) pair_bytes += input_of(cpu, w, exact).stride_bytes;
     return (kScratchBytes - 8 * kCacheLineBytes) / pair_bytes;
 }
 
 // A token is prepared once, however many experts of the wave it has chosen.
-static Prepared prepare_tokens(const Cpu& cpu, const ExpertJob& job, const Weight& w, std::span<const int32_t> tokens, Arena& arena) {
+static Prepared prepare_tokens(const Cpu& cpu, const ExpertJob& job, const Weight& w,
+                               std::span<const int32_t> tokens, Arena& arena) {
     Prepared input = input_of(cpu, w, job.exact);
     input.rows = take_bytes(arena, std::ssize(tokens) * input.stride_bytes);
-    parallel_rows(cpu.pool, std::ssize(tokens), w.cols, [&](int64_t i) { prepare_row(input, i, row_of(job.x, tokens[i])); });
+    parallel_rows(cpu.pool, std::ssize(tokens), w.cols,
+                  [&](int64_t i) { prepare_row(input, i, row_of(job.x, tokens[i])); });
     return input;
 }
 
 // Writes one row of `outputs` for each pair of the pieces, in their order.
-static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece> pieces, const Tensor& outputs) {
+static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece> pieces,
+                     const Tensor& outputs) {
     const Expert& shape = *pieces[0].expert;
     const int64_t pairs = outputs.rows, hidden = shape.gate.rows;
     Arena arena = scratch_of(cpu);
     int32_t *picks = take<int32_t>(arena, pairs), *tokens = take<int32_t>(arena, pairs), *next = picks;
     for (const Piece& piece : pieces)
-        next = std::transform(piece.pairs, piece.pairs + piece.count, next, [&](int32_t pair) { return pair / job.top_k; });
+        next = std::transform(piece.pairs, piece.pairs + piece.count, next,
+                              [&](int32_t pair) { return pair / job.top_k; });
     std::sort(tokens, std::copy_n(picks, pairs, tokens));
     const std::span<const int32_t> used(tokens, std::unique(tokens, tokens + pairs));
-    for (int64_t i = 0; i < pairs; i++) picks[i] = int32_t(std::ranges::lower_bound(used, picks[i]) - used.begin());
+    for (int64_t i = 0; i < pairs; i++)
+        picks[i] = int32_t(std::ranges::lower_bound(used, picks[i]) - used.begin());
 
     Product products[2 * kMaxWavePieces];
     size_t count = 0;
     const auto add_products = [&](Weight Expert::*matrix, const Tensor& y, const Prepared& x, bool picked) {
         for (int64_t first = 0; const Piece& piece : pieces) {
-            products[count++] = {row_of(y, first), y.stride, piece.expert->*matrix,
-                                 x.rows + (picked ? 0 : first * x.stride_bytes), x.stride_bytes,
-                                 picked ? picks + first : nullptr, piece.count};
+            products[count++] = {row_of(y, first),
+                                 y.stride,
+                                 piece.expert->*matrix,
+                                 x.rows + (picked ? 0 : first * x.stride_bytes),
+                                 x.stride_bytes,
+                                 picked ? picks + first : nullptr,
+                                 piece.count};
             first += piece.count;
         }
     };
-    const auto run_added = [&](const Prepared& x) { run_products(cpu, x.kernel, {products, std::exchange(count, 0)}); };
+    const auto run_added = [&](const Prepared& x) {
+        run_products(cpu, x.kernel, {products, std::exchange(count, 0)});
+    };
 
     const Tensor gate = take_tensor(arena, pairs, hidden), up = take_tensor(arena, pairs, hidden);
     const bool one_format = shape.gate.format == shape.up.format;
@@ -77,7 +89,8 @@ static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece
     Prepared down_input = input_of(cpu, shape.down, job.exact);
     down_input.rows = take_bytes(arena, pairs * down_input.stride_bytes);
     parallel_rows(cpu.pool, pairs, 4 * hidden, [&](int64_t i) {
-        cpu.kernels.activate(row_of(gate, i), row_of(up, i), hidden, job.activation.gate_cap, job.activation.up_cap);
+        cpu.kernels.activate(row_of(gate, i), row_of(up, i), hidden, job.activation.gate_cap,
+                             job.activation.up_cap);
         prepare_row(down_input, i, row_of(gate, i));
     });
     add_products(&Expert::down, outputs, down_input, false);
@@ -112,11 +125,13 @@ void run_job(const Cpu& cpu, const ExpertJob& job) {
         const int64_t wave_pairs = max_wave_pairs(cpu, *task.expert, job.exact);
         const int64_t piece_pairs = ceil_div(task.count, ceil_div(task.count, wave_pairs));
         for (int64_t done = 0; done < task.count; done += piece_pairs) {
-            const Piece piece = {task.expert, job.pairs + task.first + done, std::min(piece_pairs, task.count - done)};
+            const Piece piece = {task.expert, job.pairs + task.first + done,
+                                 std::min(piece_pairs, task.count - done)};
             const bool full = count == kMaxWavePieces || outputs.rows + piece.count > wave_pairs;
             if (full || (count > 0 && !same_formats(*pieces[0].expert, *task.expert))) flush();
             pieces[count++] = piece;
-            for (int64_t i = 0; i < piece.count; i++) output_of_pair[piece.pairs[i]] = row_of(outputs, outputs.rows++);
+            for (int64_t i = 0; i < piece.count; i++)
+                output_of_pair[piece.pairs[i]] = row_of(outputs, outputs.rows++);
         }
     }
     flush();

@@ -36,7 +36,8 @@ void run(const Cpu& cpu, const Batch&, const MatmulOp& op) {
         });
         Product products[MatmulOp::kMaxMatrices];
         for (int i = 0; i < op.matrices; i++)
-            products[i] = {row_of(op.y[i], first), op.y[i].stride, op.w[i], inputs, input_bytes, nullptr, rows};
+            products[i] = {
+                row_of(op.y[i], first), op.y[i].stride, op.w[i], inputs, input_bytes, nullptr, rows};
         run_products(cpu, kernel, {products, size_t(op.matrices)});
     }
 }
@@ -51,11 +52,13 @@ void run(const Cpu& cpu, const Batch&, const HeadMatmulOp& op) {
         const Weight w = weight_rows(op.w, head * (op.w.rows / op.heads) + op.first_row, op.rows);
         const float* x = row_of(op.x, first) + head * (op.x.cols / op.heads);
         float* y = row_of(op.y, first) + head * (op.y.cols / op.heads);
-        if (op.transposed) return cpu.kernels.blend({y, op.y.stride, nullptr, x, op.x.stride, 1, rows, w, w.cols});
+        if (op.transposed)
+            return cpu.kernels.blend({y, op.y.stride, nullptr, x, op.x.stride, 1, rows, w, w.cols});
 
         alignas(64) uint8_t inputs[kTaskRows * kMaxKeyInputBytes];
         const int64_t input_bytes = kernel.input_bytes(w.cols);
-        for (int64_t row = 0; row < rows; row++) kernel.prepare(inputs + row * input_bytes, x + row * op.x.stride, w.cols);
+        for (int64_t row = 0; row < rows; row++)
+            kernel.prepare(inputs + row * input_bytes, x + row * op.x.stride, w.cols);
         kernel.multiply({y, op.y.stride, w, inputs, input_bytes, nullptr, rows});
     });
 }

@@ -59,7 +59,9 @@ void run(const Cpu& cpu, const Batch&, const CopyHeadTailsOp& op) {
 void run(const Cpu& cpu, const Batch&, const MixResidualsOp& op) {
     const int64_t width = op.x.cols, blocks = op.bank.cols / width;
     parallel_rows(cpu.pool, op.y.rows, width * (blocks + 1), [&](int64_t row) {
-        const auto source = [&](int64_t b) { return b < blocks ? row_of(op.bank, row) + b * width : row_of(op.x, row); };
+        const auto source = [&](int64_t b) {
+            return b < blocks ? row_of(op.bank, row) + b * width : row_of(op.x, row);
+        };
         float* y = row_of(op.y, row);
         float shares[kMaxResidualBlocks + 1];
         for (int64_t b = 0; b <= blocks; b++) {
@@ -86,8 +88,10 @@ static void route_row(const Cpu& cpu, const RouteOp& op, int64_t row) {
         return;
     }
     float total = 1;
-    if (op.routing.scoring == Scoring::sigmoid) cpu.kernels.sigmoid(scores, experts);
-    else total = cpu.kernels.exp(scores, experts, cpu.kernels.max(scores, experts));
+    if (op.routing.scoring == Scoring::sigmoid)
+        cpu.kernels.sigmoid(scores, experts);
+    else
+        total = cpu.kernels.exp(scores, experts, cpu.kernels.max(scores, experts));
 
     const auto rank_score = [&](int32_t e) { return scores[e] / total + (op.bias.empty() ? 0 : op.bias[e]); };
     int32_t order[kMaxExperts];
@@ -96,7 +100,9 @@ static void route_row(const Cpu& cpu, const RouteOp& op, int64_t row) {
         return rank_score(a) != rank_score(b) ? rank_score(a) > rank_score(b) : a < b;
     });
     if (op.routing.normalize)
-        total = std::accumulate(order, order + top_k, 0.0f, [&](float sum, int32_t e) { return sum + scores[e]; }) + 1e-20f;
+        total = std::accumulate(order, order + top_k, 0.0f,
+                                [&](float sum, int32_t e) { return sum + scores[e]; }) +
+                1e-20f;
     for (int64_t rank = 0; rank < top_k; rank++) {
         ids[rank] = order[rank];
         weights[rank] = scores[order[rank]] / total * op.routing.scale;
@@ -104,7 +110,8 @@ static void route_row(const Cpu& cpu, const RouteOp& op, int64_t row) {
 }
 
 void run(const Cpu& cpu, const Batch&, const RouteOp& op) {
-    parallel_rows(cpu.pool, op.logits.rows, 16 * op.logits.cols, [&](int64_t row) { route_row(cpu, op, row); });
+    parallel_rows(cpu.pool, op.logits.rows, 16 * op.logits.cols,
+                  [&](int64_t row) { route_row(cpu, op, row); });
 }
 
 }  // namespace spillway

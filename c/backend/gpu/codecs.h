@@ -30,7 +30,8 @@ struct Mxfp4Codec {
     DEVICE Values fetch(const Inputs& x, int64_t offset) {
         const auto* codes = reinterpret_cast<const int4*>(x.codes + offset);
         const int4 a = codes[0], b = codes[1];
-        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, 0.5f * x.steps[offset >> 5]};  // the codes are doubled
+        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w},
+                0.5f * x.steps[offset >> 5]};  // the codes are doubled
     }
 
     DEVICE float accumulate(float sum, const Weights& w, const Values& x) {
@@ -50,7 +51,9 @@ struct FloatCodec {
     };
     using Values = Weights;
 
-    DEVICE float widen(uint bits) { return F == Format::bf16 ? bf16(bits) : __half2float(__ushort_as_half(uint16_t(bits))); }
+    DEVICE float widen(uint bits) {
+        return F == Format::bf16 ? bf16(bits) : __half2float(__ushort_as_half(uint16_t(bits)));
+    }
 
     DEVICE Weights decode(const Weight& row, int unit) {
         const uint8_t* codes = row.codes + unit * code_bytes(F, kCols);
@@ -66,7 +69,8 @@ struct FloatCodec {
             const uint words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                w.values[i] = F == Format::f32 ? uintBitsToFloat(words[i]) : widen(words[i / 2] >> i % 2 * 16 & 0xffff);
+                w.values[i] =
+                    F == Format::f32 ? uintBitsToFloat(words[i]) : widen(words[i / 2] >> i % 2 * 16 & 0xffff);
         }
         return w;
     }

@@ -46,13 +46,15 @@ struct Gpu {
 static Gpu& gpu_of(void* self) { return *static_cast<Gpu*>(self); }
 
 static Tables take_tables(Arena& arena, int64_t tiles, int64_t pairs) {
-    return {take<Tile>(arena, tiles), take<int32_t>(arena, pairs), take<int32_t>(arena, pairs), take<float>(arena, pairs)};
+    return {take<Tile>(arena, tiles), take<int32_t>(arena, pairs), take<int32_t>(arena, pairs),
+            take<float>(arena, pairs)};
 }
 
 // Room for `values` in `rows` rows, each padded to whole groups.
 static Inputs take_inputs(Arena& arena, int64_t values, int64_t rows) {
     const int64_t padded = round_up(values + rows * kGroupCols, kGroupCols);
-    return {take<float>(arena, padded), take<int8_t>(arena, padded), take<float>(arena, padded / kGroupCols), 0};
+    return {take<float>(arena, padded), take<int8_t>(arena, padded), take<float>(arena, padded / kGroupCols),
+            0};
 }
 
 static Inputs with_cols(Inputs inputs, int64_t cols) {
@@ -69,7 +71,9 @@ static void lay_out(Workspace& w, const JobLimits& limits, Arena& host, Arena& d
     w.host_sum = take<float>(host, limits.row_values);
     w.fence = take<uint32_t>(host, 1);
 
-    const int64_t transit_bytes = limits.slot_bytes * std::clamp<int64_t>(kTransitBytes / std::max<int64_t>(limits.slot_bytes, 1), 1, limits.tasks);
+    const int64_t transit_bytes =
+        limits.slot_bytes *
+        std::clamp<int64_t>(kTransitBytes / std::max<int64_t>(limits.slot_bytes, 1), 1, limits.tasks);
     w.transit = {take_bytes(device, transit_bytes), size_t(transit_bytes)};
     w.tables = take_bytes(device, table_bytes);
     w.x = take_inputs(device, limits.row_values, limits.pairs);
@@ -91,13 +95,15 @@ static Status workspace_open(const Gpu& gpu, const JobLimits& limits, int64_t* l
     host = {w->pinned.get()}, device = {w->memory.get()};
     lay_out(*w, limits, host, device);
     *w->fence = gpu.last_fence;
-    return checked(GPU(MemsetAsync)(w->finished_blocks, 0, sizeof(unsigned), gpu.queue.stream), "clearing memory");
+    return checked(GPU(MemsetAsync)(w->finished_blocks, 0, sizeof(unsigned), gpu.queue.stream),
+                   "clearing memory");
 }
 
 static Status usable_bytes(const Gpu& gpu, int64_t* bytes) {
     size_t free_bytes, total_bytes;
     TRY(checked(GPU(MemGetInfo)(&free_bytes, &total_bytes), "asking for the free VRAM"));
-    *bytes = std::clamp<int64_t>(int64_t(free_bytes) - kSpareBytes, 0, gpu.budget_bytes ? gpu.budget_bytes : INT64_MAX);
+    *bytes = std::clamp<int64_t>(int64_t(free_bytes) - kSpareBytes, 0,
+                                 gpu.budget_bytes ? gpu.budget_bytes : INT64_MAX);
     return {};
 }
 
@@ -115,14 +121,21 @@ static Status reserve(void* self, const JobLimits& limits, int64_t wanted_bytes,
 }
 
 static Status stage_inputs(Gpu& gpu, const Workspace& w, const Tensor& x, int64_t table_bytes) {
-    parallel_rows(*gpu.pool, x.rows, x.cols, [&](int64_t row) { std::copy_n(row_of(x, row), x.cols, w.host_x + row * x.cols); });
-    const StageArguments arguments = {w.host_x, x.rows, x.cols, with_cols(w.x, x.cols), reinterpret_cast<uint4*>(w.host_tables),
-                                      reinterpret_cast<uint4*>(w.tables), ceil_div(table_bytes, sizeof(uint4))};
+    parallel_rows(*gpu.pool, x.rows, x.cols,
+                  [&](int64_t row) { std::copy_n(row_of(x, row), x.cols, w.host_x + row * x.cols); });
+    const StageArguments arguments = {w.host_x,
+                                      x.rows,
+                                      x.cols,
+                                      with_cols(w.x, x.cols),
+                                      reinterpret_cast<uint4*>(w.host_tables),
+                                      reinterpret_cast<uint4*>(w.tables),
+                                      ceil_div(table_bytes, sizeof(uint4))};
     return checked(launch_stage(gpu.queue, arguments), "staging the inputs");
 }
 
 static Tile* add_tiles(Tile* next, const uint8_t* slot, int32_t first, int32_t count) {
-    for (int32_t done = 0; done < count; done += kMaxTileTokens) *next++ = {slot, first + done, std::min(kMaxTileTokens, count - done)};
+    for (int32_t done = 0; done < count; done += kMaxTileTokens)
+        *next++ = {slot, first + done, std::min(kMaxTileTokens, count - done)};
     return next;
 }
 
@@ -155,11 +168,14 @@ static void fill_tables(const Tables& tables, const ExpertJob& job, Transit tran
     }
 }
 
-static Status launch_wave(const Gpu& gpu, const ExpertJob& job, const Tile* tiles, const int32_t* token_of, const TileRun& run) {
+static Status launch_wave(const Gpu& gpu, const ExpertJob& job, const Tile* tiles, const int32_t* token_of,
+                          const TileRun& run) {
     const Workspace& w = gpu.work;
     const Expert offsets = in_slot(*job.tasks[0].expert, nullptr);
     const Inputs x = with_cols(w.x, job.x.cols), hidden = with_cols(w.hidden, offsets.gate.rows);
-    TRY(checked(launch_gate_up(gpu.queue, {tiles, token_of, offsets.gate, offsets.up, job.activation, x, hidden}, run), "launching gate and up"));
+    TRY(checked(launch_gate_up(gpu.queue,
+                               {tiles, token_of, offsets.gate, offsets.up, job.activation, x, hidden}, run),
+                "launching gate and up"));
     return checked(launch_down(gpu.queue, {tiles, offsets.down, hidden, w.outputs}, run), "launching down");
 }
 
@@ -181,20 +197,23 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
             wave += std::exchange(run, {0, 0, job.exact}).tiles;
         }
         uint8_t* slot = slot_for(transit, task);
-        if (!task.slot || task.upload) TRY(upload(gpu.uploader, slot, {task.expert->gate, task.expert->up, task.expert->down}));
+        if (!task.slot || task.upload)
+            TRY(upload(gpu.uploader, slot, {task.expert->gate, task.expert->up, task.expert->down}));
         run.tiles += ceil_div(task.count, kMaxTileTokens);
         run.largest_count = std::max(run.largest_count, task.count);
     }
     TRY(launch_wave(gpu, job, wave, tables.token_of, run));
-    return checked(launch_sum(gpu.queue, {w.outputs, tables.number_of, tables.weights, job.x.rows, job.x.cols, job.top_k,
-                                          w.host_sum, w.finished_blocks, w.fence, ++gpu.last_fence}),
-                   "launching the sum");
+    return checked(
+        launch_sum(gpu.queue, {w.outputs, tables.number_of, tables.weights, job.x.rows, job.x.cols, job.top_k,
+                               w.host_sum, w.finished_blocks, w.fence, ++gpu.last_fence}),
+        "launching the sum");
 }
 
 static Status submit(void* self, const ExpertJob& job, Fence* fence) {
     Gpu& gpu = gpu_of(self);
     Status status = enqueue(gpu, job);
-    if (!status.ok()) (void)GPU(StreamSynchronize)(gpu.queue.stream);  // the next job reuses the pinned memory
+    if (!status.ok())
+        (void)GPU(StreamSynchronize)(gpu.queue.stream);  // the next job reuses the pinned memory
     *fence = gpu.last_fence;
     return status;
 }
@@ -222,12 +241,17 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
     TRY(usable_bytes(gpu, &left_bytes));
     TRY(workspace_open(gpu, limits, &left_bytes, &w));
 
-    const int64_t tiles = add_tiles(reinterpret_cast<Tile*>(w.host_tables), w.transit.data(), 0, int32_t(rows)) - reinterpret_cast<Tile*>(w.host_tables);
+    const int64_t tiles =
+        add_tiles(reinterpret_cast<Tile*>(w.host_tables), w.transit.data(), 0, int32_t(rows)) -
+        reinterpret_cast<Tile*>(w.host_tables);
     TRY(stage_inputs(gpu, w, x, tiles * sizeof(Tile)));
     TRY(upload(gpu.uploader, w.transit.data(), {weight}));  // also keeps `down` from starting beside `stage`
-    const DownArguments arguments = {reinterpret_cast<Tile*>(w.tables), in_slot(weight, nullptr), with_cols(w.x, x.cols), w.outputs};
+    const DownArguments arguments = {reinterpret_cast<Tile*>(w.tables), in_slot(weight, nullptr),
+                                     with_cols(w.x, x.cols), w.outputs};
     TRY(checked(launch_down(gpu.queue, arguments, {tiles, int32_t(rows), exact}), "launching a matmul"));
-    TRY(checked(GPU(MemcpyAsync)(w.host_sum, w.outputs, rows * y.cols * sizeof(float), GPU(MemcpyDeviceToHost), gpu.queue.stream), "reading a result"));
+    TRY(checked(GPU(MemcpyAsync)(w.host_sum, w.outputs, rows * y.cols * sizeof(float),
+                                 GPU(MemcpyDeviceToHost), gpu.queue.stream),
+                "reading a result"));
     TRY(checked(GPU(StreamSynchronize)(gpu.queue.stream), "running a matmul"));
     for (int64_t row = 0; row < rows; row++) std::copy_n(w.host_sum + row * y.cols, y.cols, row_of(y, row));
     return {};
@@ -253,7 +277,8 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
     return uploader_open(gpu.pool, gpu.queue.stream, &gpu.uploader);
 }
 
-__attribute__((visibility("default"))) void spillway_open_backend(const DeviceSettings& settings, Device* device, Status* status) {
+__attribute__((visibility("default"))) void spillway_open_backend(const DeviceSettings& settings,
+                                                                  Device* device, Status* status) {
     *status = gpu_open(settings, device);
 }
 

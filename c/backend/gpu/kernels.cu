@@ -93,7 +93,8 @@ static __global__ __launch_bounds__(kThreads) void gate_up(GateUpArguments a) {
     int32_t tokens[T];
 #pragma unroll
     for (int r = 0; r < kTeamRows; r++)
-        rows[r] = slot_row(first_result < kGroupCols ? a.gate : a.up, tile.slot, first_row + first_result % kGroupCols + r);
+        rows[r] = slot_row(first_result < kGroupCols ? a.gate : a.up, tile.slot,
+                           first_row + first_result % kGroupCols + r);
 #pragma unroll
     for (int t = 0; t < T; t++) tokens[t] = a.token_of[tile.first + min(t, tile.count - 1)];
     multiply_rows<Codec, T>(results, first_result, rows, a.x, tokens);
@@ -103,7 +104,8 @@ static __global__ __launch_bounds__(kThreads) void gate_up(GateUpArguments a) {
     if (t >= tile.count) return;
     const float g = results[t][i], u = results[t][kGroupCols + i];
     const float h = soft_cap(g, a.activation.gate_cap) / (1 + expf(-g)) * soft_cap(u, a.activation.up_cap);
-    store_input(a.hidden, (tile.first + t) * a.hidden.stride + first_row + i, first_row + i < a.gate.rows ? h : 0, true);
+    store_input(a.hidden, (tile.first + t) * a.hidden.stride + first_row + i,
+                first_row + i < a.gate.rows ? h : 0, true);
 }
 
 template <class Codec, int T>
@@ -164,7 +166,8 @@ GPU(Error_t) probe_kernels(Queue* queue) {
 }
 
 GPU(Error_t) launch_stage(const Queue& queue, const StageArguments& a) {
-    return launch(queue, stage, dim3(ceil_div(std::max(a.rows * a.inputs.stride, a.table_words), kThreads)), kThreads, a);
+    return launch(queue, stage, dim3(ceil_div(std::max(a.rows * a.inputs.stride, a.table_words), kThreads)),
+                  kThreads, a);
 }
 
 GPU(Error_t) launch_sum(const Queue& queue, const SumArguments& a) {
@@ -193,11 +196,13 @@ static MatmulKernels kernels_for(const Weight& w, const TileRun& run) {
 }
 
 GPU(Error_t) launch_gate_up(const Queue& queue, const GateUpArguments& a, const TileRun& run) {
-    return launch(queue, kernels_for(a.gate, run).gate_up, dim3(run.tiles * (a.hidden.stride / kGroupCols)), kThreads, a);
+    return launch(queue, kernels_for(a.gate, run).gate_up, dim3(run.tiles * (a.hidden.stride / kGroupCols)),
+                  kThreads, a);
 }
 
 GPU(Error_t) launch_down(const Queue& queue, const DownArguments& a, const TileRun& run) {
-    return launch(queue, kernels_for(a.w, run).down, dim3(run.tiles * ceil_div(a.w.rows, kBlockRows)), kThreads, a);
+    return launch(queue, kernels_for(a.w, run).down, dim3(run.tiles * ceil_div(a.w.rows, kBlockRows)),
+                  kThreads, a);
 }
 
 }  // namespace spillway

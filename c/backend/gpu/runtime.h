@@ -41,7 +41,8 @@ inline Status allocate(int64_t bytes, DeviceMemory* memory) {
 
 inline Status allocate(int64_t bytes, PinnedMemory* memory) {
     void* p = nullptr;
-    TRY(checked(gpu_allocate_pinned(&p, size_t(bytes)), ("pinning " + human_bytes(bytes) + " of RAM").c_str()));
+    TRY(checked(gpu_allocate_pinned(&p, size_t(bytes)),
+                ("pinning " + human_bytes(bytes) + " of RAM").c_str()));
     memory->reset(static_cast<uint8_t*>(p));
     return {};
 }

@@ -34,7 +34,8 @@ struct Queue {
 
 // Every kernel must call await_previous_kernel before it touches anything that kernels write.
 template <class Arguments>
-GPU(Error_t) launch(const Queue& queue, void (*kernel)(Arguments), dim3 blocks, int threads, const Arguments& arguments) {
+GPU(Error_t)
+launch(const Queue& queue, void (*kernel)(Arguments), dim3 blocks, int threads, const Arguments& arguments) {
 #ifdef __HIPCC__
     hipLaunchKernelGGL(kernel, blocks, dim3(threads), 0, queue.stream, arguments);
     return hipGetLastError();
@@ -87,7 +88,8 @@ DEVICE int e2m1_bytes(uint codes) {
 #ifdef __CUDA_ARCH__
     // prmt picks a byte by a nibble's low bits, and gives its sign instead if bit 3 is set: here, zero.
     constexpr auto four = [](uint first) {
-        return uint(e2m1_doubled(first) | e2m1_doubled(first + 1) << 8 | e2m1_doubled(first + 2) << 16 | e2m1_doubled(first + 3) << 24);
+        return uint(e2m1_doubled(first) | e2m1_doubled(first + 1) << 8 | e2m1_doubled(first + 2) << 16 |
+                    e2m1_doubled(first + 3) << 24);
     };
     uint positive, negative;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(positive) : "r"(four(0)), "r"(four(4)), "r"(codes));
@@ -104,7 +106,9 @@ DEVICE int e2m1_bytes(uint codes) {
 DEVICE uint4 load_once(const uint8_t* p) {
 #ifdef __CUDA_ARCH__
     uint4 v;
-    asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p));
+    asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+        : "l"(p));
     return v;
 #else
     return *reinterpret_cast<const uint4*>(p);

@@ -41,7 +41,8 @@ Status upload(Uploader& u, uint8_t* slot, std::initializer_list<Weight> matrices
             const int64_t first = task * kTaskBytes;
             gather(buffer + first, begin + first, begin + std::min(bytes, first + kTaskBytes), matrices);
         });
-        TRY(checked(GPU(MemcpyAsync)(slot + begin, buffer, size_t(bytes), GPU(MemcpyHostToDevice), u.stream), "uploading weights"));
+        TRY(checked(GPU(MemcpyAsync)(slot + begin, buffer, size_t(bytes), GPU(MemcpyHostToDevice), u.stream),
+                    "uploading weights"));
         TRY(checked(GPU(EventRecord)(u.drained[u.next].get(), u.stream), "uploading weights"));
         u.next = (u.next + 1) % Uploader::kBuffers;
     }

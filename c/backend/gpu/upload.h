@@ -23,7 +23,8 @@ struct Uploader {
 
 Status uploader_open(Pool* pool, GPU(Stream_t) stream, Uploader* uploader);
 
-// Lays the matrices out one after another, as a slot holds them. The copy is ordered with the stream's kernels.
+// Lays the matrices out one after another, as a slot holds them. The copy is ordered with the stream's
+// kernels.
 Status upload(Uploader& uploader, uint8_t* slot, std::initializer_list<Weight> matrices);
 
 }  // namespace spillway

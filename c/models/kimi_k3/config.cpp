@@ -8,7 +8,8 @@ static Activation read_activation(const Fields& f) {
     const std::string name = text(f, "hidden_act", "silu");
     expect(f, name == "situ" || name == "silu", "hidden_act", "must be situ or silu");
     if (name == "silu") return {};
-    return {float(number(f, "activation_situ_beta", 1e-3, 1e6, 1)), float(number(f, "activation_situ_linear_beta", 1e-3, 1e6, 0))};
+    return {float(number(f, "activation_situ_beta", 1e-3, 1e6, 1)),
+            float(number(f, "activation_situ_linear_beta", 1e-3, 1e6, 0))};
 }
 
 // The two lists count layers from 1.
@@ -17,7 +18,8 @@ static std::vector<bool> read_layer_kinds(const Fields& linear, int64_t layers) 
     for (const int64_t number : integers(linear, "kda_layers", 1, kMaxLayers))
         if (number <= layers) uses_kda[number - 1] = true;
     for (const int64_t number : integers(linear, "full_attn_layers", 1, kMaxLayers))
-        expect(linear, number > layers || !uses_kda[number - 1], "full_attn_layers", strf("and kda_layers both hold %ld", number));
+        expect(linear, number > layers || !uses_kda[number - 1], "full_attn_layers",
+               strf("and kda_layers both hold %ld", number));
     return uses_kda;
 }
 
@@ -33,7 +35,8 @@ static void read_experts(const Fields& f, Config& c) {
                  .scale = float(number(f, "routed_scaling_factor", 1e-6, 1e6, 1))};
     c.routing.normalize &= c.routing.top_k > 1;  // a lone expert keeps its score as its weight
     c.packed_experts = has(f, "quantization_config");
-    expect(f, text(f, "moe_router_activation_func", "sigmoid") == "sigmoid", "moe_router_activation_func", "must be sigmoid");
+    expect(f, text(f, "moe_router_activation_func", "sigmoid") == "sigmoid", "moe_router_activation_func",
+           "must be sigmoid");
     integer(f, "num_expert_group", 1, 1, 1);
     integer(f, "moe_layer_freq", 1, 1, 1);
 }

@@ -4,7 +4,8 @@ namespace spillway::kimi_k3 {
 
 // The residual stream is the embedding and the finished blocks of layers, side by side in `bank`, and the
 // sum p of the open block. A sublayer reads a softmax-weighted mix of them all, and adds to p.
-static Tensor read_stream(Step& s, const Tensor& bank, const Tensor& p, const ResidualMix& mix, Vector norm, float eps) {
+static Tensor read_stream(Step& s, const Tensor& bank, const Tensor& p, const ResidualMix& mix, Vector norm,
+                          float eps) {
     return rmsnorm(s, bank.cols == 0 ? p : mix_residuals(s, bank, p, mix.norm, mix.query, eps), norm, eps);
 }
 

@@ -20,9 +20,11 @@ static Moe bind_moe(Binder& b, const std::string& prefix, const Config& c) {
         w.from_latent = bind_matrix(b, prefix + "routed_expert_up_proj", {c.hidden, c.latent});
     }
     if (c.latent_norm) w.latent_norm = bind_gain(b, prefix + "routed_expert_norm", c.latent);
-    w.experts = bind_experts(b, prefix + "experts.", c.experts, c.latent ? c.latent : c.hidden, c.expert_hidden,
-                             {.gate = "w1", .up = "w3", .down = "w2"}, {.mxfp4 = c.packed_experts});
-    if (c.shared_experts) w.shared = bind_mlp(b, prefix + "shared_experts.", c.hidden, c.shared_experts * c.expert_hidden);
+    w.experts =
+        bind_experts(b, prefix + "experts.", c.experts, c.latent ? c.latent : c.hidden, c.expert_hidden,
+                     {.gate = "w1", .up = "w3", .down = "w2"}, {.mxfp4 = c.packed_experts});
+    if (c.shared_experts)
+        w.shared = bind_mlp(b, prefix + "shared_experts.", c.hidden, c.shared_experts * c.expert_hidden);
     return w;
 }
 
@@ -31,12 +33,16 @@ static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t 
     Layer w = {};
     w.attention_mix = bind_mix(b, prefix + "self_attention", c);
     w.attention_norm = bind_gain(b, prefix + "input_layernorm", c.hidden);
-    if (c.uses_kda[l]) w.kda = bind_kda(b, state, prefix + "self_attn.", c.kda, c.hidden);
-    else w.mla = bind_mla(b, state, prefix + "self_attn.", c.mla, c.hidden);
+    if (c.uses_kda[l])
+        w.kda = bind_kda(b, state, prefix + "self_attn.", c.kda, c.hidden);
+    else
+        w.mla = bind_mla(b, state, prefix + "self_attn.", c.mla, c.hidden);
     w.mlp_mix = bind_mix(b, prefix + "mlp", c);
     w.mlp_norm = bind_gain(b, prefix + "post_attention_layernorm", c.hidden);
-    if (l < c.dense_layers) w.dense = bind_mlp(b, prefix + "mlp.", c.hidden, c.dense_hidden);
-    else w.moe = bind_moe(b, prefix + "block_sparse_moe.", c);
+    if (l < c.dense_layers)
+        w.dense = bind_mlp(b, prefix + "mlp.", c.hidden, c.dense_hidden);
+    else
+        w.moe = bind_moe(b, prefix + "block_sparse_moe.", c);
     return w;
 }
 
@@ -48,7 +54,9 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_mix = bind_mix(b, "language_model.model.output_attn", c);
     w.output_norm = bind_gain(b, "language_model.model.norm", c.hidden);
-    w.head = boolean(config, "tie_word_embeddings", false) ? w.embedding : bind_matrix(b, "language_model.lm_head", {c.vocab, c.hidden});
+    w.head = boolean(config, "tie_word_embeddings", false)
+                 ? w.embedding
+                 : bind_matrix(b, "language_model.lm_head", {c.vocab, c.hidden});
     *network = {.vocab = c.vocab, .layers = c.layers, .max_context = c.max_context};
     adopt<Weights, forward>(network, std::move(w));
 }

@@ -25,9 +25,11 @@ static std::vector<float> read_rope(const Fields& f, int64_t head_dim) {
     const Fields rope = section(f, has(f, "rope_parameters") ? "rope_parameters" : "rope_scaling");
     const double theta = number(has(rope, "rope_theta") ? rope : f, "rope_theta", 1, 1e12, 1e4);
     std::vector<float> frequencies(head_dim / 2);
-    for (size_t i = 0; i < frequencies.size(); i++) frequencies[i] = float(std::pow(theta, -2.0 * double(i) / double(head_dim)));
+    for (size_t i = 0; i < frequencies.size(); i++)
+        frequencies[i] = float(std::pow(theta, -2.0 * double(i) / double(head_dim)));
     const std::string type = text(rope, has(rope, "rope_type") ? "rope_type" : "type", "default");
-    expect(rope, type == "default" || type == "llama3", "rope_type", "is " + type + ", which is not supported");
+    expect(rope, type == "default" || type == "llama3", "rope_type",
+           "is " + type + ", which is not supported");
     if (type == "llama3") scale_for_llama3(rope, frequencies);
     for (const Fields& where : {f, rope}) number(where, "partial_rotary_factor", 1, 1, 1);
     return frequencies;
@@ -50,7 +52,9 @@ static void read_experts(const Fields& f, bool is_granite, Config& c) {
 Config read_config(const Fields& f) {
     const std::string type = text(f, "model_type");
     const bool is_granite = type.starts_with("granite"), is_qwen = type.starts_with("qwen3");
-    const auto multiplier = [&](const char* key) { return is_granite ? float(number(f, key, 1e-9, 1e9, 1)) : 1; };
+    const auto multiplier = [&](const char* key) {
+        return is_granite ? float(number(f, key, 1e-9, 1e9, 1)) : 1;
+    };
     Config c = {};
     c.vocab = integer(f, "vocab_size", 1, kMaxVocab);
     c.hidden = integer(f, "hidden_size", 1, kMaxWidth);
@@ -62,7 +66,8 @@ Config read_config(const Fields& f) {
     c.head_dim = integer(f, "head_dim", 2, kMaxKeyWidth, type == "qwen3" ? 128 : c.hidden / c.heads);
     expect(f, c.head_dim % 2 == 0 && c.head_dim >= 2 && c.head_dim <= kMaxKeyWidth, "head_dim",
            strf("is %ld; it must be even, from 2 to %ld", c.head_dim, kMaxKeyWidth));
-    c.mlp_hidden = integer(f, type == "qwen3_moe" ? "moe_intermediate_size" : "intermediate_size", 1, kMaxWidth);
+    c.mlp_hidden =
+        integer(f, type == "qwen3_moe" ? "moe_intermediate_size" : "intermediate_size", 1, kMaxWidth);
     if (type.ends_with("moe")) read_experts(f, is_granite, c);
     c.qk_norm = is_qwen;
     c.tied_head = boolean(f, "tie_word_embeddings", false);

@@ -10,7 +10,8 @@ static std::vector<Expert> bind_stacked_experts(Binder& b, const std::string& pr
     const Weight out = bind_matrix(b, prefix + "output_linear", {c.experts, c.hidden, n});
     std::vector<Expert> experts;
     for (int64_t e = 0; e < c.experts && in.codes && out.codes; e++)
-        experts.push_back({weight_rows(in, 2 * e * n, n), weight_rows(in, (2 * e + 1) * n, n), weight_rows(out, e * c.hidden, c.hidden)});
+        experts.push_back({weight_rows(in, 2 * e * n, n), weight_rows(in, (2 * e + 1) * n, n),
+                           weight_rows(out, e * c.hidden, c.hidden)});
     return experts;
 }
 
@@ -46,7 +47,8 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
-    w.embedding = bind_matrix(b, "model.embed_tokens", {c.vocab, c.hidden}, {.deviation = c.tied_head ? 0.0f : 1.0f});
+    w.embedding =
+        bind_matrix(b, "model.embed_tokens", {c.vocab, c.hidden}, {.deviation = c.tied_head ? 0.0f : 1.0f});
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_norm = bind_gain(b, "model.norm", c.hidden);
     w.head = c.tied_head ? w.embedding : bind_matrix(b, "lm_head", {c.vocab, c.hidden});

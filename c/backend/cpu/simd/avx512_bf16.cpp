@@ -16,12 +16,14 @@ struct Bf16PairCodec {
 
     INLINE static Weights decode(Row row) { return load<Ints>(row.codes); }
 
-    INLINE static void encode(Inputs* block, const float* x) { *block = Ints(_mm512_cvtne2ps_pbh(load(x + kLanes), load(x))); }
+    INLINE static void encode(Inputs* block, const float* x) {
+        *block = Ints(_mm512_cvtne2ps_pbh(load(x + kLanes), load(x)));
+    }
 
     template <int R, int T>
     INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
-        UNROLL for (int t = 0; t < T; t++)
-            UNROLL for (int r = 0; r < R; r++) sums[r][t] = _mm512_dpbf16_ps(sums[r][t], __m512bh(w[r]), __m512bh(*x[t]));
+        UNROLL for (int t = 0; t < T; t++) UNROLL for (int r = 0; r < R; r++) sums[r][t] =
+            _mm512_dpbf16_ps(sums[r][t], __m512bh(w[r]), __m512bh(*x[t]));
     }
 };
 

@@ -17,8 +17,8 @@ INLINE void blend_tile(const Blend& b, int64_t token, int64_t col) {
     float* y = b.y + token * b.y_stride + col;
     Floats sums[T][V] = {};
     if (b.keep) {
-        UNROLL for (int t = 0; t < T; t++)
-            UNROLL for (int v = 0; v < V; v++) sums[t][v] = load(y + t * b.y_stride + v * kLanes, count) * b.keep[token + t];
+        UNROLL for (int t = 0; t < T; t++) UNROLL for (int v = 0; v < V; v++) sums[t][v] =
+            load(y + t * b.y_stride + v * kLanes, count) * b.keep[token + t];
     }
     const float* a = b.a + token * b.a_token_stride;
     for (int64_t i = 0; i < b.w.rows; i++, a += b.a_row_stride) {
@@ -27,24 +27,26 @@ INLINE void blend_tile(const Blend& b, int64_t token, int64_t col) {
             const Row row = from_column<F>(row_of<F>(b.w, i), col + v * kLanes);
             w[v] = Partial ? load_weights<F>(PaddedRow<F, kLanes>(row, count).row()) : load_weights<F>(row);
         }
-        UNROLL for (int t = 0; t < T; t++)
-            UNROLL for (int v = 0; v < V; v++) sums[t][v] = fused(splat(a[t * b.a_token_stride]), w[v], sums[t][v]);
+        UNROLL for (int t = 0; t < T; t++) UNROLL for (int v = 0; v < V; v++) sums[t][v] =
+            fused(splat(a[t * b.a_token_stride]), w[v], sums[t][v]);
     }
-    UNROLL for (int t = 0; t < T; t++)
-        UNROLL for (int v = 0; v < V; v++) store(y + t * b.y_stride + v * kLanes, sums[t][v], count);
+    UNROLL for (int t = 0; t < T; t++) UNROLL for (int v = 0; v < V; v++)
+        store(y + t * b.y_stride + v * kLanes, sums[t][v], count);
 }
 
 template <Format F, int V, bool Partial = false>
 void blend_columns(const Blend& b, int64_t col) {
     int64_t token = 0;
-    for (; token + kBlendTokens <= b.tokens; token += kBlendTokens) blend_tile<F, kBlendTokens, V, Partial>(b, token, col);
+    for (; token + kBlendTokens <= b.tokens; token += kBlendTokens)
+        blend_tile<F, kBlendTokens, V, Partial>(b, token, col);
     for (; token < b.tokens; token++) blend_tile<F, 1, V, Partial>(b, token, col);
 }
 
 template <Format F>
 void blend_format(const Blend& b) {
     int64_t col = 0;
-    for (; col + kBlendVectors * kLanes <= b.cols; col += kBlendVectors * kLanes) blend_columns<F, kBlendVectors>(b, col);
+    for (; col + kBlendVectors * kLanes <= b.cols; col += kBlendVectors * kLanes)
+        blend_columns<F, kBlendVectors>(b, col);
     for (; col + kLanes <= b.cols; col += kLanes) blend_columns<F, 1>(b, col);
     if (col < b.cols) blend_columns<F, 1, true>(b, col);
 }

@@ -34,7 +34,8 @@ struct FloatCodec {
 
     INLINE static void encode(Inputs* block, const float* x) {
         if constexpr (kParted) {
-            UNROLL for (int i = 0; i < kLanes; i++) block->half[0][i] = x[2 * i], block->half[1][i] = x[2 * i + 1];
+            UNROLL for (int i = 0; i < kLanes; i++) block->half[0][i] = x[2 * i],
+                                                    block->half[1][i] = x[2 * i + 1];
         } else {
             *block = {{load(x), load(x + kLanes)}};
         }
@@ -42,9 +43,8 @@ struct FloatCodec {
 
     template <int R, int T>
     INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
-        UNROLL for (int h = 0; h < 2; h++)
-            UNROLL for (int t = 0; t < T; t++)
-                UNROLL for (int r = 0; r < R; r++) sums[r][t] = fused(w[r].half[h], x[t]->half[h], sums[r][t]);
+        UNROLL for (int h = 0; h < 2; h++) UNROLL for (int t = 0; t < T; t++)
+            UNROLL for (int r = 0; r < R; r++) sums[r][t] = fused(w[r].half[h], x[t]->half[h], sums[r][t]);
     }
 };
 
@@ -107,29 +107,28 @@ struct Mxfp4Codec {
         for (int lane = 0; lane < kLanes; lane++) {
             int32_t q[kGroupCols];
             block->scale[lane] = 0.5f * quantize(q, x + group_of(lane) * kGroupCols);
-            UNROLL for (int part = 0; part < 8; part++)
-                UNROLL for (int j = 0; j < 4; j++) bytes[part][lane][j] = uint8_t(q[part / 2 * 8 + 2 * j + part % 2]);
+            UNROLL for (int part = 0; part < 8; part++) UNROLL for (int j = 0; j < 4; j++)
+                bytes[part][lane][j] = uint8_t(q[part / 2 * 8 + 2 * j + part % 2]);
         }
         for (size_t i = 0; i < sizeof bytes; i++)
             reinterpret_cast<uint8_t*>(negated)[i] = uint8_t(-reinterpret_cast<uint8_t*>(bytes)[i]);
         block->unbias = Ints{};
         UNROLL for (int part = 0; part < 8; part++) {
             block->part[part] = load<Ints>(bytes[part]);
-            block->unbias = byte_dot(block->unbias, Ints{} + kCodeBias * 0x01010101, load<Ints>(negated[part]));
+            block->unbias =
+                byte_dot(block->unbias, Ints{} + kCodeBias * 0x01010101, load<Ints>(negated[part]));
         }
     }
 
     template <int R, int T>
     INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
         Ints dots[R][T];
-        UNROLL for (int t = 0; t < T; t++)
-            UNROLL for (int r = 0; r < R; r++) dots[r][t] = x[t]->unbias;
-        UNROLL for (int part = 0; part < 8; part++)
-            UNROLL for (int r = 0; r < R; r++)
-                UNROLL for (int t = 0; t < T; t++) dots[r][t] = byte_dot(dots[r][t], w[r].part[part], x[t]->part[part]);
-        UNROLL for (int r = 0; r < R; r++)
-            UNROLL for (int t = 0; t < T; t++)
-                sums[r][t] = fused(to_floats(byte_dot_total(dots[r][t])), w[r].scale * x[t]->scale, sums[r][t]);
+        UNROLL for (int t = 0; t < T; t++) UNROLL for (int r = 0; r < R; r++) dots[r][t] = x[t]->unbias;
+        UNROLL for (int part = 0; part < 8; part++) UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int t = 0; t < T; t++) dots[r][t] =
+                byte_dot(dots[r][t], w[r].part[part], x[t]->part[part]);
+        UNROLL for (int r = 0; r < R; r++) UNROLL for (int t = 0; t < T; t++) sums[r][t] =
+            fused(to_floats(byte_dot_total(dots[r][t])), w[r].scale * x[t]->scale, sums[r][t]);
     }
 };
 

@@ -26,7 +26,9 @@ inline void narrow_f16(uint8_t* p, Floats x) {
     _mm_storeu_si128(reinterpret_cast<__m128i_u*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 inline Ints repeat_lane_bytes(const uint8_t* p) { return Ints(_mm256_broadcastq_epi64(_mm_loadu_si64(p))); }
-inline Ints lookup(Ints table, Ints index) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
+inline Ints lookup(Ints table, Ints index) {
+    return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+}
 
 inline Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
 inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }

@@ -20,9 +20,13 @@ inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b,
 
 inline Ints widen_u16(const uint8_t* p) { return Ints(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(p))); }
 inline Floats widen_f16(const uint8_t* p) { return _mm512_cvtph_ps(_mm256_loadu_epi16(p)); }
-inline void narrow_f16(uint8_t* p, Floats x) { _mm256_storeu_epi16(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+inline void narrow_f16(uint8_t* p, Floats x) {
+    _mm256_storeu_epi16(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 inline Ints repeat_lane_bytes(const uint8_t* p) { return Ints(_mm512_broadcast_i32x4(_mm_loadu_epi8(p))); }
-inline Ints lookup(Ints table, Ints index) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(index))); }
+inline Ints lookup(Ints table, Ints index) {
+    return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
+}
 
 inline Ints zip_low(Ints a, Ints b) { return Ints(_mm512_unpacklo_epi32(__m512i(a), __m512i(b))); }
 inline Ints zip_high(Ints a, Ints b) { return Ints(_mm512_unpackhi_epi32(__m512i(a), __m512i(b))); }
@@ -32,7 +36,9 @@ inline Quad fold_quads(Floats x) {
     return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 }
 
-inline Ints byte_dot(Ints sum, Ints u, Ints s) { return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(u), __m512i(s))); }
+inline Ints byte_dot(Ints sum, Ints u, Ints s) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(u), __m512i(s)));
+}
 inline Ints byte_dot_total(Ints sum) { return sum; }
 
 }  // namespace

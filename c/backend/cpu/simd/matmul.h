@@ -73,8 +73,8 @@ INLINE void prefetch_ahead(Row row, int64_t block) {
 
 // totals[t] += blocks [begin, end) of kStreams rows.
 template <class C, int T>
-INLINE void stream_chunk(Quad* totals, const Row* rows, const typename C::Inputs* const* inputs, int64_t begin,
-                         int64_t end, int64_t cols) {
+INLINE void stream_chunk(Quad* totals, const Row* rows, const typename C::Inputs* const* inputs,
+                         int64_t begin, int64_t end, int64_t cols) {
     Floats sums[kStreams][T] = {};
     const typename C::Inputs* x[T];
     const int64_t whole = least(end, cols / C::kCols);
@@ -112,8 +112,8 @@ void multiply_streamed(const Product& p) {
         Quad totals[T] = {};
         for (int64_t block = 0; block < blocks; block += kChunkBlocks<C>)
             stream_chunk<C, T>(totals, rows, inputs, block, least(blocks, block + kChunkBlocks<C>), p.w.cols);
-        UNROLL for (int t = 0; t < T; t++)
-            UNROLL for (int r = 0; r < kStreams; r++) p.y[t * p.y_stride + index[r]] = totals[t][r];
+        UNROLL for (int t = 0; t < T; t++) UNROLL for (int r = 0; r < kStreams; r++)
+            p.y[t * p.y_stride + index[r]] = totals[t][r];
     }
 }
 
@@ -159,9 +159,8 @@ INLINE void multiply_tile(const Product& p, const Panel<C>& panel, int64_t token
         UNROLL for (int t = 0; t < T; t++) x[t]++;
     } while (++b < panel.blocks);
     Quad totals[T][C::kTileRows / 4];
-    UNROLL for (int t = 0; t < T; t++)
-        UNROLL for (int r = 0; r < C::kTileRows; r += 4)
-            totals[t][r / 4] = sum_lanes(sums[r][t], sums[r + 1][t], sums[r + 2][t], sums[r + 3][t]);
+    UNROLL for (int t = 0; t < T; t++) UNROLL for (int r = 0; r < C::kTileRows; r += 4) totals[t][r / 4] =
+        sum_lanes(sums[r][t], sums[r + 1][t], sums[r + 2][t], sums[r + 3][t]);
     UNROLL for (int t = 0; t < T; t++) {
         float* y = p.y + (token + t) * p.y_stride + panel.first_row;
         if (panel.rows == C::kTileRows) {
@@ -170,7 +169,8 @@ INLINE void multiply_tile(const Product& p, const Panel<C>& panel, int64_t token
                 __builtin_memcpy(y + r, &total, sizeof total);
             }
         } else {
-            for (int r = 0; r < panel.rows; r++) y[r] = (panel.first_block > 0 ? y[r] : 0) + totals[t][r / 4][r % 4];
+            for (int r = 0; r < panel.rows; r++)
+                y[r] = (panel.first_block > 0 ? y[r] : 0) + totals[t][r / 4][r % 4];
         }
     }
 }
@@ -199,8 +199,10 @@ void multiply(const Product& p) {
     if (p.tokens <= kMaxStreamedTokens) return multiply_streamed<C>(p);
     // Tokens go in even batches whose chunk of inputs stays in the L2 cache.
     constexpr int64_t kBatchTokens = kL2Bytes * 5 / 8 / (kChunkBlocks<C> * sizeof(typename C::Inputs));
-    const int64_t batch = pieces(pieces(p.tokens, pieces(p.tokens, kBatchTokens)), C::kTileTokens) * C::kTileTokens;
-    for (int64_t token = 0; token < p.tokens; token += batch) multiply_panels<C>(p, token, least(batch, p.tokens - token));
+    const int64_t batch =
+        pieces(pieces(p.tokens, pieces(p.tokens, kBatchTokens)), C::kTileTokens) * C::kTileTokens;
+    for (int64_t token = 0; token < p.tokens; token += batch)
+        multiply_panels<C>(p, token, least(batch, p.tokens - token));
 }
 
 template <class C>

@@ -13,7 +13,8 @@ struct Exponential {
 };
 
 INLINE Exponential exponential(Floats x) {
-    constexpr float kRounder = 0x1.8p23f, kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+    constexpr float kRounder = 0x1.8p23f, kLog2E = 1.44269504f, kLn2High = 0.693359375f,
+                    kLn2Low = -2.12194440e-4f;
     const Ints vanishes = x < -87.0f;
     x = vanishes ? Floats{} : x > 88.0f ? splat(88.0f) : x;
     const Floats rounded = fused(x, splat(kLog2E), splat(kRounder)), n = rounded - kRounder;
@@ -50,9 +51,11 @@ INLINE void for_vectors(int64_t n, const Body& body) {
 inline float row_dot(const float* a, const float* b, int64_t n) {
     Floats sums[4] = {};
     for (; n >= 4 * kLanes; n -= 4 * kLanes, a += 4 * kLanes, b += 4 * kLanes)
-        UNROLL for (int v = 0; v < 4; v++) sums[v] = fused(load(a + v * kLanes), load(b + v * kLanes), sums[v]);
+        UNROLL for (int v = 0; v < 4; v++) sums[v] =
+            fused(load(a + v * kLanes), load(b + v * kLanes), sums[v]);
     Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    for_vectors(n, [&](int64_t i, int64_t count) { sum = fused(load(a + i, count), load(b + i, count), sum); });
+    for_vectors(n,
+                [&](int64_t i, int64_t count) { sum = fused(load(a + i, count), load(b + i, count), sum); });
     return sum_lanes(sum);
 }
 
@@ -90,7 +93,8 @@ inline void row_gate(float* y, const float* gate, int64_t n) {
 inline void row_activate(float* gate, const float* up, int64_t n, float gate_cap, float up_cap) {
     for_vectors(n, [&](int64_t i, int64_t count) {
         const Floats g = load(gate + i, count);
-        store(gate + i, soft_cap(g, gate_cap) * sigmoid_lanes(g) * soft_cap(load(up + i, count), up_cap), count);
+        store(gate + i, soft_cap(g, gate_cap) * sigmoid_lanes(g) * soft_cap(load(up + i, count), up_cap),
+              count);
     });
 }
 

@@ -77,7 +77,8 @@ INLINE Ints biased_codes(Ints nibbles) {
     using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
     constexpr Bytes kValues = []<int... I>(std::integer_sequence<int, I...>) {
         return Bytes{uint8_t(e2m1_doubled(I % 16) + kCodeBias)...};
-    }(std::make_integer_sequence<int, sizeof(Ints)>{});
+    }
+    (std::make_integer_sequence<int, sizeof(Ints)>{});
     return lookup(Ints(kValues), nibbles);
 }
 
@@ -92,7 +93,8 @@ INLINE Row row_of(const Weight& w, int64_t row) {
 
 template <Format F>
 INLINE Row from_column(Row row, int64_t col) {
-    if constexpr (F == Format::mxfp4) return {row.codes + (col >> 1), row.scales + uint64_t(col) / kGroupCols};
+    if constexpr (F == Format::mxfp4)
+        return {row.codes + (col >> 1), row.scales + uint64_t(col) / kGroupCols};
     return {row.codes + code_bytes(F, col), nullptr};
 }
 

@@ -1,0 +1,117 @@
+// The command line, through the program itself.
+#include <sys/wait.h>
+
+#include <nlohmann/json.hpp>
+
+#include "app/options.h"
+#include "base/os.h"
+#include "support.h"
+#include "text/respell.h"
+
+namespace spillway {
+
+struct Shell : TempFolder {
+    std::string out, err;
+
+    // `spillway` and `kimi_k3` are on the path, and the folder is the current one. Returns the exit status.
+    int operator()(const std::string& command) {
+        const std::string script =
+            strf("F=\"$PWD/tests/fixtures\" PATH='%s':\"%s:$PATH\"; cd '%s'; (%s) >out 2>err </dev/null",
+                 executable_folder().c_str(), path.c_str(), path.c_str(), command.c_str());
+        const int status = system(script.c_str());
+        REQUIRE_OK(read_file(path + "/out", &out));
+        REQUIRE_OK(read_file(path + "/err", &err));
+        return WEXITSTATUS(status);
+    }
+    bool said(const char* words) const { return err.find(words) != std::string::npos; }
+};
+
+TEST_CASE("synth, tokenize, run and logits agree with each other") {
+    Shell sh;
+    REQUIRE(sh("spillway synth \"$F/kimi_k3\" m --layers 4 --experts 6 --seed 3") == 0);
+    REQUIRE(
+        sh(R"(echo '{"messages": [{"role": "user", "content": "Hi"}], "thinking": false}' | spillway tokenize m --chat)") ==
+        0);
+    const Json prompt = Json::parse(sh.out)["ids"];
+    REQUIRE(sh("spillway run m Hi --think off --temperature 0 --max-tokens 3 --ignore-eos --json") == 0);
+    const Json report = Json::parse(sh.out);
+    CHECK((report["prompt_tokens"] == prompt.size() && report["generated_tokens"] == 3));
+
+    REQUIRE_OK(write_file(sh.path + "/ids.json", "\xef\xbb\xbf" + prompt.dump(1) + "\r\n"));
+    REQUIRE(sh("spillway logits m --tokens ids.json --out l.npy") == 0);
+    std::string npy;
+    REQUIRE_OK(read_file(sh.path + "/l.npy", &npy));
+    CHECK(npy.find(strf("'shape': (%zu, 512)", prompt.size())) != std::string::npos);
+    float last[512];
+    memcpy(last, npy.data() + npy.size() - sizeof last, sizeof last);
+    CHECK(report["tokens"][0] == std::ranges::max_element(last) - last);
+
+    REQUIRE(sh("SPILLWAY_MAX_TOKENS=3 SPILLWAY_TEMPERATURE=9 spillway run m --tokens ids.json --temperature "
+               "0 --ignore-eos --json") == 0);
+    CHECK(Json::parse(sh.out)["tokens"] == report["tokens"]);
+}
+
+TEST_CASE("chat does not recompute earlier turns, and fails when a piped turn does") {
+    Shell sh;
+    REQUIRE(sh("spillway synth \"$F/kimi_k3\" m && ln -s \"$(command -v spillway)\" kimi_k3") == 0);
+    REQUIRE(sh("printf 'one\\ntwo\\n' | kimi_k3 m --max-tokens 2 --seed 1") == 0);
+    CHECK(sh.err.find(", 0 cached") != std::string::npos);
+    CHECK(sh.err.find(", 0 cached") == sh.err.rfind(", 0 cached"));
+    CHECK(sh.err.find(" cached") != sh.err.rfind(" cached"));
+    CHECK((sh("echo one | kimi_k3 m --context 8") == 1 && sh.said("the context holds 8")));
+    CHECK((sh("spillway synth \"$F/llama\" l && kimi_k3 l") == 1 && sh.said("is a llama model")));
+}
+
+TEST_CASE("wrong usage exits with 2 and failure with 1, each saying why") {
+    Shell sh;
+    REQUIRE(sh("spillway synth \"$F/llama\" m") == 0);
+    CHECK((sh("spillway") == 2 && sh.said("no command")));
+    CHECK((sh("spillway run m hi --threads 0") == 2 && sh.said("--threads 0")));
+    CHECK((sh("SPILLWAY_VRAM=lots spillway run m hi") == 2 && sh.said("SPILLWAY_VRAM=lots")));
+    CHECK((sh("spillway run m hi --backends gpu") == 2 && sh.said("cuda,hip,vulkan,cpu")));
+    CHECK((sh("spillway run ./nowhere hi") == 1 && sh.said("nowhere")));
+    CHECK((sh("echo '[1, -1]' >t; spillway logits m --tokens t --out o") == 1 && sh.said("entry 2")));
+    CHECK((sh("echo '[1, 512]' >t; spillway logits m --tokens t --out o") == 1 &&
+           !path_exists(sh.path + "/o")));
+    CHECK((sh("spillway synth \"$F/llama\" .") == 1 && sh.said("synth did not write")));
+    CHECK((sh("spillway --version") == 0 && sh.out.find("cpu") != std::string::npos));
+}
+
+TEST_CASE("sizes are powers of 1024, and a family's toggles edit the chain") {
+    const Environment environment = [](const char* name) {
+        return std::string_view(name) == "K3_VK" ? "1" : std::string_view(name) == "K3_CUDA" ? "0" : nullptr;
+    };
+    const char* arguments[] = {"spillway", "chat", "--vram", "1.5gb", "--backends", "cuda,cpu"};
+    Options options;
+    REQUIRE_OK(parse_options(arguments, environment, &options));
+    CHECK(options.machine.vram_bytes == 3 << 29);
+    std::vector<WantedBackend> gpus;
+    REQUIRE_OK(choose_gpus(options, environment, &kKimiK3, true, &gpus));
+    CHECK((gpus.size() == 1 && gpus[0].backend == Backend::vulkan && gpus[0].named));
+    REQUIRE_OK(choose_gpus(options, environment, &kLlama, true, &gpus));
+    CHECK((gpus.size() == 1 && gpus[0].backend == Backend::cuda));
+}
+
+TEST_CASE("a prompt takes over the known spelling of its start, but never across a control token") {
+    Shell sh;
+    REQUIRE(sh("spillway synth \"$F/kimi_k3\" m --layers 1") == 0);
+    REQUIRE(sh("sed 's/\"vocab_size\": 512/\"vocab_size\": 513/' m/config.json >c && spillway synth c m") ==
+            0);
+    Tokenizer tokenizer;
+    REQUIRE_OK(tokenizer_load(sh.path + "/m", &tokenizer));
+    using Ids = std::vector<int32_t>;
+    const auto bytes_of = [&](int32_t id) {
+        Ids ids;
+        for (const char byte : token_bytes(tokenizer, id)) ids.push_back(uint8_t(byte));
+        return ids;
+    };
+    const int32_t joined = 256, control = find_control(tokenizer, "<|sep|>");
+    Ids apart = bytes_of(joined), spelled = bytes_of(control);
+    apart.insert(apart.end(), {control, 'x'});
+    CHECK(respell(tokenizer, apart, Ids{joined, control, 'x', 'y'}).size() == apart.size() + 1);
+    CHECK(respell(tokenizer, Ids{joined, control, 'z'}, apart) == Ids{joined, control, 'x'});
+    CHECK(respell(tokenizer, Ids{control}, spelled) == spelled);
+    CHECK(respell(tokenizer, spelled, Ids{control}) == Ids{control});
+}
+
+}  // namespace spillway

@@ -1,0 +1,173 @@
+// The decode header, and every backend's matmul against a scalar reference on the same inputs.
+#include "format/encode.h"
+#include "numeric.h"
+
+namespace spillway {
+
+constexpr float kCodeValues[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, 0, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+
+// Inputs that rounding leaves as they are, whether to BF16 or to int8 per 32 values: each group is whole
+// numbers up to 127, one of them 127, times a power of two.
+static Tensor roundable(Lab& lab, int64_t rows, int64_t cols) {
+    const Tensor x = lab.random(rows, cols, 127);
+    for (int64_t i = 0; i < rows * cols; i++) {
+        const int64_t row = i / cols, col = i % cols;
+        float& value = row_of(x, row)[col];
+        value = std::ldexp(col % kGroupCols == 0 ? 127 : std::round(value),
+                           -6 - int((row + col / kGroupCols) % 3));
+    }
+    return x;
+}
+
+static Tensor product(Lab& lab, const Device& device, const Tensor& x, const Weight& w, bool exact) {
+    const Tensor y = lab.poisoned(x.rows, w.rows);
+    REQUIRE_OK(device.table->matmul(device.self(), y, x, w, exact));
+    return y;
+}
+
+// Calls check(y) with x w^T from every device, in both arithmetics.
+template <class Check>
+static void on_every_device(Lab& lab, const std::vector<Device>& devices, const Tensor& x, const Weight& w,
+                            const Check& check) {
+    for (const Device& device : devices) {
+        for (const bool exact : {true, false}) {
+            INFO(device.description, " exact ", exact, " format ", int(w.format), " shape ", x.rows, " ",
+                 w.cols, " ", w.rows);
+            check(product(lab, device, x, w, exact));
+        }
+    }
+}
+
+static void check_against_reference(Lab& lab, const std::vector<Device>& devices, const Tensor& x,
+                                    const Weight& w) {
+    std::vector<Doubles> want;
+    while (std::ssize(want) < x.rows) want.push_back(reference_product(w, doubles(x, std::ssize(want))));
+    on_every_device(lab, devices, x, w, [&](const Tensor& y) {
+        for (int64_t row = 0; row < y.rows; row++) REQUIRE(error(row_of(y, row), want[row]) < 1e-4);
+        for (int64_t row = 0; row + 1 < y.rows; row++)
+            REQUIRE(std::isnan(row_of(y, row)[y.cols]));  // the gap between rows
+    });
+}
+
+TEST_CASE("the decode header gives the values of the specification") {
+    for (uint code = 0; code < 16; code++) CHECK(e2m1(code) == kCodeValues[code]);
+    CHECK((e8m0(0) == 0 && !std::signbit(e8m0(0))));
+    CHECK(e8m0(1) == 0x1p-126f);
+    CHECK(e8m0(127) == 1);
+    CHECK(e8m0(255) == INFINITY);
+    CHECK(bf16(0xc0a0) == -5);
+    CHECK(f16(0xc500) == -5);
+    CHECK(f16(0x0001) == 0x1p-24f);
+    CHECK(f16(0x7c00) == INFINITY);
+}
+
+TEST_CASE("16-bit floats round to nearest, ties to even") {
+    for (uint bits = 0; bits < 0x7c00; bits++) {
+        REQUIRE(to_f16(-f16(bits)) == (bits | 0x8000));
+        REQUIRE(to_bf16(bf16(bits)) == bits);
+        if (bits < 0x7bff) REQUIRE(to_f16((f16(bits) + f16(bits + 1)) / 2) == bits + bits % 2);
+    }
+    CHECK(to_bf16(1 + 0x3p-8f) == 0x3f82);
+    CHECK(f16(to_f16(1e6f)) == INFINITY);
+    CHECK(std::isnan(f16(to_f16(NAN))));
+}
+
+TEST_CASE("every backend decodes all 16 MXFP4 codes exactly, in every column") {
+    Lab lab;
+    const std::vector<Device> devices = lab.devices();
+    std::string names;
+    for (const Device& device : devices) names += " " + device.description + ";";
+    MESSAGE("devices under test:", names);
+
+    constexpr int64_t kCols = 576;  // a whole block of the widest kernel, and a tail
+    const auto code = [](int64_t row, int64_t col) { return uint8_t((row + col * 7 + col / 32) % 16); };
+    std::vector<uint8_t> codes(16 * kCols / 2), scales(16 * kCols / 32, 127);
+    for (int64_t i = 0; i < 16 * kCols; i++) codes[i / 2] |= code(i / kCols, i % kCols) << (i % 2 * 4);
+    const Weight w = {Format::mxfp4, codes.data(), scales.data(), 16, kCols};
+    const Tensor picks = lab.poisoned(kCols, kCols);
+    for (int64_t i = 0; i < kCols * kCols; i++)
+        row_of(picks, i / kCols)[i % kCols] = i / kCols == i % kCols ? 127 : 0;
+    for (const int64_t tokens : {int64_t(1), kCols}) {
+        on_every_device(lab, devices, {picks.data, tokens, kCols, picks.stride}, w, [&](const Tensor& y) {
+            int64_t wrong = 0;
+            for (int64_t i = 0; i < tokens * 16; i++)
+                wrong += row_of(y, i / 16)[i % 16] != 127 * kCodeValues[code(i % 16, i / 16)];
+            CHECK(wrong == 0);
+        });
+    }
+}
+
+TEST_CASE(
+    "scale bytes 0, 127 and 255 mean 0, 1 and infinity on every backend, and nothing scales a row again") {
+    Lab lab;
+    const std::vector<uint8_t> codes(4 * 32, 0x22);  // all ones
+    const std::vector<uint8_t> scales = {0, 0, 127, 127, 255, 127, 128, 125};
+    for (const int64_t tokens : {1, 9}) {
+        const Tensor x = lab.poisoned(tokens, 64);
+        for (int64_t row = 0; row < tokens; row++) std::fill_n(row_of(x, row), 64, 127.0f);
+        on_every_device(lab, lab.devices(), x, {Format::mxfp4, codes.data(), scales.data(), 4, 64},
+                        [&](const Tensor& y) {
+                            CHECK(doubles(y, tokens - 1) == Doubles{0, 64 * 127, INFINITY, 32 * 127 * 2.25});
+                        });
+    }
+}
+
+TEST_CASE("matmuls match the scalar reference on small and awkward shapes") {
+    Lab lab;
+    const std::vector<Device> devices = lab.devices();
+    const int64_t shapes[][3] = {{1, 64, 32},   {4, 128, 64}, {1, 2048, 16}, {1, 96, 8},
+                                 {1, 80, 8},    {2, 1, 1},    {3, 37, 5},    {7, 530, 19},
+                                 {13, 4700, 7}, {2, 4700, 3}, {200, 96, 33}};
+    for (const Format format : kAllFormats)
+        for (const auto& [tokens, cols, rows] : shapes)
+            check_against_reference(lab, devices, roundable(lab, tokens, cols),
+                                    lab.weight(format, rows, cols));
+}
+
+TEST_CASE("MXFP4 matmuls match the scalar reference at Kimi K3's shapes") {
+    Lab lab;
+    const std::vector<Device> devices = lab.devices();
+    check_against_reference(lab, devices, roundable(lab, 1, 3584), lab.weight(Format::mxfp4, 3072, 3584));
+    check_against_reference(lab, devices, roundable(lab, 5, 3072), lab.weight(Format::mxfp4, 3584, 3072));
+}
+
+TEST_CASE("exact arithmetic keeps inputs whole, and the default rounds them only a little") {
+    Lab lab;
+    const Tensor x = lab.random(1, 1024);
+    for (const Format format : kAllFormats) {
+        const Weight w = lab.weight(format, 64, 1024);
+        const Doubles want = reference_product(w, doubles(x, 0));
+        for (const Device& device : lab.devices()) {
+            CHECK(error(product(lab, device, x, w, true).data, want) < 1e-6);
+            CHECK(error(product(lab, device, x, w, false).data, want) <
+                  6e-3);  // a step is 1/127 of the largest
+        }
+    }
+}
+
+TEST_CASE("an input that is not a number is not rounded away") {
+    Lab lab;
+    const Tensor x = lab.random(1, 128);
+    x.data[70] = NAN;
+    for (const Format format : kAllFormats)
+        on_every_device(lab, lab.devices(), x, lab.weight(format, 4, 128),
+                        [](const Tensor& y) { CHECK(std::isnan(y.data[0])); });
+}
+
+TEST_CASE("a token's bits depend neither on the other tokens nor on the threads") {
+    Lab lab(3), alone(1);
+    const std::vector<Device> devices = lab.devices(), single_threaded = alone.devices();
+    const Tensor x = lab.random(16, 4640);
+    for (const Format format : kAllFormats) {
+        const Weight w = lab.weight(format, 70, x.cols);
+        for (size_t i = 0; i < 2 * devices.size(); i++) {
+            const Tensor want = product(lab, single_threaded[i / 2], {x.data, 1, x.cols, x.stride}, w, i % 2);
+            for (const int64_t tokens : {1, 2, 4, 5, 16})
+                CHECK(
+                    same_bits(product(lab, devices[i / 2], {x.data, tokens, x.cols, x.stride}, w, i % 2).data,
+                              want.data, w.rows));
+        }
+    }
+}
+
+}  // namespace spillway

@@ -1,0 +1,239 @@
+// Each op of the CPU backend, with each instruction set, against its contract written out in doubles.
+#include <numeric>
+
+#include "numeric.h"
+#include "state/sequence.h"
+
+namespace spillway {
+
+static void run_op(const Device& cpu, const Op& op, const Batch& batch = {}) {
+    cpu.table->run(cpu.self(), {&op, 1}, batch);
+}
+
+static Tensor rows_of(const Tensor& t, const Span& span) {
+    return {row_of(t, span.position), span.rows, t.cols, t.stride};
+}
+
+// Calls step(span) for consecutive spans of a new sequence.
+template <class Step>
+static void in_spans(const StateLayout& layout, std::initializer_list<int64_t> lengths, const Step& step) {
+    PagePool pool;
+    REQUIRE_OK(page_pool_open(layout, 512, 1, &pool));
+    Sequence sequence;
+    REQUIRE_OK(sequence_open(pool, &sequence));
+    for (const int64_t rows : lengths) {
+        Span span;
+        REQUIRE_OK(sequence_extend(sequence, std::vector<int32_t>(rows), false, &span));
+        step(span, Batch{{&span, 1}});
+    }
+}
+
+static Doubles slice(const Tensor& t, int64_t row, int64_t index, int64_t size) {
+    return doubles(columns(t, index * size, size), row);
+}
+static double dot(const Doubles& a, const Doubles& b) {
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+static Doubles normed(Doubles x, Vector gain, double eps) {
+    const double scale = 1 / std::sqrt(dot(x, x) / double(x.size()) + eps);
+    for (size_t i = 0; i < x.size(); i++) x[i] *= scale * gain[i];
+    return x;
+}
+
+static Doubles softmax_mix(const Doubles& scores, const std::vector<Doubles>& values) {
+    Doubles y(values[0].size());
+    double total = 0;
+    for (const double score : scores) total += std::exp(score);
+    for (size_t i = 0; i < scores.size(); i++)
+        for (size_t c = 0; c < y.size(); c++) y[c] += std::exp(scores[i]) / total * values[i][c];
+    return y;
+}
+
+TEST_CASE("norms, gates and residual mixes") {
+    Lab lab;
+    const int64_t width = 77;
+    const Tensor x = lab.random(2, 3 * width, 20), gate = lab.random(2, 3 * width, 100);
+    const Vector gain = lab.vector(width), query = lab.vector(width);
+    for (const Device& cpu : lab.cpus()) {
+        const Tensor y = lab.poisoned(2, 3 * width), mixed = lab.poisoned(2, width);
+        run_op(cpu, RmsNormOp{y, x, gain, 0.5f});
+        CHECK(error(row_of(y, 1) + width, normed(slice(x, 1, 1, width), gain, 0.5)) < 1e-6);
+
+        Doubles want = doubles(y, 1);
+        for (int64_t c = 0; c < y.cols; c++)
+            want[c] = want[c] * sigmoid(row_of(gate, 1)[c]) + 0.25 * row_of(x, 1)[c];
+        run_op(cpu, GateOp{y, gate});
+        run_op(cpu, ScaleOp{y, x, 0.25f, true});
+        CHECK(error(row_of(y, 1), want) < 1e-6);
+
+        run_op(cpu, MixResidualsOp{mixed, columns(x, 0, 2 * width), columns(x, 2 * width, width), gain, query,
+                                   0.5f});
+        Doubles scores;
+        std::vector<Doubles> values;
+        for (int64_t block = 0; block < 3; block++) {
+            values.push_back(slice(x, 1, block, width));
+            scores.push_back(dot(normed(values.back(), gain, 0.5), {query.begin(), query.end()}));
+        }
+        CHECK(error(row_of(mixed, 1), softmax_mix(scores, values)) < 1e-5);
+    }
+}
+
+TEST_CASE("embeddings and per-head products, in every format") {
+    Lab lab;
+    const int64_t heads = 3, head_rows = 11, first = 4, rows = 7, cols = 90;
+    const Tensor x = lab.random(50, heads * cols);
+    for (const Format format : kAllFormats) {
+        const Weight w = lab.weight(format, heads * head_rows, cols),
+                     last = weight_rows(w, 2 * head_rows + first, rows);
+        for (const Device& cpu : lab.cpus()) {
+            const Tensor y = lab.poisoned(50, heads * rows), back = lab.poisoned(50, heads * cols),
+                         one = lab.poisoned(1, cols);
+            run_op(cpu, HeadMatmulOp{y, x, w, heads, first, rows, false, true});
+            CHECK(error(row_of(y, 49) + 2 * rows, reference_product(last, slice(x, 49, 2, cols))) < 1e-5);
+
+            run_op(cpu, HeadMatmulOp{back, y, w, heads, first, rows, true, true});
+            Doubles want(cols);
+            for (int64_t i = 0; i < rows * cols; i++)
+                want[i % cols] += row_of(y, 49)[2 * rows + i / cols] * weight_at(last, i / cols, i % cols);
+            CHECK(error(row_of(back, 49) + 2 * cols, want) < 1e-5);
+
+            const int32_t token = 5;
+            run_op(cpu, EmbedOp{one, w, 2}, {{}, {&token, 1}});
+            for (int64_t c = 0; c < cols; c++) REQUIRE(one.data[c] == 2 * weight_at(w, token, c));
+        }
+    }
+}
+
+TEST_CASE("routing chooses by biased score, weighs without the bias, and breaks ties towards the lower id") {
+    Lab lab;
+    float logits[2][5] = {{1, 0, 1, 1, -1}, {0, 1, NAN, 0, 0}};
+    const float bias[] = {0, 0, 0, 0, 9};
+    for (const Device& cpu : lab.cpus()) {
+        std::vector<int32_t> ids(6);
+        float weights[6];
+        run_op(cpu, RouteOp{ids.data(), weights, {logits[0], 2, 5, 5}, bias, {Scoring::sigmoid, 3, true, 2}});
+        CHECK(ids == std::vector<int32_t>{4, 0, 2, -1, -1, -1});
+        const double total = (sigmoid(-1) + 2 * sigmoid(1)) / 2;
+        CHECK(error(weights, {sigmoid(-1) / total, sigmoid(1) / total, sigmoid(1) / total}) < 1e-6);
+
+        run_op(cpu, RouteOp{ids.data(), weights, {logits[0], 1, 5, 5}, {}, {Scoring::softmax, 1, false, 1}});
+        CHECK(error(weights, {M_E / (3 * M_E + 1 + 1 / M_E)}) < 1e-6);
+    }
+}
+
+TEST_CASE("attention over several pages, with shared heads and values narrower than keys") {
+    Lab lab;
+    const int64_t length = 2 * kPageRows + 20, heads = 6, cached = 2, width = 22, value_width = 19;
+    const Tensor q = lab.random(length, heads * width, 3), kv = lab.random(length, cached * width);
+    for (const Format format : {Format::f32, Format::f16}) {
+        StateLayout layout = {format};
+        const Paged cache = declare_paged(layout, cached, width);
+        for (const Device& cpu : lab.cpus()) {
+            const Tensor y = lab.poisoned(length, heads * value_width);
+            in_spans(layout, {1, 150, length - 152, 1}, [&](const Span& span, const Batch& batch) {
+                run_op(cpu, AppendOp{rows_of(kv, span), cache}, batch);
+                run_op(cpu, AttentionOp{rows_of(y, span), rows_of(q, span), cache, cache, 0.7f}, batch);
+            });
+            for (const int64_t t : {int64_t(0), kPageRows - 1, kPageRows, length - 2, length - 1}) {
+                const int64_t head = t % heads;
+                Doubles scores;
+                std::vector<Doubles> values;
+                for (int64_t s = 0; s <= t; s++) {
+                    values.push_back(slice(kv, s, head / (heads / cached), width));
+                    scores.push_back(0.7 * dot(slice(q, t, head, width), values.back()));
+                    values.back().resize(value_width);
+                }
+                CHECK(error(row_of(y, t) + head * value_width, softmax_mix(scores, values)) <
+                      (format == Format::f32 ? 1e-5 : 2e-3));
+            }
+        }
+    }
+}
+
+TEST_CASE("rope turns split halves by the position") {
+    Lab lab;
+    const float frequencies[] = {1, 0.01f};
+    float x[] = {9, 9, 9, 9, 1, 0, 0, 2};
+    const Span span = {.rows = 1, .position = 3};
+    run_op(lab.cpus()[0], RopeOp{{x, 1, 8, 8}, frequencies}, {{&span, 1}});
+    CHECK(error(x + 4, {std::cos(3), -2 * std::sin(0.03), std::sin(3), 2 * std::cos(0.03)}) < 1e-6);
+}
+
+TEST_CASE("the short convolution remembers across spans") {
+    Lab lab;
+    const int64_t channels = 531, taps = 4, length = 12;
+    const Tensor x = lab.random(length, channels);
+    const Vector w = lab.vector(channels * taps);
+    StateLayout layout;
+    const Ring ring = declare_ring(layout, taps - 1, channels);
+    for (const Device& cpu : lab.cpus()) {
+        const Tensor y = lab.poisoned(length, channels);
+        in_spans(layout, {2, 1, 7, 2}, [&](const Span& span, const Batch& batch) {
+            run_op(cpu, ShortConvOp{rows_of(y, span), rows_of(x, span), w, ring}, batch);
+        });
+        for (int64_t t = 0; t < length; t++) {
+            Doubles want(channels);
+            for (int64_t c = 0; c < channels; c++) {
+                for (int64_t j = std::max<int64_t>(0, 3 - t); j < taps; j++)
+                    want[c] += w[c * taps + j] * row_of(x, t - 3 + j)[c];
+                want[c] *= sigmoid(want[c]);
+            }
+            CHECK(error(row_of(y, t), want) < 1e-6);
+        }
+    }
+}
+
+// One position of one head; s is [key, value].
+static Doubles reference_delta_rule(const DeltaRuleOp& op, int64_t t, int64_t head, Doubles& s) {
+    const int64_t d = op.state.dim;
+    const Doubles q = slice(op.q, t, head, d), k = slice(op.k, t, head, d), z = slice(op.decay, t, head, d);
+    const double q_scale = 1 / std::sqrt((dot(q, q) + 1e-6) * double(d)),
+                 k_scale = 1 / std::sqrt(dot(k, k) + 1e-6);
+    Doubles u = slice(op.v, t, head, d), y(d);
+    for (int64_t j = 0; j < d; j++) {
+        const double rate = std::exp(double(op.a_log[head])), biased = z[j] + op.decay_bias[head * d + j];
+        const double g = op.lower_bound != 0 ? op.lower_bound * sigmoid(rate * biased)
+                                             : -rate * std::log1p(std::exp(biased));
+        for (int64_t c = 0; c < d; c++) u[c] -= (s[j * d + c] *= std::exp(g)) * k[j] * k_scale;
+    }
+    for (int64_t i = 0; i < d * d; i++) {
+        s[i] += k[i / d] * k_scale * sigmoid(row_of(op.beta, t)[head]) * u[i % d];
+        y[i % d] += s[i] * q[i / d] * q_scale;
+    }
+    return y;
+}
+
+TEST_CASE("the delta rule, in chunks and in single steps, with decays from none to total") {
+    Lab lab;
+    const int64_t heads = 2, d = 70, length = 64;
+    StateLayout layout;
+    DeltaRuleOp whole = {{},
+                         lab.random(length, heads * d),
+                         lab.random(length, heads * d),
+                         lab.random(length, heads * d),
+                         lab.random(length, heads * d, 40),
+                         lab.random(length, heads, 3),
+                         lab.vector(heads * d),
+                         lab.vector(heads),
+                         0,
+                         declare_recurrent(layout, heads, d)};
+    for (int64_t t = 0; t < length; t++)
+        std::fill_n(row_of(whole.decay, t) + d, d / 2, -6.0f);  // long memory
+    for (const float lower_bound : {-5.0f, 0.0f}) {
+        whole.lower_bound = lower_bound;
+        for (const Device& cpu : lab.cpus()) {
+            whole.y = lab.poisoned(length, heads * d);
+            in_spans(layout, {3, 41, 1, 19}, [&](const Span& span, const Batch& batch) {
+                DeltaRuleOp op = whole;
+                for (Tensor* t : {&op.y, &op.q, &op.k, &op.v, &op.decay, &op.beta}) *t = rows_of(*t, span);
+                run_op(cpu, op, batch);
+            });
+            Doubles state(d * d);
+            for (int64_t t = 0; t < length; t++)
+                REQUIRE(error(row_of(whole.y, t) + d, reference_delta_rule(whole, t, 1, state)) < 1e-5);
+        }
+    }
+}
+
+}  // namespace spillway
