@@ -41,6 +41,18 @@ Status file_size(const File& file, int64_t* bytes) {
     return {};
 }
 
+Status file_read_at(const File& file, int64_t offset_bytes, int64_t bytes, std::string* data) {
+    data->resize(size_t(bytes));
+    for (int64_t done = 0; done < bytes;) {
+        const ssize_t got = pread(file.fd, data->data() + done, size_t(bytes - done), offset_bytes + done);
+        if (got == 0)
+            return fail("%s ends at byte %ld, before its data does", file.path.c_str(), offset_bytes + done);
+        if (got < 0 && errno != EINTR) return cannot("read", file.path);
+        done += std::max<ssize_t>(got, 0);
+    }
+    return {};
+}
+
 Status file_write_at(const File& file, int64_t offset_bytes, std::string_view data) {
     while (!data.empty()) {
         const ssize_t written = pwrite(file.fd, data.data(), data.size(), offset_bytes);

@@ -24,6 +24,8 @@ struct File {  // owns a descriptor
 // `flags` are those of open(2).
 Status file_open(const std::string& path, int flags, File* file);
 Status file_size(const File& file, int64_t* bytes);
+// Fails if the file ends early.
+Status file_read_at(const File& file, int64_t offset_bytes, int64_t bytes, std::string* data);
 Status file_write_at(const File& file, int64_t offset_bytes, std::string_view data);
 Status file_read_to_end(int fd, const std::string& name, std::string* data);
 

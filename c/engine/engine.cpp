@@ -55,9 +55,6 @@ Status engine_open(Machine& machine, const Model& model, const EngineSettings& s
     e.spans.reserve(settings.sequences);
     TRY(page_pool_open(model.state, context, settings.sequences, &e.pages));
 
-    // Every thread raises the number of tokens that the CPU gets through during an upload;
-    // docs/performance.md.
-    e.chain.upload_tokens = 2 + pool_threads(machine.pool);
     e.chain.short_handed = machine.lacks_named_backend;
     return chain_reserve(e.chain, machine.devices);
 }

@@ -48,8 +48,9 @@ struct ExpertCounts {
 
 struct Chain {
     bool exact = false;
-    // An expert with this many tokens is uploaded for one use, rather than left to the CPU.
-    int64_t upload_tokens = INT64_MAX;
+    // An expert with this many tokens is uploaded for one use rather than left to the CPU; the measurement
+    // is in docs/performance.md.
+    int64_t upload_tokens = 16;
     int64_t max_resident_bytes = INT64_MAX;  // on each device
     bool short_handed = false;  // a device is missing, so all that the CPU computes counts as a fallback
     Monitor monitor;

@@ -54,10 +54,10 @@ static const uint8_t* checked(Binder& binder, const std::string& name, const Sha
     std::string dtypes;
     for (const Format allowed : formats)
         dtypes += (dtypes.empty() ? "" : " or ") + std::string(dtype_name(allowed));
-    if (binder.mismatch.ok())
-        binder.mismatch = fail("%s holds %s as %s %s, but config.json calls for %s %s",
-                               found->shard->path.c_str(), name.c_str(), tensor.dtype.data(),
-                               shape_text(tensor.shape).c_str(), dtypes.c_str(), shape_text(shape).c_str());
+    if (binder.problem.ok())
+        binder.problem = fail("%s holds %s as %s %s, but config.json calls for %s %s",
+                              found->shard->file.path.c_str(), name.c_str(), tensor.dtype.data(),
+                              shape_text(tensor.shape).c_str(), dtypes.c_str(), shape_text(shape).c_str());
     return nullptr;
 }
 
@@ -90,8 +90,12 @@ std::span<const float> bind_vector(Binder& binder, const std::string& name, cons
         return {};
     }
     Weight w = {.rows = 1, .cols = element_count(shape)};
-    w.codes = checked_floats(binder, name, shape, &w.format);
-    if (!w.codes) return {};
+    const uint8_t* mapped = checked_floats(binder, name, shape, &w.format);
+    if (!mapped || !binder.problem.ok()) return {};
+    const Shard& shard = *locate(binder, name)->shard;
+    std::string bytes;
+    binder.problem = file_read_at(shard.file, mapped - shard.mapping.get(), weight_bytes(w), &bytes);
+    w.codes = reinterpret_cast<const uint8_t*>(bytes.data());
     std::vector<float>& values = binder.vectors.emplace_back(w.cols);
     for (int64_t i = 0; i < w.cols; i++) values[i] = weight_at(w, 0, i);
     return values;
@@ -114,7 +118,7 @@ static std::string ranges_text(const std::set<int64_t>& numbers) {
 }
 
 Status binder_status(const Binder& binder) {
-    if (!binder.mismatch.ok() || binder.missing == 0) return binder.mismatch;
+    if (!binder.problem.ok() || binder.missing == 0) return binder.problem;
     const std::string layers =
         binder.missing_layers.empty() ? "" : " (in layers " + ranges_text(binder.missing_layers) + ")";
     return fail("the shards in %s lack tensors that its config.json calls for%s, starting with %s",

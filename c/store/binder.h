@@ -33,7 +33,7 @@ struct Binder {
     Format format = Format::bf16;
     std::vector<ListedTensor> listing = {};
 
-    Status mismatch = {};  // the first
+    Status problem = {};  // the first
     int64_t missing = 0;
     std::string first_missing = {};
     std::set<int64_t> missing_layers = {};

@@ -71,7 +71,7 @@ Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint) {
                 checkpoint->by_name.try_emplace(tensor.name, Located{&shard, &tensor});
             if (!is_new)
                 return fail("tensor %.200s is both in %s and in %s", tensor.name.c_str(),
-                            entry->second.shard->path.c_str(), shard.path.c_str());
+                            entry->second.shard->file.path.c_str(), shard.file.path.c_str());
         }
     }
     for (const auto& [name, file] : index.tensors)
@@ -101,7 +101,7 @@ Status checkpoint_preload(const Checkpoint& checkpoint, const Monitor& monitor) 
             if (is_cancelled(monitor)) return cancelled();
             const int64_t bytes = std::min(kSliceBytes, shard.need_bytes - offset);
             if (!populate(shard.mapping.get() + offset, bytes))
-                return fail("cannot read %s near byte %ld", shard.path.c_str(), offset);
+                return fail("cannot read %s near byte %ld", shard.file.path.c_str(), offset);
             progress(monitor, "loading", done_bytes += bytes, total_bytes, Unit::bytes);
         }
     }

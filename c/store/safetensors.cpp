@@ -69,14 +69,15 @@ static std::string read_entry(simdjson::dom::element entry, int64_t data_start, 
 }
 
 static Status damaged(const Shard& shard, const std::string& why) {
-    return fail("%s is damaged: %s; download it again", shard.path.c_str(), why.c_str());
+    return fail("%s is damaged: %s; download it again", shard.file.path.c_str(), why.c_str());
 }
 
 static Status read_header(Shard& shard, int64_t header_bytes) {
+    std::string text;
+    TRY(file_read_at(shard.file, kLengthBytes, header_bytes, &text));
     simdjson::dom::parser parser;
     simdjson::dom::object header;
-    if (parser.parse(shard.mapping.get() + kLengthBytes, size_t(header_bytes)).get(header))
-        return damaged(shard, "its header is not a JSON object");
+    if (parser.parse(text).get(header)) return damaged(shard, "its header is not a JSON object");
     shard.tensors.reserve(header.size());
     for (const auto [name, entry] : header) {
         if (name == "__metadata__") continue;
@@ -97,16 +98,13 @@ static Status read_header(Shard& shard, int64_t header_bytes) {
 }
 
 Status shard_open(const std::string& path, Shard* shard) {
-    File file;
-    TRY(file_open(path, O_RDONLY, &file));
-    TRY(file_size(file, &shard->file_bytes));
-    shard->path = path;
+    TRY(file_open(path, O_RDONLY, &shard->file));
+    TRY(file_size(shard->file, &shard->file_bytes));
     shard->need_bytes = kLengthBytes;
     if (shard->file_bytes < shard->need_bytes) return {};
-    TRY(map_file(file, shard->file_bytes, &shard->mapping));
-
-    const std::string_view contents(reinterpret_cast<const char*>(shard->mapping.get()),
-                                    size_t(shard->file_bytes));
+    std::string contents;
+    TRY(file_read_at(shard->file, 0, std::min<int64_t>(shard->file_bytes, 32), &contents));
+    TRY(map_file(shard->file, shard->file_bytes, &shard->mapping));
     if (contents.starts_with("version https://git-lfs"))
         return fail("%s is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
                     path.c_str());

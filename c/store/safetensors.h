@@ -35,7 +35,7 @@ struct StoredTensor {
 };
 
 struct Shard {
-    std::string path;
+    File file;  // for headers and small tensors: a fault in the mapping would read megabytes around each
     Mapping mapping;
     int64_t file_bytes = 0;
     int64_t need_bytes = 0;  // what the header implies; more than file_bytes if the file is cut short

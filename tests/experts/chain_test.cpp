@@ -44,7 +44,7 @@ static double worst_error(Problem& p, Chain& chain, int64_t row_stride = 1) {
 struct Rig {
     std::vector<Device> devices;
     std::vector<std::string> notices;
-    Chain chain = {.exact = true};
+    Chain chain = {.exact = true, .upload_tokens = INT64_MAX};
 
     void open(Lab& lab, const Problem& p) {
         if (devices.empty() || devices.back().backend != Backend::cpu)

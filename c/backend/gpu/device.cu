@@ -245,7 +245,7 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
         add_tiles(reinterpret_cast<Tile*>(w.host_tables), w.transit.data(), 0, int32_t(rows)) -
         reinterpret_cast<Tile*>(w.host_tables);
     TRY(stage_inputs(gpu, w, x, tiles * sizeof(Tile)));
-    TRY(upload(gpu.uploader, w.transit.data(), {weight}));  // also keeps `down` from starting beside `stage`
+    TRY(upload(gpu.uploader, w.transit.data(), {weight}));
     const DownArguments arguments = {reinterpret_cast<Tile*>(w.tables), in_slot(weight, nullptr),
                                      with_cols(w.x, x.cols), w.outputs};
     TRY(checked(launch_down(gpu.queue, arguments, {tiles, int32_t(rows), exact}), "launching a matmul"));

@@ -2,24 +2,13 @@
 
 #include "backend/gpu/codecs.h"
 
-#ifndef ROWS
-#define ROWS 4
-#endif
-#ifndef UNR
-#define UNR 2
-#endif
-#ifndef DPF
-#define DPF 1
-#endif
-
 namespace spillway {
 
 // A team of threads walks kTeamRows rows of weights together, each thread taking every 16th unit.
 constexpr int kTeam = 16;
-constexpr int kTeamRows = ROWS;
+constexpr int kTeamRows = 4;
 constexpr int kBlockRows = 2 * kGroupCols;  // one group of hidden values, from gate and from up
 constexpr int kThreads = kBlockRows / kTeamRows * kTeam;
-constexpr int kUnroll = UNR;
 
 // Stores one value a thread; 32 neighbouring threads hold a group. Comparing magnitudes as integers keeps
 // a NaN.
@@ -56,7 +45,7 @@ DEVICE void multiply_rows(float (&results)[T][kBlockRows], int first_result, con
                           const Inputs& x, const int32_t (&tokens)[T]) {
     float sums[T][kTeamRows] = {};
     const int units = int(rows[0].cols / Codec::kCols);
-#pragma unroll(T == 1 ? kUnroll : 1)
+#pragma unroll(T == 1 ? 2 : 1)
     for (int unit = threadIdx.x % kTeam; unit < units; unit += kTeam) {
         typename Codec::Weights w[kTeamRows];
 #pragma unroll
@@ -112,20 +101,15 @@ template <class Codec, int T>
 static __global__ __launch_bounds__(kThreads) void down(DownArguments a) {
     __shared__ float results[T][kBlockRows];
     const unsigned blocks = unsigned((a.w.rows + kBlockRows - 1) / kBlockRows);
-    // The tiles were staged two kernels ago, so the weights can be on their way while gate_up drains.
+    await_previous_kernel();
     const Tile tile = a.tiles[blockIdx.x / blocks];
     const int first_row = blockIdx.x % blocks * kBlockRows, first_result = threadIdx.x / kTeam * kTeamRows;
     Weight rows[kTeamRows];
     int32_t tokens[T];
 #pragma unroll
-    for (int r = 0; r < kTeamRows; r++) {
-        rows[r] = slot_row(a.w, tile.slot, first_row + first_result + r);
-        const int ahead_bytes = threadIdx.x % kTeam * 64;
-        if (DPF && ahead_bytes < code_bytes(a.w.format, a.w.cols)) prefetch(rows[r].codes + ahead_bytes);
-    }
+    for (int r = 0; r < kTeamRows; r++) rows[r] = slot_row(a.w, tile.slot, first_row + first_result + r);
 #pragma unroll
     for (int t = 0; t < T; t++) tokens[t] = tile.first + min(t, tile.count - 1);
-    await_previous_kernel();
     multiply_rows<Codec, T>(results, first_result, rows, a.x, tokens);
 
     for (int i = threadIdx.x; i < tile.count * kBlockRows; i += kThreads) {
@@ -159,9 +143,7 @@ GPU(Error_t) probe_kernels(Queue* queue) {
     GPU(FuncAttributes) attributes = {};
     const GPU(Error_t) error = GPU(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(stage));
     queue->overlaps = kernels_can_overlap(attributes.ptxVersion);
-#ifdef NOPDL
-    queue->overlaps = false;
-#endif
+
     return error;
 }
 

@@ -115,10 +115,4 @@ DEVICE uint4 load_once(const uint8_t* p) {
 #endif
 }
 
-DEVICE void prefetch([[maybe_unused]] const uint8_t* p) {
-#ifdef __CUDA_ARCH__
-    asm volatile("prefetch.global.L2 [%0];" : : "l"(p));
-#endif
-}
-
 }  // namespace spillway

@@ -9,7 +9,7 @@ namespace {
 struct Bf16PairCodec {
     static constexpr Format kFormat = Format::bf16;
     static constexpr int kCols = 2 * kLanes;
-    static constexpr int kTileRows = 4, kTileTokens = 6;
+    static constexpr int kTileTokens = 4;
 
     using Weights = Ints;
     using Inputs = Ints;
@@ -22,8 +22,8 @@ struct Bf16PairCodec {
 
     template <int R, int T>
     INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
-        UNROLL for (int t = 0; t < T; t++) UNROLL for (int r = 0; r < R; r++) sums[r][t] =
-            _mm512_dpbf16_ps(sums[r][t], __m512bh(w[r]), __m512bh(*x[t]));
+        UNROLLED (t, T)
+            UNROLLED (r, R) sums[r][t] = _mm512_dpbf16_ps(sums[r][t], __m512bh(w[r]), __m512bh(*x[t]));
     }
 };
 

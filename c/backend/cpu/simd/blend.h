@@ -17,21 +17,21 @@ INLINE void blend_tile(const Blend& b, int64_t token, int64_t col) {
     float* y = b.y + token * b.y_stride + col;
     Floats sums[T][V] = {};
     if (b.keep) {
-        UNROLL for (int t = 0; t < T; t++) UNROLL for (int v = 0; v < V; v++) sums[t][v] =
-            load(y + t * b.y_stride + v * kLanes, count) * b.keep[token + t];
+        UNROLLED (t, T)
+            UNROLLED (v, V) sums[t][v] = load(y + t * b.y_stride + v * kLanes, count) * b.keep[token + t];
     }
     const float* a = b.a + token * b.a_token_stride;
     for (int64_t i = 0; i < b.w.rows; i++, a += b.a_row_stride) {
         Floats w[V];
-        UNROLL for (int v = 0; v < V; v++) {
+        UNROLLED (v, V) {
             const Row row = from_column<F>(row_of<F>(b.w, i), col + v * kLanes);
             w[v] = Partial ? load_weights<F>(PaddedRow<F, kLanes>(row, count).row()) : load_weights<F>(row);
         }
-        UNROLL for (int t = 0; t < T; t++) UNROLL for (int v = 0; v < V; v++) sums[t][v] =
-            fused(splat(a[t * b.a_token_stride]), w[v], sums[t][v]);
+        UNROLLED (t, T)
+            UNROLLED (v, V) sums[t][v] = fused(splat(a[t * b.a_token_stride]), w[v], sums[t][v]);
     }
-    UNROLL for (int t = 0; t < T; t++) UNROLL for (int v = 0; v < V; v++)
-        store(y + t * b.y_stride + v * kLanes, sums[t][v], count);
+    UNROLLED (t, T)
+        UNROLLED (v, V) store(y + t * b.y_stride + v * kLanes, sums[t][v], count);
 }
 
 template <Format F, int V, bool Partial = false>

@@ -2,7 +2,7 @@
 //   Weights decode(Row)                  a block of one row, ready to multiply
 //   void encode(Inputs*, const float*)   the same columns of one token
 //   accumulate<R, T>(sums, w, x)         sums[r][t] += lane-wise products of w[r] and x[t]
-// kTileRows x kTileTokens is the tile that fills the registers.
+// Four rows by kTileTokens tokens is the tile that fills the registers.
 #pragma once
 
 #include "backend/cpu/simd/vector.h"
@@ -15,7 +15,7 @@ template <Format F>
 struct FloatCodec {
     static constexpr Format kFormat = F;
     static constexpr int kCols = 2 * kLanes;
-    static constexpr int kTileRows = 4, kTileTokens = kRegisters == 32 ? 6 : 3;
+    static constexpr int kTileTokens = kRegisters == 32 ? 4 : 3;
     // BF16 widens in one operation if even and odd columns part ways, so the inputs are parted likewise.
     static constexpr bool kParted = F == Format::bf16;
 
@@ -34,8 +34,7 @@ struct FloatCodec {
 
     INLINE static void encode(Inputs* block, const float* x) {
         if constexpr (kParted) {
-            UNROLL for (int i = 0; i < kLanes; i++) block->half[0][i] = x[2 * i],
-                                                    block->half[1][i] = x[2 * i + 1];
+            UNROLLED (i, kLanes) block->half[0][i] = x[2 * i], block->half[1][i] = x[2 * i + 1];
         } else {
             *block = {{load(x), load(x + kLanes)}};
         }
@@ -43,8 +42,9 @@ struct FloatCodec {
 
     template <int R, int T>
     INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
-        UNROLL for (int h = 0; h < 2; h++) UNROLL for (int t = 0; t < T; t++)
-            UNROLL for (int r = 0; r < R; r++) sums[r][t] = fused(w[r].half[h], x[t]->half[h], sums[r][t]);
+        UNROLLED (h, 2)
+            UNROLLED (t, T)
+                UNROLLED (r, R) sums[r][t] = fused(w[r].half[h], x[t]->half[h], sums[r][t]);
     }
 };
 
@@ -56,7 +56,7 @@ struct FloatCodec {
 struct Mxfp4Codec {
     static constexpr Format kFormat = Format::mxfp4;
     static constexpr int kCols = kLanes * kGroupCols;
-    static constexpr int kTileRows = 4, kTileTokens = kRegisters == 32 ? 3 : 2;
+    static constexpr int kTileTokens = kRegisters == 32 ? 3 : 2;
 
     // In a lane, byte j of part[2 * d + parity] is column 8 * d + 2 * j + parity of the lane's group.
     struct Weights {
@@ -76,10 +76,10 @@ struct Mxfp4Codec {
 
     INLINE static Weights decode(Row row) {
         Ints words[4];
-        UNROLL for (int i = 0; i < 4; i++) words[i] = load<Ints>(row.codes + i * sizeof(Ints));
+        UNROLLED (i, 4) words[i] = load<Ints>(row.codes + i * sizeof(Ints));
         transpose_quads(words);
         Weights w;
-        UNROLL for (int d = 0; d < 4; d++) {
+        UNROLLED (d, 4) {
             w.part[2 * d] = biased_codes(words[d] & 0x0f0f0f0f);
             w.part[2 * d + 1] = biased_codes(words[d] >> 4 & 0x0f0f0f0f);
         }
@@ -97,8 +97,10 @@ struct Mxfp4Codec {
         }
         const float largest = uintBitsToFloat(top), inverse = largest > 1e-30f ? 127 / largest : 0;
         constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
-        UNROLL for (int i = 0; i < kGroupCols; i += kLanes)
-            store(reinterpret_cast<float*>(q + i), load(x + i) * inverse + kRounder);
+        UNROLLED (v, kGroupCols / kLanes) {
+            const Floats rounded = load(x + v * kLanes) * inverse + kRounder;
+            __builtin_memcpy(q + v * kLanes, &rounded, sizeof rounded);
+        }
         return largest / 127;
     }
 
@@ -107,13 +109,13 @@ struct Mxfp4Codec {
         for (int lane = 0; lane < kLanes; lane++) {
             int32_t q[kGroupCols];
             block->scale[lane] = 0.5f * quantize(q, x + group_of(lane) * kGroupCols);
-            UNROLL for (int part = 0; part < 8; part++) UNROLL for (int j = 0; j < 4; j++)
-                bytes[part][lane][j] = uint8_t(q[part / 2 * 8 + 2 * j + part % 2]);
+            UNROLLED (part, 8)
+                UNROLLED (j, 4) bytes[part][lane][j] = uint8_t(q[part / 2 * 8 + 2 * j + part % 2]);
         }
         for (size_t i = 0; i < sizeof bytes; i++)
             reinterpret_cast<uint8_t*>(negated)[i] = uint8_t(-reinterpret_cast<uint8_t*>(bytes)[i]);
         block->unbias = Ints{};
-        UNROLL for (int part = 0; part < 8; part++) {
+        UNROLLED (part, 8) {
             block->part[part] = load<Ints>(bytes[part]);
             block->unbias =
                 byte_dot(block->unbias, Ints{} + kCodeBias * 0x01010101, load<Ints>(negated[part]));
@@ -123,12 +125,15 @@ struct Mxfp4Codec {
     template <int R, int T>
     INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
         Ints dots[R][T];
-        UNROLL for (int t = 0; t < T; t++) UNROLL for (int r = 0; r < R; r++) dots[r][t] = x[t]->unbias;
-        UNROLL for (int part = 0; part < 8; part++) UNROLL for (int r = 0; r < R; r++)
-            UNROLL for (int t = 0; t < T; t++) dots[r][t] =
-                byte_dot(dots[r][t], w[r].part[part], x[t]->part[part]);
-        UNROLL for (int r = 0; r < R; r++) UNROLL for (int t = 0; t < T; t++) sums[r][t] =
-            fused(to_floats(byte_dot_total(dots[r][t])), w[r].scale * x[t]->scale, sums[r][t]);
+        UNROLLED (t, T)
+            UNROLLED (r, R) dots[r][t] = x[t]->unbias;
+        UNROLLED (part, 8)
+            UNROLLED (r, R)
+                UNROLLED (t, T) dots[r][t] = byte_dot(dots[r][t], w[r].part[part], x[t]->part[part]);
+        UNROLLED (r, R)
+            UNROLLED (t, T)
+                sums[r][t] =
+                    fused(to_floats(byte_dot_total(dots[r][t])), w[r].scale * x[t]->scale, sums[r][t]);
     }
 };
 

@@ -38,7 +38,9 @@ inline Quad fold_quads(Floats x) { return _mm256_castps256_ps128(x) + _mm256_ext
 // Each lane is kept as two 16-bit halves. They may wrap on the way: an MXFP4 group's half ends within
 // 16 * 12 * 127, which fits.
 inline Ints byte_dot(Ints sum, Ints u, Ints s) {
-    return Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(u), __m256i(s))));
+    sum = Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(u), __m256i(s))));
+    asm("" : "+x"(sum));  // or g++ computes a whole tile's products before it adds any, and spills them
+    return sum;
 }
 inline Ints byte_dot_total(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 

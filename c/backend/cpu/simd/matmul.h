@@ -3,31 +3,22 @@
 // lane and then across the lanes, so they give the same bits.
 #pragma once
 
-#include "backend/cpu/simd/vector.h"
+#include <bit>
 
-#ifndef PF
-#define PF 1024
-#endif
-#ifndef PFH
-#define PFH 3
-#endif
-#ifndef CHB
-#define CHB 4608
-#endif
+#include "backend/cpu/simd/vector.h"
 
 namespace spillway {
 namespace {
 
 // One core keeps more cache lines in flight on several distant streams than on one.
 constexpr int kStreams = 4;
-constexpr int kPrefetchBytes = PF;
+constexpr int kTileRows = 4;  // like kStreams, one Quad of sums
+constexpr int kPrefetchBytes = 2048;
 constexpr int kMaxStreamedTokens = kRegisters == 32 ? 4 : 2;
 
-// A chunk is about 4 kB of a decoded row, so that a panel takes half of the L1 cache.
+// A chunk is about 4 kB of a decoded row, so that a panel takes at most half of the L1 cache.
 template <class C>
-constexpr int64_t kChunkBlocks = sizeof(typename C::Weights) > 2 * sizeof(Floats)
-                                     ? 4096 / (8 * sizeof(Floats))
-                                     : 4096 / sizeof(typename C::Weights);
+constexpr int64_t kChunkBlocks = 4096 / std::bit_floor(sizeof(typename C::Weights));
 
 template <class C>
 int64_t input_bytes(int64_t cols) {
@@ -65,10 +56,9 @@ template <class C>
 template <class C>
 INLINE void prefetch_ahead(Row row, int64_t block) {
     const Row at = from_column<C::kFormat>(row, block * C::kCols);
-    constexpr int kBlockBytes = code_bytes(C::kFormat, C::kCols);
-    UNROLL for (int i = 0; i < kBlockBytes; i += 64)
-        __builtin_prefetch(at.codes + kPrefetchBytes + i, 0, PFH);
-    if constexpr (C::kFormat == Format::mxfp4) __builtin_prefetch(at.scales + 256, 0, PFH);
+    constexpr int kBlockLines = pieces(code_bytes(C::kFormat, C::kCols), 64);
+    UNROLLED (line, kBlockLines) __builtin_prefetch(at.codes + kPrefetchBytes + line * 64);
+    if constexpr (C::kFormat == Format::mxfp4) __builtin_prefetch(at.scales + 256);
 }
 
 // totals[t] += blocks [begin, end) of kStreams rows.
@@ -79,20 +69,20 @@ INLINE void stream_chunk(Quad* totals, const Row* rows, const typename C::Inputs
     const typename C::Inputs* x[T];
     const int64_t whole = least(end, cols / C::kCols);
     for (int64_t block = begin; block < whole; block++) {
-        UNROLL for (int t = 0; t < T; t++) x[t] = inputs[t] + block;
-        UNROLL for (int r = 0; r < kStreams; r++) {
+        UNROLLED (t, T) x[t] = inputs[t] + block;
+        UNROLLED (r, kStreams) {
             prefetch_ahead<C>(rows[r], block);
             const typename C::Weights w = decode_block<C>(rows[r], block);
             C::template accumulate<1, T>(sums + r, &w, x);
         }
     }
     if (whole < end) {
-        UNROLL for (int t = 0; t < T; t++) x[t] = inputs[t] + whole;
+        UNROLLED (t, T) x[t] = inputs[t] + whole;
         typename C::Weights w[kStreams];
         for (int r = 0; r < kStreams; r++) w[r] = decode_tail<C>(rows[r], cols);
         C::template accumulate<kStreams, T>(sums, w, x);
     }
-    UNROLL for (int t = 0; t < T; t++) totals[t] += sum_lanes(sums[0][t], sums[1][t], sums[2][t], sums[3][t]);
+    UNROLLED (t, T) totals[t] += sum_lanes(sums[0][t], sums[1][t], sums[2][t], sums[3][t]);
 }
 
 template <class C, int T = kMaxStreamedTokens>
@@ -100,33 +90,33 @@ void multiply_streamed(const Product& p) {
     if constexpr (T > 1)
         if (p.tokens < T) return multiply_streamed<C, T - 1>(p);
     const typename C::Inputs* inputs[T];
-    UNROLL for (int t = 0; t < T; t++) inputs[t] = input_of<C>(p, t);
+    UNROLLED (t, T) inputs[t] = input_of<C>(p, t);
     const int64_t blocks = pieces(p.w.cols, C::kCols), stream_rows = pieces(p.w.rows, kStreams);
     for (int64_t i = 0; i < stream_rows; i++) {
         int64_t index[kStreams];
         Row rows[kStreams];
-        UNROLL for (int r = 0; r < kStreams; r++) {
+        UNROLLED (r, kStreams) {
             index[r] = least(r * stream_rows + i, p.w.rows - 1);  // a short stream repeats the last row
             rows[r] = row_of<C::kFormat>(p.w, index[r]);
         }
         Quad totals[T] = {};
         for (int64_t block = 0; block < blocks; block += kChunkBlocks<C>)
             stream_chunk<C, T>(totals, rows, inputs, block, least(blocks, block + kChunkBlocks<C>), p.w.cols);
-        UNROLL for (int t = 0; t < T; t++) UNROLL for (int r = 0; r < kStreams; r++)
-            p.y[t * p.y_stride + index[r]] = totals[t][r];
+        UNROLLED (t, T)
+            UNROLLED (r, kStreams) p.y[t * p.y_stride + index[r]] = totals[t][r];
     }
 }
 
 template <class C>
 struct Panel {
-    typename C::Weights weights[kChunkBlocks<C>][C::kTileRows];
+    typename C::Weights weights[kChunkBlocks<C>][kTileRows];
     int64_t first_row, rows, first_block, blocks;
 };
 
 template <class C>
 INLINE void fill_panel(Panel<C>& panel, const Weight& w) {
     const int64_t whole = least(panel.blocks, w.cols / C::kCols - panel.first_block);
-    for (int r = 0; r < C::kTileRows; r++) {
+    for (int r = 0; r < kTileRows; r++) {
         const Row row = row_of<C::kFormat>(w, panel.first_row + least(r, panel.rows - 1));
         for (int64_t b = 0; b < whole; b++) panel.weights[b][r] = decode_block<C>(row, panel.first_block + b);
         if (whole < panel.blocks) panel.weights[whole][r] = decode_tail<C>(row, w.cols);
@@ -137,8 +127,8 @@ INLINE void fill_panel(Panel<C>& panel, const Weight& w) {
 template <class C>
 INLINE void prefetch_next_panel(const Panel<C>& panel, const Weight& w, int64_t part, int64_t part_lines) {
     const int64_t bytes = code_bytes(C::kFormat, panel.blocks * C::kCols);
-    UNROLL for (int r = 0; r < C::kTileRows; r++) {
-        const Row row = from_column<C::kFormat>(row_of<C::kFormat>(w, panel.first_row + C::kTileRows + r),
+    UNROLLED (r, kTileRows) {
+        const Row row = from_column<C::kFormat>(row_of<C::kFormat>(w, panel.first_row + kTileRows + r),
                                                 panel.first_block * C::kCols);
         for (int64_t i = part * part_lines * 64; i < least(bytes, (part + 1) * part_lines * 64); i += 64)
             __builtin_prefetch(row.codes + i, 0, 2);
@@ -150,27 +140,23 @@ template <class C, int T = C::kTileTokens>
 INLINE void multiply_tile(const Product& p, const Panel<C>& panel, int64_t token, int64_t tokens) {
     if constexpr (T > 1)
         if (tokens < T) return multiply_tile<C, T - 1>(p, panel, token, tokens);
-    Floats sums[C::kTileRows][T] = {};
+    Floats sums[kTileRows][T] = {};
     const typename C::Inputs* x[T];
-    UNROLL for (int t = 0; t < T; t++) x[t] = input_of<C>(p, token + t) + panel.first_block;
+    UNROLLED (t, T) x[t] = input_of<C>(p, token + t) + panel.first_block;
     int64_t b = 0;
     do {
-        C::template accumulate<C::kTileRows, T>(sums, panel.weights[b], x);
-        UNROLL for (int t = 0; t < T; t++) x[t]++;
+        C::template accumulate<kTileRows, T>(sums, panel.weights[b], x);
+        UNROLLED (t, T) x[t]++;
     } while (++b < panel.blocks);
-    Quad totals[T][C::kTileRows / 4];
-    UNROLL for (int t = 0; t < T; t++) UNROLL for (int r = 0; r < C::kTileRows; r += 4) totals[t][r / 4] =
-        sum_lanes(sums[r][t], sums[r + 1][t], sums[r + 2][t], sums[r + 3][t]);
-    UNROLL for (int t = 0; t < T; t++) {
+    Quad totals[T];
+    UNROLLED (t, T) totals[t] = sum_lanes(sums[0][t], sums[1][t], sums[2][t], sums[3][t]);
+    UNROLLED (t, T) {
         float* y = p.y + (token + t) * p.y_stride + panel.first_row;
-        if (panel.rows == C::kTileRows) {
-            UNROLL for (int r = 0; r < C::kTileRows; r += 4) {
-                const Quad total = (panel.first_block > 0 ? load<Quad>(y + r) : Quad{}) + totals[t][r / 4];
-                __builtin_memcpy(y + r, &total, sizeof total);
-            }
+        if (panel.rows == kTileRows) {
+            const Quad total = (panel.first_block > 0 ? load<Quad>(y) : Quad{}) + totals[t];
+            __builtin_memcpy(y, &total, sizeof total);
         } else {
-            for (int r = 0; r < panel.rows; r++)
-                y[r] = (panel.first_block > 0 ? y[r] : 0) + totals[t][r / 4][r % 4];
+            for (int r = 0; r < panel.rows; r++) y[r] = (panel.first_block > 0 ? y[r] : 0) + totals[t][r];
         }
     }
 }
@@ -182,8 +168,8 @@ void multiply_panels(const Product& p, int64_t first_token, int64_t tokens) {
     for (panel.first_block = 0; panel.first_block < blocks; panel.first_block += kChunkBlocks<C>) {
         panel.blocks = least(kChunkBlocks<C>, blocks - panel.first_block);
         const int64_t lines_per_tile = pieces(code_bytes(C::kFormat, panel.blocks * C::kCols), 64 * tiles);
-        for (panel.first_row = 0; panel.first_row < p.w.rows; panel.first_row += C::kTileRows) {
-            panel.rows = least(C::kTileRows, p.w.rows - panel.first_row);
+        for (panel.first_row = 0; panel.first_row < p.w.rows; panel.first_row += kTileRows) {
+            panel.rows = least(kTileRows, p.w.rows - panel.first_row);
             fill_panel(panel, p.w);
             for (int64_t tile = 0; tile < tiles; tile++) {
                 prefetch_next_panel(panel, p.w, tile, lines_per_tile);
@@ -213,10 +199,10 @@ inline uint32_t stream_read(const uint8_t* memory, int64_t bytes) {
     const int64_t stream_bytes = bytes / kStreams / 64 * 64;
     Ints seen = {};
     for (int64_t line = 0; line < stream_bytes; line += 64) {
-        UNROLL for (int s = 0; s < kStreams; s++) {
+        UNROLLED (s, kStreams) {
             const uint8_t* p = memory + s * stream_bytes + line;
-            __builtin_prefetch(p + kPrefetchBytes, 0, PFH);
-            UNROLL for (size_t i = 0; i < 64; i += sizeof(Ints)) seen ^= load<Ints>(p + i);
+            __builtin_prefetch(p + kPrefetchBytes);
+            UNROLLED (i, 64 / sizeof(Ints)) seen ^= load<Ints>(p + i * sizeof(Ints));
         }
     }
     uint32_t digest = 0;

@@ -21,7 +21,7 @@ INLINE Exponential exponential(Floats x) {
     const Floats r = fused(n, splat(-kLn2Low), fused(n, splat(-kLn2High), x));
     constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f};
     Floats series = splat(1.0f / 5040);
-    UNROLL for (const float term : kTaylor) series = fused(series, r, splat(term));
+    UNROLLED (i, 6) series = fused(series, r, splat(kTaylor[i]));
     return {Floats(shift_left(Ints(rounded) + 127, 23) & ~vanishes), series * r};
 }
 
@@ -51,8 +51,7 @@ INLINE void for_vectors(int64_t n, const Body& body) {
 inline float row_dot(const float* a, const float* b, int64_t n) {
     Floats sums[4] = {};
     for (; n >= 4 * kLanes; n -= 4 * kLanes, a += 4 * kLanes, b += 4 * kLanes)
-        UNROLL for (int v = 0; v < 4; v++) sums[v] =
-            fused(load(a + v * kLanes), load(b + v * kLanes), sums[v]);
+        UNROLLED (v, 4) sums[v] = fused(load(a + v * kLanes), load(b + v * kLanes), sums[v]);
     Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
     for_vectors(n,
                 [&](int64_t i, int64_t count) { sum = fused(load(a + i, count), load(b + i, count), sum); });
@@ -66,7 +65,7 @@ inline float row_max(const float* x, int64_t n) {
         best = (v > best) & (lane_numbers() < int(count)) ? v : best;
     });
     float top = best[0];
-    UNROLL for (int i = 1; i < kLanes; i++) top = best[i] > top ? best[i] : top;
+    UNROLLED (i, kLanes) top = best[i] > top ? best[i] : top;
     return top;
 }
 

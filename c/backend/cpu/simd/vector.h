@@ -7,7 +7,7 @@
 #include "backend/cpu/kernels.h"
 
 // Tiles must live in registers, which takes loops unrolled and helpers inlined.
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < int(count); i++)  // NOLINT
 #define INLINE [[gnu::always_inline]] inline
 
 namespace spillway {
@@ -24,7 +24,7 @@ INLINE Ints shift_left(Ints x, int bits) { return Ints(Bits(x) << bits); }
 
 INLINE Ints lane_numbers() {
     Ints lanes = {};
-    UNROLL for (int i = 0; i < kLanes; i++) lanes[i] = i;
+    UNROLLED (i, kLanes) lanes[i] = i;
     return lanes;
 }
 
