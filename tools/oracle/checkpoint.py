@@ -9,12 +9,26 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 
-STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I32": "<i4", "U8": "u1"}
+# numpy lacks the small floats, so BF16 is held as uint16, E4M3 as a raw byte and E8M0 as uint8.
+STORAGE = {
+    "BF16": "<u2",
+    "F16": "<f2",
+    "F32": "<f4",
+    "F8_E4M3": "V1",
+    "F8_E8M0": "u1",
+    "I8": "i1",
+    "I32": "<i4",
+    "I64": "<i8",
+    "U8": "u1",
+}
+FP8_BLOCK = 128
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+E4M3_SIZES = [(m / 8 + (e > 0)) * 2.0 ** (max(e, 1) - 7) for e in range(16) for m in range(8)]
+E4M3 = np.array([sign * size for sign in (1, -1) for size in [*E4M3_SIZES[:-1], np.nan]])
 
 
 def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
-    """The file's tensors as stored; BF16 comes as uint16."""
+    """The file's tensors as stored."""
     file = np.memmap(path, np.uint8, "r")
     start = 8 + int(file[:8].view("<u8")[0])
     header = json.loads(file[8:start].tobytes())
@@ -29,16 +43,24 @@ def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def widen(stored: NDArray[Any]) -> Array:
-    if stored.dtype == np.uint16:
+    if stored.dtype == STORAGE["F8_E4M3"]:
+        return E4M3[stored.view(np.uint8)]
+    if stored.dtype == STORAGE["F8_E8M0"]:  # a float32's exponent field
+        stored = (stored.astype(np.uint32) << 23).view(np.float32)
+    if stored.dtype == STORAGE["BF16"]:
         stored = (stored.astype(np.uint32) << 16).view(np.float32)
     return np.array(stored, np.float64)
 
 
 def decode_mxfp4(packed: NDArray[np.uint8], scales: NDArray[np.uint8]) -> Array:
-    """Low nibble first; 32 columns share a scale byte, which is a float32's exponent field."""
+    """Low nibble first; 32 columns share a scale."""
     codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
-    factors = widen((scales.astype(np.uint32) << 23).view(np.float32))
-    return E2M1[codes] * factors.repeat(32, axis=1)[:, : codes.shape[1]]
+    return E2M1[codes] * widen(scales).repeat(32, axis=1)[:, : codes.shape[1]]
+
+
+def decode_fp8(codes: NDArray[Any], scales: NDArray[Any]) -> Array:
+    """A square block shares a scale; the last one on either axis may be partial."""
+    return widen(codes) * widen(scales)[np.ix_(*(np.arange(size) // FP8_BLOCK for size in codes.shape))]
 
 
 class Checkpoint:
@@ -61,4 +83,10 @@ class Checkpoint:
     def weight(self, module: str, rows: slice | list[int] = slice(None)) -> Array:
         if (packed := self.stored.get(f"{module}.weight_packed")) is not None:
             return decode_mxfp4(packed[rows], self.stored[f"{module}.weight_scale"][rows])
-        return widen(self.stored[f"{module}.weight"][rows])
+        weight = self.stored[f"{module}.weight"]
+        if weight.dtype == STORAGE["I8"]:
+            return decode_mxfp4(weight[rows].view(np.uint8), self.stored[f"{module}.scale"][rows])
+        if weight.dtype == STORAGE["F8_E4M3"]:
+            scale = "scale" if f"{module}.scale" in self.stored else "weight_scale_inv"
+            return decode_fp8(weight, self.stored[f"{module}.{scale}"])[rows]
+        return widen(weight[rows])

@@ -58,8 +58,8 @@ def main() -> None:
     worst = report("--exact", exact, expected.logits)
     report("default", default, expected.logits)
     if not worst <= EXACT_LIMIT:  # NaN fails too
-        if expected.router_margin < SAFE_MARGIN:
-            print(f"a router's margin is only {expected.router_margin:.1e}, which float32 may have flipped")
+        if expected.margin < SAFE_MARGIN:
+            print(f"a selection's margin is only {expected.margin:.1e}, which float32 may have flipped")
         sys.exit(f"--exact is off by more than {EXACT_LIMIT:.0e}")
 
 

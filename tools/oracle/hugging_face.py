@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from checkpoint import Array
+from network import Selector, sigmoid
 
 FLOAT64_LIMIT_BYTES = 1 << 28  # larger checkpoints run in float32, to fit in memory
 
@@ -25,15 +26,19 @@ class Transformers:
         # transformers would fill a missing tensor with random numbers and carry on.
         if any(report.values()):
             raise ValueError(f"{folder} does not have the tensors that transformers expects: {report}")
-        self.router_margin = np.inf  # the least lead so far of a chosen expert over one passed over
+        self.select = Selector()
         for module in self.model.modules():
-            if type(module).__name__.endswith("TopKRouter"):
+            if type(module).__name__.lower().endswith("topkrouter"):
                 module.register_forward_hook(self.note_margin)
 
     def note_margin(self, router: Any, _inputs: object, outputs: Any) -> None:
-        ranked, k = outputs[0].sort(descending=True).values, router.top_k
-        if k < ranked.shape[1]:
-            self.router_margin = min(self.router_margin, float((ranked[:, k - 1] - ranked[:, k]).min()))
+        """Repeats the router's choice, to learn how close it was."""
+        logits = np.asarray(outputs[0], np.float64)
+        if hasattr(router, "e_score_correction_bias"):
+            scores = sigmoid(logits) + router.e_score_correction_bias.numpy()
+            self.select.experts(scores, router.top_k, router.num_group, router.topk_group)
+        else:
+            self.select.experts(logits, router.top_k)
 
     def logits(self, tokens: list[int]) -> Array:
         with torch.inference_mode():

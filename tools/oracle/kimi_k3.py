@@ -1,19 +1,17 @@
 """Kimi K3's forward pass in numpy float64, as plain as it can be written.
 
 KDA runs token by token and MLA expands every key and value, so neither shares a shortcut with the engine.
-Activations are [tokens, ...]; `at` is the prefix of a block's tensor names.
 """
 
-import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from checkpoint import Array, Checkpoint
+from checkpoint import Array
+from network import Config, Indices, Network, mix_experts, sigmoid, silu, softmax
 
 # What Moonshot's code assumes for a switch that config.json leaves out.
-DEFAULTS: dict[str, Any] = {
+DEFAULTS: Config = {
     "activation_situ_beta": None,
     "activation_situ_linear_beta": None,
     "attn_res_block_size": None,
@@ -44,43 +42,19 @@ SUPPORTED: dict[str, list[object]] = {
 FIXED_EPS = 1e-6  # of MLA's two norms and KDA's unit vectors, whatever rms_norm_eps says
 
 
-def sigmoid(x: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -x))
-
-
-def softmax(x: Array) -> Array:
-    e = np.exp(x - x.max(-1, keepdims=True))
-    return e / e.sum(-1, keepdims=True)
-
-
 def unit(x: Array) -> Array:
     return x / np.sqrt((x * x).sum(-1, keepdims=True) + FIXED_EPS)
 
 
-class KimiK3:
+class KimiK3(Network):
     def __init__(self, folder: Path) -> None:
-        config = json.loads((folder / "config.json").read_text())
-        self.config = DEFAULTS | config.get("text_config", config)
-        for key, values in SUPPORTED.items():
-            if self.config[key] not in values:
-                raise ValueError(f"{folder}: {key} is {self.config[key]}, not one of {values}")
-        self.weights = Checkpoint(folder)
-        self.router_margin = np.inf  # the least lead so far of a chosen expert over one passed over
-
-    def linear(self, x: Array, *modules: str) -> Array:
-        for module in modules:
-            x = x @ self.weights.weight(module).T
-        return x
-
-    def norm(self, x: Array, module: str, eps: float | None = None) -> Array:
-        mean_square = (x * x).mean(-1, keepdims=True)
-        return self.weights.weight(module) * x / np.sqrt(mean_square + (eps or self.config["rms_norm_eps"]))
+        super().__init__(folder, DEFAULTS, SUPPORTED)
 
     def mlp(self, x: Array, at: str, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> Array:
         gate, up, down = (at + name for name in names)
         g, u = self.linear(x, gate), self.linear(x, up)
         if self.config["hidden_act"] == "silu":
-            return self.linear(g * sigmoid(g) * u, down)
+            return self.linear(silu(g) * u, down)
         a, b = self.config["activation_situ_beta"] or 1.0, self.config["activation_situ_linear_beta"]
         if b is not None:
             u = b * np.tanh(u / b)
@@ -97,8 +71,7 @@ class KimiK3:
     def short_conv(self, x: Array, at: str) -> Array:
         taps = self.weights.weight(at + "conv1d")[:, 0].T
         y = np.pad(self.linear(x, at + "proj"), ((len(taps) - 1, 0), (0, 0)))
-        c = np.sum([tap * y[j : j + len(x)] for j, tap in enumerate(taps)], axis=0)
-        return c * sigmoid(c)
+        return silu(np.sum([tap * y[j : j + len(x)] for j, tap in enumerate(taps)], axis=0))
 
     def kda(self, x: Array, at: str) -> Array:
         config = self.config["linear_attn_config"]
@@ -144,27 +117,21 @@ class KimiK3:
             o *= sigmoid(self.linear(x, at + "g_proj"))
         return self.linear(o, at + "o_proj")
 
-    def route(self, x: Array, at: str) -> Array:
-        """[tokens, experts]: each expert's weight, zero unless it is chosen."""
+    def route(self, x: Array, at: str) -> tuple[Indices, Array]:
+        """The chosen experts and their weights, both [tokens, k]."""
         k = self.config["num_experts_per_token"]
         s = sigmoid(self.linear(x, at + "gate"))
-        biased = s + self.weights.tensor(at + "gate.e_score_correction_bias")
-        order = np.argsort(-biased, kind="stable")
-        if k < s.shape[1]:
-            ranked = np.take_along_axis(biased, order, -1)
-            self.router_margin = min(self.router_margin, (ranked[:, k - 1] - ranked[:, k]).min())
-        np.put_along_axis(s, order[:, k:], 0, -1)
+        chosen = self.select.experts(s + self.weights.tensor(at + "gate.e_score_correction_bias"), k)
+        w = np.take_along_axis(s, chosen, -1)
         if self.config["moe_renormalize"] and k > 1:
-            s /= s.sum(-1, keepdims=True) + 1e-20
-        return s * self.config["routed_scaling_factor"]
+            w /= w.sum(-1, keepdims=True) + 1e-20
+        return chosen, w * self.config["routed_scaling_factor"]
 
     def moe(self, x: Array, at: str) -> Array:
         latent = self.config["routed_expert_hidden_size"] is not None
         z = self.linear(x, at + "routed_expert_down_proj") if latent else x
-        y = np.zeros_like(z)
-        for e, w in enumerate(self.route(x, at).T):
-            if (rows := w != 0).any():
-                y[rows] += w[rows, None] * self.mlp(z[rows], f"{at}experts.{e}.", ("w1", "w3", "w2"))
+        chosen, w = self.route(x, at)
+        y = mix_experts(z, chosen, w, lambda rows, e: self.mlp(rows, f"{at}experts.{e}.", ("w1", "w3", "w2")))
         if latent:
             if self.config["latent_moe_use_norm"]:
                 y = self.norm(y, at + "routed_expert_norm")

@@ -5,23 +5,32 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checkpoint import Array
+from deepseek_v4 import DeepseekV4
+from glm5 import Glm5
 from kimi_k3 import KimiK3
 
-# A float32 router may choose otherwise than the oracle below this margin, without being wrong.
+# Below this margin a float32 router or indexer may choose otherwise than the oracle, without being wrong.
 SAFE_MARGIN = 2e-4
+NUMPY_ORACLES: dict[str, type[DeepseekV4 | Glm5 | KimiK3]] = {
+    "deepseek_v32": Glm5,
+    "deepseek_v4": DeepseekV4,
+    "glm_moe_dsa": Glm5,
+    "kimi_k3": KimiK3,
+    "kimi_linear": KimiK3,
+}
 
 
 @dataclass
 class Expected:
     logits: Array  # [tokens, vocabulary]
-    router_margin: float  # the least lead of a chosen expert over one passed over; inf without routers
+    margin: float  # the least lead of a chosen expert, group or key over one passed over; inf if none was
 
 
 def expect(folder: Path, tokens: list[int]) -> Expected:
-    if json.loads((folder / "config.json").read_text())["model_type"] in ("kimi_k3", "kimi_linear"):
-        kimi = KimiK3(folder)
-        return Expected(kimi.logits(tokens), kimi.router_margin)
-    from hugging_face import Transformers  # here, so that Kimi needs no torch
+    if oracle := NUMPY_ORACLES.get(json.loads((folder / "config.json").read_text())["model_type"]):
+        network = oracle(folder)
+        return Expected(network.logits(tokens), network.select.margin)
+    from hugging_face import Transformers  # here, so that the others need no torch
 
     model = Transformers(folder)
-    return Expected(model.logits(tokens), model.router_margin)
+    return Expected(model.logits(tokens), model.select.margin)

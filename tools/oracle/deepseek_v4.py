@@ -1,0 +1,121 @@
+"""DeepSeek V4's forward pass in numpy float64, as plain as it can be written.
+
+Every position's vectors are kept, so there is no ring and no open block. The residual is [tokens, M, D].
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from checkpoint import Array
+from network import Config, Indices, Network, frequencies, mix_experts, rms, rope, sigmoid, silu, softmax
+
+DEFAULTS: Config = {
+    "hidden_act": "silu",
+    "norm_topk_prob": True,
+    "scoring_func": "sqrtsoftplus",
+    "tie_word_embeddings": False,
+}
+INDEXED_RATIO = 4  # these layers have an indexer, and their blocks overlap
+
+
+class DeepseekV4(Network):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, DEFAULTS, {key: [value] for key, value in DEFAULTS.items()})
+
+    def compress(self, x: Array, at: str, r: int, f: Array) -> Array:
+        """One row for each finished block of r tokens."""
+        v = self.linear(x, at + "wkv")
+        z = self.linear(x, at + "wgate") + self.weights.tensor(at + "ape")[np.arange(len(x)) % r]
+        d = len(self.weights.weight(at + "norm"))
+        pairs, rows = np.stack([v, z]), np.empty((len(x) // r, d))
+        for j in range(len(rows)):
+            pool = pairs[:, j * r : (j + 1) * r, -d:]
+            if r == INDEXED_RATIO and j > 0:
+                pool = np.concatenate([pairs[:, (j - 1) * r : j * r, :d], pool], axis=1)
+            rows[j] = (pool[0] * softmax(pool[1], axis=0)).sum(0)
+        return rope(self.norm(rows, at + "norm"), r * f)
+
+    def index(self, x: Array, qr: Array, at: str, r: int, f: Array) -> list[Indices]:
+        """For each token, the compressed rows that it attends to."""
+        visible = (np.arange(len(x)) + 1) // r
+        if r != INDEXED_RATIO:
+            return [np.arange(n) for n in visible]
+        k = self.compress(x, at + "compressor.", r, f)
+        q = rope(self.linear(qr, at + "wq_b").reshape(len(x), self.config["index_n_heads"], -1), f)
+        w = self.linear(x, at + "weights_proj")
+        return [self.select.keys(q[t], w[t], k[:n], self.config["index_topk"]) for t, n in enumerate(visible)]
+
+    def attention(self, x: Array, at: str, r: int) -> Array:
+        config = self.config
+        theta = config["compress_rope_theta" if r else "rope_theta"]
+        f = frequencies(config["qk_rope_head_dim"], theta, config.get("rope_scaling") if r else None)
+        qr = self.norm(self.linear(x, at + "wq_a"), at + "q_norm")
+        q = self.linear(qr, at + "wq_b").reshape(len(x), -1, config["head_dim"])
+        q = rope(rms(q, config["rms_norm_eps"]), f)
+        kv = rope(self.norm(self.linear(x, at + "wkv"), at + "kv_norm"), f)
+
+        seen = [kv[: t + 1][-config["sliding_window"] :] for t in range(len(x))]
+        if r:
+            rows = self.compress(x, at + "compressor.", r, f)
+            chosen = self.index(x, qr, at + "indexer.", r, f)
+            seen = [np.concatenate([window, rows[j]]) for window, j in zip(seen, chosen, strict=True)]
+        sink, o = self.weights.tensor(at + "attn_sink"), np.empty_like(q)
+        for t, s in enumerate(seen):
+            scores = q[t] @ s.T / np.sqrt(config["head_dim"])
+            o[t] = softmax(np.column_stack([scores, sink]))[:, :-1] @ s
+
+        o = rope(o, -f).reshape(len(x), config["o_groups"], -1)
+        wo_a = self.weights.weight(at + "wo_a").reshape(config["o_groups"], config["o_lora_rank"], -1)
+        return self.linear(np.einsum("goi,tgi->tgo", wo_a, o).reshape(len(x), -1), at + "wo_b")
+
+    def expert(self, x: Array, at: str) -> Array:
+        limit = self.config["swiglu_limit"]
+        gate, up = self.linear(x, at + "w1").clip(max=limit), self.linear(x, at + "w3").clip(-limit, limit)
+        return self.linear(silu(gate) * up, at + "w2")
+
+    def moe(self, x: Array, at: str, hashed_tokens: list[int] | None) -> Array:
+        config = self.config
+        s = np.sqrt(np.logaddexp(0, self.linear(x, at + "gate")))
+        if hashed_tokens:
+            chosen = self.weights.stored[at + "gate.tid2eid"][hashed_tokens]
+        else:
+            z = s + self.weights.tensor(at + "gate.bias")
+            chosen = self.select.experts(z, config["num_experts_per_tok"])
+        u = np.take_along_axis(s, chosen, -1)
+        u *= config["routed_scaling_factor"] / u.sum(-1, keepdims=True)
+        y = mix_experts(x, chosen, u, lambda rows, e: self.expert(rows, f"{at}experts.{e}."))
+        return y + self.expert(x, at + "shared_experts.") if config["n_shared_experts"] else y
+
+    def mixing_logits(self, streams: Array, at: str, sizes: list[int]) -> list[Array]:
+        """One [tokens, size] array for each of a hyper-connection's scales."""
+        fn, scale, base = (self.weights.tensor(at + name) for name in ("fn", "scale", "base"))
+        m = rms(streams.reshape(len(streams), -1), self.config["rms_norm_eps"]) @ fn.T
+        return np.split(m * scale.repeat(sizes) + base, np.cumsum(sizes)[:-1], axis=-1)
+
+    def collapse(self, streams: Array, pre: Array) -> Array:
+        return np.einsum("tj,tjd->td", sigmoid(pre) + self.config["hc_eps"], streams)
+
+    def hyper_connect(
+        self, streams: Array, at: str, name: str, sublayer: Callable[[Array, str], Array]
+    ) -> Array:
+        m, eps = self.config["hc_mult"], self.config["hc_eps"]
+        pre, post, c = self.mixing_logits(streams, f"{at}hc_{name}_", [m, m, m * m])
+        c = softmax(c.reshape(-1, m, m)) + eps
+        for axis in [1] + [2, 1] * (self.config["hc_sinkhorn_iters"] - 1):
+            c /= c.sum(axis, keepdims=True) + eps
+        y = sublayer(self.norm(self.collapse(streams, pre), f"{at}{name}_norm"), f"{at}{name}.")
+        return np.einsum("tk,td->tkd", 2 * sigmoid(post), y) + np.einsum("tjk,tjd->tkd", c, streams)
+
+    def logits(self, tokens: list[int]) -> Array:
+        config = self.config
+        streams = self.weights.weight("embed", tokens)[:, None].repeat(config["hc_mult"], axis=1)
+        for layer in range(config["num_hidden_layers"]):
+            attention = partial(self.attention, r=config["compress_ratios"][layer])
+            moe = partial(self.moe, hashed_tokens=tokens if layer < config["num_hash_layers"] else None)
+            streams = self.hyper_connect(streams, f"layers.{layer}.", "attn", attention)
+            streams = self.hyper_connect(streams, f"layers.{layer}.", "ffn", moe)
+        [pre] = self.mixing_logits(streams, "hc_head_", [config["hc_mult"]])
+        return self.linear(self.norm(self.collapse(streams, pre), "norm"), "head")
