@@ -7,11 +7,14 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "text/chat_template.h"
+#include "text/markers.h"
 #include "text/render.h"
 
 namespace spillway {
 
 static std::vector<const char*> end_tokens(ChatStyle style) {
+    if (is_glm(style)) return {kGlmMarkers, kGlmMarkers + 3};
+    if (is_deepseek(style)) return {kDeepseekMarkers[0]};
     switch (style) {
         case ChatStyle::kimi_k3: return {"<|end_of_msg|>", "[EOS]"};
         case ChatStyle::llama3: return {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"};
@@ -37,7 +40,7 @@ static Status load_stop_ids(const std::string& folder, const Tokenizer& tokenize
     return status;
 }
 
-// An exchange uses every marker of a format, so a tokenizer that lacks one is found before the chat begins.
+// An exchange uses the markers of every turn, so a tokenizer that lacks one is found before the chat begins.
 static Status check_markers(const std::string& folder, const ChatFormat& format, const Tokenizer& tokenizer) {
     Prompt prompt;
     const ChatRequest exchange = {.messages = {{.role = "user"}, {.role = "assistant"}}};
@@ -45,11 +48,26 @@ static Status check_markers(const std::string& folder, const ChatFormat& format,
     return status.ok() ? status : fail("%s: %s", folder.c_str(), status.message.c_str());
 }
 
+// V4 ships no template. The release that reworded its efforts is the one that brought the DSpark draft head.
+static Status recognise_deepseek_v4(const std::string& folder, ChatFormat* format) {
+    Json config;
+    TRY(read_json(folder + "/config.json", &config));
+    const bool is_0731 = config.contains("dspark_block_size");
+    *format = {.style = is_0731 ? ChatStyle::deepseek_v4_0731 : ChatStyle::deepseek_v4, .can_think = true};
+    return {};
+}
+
 Status chat_format_load(const std::string& folder, std::string_view model_type, const Tokenizer& tokenizer,
                         ChatFormat* format) {
     ChatFormat loaded;
     if (model_type == "kimi_k3")
         loaded = {.style = ChatStyle::kimi_k3, .can_think = true};
+    else if (model_type == "deepseek_v32")
+        loaded = {.style = ChatStyle::deepseek_v32, .can_think = true};
+    else if (model_type == "deepseek_v4")
+        TRY(recognise_deepseek_v4(folder, &loaded));
+    else if (speaks_glm(model_type))
+        TRY(recognise_glm_template(folder, &loaded));
     else
         TRY(recognise_chat_template(folder, &loaded));
     TRY(check_markers(folder, loaded, tokenizer));
@@ -62,6 +80,13 @@ bool is_stop(const ChatFormat& format, int32_t id) {
     return std::find(format.stop_ids.begin(), format.stop_ids.end(), id) != format.stop_ids.end();
 }
 
+static Status render(PromptWriter& w, const ChatFormat& format, const ChatRequest& request) {
+    if (format.style == ChatStyle::kimi_k3) return render_kimi_k3(w, request);
+    if (is_glm(format.style)) return render_glm(w, format.style, request);
+    if (is_deepseek(format.style)) return render_deepseek(w, format.style, request);
+    return render_small(w, format, request);
+}
+
 Status chat_render(const ChatFormat& format, const Tokenizer& tokenizer, const ChatRequest& request,
                    Prompt* prompt) {
     if (request.messages.empty()) return fail("the request has no messages");
@@ -71,7 +96,7 @@ Status chat_render(const ChatFormat& format, const Tokenizer& tokenizer, const C
                         m.role.c_str());
 
     PromptWriter w = {.tokenizer = tokenizer};
-    TRY(format.style == ChatStyle::kimi_k3 ? render_kimi_k3(w, request) : render_small(w, format, request));
+    TRY(render(w, format, request));
     end_run(w);
     TRY(w.status);
     *prompt = std::move(w.prompt);

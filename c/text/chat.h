@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,14 +37,35 @@ struct ChatRequest {
     std::string tools = {};             // a JSON array; empty for none
     ToolChoice tool_choice = ToolChoice::automatic;
     ResponseFormat response_format = ResponseFormat::text;
-    std::string response_schema = {};  // JSON, with json_schema
-    bool generation_prompt = true;     // end by opening the assistant's turn
+    std::string response_schema = {};         // JSON, with json_schema
+    bool generation_prompt = true;            // end by opening the assistant's turn
+    std::optional<bool> clear_thinking = {};  // GLM: drop the reasoning before the user's last turn
 };
 
 // Reads one request in the shape of OpenAI's chat completions.
 Status chat_request_parse(std::string_view json_line, ChatRequest* request);
 
-enum class ChatStyle { kimi_k3, chatml, qwen3, qwen3_thinking, llama3, granite };
+// A family's versions are in the order of their release.
+enum class ChatStyle {
+    kimi_k3,
+    chatml,
+    qwen3,
+    qwen3_thinking,
+    llama3,
+    granite,
+    glm5,
+    glm51,
+    glm52,
+    glm53,
+    deepseek_v32,
+    deepseek_v4,
+    deepseek_v4_0731,
+};
+
+inline bool is_glm(ChatStyle style) { return style >= ChatStyle::glm5 && style <= ChatStyle::glm53; }
+inline bool is_deepseek(ChatStyle style) {
+    return style >= ChatStyle::deepseek_v32 && style <= ChatStyle::deepseek_v4_0731;
+}
 
 struct ChatFormat {
     ChatStyle style = ChatStyle::chatml;
@@ -53,7 +75,7 @@ struct ChatFormat {
     std::vector<int32_t> stop_ids = {};
 };
 
-// `model_type` is config.json's. Kimi K3 is known by it, other models by the template that they ship.
+// `model_type` is config.json's. Kimi K3 and DeepSeek are known by it, other models by their template.
 // Today's date, where a format gives it, is fixed here, so that a chat's prefix survives midnight.
 Status chat_format_load(const std::string& folder, std::string_view model_type, const Tokenizer& tokenizer,
                         ChatFormat* format);
@@ -85,17 +107,22 @@ struct ReplyParser {
     TagState tag_state = TagState::outside;
     std::string tag = {};
 
-    // The newlines around <think> and </think> belong to the format, not to the text.
+    bool think_is_open = false;  // if not, a think marker in a tool call is part of an argument
+
+    // In Qwen3, the newlines around <think> and </think> belong to the format, not to the text.
+    bool pads_think = false;
     bool skips_newlines = false;
     bool holds_newlines = false;
-    size_t held_newlines = 0;
+    // DeepSeek's calls begin with the ordinary text "\n\n<", and only the next token tells.
+    bool holds_call_start = false;
+    std::string held = {};
 };
 
 // `thinking` is that of the request that was rendered.
 ReplyParser reply_begin(const ChatFormat& format, const Tokenizer& tokenizer, bool thinking);
 // Takes any id, stop tokens included.
 ReplyPiece reply_feed(ReplyParser& parser, int32_t id);
-// Gives what was held back. An unfinished character becomes U+FFFD.
+// Gives what was held back, unless it is the start of a tool call. An unfinished character becomes U+FFFD.
 ReplyPiece reply_finish(ReplyParser& parser);
 
 }  // namespace spillway

@@ -70,6 +70,7 @@ Status chat_request_parse(std::string_view json_line, ChatRequest* request) {
     expect(f, has(f, "messages"), "messages", "is missing");
     for (const Fields& message : objects(f, "messages")) parsed.messages.push_back(read_message(message));
     if (!objects(f, "tools").empty()) parsed.tools = dump_json(json["tools"]);
+    if (has(f, "clear_thinking")) parsed.clear_thinking = boolean(f, "clear_thinking", false);
     if (has(f, "response_format")) read_response_format(section(f, "response_format"), &parsed);
     TRY(status);
     *request = std::move(parsed);

@@ -154,20 +154,38 @@ static Status read_config_template(const std::string& path, std::string* source)
     return status;
 }
 
-Status recognise_chat_template(const std::string& folder, ChatFormat* format) {
-    std::string path = folder + "/chat_template.jinja", source;
-    if (path_exists(path)) {
-        TRY(read_file(path, &source));
+static Status read_template(const std::string& folder, std::string* path, std::string* source) {
+    *path = folder + "/chat_template.jinja";
+    if (path_exists(*path)) {
+        TRY(read_file(*path, source));
     } else {
-        path = folder + "/tokenizer_config.json";
-        if (path_exists(path)) TRY(read_config_template(path, &source));
+        *path = folder + "/tokenizer_config.json";
+        if (path_exists(*path)) TRY(read_config_template(*path, source));
     }
-    if (source.empty())
+    if (source->empty())
         return fail(
             "%s has no chat template in chat_template.jinja or tokenizer_config.json; "
             "use the model's instruction-tuned release",
             folder.c_str());
+    return {};
+}
 
+// GLM 5.2 and 5.3 have the same config.json; only words in their templates tell the versions apart.
+Status recognise_glm_template(const std::string& folder, ChatFormat* format) {
+    std::string path, source;
+    TRY(read_template(folder, &path, &source));
+    const auto holds = [&](const char* words) { return source.find(words) != source.npos; };
+    if (!holds("[gMASK]"))
+        return fail("%s holds an unknown chat template; those of GLM-5 to 5.3 are supported", path.c_str());
+    *format = {.style = holds("tool_to_json") ? ChatStyle::glm51 : ChatStyle::glm5, .can_think = true};
+    if (holds("Reasoning Effort"))
+        format->style = holds("enable_thinking") ? ChatStyle::glm52 : ChatStyle::glm53;
+    return {};
+}
+
+Status recognise_chat_template(const std::string& folder, ChatFormat* format) {
+    std::string path, source;
+    TRY(read_template(folder, &path, &source));
     const Template t = simplify(source);
     for (const auto recognise : {as_chatml, as_llama3, as_granite}) {
         if (std::optional<ChatFormat> found = recognise(t)) {

@@ -7,7 +7,8 @@
 
 namespace spillway {
 
-// Reads chat_template.jinja, or else tokenizer_config.json. Sets all of *format but the stop ids.
+// Both read chat_template.jinja, or else tokenizer_config.json, and set all of *format but the stop ids.
 Status recognise_chat_template(const std::string& folder, ChatFormat* format);
+Status recognise_glm_template(const std::string& folder, ChatFormat* format);
 
 }  // namespace spillway

@@ -1,9 +1,12 @@
 // What the renderers of the chat formats share.
 #pragma once
 
+#include <span>
 #include <string_view>
+#include <unordered_map>
 
 #include "text/chat.h"
+#include "text/tool_json.h"
 
 namespace spillway {
 
@@ -34,8 +37,32 @@ inline void put_marker(PromptWriter& w, const char* spelling) {
     w.encoded_bytes = w.prompt.text.size();
 }
 
+// Writes a format's own wording, with each of `markers` in it as its token. Never for a request's text.
+void put_markup(PromptWriter& w, std::span<const char* const> markers, std::string_view markup);
+
+std::string joined_content(const Message& message);
+// -1 if there is none.
+int64_t last_with_role(std::span<const Message> messages, std::string_view role);
+
+// The messages from *next on, for as long as they have one of `roles`. Moves *next past them.
+using Run = std::vector<const Message*>;
+Run take_run(std::span<const Message> messages, int64_t* next, std::initializer_list<std::string_view> roles);
+
+// A model sees no ids, only positions, so results are put in the order of their calls.
+using CallPositions = std::unordered_map<std::string_view, size_t>;  // by id
+CallPositions call_positions(std::span<const ToolCall> calls);
+// False, with the results untouched, if one of them answers no call.
+bool sort_results(Run& results, const CallPositions& positions);
+
+Status refuse_field(const char* what);
+Status check_effort(const std::string& effort);
+// For formats with no words for tool_choice: "none" hides the tools, and "required" is refused.
+Status offered_tools(const ChatRequest& request, ToolSpelling spelling, std::vector<std::string>* tools);
+
 // The request has a message, and its roles are known.
 Status render_kimi_k3(PromptWriter& w, const ChatRequest& request);
+Status render_glm(PromptWriter& w, ChatStyle style, const ChatRequest& request);
+Status render_deepseek(PromptWriter& w, ChatStyle style, const ChatRequest& request);
 Status render_small(PromptWriter& w, const ChatFormat& format, const ChatRequest& request);
 
 }  // namespace spillway

@@ -2,9 +2,7 @@
 //   <|open|>message role="user"<|sep|>Hi<|close|>message<|sep|><|end_of_msg|>
 // Every segment is tokenised alone, down to the quotes of an attribute, so where segments end is part of
 // the format. So are the wordings of the system messages.
-#include <algorithm>
 #include <span>
-#include <unordered_map>
 #include <utility>
 
 #include "text/render.h"
@@ -104,30 +102,16 @@ namespace {
 
 struct OpenCalls {  // those of the latest assistant message
     std::span<const ToolCall> calls = {};
-    std::unordered_map<std::string_view, size_t> position_by_id = {};
+    CallPositions positions = {};
     size_t answered = 0;
 };
 
 }  // namespace
 
-static OpenCalls calls_of(const Message& message) {
-    OpenCalls open = {.calls = message.tool_calls};
-    for (size_t i = 0; i < open.calls.size(); i++)
-        if (!open.calls[i].id.empty()) open.position_by_id.emplace(open.calls[i].id, i);
-    return open;
-}
-
-// The model sees no ids, only positions, so a run of results is put in the order of its calls.
-static Status put_results(PromptWriter& w, std::vector<const Message*> results, OpenCalls& open) {
-    const auto is_known = [&](const Message* m) { return open.position_by_id.contains(m->tool_call_id); };
-    const auto position = [&](const Message* m) { return open.position_by_id[m->tool_call_id]; };
-    const bool by_id = std::all_of(results.begin(), results.end(), is_known);
-    if (by_id)
-        std::stable_sort(results.begin(), results.end(),
-                         [&](const Message* a, const Message* b) { return position(a) < position(b); });
-
+static Status put_results(PromptWriter& w, Run results, OpenCalls& open) {
+    const bool by_id = sort_results(results, open.positions);
     for (const Message* result : results) {
-        std::string name = by_id ? open.calls[position(result)].name : result->name;
+        std::string name = by_id ? open.calls[open.positions[result->tool_call_id]].name : result->name;
         if (name.empty() && open.answered < open.calls.size()) name = open.calls[open.answered].name;
         if (name.empty()) return fail("a tool message answers no call; give it a tool_call_id or a name");
         open_tag(w, "message",
@@ -140,14 +124,14 @@ static Status put_results(PromptWriter& w, std::vector<const Message*> results, 
 
 static Status put_messages(PromptWriter& w, const ChatRequest& request) {
     OpenCalls open;
-    std::vector<const Message*> results;
+    Run results;
     for (const Message& message : request.messages) {
         if (message.role == "tool") {
             results.push_back(&message);
             continue;
         }
         TRY(put_results(w, std::exchange(results, {}), open));
-        if (message.role == "assistant") open = calls_of(message);
+        if (message.role == "assistant") open = {message.tool_calls, call_positions(message.tool_calls)};
         put_message(w, message, request.thinking);
     }
     return put_results(w, results, open);
@@ -164,8 +148,7 @@ static Status put_tools(PromptWriter& w, std::string_view tools) {
 
 static Status put_effort(PromptWriter& w, const std::string& effort) {
     // The vendor refuses "medium", though its own wording lists it.
-    if (effort != "low" && effort != "high" && effort != "max")
-        return fail("reasoning_effort is \"%.40s\"; Kimi K3 takes low, high or max", effort.c_str());
+    TRY(check_effort(effort));
     put_directive(w, "thinking-effort",
                   "`thinking_effort` guides on how much to think in your thinking channel (not including the "
                   "response channel), supported values include `low`, `medium`, `high`, and `max`.\n"

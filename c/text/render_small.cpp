@@ -112,25 +112,20 @@ static void render_granite(PromptWriter& w, const std::vector<Turn>& turns, bool
     if (generation_prompt) open_granite(w, "assistant");
 }
 
-static Status refuse(const char* what) {
-    return fail("%s cannot be used with this model's chat format; leave it out", what);
-}
-
 Status render_small(PromptWriter& w, const ChatFormat& format, const ChatRequest& request) {
-    if (!request.tools.empty()) return refuse("tools");
-    if (request.tool_choice == ToolChoice::required) return refuse("tool_choice");
-    if (request.response_format != ResponseFormat::text) return refuse("response_format");
-    if (!request.reasoning_effort.empty()) return refuse("reasoning_effort");
+    if (!request.tools.empty()) return refuse_field("tools");
+    if (request.tool_choice == ToolChoice::required) return refuse_field("tool_choice");
+    if (request.response_format != ResponseFormat::text) return refuse_field("response_format");
+    if (!request.reasoning_effort.empty()) return refuse_field("reasoning_effort");
 
     std::vector<Turn> turns;
     const bool needs_system = !format.default_system.empty() || !format.system_header.empty();
     if (needs_system && request.messages[0].role != "system")
         turns.push_back({"system", format.default_system});
     for (const Message& message : request.messages) {
-        if (!message.tool_calls.empty()) return refuse("tool_calls");
-        if (message.role == "tool") return refuse("a tool message");
-        turns.push_back({message.role, "", message.reasoning});
-        for (const std::string& part : message.content) turns.back().text += part;
+        if (!message.tool_calls.empty()) return refuse_field("tool_calls");
+        if (message.role == "tool") return refuse_field("a tool message");
+        turns.push_back({message.role, joined_content(message), message.reasoning});
     }
     switch (format.style) {
         case ChatStyle::qwen3: render_qwen3(w, turns, request, false); break;

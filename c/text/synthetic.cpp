@@ -2,8 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include <span>
+
 #include "base/file.h"
 #include "base/json.h"
+#include "text/markers.h"
 #include "text/spelling.h"
 #include "text/tokenizer_tables.h"
 
@@ -12,13 +15,36 @@ namespace spillway {
 constexpr const char* kKimiControls[] = {"[BOS]",    "[EOS]",     "<|end_of_msg|>",
                                          "<|open|>", "<|close|>", "<|sep|>"};
 constexpr const char* kChatmlControls[] = {"<|endoftext|>", "<|im_start|>", "<|im_end|>"};
-constexpr int64_t kEndOfTurn = 2;  // in both lists
 
 constexpr const char* kChatmlTemplate =
     R"({% for message in messages %})"
     R"({{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }})"
     R"({% endfor %})"
     R"({% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %})";
+
+constexpr const char* kGlmTemplate =
+    "[gMASK]<sop>{% for message in messages %}<|{{ message.role }}|>"
+    "{{ '</think>' + message.content.strip() if message.role == 'assistant' else message.content }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}"
+    "{% endif %}";
+
+namespace {
+
+struct Dialect {
+    std::span<const char* const> controls;
+    std::vector<int64_t> stops;  // positions in `controls`
+    const char* chat_template = nullptr;
+};
+
+}  // namespace
+
+static Dialect dialect_of(std::string_view model_type) {
+    if (model_type == "kimi_k3") return {kKimiControls, {2}};
+    if (speaks_glm(model_type)) return {kGlmMarkers, {0, 1, 2}, kGlmTemplate};
+    if (speaks_deepseek(model_type)) return {kDeepseekMarkers, {0}};
+    return {kChatmlControls, {2}, kChatmlTemplate};
+}
 
 // The bytes, then " a" to " z", " aa" and so on: each filler is an earlier token and one letter.
 static std::string text_token(int64_t id) {
@@ -59,9 +85,9 @@ static std::string bpe_model(int64_t text_tokens) {
     return R"({"type":"BPE","vocab":{)" + vocab + R"(},"merges":[)" + merges + "]}";
 }
 
-static Status write_chatml(const std::string& folder, int64_t text_tokens) {
+static Status write_bpe(const std::string& folder, const Dialect& dialect, int64_t text_tokens) {
     Json added = Json::array();
-    for (const char* spelling : kChatmlControls) {
+    for (const char* spelling : dialect.controls) {
         Json token = added_token(spelling);
         token["id"] = text_tokens + added.size();
         added.push_back(token);
@@ -72,22 +98,25 @@ static Status write_chatml(const std::string& folder, int64_t text_tokens) {
                    strf(R"({"version":"1.0","added_tokens":%s,"pre_tokenizer":%s,"decoder":%s,"model":%s})",
                         dump_json(added).c_str(), byte_level, byte_level, bpe_model(text_tokens).c_str())));
 
-    const Json config = {{"tokenizer_class", "PreTrainedTokenizerFast"},
-                         {"eos_token", kChatmlControls[kEndOfTurn]},
-                         {"chat_template", kChatmlTemplate}};
+    Json config = {{"tokenizer_class", "PreTrainedTokenizerFast"},
+                   {"eos_token", dialect.controls[dialect.stops[0]]}};
+    if (dialect.chat_template) config["chat_template"] = dialect.chat_template;
     return write_file(folder + "/tokenizer_config.json", dump_json(config, 2));
 }
 
 Status write_synthetic_tokenizer(const std::string& folder, std::string_view model_type, int64_t vocab_size) {
     const bool kimi = model_type == "kimi_k3";
-    const int64_t controls = kimi ? kTiktokenControls : std::ssize(kChatmlControls);
+    const Dialect dialect = dialect_of(model_type);
+    const int64_t controls = kimi ? kTiktokenControls : std::ssize(dialect.controls);
     if (vocab_size < 256 + controls || vocab_size > kMaxTokens)
         return fail("vocab_size is %ld; a synthetic %s tokenizer needs from %ld to %ld", vocab_size,
                     std::string(model_type).c_str(), 256 + controls, kMaxTokens);
     const int64_t text_tokens = vocab_size - controls;
-    TRY(kimi ? write_kimi(folder, text_tokens) : write_chatml(folder, text_tokens));
+    TRY(kimi ? write_kimi(folder, text_tokens) : write_bpe(folder, dialect, text_tokens));
+    Json stops = Json::array();
+    for (const int64_t stop : dialect.stops) stops.push_back(text_tokens + stop);
     return write_file(folder + "/generation_config.json",
-                      dump_json({{"eos_token_id", text_tokens + kEndOfTurn}}, 2));
+                      dump_json({{"eos_token_id", stops.size() == 1 ? stops[0] : stops}}, 2));
 }
 
 }  // namespace spillway

@@ -88,4 +88,46 @@ bool split_arguments(std::string_view json, std::vector<Argument>* arguments) {
     return true;
 }
 
+static std::string dump_spaced(const Json& json) {
+    if (!json.is_structured()) return dump_json(json);
+    std::string members;
+    for (auto member = json.begin(); member != json.end(); ++member) {
+        if (!members.empty()) members += ", ";
+        if (json.is_object()) members += dump_json(member.key()) + ": ";
+        members += dump_spaced(*member);
+    }
+    return json.is_object() ? '{' + members + '}' : '[' + members + ']';
+}
+
+Status space_json(std::string_view json, const std::string& source, std::string* spaced) {
+    Json parsed;
+    TRY(parse_json(json, source, &parsed));
+    *spaced = dump_spaced(parsed);
+    return {};
+}
+
+Status spell_tools(std::string_view json, ToolSpelling spelling, std::vector<std::string>* tools) {
+    Json parsed;
+    TRY(parse_json(json, "tools", &parsed));
+    if (!parsed.is_array()) return fail("tools must be an array");
+    for (Json& tool : parsed) {
+        if (!tool.contains("function") || !tool["function"].is_object())
+            return fail("tools[%zu] has no function object; only functions are supported", tools->size());
+        Json& function = tool["function"];
+        if (spelling == ToolSpelling::bare_function)
+            for (const char* key : {"strict", "defer_loading"}) function.erase(key);
+        tools->push_back(dump_spaced(spelling == ToolSpelling::whole ? tool : function));
+    }
+    return {};
+}
+
+std::vector<Argument> spell_arguments(std::string_view json) {
+    std::vector<Argument> arguments;
+    std::string spaced;
+    const bool is_object = space_json(json, "arguments", &spaced).ok() && split_arguments(spaced, &arguments);
+    if (!is_object && json.find_first_not_of(kJsonSpaces) != json.npos)
+        arguments.push_back({"arguments", "string", std::string(json)});
+    return arguments;
+}
+
 }  // namespace spillway

@@ -21,4 +21,20 @@ struct Argument {
 // The members of an object, in their order. False if `json` is not a JSON object.
 bool split_arguments(std::string_view json, std::vector<Argument>* arguments);
 
+// GLM and DeepSeek write JSON as Python does: keys in the order given, a space after each , and :.
+Status space_json(std::string_view json, const std::string& source, std::string* spaced);
+
+enum class ToolSpelling {
+    whole,
+    function,       // the tool's `function` object
+    bare_function,  // that, without `strict` and `defer_loading`
+};
+
+// Appends the spaced JSON of each tool in an array.
+Status spell_tools(std::string_view json, ToolSpelling spelling, std::vector<std::string>* tools);
+
+// As split_arguments, but with values as spaced JSON. Blank text has no arguments, and any other that is
+// not an object is one string, named "arguments".
+std::vector<Argument> spell_arguments(std::string_view json);
+
 }  // namespace spillway

@@ -3,12 +3,9 @@
 #include <algorithm>
 #include <random>
 
-#include "base/file.h"
-#include "support.h"
-#include "text/synthetic.h"
-#include "text/unicode.h"
+#include "text/chat_support.h"
 
-namespace spillway {
+namespace spillway::chat_tests {
 namespace {
 
 // Templates cut down to the phrases by which the real ones are known.
@@ -29,18 +26,6 @@ const std::string kGranite = R"({% set system_message = "It is " + strftime_now(
     {% if tools %}{% else %}{% set system_message = system_message + " You are a helpful AI assistant." %}
     {{ '<|start_of_role|>' + message.role + '<|end_of_role|>' + message.content + '<|end_of_text|>\n' }})";
 
-struct Chat {
-    TempFolder folder;
-    Tokenizer tokenizer;
-    ChatFormat format;
-
-    explicit Chat(const char* model_type) {
-        REQUIRE_OK(write_synthetic_tokenizer(folder.path, model_type, 1000));
-        REQUIRE_OK(tokenizer_load(folder.path, &tokenizer));
-        REQUIRE_OK(chat_format_load(folder.path, model_type, tokenizer, &format));
-    }
-};
-
 // Gives a synthetic llama every small format's markers, and this template.
 Status use_template(Chat& chat, const std::string& source) {
     const std::string& folder = chat.folder.path;
@@ -57,57 +42,6 @@ Status use_template(Chat& chat, const std::string& source) {
     TRY(tokenizer_load(folder, &chat.tokenizer));
     return chat_format_load(folder, "llama", chat.tokenizer, &chat.format);
 }
-
-Status render(const Chat& chat, const std::string& json, Prompt* prompt) {
-    ChatRequest request;
-    TRY(chat_request_parse(json, &request));
-    return chat_render(chat.format, chat.tokenizer, request, prompt);
-}
-
-// The prompt, with K3's markers shortened to ( / ) and $.
-std::string shown(const Chat& chat, const std::string& json) {
-    Prompt prompt;
-    REQUIRE_OK(render(chat, json, &prompt));
-    std::string whole, brief;
-    for (const int32_t id : prompt.ids) {
-        const std::string_view t = token_bytes(chat.tokenizer, id);
-        whole += t;
-        brief += t == "<|open|>"         ? "("
-                 : t == "<|close|>"      ? "(/"
-                 : t == "<|sep|>"        ? ")"
-                 : t == "<|end_of_msg|>" ? "$"
-                                         : t;
-    }
-    CHECK(whole == prompt.text);
-    return brief;
-}
-
-bool holds(const std::string& text, std::string_view part) { return text.find(part) != text.npos; }
-
-// Feeds text one byte a token; what looks like <a marker> is the control token.
-ReplyPiece parse(const Chat& chat, bool thinking, std::string_view generated) {
-    ReplyParser parser = reply_begin(chat.format, chat.tokenizer, thinking);
-    ReplyPiece reply;
-    const auto add = [&](const ReplyPiece& piece) {
-        REQUIRE(valid_utf8_bytes(piece.reasoning) == piece.reasoning.size());
-        REQUIRE(valid_utf8_bytes(piece.content) == piece.content.size());
-        reply.reasoning += piece.reasoning;
-        reply.content += piece.content;
-    };
-    while (!generated.empty()) {
-        const std::string_view marker = generated.substr(0, generated.find('>') + 1);
-        const int32_t id = find_control(chat.tokenizer, marker);
-        add(reply_feed(parser, id == kNoToken ? uint8_t(generated[0]) : id));
-        generated.remove_prefix(id == kNoToken ? 1 : marker.size());
-    }
-    add(reply_finish(parser));
-    return reply;
-}
-
-const std::string kHi = R"({"messages":[{"role":"user","content":"Hi"}])";
-const std::string kTalk = R"({"messages":[{"role":"user","content":" Hi "},
-    {"role":"assistant","content":"Yes?","reasoning_content":"Hm."},
-    {"role":"user","content":[{"type":"text","text":"B"},{"type":"text","text":"ye"}]}])";
 
 TEST_CASE("K3 keeps reasoning in every turn when thinking, and in none otherwise") {
     const Chat chat("kimi_k3");
@@ -284,12 +218,19 @@ TEST_CASE("a request that cannot be honoured is refused by name") {
     CHECK_FAILS(chat_render(small.format, small.tokenizer, latin1, &p), "not UTF-8");
 }
 
-TEST_CASE("no field of a message can forge a control token") {
+TEST_CASE("no field of a request can forge a control token") {
     const auto check = [](const Chat& chat) {
         const auto controls = [&](const std::string& text) {
-            const ChatRequest request = {
-                .messages = {{.role = "user", .content = {text}, .name = text},
-                             {.role = "assistant", .content = {text}, .reasoning = text}}};
+            ChatRequest request = {.messages = {{.role = "system", .content = {text}},
+                                                {.role = "user", .content = {text}, .name = text},
+                                                {.role = "assistant", .content = {text}, .reasoning = text}}};
+            const ChatStyle style = chat.format.style;
+            if (style == ChatStyle::kimi_k3 || is_glm(style) || is_deepseek(style)) {
+                const std::string object = strf(R"({"%s":"%s"})", text.c_str(), text.c_str());
+                request.tools = R"([{"function":)" + object + "}]";
+                request.messages.back().tool_calls = {{"1", text, object}, {"2", text, text}};
+                request.messages.push_back({.role = "tool", .content = {text}, .tool_call_id = "1"});
+            }
             Prompt prompt;
             REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
             std::erase_if(prompt.ids, [&](int32_t id) { return !is_control(chat.tokenizer, id); });
@@ -300,27 +241,12 @@ TEST_CASE("no field of a message can forge a control token") {
             if (is_control(chat.tokenizer, id)) spellings += token_bytes(chat.tokenizer, id);
         CHECK(controls(spellings) == controls("x"));
     };
-    check(Chat("kimi_k3"));
+    for (const char* type : {"kimi_k3", "glm_moe_dsa", "deepseek_v32", "deepseek_v4"}) check(Chat(type));
     Chat chat("llama");
     for (const std::string& source : {kChatml, kQwen3, kLlama31, kGranite}) {
         REQUIRE_OK(use_template(chat, source));
         check(chat);
     }
-}
-
-void check_round_trip(const Chat& chat, bool thinking, const std::string& generated,
-                      const ReplyPiece& expected) {
-    const ReplyPiece reply = parse(chat, thinking, generated);
-    CHECK(reply.reasoning == expected.reasoning);
-    CHECK(reply.content == expected.content);
-
-    ChatRequest request = {.messages = {{.role = "user", .content = {"Hi"}}}, .thinking = thinking};
-    Prompt before, after;
-    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &before));
-    request.messages.push_back(
-        {.role = "assistant", .content = {reply.content}, .reasoning = reply.reasoning});
-    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &after));
-    CHECK(after.text.starts_with(before.text + generated));
 }
 
 TEST_CASE("a parsed reply renders back to the bytes that were generated") {
@@ -370,4 +296,4 @@ TEST_CASE("pieces are whole characters, whatever the model generates") {
 }
 
 }  // namespace
-}  // namespace spillway
+}  // namespace spillway::chat_tests
