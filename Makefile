@@ -39,7 +39,7 @@ LIBS = $(if $(SANITIZE),,-Wl,--push-state,--no-as-needed -lmimalloc -Wl,--pop-st
 ISA_avx2 := -mavx2 -mfma -mf16c
 ISA_avx512 := $(ISA_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -Wno-uninitialized \
               $(if $(findstring clang,$(CXX)),,-Wno-maybe-uninitialized)
-ISA_avx512_bf16 := $(ISA_avx512) -mavx512bf16
+ISA_avx512_bf16 := $(ISA_avx512) -mavx512bf16 -mavx512vbmi
 
 # The last architecture is also kept as PTX, which newer cards compile when they load it.
 COMPILE_cuda = "$(NVCC)" -std=c++20 -O3 -Ic -lineinfo -diag-suppress 2810 -Xcompiler -fPIC,-fvisibility=hidden \
@@ -62,7 +62,7 @@ OBJECTS := $(SOURCES:%.cpp=$(BUILD)/host/%.o)
 TEST_OBJECTS := $(TEST_SOURCES:%.cpp=$(BUILD)/host/%.o)
 BASE_OBJECTS := $(patsubst %,$(BUILD)/host/c/base/%.o,status file memory os pool)
 LIBRARIES := $(BACKENDS:%=$(BIN)/libspillway-%.so)
-FAMILIES := kimi_k3
+FAMILIES := kimi_k3 glm5 deepseek_v4
 
 # ---- Targets
 

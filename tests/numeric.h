@@ -43,7 +43,7 @@ struct Lab {
     Weight weight(Format format, int64_t rows, int64_t cols) {
         uint8_t* memory =
             bytes.emplace_back(1 + weight_bytes({format, nullptr, nullptr, rows, cols})).data() + 1;
-        return synthesize(pool, {"w", format, {rows, cols}, {0, 1 / std::sqrt(float(cols))}}, seed++, memory);
+        return synthesize(pool, format, rows, cols, seed++, memory);
     }
 
     Expert expert(Format format, int64_t width, int64_t hidden) {
@@ -95,11 +95,14 @@ inline Doubles reference_expert(const Expert& e, const Doubles& x, Activation ac
     const auto cap = [](double v, double c) { return c == 0 ? v : c * std::tanh(v / c); };
     Doubles h = reference_product(e.gate, x);
     const Doubles up = reference_product(e.up, x);
-    for (size_t i = 0; i < h.size(); i++)
-        h[i] = cap(h[i], activation.gate_cap) * sigmoid(h[i]) * cap(up[i], activation.up_cap);
+    for (size_t i = 0; i < h.size(); i++) {
+        const double limit = activation.limit == 0 ? INFINITY : activation.limit, g = std::min(h[i], limit);
+        h[i] = cap(g, activation.gate_cap) * sigmoid(g) *
+               cap(std::clamp(up[i], -limit, limit), activation.up_cap);
+    }
     return reference_product(e.down, h);
 }
 
-constexpr Format kAllFormats[] = {Format::f32, Format::f16, Format::bf16, Format::mxfp4};
+constexpr Format kAllFormats[] = {Format::f32, Format::f16, Format::bf16, Format::mxfp4, Format::fp8};
 
 }  // namespace spillway

@@ -47,19 +47,23 @@ struct Runner {
     Machine machine;
     Engine engine;
 
-    explicit Runner(const std::string& folder, EngineSettings settings = {}, const MachineSettings& on = {},
+    explicit Runner(const std::string& folder, PlanSettings settings = {}, const MachineSettings& on = {},
                     const Monitor& monitor = {}) {
         settings.all_logits = true;
         StateLayout state = state_for(settings);
         state.tentative_rows = 5;
-        REQUIRE_OK(model_open(folder, state, &model));
+        ModelConfig config;
+        REQUIRE_OK(config_open(folder, &config));
+        REQUIRE_OK(model_open(config, folder, state, &model));
         REQUIRE_OK(machine_open(on, monitor, &machine));
-        REQUIRE_OK(engine_open(machine, model, settings, monitor, &engine));
+        Plan plan;
+        REQUIRE_OK(make_plan(model, machine, settings, &plan));
+        REQUIRE_OK(engine_open(machine, model, plan, monitor, &engine));
     }
 
     Logits step(std::span<const Feed> feeds) {
         Tensor logits;
-        REQUIRE_OK(engine_step(engine, feeds, &logits));
+        REQUIRE_OK(engine_step(engine, feeds, &logits, {0, std::ssize(feeds[0].tokens)}));
         Logits rows;
         while (std::ssize(rows) < logits.rows) rows.push_back(doubles(logits, std::ssize(rows)));
         return rows;

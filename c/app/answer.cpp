@@ -58,10 +58,10 @@ Status speaker_open(App& app, Talk talk, Speaker* speaker) {
     TRY(!status.ok() && talk == Talk::raw_tokens ? plain_format(config, &speaker->format) : status);
     TRY(choose_sampling(app.options, folder, config, &speaker->sampling));
 
-    EngineSettings settings = app.options.engine;
-    settings.sequences = talk == Talk::conversation ? 2 : 1;
-    TRY(load_model(app, folder, settings, &speaker->loaded));
-    return session_open(speaker->loaded.engine, talk == Talk::conversation, &speaker->session);
+    PlanSettings settings = app.options.plan;
+    settings.checkpoints = talk == Talk::conversation ? 1 : 0;
+    TRY(load_model(app, config, folder, settings, &speaker->loaded));
+    return session_open(speaker->loaded.engine, &speaker->session);
 }
 
 ChatRequest new_request(const Options& options) {

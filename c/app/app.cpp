@@ -29,6 +29,20 @@ Status pull_command(App& app) {
     return print_line(app, folder);
 }
 
+bool is_cached(const App& app) {
+    HubSettings hub = hub_of(app);
+    hub.offline = true;
+    std::string folder;
+    return resolve_model(hub, expand_name(app.options.model), Fetch::no_weights, {}, &folder).ok();
+}
+
+Status check_family(const App& app, const ModelConfig& config) {
+    const Family* only = app.options.only_family;
+    if (!only || config.family == only) return {};
+    return fail("%s is a %s model, and this is %s; run it with spillway", app.options.model.c_str(),
+                config.model_type.c_str(), only->name);
+}
+
 Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* config) {
     const Family* only = app.options.only_family;
     const std::string& model = app.options.model;
@@ -36,25 +50,31 @@ Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* confi
     const std::string name = expand_name(model.empty() ? kStarterModel : model);
     TRY(resolve_model(hub_of(app), name, only ? Fetch::no_weights : fetch, app.monitor, folder));
     TRY(config_open(*folder, config));
-    if (!only) return {};
-    if (config->family != only)
-        return fail("%s is a %s model, and this is %s; run it with spillway", model.c_str(),
-                    config->model_type.c_str(), only->name);
-    return resolve_model(hub_of(app), name, fetch, app.monitor, folder);
+    TRY(check_family(app, *config));
+    return only ? resolve_model(hub_of(app), name, fetch, app.monitor, folder) : Status{};
 }
 
-Status load_model(App& app, const std::string& folder, const EngineSettings& settings, LoadedModel* loaded) {
+Status plan_model(App& app, const ModelConfig& config, const std::string& folder,
+                  const PlanSettings& settings, LoadedModel* loaded, Plan* plan) {
     Model& model = loaded->model;
-    TRY(model_open(folder, state_for(settings), &model));
+    TRY(model_open(config, folder, state_for(settings), &model));
     // A job's round trip to a GPU takes as long as the CPU needs for a megabyte or two of weights.
-    const int64_t bytes = checkpoint_bytes(model.checkpoint);
-    const bool gpu_is_worthwhile = bytes / model.network.layers > (4 << 20);
+    const bool gpu_is_worthwhile = model.weight_bytes / model.network.layers > (4 << 20);
     MachineSettings machine = app.options.machine;
     TRY(choose_gpus(app.options, app.environment, model.family, gpu_is_worthwhile, &machine.gpus));
     TRY(machine_open(machine, app.monitor, &loaded->machine));
-    TRY(engine_open(loaded->machine, model, settings, app.monitor, &loaded->engine));
-    return bytes < available_ram_bytes() / 10 * 9 ? checkpoint_preload(model.checkpoint, app.monitor)
-                                                  : Status{};
+    return make_plan(model, loaded->machine, settings, plan);
+}
+
+Status load_model(App& app, const ModelConfig& config, const std::string& folder,
+                  const PlanSettings& settings, LoadedModel* loaded) {
+    Plan plan;
+    TRY(plan_model(app, config, folder, settings, loaded, &plan));
+    TRY(engine_open(loaded->machine, loaded->model, plan, app.monitor, &loaded->engine));
+    const Checkpoint& checkpoint = loaded->model.checkpoint;
+    return checkpoint_bytes(checkpoint) < std::min(ram_left_for_weights(plan), available_ram_bytes())
+               ? checkpoint_preload(checkpoint, app.monitor)
+               : Status{};
 }
 
 Status read_token_file(const std::string& path, std::vector<int32_t>* tokens) {
@@ -71,7 +91,8 @@ Status read_token_file(const std::string& path, std::vector<int32_t>* tokens) {
     return {};
 }
 
-Json statistics_json(const Statistics& s, const ExpertCounts& counts) {
+Json statistics_json(const Statistics& s, const Engine& engine) {
+    const ExpertCounts& counts = engine.chain.counts;
     Json experts;
     for (int i = 0; i < kBackends; i++) experts[kBackendNames[i]] = counts.pairs[i];
     return {{"prompt_tokens", s.prompt_tokens},
@@ -82,8 +103,8 @@ Json statistics_json(const Statistics& s, const ExpertCounts& counts) {
             {"experts", experts},
             {"fallbacks", counts.fallbacks},
             {"disk_bytes", disk_read_bytes()},
-            {"prefill_passes", s.prefill_passes},
-            {"indexer_chunks", 0},
+            {"prefill_passes", engine.counts.prefill},
+            {"indexer_chunks", engine.counts.indexer_slices},
             {"drafted", 0},
             {"accepted", 0}};
 }

@@ -24,6 +24,7 @@ struct App {
 Status chat_command(App& app);
 Status run_command(App& app);
 Status pull_command(App& app);
+Status plan_command(App& app);
 Status logits_command(App& app);
 Status tokenize_command(App& app);
 Status synth_command(App& app);
@@ -32,18 +33,27 @@ Status bench_command(App& app);
 // The folder of MODEL, downloaded if need be, and its config.
 Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* config);
 
+// Whether MODEL can be found without the network, its weights aside.
+bool is_cached(const App& app);
+
 struct LoadedModel {  // members are listed so that each outlives those that borrow it
     Model model;
     Machine machine;
     Engine engine;
 };
 
-Status load_model(App& app, const std::string& folder, const EngineSettings& settings, LoadedModel* loaded);
+// Everything short of taking memory: the model, as model_open gives it, its machine and its plan.
+Status plan_model(App& app, const ModelConfig& config, const std::string& folder,
+                  const PlanSettings& settings, LoadedModel* loaded, Plan* plan);
+Status load_model(App& app, const ModelConfig& config, const std::string& folder,
+                  const PlanSettings& settings, LoadedModel* loaded);
+// Fails if this program, by its name, is for another family.
+Status check_family(const App& app, const ModelConfig& config);
 
 Status read_token_file(const std::string& path, std::vector<int32_t>* tokens);
 
 // The statistics object of docs/commands.md.
-Json statistics_json(const Statistics& statistics, const ExpertCounts& counts);
+Json statistics_json(const Statistics& statistics, const Engine& engine);
 
 // Writes text and a newline to standard output.
 Status print_line(App& app, std::string_view text);

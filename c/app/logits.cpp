@@ -19,8 +19,9 @@ static Status write_logits(Engine& engine, std::span<const int32_t> tokens, cons
     TRY(file_write_at(file, 0, header));
     Sequence sequence;
     TRY(sequence_open(engine.pages, &sequence));
-    for (int64_t done = 0; done < total; statistics.prefill_passes++) {
-        const Feed feed = {&sequence, tokens.subspan(done, std::min(engine.step_rows, total - done)),
+    for (int64_t done = 0; done < total;) {
+        const Feed feed = {&sequence,
+                           tokens.subspan(done, std::min(engine.plan.settings.step_rows, total - done)),
                            Outputs::all};
         const double start_seconds = now_seconds();
         Tensor logits;
@@ -45,18 +46,18 @@ Status logits_command(App& app) {
     std::vector<int32_t> tokens;
     TRY(read_token_file(options.tokens_file, &tokens));
 
-    EngineSettings settings = options.engine;
+    PlanSettings settings = options.plan;
     settings.all_logits = true;
     settings.step_rows = std::min(settings.step_rows, std::ssize(tokens));
     LoadedModel loaded;
-    TRY(load_model(app, folder, settings, &loaded));
+    TRY(load_model(app, config, folder, settings, &loaded));
     TRY(check_prompt(loaded.engine, tokens));
 
     Statistics statistics = {.prompt_tokens = std::ssize(tokens)};
     TRY(replace_file(options.out_file, [&](const File& file) {
         return write_logits(loaded.engine, tokens, file, statistics);
     }));
-    return print_line(app, dump_json(statistics_json(statistics, loaded.engine.chain.counts)));
+    return print_line(app, dump_json(statistics_json(statistics, loaded.engine)));
 }
 
 }  // namespace spillway

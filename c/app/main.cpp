@@ -34,6 +34,7 @@ static Status dispatch(App& app) {
         case Command::chat: return chat_command(app);
         case Command::run: return run_command(app);
         case Command::pull: return pull_command(app);
+        case Command::plan: return plan_command(app);
         case Command::logits: return logits_command(app);
         case Command::tokenize: return tokenize_command(app);
         case Command::synth: return synth_command(app);

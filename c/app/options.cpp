@@ -73,10 +73,10 @@ static Status assign(Text text, auto* target) {
 }
 
 constexpr unsigned bit(Command command) { return 1U << int(command); }
-constexpr unsigned kChat = bit(Command::chat), kRun = bit(Command::run), kLogits = bit(Command::logits),
-                   kTokenize = bit(Command::tokenize), kSynth = bit(Command::synth),
-                   kBench = bit(Command::bench);
-constexpr unsigned kGenerates = kChat | kRun, kRunsModel = kGenerates | kLogits | kBench;
+constexpr unsigned kPlan = bit(Command::plan), kChat = bit(Command::chat), kRun = bit(Command::run),
+                   kLogits = bit(Command::logits), kTokenize = bit(Command::tokenize),
+                   kSynth = bit(Command::synth), kBench = bit(Command::bench);
+constexpr unsigned kGenerates = kChat | kRun, kRunsModel = kGenerates | kPlan | kLogits | kBench;
 
 struct Option {
     const char* name;   // --name, and SPILLWAY_NAME
@@ -89,6 +89,8 @@ struct Option {
 // clang-format off
 constexpr Option kOptions[] = {
     {"backends", "LIST", kRunsModel, "the chain, from cuda,hip,vulkan,cpu (default: those that help)", parse_backends},
+    {"ram", "SIZE", kRunsModel, "RAM to stay under, mapped pages included (default: what is free)",
+     [](Text t, Options& o) { return parse_size(t, &o.plan.ram_bytes); }},
     {"vram", "SIZE", kRunsModel, "VRAM to stay under, such as 20G (default: what is free)",
      [](Text t, Options& o) { return parse_size(t, &o.machine.vram_bytes); }},
     {"threads", "N", kRunsModel | kSynth, "worker threads (default: the physical cores)",
@@ -96,11 +98,15 @@ constexpr Option kOptions[] = {
     {"cpu-kernels", "NAME", kRunsModel, "avx512-bf16, avx512, avx2 or portable (default: the best here)",
      [](Text t, Options& o) { return assign(t, &o.machine.cpu_kernels); }},
     {"context", "N", kRunsModel, "longest sequence (default: 131072, or the model's limit if lower)",
-     [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.engine.context); }},
+     [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.plan.context); }},
     {"step", "N", kRunsModel, "prompt tokens fed at a time (default: 512 to 4096, by model)",
-     [](Text t, Options& o) { return parse_count(t, 1, 65536, &o.engine.step_rows); }},
+     [](Text t, Options& o) { return parse_count(t, 1, 65536, &o.plan.step_rows); }},
     {"exact", nullptr, kRunsModel, "float32 activations and caches throughout",
-     [](Text t, Options& o) { return parse_switch(t, &o.engine.exact); }},
+     [](Text t, Options& o) { return parse_switch(t, &o.plan.exact); }},
+    {"prefill-workspace-factor", "N", kRunsModel, "contexts in one prefill pass (default: 5, or 2 above 262144)",
+     [](Text t, Options& o) { return parse_count(t, kMinWorkspaceFactor, 1024, &o.plan.workspace_factor); }},
+    {"indexer-budget-fraction", "F", kRunsModel, "share of free memory for indexer scores (default: 0.2)",
+     [](Text t, Options& o) { return parse_number(t, 1e-300, 1.0, &o.plan.indexer_fraction); }},
     {"temperature", "T", kGenerates, "0 is greedy (default: the vendor's, as for the next three)",
      [](Text t, Options& o) { return parse_number(t, 0.0, 100.0, &o.temperature); }},
     {"top-k", "N", kGenerates, "keep the N likeliest tokens; 0 keeps all",
@@ -123,7 +129,7 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return assign(t, &o.tokens_file); }},
     {"out", "FILE", kLogits, "the .npy file to write",
      [](Text t, Options& o) { return assign(t, &o.out_file); }},
-    {"json", nullptr, kRun | kBench, "print one JSON object",
+    {"json", nullptr, kRun | kPlan | kBench, "print one JSON object",
      [](Text t, Options& o) { return parse_switch(t, &o.json); }},
     {"jsonl", nullptr, kTokenize, "a line {\"text\"} in, a line {\"ids\"} out",
      [](Text t, Options& o) { return parse_switch(t, &o.jsonl); }},
@@ -152,6 +158,8 @@ constexpr CommandForm kCommands[] = {
      nullptr, 0},
     {Command::run, "run", "Give one answer; without PROMPT, to standard input", "MODEL", "PROMPT", 1},
     {Command::pull, "pull", "Download a model from the Hugging Face hub", "HUB_ID", nullptr, 1},
+    {Command::plan, "plan", "Show where a model's bytes will live and its expected speed; needs no download",
+     "MODEL", nullptr, 1},
     {Command::bench, "bench", "Time the expert kernels, or MODEL, against this machine's limits", "MODEL",
      nullptr, 0},
     {Command::logits, "logits", "Write the logits of every position of --tokens to --out", "MODEL", nullptr,

@@ -6,12 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "engine/engine.h"
+#include "engine/plan.h"
 #include "models/synthetic.h"
 
 namespace spillway {
 
-enum class Command { none, chat, run, pull, logits, tokenize, synth, bench };
+enum class Command { none, chat, run, pull, plan, logits, tokenize, synth, bench };
 
 using Environment = const char* (*)(const char* name);  // a variable's value, or null
 
@@ -24,7 +24,7 @@ struct Options {
 
     std::optional<std::vector<Backend>> backends;
     MachineSettings machine;  // its GPUs come from choose_gpus
-    EngineSettings engine;
+    PlanSettings plan;
 
     std::optional<double> temperature, top_p, min_p;
     std::optional<int64_t> top_k, seed;

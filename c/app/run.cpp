@@ -28,7 +28,7 @@ Status run_command(App& app) {
     Answer answer;
     TRY(give_answer(app, speaker, prompt.ids, request.thinking && !raw, &answer));
     if (!options.json) return {};
-    Json report = statistics_json(answer.statistics, speaker.loaded.engine.chain.counts);
+    Json report = statistics_json(answer.statistics, speaker.loaded.engine);
     report["reasoning"] = answer.reasoning;
     report["text"] = answer.content;
     report["tokens"] = answer.tokens;

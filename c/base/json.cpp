@@ -107,4 +107,17 @@ std::vector<int64_t> integers(const Fields& f, const char* key, int64_t low, int
     return list;
 }
 
+std::vector<std::string> texts(const Fields& f, const char* key) {
+    std::vector<std::string> list;
+    const Json* value = find(f, key, false);
+    if (!value) return list;
+    for (const Json& item : *value) {
+        if (item.is_string())
+            list.push_back(item.get<std::string>());
+        else
+            reject(f, key, *value, "a list of strings");
+    }
+    return list;
+}
+
 }  // namespace spillway

@@ -77,6 +77,11 @@ int64_t available_ram_bytes() {
     return int64_t(bytes);
 }
 
+int64_t mapped_file_bytes() {
+    const std::string status = kernel_file("/proc/self/status");
+    return 1024 * (leading_number(after(status, "RssFile:")) + leading_number(after(status, "RssShmem:")));
+}
+
 int64_t disk_read_bytes() { return leading_number(after(kernel_file("/proc/self/io"), "\nread_bytes:")); }
 
 std::string cpu_name() { return after(kernel_file("/proc/cpuinfo"), "model name\t: "); }

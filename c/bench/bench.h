@@ -1,4 +1,4 @@
-// Measurements: the machine's limit, the expert kernels at Kimi K3's widths, and whole models.
+// Measurements: the expert kernels at real widths, and whole models.
 #pragma once
 
 #include "bench/timing.h"
@@ -6,8 +6,16 @@
 
 namespace spillway {
 
-// Bytes a second that all the threads read from RAM, far beyond the caches: the best of several passes.
-Status measure_ram_rate(Machine& machine, const Monitor& monitor, double* rate);
+struct ExpertShape {
+    const char* title;
+    Format format;
+    int64_t width, hidden;
+    int64_t chosen;  // by each token, of four times as many
+    Activation activation;
+};
+
+constexpr ExpertShape kKimiExperts = {"Kimi K3, MXFP4", Format::mxfp4, 3584, 3072, 16, {4, 25}};
+constexpr ExpertShape kGlmExperts = {"GLM-5, FP8", Format::fp8, 6144, 2048, 8, {}};
 
 struct ExpertTiming {
     Backend backend;
@@ -16,15 +24,15 @@ struct ExpertTiming {
     double bytes, flops;  // of the weights that are used, and of the products
 };
 
-// Sixteen experts with the same tokens each.
+// Experts that all have the same tokens.
 struct UploadTiming {
     Backend backend;
     int64_t tokens;
     double upload_seconds, cpu_seconds;  // for one expert
 };
 
-// 16 of 64 random MXFP4 experts for each token, through the chain, from host inputs to the host's sum.
-Status bench_experts(Machine& machine, bool exact, const Monitor& monitor,
+// Random experts through the chain, from host inputs to the host's sum. `uploads` may be null.
+Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, const Monitor& monitor,
                      std::vector<ExpertTiming>* resident, std::vector<UploadTiming>* uploads);
 
 struct ModelTiming {

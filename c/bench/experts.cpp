@@ -6,46 +6,51 @@
 
 namespace spillway {
 
-constexpr int64_t kExperts = 64, kChosen = 16, kWidth = 3584, kHidden = 3072, kMaxTokens = 512;
-constexpr Activation kActivation = {4, 25};
+constexpr int64_t kMaxTokens = 512, kTurns = 4;
 
 struct Rig {
+    const ExpertShape& shape;
     Mapping memory;
     std::vector<Expert> experts;
     Tensor x, y;
     std::vector<int32_t> ids;
-    std::vector<float> weights = std::vector<float>(kMaxTokens * kChosen, 1.0f / kChosen);
+    std::vector<float> weights;
 };
 
 static Status rig_open(Pool& pool, Rig* rig) {
-    const int64_t matrix_bytes = weight_bytes({Format::mxfp4, nullptr, nullptr, kHidden, kWidth});
+    const ExpertShape& s = rig->shape;
+    const int64_t experts = kTurns * s.chosen,
+                  matrix_bytes = slot_bytes(Weight{s.format, nullptr, nullptr, s.hidden, s.width});
     TRY(map_memory(
-        3 * kExperts * matrix_bytes + 2 * kMaxTokens * padded_stride(kWidth) * int64_t(sizeof(float)),
+        3 * experts * matrix_bytes + 2 * kMaxTokens * padded_stride(s.width) * int64_t(sizeof(float)),
         &rig->memory));
     Arena arena = {rig->memory.get()};
+    uint64_t seed = 0;
     const auto matrix = [&](int64_t rows, int64_t cols) {
-        const ListedTensor tensor = {"w", Format::mxfp4, {rows, cols}, {0, 0.02f}};
-        return synthesize(pool, tensor, uint64_t(arena.used_bytes), take_bytes(arena, matrix_bytes));
+        return synthesize(pool, s.format, rows, cols, seed++, take_bytes(arena, matrix_bytes));
     };
-    while (rig->experts.size() < kExperts)
-        rig->experts.push_back({matrix(kHidden, kWidth), matrix(kHidden, kWidth), matrix(kWidth, kHidden)});
-    rig->x = take_tensor(arena, kMaxTokens, kWidth);
-    rig->y = take_tensor(arena, kMaxTokens, kWidth);
+    while (std::ssize(rig->experts) < experts)
+        rig->experts.push_back(
+            {matrix(s.hidden, s.width), matrix(s.hidden, s.width), matrix(s.width, s.hidden)});
+    rig->x = take_tensor(arena, kMaxTokens, s.width);
+    rig->y = take_tensor(arena, kMaxTokens, s.width);
     for (int64_t i = 0; i < kMaxTokens * rig->x.stride; i++)
         rig->x.data[i] = float(2 * random_unit(1, i) - 1);
+    rig->weights.assign(kMaxTokens * s.chosen, 1 / float(s.chosen));
 
-    // Four rows in a row share no expert, so single tokens taken in turn never find theirs in a cache.
-    for (int64_t row = 0; row < kMaxTokens; row += kExperts / kChosen) {
-        int32_t order[kExperts];
-        std::iota(order, order + kExperts, 0);
+    // kTurns rows in a row share no expert, so single tokens taken in turn seldom find theirs in a cache.
+    std::vector<int32_t> order(experts);
+    std::iota(order.begin(), order.end(), 0);
+    for (int64_t row = 0; row < kMaxTokens; row += kTurns) {
         std::ranges::sort(order, {}, [&](int32_t e) { return random_bits(row, e); });
-        rig->ids.insert(rig->ids.end(), order, order + kExperts);
+        rig->ids.insert(rig->ids.end(), order.begin(), order.end());
     }
     return {};
 }
 
 static ExpertCall call_of(const Rig& rig, int64_t tokens, const int32_t* ids) {
-    ExpertCall call = {rig.y, rig.x, rig.experts, kActivation, kChosen, ids, rig.weights.data()};
+    ExpertCall call = {
+        rig.y, rig.x, rig.experts, rig.shape.activation, rig.shape.chosen, ids, rig.weights.data()};
     call.x.rows = call.y.rows = tokens;
     return call;
 }
@@ -63,17 +68,19 @@ static Status check_alone(const Chain& chain, Backend backend) {
 }
 
 static Status time_resident(Chain& chain, const Rig& rig, std::vector<ExpertTiming>* timings) {
+    const int64_t chosen = rig.shape.chosen;
     const Backend backend = chain.tiers.front().device->backend;
-    TRY(chain_run(chain, call_of(rig, kExperts / kChosen, rig.ids.data())));  // fills the slots
+    TRY(chain_run(chain, call_of(rig, kTurns, rig.ids.data())));  // fills the slots
     for (const int64_t tokens : {int64_t(1), kMaxTokens}) {
         const auto step = [&](int64_t i) {
-            return chain_run(chain, call_of(rig, tokens, &rig.ids[i % (kMaxTokens / tokens) * kChosen]));
+            return chain_run(chain, call_of(rig, tokens, &rig.ids[i % (kMaxTokens / tokens) * chosen]));
         };
-        ExpertTiming timing = {backend,
-                               tokens,
-                               {},
-                               double(std::min(kExperts, tokens * kChosen) * expert_bytes(rig.experts[0])),
-                               2.0 * 3 * kWidth * kHidden * kChosen * double(tokens)};
+        ExpertTiming timing = {
+            backend,
+            tokens,
+            {},
+            double(std::min(std::ssize(rig.experts), tokens * chosen) * expert_bytes(rig.experts[0])),
+            double(2 * 3 * rig.shape.width * rig.shape.hidden * chosen * tokens)};
         TRY(time_repeatedly(chain.monitor, 1.5, step, &timing.timing));
         timings->push_back(timing);
     }
@@ -81,27 +88,28 @@ static Status time_resident(Chain& chain, const Rig& rig, std::vector<ExpertTimi
 }
 
 static Status time_uploads(Chain& gpu, Chain& cpu, const Rig& rig, std::vector<UploadTiming>* timings) {
+    const int64_t chosen = rig.shape.chosen;
     const Backend backend = gpu.tiers.front().device->backend;
-    std::vector<int32_t> ids(kMaxTokens * kChosen);
+    std::vector<int32_t> ids(kMaxTokens * chosen);
     for (const int64_t tokens : {1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128}) {
         Timing upload, compute;
         for (auto [chain, timing] : {std::pair(&gpu, &upload), std::pair(&cpu, &compute)}) {
             const auto step = [&, on = chain](int64_t i) {
-                for (int64_t pair = 0; pair < tokens * kChosen; pair++)
-                    ids[pair] = int32_t((i * kChosen + pair % kChosen) % kExperts);
+                for (int64_t pair = 0; pair < tokens * chosen; pair++)
+                    ids[pair] = int32_t((i * chosen + pair % chosen) % std::ssize(rig.experts));
                 return chain_run(*on, call_of(rig, tokens, ids.data()));
             };
             TRY(time_repeatedly(chain->monitor, 0.15, step, timing));
         }
-        timings->push_back(
-            {backend, tokens, upload.median_seconds / kChosen, compute.median_seconds / kChosen});
+        timings->push_back({backend, tokens, upload.median_seconds / double(chosen),
+                            compute.median_seconds / double(chosen)});
     }
     return check_alone(gpu, backend);
 }
 
-Status bench_experts(Machine& machine, bool exact, const Monitor& monitor,
+Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, const Monitor& monitor,
                      std::vector<ExpertTiming>* resident, std::vector<UploadTiming>* uploads) {
-    Rig rig;
+    Rig rig = {shape};
     TRY(rig_open(machine.pool, &rig));
     const size_t last = machine.devices.size() - 1;
     Chain cpu = {.exact = exact, .monitor = monitor};
@@ -112,6 +120,7 @@ Status bench_experts(Machine& machine, bool exact, const Monitor& monitor,
         TRY(chain_from(machine, first, rig, keeping));
         if (keeping.short_handed) continue;
         TRY(time_resident(keeping, rig, resident));
+        if (!uploads) continue;
         Chain passing = {.exact = exact, .upload_tokens = 1, .max_resident_bytes = 0, .monitor = monitor};
         TRY(chain_from(machine, first, rig, passing));
         TRY(time_uploads(passing, cpu, rig, uploads));

@@ -25,9 +25,9 @@ Status bench_model(Engine& engine, int64_t prompt_tokens, int64_t decode_tokens,
     TRY(check_prompt(engine, tokens));
     // The first prompt touches memory and fills caches, so it is run again unless it took long.
     const auto prompt = std::span(tokens).first(prompt_tokens);
-    TRY(time_steps(engine, prompt, engine.step_rows, &timing->prefill_seconds));
+    TRY(time_steps(engine, prompt, engine.plan.settings.step_rows, &timing->prefill_seconds));
     if (timing->prefill_seconds < 60)
-        TRY(time_steps(engine, prompt, engine.step_rows, &timing->prefill_seconds));
+        TRY(time_steps(engine, prompt, engine.plan.settings.step_rows, &timing->prefill_seconds));
     TRY(time_steps(engine, std::span(tokens).first(decode_tokens), 1, &timing->decode_token_seconds));
     timing->decode_token_seconds /= double(decode_tokens);
     return {};

@@ -18,40 +18,54 @@ MlaConfig mla_config(const Fields& f) {
     return c;
 }
 
-Mla bind_mla(Binder& b, StateLayout& state, const std::string& prefix, const MlaConfig& c, int64_t hidden) {
+Mla bind_mla(Binder& b, StateLayout& state, const std::string& prefix, const MlaConfig& c, int64_t hidden,
+             Listed listed) {
     const int64_t q_cols = c.heads * (c.nope_dim + c.shared_dim), out_cols = c.heads * c.value_dim;
     Mla w = {};
     if (c.q_rank) {
-        w.q_a = bind_matrix(b, prefix + "q_a_proj", {c.q_rank, hidden});
+        w.q_a = bind_matrix(b, prefix + "q_a_proj", {c.q_rank, hidden}, listed);
         w.q_norm = bind_gain(b, prefix + "q_a_layernorm", c.q_rank);
-        w.q_b = bind_matrix(b, prefix + "q_b_proj", {q_cols, c.q_rank});
+        w.q_b = bind_matrix(b, prefix + "q_b_proj", {q_cols, c.q_rank}, listed);
     } else {
-        w.q_b = bind_matrix(b, prefix + "q_proj", {q_cols, hidden});
+        w.q_b = bind_matrix(b, prefix + "q_proj", {q_cols, hidden}, listed);
     }
-    w.kv_a = bind_matrix(b, prefix + "kv_a_proj_with_mqa", {c.kv_rank + c.shared_dim, hidden});
+    w.kv_a = bind_matrix(b, prefix + "kv_a_proj_with_mqa", {c.kv_rank + c.shared_dim, hidden}, listed);
     w.kv_norm = bind_gain(b, prefix + "kv_a_layernorm", c.kv_rank);
-    w.kv_b = bind_matrix(b, prefix + "kv_b_proj", {c.heads * (c.nope_dim + c.value_dim), c.kv_rank});
-    if (c.output_gate) w.gate = bind_matrix(b, prefix + "g_proj", {out_cols, hidden});
-    w.out = bind_matrix(b, prefix + "o_proj", {hidden, out_cols});
+    w.kv_b = bind_matrix(b, prefix + "kv_b_proj", {c.heads * (c.nope_dim + c.value_dim), c.kv_rank}, listed);
+    if (c.output_gate) w.gate = bind_matrix(b, prefix + "g_proj", {out_cols, hidden}, listed);
+    w.out = bind_matrix(b, prefix + "o_proj", {hidden, out_cols}, listed);
     w.cache = declare_paged(state, 1, c.kv_rank + c.shared_dim);
     return w;
 }
 
-Tensor mla(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c) {
-    const Tensor kv = linear(s, x, w.kv_a);
+// The shared part is the last columns, of a query's heads and of a cached row alike.
+static void turn_shared_part(Step& s, const Tensor& x, int64_t first_col, const MlaConfig& c) {
+    if (!c.rope.frequencies.empty())
+        rope(s, x, {c.rope.frequencies, first_col + c.shared_dim, first_col, c.rope_interleaves});
+}
+
+MlaLatents mla_latents(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c) {
+    const Tensor kv = linear(s, x, w.kv_a), latent = columns(kv, 0, c.kv_rank);
     const Tensor gate = c.output_gate ? linear(s, x, w.gate) : Tensor{};
-    const Tensor q = linear(s, c.q_rank ? rmsnorm(s, linear(s, x, w.q_a), w.q_norm, c.eps) : x, w.q_b);
-
-    const Tensor latent = columns(kv, 0, c.kv_rank);
+    const Tensor query = c.q_rank ? rmsnorm(s, linear(s, x, w.q_a), w.q_norm, c.eps) : x;
     assign(s, latent, rmsnorm(s, latent, w.kv_norm, c.eps));
+    turn_shared_part(s, kv, c.kv_rank, c);
     append(s, w.cache, kv);
+    return {query, gate};
+}
 
-    const HeadMatrices to_keys = {w.kv_b, c.heads, 0, c.nope_dim},
-                       to_values = {w.kv_b, c.heads, c.nope_dim, c.value_dim};
-    const Tensor latent_q = head_linear_transposed(s, q, to_keys, c.shared_dim);
-    const float scale = 1 / std::sqrt(float(c.nope_dim + c.shared_dim));
-    const Tensor heads = head_linear(s, attend(s, latent_q, w.cache, w.cache, c.kv_rank, scale), to_values);
-    if (c.output_gate) sigmoid_gate(s, heads, gate);
+Tensor mla_attend(Step& s, const MlaLatents& latents, const Mla& w, const MlaConfig& c,
+                  const Selection& selection) {
+    const Tensor q = linear(s, latents.query, w.q_b);
+    turn_shared_part(s, q, c.nope_dim, c);
+    const Tensor latent_q = head_linear_transposed(s, q, {w.kv_b, c.heads, 0, c.nope_dim}, c.shared_dim);
+    const float scale = c.rope.softmax_factor / std::sqrt(float(c.nope_dim + c.shared_dim));
+    const SparseAttentionOp sparse = {
+        .q = latent_q, .heads = c.heads, .cache = w.cache, .selection = selection, .scale = scale};
+    const Tensor mixed = selection.rows ? attend_sparsely(s, sparse, c.kv_rank)
+                                        : attend(s, latent_q, w.cache, w.cache, c.kv_rank, scale);
+    const Tensor heads = head_linear(s, mixed, {w.kv_b, c.heads, c.nope_dim, c.value_dim});
+    if (c.output_gate) sigmoid_gate(s, heads, latents.gate);
     return linear(s, heads, w.out);
 }
 

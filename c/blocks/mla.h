@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "blocks/rope.h"
 #include "state/layout.h"
 #include "step/step.h"
 #include "store/binder.h"
@@ -14,10 +15,12 @@ struct MlaConfig {
     int64_t q_rank;      // 0: one full-rank q_proj
     int64_t kv_rank;     // R
     int64_t nope_dim;    // n
-    int64_t shared_dim;  // r, the part that other models rotate
+    int64_t shared_dim;  // r, the part of a key that all heads share
     int64_t value_dim;   // v
     bool output_gate = false;
     float eps = 0;  // of the two latent norms
+    Rope rope;      // turns the shared part; Kimi K3 has none
+    bool rope_interleaves = true;
 };
 
 struct Mla {
@@ -33,7 +36,17 @@ struct Mla {
 
 // The sizes, which every family spells alike.
 MlaConfig mla_config(const Fields& f);
-Mla bind_mla(Binder& b, StateLayout& state, const std::string& prefix, const MlaConfig& c, int64_t hidden);
-Tensor mla(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c);
+Mla bind_mla(Binder& b, StateLayout& state, const std::string& prefix, const MlaConfig& c, int64_t hidden,
+             Listed listed = {});
+
+struct MlaLatents {
+    Tensor query;  // the input of q_b, which an indexer reads too
+    Tensor gate;
+};
+
+// The first half caches the step's rows; the second attends, to the selected positions or to all.
+MlaLatents mla_latents(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c);
+Tensor mla_attend(Step& s, const MlaLatents& latents, const Mla& w, const MlaConfig& c,
+                  const Selection& selection = {});
 
 }  // namespace spillway

@@ -2,6 +2,16 @@
 
 namespace spillway {
 
+Routing deepseek_routing(const Fields& f, Scoring scoring, int64_t experts) {
+    const char* name = scoring == Scoring::sigmoid ? "sigmoid" : "sqrtsoftplus";
+    for (const auto& [key, only] :
+         {std::pair("scoring_func", name), {"topk_method", "noaux_tc"}, {"hidden_act", "silu"}})
+        expect(f, text(f, key, only) == only, key, strf("must be %s", only));
+    integer(f, "moe_layer_freq", 1, 1, 1);
+    return {scoring, integer(f, "num_experts_per_tok", 1, experts), boolean(f, "norm_topk_prob", true),
+            float(number(f, "routed_scaling_factor", 1e-6, 1e6))};
+}
+
 Expert bind_mlp(Binder& b, const std::string& prefix, int64_t width, int64_t hidden, MlpNames names,
                 Listed listed) {
     return {bind_matrix(b, prefix + names.gate, {hidden, width}, listed),

@@ -15,9 +15,10 @@ constexpr int64_t kPageRows = 128;
 constexpr int64_t kShortSpanRows = 16;
 
 // The three kinds of state, as ops address them. Models get them from state/layout.h.
-struct Paged {  // [heads, kPageRows, width] in every page
+struct Paged {  // [heads, kPageRows / ratio, width] in every page
     int64_t offset_bytes, heads, width;
     Format format;
+    int64_t ratio;  // positions for each row; position t sees (t + 1) / ratio rows
 };
 
 struct Ring {  // float [rows, width] in the fixed block; position t is row t % rows
@@ -39,10 +40,18 @@ struct Span {
     uint8_t* fixed;
 };
 
+// The indexer's share of the plan, and how this step uses it.
+struct IndexerScratch {
+    uint8_t* keys;  // room for the keys of every long span's whole context
+    float* scores;  // [slice_rows, row_stride]
+    int64_t slice_rows, row_stride;
+};
+
 struct Batch {
     std::span<const Span> spans;
     std::span<const int32_t> tokens;       // one a row
     std::span<const int32_t> output_rows;  // the rows whose logits are wanted
+    IndexerScratch indexer;
 };
 
 }  // namespace spillway

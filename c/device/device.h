@@ -19,6 +19,12 @@ inline const char* backend_name(Backend backend) { return kBackendNames[int(back
 
 using Fence = uint32_t;
 
+struct Capacity {
+    int64_t host_bytes = 0;       // of RAM that the device takes for its jobs
+    int64_t workspace_bytes = 0;  // of its own memory, likewise
+    int64_t usable_bytes = 0;     // of its own memory, in all
+};
+
 struct DeviceTable {
     void (*close)(void* self);
 
@@ -28,6 +34,13 @@ struct DeviceTable {
     // The stateless entry: uploads w, computes y = x w^T as MatmulOp does, and keeps nothing.
     // On failure y is untouched.
     Status (*matmul)(void* self, const Tensor& y, const Tensor& x, const Weight& w, bool exact);
+
+    // The limit that its matmuls work against: bytes a second read from its memory, far beyond the caches,
+    // in the best of several passes.
+    Status (*read_rate)(void* self, double* rate);
+
+    // What `reserve` would take and find, for planning.
+    Status (*survey)(void* self, const JobLimits& limits, Capacity* capacity);
 
     // Before any job: gives up what it had reserved, takes the workspace for `limits`, then up to
     // `wanted_bytes` more for the caller to divide into expert slots. A device that reads host memory gives
@@ -75,8 +88,6 @@ bool backend_is_built(Backend backend);
 // The instruction sets that the CPU backend can use on this processor, best first.
 std::vector<std::string> cpu_kernel_names();
 Status cpu_open(const DeviceSettings& settings, Device* device);
-// Reads `bytes` the way the matmul kernels do, to measure the limit that they work against.
-uint32_t cpu_stream_read(const Device& cpu, const uint8_t* memory, int64_t bytes);
 
 // What a backend's shared object exports. It must come from the same build as the program.
 extern "C" void spillway_open_backend(const DeviceSettings& settings, Device* device, Status* status);

@@ -10,9 +10,9 @@
 namespace spillway {
 
 // act(g, u) = cap(g, gate_cap) sigmoid(g) * cap(u, up_cap), where cap(x, c) = c tanh(x / c), or x if c is 0.
-// So the default is SwiGLU.
+// Before that, a `limit` other than 0 bounds g from above and u on both sides. So the default is SwiGLU.
 struct Activation {
-    float gate_cap = 0, up_cap = 0;
+    float gate_cap = 0, up_cap = 0, limit = 0;
 };
 
 struct Expert {       // down(act(gate x, up x))
@@ -32,8 +32,7 @@ inline bool same_formats(const Expert& a, const Expert& b) {
 constexpr int64_t kSlotAlignBytes = 256;
 
 inline int64_t slot_bytes(const Weight& w) {
-    return round_up(w.rows * code_bytes(w.format, w.cols), kSlotAlignBytes) +
-           round_up(w.rows * scale_bytes(w.format, w.cols), kSlotAlignBytes);
+    return round_up(code_bytes(w), kSlotAlignBytes) + round_up(scale_bytes(w), kSlotAlignBytes);
 }
 
 inline int64_t slot_bytes(const Expert& e) {
@@ -41,8 +40,7 @@ inline int64_t slot_bytes(const Expert& e) {
 }
 
 inline Weight in_slot(const Weight& w, const uint8_t* slot) {
-    return {w.format, slot, slot + round_up(w.rows * code_bytes(w.format, w.cols), kSlotAlignBytes), w.rows,
-            w.cols};
+    return {w.format, slot, slot + round_up(code_bytes(w), kSlotAlignBytes), w.rows, w.cols, w.phase};
 }
 
 inline Expert in_slot(const Expert& e, const uint8_t* slot) {

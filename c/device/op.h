@@ -38,6 +38,10 @@ constexpr int64_t kMaxRecurrentDim = 256;
 constexpr int64_t kMaxConvTaps = 16;
 constexpr int64_t kMaxResidualBlocks = 1024;
 constexpr int64_t kMaxExperts = 16384;
+constexpr int64_t kMaxIndexerHeads = 256;
+constexpr int64_t kMaxIndexerWidth = 512;
+constexpr int64_t kMaxChosenKeys = 16384;
+constexpr int64_t kMaxStreams = 16;
 
 // y[t] = scale * table[token t]
 struct EmbedOp {
@@ -63,10 +67,18 @@ struct GateOp {
     Tensor y, gate;
 };
 
-// y = gain * x / sqrt(mean(x^2) + eps), over each run of gain.size() columns
+// y = gain * x / sqrt(mean(x^2) + eps), over each run of `width` columns. An empty gain is 1.
 struct RmsNormOp {
     Tensor y, x;
+    int64_t width;
     Vector gain;
+    float eps;
+};
+
+// y = gain * (x - mean) / sqrt(variance + eps) + bias
+struct LayerNormOp {
+    Tensor y, x;
+    Vector gain, bias;
     float eps;
 };
 
@@ -105,16 +117,77 @@ struct MixResidualsOp {
     float eps;
 };
 
-// In place, for each head of 2n columns: the pair (i, i + n) turns by position * frequencies[i].
+// Hyper-connections: the residual is M streams, side by side. From `mix`, [M + M + M M]:
+//   pre = sigmoid(mix scale[0] + base) + eps;  post = 2 sigmoid(mix scale[1] + base)
+//   C = softmax of each row of (mix scale[2] + base) + eps, then its columns and rows normalised in turn
+// y = sum of pre[j] * streams[j], and mix becomes [pre, post, C]. A mix of M columns has only pre.
+struct ReadStreamsOp {
+    Tensor y, streams, mix;
+    Vector base, scale;
+    int64_t sinkhorn_rounds;
+    float eps;
+};
+
+// In place: streams[k] = post[k] * x + sum over j of C[j, k] * streams[j].
+struct WriteStreamsOp {
+    Tensor streams, x, mix;
+};
+
+// Pair i of the 2n columns from `first_col` of a head turns by position * frequencies[i].
+struct Rotation {
+    Vector frequencies;  // [n]
+    int64_t head_cols, first_col;
+    bool interleaved;  // pair i is (2i, 2i + 1), rather than (i, i + n)
+};
+
+// In place.
 struct RopeOp {
     Tensor x;
-    Vector frequencies;  // [n]
+    Rotation rotation;
+    bool backwards;
 };
 
 // Stores each row of x, [heads, width], at its position.
 struct AppendOp {
     Tensor x;
     Paged cache;
+};
+
+// The rows of this step, and the ring that has those before them. Ops that look back read both; the ring
+// is brought up to date after them, by RememberOp.
+struct Recent {
+    Tensor x;
+    Ring ring;
+};
+
+struct RememberOp {
+    Recent recent;
+};
+
+// For each block of r = cache.ratio positions that the step completes, appends one row: the values,
+// weighted channel by channel with softmax(gates + position_bias), normed, and turned to the block's first
+// position. If values have twice the cache's width, their first half is pooled into the next block.
+struct CompressOp {
+    Recent values, gates;
+    Vector position_bias;  // [r, values.x.cols]
+    Vector gain;
+    float eps;
+    Rotation rotation;
+    Paged cache;
+};
+
+// For each row, the cached rows that it attends to: min(top_k, those it sees) of them, ascending.
+struct Selection {
+    int32_t* rows;  // [batch rows, top_k]; null selects all
+    int64_t top_k;
+};
+
+// Selects by score(s) = sum over h of weights[h] * max(0, q[h] . keys[s]), the lower s on a tie. Scores
+// are taken in the slices that the batch asks for, which changes no bit.
+struct IndexerOp {
+    Selection selection;
+    Tensor q, weights;
+    Paged keys;
 };
 
 // y[h] = softmax(scale * q[h] . keys) values, over positions up to the row's own. Consecutive heads share
@@ -125,11 +198,24 @@ struct AttentionOp {
     float scale;
 };
 
+// The same with one cached head that is both key and value, over the selected rows of `cache` (if it has
+// a width) and the last `window_rows` positions of `window`. exp(sinks[h]) joins the softmax's sum.
+struct SparseAttentionOp {
+    Tensor y, q;
+    int64_t heads;
+    Paged cache;
+    Selection selection;
+    Recent window;
+    int64_t window_rows;
+    Vector sinks;  // may be empty
+    float scale;
+};
+
 // y[t] = silu(sum over j of taps[c, j] * x[t - n + 1 + j]) for each channel c; x is zero before the start.
 struct ShortConvOp {
-    Tensor y, x;
+    Tensor y;
+    Recent input;
     Vector taps;  // [channels, n]
-    Ring history;
 };
 
 // Kimi Delta Attention. For each head, with S [key, value] and z = decay + decay_bias:
@@ -143,27 +229,32 @@ struct DeltaRuleOp {
     Recurrent state;
 };
 
-enum class Scoring { sigmoid, softmax };
+enum class Scoring { sigmoid, softmax, sqrt_softplus };
 
 struct Routing {
     Scoring scoring;
     int64_t top_k;
     bool normalize;
     float scale;
+    // Only the `kept_groups` of `groups` runs of experts whose two best add up highest can be chosen from.
+    int64_t groups = 1, kept_groups = 1;
 };
 
 // With s = scoring(logits): chooses the top_k of s + bias, best first, the lower id on a tie. A weight is
-// scale * s, over the sum of the chosen s if `normalize`. A row that is not finite gets ids of -1.
+// scale * s, over the sum of the chosen s if `normalize`. A row that is not finite, or whose table
+// names no expert, gets ids of -1.
 struct RouteOp {
     int32_t* ids;    // [rows, top_k]
     float* weights;  // [rows, top_k]
     Tensor logits;
     Vector bias;  // may be empty
     Routing routing;
+    const uint8_t* table;  // if not null, int64 [vocab, top_k]: the token alone chooses
 };
 
 using Op =
-    std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, MatmulOp, HeadMatmulOp, CopyHeadTailsOp,
-                 MixResidualsOp, RopeOp, AppendOp, AttentionOp, ShortConvOp, DeltaRuleOp, RouteOp>;
+    std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, MatmulOp, HeadMatmulOp,
+                 CopyHeadTailsOp, MixResidualsOp, ReadStreamsOp, WriteStreamsOp, RopeOp, AppendOp, RememberOp,
+                 CompressOp, IndexerOp, AttentionOp, SparseAttentionOp, ShortConvOp, DeltaRuleOp, RouteOp>;
 
 }  // namespace spillway

@@ -1,60 +1,34 @@
 #include "engine/engine.h"
 
-#include <bit>
 #include <cmath>
 
 #include "base/os.h"
 
 namespace spillway {
 
-// Records the largest step without running it, which sizes the workspace and the expert jobs.
-static void measure(Engine& e, const EngineSettings& settings, int64_t rows) {
-    e.chain = {.exact = settings.exact, .monitor = e.monitor};
-    e.step = {.chain = &e.chain,
-              .rows = rows,
-              .output_rows = settings.all_logits ? rows : std::min(rows, settings.sequences)};
-    e.model->network.forward(e.step, e.model->network.weights.get());
-    flush(e.step);
-}
-
-// Each expert that a step touches is read once, so a step should give an expert many tokens: about 64,
-// as far as a quarter of the memory allows.
-static int64_t choose_step_rows(Engine& e, const EngineSettings& settings) {
-    measure(e, settings, 1);
-    const JobLimits& one = e.chain.limits;
-    const int64_t row_bytes =
-        e.step.arena.peak_bytes + (one.pair_values + one.row_values) * int64_t(sizeof(float));
-    const int64_t paying = std::clamp<int64_t>(64 * one.tasks / one.pairs, 512, 4096);
-    const int64_t fitting = std::max<int64_t>(available_ram_bytes() / 4 / row_bytes, kShortSpanRows);
-    return int64_t(std::min(std::bit_ceil(uint64_t(paying)), std::bit_floor(uint64_t(fitting))));
-}
-
-Status engine_open(Machine& machine, const Model& model, const EngineSettings& settings,
-                   const Monitor& monitor, Engine* engine) {
+Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
+                   Engine* engine) {
+    TRY(plan.fits);
+    const PlanSettings& settings = plan.settings;
     Engine& e = *engine;
     e.model = &model;
+    e.plan = plan;
     e.monitor = monitor;
-    const int64_t limit = model.network.max_context;
-    if (settings.context > limit)
-        return fail("--context %ld is more than this model's limit of %ld", settings.context, limit);
-    const int64_t context = settings.context ? settings.context : std::min(kDefaultContext, limit);
-    e.step_rows = std::min(settings.step_rows ? settings.step_rows : choose_step_rows(e, settings),
-                           context * settings.sequences);
-
-    measure(e, settings, e.step_rows);
-    e.weight_bytes_per_token = e.step.weight_bytes_per_row;
-    const int64_t workspace_bytes = e.step.arena.peak_bytes;
-    if (workspace_bytes > available_ram_bytes())
-        return fail("a step of %ld tokens needs %s, but %s of memory is available; lower --step", e.step_rows,
-                    human_bytes(workspace_bytes).c_str(), human_bytes(available_ram_bytes()).c_str());
-    TRY(map_memory(workspace_bytes, &e.workspace));
-    e.step.arena = {e.workspace.get(), workspace_bytes};
-    e.step.home = &machine.devices.back();
-    e.tokens.reserve(e.step_rows);
-    e.output_rows.reserve(e.step_rows);
+    TRY(map_memory(plan.activation_bytes, &e.activations));
+    TRY(map_memory(plan.logit_bytes, &e.logits));
+    TRY(map_memory(plan.score_bytes, &e.scores));
+    TRY(map_memory(plan.key_bytes, &e.keys));
+    TRY(page_pool_open(model.state, settings.context,
+                       page_count(settings.context, settings.sequences, settings.checkpoints), &e.pages));
+    e.tokens.reserve(settings.step_rows);
+    e.output_rows.reserve(settings.step_rows);
     e.spans.reserve(settings.sequences);
-    TRY(page_pool_open(model.state, context, settings.sequences, &e.pages));
+    e.requests.reserve(settings.sequences);
 
+    record_largest_step(model.network, settings, e.chain, e.step);
+    e.step.arena = {e.activations.get(), plan.activation_bytes};
+    e.step.home = &machine.devices.back();
+    e.chain.monitor = monitor;
     e.chain.short_handed = machine.lacks_named_backend;
     return chain_reserve(e.chain, machine.devices);
 }
@@ -71,17 +45,34 @@ Status check_prompt(const Engine& engine, std::span<const int32_t> tokens) {
     return {};
 }
 
-static Status add_feed(Engine& e, const Feed& feed) {
-    assert(!feed.tokens.empty() && std::ssize(e.tokens) + std::ssize(feed.tokens) <= e.step_rows);
-    Span span;
-    TRY(sequence_extend(*feed.sequence, feed.tokens, feed.tentative, &span));
-    span.first_row = std::ssize(e.tokens);
-    e.spans.push_back(span);
-    e.tokens.insert(e.tokens.end(), feed.tokens.begin(), feed.tokens.end());
-    const int64_t wanted = feed.outputs == Outputs::all ? span.rows : feed.outputs == Outputs::last ? 1 : 0;
-    for (int64_t row = std::ssize(e.tokens) - wanted; row < std::ssize(e.tokens); row++)
-        e.output_rows.push_back(int32_t(row));
-    return {};
+static bool has_indexer(const Engine& e) { return e.step.survey.indexer_keys.width > 0; }
+
+// The rows of one pass, and the slicing that all its indexers share.
+static Batch make_batch(Engine& e, std::span<const Feed> feeds, std::span<Span> spans) {
+    e.tokens.clear();
+    e.output_rows.clear();
+    int64_t longest = 0;
+    for (size_t i = 0; i < feeds.size(); i++) {
+        const Feed& feed = feeds[i];
+        spans[i].first_row = std::ssize(e.tokens);
+        e.tokens.insert(e.tokens.end(), feed.tokens.begin(), feed.tokens.end());
+        const int64_t wanted = feed.outputs == Outputs::all    ? spans[i].rows
+                               : feed.outputs == Outputs::last ? 1
+                                                               : 0;
+        for (int64_t row = std::ssize(e.tokens) - wanted; row < std::ssize(e.tokens); row++)
+            e.output_rows.push_back(int32_t(row));
+        longest = std::max(longest, spans[i].position + spans[i].rows);
+    }
+    assert(std::ssize(e.tokens) <= e.plan.settings.step_rows);
+    Batch batch = {spans, e.tokens, e.output_rows};
+    if (!has_indexer(e)) return batch;
+    const Slicing slicing = slice_scores(std::ssize(e.tokens), longest / e.step.survey.indexer_keys.ratio,
+                                         e.plan.indexer_budget_bytes);
+    assert(slicing.slice_rows * slicing.row_bytes <= e.plan.score_bytes);
+    batch.indexer = {e.keys.get(), reinterpret_cast<float*>(e.scores.get()), slicing.slice_rows,
+                     slicing.row_bytes / int64_t(sizeof(float))};
+    e.counts.indexer_slices = std::max(e.counts.indexer_slices, slicing.slices);
+    return batch;
 }
 
 struct Running {
@@ -97,12 +88,14 @@ static Status between_layers(void* context, int64_t layer) {
         const int64_t done = running.prefill.done_tokens + e.step.rows * layer / e.model->network.layers;
         progress(e.monitor, "reading the prompt", done, running.prefill.total_tokens, Unit::tokens);
     }
+    if (e.plan.max_mapped_bytes < INT64_MAX && mapped_file_bytes() > e.plan.max_mapped_bytes)
+        checkpoint_unmap_pages(e.model->checkpoint);
     // Stopping halfway can cost a sequence its state, so a quick step is left to finish.
     return is_cancelled(e.monitor) && now_seconds() - running.start_seconds > 0.5 ? cancelled() : Status{};
 }
 
-static Status run_batch(Engine& e, Tensor* logits, PrefillProgress prefill) {
-    const Batch batch = {e.spans, e.tokens, e.output_rows};
+static Status run_pass(Engine& e, const Batch& batch, Tensor* logits, PrefillProgress prefill) {
+    e.counts.prefill += prefill.total_tokens > 0;
     Running running = {e, prefill, now_seconds()};
     Step& s = e.step;
     s.batch = &batch;
@@ -125,17 +118,40 @@ static Status run_batch(Engine& e, Tensor* logits, PrefillProgress prefill) {
     return {};
 }
 
+static Status run_passes(Engine& e, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill) {
+    e.requests.clear();
+    for (const Span& span : e.spans)  // a short span's keys are not gathered
+        e.requests.push_back(
+            {span.rows, has_indexer(e) && span.rows > kShortSpanRows ? span.position + span.rows : 0});
+    const int64_t vocab = e.model->network.vocab;
+    Tensor collected = {reinterpret_cast<float*>(e.logits.get()), 0, vocab, padded_stride(vocab)};
+    for (size_t first = 0, count = 0; first < feeds.size(); first += count) {
+        TRY(next_pass(std::span(e.requests).subspan(first), e.plan.workspace_rows, &count));
+        TRY(run_pass(e, make_batch(e, feeds.subspan(first, count), std::span(e.spans).subspan(first, count)),
+                     logits, prefill));
+        if (count == feeds.size()) return {};
+        for (int64_t row = 0; row < logits->rows; row++)
+            std::copy_n(row_of(*logits, row), vocab, row_of(collected, collected.rows++));
+    }
+    *logits = collected;
+    return {};
+}
+
+static Status extend_sequences(Engine& e, std::span<const Feed> feeds) {
+    for (const Feed& feed : feeds) {
+        Span span;
+        TRY(sequence_extend(*feed.sequence, feed.tokens, feed.tentative, &span));
+        e.spans.push_back(span);
+    }
+    return {};
+}
+
 Status engine_step(Engine& e, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill) {
     if (is_cancelled(e.monitor)) return cancelled();
     e.spans.clear();
-    e.tokens.clear();
-    e.output_rows.clear();
-    Status status;
-    for (const Feed& feed : feeds)
-        if (status.ok()) status = add_feed(e, feed);
-    if (status.ok()) status = run_batch(e, logits, prefill);
-    if (status.ok()) return {};
-    for (size_t i = 0; i < e.spans.size(); i++)
+    Status status = extend_sequences(e, feeds);
+    if (status.ok()) status = run_passes(e, feeds, logits, prefill);
+    for (size_t i = 0; i < e.spans.size() && !status.ok(); i++)
         sequence_rewind(*feeds[i].sequence, e.pages.layout.fixed_bytes > 0 ? 0 : e.spans[i].position);
     return status;
 }

@@ -1,43 +1,34 @@
-// A model on a machine: plans its memory once, then runs steps.
+// A model on a machine, running steps within a plan.
 #pragma once
 
-#include "engine/machine.h"
-#include "models/model.h"
+#include "engine/plan.h"
 #include "state/sequence.h"
 
 namespace spillway {
 
-constexpr int64_t kDefaultContext = 131072;
-
-struct EngineSettings {
-    bool exact = false;
-    int64_t context = 0;      // 0: kDefaultContext, or the model's limit if that is lower
-    int64_t step_rows = 0;    // the most rows in a step; 0: as many as pay
-    int64_t sequences = 1;    // that are alive at once, checkpoints included
-    bool all_logits = false;  // a step may ask for every row's logits, not only one a sequence
+struct PassCounts {
+    int64_t prefill = 0;         // passes that had prompt rows
+    int64_t indexer_slices = 0;  // the most that one indexer call took
 };
-
-// How a model must be opened for these settings.
-inline StateLayout state_for(const EngineSettings& settings) {
-    return {.cache_format = settings.exact ? Format::f32 : Format::f16};
-}
 
 struct Engine {
     const Model* model = nullptr;  // borrowed, as is the machine
+    Plan plan;
     Monitor monitor;
-    int64_t step_rows = 0;
-    int64_t weight_bytes_per_token = 0;
     PagePool pages;
     Chain chain;
-    Mapping workspace;
+    Mapping activations, logits, scores, keys;
     Step step;
+    PassCounts counts;
 
     std::vector<Span> spans;  // of the step in progress
-    std::vector<int32_t> tokens, output_rows;
+    std::vector<PassRequest> requests;
+    std::vector<int32_t> tokens, output_rows;  // of the pass in progress
 };
 
-Status engine_open(Machine& machine, const Model& model, const EngineSettings& settings,
-                   const Monitor& monitor, Engine* engine);
+// Refuses a plan that does not fit.
+Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
+                   Engine* engine);
 
 // Fails unless the tokens are in the vocabulary and fit the context. Steps take that for granted.
 Status check_prompt(const Engine& engine, std::span<const int32_t> tokens);
@@ -56,8 +47,9 @@ struct PrefillProgress {
     int64_t done_tokens = 0, total_tokens = 0;
 };
 
-// Appends each feed to its sequence. `logits` has the wanted rows in order, until the next step.
-// After a failure or a cancellation, each sequence is as it was if its state can go back, and else empty.
+// Appends each feed to its sequence, in as many forward passes as the prefill workspace asks for. `logits`
+// has the wanted rows in order, until the next step. After a failure or a cancellation, each sequence is as
+// it was if its state can go back, and else empty.
 Status engine_step(Engine& engine, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill = {});
 
 }  // namespace spillway

@@ -4,9 +4,8 @@
 
 namespace spillway {
 
-Status session_open(Engine& engine, bool keeps_checkpoint, Session* session) {
+Status session_open(Engine& engine, Session* session) {
     session->engine = &engine;
-    session->keeps_checkpoint = keeps_checkpoint && engine.pages.layout.fixed_bytes > 0;
     TRY(sequence_open(engine.pages, &session->checkpoint));
     return sequence_open(engine.pages, &session->live);
 }
@@ -25,7 +24,9 @@ static int64_t shared_length(const Sequence& sequence, std::span<const int32_t> 
 static void resume(Session& session, std::span<const int32_t> prefix) {
     if (!sequence_rewind(session.live, shared_length(session.live, prefix))) sequence_rewind(session.live, 0);
     const int64_t saved = std::ssize(session.checkpoint.tokens);
-    if (saved > std::ssize(session.live.tokens) && shared_length(session.checkpoint, prefix) == saved)
+    if (shared_length(session.checkpoint, prefix) < saved)
+        sequence_rewind(session.checkpoint, 0);  // frees its pages
+    else if (saved > std::ssize(session.live.tokens))
         sequence_copy(session.live, session.checkpoint);
 }
 
@@ -36,15 +37,16 @@ static Status prefill(Session& session, std::span<const int32_t> prompt, Tensor*
     statistics.cached_tokens = std::ssize(session.live.tokens);
     const double start_seconds = now_seconds();
     const int64_t total = std::ssize(prompt) - statistics.cached_tokens;
-    for (int64_t done = 0; done < total; statistics.prefill_passes++) {
-        const int64_t rows = std::min(engine.step_rows, total - done);
+    for (int64_t done = 0; done < total;) {
+        const int64_t rows = std::min(engine.plan.settings.step_rows, total - done);
         const Feed feed = {&session.live, prompt.subspan(statistics.cached_tokens + done, rows),
                            done + rows == total ? Outputs::last : Outputs::none};
         TRY(engine_step(engine, {&feed, 1}, logits, {done, total}));
         progress(engine.monitor, "reading the prompt", done += rows, total, Unit::tokens);
     }
     statistics.prefill_seconds = now_seconds() - start_seconds;
-    if (session.keeps_checkpoint) sequence_copy(session.checkpoint, session.live);
+    if (engine.plan.settings.checkpoints > 0 && engine.pages.layout.fixed_bytes > 0)
+        sequence_copy(session.checkpoint, session.live);
     return {};
 }
 

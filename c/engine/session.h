@@ -9,20 +9,18 @@ namespace spillway {
 struct Session {
     Engine* engine = nullptr;  // borrowed
     Sequence live;
-    // State that cannot be rewound is saved at the end of each prompt, if `keeps_checkpoint`. The
-    // engine must then have room for two sequences.
-    Sequence checkpoint;
-    bool keeps_checkpoint = false;
+    Sequence
+        checkpoint;  // state that cannot be rewound is saved at the end of each prompt, if the plan has room
     std::vector<Candidate> candidates;
 };
 
-Status session_open(Engine& engine, bool keeps_checkpoint, Session* session);
+Status session_open(Engine& engine, Session* session);
 
 enum class Finish { stop, length, context };
 
 struct Statistics {
     int64_t prompt_tokens = 0, cached_tokens = 0, generated_tokens = 0;
-    int64_t prefill_passes = 0, decode_steps = 0;
+    int64_t decode_steps = 0;
     double prefill_seconds = 0, decode_seconds = 0;
     Finish finish = Finish::length;
 };

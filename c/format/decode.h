@@ -46,6 +46,17 @@ SHARED_FUNCTION float f16(uint bits) {
     return (bits & 0x8000u) != 0u ? -magnitude : magnitude;
 }
 
+// Sign, four exponent bits and three mantissa bits: placed at the top of an f16's, they read 256 times too
+// small. Codes 0x7f and 0xff, which the standard keeps for NaN and no checkpoint holds, read as +-480.
+SHARED_FUNCTION float e4m3(uint code) { return 256.0f * f16((code & 0x80u) << 8 | (code & 0x7fu) << 7); }
+
+// The same value without its sign, as BF16 bits. A subnormal's leading one becomes the implicit bit.
+SHARED_CONSTEXPR uint e4m3_magnitude_as_bf16(uint code) {
+    uint magnitude = code & 0x7fu;
+    uint shift = magnitude >= 8u ? 0u : magnitude >= 4u ? 1u : magnitude >= 2u ? 2u : 3u;
+    return magnitude == 0u ? 0u : ((magnitude << shift) + ((120u - shift) << 3)) << 4;
+}
+
 #ifdef __cplusplus
 }  // namespace spillway
 #endif

@@ -23,6 +23,9 @@ struct Network {
 // Moves a family's own struct into `network`.
 template <class Weights, Tensor (*Forward)(Step&, const Weights&)>
 void adopt(Network* network, Weights weights) {
+    network->vocab = weights.config.vocab;
+    network->layers = weights.config.layers;
+    network->max_context = weights.config.max_context;
     network->weights = {new Weights(std::move(weights)), [](void* p) { delete static_cast<Weights*>(p); }};
     network->forward = [](Step& s, const void* p) { return Forward(s, *static_cast<const Weights*>(p)); };
 }
@@ -35,11 +38,18 @@ struct Family {
 
     // Problems with the config are left in its Fields, and those with tensors in the Binder.
     void (*bind)(const Fields& config, Binder& binder, StateLayout& state, Network* network);
-    // Edits the config section to keep the first `layers` layers and have `experts` routed experts;
-    // 0 leaves either as it is.
+    // Edits the config section to keep the first `layers` layers and have `experts` routed experts (0
+    // leaves either as it is), and to announce no draft head.
     Status (*resize)(Json& config, int64_t layers, int64_t experts);
 };
 
-extern const Family kKimiK3, kLlama;
+extern const Family kKimiK3, kGlm5, kDeepseekV4, kLlama;
+
+// Whether the config announces FP8, whose blocks must then be the ones that the kernels know.
+bool is_block_fp8(const Fields& config);
+
+// For `resize`. The lists have an entry for each layer, and perhaps more.
+void keep_layers(Json& config, int64_t layers, std::initializer_list<const char*> lists);
+void set_experts(Json& config, const char* count_key, const char* top_k_key, int64_t experts);
 
 }  // namespace spillway

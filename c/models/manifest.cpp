@@ -17,9 +17,17 @@ static bool same_name(std::string_view a, std::string_view b) {
     return std::ranges::equal(a, b, {}, fold, fold);
 }
 
+static Json expand(const Embedded& embedded) {
+    Json own = Json::parse(embedded.json);
+    if (!own.contains("like")) return own;
+    Json merged = expand(*std::ranges::find(kManifests, own["like"].get<std::string>(), &Embedded::name));
+    merged.merge_patch(own);
+    return merged;
+}
+
 bool find_manifest(std::string_view name, Json* manifest) {
     return std::ranges::any_of(kManifests, [&](const Embedded& embedded) {
-        *manifest = Json::parse(embedded.json);
+        *manifest = expand(embedded);
         return same_name(name, embedded.name) || same_name(name, (*manifest)["hub_id"].get<std::string>());
     });
 }
@@ -32,7 +40,7 @@ static Json signature(const Json& config) {
 
 bool match_manifest(const Json& config, Json* manifest) {
     return std::ranges::any_of(kManifests, [&](const Embedded& embedded) {
-        *manifest = Json::parse(embedded.json);
+        *manifest = expand(embedded);
         return signature((*manifest)["config"]) == signature(config);
     });
 }

@@ -1,5 +1,5 @@
 // The known models, from models/*.json, compiled in. Each has a hub_id, the vendor's sampling defaults,
-// and the config that gives its shape.
+// and the config that gives its shape. One that is "like" another is a merge patch on it.
 #pragma once
 
 #include "base/json.h"

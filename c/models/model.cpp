@@ -28,7 +28,18 @@ Status config_open(const std::string& folder, ModelConfig* config) {
     return config_from(json, folder + "/config.json", config);
 }
 
+static Status listed_format(const ModelConfig& config, Format* format) {
+    Status status;
+    const Fields f = fields_of(*config.json, config.source, &status);
+    const std::string dtype = text(f, has(f, "dtype") ? "dtype" : "torch_dtype", "bfloat16");
+    expect(f, dtype == "bfloat16" || dtype == "float16" || dtype == "float32", "dtype",
+           "must be bfloat16, float16 or float32");
+    *format = dtype == "float32" ? Format::f32 : dtype == "float16" ? Format::f16 : Format::bf16;
+    return status;
+}
+
 Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& state, Network* network) {
+    if (!binder.checkpoint) TRY(listed_format(config, &binder.format));
     Status status;
     const Fields top = fields_of(*config.json, config.source, &status);
     const char* key = config.family->config_section;
@@ -37,16 +48,16 @@ Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& stat
     return binder_status(binder);
 }
 
-Status model_open(const std::string& folder, const StateLayout& state, Model* model) {
-    ModelConfig config;
-    TRY(config_open(folder, &config));
+Status model_open(const ModelConfig& config, const std::string& folder, const StateLayout& state,
+                  Model* model) {
     model->family = config.family;
     model->model_type = config.model_type;
     model->is_synthetic = config.json->contains("synthetic_seed");
     model->state = state;
-    TRY(checkpoint_open(folder, &model->checkpoint));
-    Binder binder = {&model->checkpoint};
+    if (!folder.empty()) TRY(checkpoint_open(folder, &model->checkpoint));
+    Binder binder = {folder.empty() ? nullptr : &model->checkpoint};
     TRY(bind_network(config, binder, model->state, &model->network));
+    model->weight_bytes = binder.bytes;
     model->vectors = std::move(binder.vectors);
     checkpoint_forget_names(model->checkpoint);
     return {};

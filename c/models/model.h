@@ -5,12 +5,13 @@
 
 namespace spillway {
 
-constexpr const Family* kFamilies[] = {&kKimiK3, &kLlama};
+constexpr const Family* kFamilies[] = {&kKimiK3, &kGlm5, &kDeepseekV4, &kLlama};
 
 struct Model {
     const Family* family = nullptr;
     std::string model_type;
     bool is_synthetic = false;
+    int64_t weight_bytes = 0;  // of the tensors that the forward pass uses
     Checkpoint checkpoint;
     std::vector<std::vector<float>> vectors;  // the small weights
     StateLayout state;
@@ -31,7 +32,9 @@ Status config_open(const std::string& folder, ModelConfig* config);
 // Binds the config's tensors, from the binder's checkpoint or into its listing.
 Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& state, Network* network);
 
-// Maps the shards and checks every tensor that the model uses. `state` says how state is to be kept.
-Status model_open(const std::string& folder, const StateLayout& state, Model* model);
+// Maps the shards in `folder` and checks every tensor that the model uses. Without a folder the model has
+// its shapes alone: it can be planned, but not run. `state` says how state is to be kept.
+Status model_open(const ModelConfig& config, const std::string& folder, const StateLayout& state,
+                  Model* model);
 
 }  // namespace spillway

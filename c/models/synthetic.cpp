@@ -19,16 +19,6 @@ Status shape_open(const std::string& shape, ModelConfig* config) {
     return config_from(json, shape, config);
 }
 
-static Status listed_format(const ModelConfig& config, Format* format) {
-    Status status;
-    const Fields f = fields_of(*config.json, config.source, &status);
-    const std::string dtype = text(f, has(f, "dtype") ? "dtype" : "torch_dtype", "bfloat16");
-    expect(f, dtype == "bfloat16" || dtype == "float16" || dtype == "float32", "dtype",
-           "must be bfloat16, float16 or float32");
-    *format = dtype == "float32" ? Format::f32 : dtype == "float16" ? Format::f16 : Format::bf16;
-    return status;
-}
-
 static Status clear_folder(const std::string& folder) {
     TRY(make_folders(folder));
     std::error_code error;
@@ -61,7 +51,6 @@ Status write_synthetic_model(Pool& pool, ModelConfig& config, const SyntheticSet
     json["synthetic_seed"] = settings.seed;
 
     binder = {};
-    TRY(listed_format(config, &binder.format));
     TRY(bind_network(config, binder, state, &network));
     *vocab = network.vocab;
     TRY(clear_folder(folder));

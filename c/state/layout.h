@@ -17,10 +17,11 @@ inline int64_t append_block(int64_t& total_bytes, int64_t bytes) {
     return std::exchange(total_bytes, total_bytes + round_up(bytes, kCacheLineBytes));
 }
 
-// A row for every position, only ever appended.
-inline Paged declare_paged(StateLayout& layout, int64_t heads, int64_t width) {
-    const int64_t bytes = heads * kPageRows * code_bytes(layout.cache_format, width);
-    return {append_block(layout.page_bytes, bytes), heads, width, layout.cache_format};
+// A row for every `ratio` positions, only ever appended.
+inline Paged declare_paged(StateLayout& layout, int64_t heads, int64_t width, int64_t ratio = 1) {
+    assert(kPageRows % ratio == 0);
+    const int64_t bytes = heads * (kPageRows / ratio) * code_bytes(layout.cache_format, width);
+    return {append_block(layout.page_bytes, bytes), heads, width, layout.cache_format, ratio};
 }
 
 // The last `look_back` rows, with room for tentative ones so that those overwrite nothing still needed.

@@ -11,9 +11,8 @@ static int32_t& references(PagePool& pool, const uint8_t* page) {
     return pool.references[(page - pool.memory.get()) / page_stride(pool)];
 }
 
-Status page_pool_open(const StateLayout& layout, int64_t context, int64_t sequences, PagePool* pool) {
+Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, PagePool* pool) {
     assert(layout.tentative_rows <= kShortSpanRows);
-    const int64_t pages = sequences * ceil_div(context, kPageRows);
     pool->layout = layout;
     pool->context = context;
     TRY(map_memory(pages * page_stride(*pool), &pool->memory));

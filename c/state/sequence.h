@@ -16,8 +16,12 @@ struct PagePool {
     std::vector<uint8_t*> free_pages;
 };
 
-// Room for `sequences` unrelated sequences of `context` positions.
-Status page_pool_open(const StateLayout& layout, int64_t context, int64_t sequences, PagePool* pool);
+// A checkpoint shares all its pages with the sequence that it is a prefix of, except the last.
+constexpr int64_t page_count(int64_t context, int64_t sequences, int64_t checkpoints) {
+    return sequences * ceil_div(context, kPageRows) + checkpoints;
+}
+
+Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, PagePool* pool);
 
 // A checkpoint is a sequence too: a fork that is not extended.
 struct Sequence {

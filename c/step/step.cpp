@@ -11,7 +11,14 @@ void flush(Step& s) {
 
 void begin_layer(Step& s, int64_t layer) {
     s.layer = layer;
+    s.survey.layer_bytes = 0;
     if (running(s) && s.between_layers) s.status = s.between_layers(s.context, layer);
+}
+
+static void survey_weights(Step& s, int64_t Survey::*kind, int64_t bytes) {
+    if (s.batch) return;
+    s.survey.*kind += bytes;
+    s.survey.largest_layer_bytes = std::max(s.survey.largest_layer_bytes, s.survey.layer_bytes += bytes);
 }
 
 template <class SomeOp>
@@ -41,7 +48,24 @@ void add(Step& s, const Tensor& y, const Tensor& x, float scale) { record(s, Sca
 void sigmoid_gate(Step& s, const Tensor& y, const Tensor& gate) { record(s, GateOp{y, gate}); }
 
 Tensor rmsnorm(Step& s, const Tensor& x, Vector gain, float eps) {
-    return record(s, RmsNormOp{result(s, x, x.cols), x, gain, eps});
+    return record(s, RmsNormOp{result(s, x, x.cols), x, std::ssize(gain), gain, eps});
+}
+
+Tensor rms(Step& s, const Tensor& x, int64_t width, float eps) {
+    return record(s, RmsNormOp{result(s, x, x.cols), x, width, {}, eps});
+}
+
+Tensor layernorm(Step& s, const Tensor& x, Vector gain, Vector bias, float eps) {
+    return record(s, LayerNormOp{result(s, x, x.cols), x, gain, bias, eps});
+}
+
+Tensor read_streams(Step& s, ReadStreamsOp op, int64_t width) {
+    op.y = result(s, op.streams, width);
+    return record(s, op);
+}
+
+void write_streams(Step& s, const Tensor& streams, const Tensor& x, const Tensor& mix) {
+    s.ops.emplace_back(WriteStreamsOp{streams, x, mix});
 }
 
 Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, Vector query, float eps) {
@@ -50,7 +74,7 @@ Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, 
 
 static Tensor matmul(Step& s, const Tensor& x, const Weight& w, bool exact) {
     assert(x.cols == w.cols);
-    s.weight_bytes_per_row += weight_bytes(w);
+    survey_weights(s, &Survey::trunk_bytes, weight_bytes(w));
     auto* op = s.ops.empty() ? nullptr : std::get_if<MatmulOp>(&s.ops.back());
     if (!op || op->x.data != x.data || op->x.cols != x.cols || op->exact != exact ||
         op->w[0].format != w.format || op->matrices == MatmulOp::kMaxMatrices)
@@ -62,9 +86,11 @@ static Tensor matmul(Step& s, const Tensor& x, const Weight& w, bool exact) {
 
 Tensor linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s, x, w, s.chain->exact); }
 
+Tensor exact_linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s, x, w, true); }
+
 static Tensor head_matmul(Step& s, const Tensor& x, const HeadMatrices& m, int64_t head_cols,
                           bool transposed) {
-    s.weight_bytes_per_row += m.heads * weight_bytes(weight_rows(m.w, 0, m.rows));
+    survey_weights(s, &Survey::trunk_bytes, weight_bytes(m.w) * m.heads * m.rows / m.w.rows);
     const Tensor y = result(s, x, m.heads * head_cols);
     return record(s, HeadMatmulOp{y, x, m.w, m.heads, m.first_row, m.rows, transposed, s.chain->exact});
 }
@@ -78,7 +104,13 @@ Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, i
     return tail_cols == 0 ? y : record(s, CopyHeadTailsOp{y, x, m.heads, tail_cols});
 }
 
-void rope(Step& s, const Tensor& x, Vector frequencies) { s.ops.emplace_back(RopeOp{x, frequencies}); }
+void rope(Step& s, const Tensor& x, const Rotation& rotation) {
+    s.ops.emplace_back(RopeOp{x, rotation, false});
+}
+
+void unrope(Step& s, const Tensor& x, const Rotation& rotation) {
+    s.ops.emplace_back(RopeOp{x, rotation, true});
+}
 
 void append(Step& s, const Paged& cache, const Tensor& x) { s.ops.emplace_back(AppendOp{x, cache}); }
 
@@ -87,8 +119,35 @@ Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, 
     return record(s, AttentionOp{result(s, q, q.cols / keys.width * value_width), q, keys, values, scale});
 }
 
+Selection blank_selection(Step& s, int64_t top_k) { return {take<int32_t>(s.arena, s.rows * top_k), top_k}; }
+
+void select_keys(Step& s, const Selection& selection, const Tensor& q, const Tensor& weights,
+                 const Paged& keys) {
+    s.survey.indexer_keys = keys;
+    s.ops.emplace_back(IndexerOp{selection, q, weights, keys});
+}
+
+static void remember(Step& s, const Recent& recent) {
+    if (recent.ring.rows > 0) s.ops.emplace_back(RememberOp{recent});
+}
+
+void compress(Step& s, const CompressOp& op) {
+    s.ops.emplace_back(op);
+    remember(s, op.values);
+    remember(s, op.gates);
+}
+
+Tensor attend_sparsely(Step& s, SparseAttentionOp op, int64_t value_width) {
+    op.y = result(s, op.q, op.heads * value_width);
+    record(s, op);
+    remember(s, op.window);
+    return op.y;
+}
+
 Tensor short_conv(Step& s, const Tensor& x, Vector taps, const Ring& history) {
-    return record(s, ShortConvOp{result(s, x, x.cols), x, taps, history});
+    const Tensor y = record(s, ShortConvOp{result(s, x, x.cols), {x, history}, taps});
+    remember(s, {x, history});
+    return y;
 }
 
 Tensor delta_rule(Step& s, DeltaRuleOp op) {
@@ -96,25 +155,38 @@ Tensor delta_rule(Step& s, DeltaRuleOp op) {
     return record(s, op);
 }
 
-Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing) {
+Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing,
+             const uint8_t* table) {
     const int64_t pairs = x.rows * routing.top_k;
-    const RouteOp op = {take<int32_t>(s.arena, pairs), take<float>(s.arena, pairs),
-                        matmul(s, x, router, true), bias, routing};
+    const RouteOp op = {take<int32_t>(s.arena, pairs),
+                        take<float>(s.arena, pairs),
+                        exact_linear(s, x, router),
+                        bias,
+                        routing,
+                        table};
     s.ops.emplace_back(op);
     return {routing.top_k, op.ids, op.weights};
+}
+
+static void survey_experts(Step& s, const ExpertCall& call) {
+    const int64_t count = std::ssize(call.experts), bytes = expert_bytes(call.experts[0]);
+    survey_weights(s, count == 1 ? &Survey::trunk_bytes : &Survey::routed_bytes, count * bytes);
+    (count == 1 ? s.survey.mlp_bytes : s.survey.routed_token_bytes) += call.top_k * bytes;
+    chain_declare(*s.chain, call);
 }
 
 Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation,
                    const Choice& choice) {
     const ExpertCall call = {result(s, x, x.cols), x,          experts,       activation,
                              choice.top_k,         choice.ids, choice.weights};
-    s.weight_bytes_per_row += choice.top_k * expert_bytes(experts[0]);
     flush(s);
-    if (!s.batch) chain_declare(*s.chain, call);
+    if (!s.batch) survey_experts(s, call);
     if (!running(s)) return call.y;
     if (std::any_of(choice.ids, choice.ids + x.rows * choice.top_k, [](int32_t id) { return id < 0; }))
-        s.status = fail("the router scores of layer %ld are not finite; the checkpoint is probably damaged",
-                        s.layer);
+        s.status = fail(
+            "the router scores of layer %ld are not finite, or its table names no expert; the checkpoint is "
+            "probably damaged",
+            s.layer);
     else
         s.status = chain_run(*s.chain, call);
     return call.y;

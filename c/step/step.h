@@ -12,6 +12,15 @@
 
 namespace spillway {
 
+// What a pass without a batch finds out.
+struct Survey {
+    int64_t trunk_bytes = 0;  // matrices that every token reads, dense and shared MLPs included
+    int64_t mlp_bytes = 0;    // the part of them that goes through the chain
+    int64_t routed_bytes = 0, routed_token_bytes = 0;  // all routed experts; those that one token reads
+    int64_t layer_bytes = 0, largest_layer_bytes = 0;
+    Paged indexer_keys = {};  // of width 0 if there is no indexer
+};
+
 struct Step {
     const Device* home = nullptr;
     Chain* chain = nullptr;
@@ -26,7 +35,7 @@ struct Step {
     Status (*between_layers)(void* context, int64_t layer) = nullptr;
     void* context = nullptr;
 
-    int64_t weight_bytes_per_row = 0;  // measured without a batch
+    Survey survey;
 };
 
 // What is taken from the arena during a Scope's life is freed at its end. Ops run in the order of
@@ -53,10 +62,19 @@ void assign(Step& s, const Tensor& y, const Tensor& x, float scale = 1);
 void add(Step& s, const Tensor& y, const Tensor& x, float scale = 1);
 void sigmoid_gate(Step& s, const Tensor& y, const Tensor& gate);
 Tensor rmsnorm(Step& s, const Tensor& x, Vector gain, float eps);
+// Over each `width` columns, without a gain.
+Tensor rms(Step& s, const Tensor& x, int64_t width, float eps);
+Tensor layernorm(Step& s, const Tensor& x, Vector gain, Vector bias, float eps);
+// Fills in op.y.
+Tensor read_streams(Step& s, ReadStreamsOp op, int64_t width);
+void write_streams(Step& s, const Tensor& streams, const Tensor& x, const Tensor& mix);
 Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, Vector query, float eps);
 
 // Consecutive products of one input become one op.
 Tensor linear(Step& s, const Tensor& x, const Weight& w);
+
+// In float32 whatever the settings: for what selects or weighs.
+Tensor exact_linear(Step& s, const Tensor& x, const Weight& w);
 
 struct HeadMatrices {  // `rows` rows from `first_row` of each head's part of w
     Weight w;
@@ -67,12 +85,20 @@ Tensor head_linear(Step& s, const Tensor& x, const HeadMatrices& m);
 // x[h] W for each head, followed by the last `tail_cols` columns of x[h] as they are.
 Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, int64_t tail_cols);
 
-void rope(Step& s, const Tensor& x, Vector frequencies);
+void rope(Step& s, const Tensor& x, const Rotation& rotation);
+void unrope(Step& s, const Tensor& x, const Rotation& rotation);
 void append(Step& s, const Paged& cache, const Tensor& x);
 Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, int64_t value_width,
               float scale);
+// Memory for a selection, which may outlive the layer that makes it.
+Selection blank_selection(Step& s, int64_t top_k);
+void select_keys(Step& s, const Selection& selection, const Tensor& q, const Tensor& weights,
+                 const Paged& keys);
+
+// These fill in op.y, and bring the rings that they read up to date.
+void compress(Step& s, const CompressOp& op);
+Tensor attend_sparsely(Step& s, SparseAttentionOp op, int64_t value_width);
 Tensor short_conv(Step& s, const Tensor& x, Vector taps, const Ring& history);
-// Fills in op.y.
 Tensor delta_rule(Step& s, DeltaRuleOp op);
 
 struct Choice {
@@ -81,8 +107,8 @@ struct Choice {
     const float* weights;
 };
 
-// The router's product is always float32.
-Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing);
+Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing,
+             const uint8_t* table = nullptr);
 Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation,
                    const Choice& choice);
 // A dense MLP: one expert that every row chooses.

@@ -1,21 +1,23 @@
 #include "store/binder.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace spillway {
 
 const char* dtype_name(Format format) {
-    constexpr const char* kNames[kFormats] = {"F32", "F16", "BF16", "U8"};
-    return kNames[int(format)];
+    return format == Format::f32 ? "F32" : format == Format::f16 ? "F16" : "BF16";
 }
 
-Shape packed_shape(Shape shape) {
-    shape.dims[shape.rank - 1] = code_bytes(Format::mxfp4, shape.dims[shape.rank - 1]);
+Shape codes_shape(Format format, Shape shape) {
+    shape.dims[shape.rank - 1] = code_bytes(format, shape.dims[shape.rank - 1]);
     return shape;
 }
 
-Shape scale_shape(Shape shape) {
-    shape.dims[shape.rank - 1] = scale_bytes(Format::mxfp4, shape.dims[shape.rank - 1]);
+Shape scales_shape(Format format, Shape shape) {
+    int64_t &rows = shape.dims[shape.rank - 2], &cols = shape.dims[shape.rank - 1];
+    if (format == Format::fp8) rows = ceil_div(rows, kBlockSide);
+    cols = ceil_div(cols, format == Format::fp8 ? kBlockSide : kGroupCols);
     return shape;
 }
 
@@ -36,9 +38,9 @@ const Shape* stored_shape(const Binder& binder, const std::string& name) {
     return found ? &found->tensor->shape : nullptr;
 }
 
-// The tensor's bytes, if it has this shape and one of these formats; else null, with the problem recorded.
-static const uint8_t* checked(Binder& binder, const std::string& name, const Shape& shape,
-                              std::initializer_list<Format> formats, Format* format) {
+// The tensor, if it has this shape and one of these dtypes; else null, with the problem recorded.
+static const Located* checked(Binder& binder, const std::string& name, const Shape& shape,
+                              std::initializer_list<const char*> dtypes) {
     const Located* found = locate(binder, name);
     if (!found) {
         if (binder.missing++ == 0) binder.first_missing = name;
@@ -46,59 +48,116 @@ static const uint8_t* checked(Binder& binder, const std::string& name, const Sha
         return nullptr;
     }
     const StoredTensor& tensor = *found->tensor;
-    for (const Format allowed : formats) {
-        if (tensor.dtype != dtype_name(allowed) || tensor.shape != shape) continue;
-        *format = allowed;
-        return found->shard->mapping.get() + tensor.begin_bytes;
+    if (tensor.shape == shape && std::ranges::count(dtypes, tensor.dtype) > 0) {
+        binder.bytes += tensor.end_bytes - tensor.begin_bytes;
+        return found;
     }
-    std::string dtypes;
-    for (const Format allowed : formats)
-        dtypes += (dtypes.empty() ? "" : " or ") + std::string(dtype_name(allowed));
+    std::string wanted;
+    for (const char* dtype : dtypes) wanted.append(wanted.empty() ? "" : " or ").append(dtype);
     if (binder.problem.ok())
         binder.problem = fail("%s holds %s as %s %s, but config.json calls for %s %s",
                               found->shard->file.path.c_str(), name.c_str(), tensor.dtype.data(),
-                              shape_text(tensor.shape).c_str(), dtypes.c_str(), shape_text(shape).c_str());
+                              shape_text(tensor.shape).c_str(), wanted.c_str(), shape_text(shape).c_str());
     return nullptr;
 }
 
-static const uint8_t* checked_floats(Binder& binder, const std::string& name, const Shape& shape,
+static const uint8_t* mapped(const Located* found) {
+    return found ? found->shard->mapping.get() + found->tensor->begin_bytes : nullptr;
+}
+
+static const Located* checked_floats(Binder& binder, const std::string& name, const Shape& shape,
                                      Format* format) {
-    return checked(binder, name, shape, {Format::bf16, Format::f16, Format::f32}, format);
+    const Located* found = checked(binder, name, shape, {"BF16", "F16", "F32"});
+    for (const Format candidate : {Format::bf16, Format::f16, Format::f32})
+        if (found && found->tensor->dtype == dtype_name(candidate)) *format = candidate;
+    return found;
+}
+
+// Reads a small tensor and keeps value(its bytes, i) for each element.
+template <class Value>
+static std::span<const float> widened(Binder& binder, const Located* found, const Value& value) {
+    if (!found || !binder.problem.ok()) return {};
+    const StoredTensor& tensor = *found->tensor;
+    std::string bytes;
+    binder.problem =
+        file_read_at(found->shard->file, tensor.begin_bytes, tensor.end_bytes - tensor.begin_bytes, &bytes);
+    std::vector<float>& values = binder.vectors.emplace_back(element_count(tensor.shape));
+    for (int64_t i = 0; i < std::ssize(values); i++)
+        values[i] = value(reinterpret_cast<const uint8_t*>(bytes.data()), i);
+    return values;
+}
+
+static Weight unbound(Format format, const Shape& shape) {
+    const int64_t cols = shape.dims[shape.rank - 1];
+    return {format, nullptr, nullptr, element_count(shape) / cols, cols};
+}
+
+static Weight list(Binder& binder, ListedTensor tensor) {
+    const Weight w = unbound(tensor.format, tensor.shape);
+    if (tensor.fill.deviation == 0) tensor.fill.deviation = 1 / std::sqrt(float(w.cols));
+    binder.bytes += tensor.ids_below ? 8 * element_count(tensor.shape) : weight_bytes(w);
+    binder.listing.push_back(std::move(tensor));
+    return w;
+}
+
+// The packing that both tensors fit; else one that the codes fit, so that the scales get the blame.
+static const Packing* stored_packing(const Binder& binder, const std::string& name) {
+    if (locate(binder, name + kPackedMxfp4.codes_suffix)) return &kPackedMxfp4;
+    const Located* codes = locate(binder, name + ".weight");
+    const Packing* likeliest = nullptr;
+    for (const Packing* packing : {&kScaledMxfp4, &kScaleInvFp8, &kScaledFp8, &kFloatScaledFp8}) {
+        if (!codes || codes->tensor->dtype != packing->codes_dtype) continue;
+        const Located* scales = locate(binder, name + packing->scales_suffix);
+        if (scales && scales->tensor->dtype == packing->scales_dtype) return packing;
+        if (scales || !likeliest) likeliest = packing;
+    }
+    return likeliest;
+}
+
+Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape) {
+    if (!binder.checkpoint) return list(binder, {name, Format::f32, shape, {}});
+    Weight w = unbound(Format::f32, shape);
+    w.codes = mapped(checked_floats(binder, name, shape, &w.format));
+    return w;
 }
 
 Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, Listed listed) {
-    const std::string base = name + ".weight";
-    Weight w = {.cols = shape.dims[shape.rank - 1]};
-    w.rows = element_count(shape) / w.cols;
     if (!binder.checkpoint) {
-        w.format = listed.mxfp4 ? Format::mxfp4 : binder.format;
-        const float deviation = listed.deviation > 0 ? listed.deviation : 1 / std::sqrt(float(w.cols));
-        binder.listing.push_back({base, w.format, shape, {0, deviation}});
-    } else if (const std::string packed = base + "_packed"; locate(binder, packed)) {
-        w.codes = checked(binder, packed, packed_shape(shape), {Format::mxfp4}, &w.format);
-        w.scales = checked(binder, base + "_scale", scale_shape(shape), {Format::mxfp4}, &w.format);
-    } else {
-        w.codes = checked_floats(binder, base, shape, &w.format);
+        if (!listed.packing)
+            return list(binder, {name + ".weight", binder.format, shape, {0, listed.deviation}});
+        return list(binder, {name, listed.packing->format, shape, {0, listed.deviation}, listed.packing});
     }
+    const Packing* packing = shape.rank == 2 ? stored_packing(binder, name) : nullptr;
+    if (!packing) return bind_float_matrix(binder, name + ".weight", shape);
+    Weight w = unbound(packing->format, shape);
+    w.codes = mapped(
+        checked(binder, name + packing->codes_suffix, codes_shape(w.format, shape), {packing->codes_dtype}));
+    const Located* scales = checked(binder, name + packing->scales_suffix, scales_shape(w.format, shape),
+                                    {packing->scales_dtype});
+    const auto power_of_two = [](const uint8_t* bytes, int64_t i) { return e8m0(bytes[i]); };
+    // One FP8 scale in 16,384 weights is few enough to copy, and the kernels then know one kind.
+    w.scales = packing == &kScaledFp8
+                   ? reinterpret_cast<const uint8_t*>(widened(binder, scales, power_of_two).data())
+                   : mapped(scales);
     return w;
+}
+
+const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& shape, int64_t ids_below) {
+    if (!binder.checkpoint) return list(binder, {name, Format::f32, shape, {}, nullptr, ids_below}).codes;
+    return mapped(checked(binder, name, shape, {"I64"}));
 }
 
 std::span<const float> bind_vector(Binder& binder, const std::string& name, const Shape& shape, Fill fill,
                                    bool as_f32) {
+    Format format = as_f32 ? Format::f32 : binder.format;
     if (!binder.checkpoint) {
-        binder.listing.push_back({name, as_f32 ? Format::f32 : binder.format, shape, fill});
+        list(binder, {name, format, shape, fill});
         return {};
     }
-    Weight w = {.rows = 1, .cols = element_count(shape)};
-    const uint8_t* mapped = checked_floats(binder, name, shape, &w.format);
-    if (!mapped || !binder.problem.ok()) return {};
-    const Shard& shard = *locate(binder, name)->shard;
-    std::string bytes;
-    binder.problem = file_read_at(shard.file, mapped - shard.mapping.get(), weight_bytes(w), &bytes);
-    w.codes = reinterpret_cast<const uint8_t*>(bytes.data());
-    std::vector<float>& values = binder.vectors.emplace_back(w.cols);
-    for (int64_t i = 0; i < w.cols; i++) values[i] = weight_at(w, 0, i);
-    return values;
+    const Located* found = checked_floats(binder, name, shape, &format);
+    return widened(binder, found, [&](const uint8_t* bytes, int64_t i) {
+        return weight_at({format, bytes}, 0, i);
+    });
 }
 
 std::span<const float> bind_gain(Binder& binder, const std::string& name, int64_t size) {

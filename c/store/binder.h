@@ -18,16 +18,33 @@ struct Fill {
 
 constexpr Fill kGainFill = {1, 0.1f};
 
+// The ways in which checkpoints store a quantised matrix NAME: as two tensors, codes and scales.
+struct Packing {
+    Format format;
+    const char *codes_suffix, *codes_dtype, *scales_suffix, *scales_dtype;
+};
+
+inline constexpr Packing kPackedMxfp4 = {Format::mxfp4, ".weight_packed", "U8", ".weight_scale", "U8"};
+inline constexpr Packing kScaledMxfp4 = {Format::mxfp4, ".weight", "I8", ".scale", "F8_E8M0"};
+inline constexpr Packing kScaleInvFp8 = {Format::fp8, ".weight", "F8_E4M3", ".weight_scale_inv",
+                                         "F32"};  // multiplies, despite its name
+inline constexpr Packing kScaledFp8 = {Format::fp8, ".weight", "F8_E4M3", ".scale", "F8_E8M0"};
+inline constexpr Packing kFloatScaledFp8 = {Format::fp8, ".weight", "F8_E4M3", ".scale", "F32"};
+
 struct ListedTensor {
-    std::string name;  // of an MXFP4 matrix: without _packed or _scale
+    std::string name;  // of a quantised matrix: without the suffixes
     Format format;
     Shape shape;  // in values, not bytes
     Fill fill;
+    const Packing* packing = nullptr;
+    int64_t ids_below = 0;  // if not 0, it is a table of int64 ids instead
 };
 
 struct Binder {
     const Checkpoint* checkpoint = nullptr;
     std::vector<std::vector<float>> vectors = {};  // what bind_vector's results point into
+
+    int64_t bytes = 0;  // of all that was asked for
 
     // Only for listing; a checkpoint's tensors are taken in whatever format they have.
     Format format = Format::bf16;
@@ -39,13 +56,19 @@ struct Binder {
     std::set<int64_t> missing_layers = {};
 };
 
-struct Listed {  // how a matrix is listed
-    bool mxfp4 = false;
-    float deviation = 0;  // 0: one that keeps a product as large as its input
+struct Listed {                        // how a matrix is listed
+    const Packing* packing = nullptr;  // null: the model's float format
+    float deviation = 0;               // 0: one that keeps a product as large as its input
 };
 
-// NAME.weight, or NAME.weight_packed with NAME.weight_scale. Leading dimensions all count as rows.
+// NAME.weight, or any Packing of NAME. Leading dimensions all count as rows.
 Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, Listed listed = {});
+
+// A matrix of floats under its full name; listed as float32.
+Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape);
+
+// A table of int64, which may be unaligned. Its values are not read here, so whoever uses one checks it.
+const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& shape, int64_t ids_below);
 
 // A small tensor, copied out as float32. `as_f32` lists it so, whatever the model's format.
 std::span<const float> bind_vector(Binder& binder, const std::string& name, const Shape& shape, Fill fill,
@@ -59,11 +82,11 @@ const Shape* stored_shape(const Binder& binder, const std::string& name);
 
 Status binder_status(const Binder& binder);
 
-// "BF16"; for MXFP4, that of both its tensors.
+// Of a float format: "BF16".
 const char* dtype_name(Format format);
-// The shapes of the two tensors of an MXFP4 matrix.
-Shape packed_shape(Shape shape);
-Shape scale_shape(Shape shape);
+// The shapes of the two tensors of a quantised matrix.
+Shape codes_shape(Format format, Shape shape);
+Shape scales_shape(Format format, Shape shape);
 // The N of "...layers.N...", or -1.
 int64_t layer_of(const std::string& name);
 

@@ -1,7 +1,10 @@
 #include "store/checkpoint.h"
 
 #include <simdjson.h>
+#include <sys/mman.h>
 
+#include <algorithm>
+#include <filesystem>
 #include <set>
 
 namespace spillway {
@@ -52,6 +55,12 @@ static Status open_shards(const std::set<std::string_view>& files, Checkpoint& c
                 incomplete.c_str());
 }
 
+bool has_shards(const std::string& folder) {
+    std::error_code ignored;
+    return std::ranges::any_of(std::filesystem::directory_iterator(folder, ignored),
+                               [](const auto& entry) { return entry.path().extension() == ".safetensors"; });
+}
+
 Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint) {
     checkpoint->folder = folder;
     Index index;
@@ -90,6 +99,11 @@ int64_t checkpoint_bytes(const Checkpoint& checkpoint) {
     int64_t bytes = 0;
     for (const Shard& shard : checkpoint.shards) bytes += shard.need_bytes;
     return bytes;
+}
+
+void checkpoint_unmap_pages(const Checkpoint& checkpoint) {
+    for (const Shard& shard : checkpoint.shards)
+        madvise(shard.mapping.get(), size_t(shard.file_bytes), MADV_DONTNEED);
 }
 
 Status checkpoint_preload(const Checkpoint& checkpoint, const Monitor& monitor) {

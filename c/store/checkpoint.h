@@ -21,11 +21,14 @@ struct Checkpoint {
     std::unordered_map<std::string_view, Located> by_name;
 };
 
+bool has_shards(const std::string& folder);
 // Opens the shards that the index names, or else model.safetensors. Reads headers only.
 Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint);
 // Once the tensors are bound only the mappings matter, and Kimi K3's names take 150 MB.
 void checkpoint_forget_names(Checkpoint& checkpoint);
 int64_t checkpoint_bytes(const Checkpoint& checkpoint);
+// The pages stop counting as this process's; they come back when next touched.
+void checkpoint_unmap_pages(const Checkpoint& checkpoint);
 // Reads all of it into the page cache, in order, which is faster than faulting it in on first use.
 Status checkpoint_preload(const Checkpoint& checkpoint, const Monitor& monitor);
 

@@ -15,21 +15,29 @@ namespace spillway {
 
 constexpr int64_t kSliceBytes = 4 << 20;  // what one task makes
 
-// One tensor of a shard. An MXFP4 matrix is two.
+enum class Holds { floats, codes, scales, ids };
+
+// One tensor of a shard. A quantised matrix is two.
 struct Part {
     std::string name;
     const ListedTensor* of;
+    Holds holds;
+    std::string_view dtype;
     Shape shape;
     int64_t bytes;
-    bool is_scales;
 };
 
 static std::vector<Part> parts_of(const ListedTensor& t) {
-    if (t.format != Format::mxfp4)
-        return {{t.name, &t, t.shape, code_bytes(t.format, element_count(t.shape)), false}};
-    const Shape packed = packed_shape(t.shape), scales = scale_shape(t.shape);
-    return {{t.name + "_packed", &t, packed, element_count(packed), false},
-            {t.name + "_scale", &t, scales, element_count(scales), true}};
+    const int64_t count = element_count(t.shape);
+    if (t.ids_below) return {{t.name, &t, Holds::ids, "I64", t.shape, 8 * count}};
+    if (!t.packing)
+        return {{t.name, &t, Holds::floats, dtype_name(t.format), t.shape, code_bytes(t.format, count)}};
+    const Packing& p = *t.packing;
+    const Shape codes = codes_shape(t.format, t.shape), scales = scales_shape(t.format, t.shape);
+    const int64_t scale_size = std::string_view(p.scales_dtype) == "F32" ? 4 : 1;
+    return {{t.name + p.codes_suffix, &t, Holds::codes, p.codes_dtype, codes, element_count(codes)},
+            {t.name + p.scales_suffix, &t, Holds::scales, p.scales_dtype, scales,
+             element_count(scales) * scale_size}};
 }
 
 template <class T, class Encode>
@@ -49,17 +57,35 @@ static void fill_values(uint8_t* out, int64_t first, int64_t count, uint64_t str
     }
 }
 
-// Random codes have a deviation of 2.9, and scales spread over two octaves add a factor of 1.6.
-static void fill_mxfp4(uint8_t* out, int64_t first, int64_t bytes, uint64_t stream, const Part& part) {
-    const uint64_t low_scale = 127 + std::ilogb(part.of->fill.deviation / (2.9f * 1.6f) * std::sqrt(2.0f));
+// Each byte is `base` plus random bits under `mask`.
+static void fill_bytes(uint8_t* out, int64_t first, int64_t bytes, uint64_t stream, uint64_t mask,
+                       uint64_t base) {
     constexpr uint64_t kEachByte = 0x0101010101010101;
     for (int64_t done = 0; done < bytes; done += 8) {
-        uint64_t bits = random_bits(stream, (first + done) / 8);
-        if (part.is_scales) bits = (bits & kEachByte) + low_scale * kEachByte;
+        const uint64_t bits = (random_bits(stream, (first + done) / 8) & mask * kEachByte) + base * kEachByte;
         if (bytes - done >= 8)
             memcpy(out + done, &bits, 8);
         else
             memcpy(out + done, &bits, bytes - done);
+    }
+}
+
+static void fill_floats(uint8_t* out, int64_t first, int64_t bytes, uint64_t stream, Format format,
+                        Fill fill) {
+    if (format == Format::f32)
+        fill_values<float>(out, first / 4, bytes / 4, stream, fill, [](float x) { return x; });
+    if (format == Format::f16)
+        fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill, [](float x) { return to_f16(x); });
+    if (format == Format::bf16)
+        fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill, [](float x) { return to_bf16(x); });
+}
+
+// A row is a run of ids from a random start, so they differ.
+static void fill_ids(uint8_t* out, int64_t first, int64_t bytes, uint64_t stream, const ListedTensor& t) {
+    for (int64_t i = first / 8; i < (first + bytes) / 8; i++, out += 8) {
+        const uint64_t id =
+            (random_bits(stream, i / t.shape.dims[1]) / 2 + i % t.shape.dims[1]) % t.ids_below;
+        memcpy(out, &id, 8);
     }
 }
 
@@ -68,27 +94,35 @@ static int64_t fill_slice(uint8_t* out, const Part& part, int64_t first, uint64_
     const int64_t bytes = std::min(kSliceBytes, part.bytes - first);
     uint64_t stream = seed;
     for (const char c : part.name) stream = random_bits(stream, uint8_t(c));
-    const Fill fill = part.of->fill;
-    switch (part.of->format) {
-        case Format::f32:
-            fill_values<float>(out, first / 4, bytes / 4, stream, fill, [](float x) { return x; });
+    const ListedTensor& t = *part.of;
+    // MXFP4 codes take every value and have a deviation of 2.9; FP8 codes are from +-8 to +-120, and have
+    // one of 54. Scales spread over two octaves add a factor of 1.6.
+    const bool is_fp8 = t.format == Format::fp8;
+    const float scale = t.fill.deviation / ((is_fp8 ? 54 : 2.9f) * 1.6f) * std::sqrt(2.0f);
+    switch (part.holds) {
+        case Holds::floats: fill_floats(out, first, bytes, stream, t.format, t.fill); break;
+        case Holds::codes:
+            fill_bytes(out, first, bytes, stream, is_fp8 ? 0x9f : 0xff, is_fp8 ? 0x50 : 0);
             break;
-        case Format::f16:
-            fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill, [](float x) { return to_f16(x); });
+        case Holds::scales:
+            if (part.dtype == "F32")
+                fill_floats(out, first, bytes, stream, Format::f32, {scale, scale / 4});
+            else
+                fill_bytes(out, first, bytes, stream, 1, 127 + std::ilogb(scale));
             break;
-        case Format::bf16:
-            fill_values<uint16_t>(out, first / 2, bytes / 2, stream, fill,
-                                  [](float x) { return to_bf16(x); });
-            break;
-        case Format::mxfp4: fill_mxfp4(out, first, bytes, stream, part); break;
+        case Holds::ids: fill_ids(out, first, bytes, stream, t); break;
     }
     return bytes;
 }
 
-Weight synthesize(Pool& pool, const ListedTensor& tensor, uint64_t seed, uint8_t* memory) {
-    Weight w = {tensor.format, memory, nullptr, tensor.shape.dims[0], tensor.shape.dims[1]};
+Weight synthesize(Pool& pool, Format format, int64_t rows, int64_t cols, uint64_t seed, uint8_t* memory) {
+    const Packing* packing = format == Format::mxfp4 ? &kPackedMxfp4
+                             : format == Format::fp8 ? &kScaleInvFp8
+                                                     : nullptr;
+    const ListedTensor tensor = {"", format, {rows, cols}, {0, 1 / std::sqrt(float(cols))}, packing};
+    Weight w = {format, memory, nullptr, rows, cols};
     for (const Part& part : parts_of(tensor)) {
-        if (part.is_scales) w.scales = memory;
+        if (part.holds == Holds::scales) w.scales = memory;
         parallel_for(pool, ceil_div(part.bytes, kSliceBytes),
                      [&](int64_t i) { fill_slice(memory + i * kSliceBytes, part, i * kSliceBytes, seed); });
         memory += part.bytes;
@@ -99,9 +133,8 @@ Weight synthesize(Pool& pool, const ListedTensor& tensor, uint64_t seed, uint8_t
 static std::string shard_header(std::span<const Part> parts) {
     std::string header = R"({"__metadata__":{"format":"pt"})";
     for (int64_t offset = 0; const Part& part : parts) {
-        header +=
-            strf(R"(,"%s":{"dtype":"%s","shape":%s,"data_offsets":[%ld,%ld]})", part.name.c_str(),
-                 dtype_name(part.of->format), shape_text(part.shape).c_str(), offset, offset + part.bytes);
+        header += strf(R"(,"%s":{"dtype":"%s","shape":%s,"data_offsets":[%ld,%ld]})", part.name.c_str(),
+                       part.dtype.data(), shape_text(part.shape).c_str(), offset, offset + part.bytes);
         offset += part.bytes;
     }
     header += '}';

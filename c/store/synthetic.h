@@ -6,8 +6,8 @@
 
 namespace spillway {
 
-// Fills memory with the matrix `tensor`: its codes, then its scales.
-Weight synthesize(Pool& pool, const ListedTensor& tensor, uint64_t seed, uint8_t* memory);
+// Fills weight_bytes of memory with a matrix that keeps a product as large as its input.
+Weight synthesize(Pool& pool, Format format, int64_t rows, int64_t cols, uint64_t seed, uint8_t* memory);
 
 // Writes a shard for each layer and one for the rest, then their index.
 Status write_synthetic_shards(Pool& pool, const std::string& folder, std::span<const ListedTensor> listing,

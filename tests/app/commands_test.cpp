@@ -62,6 +62,22 @@ TEST_CASE("chat does not recompute earlier turns, and fails when a piped turn do
     CHECK((sh("spillway synth \"$F/llama\" l && kimi_k3 l") == 1 && sh.said("is a llama model")));
 }
 
+TEST_CASE("plan needs only a config, and what does not fit is a result there and a refusal elsewhere") {
+    Shell sh;
+    REQUIRE(sh("spillway synth \"$F/deepseek_v4\" m && mkdir c && cp m/config.json c") == 0);
+    REQUIRE(sh("XDG_CACHE_HOME=. spillway plan m --json --backends cpu") == 0);
+    const Json checked = Json::parse(sh.out);
+    REQUIRE(sh("XDG_CACHE_HOME=. spillway plan c --json --backends cpu") == 0);
+    const Json shapes = Json::parse(sh.out);
+    CHECK((shapes["fits"] == true && shapes["expected_decode_tok_s"] == checked["expected_decode_tok_s"]));
+    CHECK(shapes["weight_bytes"].get<double>() ==
+          doctest::Approx(checked["weight_bytes"].get<double>()).epsilon(1e-3));
+    REQUIRE(sh("spillway plan m --json --ram 64M") == 0);
+    CHECK(Json::parse(sh.out)["fits"] == false);
+    CHECK((sh("spillway run m hi --ram 64M") == 1 && sh.said("raise --ram")));
+    CHECK((sh("spillway plan m --prefill-workspace-factor 1") == 2 && sh.said("from 2")));
+}
+
 TEST_CASE("wrong usage exits with 2 and failure with 1, each saying why") {
     Shell sh;
     REQUIRE(sh("spillway synth \"$F/llama\" m") == 0);

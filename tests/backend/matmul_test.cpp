@@ -19,6 +19,13 @@ static Tensor roundable(Lab& lab, int64_t rows, int64_t cols) {
     return x;
 }
 
+static Tensor identity(Lab& lab, int64_t size, float diagonal) {
+    const Tensor x = lab.poisoned(size, size);
+    for (int64_t i = 0; i < size * size; i++)
+        row_of(x, i / size)[i % size] = i / size == i % size ? diagonal : 0;
+    return x;
+}
+
 static Tensor product(Lab& lab, const Device& device, const Tensor& x, const Weight& w, bool exact) {
     const Tensor y = lab.poisoned(x.rows, w.rows);
     REQUIRE_OK(device.table->matmul(device.self(), y, x, w, exact));
@@ -84,9 +91,7 @@ TEST_CASE("every backend decodes all 16 MXFP4 codes exactly, in every column") {
     std::vector<uint8_t> codes(16 * kCols / 2), scales(16 * kCols / 32, 127);
     for (int64_t i = 0; i < 16 * kCols; i++) codes[i / 2] |= code(i / kCols, i % kCols) << (i % 2 * 4);
     const Weight w = {Format::mxfp4, codes.data(), scales.data(), 16, kCols};
-    const Tensor picks = lab.poisoned(kCols, kCols);
-    for (int64_t i = 0; i < kCols * kCols; i++)
-        row_of(picks, i / kCols)[i % kCols] = i / kCols == i % kCols ? 127 : 0;
+    const Tensor picks = identity(lab, kCols, 127);
     for (const int64_t tokens : {int64_t(1), kCols}) {
         on_every_device(lab, devices, {picks.data, tokens, kCols, picks.stride}, w, [&](const Tensor& y) {
             int64_t wrong = 0;
@@ -108,6 +113,31 @@ TEST_CASE(
         on_every_device(lab, lab.devices(), x, {Format::mxfp4, codes.data(), scales.data(), 4, 64},
                         [&](const Tensor& y) {
                             CHECK(doubles(y, tokens - 1) == Doubles{0, 64 * 127, INFINITY, 32 * 127 * 2.25});
+                        });
+    }
+}
+
+TEST_CASE("every backend decodes all FP8 codes exactly, each under its own block's scale") {
+    Lab lab;
+    constexpr int64_t kRows = 260, kCols = 144;  // partial blocks on both sides
+    std::vector<uint8_t> codes(kRows * kCols);
+    for (size_t i = 0; i < codes.size(); i++) codes[i] = uint8_t(i / kCols + i % kCols * 5);
+    const float scales[3][2] = {{1, 2}, {4, 8}, {0.5f, 0.25f}};
+    const Weight whole = {Format::fp8, codes.data(), reinterpret_cast<const uint8_t*>(scales), kRows, kCols};
+    const auto value = [](int code) {
+        const int exponent = code >> 3 & 15, mantissa = code & 7;
+        return (code & 128 ? -1 : 1) * std::ldexp((exponent ? 8 : 0) + mantissa, std::max(exponent, 1) - 10);
+    };
+    const Tensor picks = identity(lab, kCols, 1);
+    for (const int64_t first : {0, 100}) {
+        on_every_device(lab, lab.devices(), picks, weight_rows(whole, first, kRows - first),
+                        [&](const Tensor& y) {
+                            int64_t wrong = 0;
+                            for (int64_t row = first; row < kRows; row++)
+                                for (int64_t col = 0; col < kCols; col++)
+                                    wrong += row_of(y, col)[row - first] !=
+                                             value(codes[row * kCols + col]) * scales[row / 128][col / 128];
+                            CHECK(wrong == 0);
                         });
     }
 }

@@ -18,7 +18,7 @@ static Tensor rows_of(const Tensor& t, const Span& span) {
 template <class Step>
 static void in_spans(const StateLayout& layout, std::initializer_list<int64_t> lengths, const Step& step) {
     PagePool pool;
-    REQUIRE_OK(page_pool_open(layout, 512, 1, &pool));
+    REQUIRE_OK(page_pool_open(layout, 512, 4, &pool));
     Sequence sequence;
     REQUIRE_OK(sequence_open(pool, &sequence));
     for (const int64_t rows : lengths) {
@@ -57,7 +57,7 @@ TEST_CASE("norms, gates and residual mixes") {
     const Vector gain = lab.vector(width), query = lab.vector(width);
     for (const Device& cpu : lab.cpus()) {
         const Tensor y = lab.poisoned(2, 3 * width), mixed = lab.poisoned(2, width);
-        run_op(cpu, RmsNormOp{y, x, gain, 0.5f});
+        run_op(cpu, RmsNormOp{y, x, width, gain, 0.5f});
         CHECK(error(row_of(y, 1) + width, normed(slice(x, 1, 1, width), gain, 0.5)) < 1e-6);
 
         Doubles want = doubles(y, 1);
@@ -122,6 +122,112 @@ TEST_CASE("routing chooses by biased score, weighs without the bias, and breaks 
     }
 }
 
+TEST_CASE("routing keeps to the best groups, or to the token's table") {
+    Lab lab;
+    float logits[] = {9, -9, 1, 2, 0, 0};  // the best expert is not in the best pair
+    const int64_t table[2][2] = {{5, 5}, {0, 6}};
+    const int32_t tokens[] = {0, 1};
+    std::vector<int32_t> ids(4);
+    float weights[4];
+    const Device cpu = std::move(lab.cpus()[0]);
+    run_op(cpu, RouteOp{ids.data(), weights, {logits, 1, 6, 6}, {}, {Scoring::sigmoid, 2, true, 1, 3, 1}});
+    CHECK((ids[0] == 3 && ids[1] == 2));
+    const Routing by_token = {Scoring::sqrt_softplus, 2, false, 1};
+    run_op(cpu,
+           RouteOp{
+               ids.data(), weights, {logits, 2, 6, 0}, {}, by_token, reinterpret_cast<const uint8_t*>(table)},
+           {{}, tokens});
+    CHECK(ids == std::vector<int32_t>{5, 5, -1, -1});
+    CHECK(error(weights, {std::sqrt(M_LN2), std::sqrt(M_LN2)}) < 1e-6);
+}
+
+// Whole numbers make every score exact, and ties common.
+TEST_CASE("the indexer picks the best keys, the lower on a tie, however its scores are sliced") {
+    Lab lab;
+    const int64_t length = 300, heads = 3, width = 10, top_k = 7, stride = 512;
+    const Tensor q = lab.random(length, heads * width, 2), weights = lab.random(length, heads, 2),
+                 keys = lab.random(length, width, 2);
+    for (const Tensor& t : {q, weights, keys})
+        for (int64_t i = 0; i < t.rows * t.cols; i++)
+            row_of(t, i / t.cols)[i % t.cols] = std::round(row_of(t, i / t.cols)[i % t.cols]);
+    std::vector<int32_t> want(length * top_k);
+    for (int64_t t = 0; t < length; t++) {
+        Doubles scores(t + 1);
+        for (int64_t i = 0; i < (t + 1) * heads; i++)
+            scores[i / heads] += row_of(weights, t)[i % heads] *
+                                 std::max(0.0, dot(slice(q, t, i % heads, width), doubles(keys, i / heads)));
+        std::vector<int32_t> order(t + 1);
+        std::iota(order.begin(), order.end(), 0);
+        std::ranges::stable_sort(order, std::greater(), [&](int32_t s) { return scores[s]; });
+        order.resize(std::min(t + 1, top_k));
+        std::ranges::sort(order);
+        std::ranges::copy(order, &want[t * top_k]);
+    }
+    StateLayout layout;
+    const Paged cache = declare_paged(layout, 1, width);
+    for (const Device& cpu : lab.cpus()) {
+        for (const int64_t slice_rows : {1, 37, 300}) {
+            std::vector<int32_t> got(length * top_k);
+            std::vector<uint8_t> gathered(length * width * 2);
+            std::vector<float> scores(slice_rows * stride);
+            in_spans(layout, {3, 280, 16, 1}, [&](const Span& span, Batch batch) {
+                batch.indexer = {gathered.data(), scores.data(), slice_rows, stride};
+                run_op(cpu, AppendOp{rows_of(keys, span), cache}, batch);
+                run_op(cpu,
+                       IndexerOp{{&got[span.position * top_k], top_k},
+                                 rows_of(q, span),
+                                 rows_of(weights, span),
+                                 cache},
+                       batch);
+            });
+            CHECK((got == want));
+        }
+    }
+}
+
+TEST_CASE("sparse attention joins a window, selected rows and a sink") {
+    Lab lab;
+    const int64_t length = 200, heads = 3, width = 20, window = 150, top_k = 2;
+    const Tensor q = lab.random(length, heads * width, 3), recent = lab.random(length, width),
+                 cached = lab.random(length, width);
+    const Vector sinks = lab.vector(heads);
+    std::vector<int32_t> chosen;
+    for (int32_t t = 0; t < length; t++) chosen.insert(chosen.end(), {t / 2, t});
+    StateLayout layout = {Format::f32};
+    const Paged cache = declare_paged(layout, 1, width);
+    const Ring ring = declare_ring(layout, window - 1, width);
+    for (const Device& cpu : lab.cpus()) {
+        const Tensor y = lab.poisoned(length, heads * width);
+        in_spans(layout, {1, 170, 28, 1}, [&](const Span& span, const Batch& batch) {
+            const Recent both = {rows_of(recent, span), ring};
+            run_op(cpu, AppendOp{rows_of(cached, span), cache}, batch);
+            run_op(cpu,
+                   SparseAttentionOp{rows_of(y, span),
+                                     rows_of(q, span),
+                                     heads,
+                                     cache,
+                                     {&chosen[span.position * top_k], top_k},
+                                     both,
+                                     window,
+                                     sinks,
+                                     0.7f},
+                   batch);
+            run_op(cpu, RememberOp{both}, batch);
+        });
+        for (const int64_t t : {1, 149, 150, 171, 199}) {
+            std::vector<Doubles> values = {doubles(cached, t / 2), doubles(cached, t)};
+            for (int64_t s = std::max<int64_t>(0, t - window + 1); s <= t; s++)
+                values.push_back(doubles(recent, s));
+            Doubles scores(values.size());
+            for (size_t i = 0; i < values.size(); i++)
+                scores[i] = 0.7 * dot(slice(q, t, 2, width), values[i]);
+            scores.push_back(sinks[2]);
+            values.emplace_back(width);
+            CHECK(error(row_of(y, t) + 2 * width, softmax_mix(scores, values)) < 1e-5);
+        }
+    }
+}
+
 TEST_CASE("attention over several pages, with shared heads and values narrower than keys") {
     Lab lab;
     const int64_t length = 2 * kPageRows + 20, heads = 6, cached = 2, width = 22, value_width = 19;
@@ -156,7 +262,7 @@ TEST_CASE("rope turns split halves by the position") {
     const float frequencies[] = {1, 0.01f};
     float x[] = {9, 9, 9, 9, 1, 0, 0, 2};
     const Span span = {.rows = 1, .position = 3};
-    run_op(lab.cpus()[0], RopeOp{{x, 1, 8, 8}, frequencies}, {{&span, 1}});
+    run_op(lab.cpus()[0], RopeOp{{x, 1, 8, 8}, {frequencies, 4, 0, false}}, {{&span, 1}});
     CHECK(error(x + 4, {std::cos(3), -2 * std::sin(0.03), std::sin(3), 2 * std::cos(0.03)}) < 1e-6);
 }
 
@@ -170,7 +276,8 @@ TEST_CASE("the short convolution remembers across spans") {
     for (const Device& cpu : lab.cpus()) {
         const Tensor y = lab.poisoned(length, channels);
         in_spans(layout, {2, 1, 7, 2}, [&](const Span& span, const Batch& batch) {
-            run_op(cpu, ShortConvOp{rows_of(y, span), rows_of(x, span), w, ring}, batch);
+            run_op(cpu, ShortConvOp{rows_of(y, span), {rows_of(x, span), ring}, w}, batch);
+            run_op(cpu, RememberOp{{rows_of(x, span), ring}}, batch);
         });
         for (int64_t t = 0; t < length; t++) {
             Doubles want(channels);

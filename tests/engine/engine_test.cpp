@@ -3,14 +3,14 @@
 
 namespace spillway {
 
-constexpr const char* kStateKinds[] = {"kimi_k3", "llama"};  // all three kinds; paged alone
+constexpr const char* kOneOfEachFamily[] = {"kimi_k3", "glm5", "deepseek_v4", "llama"};
 
 static Logits tail(const Logits& logits, size_t first) {
     return {logits.begin() + int64_t(first), logits.end()};
 }
 
 TEST_CASE("logits do not depend on the threads, and short spans give the bits of single steps") {
-    for (const char* name : kStateKinds) {
+    for (const char* name : kOneOfEachFamily) {
         const Synthetic model(fixture(name));
         const Tokens tokens = random_tokens(1, kPageRows + 10);
         for (MachineSettings machine : every_machine()) {
@@ -25,7 +25,7 @@ TEST_CASE("logits do not depend on the threads, and short spans give the bits of
 }
 
 TEST_CASE("sequences that share a ragged step get what they would get alone") {
-    for (const char* name : kStateKinds) {
+    for (const char* name : kOneOfEachFamily) {
         const Synthetic model(fixture(name));
         Runner runner(model.path, {.sequences = 3});
         const Tokens a = random_tokens(1, 41), b = random_tokens(2, 30);
@@ -39,7 +39,7 @@ TEST_CASE("sequences that share a ragged step get what they would get alone") {
 }
 
 TEST_CASE("rejected tentative rows leave no trace") {
-    for (const char* name : kStateKinds) {
+    for (const char* name : kOneOfEachFamily) {
         const Synthetic model(fixture(name));
         Runner runner(model.path, {.sequences = 2});
         const Tokens tokens = random_tokens(1, kPageRows + 12);
@@ -58,7 +58,7 @@ TEST_CASE("rejected tentative rows leave no trace") {
 }
 
 TEST_CASE("forks share pages until they part, and give them back") {
-    for (const char* name : kStateKinds) {
+    for (const char* name : kOneOfEachFamily) {
         const Synthetic model(fixture(name));
         Runner runner(model.path, {.context = 2 * kPageRows, .sequences = 2});
         const Tokens tokens = random_tokens(1, kPageRows + 20);
@@ -89,14 +89,14 @@ static Status complete(Session& session, Tokens& text, Generation generation, St
 }
 
 TEST_CASE("a session recomputes only what is new, and answers as a cold one does") {
-    for (const char* name : kStateKinds) {
+    for (const char* name : kOneOfEachFamily) {
         const Synthetic model(fixture(name));
-        Runner runner(model.path, {.step_rows = 8, .sequences = 3});
+        Runner runner(model.path, {.step_rows = 8, .sequences = 2, .checkpoints = 2});
         Session session;
-        REQUIRE_OK(session_open(runner.engine, true, &session));
+        REQUIRE_OK(session_open(runner.engine, &session));
         const auto cached_tokens = [&](Tokens& text) {
             Session cold;
-            REQUIRE_OK(session_open(runner.engine, false, &cold));
+            REQUIRE_OK(session_open(runner.engine, &cold));
             Tokens want = text;
             Statistics statistics;
             REQUIRE_OK(complete(cold, want, {.max_tokens = 6}, &statistics));
@@ -120,7 +120,7 @@ TEST_CASE("generation ends at a stop token or a full context, and never cuts a p
     const Synthetic model(fixture("kimi_k3"));
     Runner runner(model.path, {.context = 24});
     Session session;
-    REQUIRE_OK(session_open(runner.engine, false, &session));
+    REQUIRE_OK(session_open(runner.engine, &session));
     Statistics statistics;
     Tokens text = random_tokens(1, 20), again = text;
     REQUIRE_OK(complete(session, text, {}, &statistics));

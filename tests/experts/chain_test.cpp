@@ -15,9 +15,13 @@ struct Problem {
             int64_t top_k = 3) {
         while (std::ssize(experts) < count) experts.push_back(lab.expert(format, width, hidden));
         while (std::ssize(ids) < rows * top_k) ids.push_back(int32_t(random_bits(7, ids.size()) % count));
-        call = {
-            lab.poisoned(rows, width),      lab.random(rows, width, 6), experts, {4, 25}, top_k, ids.data(),
-            lab.vector(rows * top_k).data()};
+        call = {lab.poisoned(rows, width),
+                lab.random(rows, width, 6),
+                experts,
+                {4, 25, 5},
+                top_k,
+                ids.data(),
+                lab.vector(rows * top_k).data()};
     }
 };
 

@@ -31,10 +31,8 @@ inline Expert fake_locate(Fake& fake, const ExpertTask& task) {
     fake.uploads++;
     for (Weight Expert::*matrix : {&Expert::gate, &Expert::up, &Expert::down}) {
         const Weight &from = task.expert->*matrix, &to = placed.*matrix;
-        std::copy_n(from.codes, from.rows * code_bytes(from.format, from.cols),
-                    const_cast<uint8_t*>(to.codes));
-        std::copy_n(from.scales, from.rows * scale_bytes(from.format, from.cols),
-                    const_cast<uint8_t*>(to.scales));
+        std::copy_n(from.codes, code_bytes(from), const_cast<uint8_t*>(to.codes));
+        std::copy_n(from.scales, scale_bytes(from), const_cast<uint8_t*>(to.scales));
     }
     return placed;
 }
@@ -61,6 +59,11 @@ constexpr DeviceTable kFakeTable = {
     .close = [](void*) {},
     .run = nullptr,
     .matmul = nullptr,
+    .survey =
+        [](void* self, const JobLimits&, Capacity* capacity) {
+            *capacity = {.usable_bytes = fake_of(self).capacity_bytes};
+            return Status{};
+        },
     .reserve =
         [](void* self, const JobLimits& limits, int64_t wanted_bytes, std::span<uint8_t>* slots) {
             Fake& fake = fake_of(self);

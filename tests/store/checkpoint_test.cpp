@@ -21,7 +21,9 @@ static void edit(const std::string& path, const std::string& from, const std::st
 
 static Status open_model(const TempFolder& folder) {
     Model model;
-    return model_open(folder.path, {}, &model);
+    ModelConfig config;
+    TRY(config_open(folder.path, &config));
+    return model_open(config, folder.path, {}, &model);
 }
 
 static std::string with_length(const std::string& header) {
@@ -115,7 +117,7 @@ TEST_CASE("weights that are not finite fail the step and name the layer") {
     REQUIRE_OK(write_file(shard_path(model, 3), shard));
     Runner runner(model.path);
     Session session;
-    REQUIRE_OK(session_open(runner.engine, false, &session));
+    REQUIRE_OK(session_open(runner.engine, &session));
     Statistics statistics;
     CHECK_FAILS(generate(session, Tokens{1, 2}, {}, &statistics), "layer 2 are not finite");
     CHECK(session.live.tokens.empty());

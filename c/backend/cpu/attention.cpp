@@ -1,116 +1,152 @@
-// Rotary positions, the paged cache, and attention over it.
-#include <cmath>
+// Attention, as an online softmax over blocks of keys. Blocks lie at fixed places and a masked key adds an
+// exact zero, so a query's result does not depend on the tile or the span that it is in.
 #include <cstring>
 
 #include "backend/cpu/cpu.h"
 
 namespace spillway {
 
-void run(const Cpu& cpu, const Batch& batch, const RopeOp& op) {
-    const int64_t n = std::ssize(op.frequencies);
-    for (const Span& span : batch.spans) {
-        parallel_rows(cpu.pool, span.rows, op.x.cols, [&](int64_t row) {
-            float cosines[kMaxKeyWidth / 2], sines[kMaxKeyWidth / 2];
-            for (int64_t i = 0; i < n; i++)
-                sincosf(float(span.position + row) * op.frequencies[i], sines + i, cosines + i);
-            for (int64_t col = 0; col < op.x.cols; col += 2 * n) {
-                float* x = row_of(op.x, span.first_row + row) + col;
-                for (int64_t i = 0; i < n; i++) {
-                    const float a = x[i], b = x[i + n];
-                    x[i] = a * cosines[i] - b * sines[i];
-                    x[i + n] = b * cosines[i] + a * sines[i];
-                }
-            }
-        });
-    }
-}
-
-static uint8_t* cached_row(const Paged& cache, const Span& span, int64_t head, int64_t position) {
-    const int64_t row = head * kPageRows + position % kPageRows;
-    return span.pages[position / kPageRows] + cache.offset_bytes +
-           row * code_bytes(cache.format, cache.width);
-}
-
-void run(const Cpu& cpu, const Batch& batch, const AppendOp& op) {
-    const Paged& cache = op.cache;
-    for (const Span& span : batch.spans) {
-        parallel_rows(cpu.pool, span.rows, op.x.cols, [&](int64_t row) {
-            for (int64_t head = 0; head < cache.heads; head++) {
-                uint8_t* to = cached_row(cache, span, head, span.position + row);
-                const float* from = row_of(op.x, span.first_row + row) + head * cache.width;
-                if (cache.format == Format::f16)
-                    cpu.kernels.to_f16(to, from, cache.width);
-                else
-                    memcpy(to, from, size_t(cache.width) * sizeof(float));
-            }
-        });
-    }
-}
-
 constexpr int64_t kMaxTileQueries = 48;
+constexpr int64_t kBlockKeys = kPageRows;
 
-// The queries of one cached head, numbered row by row; a tile is a run of them.
-struct QueryTile {
-    int64_t cached_head, first, count;
+// Queries that read the same keys. Caches of 16 and of 32 bits take the same prepared queries.
+struct Tile {
+    const Cpu& cpu;
+    int64_t key_cols, value_cols;
+    int64_t count = 0;
+    bool has_sums = false;
+    float* outputs[kMaxTileQueries];
+    float top[kMaxTileQueries], total[kMaxTileQueries];
+    alignas(64) uint8_t queries[kMaxTileQueries * kMaxKeyInputBytes];
+    alignas(64) float sums[kMaxTileQueries * kMaxKeyWidth];
+
+    Tile(const Cpu& on, int64_t keys, int64_t values) : cpu(on), key_cols(keys), value_cols(values) {}
 };
 
-// Online softmax, a page at a time. Pages lie at fixed positions and a masked position adds an exact
-// zero, so a query's result does not depend on the tile or the span that it is in.
-static void attend(const Cpu& cpu, const AttentionOp& op, const Span& span, const QueryTile& tile) {
-    const int64_t heads = op.q.cols / op.keys.width, group = heads / op.keys.heads,
-                  value_cols = op.y.cols / heads;
-    const auto row = [&](int64_t i) { return (tile.first + i) / group; };
-    const auto head = [&](int64_t i) { return tile.cached_head * group + (tile.first + i) % group; };
-    const MatmulKernel& kernel = matmul_kernel(cpu, op.keys.format, true);
-    const int64_t input_bytes = kernel.input_bytes(op.keys.width);
+// A sink is a key with this score and a value of zero.
+static void add_query(Tile& tile, const float* q, float scale, float sink, float* output) {
+    const MatmulKernel& kernel = matmul_kernel(tile.cpu, Format::f32, true);
+    const int64_t i = tile.count++;
+    for (int64_t c = 0; c < tile.key_cols; c++) tile.sums[c] = q[c] * scale;
+    kernel.prepare(tile.queries + i * kernel.input_bytes(tile.key_cols), tile.sums, tile.key_cols);
+    tile.top[i] = sink;
+    tile.total[i] = 1;
+    tile.outputs[i] = output;
+}
 
-    alignas(64) uint8_t queries[kMaxTileQueries * kMaxKeyInputBytes];
-    alignas(64) float sums[kMaxTileQueries * kMaxKeyWidth], scores[kMaxTileQueries][kPageRows];
-    float top[kMaxTileQueries], total[kMaxTileQueries], keep[kMaxTileQueries];
-    int64_t ends[kMaxTileQueries];
+// Query i sees the first visible(i) keys of the block.
+template <class Visible>
+static void attend_block(Tile& tile, const Weight& keys, const Weight& values, const Visible& visible) {
+    const Kernels& kernels = tile.cpu.kernels;
+    const MatmulKernel& kernel = matmul_kernel(tile.cpu, keys.format, true);
+    alignas(64) float scores[kMaxTileQueries][kBlockKeys];
+    float keep[kMaxTileQueries];
+    kernel.multiply(
+        {scores[0], kBlockKeys, keys, tile.queries, kernel.input_bytes(keys.cols), nullptr, tile.count});
     for (int64_t i = 0; i < tile.count; i++) {
-        const float* q = row_of(op.q, span.first_row + row(i)) + head(i) * op.keys.width;
-        for (int64_t c = 0; c < op.keys.width; c++) sums[c] = q[c] * op.scale;
-        kernel.prepare(queries + i * input_bytes, sums, op.keys.width);
-        top[i] = -INFINITY, total[i] = 0, ends[i] = span.position + row(i) + 1;
+        const int64_t seen = std::clamp<int64_t>(visible(i), 0, keys.rows);
+        const float top = std::max(tile.top[i], kernels.max(scores[i], seen));
+        keep[i] = std::exp(tile.top[i] - top);
+        tile.total[i] = tile.total[i] * keep[i] + kernels.exp(scores[i], seen, top);
+        tile.top[i] = top;
+        std::fill(scores[i] + seen, scores[i] + keys.rows, 0.0f);
     }
-    const int64_t end = span.position + row(tile.count - 1) + 1;
+    const bool adds = std::exchange(tile.has_sums, true);
+    kernels.blend({tile.sums, tile.value_cols, adds ? keep : nullptr, scores[0], kBlockKeys, 1, tile.count,
+                   values, tile.value_cols});
+}
+
+static void finish(const Tile& tile) {
+    for (int64_t i = 0; i < tile.count; i++) {
+        const float *sums = tile.sums + i * tile.value_cols, scale = 1 / tile.total[i];
+        for (int64_t c = 0; c < tile.value_cols; c++) tile.outputs[i][c] = sums[c] * scale;
+    }
+}
+
+// body(set, first, count) for even tiles of each of `sets` sets of queries, small enough to busy every
+// thread.
+template <class Body>
+static void for_tiles(const Cpu& cpu, int64_t sets, int64_t queries, const Body& body) {
+    const int64_t wanted =
+        std::max(ceil_div(queries, kMaxTileQueries), ceil_div(pool_threads(cpu.pool), sets));
+    const int64_t size = ceil_div(queries, wanted), tiles = ceil_div(queries, size);
+    parallel_for(cpu.pool, sets * tiles, [&](int64_t task) {
+        const int64_t first =
+            (tiles - 1 - task % tiles) * size;  // late rows see the most, so they start first
+        body(task / tiles, first, std::min(size, queries - first));
+    });
+}
+
+// The queries of a cached head are numbered row by row.
+static void attend_pages(const Cpu& cpu, const AttentionOp& op, const Span& span, int64_t cached_head,
+                         int64_t first, int64_t count) {
+    const int64_t heads = op.q.cols / op.keys.width, group = heads / op.keys.heads;
+    const auto row = [&](int64_t i) { return (first + i) / group; };
+    Tile tile(cpu, op.keys.width, op.y.cols / heads);
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t head = cached_head * group + (first + i) % group, at = span.first_row + row(i);
+        add_query(tile, row_of(op.q, at) + head * tile.key_cols, op.scale, -INFINITY,
+                  row_of(op.y, at) + head * tile.value_cols);
+    }
+    const int64_t end = span.position + row(count - 1) + 1;
     for (int64_t start = 0; start < end; start += kPageRows) {
-        const int64_t positions = std::min(kPageRows, end - start);
         const auto page = [&](const Paged& cache) {
-            return Weight{cache.format, cached_row(cache, span, tile.cached_head, start), nullptr, positions,
-                          cache.width};
+            return Weight{cache.format, cached_row(cache, span, cached_head, start), nullptr,
+                          std::min(kPageRows, end - start), cache.width};
         };
-        kernel.multiply({scores[0], kPageRows, page(op.keys), queries, input_bytes, nullptr, tile.count});
-        for (int64_t i = 0; i < tile.count; i++) {
-            const int64_t visible = std::clamp<int64_t>(ends[i] - start, 0, positions);
-            const float new_top = std::max(top[i], cpu.kernels.max(scores[i], visible));
-            keep[i] = std::exp(top[i] - new_top);
-            total[i] = total[i] * keep[i] + cpu.kernels.exp(scores[i], visible, new_top);
-            top[i] = new_top;
-            std::fill(scores[i] + visible, scores[i] + positions, 0.0f);
-        }
-        cpu.kernels.blend({sums, value_cols, start > 0 ? keep : nullptr, scores[0], kPageRows, 1, tile.count,
-                           page(op.values), value_cols});
+        attend_block(tile, page(op.keys), page(op.values),
+                     [&](int64_t i) { return span.position + row(i) + 1 - start; });
     }
-    for (int64_t i = 0; i < tile.count; i++) {
-        float* y = row_of(op.y, span.first_row + row(i)) + head(i) * value_cols;
-        for (int64_t c = 0; c < value_cols; c++) y[c] = sums[i * value_cols + c] / total[i];
-    }
+    finish(tile);
 }
 
 void run(const Cpu& cpu, const Batch& batch, const AttentionOp& op) {
-    const int64_t cached_heads = op.keys.heads, group = op.q.cols / op.keys.width / cached_heads;
-    for (const Span& span : batch.spans) {
-        const int64_t queries = span.rows * group;
-        const int64_t fair_share = ceil_div(queries * cached_heads, pool_threads(cpu.pool));
-        const int64_t tile_queries = std::min({kMaxTileQueries, queries, fair_share});
-        const int64_t tiles = ceil_div(queries, tile_queries);
-        parallel_for(cpu.pool, cached_heads * tiles, [&](int64_t task) {
-            const int64_t first = (tiles - 1 - task % tiles) * tile_queries;  // the longest first
-            attend(cpu, op, span, {task / tiles, first, std::min(tile_queries, queries - first)});
+    const int64_t group = op.q.cols / op.keys.width / op.keys.heads;
+    for (const Span& span : batch.spans)
+        for_tiles(cpu, op.keys.heads, span.rows * group, [&](int64_t head, int64_t first, int64_t count) {
+            attend_pages(cpu, op, span, head, first, count);
         });
+}
+
+// Copies scattered rows together, a block at a time; row_at(i) is the address of the i-th.
+template <class RowAt>
+static void attend_scattered(Tile& tile, Format format, int64_t count, const RowAt& row_at) {
+    alignas(64) uint8_t block[kBlockKeys * kMaxKeyWidth * sizeof(float)];
+    const int64_t row_bytes = code_bytes(format, tile.key_cols);
+    for (int64_t first = 0; first < count; first += kBlockKeys) {
+        const Weight rows = {format, block, nullptr, std::min(kBlockKeys, count - first), tile.key_cols};
+        for (int64_t i = 0; i < rows.rows; i++)
+            memcpy(block + i * row_bytes, row_at(first + i), size_t(row_bytes));
+        attend_block(tile, rows, rows, [](int64_t) { return kBlockKeys; });
     }
+}
+
+static void attend_sparsely(const Cpu& cpu, const SparseAttentionOp& op, const Span& span, int64_t row,
+                            int64_t first_head, int64_t count) {
+    const int64_t at = span.first_row + row, position = span.position + row;
+    Tile tile(cpu, op.q.cols / op.heads, op.y.cols / op.heads);
+    for (int64_t head = first_head; head < first_head + count; head++)
+        add_query(tile, row_of(op.q, at) + head * tile.key_cols, op.scale,
+                  op.sinks.empty() ? -INFINITY : op.sinks[head], row_of(op.y, at) + head * tile.value_cols);
+    attend_scattered(tile, Format::f32, std::min(op.window_rows, position + 1),
+                     [&](int64_t back) { return recent_row(op.window, span, position - back); });
+    if (op.cache.width > 0) {
+        const Selection& selection = op.selection;
+        const int64_t visible = (position + 1) / op.cache.ratio;
+        attend_scattered(tile, op.cache.format, selection.rows ? std::min(visible, selection.top_k) : visible,
+                         [&](int64_t i) {
+                             return cached_row(op.cache, span, 0,
+                                               selection.rows ? selection.rows[at * selection.top_k + i] : i);
+                         });
+    }
+    finish(tile);
+}
+
+void run(const Cpu& cpu, const Batch& batch, const SparseAttentionOp& op) {
+    for (const Span& span : batch.spans)
+        for_tiles(cpu, span.rows, op.heads, [&](int64_t row, int64_t first, int64_t count) {
+            attend_sparsely(cpu, op, span, row, first, count);
+        });
 }
 
 }  // namespace spillway

@@ -1,6 +1,8 @@
 // The CPU backend, as its own files see it.
 #pragma once
 
+#include <cmath>
+
 #include "backend/cpu/kernels.h"
 #include "device/device.h"
 
@@ -27,25 +29,63 @@ inline const MatmulKernel& matmul_kernel(const Cpu& cpu, Format format, bool exa
 // Splits the rows of all the products over the threads, in one loop.
 void run_products(const Cpu& cpu, const MatmulKernel& kernel, std::span<const Product> products);
 
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
+inline Weight as_weight(const float* matrix, int64_t rows, int64_t cols) {
+    return {Format::f32, reinterpret_cast<const uint8_t*>(matrix), nullptr, rows, cols};
+}
+
+// For a kernel that walks memory in columns, which the processor's own prefetching cannot follow.
+inline void prefetch(const Weight& w) {
+    for (int64_t i = 0; i < code_bytes(w); i += kCacheLineBytes) __builtin_prefetch(w.codes + i, 0, 2);
+}
+
+inline uint8_t* cached_row(const Paged& cache, const Span& span, int64_t head, int64_t row) {
+    const int64_t page_rows = kPageRows / cache.ratio, within = head * page_rows + row % page_rows;
+    return span.pages[row / page_rows] + cache.offset_bytes + within * code_bytes(cache.format, cache.width);
+}
+
+inline float* ring_row(const Ring& ring, const Span& span, int64_t position) {
+    return reinterpret_cast<float*>(span.fixed + ring.offset_bytes) + position % ring.rows * ring.width;
+}
+
+inline const float* recent_row(const Recent& recent, const Span& span, int64_t position) {
+    if (position < span.position) return ring_row(recent.ring, span, position);
+    return row_of(recent.x, span.first_row + position - span.position);
+}
+
 // matmul.cpp
 void run(const Cpu&, const Batch&, const MatmulOp&);
 void run(const Cpu&, const Batch&, const HeadMatmulOp&);
 // rowwise.cpp
+void rms_norm(const Cpu&, float* y, const float* x, int64_t n, Vector gain, float eps);
+void rotate(float* x, int64_t cols, const Rotation&, int64_t position);
 void run(const Cpu&, const Batch&, const EmbedOp&);
 void run(const Cpu&, const Batch&, const PickOutputsOp&);
 void run(const Cpu&, const Batch&, const ScaleOp&);
 void run(const Cpu&, const Batch&, const GateOp&);
 void run(const Cpu&, const Batch&, const RmsNormOp&);
+void run(const Cpu&, const Batch&, const LayerNormOp&);
 void run(const Cpu&, const Batch&, const CopyHeadTailsOp&);
-void run(const Cpu&, const Batch&, const MixResidualsOp&);
-void run(const Cpu&, const Batch&, const RouteOp&);
-// attention.cpp
 void run(const Cpu&, const Batch&, const RopeOp&);
+// residuals.cpp
+void run(const Cpu&, const Batch&, const MixResidualsOp&);
+void run(const Cpu&, const Batch&, const ReadStreamsOp&);
+void run(const Cpu&, const Batch&, const WriteStreamsOp&);
+// caches.cpp
 void run(const Cpu&, const Batch&, const AppendOp&);
+void run(const Cpu&, const Batch&, const RememberOp&);
+void run(const Cpu&, const Batch&, const CompressOp&);
+// indexer.cpp
+void run(const Cpu&, const Batch&, const IndexerOp&);
+// attention.cpp
 void run(const Cpu&, const Batch&, const AttentionOp&);
+void run(const Cpu&, const Batch&, const SparseAttentionOp&);
 // delta_rule.cpp
 void run(const Cpu&, const Batch&, const ShortConvOp&);
 void run(const Cpu&, const Batch&, const DeltaRuleOp&);
+// route.cpp
+void run(const Cpu&, const Batch&, const RouteOp&);
 // experts.cpp: leaves the job's sum in cpu.sum
 void run_job(const Cpu&, const ExpertJob&);
 

@@ -9,34 +9,27 @@ constexpr int64_t kConvChannels = 512;  // a task's
 
 static void convolve(const Cpu& cpu, const ShortConvOp& op, const Span& span, int64_t first,
                      int64_t channels) {
-    const int64_t n = std::ssize(op.taps) / op.x.cols;
+    const int64_t n = std::ssize(op.taps) / op.y.cols;
     float taps[kMaxConvTaps][kConvChannels];
     for (int64_t c = 0; c < channels; c++)
         for (int64_t j = 0; j < n; j++) taps[j][c] = op.taps[(first + c) * n + j];
-    const auto input = [&](int64_t row) { return row_of(op.x, span.first_row + row) + first; };
-    const auto remembered = [&](int64_t row) {
-        auto* ring = reinterpret_cast<float*>(span.fixed + op.history.offset_bytes);
-        return ring + (span.position + row) % op.history.rows * op.history.width + first;
-    };
     for (int64_t row = 0; row < span.rows; row++) {
         float* y = row_of(op.y, span.first_row + row) + first;
         std::fill_n(y, channels, 0.0f);
-        for (int64_t j = 0, from = row - n + 1; j < n; j++, from++) {
-            if (span.position + from < 0) continue;
-            const float* x = from >= 0 ? input(from) : remembered(from);
+        for (int64_t j = 0, position = span.position + row - n + 1; j < n; j++, position++) {
+            if (position < 0) continue;
+            const float* x = recent_row(op.input, span, position) + first;
             for (int64_t c = 0; c < channels; c++) y[c] += taps[j][c] * x[c];
         }
         cpu.kernels.gate(y, y, channels);
     }
-    for (int64_t row = std::max<int64_t>(0, span.rows - op.history.rows); row < span.rows; row++)
-        std::copy_n(input(row), channels, remembered(row));
 }
 
 void run(const Cpu& cpu, const Batch& batch, const ShortConvOp& op) {
-    const int64_t slices = ceil_div(op.x.cols, kConvChannels);
+    const int64_t slices = ceil_div(op.y.cols, kConvChannels);
     parallel_for(cpu.pool, std::ssize(batch.spans) * slices, [&](int64_t task) {
         const int64_t first = task % slices * kConvChannels;
-        convolve(cpu, op, batch.spans[task / slices], first, std::min(kConvChannels, op.x.cols - first));
+        convolve(cpu, op, batch.spans[task / slices], first, std::min(kConvChannels, op.y.cols - first));
     });
 }
 
@@ -63,10 +56,6 @@ struct Head {
     float* state;  // [dim, dim]
 };
 
-static Weight as_weight(const float* matrix, int64_t rows, int64_t cols) {
-    return {Format::f32, reinterpret_cast<const uint8_t*>(matrix), nullptr, rows, cols};
-}
-
 static void apply(const Head& h, const float* decay, const float* keys, const float* values, int64_t rows) {
     h.cpu.kernels.blend(
         {h.state, h.dim, decay, keys, 1, h.dim, h.dim, as_weight(values, rows, h.dim), h.dim});
@@ -87,7 +76,6 @@ static void row_decay(const Head& h, float* a, int64_t row) {
         h.cpu.kernels.sigmoid(a, h.dim);
         for (int64_t c = 0; c < h.dim; c++) a[c] *= lower_bound;
     } else {
-        const auto softplus = [](float x) { return x > 20 ? x : std::log1p(std::exp(x)); };
         for (int64_t c = 0; c < h.dim; c++) a[c] = -rate * softplus(z[c] + bias[c]);
     }
     h.cpu.kernels.exp(a, h.dim, 0);
@@ -147,6 +135,7 @@ static void run_head(const Cpu& cpu, const DeltaRuleOp& op, const Span& span, in
         return reinterpret_cast<float*>(span.fixed + r.log_offset_bytes) +
                (index * r.log_rows + position % r.log_rows) * 3 * d;
     };
+    prefetch(as_weight(h.state, d, d));
     if (span.folded == 0) std::fill_n(h.state, d * d, 0.0f);
     for (int64_t position = span.folded; position < span.position; position++)
         apply(h, logged(position), logged(position) + d, logged(position) + 2 * d, 1);

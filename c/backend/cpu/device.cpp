@@ -1,5 +1,6 @@
 // The CPU as a device. It works in place on host memory, and a job is finished when submit returns.
 #include "backend/cpu/cpu.h"
+#include "base/os.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -15,7 +16,8 @@ static std::vector<const Kernels*> usable_kernels() {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
-    if (avx512 && __builtin_cpu_supports("avx512bf16")) usable.push_back(&kAvx512Bf16Kernels);
+    if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi"))
+        usable.push_back(&kAvx512Bf16Kernels);
     if (avx512) usable.push_back(&kAvx512Kernels);
     if (avx2) usable.push_back(&kAvx2Kernels);
 #endif
@@ -37,6 +39,30 @@ static void run_ops(void* self, std::span<const Op> ops, const Batch& batch) {
 
 static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight& w, bool exact) {
     run(cpu_of(self), {}, MatmulOp{.x = x, .y = {y}, .w = {w}, .matrices = 1, .exact = exact});
+    return {};
+}
+
+static Status read_rate(void* self, double* rate) {
+    constexpr int64_t kUnitBytes = 1 << 20;
+    const Cpu& cpu = cpu_of(self);
+    const int64_t units = std::clamp<int64_t>(available_ram_bytes() / 2 / kUnitBytes, 1, 1024);
+    Mapping memory;
+    TRY(map_memory(units * kUnitBytes, &memory));
+    parallel_for(cpu.pool, units,
+                 [&](int64_t unit) { std::fill_n(memory.get() + unit * kUnitBytes, kUnitBytes, 1); });
+    *rate = 0;
+    for (double start = now_seconds(), end = start + 0.3; start < end; start = now_seconds()) {
+        parallel_ranges(cpu.pool, units, [&](int64_t first, int64_t last) {
+            cpu.kernels.stream_read(memory.get() + first * kUnitBytes, (last - first) * kUnitBytes);
+        });
+        *rate = std::max(*rate, double(units * kUnitBytes) / (now_seconds() - start));
+    }
+    return {};
+}
+
+static Status survey(void*, const JobLimits& limits, Capacity* capacity) {
+    *capacity = {kScratchBytes + (limits.pair_values + limits.row_values) * int64_t(sizeof(float)) +
+                 limits.pairs * int64_t(sizeof(float*))};
     return {};
 }
 
@@ -65,6 +91,8 @@ constexpr DeviceTable kCpuTable = {
     .close = [](void* self) { delete &cpu_of(self); },
     .run = run_ops,
     .matmul = matmul,
+    .read_rate = read_rate,
+    .survey = survey,
     .reserve = reserve,
     .accepts = accepts,
     .submit = submit,
@@ -81,10 +109,6 @@ Status cpu_open(const DeviceSettings& settings, Device* device) {
     }
     return wrong_usage("--cpu-kernels %s: this processor runs %s", settings.cpu_kernels.c_str(),
                        names.c_str());
-}
-
-uint32_t cpu_stream_read(const Device& cpu, const uint8_t* memory, int64_t bytes) {
-    return cpu_of(cpu.self()).kernels.stream_read(memory, bytes);
 }
 
 }  // namespace spillway

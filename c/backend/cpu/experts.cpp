@@ -90,7 +90,7 @@ static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece
     down_input.rows = take_bytes(arena, pairs * down_input.stride_bytes);
     parallel_rows(cpu.pool, pairs, 4 * hidden, [&](int64_t i) {
         cpu.kernels.activate(row_of(gate, i), row_of(up, i), hidden, job.activation.gate_cap,
-                             job.activation.up_cap);
+                             job.activation.up_cap, job.activation.limit);
         prepare_row(down_input, i, row_of(gate, i));
     });
     add_products(&Expert::down, outputs, down_input, false);

@@ -49,7 +49,8 @@ struct Kernels {
     float (*exp)(float* x, int64_t n, float shift);  // x = exp(x - shift); returns the sum
     void (*sigmoid)(float* x, int64_t n);
     void (*gate)(float* y, const float* gate, int64_t n);  // y *= sigmoid(gate); y may be gate
-    void (*activate)(float* gate, const float* up, int64_t n, float gate_cap, float up_cap);  // in place
+    void (*activate)(float* gate, const float* up, int64_t n, float gate_cap, float up_cap,
+                     float limit);  // in place
     void (*to_f16)(uint8_t* y, const float* x, int64_t n);
     uint32_t (*stream_read)(const uint8_t* memory, int64_t bytes);
 };

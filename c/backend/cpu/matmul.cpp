@@ -3,23 +3,24 @@
 
 namespace spillway {
 
-constexpr int64_t kUnitRows = 16;  // threads then never share a cache line of y
-
 void run_products(const Cpu& cpu, const MatmulKernel& kernel, std::span<const Product> products) {
+    // With 16 rows threads never share a cache line of y; 4 lets a very short matrix spread at all.
+    const int64_t unit_rows =
+        products.size() == 1 && products[0].w.rows < 16 * pool_threads(cpu.pool) ? 4 : 16;
     int64_t units = 0;
-    for (const Product& p : products) units += ceil_div(p.w.rows, kUnitRows);
+    for (const Product& p : products) units += ceil_div(p.w.rows, unit_rows);
     parallel_ranges(cpu.pool, units, [&](int64_t begin, int64_t end) {
         for (const Product& whole : products) {
-            const int64_t first = std::max<int64_t>(begin, 0) * kUnitRows;
-            const int64_t last = std::min(whole.w.rows, end * kUnitRows);
+            const int64_t first = std::max<int64_t>(begin, 0) * unit_rows;
+            const int64_t last = std::min(whole.w.rows, end * unit_rows);
             if (first < last) {
                 Product part = whole;
                 part.y += first;
                 part.w = weight_rows(whole.w, first, last - first);
                 kernel.multiply(part);
             }
-            begin -= ceil_div(whole.w.rows, kUnitRows);
-            end -= ceil_div(whole.w.rows, kUnitRows);
+            begin -= ceil_div(whole.w.rows, unit_rows);
+            end -= ceil_div(whole.w.rows, unit_rows);
             if (end <= 0) break;
         }
     });
@@ -42,25 +43,51 @@ void run(const Cpu& cpu, const Batch&, const MatmulOp& op) {
     }
 }
 
-// A head's matrix is small, so one task takes it whole, for a batch of rows.
-void run(const Cpu& cpu, const Batch&, const HeadMatmulOp& op) {
-    constexpr int64_t kTaskRows = 48;
-    const MatmulKernel& kernel = matmul_kernel(cpu, op.w.format, op.exact);
+static Weight head_matrix(const HeadMatmulOp& op, int64_t head) {
+    return weight_rows(op.w, head * (op.w.rows / op.heads) + op.first_row, op.rows);
+}
+
+static float* head_of(const HeadMatmulOp& op, const Tensor& t, int64_t row, int64_t head) {
+    return row_of(t, row) + head * (t.cols / op.heads);
+}
+
+// These matrices are small, so one task takes one whole, for a batch of rows.
+static void run_transposed(const Cpu& cpu, const HeadMatmulOp& op) {
+    constexpr int64_t kTaskRows = 64;
     parallel_for(cpu.pool, op.heads * ceil_div(op.x.rows, kTaskRows), [&](int64_t task) {
         const int64_t head = task % op.heads, first = task / op.heads * kTaskRows;
-        const int64_t rows = std::min(kTaskRows, op.x.rows - first);
-        const Weight w = weight_rows(op.w, head * (op.w.rows / op.heads) + op.first_row, op.rows);
-        const float* x = row_of(op.x, first) + head * (op.x.cols / op.heads);
-        float* y = row_of(op.y, first) + head * (op.y.cols / op.heads);
-        if (op.transposed)
-            return cpu.kernels.blend({y, op.y.stride, nullptr, x, op.x.stride, 1, rows, w, w.cols});
-
-        alignas(64) uint8_t inputs[kTaskRows * kMaxKeyInputBytes];
-        const int64_t input_bytes = kernel.input_bytes(w.cols);
-        for (int64_t row = 0; row < rows; row++)
-            kernel.prepare(inputs + row * input_bytes, x + row * op.x.stride, w.cols);
-        kernel.multiply({y, op.y.stride, w, inputs, input_bytes, nullptr, rows});
+        const Weight w = head_matrix(op, head);
+        prefetch(w);
+        cpu.kernels.blend({head_of(op, op.y, first, head), op.y.stride, nullptr,
+                           head_of(op, op.x, first, head), op.x.stride, 1,
+                           std::min(kTaskRows, op.x.rows - first), w, w.cols});
     });
+}
+
+void run(const Cpu& cpu, const Batch&, const HeadMatmulOp& op) {
+    if (op.transposed) return run_transposed(cpu, op);
+    const MatmulKernel& kernel = matmul_kernel(cpu, op.w.format, op.exact);
+    Arena arena = scratch_of(cpu);
+    auto* products = take<Product>(arena, op.heads);
+    uint8_t* inputs = take_bytes(arena, 0);
+    const int64_t input_bytes = kernel.input_bytes(op.w.cols);
+    const int64_t wave_rows = (kScratchBytes - arena.used_bytes) / (op.heads * input_bytes);
+    for (int64_t first = 0; first < op.x.rows; first += wave_rows) {
+        const int64_t rows = std::min(wave_rows, op.x.rows - first);
+        parallel_rows(cpu.pool, op.heads * rows, op.w.cols, [&](int64_t i) {
+            kernel.prepare(inputs + i * input_bytes, head_of(op, op.x, first + i % rows, i / rows),
+                           op.w.cols);
+        });
+        for (int64_t head = 0; head < op.heads; head++)
+            products[head] = {head_of(op, op.y, first, head),
+                              op.y.stride,
+                              head_matrix(op, head),
+                              inputs + head * rows * input_bytes,
+                              input_bytes,
+                              nullptr,
+                              rows};
+        run_products(cpu, kernel, {products, size_t(op.heads)});
+    }
 }
 
 }  // namespace spillway

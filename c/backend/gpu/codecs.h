@@ -42,7 +42,47 @@ struct Mxfp4Codec {
     }
 };
 
-// Any format against float32 inputs, for rows of a multiple of 8 columns.
+// Block FP8 against float32 inputs. Two codes at a time become halves, as e4m3 in decode.h says.
+struct Fp8Codec {
+    static constexpr int kCols = 16;
+    struct Values {
+        float values[16];
+    };
+    struct Weights {
+        float values[16];
+        float scale;
+    };
+
+    DEVICE Weights decode(const Weight& row, int unit) {
+        const uint4 packed = load_once(row.codes + unit * 16);
+        const uint words[] = {packed.x, packed.y, packed.z, packed.w};
+        Weights w;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const uint codes = words[i / 2] << (i % 2 == 0 ? 8 : 0);  // in the high byte of each half
+            const uint halves = (codes & 0x80008000) | (codes >> 1 & 0x3f803f80);
+            w.values[i / 2 * 4 + i % 2] = __half2float(__ushort_as_half(uint16_t(halves)));
+            w.values[i / 2 * 4 + i % 2 + 2] = __half2float(__ushort_as_half(uint16_t(halves >> 16)));
+        }
+        w.scale = 256 * __ldg(reinterpret_cast<const float*>(row.scales) + unit / (kBlockSide / kCols));
+        return w;
+    }
+
+    DEVICE Values fetch(const Inputs& x, int64_t offset) {
+        const auto* values = reinterpret_cast<const float4*>(x.values + offset);
+        const float4 a = values[0], b = values[1], c = values[2], d = values[3];
+        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w, c.x, c.y, c.z, c.w, d.x, d.y, d.z, d.w}};
+    }
+
+    DEVICE float accumulate(float sum, const Weights& w, const Values& x) {
+        float dot = 0;
+#pragma unroll
+        for (int i = 0; i < 16; i++) dot = fmaf(w.values[i], x.values[i], dot);
+        return fmaf(dot, w.scale, sum);
+    }
+};
+
+// The other formats against float32 inputs, for rows of a multiple of 8 columns.
 template <Format F>
 struct FloatCodec {
     static constexpr int kCols = 8;

@@ -4,12 +4,15 @@
 
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/upload.h"
+#include "base/os.h"
 #include "device/device.h"
 
 namespace spillway {
 
-constexpr int64_t kTransitBytes = 128 << 20;  // for experts that only pass through; at least one fits
-constexpr int64_t kSpareBytes = 512 << 20;    // of free VRAM, left to the runtime and the desktop
+constexpr int64_t kTransitBytes = 128 << 20;      // for experts that only pass through; at least one fits
+constexpr int64_t kWarmedBytes = 12 << 20;        // what HBM delivers while a job is staged
+constexpr int64_t kRuntimeHostBytes = 256 << 20;  // an allowance for the driver's own use of RAM
+constexpr int64_t kSpareBytes = 512 << 20;        // of free VRAM, left to the runtime and the desktop
 
 // Where a job's tables lie, in pinned memory and again on the device.
 struct Tables {
@@ -107,6 +110,35 @@ static Status usable_bytes(const Gpu& gpu, int64_t* bytes) {
     return {};
 }
 
+static Status read_rate(void* self, double* rate) {
+    constexpr int kPasses = 8;
+    const Gpu& gpu = gpu_of(self);
+    int64_t bytes;
+    TRY(usable_bytes(gpu, &bytes));
+    bytes = std::clamp<int64_t>(bytes, 1 << 20, int64_t(2) << 30);
+    DeviceMemory memory;
+    TRY(allocate(bytes, &memory));
+    TRY(checked(GPU(MemsetAsync)(memory.get(), 1, size_t(bytes), gpu.queue.stream), "filling memory"));
+    *rate = 0;
+    for (int round = 0; round < 5; round++) {
+        const double start = now_seconds();
+        for (int pass = 0; pass < kPasses; pass++)
+            TRY(checked(launch_read(gpu.queue, {memory.get(), bytes}), "reading memory"));
+        TRY(checked(GPU(StreamSynchronize)(gpu.queue.stream), "reading memory"));
+        *rate = std::max(*rate, double(kPasses * bytes) / (now_seconds() - start));
+    }
+    return {};
+}
+
+static Status survey(void* self, const JobLimits& limits, Capacity* capacity) {
+    Workspace unplaced;
+    Arena host, device;
+    lay_out(unplaced, limits, host, device);
+    capacity->host_bytes = host.peak_bytes + Uploader::kBuffers * Uploader::kBufferBytes + kRuntimeHostBytes;
+    capacity->workspace_bytes = device.peak_bytes;
+    return usable_bytes(gpu_of(self), &capacity->usable_bytes);
+}
+
 static Status reserve(void* self, const JobLimits& limits, int64_t wanted_bytes, std::span<uint8_t>* slots) {
     Gpu& gpu = gpu_of(self);
     gpu.work = {};
@@ -120,7 +152,8 @@ static Status reserve(void* self, const JobLimits& limits, int64_t wanted_bytes,
     return {};
 }
 
-static Status stage_inputs(Gpu& gpu, const Workspace& w, const Tensor& x, int64_t table_bytes) {
+static Status stage_inputs(Gpu& gpu, const Workspace& w, const Tensor& x, int64_t table_bytes,
+                           std::span<const uint8_t> first_weights = {}) {
     parallel_rows(*gpu.pool, x.rows, x.cols,
                   [&](int64_t row) { std::copy_n(row_of(x, row), x.cols, w.host_x + row * x.cols); });
     const StageArguments arguments = {w.host_x,
@@ -129,7 +162,9 @@ static Status stage_inputs(Gpu& gpu, const Workspace& w, const Tensor& x, int64_
                                       with_cols(w.x, x.cols),
                                       reinterpret_cast<uint4*>(w.host_tables),
                                       reinterpret_cast<uint4*>(w.tables),
-                                      ceil_div(table_bytes, sizeof(uint4))};
+                                      ceil_div(table_bytes, sizeof(uint4)),
+                                      first_weights.data(),
+                                      std::ssize(first_weights)};
     return checked(launch_stage(gpu.queue, arguments), "staging the inputs");
 }
 
@@ -186,7 +221,10 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
     Arena host = {w.host_tables}, device = {w.tables};
     fill_tables(take_tables(host, tile_count, job.x.rows * job.top_k), job, {w.transit});
     const Tables tables = take_tables(device, tile_count, job.x.rows * job.top_k);
-    TRY(stage_inputs(gpu, w, job.x, host.used_bytes));
+    const ExpertTask& first = job.tasks[0];
+    const int64_t warm_bytes =
+        first.slot && !first.upload ? std::min(slot_bytes(*first.expert), kWarmedBytes) : 0;
+    TRY(stage_inputs(gpu, w, job.x, host.used_bytes, {first.slot, size_t(warm_bytes)}));
 
     Transit transit = {w.transit};
     const Tile* wave = tables.tiles;
@@ -262,6 +300,8 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
         .close = [](void* self) { delete &gpu_of(self); },
         .run = nullptr,
         .matmul = matmul,
+        .read_rate = read_rate,
+        .survey = survey,
         .reserve = reserve,
         .accepts = accepts,
         .submit = submit,

@@ -2,11 +2,24 @@
 
 #include "backend/gpu/codecs.h"
 
+#ifndef ROWS
+#define ROWS 4
+#endif
+#ifndef UNR
+#define UNR 2
+#endif
+#ifndef DW
+#define DW 0
+#endif
+#ifndef SW
+#define SW 1
+#endif
 namespace spillway {
+constexpr int kUnr = UNR;
 
 // A team of threads walks kTeamRows rows of weights together, each thread taking every 16th unit.
 constexpr int kTeam = 16;
-constexpr int kTeamRows = 4;
+constexpr int kTeamRows = ROWS;
 constexpr int kBlockRows = 2 * kGroupCols;  // one group of hidden values, from gate and from up
 constexpr int kThreads = kBlockRows / kTeamRows * kTeam;
 
@@ -23,8 +36,9 @@ DEVICE void store_input(const Inputs& to, int64_t offset, float value, bool want
 }
 
 static __global__ void stage(StageArguments a) {
-    await_previous_kernel();
     const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (SW && i * kWarmBytes < a.first_weight_bytes) warm(a.first_weights + i * kWarmBytes);
+    await_previous_kernel();
     const int64_t row = i / a.inputs.stride, col = i % a.inputs.stride;
     const float value = row < a.rows && col < a.cols ? a.x[row * a.cols + col] : 0;
     if (i < a.table_words) a.device_tables[i] = a.tables[i];
@@ -45,7 +59,7 @@ DEVICE void multiply_rows(float (&results)[T][kBlockRows], int first_result, con
                           const Inputs& x, const int32_t (&tokens)[T]) {
     float sums[T][kTeamRows] = {};
     const int units = int(rows[0].cols / Codec::kCols);
-#pragma unroll(T == 1 ? 2 : 1)
+#pragma unroll(T == 1 ? kUnr : 1)
     for (int unit = threadIdx.x % kTeam; unit < units; unit += kTeam) {
         typename Codec::Weights w[kTeamRows];
 #pragma unroll
@@ -91,7 +105,10 @@ static __global__ __launch_bounds__(kThreads) void gate_up(GateUpArguments a) {
     static_assert(kThreads >= T * kGroupCols);
     const int t = threadIdx.x / kGroupCols, i = threadIdx.x % kGroupCols;
     if (t >= tile.count) return;
-    const float g = results[t][i], u = results[t][kGroupCols + i];
+    const float bound = a.activation.limit == 0 ? INFINITY : a.activation.limit;
+    float g = results[t][i], u = results[t][kGroupCols + i];
+    g = g > bound ? bound : g;
+    u = u > bound ? bound : u < -bound ? -bound : u;
     const float h = soft_cap(g, a.activation.gate_cap) / (1 + expf(-g)) * soft_cap(u, a.activation.up_cap);
     store_input(a.hidden, (tile.first + t) * a.hidden.stride + first_row + i,
                 first_row + i < a.gate.rows ? h : 0, true);
@@ -101,8 +118,15 @@ template <class Codec, int T>
 static __global__ __launch_bounds__(kThreads) void down(DownArguments a) {
     __shared__ float results[T][kBlockRows];
     const unsigned blocks = unsigned((a.w.rows + kBlockRows - 1) / kBlockRows);
-    await_previous_kernel();
+    if (!DW) await_previous_kernel();
     const Tile tile = a.tiles[blockIdx.x / blocks];
+    if (DW && blockIdx.x < DW) {
+        const Weight r0 = slot_row(a.w, tile.slot, blockIdx.x % blocks * kBlockRows);
+        for (int o = threadIdx.x * kWarmBytes; o < kBlockRows * code_bytes(a.w.format, a.w.cols);
+             o += kThreads * kWarmBytes)
+            warm(r0.codes + o);
+    }
+    if (DW) await_previous_kernel();
     const int first_row = blockIdx.x % blocks * kBlockRows, first_result = threadIdx.x / kTeam * kTeamRows;
     Weight rows[kTeamRows];
     int32_t tokens[T];
@@ -118,25 +142,53 @@ static __global__ __launch_bounds__(kThreads) void down(DownArguments a) {
     }
 }
 
+// Blocks are numbered along a row first.
 static __global__ void sum(SumArguments a) {
+    constexpr int kBatch = 16;  // loads that are in flight together
+    const unsigned blocks = unsigned((a.cols + kThreads - 1) / kThreads);
+    const int64_t row = blockIdx.x / blocks, col = blockIdx.x % blocks * kThreads + threadIdx.x;
+    const int64_t end = (row + 1) * a.top_k;
     await_previous_kernel();
-    const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, row = i / a.cols;
-    if (row < a.rows) {
-        float total = 0;
-#pragma unroll 16
-        for (int64_t pair = row * a.top_k; pair < (row + 1) * a.top_k; pair++) {
-            const int64_t number = a.number_of[pair];
-            const float output = a.outputs[(number < 0 ? 0 : number) * a.cols + i % a.cols];
-            total = fmaf(a.weights[pair], number < 0 ? 0 : output, total);
+    float total = 0;
+    for (int64_t first = row * a.top_k; first < end && col < a.cols; first += kBatch) {
+        int32_t numbers[kBatch];
+        float weights[kBatch], outputs[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; i++) {
+            numbers[i] = first + i < end ? a.number_of[first + i] : -1;
+            weights[i] = first + i < end ? a.weights[first + i] : 0;
         }
-        a.sum[i] = total;
+#pragma unroll
+        for (int i = 0; i < kBatch; i++)
+            outputs[i] = numbers[i] < 0 ? 0 : a.outputs[numbers[i] * a.cols + col];
+#pragma unroll
+        for (int i = 0; i < kBatch; i++) total = fmaf(weights[i], outputs[i], total);
     }
+    if (col < a.cols) a.sum[row * a.cols + col] = total;
     __syncthreads();
     if (threadIdx.x > 0) return;
-    __threadfence_system();
+    __threadfence_system();  // this block's sums reach the host before it counts as finished
     if (atomicInc(a.finished_blocks, gridDim.x - 1) < gridDim.x - 1) return;
-    __threadfence_system();
+    __threadfence();
     *a.fence = a.fence_value;
+}
+
+constexpr int kReadWords = 8;  // for each thread
+
+static __global__ void read_all(ReadArguments a) {
+    await_previous_kernel();
+    uint seen = 0;
+#pragma unroll
+    for (int i = 0; i < kReadWords; i++) {
+        const uint4 word = load_once(
+            a.memory + ((int64_t(blockIdx.x) * kReadWords + i) * kThreads + threadIdx.x) * sizeof(uint4));
+        seen |= word.x | word.y | word.z | word.w;
+    }
+    if (seen == 0) *a.memory = 1;  // never, but the compiler cannot know
+}
+
+GPU(Error_t) launch_read(const Queue& queue, const ReadArguments& a) {
+    return launch(queue, read_all, dim3(a.bytes / (kReadWords * kThreads * sizeof(uint4))), kThreads, a);
 }
 
 GPU(Error_t) probe_kernels(Queue* queue) {
@@ -148,12 +200,15 @@ GPU(Error_t) probe_kernels(Queue* queue) {
 }
 
 GPU(Error_t) launch_stage(const Queue& queue, const StageArguments& a) {
-    return launch(queue, stage, dim3(ceil_div(std::max(a.rows * a.inputs.stride, a.table_words), kThreads)),
-                  kThreads, a);
+    return launch(
+        queue, stage,
+        dim3(ceil_div(std::max({a.rows * a.inputs.stride, a.table_words, a.first_weight_bytes / kWarmBytes}),
+                      kThreads)),
+        kThreads, a);
 }
 
 GPU(Error_t) launch_sum(const Queue& queue, const SumArguments& a) {
-    return launch(queue, sum, dim3(ceil_div(a.rows * a.cols, kThreads)), kThreads, a);
+    return launch(queue, sum, dim3(a.rows * ceil_div(a.cols, kThreads)), kThreads, a);
 }
 
 struct MatmulKernels {
@@ -169,7 +224,8 @@ static MatmulKernels kernels_for(const TileRun& run) {
 }
 
 static MatmulKernels kernels_for(const Weight& w, const TileRun& run) {
-    if (w.cols % 8 != 0) return kernels_for<ScalarCodec>(run);
+    if (w.cols % (w.format == Format::fp8 ? 16 : 8) != 0) return kernels_for<ScalarCodec>(run);
+    if (w.format == Format::fp8) return kernels_for<Fp8Codec>(run);
     if (w.format == Format::f32) return kernels_for<FloatCodec<Format::f32>>(run);
     if (w.format == Format::f16) return kernels_for<FloatCodec<Format::f16>>(run);
     if (w.format == Format::bf16) return kernels_for<FloatCodec<Format::bf16>>(run);

@@ -30,6 +30,8 @@ struct StageArguments {
     const uint4* tables;  // copied as they are
     uint4* device_tables;
     int64_t table_words;
+    const uint8_t* first_weights;  // brought into the L2 cache while the bus is waited for
+    int64_t first_weight_bytes;
 };
 
 // The matrices' pointers are offsets within a slot.
@@ -61,6 +63,12 @@ struct SumArguments {
     uint32_t fence_value;
 };
 
+// Only reads, to measure how fast that can go.
+struct ReadArguments {
+    uint8_t* memory;  // no byte is zero
+    int64_t bytes;
+};
+
 struct TileRun {
     int64_t tiles;
     int32_t largest_count;
@@ -69,6 +77,8 @@ struct TileRun {
 
 // Fails if this build has no code for the current device.
 GPU(Error_t) probe_kernels(Queue* queue);
+
+GPU(Error_t) launch_read(const Queue& queue, const ReadArguments& arguments);
 
 // A pair's sums do not depend on its tile or on the other pairs.
 GPU(Error_t) launch_stage(const Queue& queue, const StageArguments& arguments);

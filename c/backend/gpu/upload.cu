@@ -24,8 +24,8 @@ static void gather(uint8_t* to, int64_t begin, int64_t end, std::initializer_lis
         offset += round_up(bytes, kSlotAlignBytes);
     };
     for (const Weight& w : matrices) {
-        copy_part(w.codes, w.rows * code_bytes(w.format, w.cols));
-        copy_part(w.scales, w.rows * scale_bytes(w.format, w.cols));
+        copy_part(w.codes, code_bytes(w));
+        copy_part(w.scales, scale_bytes(w));
     }
 }
 

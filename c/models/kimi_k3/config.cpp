@@ -75,10 +75,7 @@ Status resize_config(Json& config, int64_t layers, int64_t experts) {
             numbers = kept;
         }
     }
-    if (experts) {
-        config["num_experts"] = experts;
-        if (config["num_experts_per_token"] > experts) config["num_experts_per_token"] = experts;
-    }
+    if (experts) set_experts(config, "num_experts", "num_experts_per_token", experts);
     return {};
 }
 

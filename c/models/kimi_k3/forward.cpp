@@ -31,7 +31,9 @@ Tensor forward(Step& s, const Weights& w) {
         {
             const Scope scope(s);
             const Tensor x = read_stream(s, bank, p, layer.attention_mix, layer.attention_norm, c.eps);
-            const Tensor attended = c.uses_kda[l] ? kda(s, x, layer.kda, c.kda) : mla(s, x, layer.mla, c.mla);
+            const Tensor attended =
+                c.uses_kda[l] ? kda(s, x, layer.kda, c.kda)
+                              : mla_attend(s, mla_latents(s, x, layer.mla, c.mla), layer.mla, c.mla);
             if (c.block_layers && l % c.block_layers == 0) {  // p joins the bank, and a new block opens
                 assign(s, columns(bank, bank.cols, c.hidden), p);
                 bank.cols += c.hidden;

@@ -22,7 +22,7 @@ static Moe bind_moe(Binder& b, const std::string& prefix, const Config& c) {
     if (c.latent_norm) w.latent_norm = bind_gain(b, prefix + "routed_expert_norm", c.latent);
     w.experts =
         bind_experts(b, prefix + "experts.", c.experts, c.latent ? c.latent : c.hidden, c.expert_hidden,
-                     {.gate = "w1", .up = "w3", .down = "w2"}, {.mxfp4 = c.packed_experts});
+                     {.gate = "w1", .up = "w3", .down = "w2"}, {c.packed_experts ? &kPackedMxfp4 : nullptr});
     if (c.shared_experts)
         w.shared = bind_mlp(b, prefix + "shared_experts.", c.hidden, c.shared_experts * c.expert_hidden);
     return w;
@@ -57,7 +57,6 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     w.head = boolean(config, "tie_word_embeddings", false)
                  ? w.embedding
                  : bind_matrix(b, "language_model.lm_head", {c.vocab, c.hidden});
-    *network = {.vocab = c.vocab, .layers = c.layers, .max_context = c.max_context};
     adopt<Weights, forward>(network, std::move(w));
 }
 

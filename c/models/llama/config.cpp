@@ -1,39 +1,10 @@
 #include <nlohmann/json.hpp>
 
 #include <cmath>
-#include <numbers>
 
 #include "models/llama/llama.h"
 
 namespace spillway::llama {
-
-// Llama 3 slows the waves that are long against its original context, leaves the short ones, and blends
-// those between.
-static void scale_for_llama3(const Fields& rope, std::vector<float>& frequencies) {
-    const double factor = number(rope, "factor", 1, 1e6), low = number(rope, "low_freq_factor", 1e-3, 1e6);
-    const double high = number(rope, "high_freq_factor", low + 1e-3, 1e7);
-    const auto original = double(integer(rope, "original_max_position_embeddings", 1, kMaxContext));
-    for (float& frequency : frequencies) {
-        const double turns = original * frequency / (2 * std::numbers::pi);
-        const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
-        frequency = float(frequency * (kept + (1 - kept) / factor));
-    }
-}
-
-// Since transformers 5, rope_parameters holds what rope_theta and rope_scaling did.
-static std::vector<float> read_rope(const Fields& f, int64_t head_dim) {
-    const Fields rope = section(f, has(f, "rope_parameters") ? "rope_parameters" : "rope_scaling");
-    const double theta = number(has(rope, "rope_theta") ? rope : f, "rope_theta", 1, 1e12, 1e4);
-    std::vector<float> frequencies(head_dim / 2);
-    for (size_t i = 0; i < frequencies.size(); i++)
-        frequencies[i] = float(std::pow(theta, -2.0 * double(i) / double(head_dim)));
-    const std::string type = text(rope, has(rope, "rope_type") ? "rope_type" : "type", "default");
-    expect(rope, type == "default" || type == "llama3", "rope_type",
-           "is " + type + ", which is not supported");
-    if (type == "llama3") scale_for_llama3(rope, frequencies);
-    for (const Fields& where : {f, rope}) number(where, "partial_rotary_factor", 1, 1, 1);
-    return frequencies;
-}
 
 // Granite spells it one way, and Qwen3 either.
 static const char* experts_key(bool has_local) { return has_local ? "num_local_experts" : "num_experts"; }
@@ -76,7 +47,8 @@ Config read_config(const Fields& f) {
     c.attention_scale = is_granite ? multiplier("attention_multiplier") : 1 / std::sqrt(float(c.head_dim));
     c.residual_scale = multiplier("residual_multiplier");
     c.logit_scale = 1 / multiplier("logits_scaling");
-    c.rope_frequencies = read_rope(f, c.head_dim);
+    c.rope = make_rope(std::min(c.head_dim, kMaxKeyWidth), rope_theta(f), rope_section(f), "llama3");
+    for (const Fields& where : {f, rope_section(f)}) number(where, "partial_rotary_factor", 1, 1, 1);
 
     expect(f, text(f, "hidden_act", "silu") == "silu", "hidden_act", "must be silu");
     for (const char* key : {"attention_bias", "mlp_bias", "use_sliding_window"})
@@ -86,16 +58,11 @@ Config read_config(const Fields& f) {
 }
 
 Status resize_config(Json& config, int64_t layers, int64_t experts) {
-    if (layers) {
-        config["num_hidden_layers"] = layers;
-        config.erase("layer_types");
-    }
-    if (experts) {
-        const char* key = experts_key(config.contains("num_local_experts"));
-        if (!config.contains(key)) return wrong_usage("--experts: this model has no routed experts");
-        config[key] = experts;
-        if (config["num_experts_per_tok"] > experts) config["num_experts_per_tok"] = experts;
-    }
+    keep_layers(config, layers, {"layer_types"});
+    if (!experts) return {};
+    const char* key = experts_key(config.contains("num_local_experts"));
+    if (!config.contains(key)) return wrong_usage("--experts: this model has no routed experts");
+    set_experts(config, key, "num_experts_per_tok", experts);
     return {};
 }
 

@@ -2,6 +2,7 @@
 // mixture of them. Qwen3 adds norms on queries and keys; Granite adds four constant multipliers.
 #pragma once
 
+#include "blocks/rope.h"
 #include "models/family.h"
 
 namespace spillway::llama {
@@ -15,7 +16,7 @@ struct Config {
     Routing routing;
     bool qk_norm, tied_head;
     float eps, embedding_scale, attention_scale, residual_scale, logit_scale;
-    std::vector<float> rope_frequencies;  // [d / 2]
+    Rope rope;
 };
 
 struct Layer {

@@ -52,7 +52,6 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_norm = bind_gain(b, "model.norm", c.hidden);
     w.head = c.tied_head ? w.embedding : bind_matrix(b, "lm_head", {c.vocab, c.hidden});
-    *network = {.vocab = c.vocab, .layers = c.layers, .max_context = c.max_context};
     adopt<Weights, forward>(network, std::move(w));
 }
 

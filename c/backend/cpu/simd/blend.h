@@ -57,6 +57,7 @@ inline void blend(const Blend& b) {
         case Format::f16: return blend_format<Format::f16>(b);
         case Format::bf16: return blend_format<Format::bf16>(b);
         case Format::mxfp4: return blend_format<Format::mxfp4>(b);
+        case Format::fp8: return blend_format<Format::fp8>(b);
     }
 }
 

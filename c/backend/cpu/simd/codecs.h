@@ -10,41 +10,48 @@
 namespace spillway {
 namespace {
 
+using Pairs = uint16_t __attribute__((vector_size(sizeof(Ints))));
+using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+
 // Any format against float32 inputs.
 template <Format F>
 struct FloatCodec {
     static constexpr Format kFormat = F;
-    static constexpr int kCols = 2 * kLanes;
+    static constexpr int kVectors = F == Format::fp8 ? 4 : 2, kCols = kVectors * kLanes;
     static constexpr int kTileTokens = kRegisters == 32 ? 4 : 3;
-    // BF16 widens in one operation if even and odd columns part ways, so the inputs are parted likewise.
-    static constexpr bool kParted = F == Format::bf16;
+    // These widen with shifts alone if even and odd columns part ways, so the inputs are parted likewise.
+    static constexpr bool kParted = F == Format::bf16 || F == Format::fp8;
 
     struct Weights {
-        Floats half[2];
+        Floats part[kVectors];
     };
     using Inputs = Weights;
 
     INLINE static Weights decode(Row row) {
-        if constexpr (kParted) {
+        if constexpr (F == Format::bf16) {
             const Ints pairs = load<Ints>(row.codes);
             return {{Floats(shift_left(pairs, 16)), Floats(pairs & ~0xffff)}};
+        } else if constexpr (F == Format::fp8) {
+            const auto pairs = load<Pairs>(row.codes);
+            const Shorts even = e4m3_as_f16(Shorts(pairs << 8)), odd = e4m3_as_f16(Shorts(pairs));
+            return {{scaled_fp8(even, 0, row), scaled_fp8(even, 1, row), scaled_fp8(odd, 0, row),
+                     scaled_fp8(odd, 1, row)}};
+        } else {
+            return {{load_weights<F>(row), load_weights<F>(from_column<F>(row, kLanes))}};
         }
-        return {{load_weights<F>(row), load_weights<F>(from_column<F>(row, kLanes))}};
     }
 
     INLINE static void encode(Inputs* block, const float* x) {
-        if constexpr (kParted) {
-            UNROLLED (i, kLanes) block->half[0][i] = x[2 * i], block->half[1][i] = x[2 * i + 1];
-        } else {
-            *block = {{load(x), load(x + kLanes)}};
-        }
+        float parted[kCols];
+        for (int i = 0; i < kCols / 2; i++) parted[i] = x[2 * i], parted[kCols / 2 + i] = x[2 * i + 1];
+        __builtin_memcpy(block, kParted ? parted : x, sizeof *block);
     }
 
     template <int R, int T>
     INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
-        UNROLLED (h, 2)
+        UNROLLED (v, kVectors)
             UNROLLED (t, T)
-                UNROLLED (r, R) sums[r][t] = fused(w[r].half[h], x[t]->half[h], sums[r][t]);
+                UNROLLED (r, R) sums[r][t] = fused(w[r].part[v], x[t]->part[v], sums[r][t]);
     }
 };
 

@@ -89,11 +89,13 @@ inline void row_gate(float* y, const float* gate, int64_t n) {
     });
 }
 
-inline void row_activate(float* gate, const float* up, int64_t n, float gate_cap, float up_cap) {
+inline void row_activate(float* gate, const float* up, int64_t n, float gate_cap, float up_cap, float limit) {
+    const Floats bound = splat(limit == 0 ? __builtin_inff() : limit);
     for_vectors(n, [&](int64_t i, int64_t count) {
-        const Floats g = load(gate + i, count);
-        store(gate + i, soft_cap(g, gate_cap) * sigmoid_lanes(g) * soft_cap(load(up + i, count), up_cap),
-              count);
+        Floats g = load(gate + i, count), u = load(up + i, count);
+        g = g > bound ? bound : g;
+        u = u > bound ? bound : u < -bound ? -bound : u;
+        store(gate + i, soft_cap(g, gate_cap) * sigmoid_lanes(g) * soft_cap(u, up_cap), count);
     });
 }
 

@@ -9,13 +9,14 @@
 namespace spillway {
 namespace {
 
-template <class Bf16Codec = FloatCodec<Format::bf16>>
+template <class Bf16Codec = FloatCodec<Format::bf16>, class Fp8Codec = FloatCodec<Format::fp8>>
 constexpr Kernels kernel_table(const char* name) {
     constexpr MatmulKernel f32 = kMatmul<FloatCodec<Format::f32>>, f16 = kMatmul<FloatCodec<Format::f16>>;
     return {
         .name = name,
-        .exact = {f32, f16, kMatmul<FloatCodec<Format::bf16>>, kMatmul<FloatCodec<Format::mxfp4>>},
-        .rounded = {f32, f16, kMatmul<Bf16Codec>, kMatmul<Mxfp4Codec>},
+        .exact = {f32, f16, kMatmul<FloatCodec<Format::bf16>>, kMatmul<FloatCodec<Format::mxfp4>>,
+                  kMatmul<FloatCodec<Format::fp8>>},
+        .rounded = {f32, f16, kMatmul<Bf16Codec>, kMatmul<Mxfp4Codec>, kMatmul<Fp8Codec>},
         .blend = blend,
         .dot = row_dot,
         .max = row_max,

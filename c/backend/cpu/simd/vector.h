@@ -88,14 +88,28 @@ struct Row {  // of a Weight
 
 template <Format F>
 INLINE Row row_of(const Weight& w, int64_t row) {
-    return {w.codes + row * code_bytes(F, w.cols), w.scales + row * scale_bytes(F, w.cols)};
+    return {w.codes + row * code_bytes(F, w.cols),
+            w.scales + scale_row(F, w.phase, row) * scale_bytes(F, w.cols)};
 }
 
 template <Format F>
 INLINE Row from_column(Row row, int64_t col) {
     if constexpr (F == Format::mxfp4)
         return {row.codes + (col >> 1), row.scales + uint64_t(col) / kGroupCols};
+    if constexpr (F == Format::fp8) return {row.codes + col, row.scales + uint64_t(col) / kBlockSide * 4};
     return {row.codes + code_bytes(F, col), nullptr};
+}
+
+// Lanes of 16 bits, each with an e4m3 code in its high byte, become f16 values that are 256 times too small.
+template <class Shorts>
+INLINE Shorts e4m3_as_f16(Shorts codes) {
+    return codes >> 1 & int16_t(0xbf80);
+}
+
+template <class Shorts>
+INLINE Floats scaled_fp8(const Shorts& halves, int vector, Row row) {
+    return widen_f16(reinterpret_cast<const uint8_t*>(&halves) + vector * 2 * kLanes) *
+           (256 * float_at(row.scales));
 }
 
 // The first kLanes weights of a row.
@@ -104,6 +118,13 @@ INLINE Floats load_weights(Row row) {
     if constexpr (F == Format::f32) return load(row.codes);
     if constexpr (F == Format::f16) return widen_f16(row.codes);
     if constexpr (F == Format::bf16) return Floats(shift_left(widen_u16(row.codes), 16));
+    if constexpr (F == Format::fp8) {
+        using Codes = uint8_t __attribute__((vector_size(kLanes)));
+        using Wide = uint16_t __attribute__((vector_size(2 * kLanes)));
+        using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+        return scaled_fp8(e4m3_as_f16(Shorts(__builtin_convertvector(load<Codes>(row.codes), Wide) << 8)), 0,
+                          row);
+    }
     if constexpr (F == Format::mxfp4) {
         int32_t words[2] = {};
         __builtin_memcpy(words, row.codes, kLanes / 2);
@@ -121,7 +142,8 @@ struct PaddedRow {
 
     PaddedRow(Row from, int64_t cols) {
         __builtin_memcpy(codes, from.codes, size_t(code_bytes(F, cols)));
-        if constexpr (F == Format::mxfp4) __builtin_memcpy(scales, from.scales, size_t(scale_bytes(F, cols)));
+        if constexpr (scale_bytes(F, Cols) > 0)
+            __builtin_memcpy(scales, from.scales, size_t(scale_bytes(F, cols)));
     }
     Row row() const { return {codes, scales}; }
 };

@@ -1,0 +1,129 @@
+#include <nlohmann/json.hpp>
+
+#include "app/app.h"
+#include "bench/calibration.h"
+#include "models/manifest.h"
+
+namespace spillway {
+
+struct Part {
+    const char *title, *key;
+    char mark;  // in the bars
+    Placed Plan::*placed;
+};
+
+constexpr Part kParts[] = {
+    {"weights for every token", "trunk", 'W', &Plan::trunk},
+    {"routed experts", "experts", 'E', &Plan::experts},
+    {"sequence state", "state", 'S', &Plan::state},
+    {"workspace", "workspace", 'w', &Plan::workspace},
+    {"indexer keys and scores", "indexer", 'i', &Plan::indexer},
+};
+
+static std::string table_row(const std::string& title, const Placed& placed) {
+    const auto cell = [](int64_t bytes) { return bytes ? human_bytes(bytes) : "-"; };
+    return strf("%-26s %10s %10s %10s\n", title.c_str(), cell(placed.vram).c_str(), cell(placed.ram).c_str(),
+                cell(placed.disk).c_str());
+}
+
+static std::string bar(const Plan& plan, const char* name, int64_t Placed::*tier, int64_t capacity_bytes) {
+    constexpr int64_t kCells = 48;
+    const int64_t used_bytes = plan_total(plan).*tier;
+    if (capacity_bytes == 0) return "";
+    std::string cells;
+    for (int64_t bytes = 0; const Part& part : kParts) {
+        bytes += plan.*part.placed.*tier;
+        cells.resize(size_t(0.5 + kCells * double(bytes) / double(std::max(capacity_bytes, used_bytes))),
+                     part.mark);
+    }
+    cells.resize(kCells, '.');
+    return strf("%-4s [%s] %s of %s\n", name, cells.c_str(), human_bytes(used_bytes).c_str(),
+                human_bytes(capacity_bytes).c_str());
+}
+
+static std::string plan_text(const Model& model, const Plan& plan, const Rates& rates) {
+    const PlanSettings& s = plan.settings;
+    std::string text = strf("%s: %s of weights (%s); context %ld, %ld prompt tokens a step\n\n",
+                            model.model_type.c_str(), human_bytes(model.weight_bytes).c_str(),
+                            model.checkpoint.shards.empty() ? "from its config" : "every tensor checked",
+                            s.context, s.step_rows);
+    text += strf("%-26s %10s %10s %10s\n", "", "VRAM", "RAM", "disk only");
+    for (const Part& part : kParts)
+        text += table_row(strf("%c %s", part.mark, part.title), plan.*part.placed);
+    text += table_row("  read for each token", plan.token) + "\n";
+    text += bar(plan, "VRAM", &Placed::vram, plan.budget.vram) +
+            bar(plan, "RAM", &Placed::ram, plan.budget.ram) +
+            bar(plan, "disk", &Placed::disk, model.weight_bytes);
+    if (!plan.fits.ok()) return text + "\nIt does not fit: " + plan.fits.message + ".";
+    text +=
+        "\nThe experts in VRAM and RAM are a cache. Until the context fills, it also has the state's "
+        "memory.\n";
+    text += strf("Expected decode speed: %.2g tok/s, reading", expected_decode_rate(plan, rates));
+    for (const auto& [name, rate] :
+         {std::pair(" VRAM", rates.vram), {" RAM", rates.ram}, {" the drive", rates.disk}})
+        if (rate > 0) text += strf("%s at %s/s,", name, human_bytes(int64_t(rate)).c_str());
+    return text + " with experts chosen evenly.";
+}
+
+static Json placed_json(const Placed& p) {
+    return {{"vram_bytes", p.vram}, {"ram_bytes", p.ram}, {"disk_bytes", p.disk}};
+}
+
+static Json plan_json(const Model& model, const Plan& plan, const Rates& rates) {
+    Json json = {{"fits", plan.fits.ok()},
+                 {"model_type", model.model_type},
+                 {"weight_bytes", model.weight_bytes},
+                 {"ram_bytes", plan_total(plan).ram},
+                 {"vram_bytes", plan_total(plan).vram},
+                 {"ram_budget_bytes", plan.budget.ram},
+                 {"vram_budget_bytes", plan.budget.vram},
+                 {"context", plan.settings.context},
+                 {"step", plan.settings.step_rows},
+                 {"prefill_workspace_factor", plan.settings.workspace_factor},
+                 {"prefill_workspace_rows", plan.workspace_rows.attention},
+                 {"indexer_buffer_rows", plan.workspace_rows.indexer},
+                 {"indexer_budget_bytes", plan.indexer_budget_bytes},
+                 {"expected_decode_tok_s", plan.fits.ok() ? expected_decode_rate(plan, rates) : 0},
+                 {"read_per_token", placed_json(plan.token)}};
+    for (const Part& part : kParts) json[part.key] = placed_json(plan.*part.placed);
+    if (!plan.fits.ok()) json["reason"] = plan.fits.message;
+    return json;
+}
+
+static std::string cache_folder(Environment environment) {
+    const char *cache = environment("XDG_CACHE_HOME"), *home = environment("HOME");
+    return (cache && *cache ? std::string(cache) : strf("%s/.cache", home ? home : "")) + "/spillway";
+}
+
+// A known model that is not on this machine is planned from its manifest, with no network.
+static Status find_shapes(App& app, std::string* folder, ModelConfig* config) {
+    const std::string& name = app.options.model;
+    const bool is_file = path_exists(name) && !is_folder(name);
+    Json manifest;
+    if (is_file || (!path_exists(name) && find_manifest(name, &manifest) && !is_cached(app))) {
+        TRY(shape_open(name, config));
+        return check_family(app, *config);
+    }
+    TRY(find_model(app, Fetch::no_weights, folder, config));
+    if (!has_shards(*folder)) folder->clear();
+    return {};
+}
+
+Status plan_command(App& app) {
+    std::string folder;
+    ModelConfig config;
+    TRY(find_shapes(app, &folder, &config));
+    PlanSettings settings = app.options.plan;
+    settings.checkpoints = 1;  // as for chat
+    LoadedModel loaded;
+    Plan plan;
+    TRY(plan_model(app, config, folder, settings, &loaded, &plan));
+    Rates rates;
+    if (plan.fits.ok())
+        TRY(calibrate(loaded.machine, loaded.model, plan, cache_folder(app.environment), app.monitor,
+                      &rates));
+    return print_line(app, app.options.json ? dump_json(plan_json(loaded.model, plan, rates))
+                                            : plan_text(loaded.model, plan, rates));
+}
+
+}  // namespace spillway

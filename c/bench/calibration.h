@@ -1,0 +1,20 @@
+// The rates behind a plan's expected speed. Each takes under a second or two to measure, and is then
+// remembered in the user's cache folder.
+#pragma once
+
+#include "engine/plan.h"
+
+namespace spillway {
+
+struct Rates {  // bytes a second; 0 where a tier is not used or could not be measured
+    double vram = 0, ram = 0, disk = 0;
+};
+
+// Only the tiers that a token reads from are measured.
+Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,
+                 const Monitor& monitor, Rates* rates);
+
+// Tokens a second at a short context; 0 if a rate is missing.
+double expected_decode_rate(const Plan& plan, const Rates& rates);
+
+}  // namespace spillway

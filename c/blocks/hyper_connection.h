@@ -1,0 +1,33 @@
+// Hyper-connections: the residual is several streams, and each token decides how a sublayer reads them,
+// writes them, and lets them mix.
+#pragma once
+
+#include "base/json.h"
+#include "step/step.h"
+#include "store/binder.h"
+
+namespace spillway {
+
+struct HyperConfig {
+    int64_t streams;  // M
+    int64_t sinkhorn_rounds;
+    float eps, norm_eps;
+};
+
+struct HyperConnection {
+    Weight project;  // [M (M + 2), M D]; for the head, [M, M D]
+    Vector base, scale;
+};
+
+struct StreamsRead {
+    Tensor x;    // the sublayer's input, before its norm
+    Tensor mix;  // for write_streams
+};
+
+HyperConfig hyper_config(const Fields& f, float norm_eps);
+// NAME_fn, NAME_base and NAME_scale. The head's only reads.
+HyperConnection bind_hyper_connection(Binder& b, const std::string& name, const HyperConfig& c,
+                                      int64_t hidden, bool writes = true);
+StreamsRead hyper_read(Step& s, const Tensor& streams, const HyperConnection& w, const HyperConfig& c);
+
+}  // namespace spillway

@@ -1,0 +1,59 @@
+// Where every byte will live, decided before anything is loaded. It needs a model's shapes alone.
+#pragma once
+
+#include "engine/machine.h"
+#include "models/model.h"
+#include "step/budget.h"
+
+namespace spillway {
+
+constexpr int64_t kDefaultContext = 131072;
+
+struct PlanSettings {
+    bool exact = false;
+    int64_t context = 0;      // 0: kDefaultContext or the model's limit, and less only to fit
+    int64_t step_rows = 0;    // the most rows in a step; 0: as many as pay
+    int64_t sequences = 1;    // unrelated ones that are alive at once
+    int64_t checkpoints = 0;  // forks of their earlier states
+    bool all_logits = false;  // a step may ask for every row's logits, not only one a sequence
+    int64_t ram_bytes = 0;    // 0: what is available
+    int64_t workspace_factor = 0;
+    double indexer_fraction = kDefaultIndexerFraction;
+};
+
+// How a model must be opened for these settings.
+inline StateLayout state_for(const PlanSettings& settings) {
+    return {.cache_format = settings.exact ? Format::f32 : Format::f16};
+}
+
+struct Placed {  // bytes
+    int64_t vram = 0, ram = 0, disk = 0;
+};
+
+struct Plan {
+    PlanSettings settings;  // with the context, the step and the factor filled in
+    Status fits;            // if the minimum does not: the figures, and what would help
+    Placed budget;
+
+    WorkspaceRows workspace_rows = {};
+    int64_t indexer_budget_bytes = 0;
+    // The arenas. Logits are collected in one of their own when a step takes several passes.
+    int64_t activation_bytes = 0, logit_bytes = 0, score_bytes = 0, key_bytes = 0;
+
+    // With the context full. Until then the weights use the state's memory too.
+    Placed trunk, experts, state, workspace, indexer;
+    Placed token;  // the weights that one token reads, while the context is short
+
+    // If --ram cannot hold every mapped page, they are unmapped whenever a layer starts with more than this.
+    int64_t max_mapped_bytes = INT64_MAX;
+};
+
+Status make_plan(const Model& model, const Machine& machine, const PlanSettings& settings, Plan* plan);
+Placed plan_total(const Plan& plan);
+int64_t ram_left_for_weights(const Plan& plan);
+
+// Runs the forward pass of the largest step without a batch. `step` then has the survey and the arena's
+// peak, and `chain` the declared layers.
+void record_largest_step(const Network& network, const PlanSettings& settings, Chain& chain, Step& step);
+
+}  // namespace spillway

@@ -1,0 +1,87 @@
+#include "blocks/moe.h"
+#include "models/deepseek_v4/deepseek_v4.h"
+
+namespace spillway::deepseek_v4 {
+
+static Listed dense_listing(const Config& c) { return {c.is_fp8 ? &kScaledFp8 : nullptr}; }
+
+static Attention bind_attention(Binder& b, StateLayout& state, const std::string& prefix, const Config& c,
+                                int64_t ratio) {
+    const Listed listed = dense_listing(c);
+    const int64_t head_cols = c.heads * c.head_dim, out_cols = c.out_groups * c.out_rank;
+    Attention w = {
+        .q_a = bind_matrix(b, prefix + "wq_a", {c.q_rank, c.hidden}, listed),
+        .q_b = bind_matrix(b, prefix + "wq_b", {head_cols, c.q_rank}, listed),
+        .kv = bind_matrix(b, prefix + "wkv", {c.head_dim, c.hidden}, listed),
+        .out_a = bind_matrix(b, prefix + "wo_a", {out_cols, head_cols / c.out_groups}, listed),
+        .out_b = bind_matrix(b, prefix + "wo_b", {c.hidden, out_cols}, listed),
+        .q_norm = bind_gain(b, prefix + "q_norm", c.q_rank),
+        .kv_norm = bind_gain(b, prefix + "kv_norm", c.head_dim),
+        .sinks = bind_vector(b, prefix + "attn_sink", {c.heads}, {0, 1}, true),
+        .window = declare_ring(state, c.window - 1, c.head_dim),
+    };
+    if (ratio > 0)
+        w.compressor = bind_compressor(b, state, prefix + "compressor.", ratio, c.head_dim, c.hidden);
+    if (ratio == kIndexedRatio) {
+        const IndexerConfig& i = c.indexer;
+        w.index_compressor =
+            bind_compressor(b, state, prefix + "indexer.compressor.", ratio, i.dim, c.hidden);
+        w.indexer = {bind_matrix(b, prefix + "indexer.wq_b", {i.heads * i.dim, c.q_rank}, listed),
+                     bind_matrix(b, prefix + "indexer.weights_proj", {i.heads, c.hidden})};
+    }
+    return w;
+}
+
+static Moe bind_moe(Binder& b, const std::string& prefix, const Config& c, bool hashes) {
+    constexpr MlpNames kNames = {.gate = "w1", .up = "w3", .down = "w2"};
+    Moe w = {};
+    w.router = bind_matrix(b, prefix + "gate", {c.experts, c.hidden});
+    if (hashes)
+        w.experts_of_token = bind_ids(b, prefix + "gate.tid2eid", {c.vocab, c.routing.top_k}, c.experts);
+    else
+        w.bias = bind_vector(b, prefix + "gate.bias", {c.experts}, {0, 0.02f}, true);
+    w.experts = bind_experts(b, prefix + "experts.", c.experts, c.hidden, c.expert_hidden, kNames,
+                             c.fp4_experts ? Listed{&kScaledMxfp4} : dense_listing(c));
+    if (c.shared_experts)
+        w.shared = bind_mlp(b, prefix + "shared_experts.", c.hidden, c.shared_experts * c.expert_hidden,
+                            kNames, dense_listing(c));
+    return w;
+}
+
+static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t l) {
+    const std::string prefix = strf("layers.%ld.", l);
+    return {
+        .attention_connection = bind_hyper_connection(b, prefix + "hc_attn", c.hyper, c.hidden),
+        .moe_connection = bind_hyper_connection(b, prefix + "hc_ffn", c.hyper, c.hidden),
+        .attention_norm = bind_gain(b, prefix + "attn_norm", c.hidden),
+        .moe_norm = bind_gain(b, prefix + "ffn_norm", c.hidden),
+        .attention = bind_attention(b, state, prefix + "attn.", c, c.ratios[l]),
+        .moe = bind_moe(b, prefix + "ffn.", c, l < c.hash_layers),
+    };
+}
+
+static void bind(const Fields& config, Binder& b, StateLayout& state, Network* network) {
+    Weights w = {};
+    const Config& c = w.config = read_config(config);
+    if (!config.status->ok()) return;
+    w.embedding = bind_matrix(b, "embed", {c.vocab, c.hidden}, {.deviation = 1});
+    for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
+    w.head_connection = bind_hyper_connection(b, "hc_head", c.hyper, c.hidden, false);
+    w.output_norm = bind_gain(b, "norm", c.hidden);
+    w.head = boolean(config, "tie_word_embeddings", false) ? w.embedding
+                                                           : bind_matrix(b, "head", {c.vocab, c.hidden});
+    adopt<Weights, forward>(network, std::move(w));
+}
+
+constexpr std::string_view kModelTypes[] = {"deepseek_v4"};
+
+}  // namespace spillway::deepseek_v4
+
+constinit const spillway::Family spillway::kDeepseekV4 = {
+    .name = "deepseek_v4",
+    .toggle = "DSV4",
+    .model_types = deepseek_v4::kModelTypes,
+    .config_section = nullptr,
+    .bind = deepseek_v4::bind,
+    .resize = deepseek_v4::resize_config,
+};
