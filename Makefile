@@ -53,7 +53,7 @@ COMPILE_hip = HIP_PLATFORM=amd "$(HIPCC)" -x hip -std=c++20 -O3 -Ic -fPIC -fvisi
 # ---- Files
 
 SOURCES := $(sort $(shell find c -name '*.cpp'))
-ifeq ($(findstring x86_64,$(shell $(CXX) -dumpmachine 2>/dev/null)),)
+ifeq ($(findstring x86_64,$(shell $(CXX) -dumpmachine 2>/dev/null || uname -m)),)
 SOURCES := $(filter-out c/backend/cpu/simd/avx%,$(SOURCES))
 endif
 TEST_SOURCES := $(sort $(shell find tests -name '*.cpp'))
@@ -127,7 +127,7 @@ $(BUILD)/host/tests/%.o: tests/%.cpp $(BUILD)/host/flags
 $(BUILD)/host/c/app/%.o $(BUILD)/host/c/hub/%.o $(BUILD)/host/tests/%.o: LIGHT := -O1
 
 $(BUILD)/host/c/models/manifest.o: $(BUILD)/generated/manifests.inc
-$(BUILD)/generated/manifests.inc: models $(wildcard models/*.json)
+$(BUILD)/generated/manifests.inc: models $(wildcard models/*.json) | $(SETUP)
 	@mkdir -p $(@D)
 	@for f in models/*.json; do echo "{\"$$(basename $$f .json)\", R\"json($$(cat $$f))json\"},"; done > $@
 

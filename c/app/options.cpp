@@ -265,7 +265,7 @@ Status choose_gpus(const Options& options, Environment environment, const Family
         const char* value = toggle.empty() ? nullptr : environment(toggle.c_str());
         const bool toggled = value && *value;
         if (toggled) TRY(named(toggle + "=", value, parse_switch(value, &is_named)));
-        if (is_named || (!toggled && !options.backends && worthwhile && backend_is_built(backend)))
+        if (is_named || (!toggled && !options.backends && worthwhile && backend == Backend::cuda))
             gpus->push_back({backend, is_named});
     }
     return {};

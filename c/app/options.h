@@ -42,8 +42,8 @@ struct Options {
 // arguments[0] is the program's name; under a family's name it takes only that family, and chats by default.
 Status parse_options(std::span<const char* const> arguments, Environment environment, Options* options);
 
-// The chain's GPUs, from --backends and a family's toggles (K3_CUDA=1). Without --backends, those that are
-// built are tried if `worthwhile`.
+// The chain's GPUs, from --backends and a family's toggles (K3_CUDA=1). Without --backends, CUDA is tried
+// if `worthwhile`; HIP has never run on hardware, so it must be named.
 Status choose_gpus(const Options& options, Environment environment, const Family* family, bool worthwhile,
                    std::vector<WantedBackend>* gpus);
 

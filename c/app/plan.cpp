@@ -58,7 +58,7 @@ static std::string plan_text(const Model& model, const Plan& plan, const Rates& 
     text +=
         "\nThe experts in VRAM and RAM are a cache. Until the context fills, it also has the state's "
         "memory.\n";
-    text += strf("Expected decode speed: %.2g tok/s, reading", expected_decode_rate(plan, rates));
+    text += strf("Expected decode speed: %.2f tok/s, reading", expected_decode_rate(plan, rates));
     for (const auto& [name, rate] :
          {std::pair(" VRAM", rates.vram), {" RAM", rates.ram}, {" the drive", rates.disk}})
         if (rate > 0) text += strf("%s at %s/s,", name, human_bytes(int64_t(rate)).c_str());
