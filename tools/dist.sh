@@ -59,10 +59,11 @@ trap 'rm -rf "$stage"' EXIT
 top=$stage/$(basename "${archive%.tgz}" .tar.gz)
 mkdir -p "$top"/{bin,lib,licences}
 cp -RP "$build"/bin/* "$top/bin/"
+rm -f "$top/bin/spillway-tests"
 cp -R "$source_folder"/{README.md,docs} "$source_folder"/LICEN[CS]E* "$top/"
 
 for program in "$build"/bin/*; do
-    is_elf "$program" || continue
+    is_elf "$top/bin/${program##*/}" || continue
     copy_libraries "$program"
     patchelf --set-rpath "\$ORIGIN/../lib" "$top/bin/${program##*/}"
 done

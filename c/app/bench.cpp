@@ -3,22 +3,23 @@
 #include <nlohmann/json.hpp>
 
 #include "app/app.h"
+#include "bench/calibration.h"
 
 namespace spillway {
 
-struct Report {
+struct Report {  // NOLINT(bugprone-exception-escape): Json's destructor may allocate
     Json json;
     std::string text;
     double read_rates[kBackends] = {};
 };
 
-static Status report_machine(Machine& machine, Report& report) {
+static Status report_machine(const App& app, Machine& machine, Report& report) {
     const Device& cpu = machine.devices.back();
     const int threads = pool_threads(machine.pool);
     report.json = {{"cpu", cpu_name()}, {"kernels", cpu.description}, {"threads", threads}};
     for (const Device& device : machine.devices) {
         double& rate = report.read_rates[int(device.backend)];
-        TRY(device.table->read_rate(device.self(), &rate));
+        TRY(device.table->read_rate(device.self(), probe_ram_bytes(app.options.plan), &rate));
         const char* name = backend_name(device.backend);
         if (&device == &cpu) {
             report.json["ram_gb_s"] = rate / 1e9;
@@ -61,7 +62,7 @@ static Status report_experts(App& app, Report& report) {
                     app.options.only_family ? app.options.only_family : &kKimiK3, true, &settings.gpus));
     Machine machine;
     TRY(machine_open(settings, app.monitor, &machine));
-    TRY(report_machine(machine, report));
+    TRY(report_machine(app, machine, report));
     std::vector<UploadTiming> uploads;
     TRY(report_resident(app, machine, kKimiExperts, "experts", &uploads, report));
     TRY(report_resident(app, machine, kGlmExperts, "fp8_experts", nullptr, report));
@@ -88,7 +89,8 @@ static Status report_model(App& app, Report& report) {
     TRY(load_model(app, config, folder, options.plan, &loaded));
     ModelTiming timing;
     TRY(bench_model(loaded.engine, options.prompt_tokens, options.decode_tokens, &timing));
-    TRY(report_machine(loaded.machine, report));
+    checkpoint_unmap_pages(loaded.model.checkpoint);  // leaves the budget to the measurement
+    TRY(report_machine(app, loaded.machine, report));
     const double ram_rate = report.read_rates[int(Backend::cpu)];
 
     const int64_t token_bytes =

@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <new>
 
 #include "app/app.h"
 
@@ -14,13 +15,17 @@ static void on_signal(int number) {
     signals.cancel = true;
 }
 
-// Touching a mapped page that the drive cannot supply is the one error that has no way back.
-static void on_unreadable_page(int) {
-    constexpr std::string_view kMessage =
-        "\nerror: a file of the model could not be read: it has shrunk, or its drive has failed\n";
-    std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+// For the two errors that have no way back. It is safe in a signal handler.
+[[noreturn]] static void give_up(std::string_view message) {
+    std::ignore = write(STDERR_FILENO, message.data(), message.size());
     _exit(1);
 }
+
+static void on_unreadable_page(int) {
+    give_up("\nerror: a file of the model could not be read: it has shrunk, or its drive has failed\n");
+}
+
+static void on_out_of_memory() { give_up("\nerror: out of memory\n"); }
 
 static void handle(int number, void (*handler)(int)) {
     struct sigaction action = {};  // without SA_RESTART, so that a waiting read returns
@@ -52,6 +57,7 @@ int main(int argc, char** argv) {
     handle(SIGBUS, on_unreadable_page);
     handle(SIGPIPE, SIG_IGN);
     handle(SIGXFSZ, SIG_IGN);
+    std::set_new_handler(on_out_of_memory);
 
     App app = {.environment = [](const char* name) -> const char* { return getenv(name); },
                .signals = signals};

@@ -33,7 +33,7 @@ static std::string bar(const Plan& plan, const char* name, int64_t Placed::*tier
     std::string cells;
     for (int64_t bytes = 0; const Part& part : kParts) {
         bytes += plan.*part.placed.*tier;
-        cells.resize(size_t(0.5 + kCells * double(bytes) / double(std::max(capacity_bytes, used_bytes))),
+        cells.resize(std::lround(kCells * double(bytes) / double(std::max(capacity_bytes, used_bytes))),
                      part.mark);
     }
     cells.resize(kCells, '.');

@@ -7,8 +7,7 @@ namespace spillway {
 Status run_command(App& app) {
     const Options& options = app.options;
     const bool raw = !options.tokens_file.empty();
-    if (raw && (options.operand || options.system))
-        return wrong_usage("--tokens is the whole prompt; give no PROMPT or --system with it");
+    if (raw && options.operand) return wrong_usage("--tokens is the whole prompt; give no PROMPT with it");
     std::string turn = options.operand.value_or("");
     if (!raw && !options.operand) {
         if (isatty(STDIN_FILENO)) console_note(app.console, "type the prompt, then Ctrl-D");

@@ -69,6 +69,8 @@ Status file_read_to_end(int fd, const std::string& name, std::string* data) {
     char buffer[1 << 16];
     while (const ssize_t got = read(fd, buffer, sizeof buffer)) {
         if (got < 0) return errno == EINTR ? cancelled() : cannot("read", name);
+        if (std::ssize(*data) + got > kMaxReadBytes)
+            return fail("%s is over the limit of %s", name.c_str(), human_bytes(kMaxReadBytes).c_str());
         data->append(buffer, size_t(got));
     }
     return {};

@@ -11,6 +11,8 @@
 
 namespace spillway {
 
+constexpr int64_t kMaxReadBytes = 500'000'000;  // of a file that is read whole; Kimi K3's index takes 60 MB
+
 struct File {  // owns a descriptor
     int fd = -1;
     std::string path;

@@ -47,6 +47,11 @@ static const File* file_to_probe(const Model& model, const std::string& folder, 
     return nullptr;
 }
 
+int64_t probe_ram_bytes(const PlanSettings& settings) {
+    return std::min({int64_t(1) << 30, available_ram_bytes() / 2,
+                     settings.ram_bytes ? settings.ram_bytes / 4 : INT64_MAX});
+}
+
 Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,
                  const Monitor& monitor, Rates* rates) {
     const std::string path = cache_folder + "/rates-1.json";
@@ -62,12 +67,14 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
         return Status{};
     };
     const Device &cpu = machine.devices.back(), &gpu = machine.devices.front();
-    const std::string cpu_key =
-        strf("%s, %s, %d threads", cpu_name().c_str(), cpu.description.c_str(), pool_threads(machine.pool));
-    TRY(recall(cpu_key, &rates->ram, [&] { return cpu.table->read_rate(cpu.self(), &rates->ram); }));
+    const int64_t ram_bytes = probe_ram_bytes(plan.settings);
+    const std::string cpu_key = strf("%s, %s, %d threads, %ld MiB", cpu_name().c_str(),
+                                     cpu.description.c_str(), pool_threads(machine.pool), ram_bytes >> 20);
+    TRY(recall(cpu_key, &rates->ram,
+               [&] { return cpu.table->read_rate(cpu.self(), ram_bytes, &rates->ram); }));
     if (plan.token.vram > 0)
         TRY(recall(gpu.description, &rates->vram,
-                   [&] { return gpu.table->read_rate(gpu.self(), &rates->vram); }));
+                   [&] { return gpu.table->read_rate(gpu.self(), ram_bytes, &rates->vram); }));
 
     Status saved = make_folders(cache_folder);
     if (plan.token.disk > 0) {

@@ -10,6 +10,9 @@ struct Rates {  // bytes a second; 0 where a tier is not used or could not be me
     double vram = 0, ram = 0, disk = 0;
 };
 
+// How much RAM a measurement may take: 1 GiB if the settings leave room for it.
+int64_t probe_ram_bytes(const PlanSettings& settings);
+
 // Only the tiers that a token reads from are measured.
 Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,
                  const Monitor& monitor, Rates* rates);

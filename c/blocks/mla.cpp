@@ -5,7 +5,7 @@
 namespace spillway {
 
 MlaConfig mla_config(const Fields& f) {
-    const MlaConfig c = {
+    MlaConfig c = {
         .heads = integer(f, "num_attention_heads", 1, 512),
         .q_rank = integer(f, "q_lora_rank", 1, kMaxWidth, 0),
         .kv_rank = integer(f, "kv_lora_rank", 1, kMaxKeyWidth),

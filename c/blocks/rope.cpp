@@ -37,6 +37,7 @@ static std::vector<double> yarn_shares(const Fields& f, int64_t cols, double the
     const double high =
         std::min(std::ceil(pair_with(number(f, "beta_slow", 1e-3, 1e6, 1))), double(cols - 1));
     expect(f, boolean(f, "truncate", true), "truncate", "must be true");
+    number(f, "attention_factor", 1, 1, 1);  // would scale sine and cosine
     std::vector<double> shares(cols / 2);
     for (size_t i = 0; i < shares.size(); i++)
         shares[i] = (double(i) - low) / (high == low ? 1e-3 : high - low);

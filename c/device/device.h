@@ -36,8 +36,8 @@ struct DeviceTable {
     Status (*matmul)(void* self, const Tensor& y, const Tensor& x, const Weight& w, bool exact);
 
     // The limit that its matmuls work against: bytes a second read from its memory, far beyond the caches,
-    // in the best of several passes.
-    Status (*read_rate)(void* self, double* rate);
+    // in the best of several passes. The CPU reads `ram_bytes` for it.
+    Status (*read_rate)(void* self, int64_t ram_bytes, double* rate);
 
     // What `reserve` would take and find, for planning.
     Status (*survey)(void* self, const JobLimits& limits, Capacity* capacity);

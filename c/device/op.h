@@ -33,7 +33,7 @@ using Vector = std::span<const float>;  // a small weight: a gain, a bias
 
 // Limits of the backends' fixed buffers; models refuse a config that exceeds them.
 constexpr int64_t kMaxWidth = 1 << 20;  // of any matrix
-constexpr int64_t kMaxKeyWidth = 2048;
+constexpr int64_t kMaxKeyWidth = 1024;
 constexpr int64_t kMaxRecurrentDim = 256;
 constexpr int64_t kMaxConvTaps = 16;
 constexpr int64_t kMaxResidualBlocks = 1024;

@@ -88,7 +88,9 @@ static Status between_layers(void* context, int64_t layer) {
         const int64_t done = running.prefill.done_tokens + e.step.rows * layer / e.model->network.layers;
         progress(e.monitor, "reading the prompt", done, running.prefill.total_tokens, Unit::tokens);
     }
-    if (e.plan.max_mapped_bytes < INT64_MAX && mapped_file_bytes() > e.plan.max_mapped_bytes)
+    const int64_t unused_state_bytes = e.pages.untouched_pages * e.pages.layout.page_bytes;
+    if (e.plan.max_mapped_bytes < INT64_MAX &&
+        mapped_file_bytes() - unused_state_bytes > e.plan.max_mapped_bytes)
         checkpoint_unmap_pages(e.model->checkpoint);
     // Stopping halfway can cost a sequence its state, so a quick step is left to finish.
     return is_cancelled(e.monitor) && now_seconds() - running.start_seconds > 0.5 ? cancelled() : Status{};

@@ -9,7 +9,7 @@ namespace spillway {
 
 constexpr int64_t kProgramBytes = 96 << 20;  // code, stacks, the tokenizer and tables of tensors
 constexpr int64_t kMinContext = 1024;        // the lowest that the plan chooses by itself
-constexpr int64_t kMinStepRows = 32;
+constexpr int64_t kMinStepRows = 32, kUsualStepRows = 512, kMaxStepRows = 4096;
 constexpr auto kFloatBytes = int64_t(sizeof(float));
 
 void record_largest_step(const Network& network, const PlanSettings& settings, Chain& chain, Step& step) {
@@ -76,13 +76,16 @@ int64_t ram_left_for_weights(const Plan& plan) {
     return plan.budget.ram - plan.state.ram - plan.workspace.ram - plan.indexer.ram;
 }
 
+static int64_t mapped_layer_bytes(const Survey& survey) {
+    return survey.largest_layer_bytes +
+           survey.largest_layer_bytes / 16;  // faults map a little more than is read
+}
+
 // Weights are mapped, so the kernel can take their pages back at any moment and they need little room.
 // To stay under --ram, though, they are unmapped only between layers, and a whole layer must fit.
 static int64_t least_weight_bytes(const StepCost& cost, const PlanSettings& s) {
     constexpr int64_t kPagingBytes = 1 << 30;
-    const int64_t layer_bytes =
-        cost.survey.largest_layer_bytes + cost.survey.largest_layer_bytes / 16;  // faults map a little more
-    return s.ram_bytes ? layer_bytes : std::min(layer_bytes, kPagingBytes);
+    return std::min(mapped_layer_bytes(cost.survey), s.ram_bytes ? INT64_MAX : kPagingBytes);
 }
 
 // Sizes all but the weights for plan.settings, and returns what is left beyond their minimum.
@@ -99,30 +102,40 @@ static int64_t size_buffers(const Model& model, const StepCost& cost, Plan& plan
 
 // Each expert that a step touches is read once, so a step should give an expert many tokens: about 64.
 static int64_t paying_step_rows(const StepCost& one_row) {
-    return int64_t(std::bit_ceil(
-        uint64_t(std::clamp<int64_t>(64 * one_row.limits.tasks / one_row.limits.pairs, 512, 4096))));
+    return int64_t(std::bit_ceil(uint64_t(std::clamp<int64_t>(
+        64 * one_row.limits.tasks / one_row.limits.pairs, kUsualStepRows, kMaxStepRows))));
 }
 
-// Shrinks the step first, which costs only speed, and then the context.
+// Halves the step from `rows` until the plan fits, and the step's own memory is in proportion.
+static Status fit_step(const Model& model, const Machine& machine, int64_t rows, bool is_given, Plan& plan,
+                       StepCost& cost) {
+    PlanSettings& s = plan.settings;
+    for (s.step_rows = std::min(rows, s.context * s.sequences);; s.step_rows /= 2) {
+        TRY(measure_step(model, machine, s, &cost));
+        const bool modest = cost.activation_bytes <= plan.budget.ram / 4 &&
+                            (!cost.usable_vram_bytes || cost.devices.vram > 0);
+        if ((size_buffers(model, cost, plan) >= 0 && modest) || is_given || s.step_rows <= kMinStepRows)
+            return {};
+    }
+}
+
+// The step gives way first, since that costs only speed. If the context must be lowered all the same, it
+// is lowered a little further, for a step that is still worth taking.
 static Status fit(const Model& model, const Machine& machine, const PlanSettings& given, Plan& plan,
                   StepCost& cost) {
     PlanSettings& s = plan.settings;
     s.step_rows = 1;
     TRY(measure_step(model, machine, s, &cost));
-    s.step_rows =
-        std::min(given.step_rows ? given.step_rows : paying_step_rows(cost), s.context * s.sequences);
-    const auto fits = [&] { return size_buffers(model, cost, plan) >= 0; };
-    for (;; s.step_rows /= 2) {
-        TRY(measure_step(model, machine, s, &cost));
-        const bool modest = cost.activation_bytes <= plan.budget.ram / 4 &&
-                            (!cost.usable_vram_bytes || cost.devices.vram > 0);
-        if ((fits() && modest) || given.step_rows || s.step_rows <= kMinStepRows) break;
-    }
-    if (fits() || given.context) return {};
-    int64_t low = std::min(kMinContext, s.context);
-    for (int64_t high = s.context; high - low > kPageRows;) {
+    TRY(fit_step(model, machine, given.step_rows ? given.step_rows : paying_step_rows(cost), given.step_rows,
+                 plan, cost));
+    if (size_buffers(model, cost, plan) >= 0 || given.context) return {};
+
+    int64_t high = s.context, low = s.context = std::min(kMinContext, high);
+    TRY(fit_step(model, machine, given.step_rows ? given.step_rows : kUsualStepRows, given.step_rows, plan,
+                 cost));
+    while (high - low > kPageRows) {
         s.context = round_up((low + high) / 2 - kPageRows / 2, kPageRows);
-        (fits() ? low : high) = s.context;
+        (size_buffers(model, cost, plan) >= 0 ? low : high) = s.context;
     }
     s.context = low;
     return {};
@@ -155,8 +168,7 @@ static void place_weights(const Model& model, const Survey& survey, Plan& plan) 
         plan.token.*tier = trunk.*tier + int64_t(used * double(experts.*tier));
 
     if (plan.settings.ram_bytes && model.weight_bytes > ram_bytes)
-        plan.max_mapped_bytes =
-            std::max<int64_t>(0, ram_bytes - survey.largest_layer_bytes - survey.largest_layer_bytes / 16);
+        plan.max_mapped_bytes = ram_bytes - mapped_layer_bytes(survey);
 }
 
 static Status refusal(const Plan& plan, const PlanSettings& given, int64_t weight_bytes) {
@@ -164,6 +176,8 @@ static Status refusal(const Plan& plan, const PlanSettings& given, int64_t weigh
     std::string remedy = given.ram_bytes ? "raise --ram" : "free some memory";
     if (plan.settings.context > kMinContext) remedy += " or lower --context";
     if (plan.settings.step_rows > kMinStepRows) remedy += " or lower --step";
+    if (plan.key_bytes > 0 && plan.settings.workspace_factor > kMinWorkspaceFactor)
+        remedy += " or lower --prefill-workspace-factor";
     return fail(
         "this needs at least %s of RAM (%s of weights, %s of state for a context of %ld, %s of workspace), "
         "but has %s; %s",

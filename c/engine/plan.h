@@ -44,7 +44,8 @@ struct Plan {
     Placed trunk, experts, state, workspace, indexer;
     Placed token;  // the weights that one token reads, while the context is short
 
-    // If --ram cannot hold every mapped page, they are unmapped whenever a layer starts with more than this.
+    // If --ram cannot hold every mapped page, they are unmapped whenever a layer starts with more than this,
+    // plus the state's memory that is not yet in use.
     int64_t max_mapped_bytes = INT64_MAX;
 };
 

@@ -53,9 +53,8 @@ int32_t sample(std::span<const float> logits, const Sampling& sampling, uint64_t
             scratch.push_back({std::exp(float(exponent)), int32_t(id)});
     Candidates kept = sampling.top_k > 0 ? heaviest(scratch, size_t(sampling.top_k)) : scratch;
     if (sampling.top_p < 1) kept = nucleus(kept, sampling.top_p * total_weight(kept));
-    const auto too_light =
-        std::ranges::remove_if(kept, [&](const Candidate& c) { return c.weight < sampling.min_p; });
-    kept = kept.first(kept.size() - too_light.size());
+    kept = {kept.begin(), std::remove_if(kept.begin(), kept.end(),
+                                         [&](const Candidate& c) { return c.weight < sampling.min_p; })};
 
     double draw = random_unit(sampling.seed, counter) * total_weight(kept);
     for (const Candidate& candidate : kept)

@@ -33,6 +33,12 @@ static void resume(Session& session, std::span<const int32_t> prefix) {
 static Status prefill(Session& session, std::span<const int32_t> prompt, Tensor* logits,
                       Statistics& statistics) {
     Engine& engine = *session.engine;
+    if (std::ranges::equal(prompt, session.checkpoint.tokens)) {
+        sequence_copy(session.live, session.checkpoint);
+        statistics.cached_tokens = std::ssize(prompt);
+        *logits = {session.checkpoint_logits.data(), 1, std::ssize(session.checkpoint_logits)};
+        return {};
+    }
     resume(session, prompt.first(prompt.size() - 1));  // the last token must run, to give logits
     statistics.cached_tokens = std::ssize(session.live.tokens);
     const double start_seconds = now_seconds();
@@ -45,8 +51,9 @@ static Status prefill(Session& session, std::span<const int32_t> prompt, Tensor*
         progress(engine.monitor, "reading the prompt", done += rows, total, Unit::tokens);
     }
     statistics.prefill_seconds = now_seconds() - start_seconds;
-    if (engine.plan.settings.checkpoints > 0 && engine.pages.layout.fixed_bytes > 0)
-        sequence_copy(session.checkpoint, session.live);
+    if (engine.plan.settings.checkpoints == 0) return {};
+    sequence_copy(session.checkpoint, session.live);
+    session.checkpoint_logits.assign(logits->data, logits->data + logits->cols);
     return {};
 }
 

@@ -9,8 +9,8 @@ namespace spillway {
 struct Session {
     Engine* engine = nullptr;  // borrowed
     Sequence live;
-    Sequence
-        checkpoint;  // state that cannot be rewound is saved at the end of each prompt, if the plan has room
+    Sequence checkpoint;  // the end of the last prompt, if the plan has room
+    std::vector<float> checkpoint_logits;
     std::vector<Candidate> candidates;
 };
 

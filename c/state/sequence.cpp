@@ -17,6 +17,7 @@ Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages,
     pool->context = context;
     TRY(map_memory(pages * page_stride(*pool), &pool->memory));
     pool->references.assign(pages, 0);
+    pool->untouched_pages = pages;
     for (int64_t page = pages; page-- > 0;)
         pool->free_pages.push_back(pool->memory.get() + page * page_stride(*pool));
     return {};
@@ -29,9 +30,11 @@ static void keep_pages(Sequence& sequence, int64_t count) {
 }
 
 static void add_page(Sequence& sequence) {
-    sequence.pages.push_back(sequence.pool->free_pages.back());
-    sequence.pool->free_pages.pop_back();
-    references(*sequence.pool, sequence.pages.back()) = 1;
+    PagePool& pool = *sequence.pool;
+    sequence.pages.push_back(pool.free_pages.back());
+    pool.free_pages.pop_back();
+    pool.untouched_pages = std::min(pool.untouched_pages, std::ssize(pool.free_pages));
+    references(pool, sequence.pages.back()) = 1;
 }
 
 Sequence::~Sequence() { keep_pages(*this, 0); }

@@ -14,6 +14,7 @@ struct PagePool {
     Mapping memory;
     std::vector<int32_t> references;  // for each page
     std::vector<uint8_t*> free_pages;
+    int64_t untouched_pages = 0;  // the free ones that have never been used
 };
 
 // A checkpoint shares all its pages with the sequence that it is a prefix of, except the last.

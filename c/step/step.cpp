@@ -11,7 +11,9 @@ void flush(Step& s) {
 
 void begin_layer(Step& s, int64_t layer) {
     s.layer = layer;
-    s.survey.layer_bytes = 0;
+    if (layer > 0)
+        s.survey.layer_bytes =
+            0;  // the embedding counts with the first layer, as the head does with the last
     if (running(s) && s.between_layers) s.status = s.between_layers(s.context, layer);
 }
 
@@ -32,6 +34,8 @@ static Tensor result(Step& s, const Tensor& x, int64_t cols) { return take_tenso
 Tensor blank(Step& s, int64_t cols) { return take_tensor(s.arena, s.rows, cols); }
 
 Tensor embed(Step& s, const Weight& table, float scale) {
+    constexpr int64_t kFaultBytes = 2 << 20;  // the most that touching one row can map
+    s.survey.layer_bytes = std::min(weight_bytes(table), s.rows * kFaultBytes);
     return record(s, EmbedOp{blank(s, table.cols), table, scale});
 }
 

@@ -5,6 +5,8 @@
 
 namespace spillway {
 
+constexpr size_t kMaxListed = 2'000'000;  // eight times Kimi K3's
+
 const char* dtype_name(Format format) {
     return format == Format::f32 ? "F32" : format == Format::f16 ? "F16" : "BF16";
 }
@@ -96,7 +98,10 @@ static Weight list(Binder& binder, ListedTensor tensor) {
     const Weight w = unbound(tensor.format, tensor.shape);
     if (tensor.fill.deviation == 0) tensor.fill.deviation = 1 / std::sqrt(float(w.cols));
     binder.bytes += tensor.ids_below ? 8 * element_count(tensor.shape) : weight_bytes(w);
-    binder.listing.push_back(std::move(tensor));
+    if (binder.listing.size() < kMaxListed)
+        binder.listing.push_back(std::move(tensor));
+    else if (binder.missing++ == 0)
+        binder.problem = fail("the config calls for over %zu tensors", kMaxListed);
     return w;
 }
 

@@ -57,8 +57,10 @@ static Status open_shards(const std::set<std::string_view>& files, Checkpoint& c
 
 bool has_shards(const std::string& folder) {
     std::error_code ignored;
-    return std::ranges::any_of(std::filesystem::directory_iterator(folder, ignored),
-                               [](const auto& entry) { return entry.path().extension() == ".safetensors"; });
+    return std::ranges::any_of(std::filesystem::directory_iterator(folder, ignored), [](const auto& entry) {
+        return entry.path().extension() == ".safetensors" &&
+               entry.path().filename().string().starts_with("model");
+    });
 }
 
 Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint) {

@@ -204,7 +204,7 @@ Status write_synthetic_shards(Pool& pool, const std::string& folder, std::span<c
     for (size_t number = 1; auto& [layer, parts] : shards) {
         const std::string file = strf("model-%05zu-of-%05zu.safetensors", number++, shards.size());
         std::ranges::sort(parts, {}, &Part::name);
-        TRY(write_shard(writer, folder + "/" + file, parts));
+        TRY(write_shard(writer, strf("%s/%s", folder.c_str(), file.c_str()), parts));
         for (const Part& part : parts) index["weight_map"][part.name] = file;
     }
     return write_file(folder + "/" + kIndexFile, index.dump(2) + "\n");

@@ -107,6 +107,8 @@ TEST_CASE("a session recomputes only what is new, and answers as a cold one does
         const bool rewinds = runner.model.state.fixed_bytes == 0;
         Tokens text = random_tokens(1, 20);
         CHECK(cached_tokens(text) == 0);
+        text.resize(20);
+        CHECK(cached_tokens(text) == 20);  // from the stored logits
         text.insert(text.end(), {1, 2, 3, 4});
         CHECK(cached_tokens(text) == 25);  // all but the answer's last token, which was never fed
         text[33] ^= 1;

@@ -118,7 +118,10 @@ TEST_CASE("a plan lowers the context only to fit, and gives what is left to the 
            plan_total(roomy).ram == 192 * kGiB));
     CHECK((tight.fits.ok() && tight.settings.context < kDefaultContext &&
            tight.settings.workspace_factor == 5));
-    CHECK_FALSE(plan({.context = tight.settings.context + 2 * kPageRows, .ram_bytes = 16 * kGiB}).fits.ok());
+    CHECK_FALSE(plan({.context = tight.settings.context + 2 * kPageRows,
+                      .step_rows = tight.settings.step_rows,
+                      .ram_bytes = 16 * kGiB})
+                    .fits.ok());
     CHECK_FAILS(plan({.context = kDefaultContext, .ram_bytes = 16 * kGiB}).fits, "lower --context");
     CHECK(double(roomy.token.ram + roomy.token.disk) == doctest::Approx(18.73e9 + 22.65e9).epsilon(1e-3));
 

@@ -71,7 +71,8 @@ TEST_CASE("every device computes experts like the scalar reference, resident or 
             Problem p(lab, format, rows, width, hidden);
             for (const bool exact : {true, false}) {
                 for (Device& device : lab.devices()) {
-                    INFO(device.description, " format ", int(format), " width ", width, " exact ", exact);
+                    INFO(device.description, " format ", int(format), " width ", p.call.x.cols, " exact ",
+                         exact);
                     const Backend backend = device.backend;
                     Rig rig;
                     rig.devices.push_back(std::move(device));

@@ -42,10 +42,10 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
     return {};
 }
 
-static Status read_rate(void* self, double* rate) {
+static Status read_rate(void* self, int64_t ram_bytes, double* rate) {
     constexpr int64_t kUnitBytes = 1 << 20;
     const Cpu& cpu = cpu_of(self);
-    const int64_t units = std::clamp<int64_t>(available_ram_bytes() / 2 / kUnitBytes, 1, 1024);
+    const int64_t units = ceil_div(ram_bytes, kUnitBytes);
     Mapping memory;
     TRY(map_memory(units * kUnitBytes, &memory));
     parallel_for(cpu.pool, units,

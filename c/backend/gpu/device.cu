@@ -110,7 +110,7 @@ static Status usable_bytes(const Gpu& gpu, int64_t* bytes) {
     return {};
 }
 
-static Status read_rate(void* self, double* rate) {
+static Status read_rate(void* self, int64_t, double* rate) {
     constexpr int kPasses = 8;
     const Gpu& gpu = gpu_of(self);
     int64_t bytes;
@@ -203,7 +203,7 @@ static void fill_tables(const Tables& tables, const ExpertJob& job, Transit tran
     }
 }
 
-static Status launch_wave(const Gpu& gpu, const ExpertJob& job, const Tile* tiles, const int32_t* token_of,
+static Status launch_wave(const Gpu& gpu, const ExpertJob& job, Tile* tiles, const int32_t* token_of,
                           const TileRun& run) {
     const Workspace& w = gpu.work;
     const Expert offsets = in_slot(*job.tasks[0].expert, nullptr);
@@ -211,7 +211,10 @@ static Status launch_wave(const Gpu& gpu, const ExpertJob& job, const Tile* tile
     TRY(checked(launch_gate_up(gpu.queue,
                                {tiles, token_of, offsets.gate, offsets.up, job.activation, x, hidden}, run),
                 "launching gate and up"));
-    return checked(launch_down(gpu.queue, {tiles, offsets.down, hidden, w.outputs}, run), "launching down");
+    return checked(
+        launch_down(gpu.queue, {tiles, offsets.down, hidden, w.outputs, int32_t(hidden.stride / kGroupCols)},
+                    run),
+        "launching down");
 }
 
 static Status enqueue(Gpu& gpu, const ExpertJob& job) {
@@ -227,7 +230,7 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
     TRY(stage_inputs(gpu, w, job.x, host.used_bytes, {first.slot, size_t(warm_bytes)}));
 
     Transit transit = {w.transit};
-    const Tile* wave = tables.tiles;
+    Tile* wave = tables.tiles;
     TileRun run = {0, 0, job.exact};
     for (const ExpertTask& task : job.tasks) {
         if (starts_wave(transit, task)) {
@@ -283,7 +286,7 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
         add_tiles(reinterpret_cast<Tile*>(w.host_tables), w.transit.data(), 0, int32_t(rows)) -
         reinterpret_cast<Tile*>(w.host_tables);
     TRY(stage_inputs(gpu, w, x, tiles * sizeof(Tile)));
-    TRY(upload(gpu.uploader, w.transit.data(), {weight}));
+    TRY(upload(gpu.uploader, w.transit.data(), {weight}));  // a copy between them keeps `down` behind `stage`
     const DownArguments arguments = {reinterpret_cast<Tile*>(w.tables), in_slot(weight, nullptr),
                                      with_cols(w.x, x.cols), w.outputs};
     TRY(checked(launch_down(gpu.queue, arguments, {tiles, int32_t(rows), exact}), "launching a matmul"));

@@ -59,7 +59,8 @@ DEVICE void multiply_rows(float (&results)[T][kBlockRows], int first_result, con
                           const Inputs& x, const int32_t (&tokens)[T]) {
     float sums[T][kTeamRows] = {};
     const int units = int(rows[0].cols / Codec::kCols);
-#pragma unroll(T == 1 ? kUnr : 1)
+    constexpr int kUnrolled = T == 1 ? kUnr : 1;
+#pragma unroll kUnrolled
     for (int unit = threadIdx.x % kTeam; unit < units; unit += kTeam) {
         typename Codec::Weights w[kTeamRows];
 #pragma unroll
@@ -84,6 +85,13 @@ DEVICE void multiply_rows(float (&results)[T][kBlockRows], int first_result, con
 
 DEVICE float soft_cap(float x, float cap) { return cap == 0 ? x : cap * tanhf(x / cap); }
 
+DEVICE float activate(float g, float u, const Activation& activation) {
+    const float bound = activation.limit == 0 ? INFINITY : activation.limit;
+    g = g > bound ? bound : g;
+    u = u > bound ? bound : u < -bound ? -bound : u;
+    return soft_cap(g, activation.gate_cap) / (1 + expf(-g)) * soft_cap(u, activation.up_cap);
+}
+
 // Blocks are numbered along a matrix first, and then by tile.
 template <class Codec, int T>
 static __global__ __launch_bounds__(kThreads) void gate_up(GateUpArguments a) {
@@ -104,29 +112,36 @@ static __global__ __launch_bounds__(kThreads) void gate_up(GateUpArguments a) {
 
     static_assert(kThreads >= T * kGroupCols);
     const int t = threadIdx.x / kGroupCols, i = threadIdx.x % kGroupCols;
-    if (t >= tile.count) return;
-    const float bound = a.activation.limit == 0 ? INFINITY : a.activation.limit;
-    float g = results[t][i], u = results[t][kGroupCols + i];
-    g = g > bound ? bound : g;
-    u = u > bound ? bound : u < -bound ? -bound : u;
-    const float h = soft_cap(g, a.activation.gate_cap) / (1 + expf(-g)) * soft_cap(u, a.activation.up_cap);
-    store_input(a.hidden, (tile.first + t) * a.hidden.stride + first_row + i,
-                first_row + i < a.gate.rows ? h : 0, true);
+    if (t < tile.count) {
+        const float h = first_row + i < a.gate.rows
+                            ? activate(results[t][i], results[t][kGroupCols + i], a.activation)
+                            : 0;
+        store_input(a.hidden, (tile.first + t) * a.hidden.stride + first_row + i, h, true);
+    }
+    __syncthreads();
+    if (threadIdx.x > 0) return;
+    __threadfence();
+    atomicAdd(&a.tiles[blockIdx.x / groups].finished_blocks, 1);
 }
 
+// It waits for its own tile's hidden values rather than for all of gate_up, so memory stays busy across
+// the two launches. That cannot deadlock: no block of it starts before every block of gate_up has.
 template <class Codec, int T>
 static __global__ __launch_bounds__(kThreads) void down(DownArguments a) {
     __shared__ float results[T][kBlockRows];
     const unsigned blocks = unsigned((a.w.rows + kBlockRows - 1) / kBlockRows);
-    if (!DW) await_previous_kernel();
-    const Tile tile = a.tiles[blockIdx.x / blocks];
-    if (DW && blockIdx.x < DW) {
-        const Weight r0 = slot_row(a.w, tile.slot, blockIdx.x % blocks * kBlockRows);
-        for (int o = threadIdx.x * kWarmBytes; o < kBlockRows * code_bytes(a.w.format, a.w.cols);
-             o += kThreads * kWarmBytes)
-            warm(r0.codes + o);
+    if (DW)
+        await_previous_kernel();
+    else
+        let_next_kernel_start();
+    Tile* const shared_tile = a.tiles + blockIdx.x / blocks;
+    if (threadIdx.x == 0) {
+        while (*static_cast<volatile int32_t*>(&shared_tile->finished_blocks) < a.awaited_blocks) {
+        }
+        __threadfence();
     }
-    if (DW) await_previous_kernel();
+    __syncthreads();
+    const Tile tile = *shared_tile;
     const int first_row = blockIdx.x % blocks * kBlockRows, first_result = threadIdx.x / kTeam * kTeamRows;
     Weight rows[kTeamRows];
     int32_t tokens[T];

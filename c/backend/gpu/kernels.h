@@ -18,6 +18,7 @@ struct Inputs {
 struct Tile {
     const uint8_t* slot;
     int32_t first, count;
+    int32_t finished_blocks;  // of gate_up
 };
 
 constexpr int kMaxTileTokens = 8;
@@ -36,7 +37,7 @@ struct StageArguments {
 
 // The matrices' pointers are offsets within a slot.
 struct GateUpArguments {
-    const Tile* tiles;
+    Tile* tiles;
     const int32_t* token_of;  // for each numbered pair, its row of x
     Weight gate, up;
     Activation activation;
@@ -45,10 +46,11 @@ struct GateUpArguments {
 
 // y[pair] = x[pair] w^T
 struct DownArguments {
-    const Tile* tiles;
+    Tile* tiles;
     Weight w;
     Inputs x;
-    float* y;  // [pairs, w.rows]
+    float* y;                // [pairs, w.rows]
+    int32_t awaited_blocks;  // of gate_up, for each tile
 };
 
 // Writes pinned host memory directly, then sets *fence to `fence_value`.

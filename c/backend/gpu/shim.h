@@ -32,7 +32,7 @@ struct Queue {
     bool overlaps = false;  // a kernel may start while the one before it drains
 };
 
-// Every kernel must call await_previous_kernel before it touches anything that kernels write.
+// A kernel must call await_previous_kernel, or wait in its own way, before it touches what that one writes.
 template <class Arguments>
 GPU(Error_t)
 launch(const Queue& queue, void (*kernel)(Arguments), dim3 blocks, int threads, const Arguments& arguments) {
@@ -56,11 +56,17 @@ inline bool kernels_can_overlap(int compiled_for) {
 #endif
 }
 
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     cudaGridDependencySynchronize();
-    cudaTriggerProgrammaticLaunchCompletion();
 #endif
+    let_next_kernel_start();
 }
 
 // The value of the thread whose index differs by `mask`. Teams of up to 32 threads fit any wavefront.

@@ -91,7 +91,15 @@ Config read_config(const Fields& f) {
 Status resize_config(Json& config, int64_t layers, int64_t experts) {
     keep_layers(config, layers, {"indexer_types", "mlp_layer_types", "layer_types"});
     config["num_nextn_predict_layers"] = 0;
-    if (experts) set_experts(config, "n_routed_experts", "num_experts_per_tok", experts);
+    if (!experts) return {};
+    set_experts(config, "n_routed_experts", "num_experts_per_tok", experts);
+    if (config.value("n_group", Json()).is_number() &&
+        config.value("topk_group", Json()).is_number()) {  // too few experts for the groups: do without
+        const auto groups = config["n_group"].get<int64_t>();
+        if (experts % groups != 0 || experts / groups < 2 ||
+            config["num_experts_per_tok"] > experts / groups * config["topk_group"].get<int64_t>())
+            config["n_group"] = config["topk_group"] = 1;
+    }
     return {};
 }
 
