@@ -19,7 +19,7 @@ static Status report_machine(const App& app, Machine& machine, Report& report) {
     report.json = {{"cpu", cpu_name()}, {"kernels", cpu.description}, {"threads", threads}};
     for (const Device& device : machine.devices) {
         double& rate = report.read_rates[int(device.backend)];
-        TRY(device.table->read_rate(device.self(), probe_ram_bytes(app.options.plan), &rate));
+        if (rate == 0) TRY(device.table->read_rate(device.self(), probe_ram_bytes(app.options.plan), &rate));
         const char* name = backend_name(device.backend);
         if (&device == &cpu) {
             report.json["ram_gb_s"] = rate / 1e9;
@@ -89,25 +89,24 @@ static Status report_model(App& app, Report& report) {
     TRY(load_model(app, config, folder, options.plan, &loaded));
     ModelTiming timing;
     TRY(bench_model(loaded.engine, options.prompt_tokens, options.decode_tokens, &timing));
-    checkpoint_unmap_pages(loaded.model.checkpoint);  // leaves the budget to the measurement
+    report.read_rates[int(Backend::cpu)] = timing.ram_rate;
     TRY(report_machine(app, loaded.machine, report));
-    const double ram_rate = report.read_rates[int(Backend::cpu)];
 
-    const int64_t token_bytes =
-        loaded.engine.step.survey.trunk_bytes + loaded.engine.step.survey.routed_token_bytes;
     const double prefill_tok_s = double(options.prompt_tokens) / timing.prefill_seconds,
                  decode_tok_s = 1 / timing.decode_token_seconds;
-    const double decode_rate = double(token_bytes) * decode_tok_s;
-    report.json["model"] = {
-        {"synthetic", loaded.model.is_synthetic}, {"weight_bytes_per_token", token_bytes},
-        {"prefill_tok_s", prefill_tok_s},         {"decode_tok_s", decode_tok_s},
-        {"decode_gb_s", decode_rate / 1e9},       {"share_of_ram_rate", decode_rate / ram_rate}};
+    const double decode_gb_s = double(timing.token_bytes) * decode_tok_s / 1e9;
+    report.json["model"] = {{"synthetic", loaded.model.is_synthetic},
+                            {"weight_bytes_per_token", timing.token_bytes},
+                            {"prefill_tok_s", prefill_tok_s},
+                            {"decode_tok_s", decode_tok_s},
+                            {"decode_gb_s", decode_gb_s},
+                            {"share_of_ram_rate", timing.share_of_ram_rate}};
     report.text +=
         strf("\n%s with %s weights, %s of them read for each token\n", config.model_type.c_str(),
-             loaded.model.is_synthetic ? "synthetic" : "its own", human_bytes(token_bytes).c_str());
+             loaded.model.is_synthetic ? "synthetic" : "its own", human_bytes(timing.token_bytes).c_str());
     report.text += strf("prefill %6ld tokens %9.2f tok/s\n", options.prompt_tokens, prefill_tok_s);
     report.text += strf("decode  %6ld tokens %9.2f tok/s, %.1f GB/s, %.0f%% of the RAM read rate\n",
-                        options.decode_tokens, decode_tok_s, decode_rate / 1e9, 100 * decode_rate / ram_rate);
+                        options.decode_tokens, decode_tok_s, decode_gb_s, 100 * timing.share_of_ram_rate);
     return {};
 }
 

@@ -38,8 +38,12 @@ Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, con
 struct ModelTiming {
     double prefill_seconds;       // for the whole prompt
     double decode_token_seconds;  // the mean, from an empty context
+    int64_t token_bytes;          // of weights
+    double ram_rate, share_of_ram_rate;
 };
 
+// On a shared machine the RAM's rate drifts, so decoding takes turns with measuring it. Each turn is held
+// against the higher of the rates before and after it, and the median turn gives the share.
 Status bench_model(Engine& engine, int64_t prompt_tokens, int64_t decode_tokens, ModelTiming* timing);
 
 }  // namespace spillway

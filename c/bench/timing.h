@@ -9,6 +9,11 @@
 
 namespace spillway {
 
+inline double median(std::vector<double> values) {
+    std::ranges::sort(values);
+    return values[values.size() / 2];
+}
+
 struct Timing {
     double median_seconds = 0, best_seconds = 0;
 };
@@ -23,8 +28,7 @@ Status time_repeatedly(const Monitor& monitor, double seconds, const Work& work,
         TRY(work(std::ssize(times)));
         times.push_back(now_seconds() - before);
     }
-    std::ranges::sort(times);
-    *timing = {times[times.size() / 2], times.front()};
+    *timing = {median(times), std::ranges::min(times)};
     return {};
 }
 

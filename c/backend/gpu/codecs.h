@@ -2,6 +2,7 @@
 //   Weights decode(const Weight& row, int unit)
 //   Values fetch(const Inputs&, int64_t offset)     the same columns of one token
 //   float accumulate(float sum, Weights, Values)
+// With one token, a thread reads kUnitsInFlight units of each row at once; more would cost it neighbours.
 #pragma once
 
 #include "backend/gpu/kernels.h"
@@ -10,7 +11,7 @@ namespace spillway {
 
 // MXFP4 against int8 inputs, a group at a time.
 struct Mxfp4Codec {
-    static constexpr int kCols = kGroupCols;
+    static constexpr int kCols = kGroupCols, kUnitsInFlight = 3;
     struct Weights {
         int bytes[8];
         float scale;
@@ -44,7 +45,7 @@ struct Mxfp4Codec {
 
 // Block FP8 against float32 inputs. Two codes at a time become halves, as e4m3 in decode.h says.
 struct Fp8Codec {
-    static constexpr int kCols = 16;
+    static constexpr int kCols = 16, kUnitsInFlight = 4;
     struct Values {
         float values[16];
     };
@@ -85,7 +86,7 @@ struct Fp8Codec {
 // The other formats against float32 inputs, for rows of a multiple of 8 columns.
 template <Format F>
 struct FloatCodec {
-    static constexpr int kCols = 8;
+    static constexpr int kCols = 8, kUnitsInFlight = 4;
     struct Weights {
         float values[8];
     };
@@ -130,7 +131,7 @@ struct FloatCodec {
 
 // Any format and any width, a value at a time.
 struct ScalarCodec {
-    static constexpr int kCols = 1;
+    static constexpr int kCols = 1, kUnitsInFlight = 1;
     using Weights = float;
     using Values = float;
 

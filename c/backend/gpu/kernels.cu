@@ -2,24 +2,11 @@
 
 #include "backend/gpu/codecs.h"
 
-#ifndef ROWS
-#define ROWS 4
-#endif
-#ifndef UNR
-#define UNR 2
-#endif
-#ifndef DW
-#define DW 0
-#endif
-#ifndef SW
-#define SW 1
-#endif
 namespace spillway {
-constexpr int kUnr = UNR;
 
 // A team of threads walks kTeamRows rows of weights together, each thread taking every 16th unit.
 constexpr int kTeam = 16;
-constexpr int kTeamRows = ROWS;
+constexpr int kTeamRows = 4;
 constexpr int kBlockRows = 2 * kGroupCols;  // one group of hidden values, from gate and from up
 constexpr int kThreads = kBlockRows / kTeamRows * kTeam;
 
@@ -37,7 +24,7 @@ DEVICE void store_input(const Inputs& to, int64_t offset, float value, bool want
 
 static __global__ void stage(StageArguments a) {
     const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (SW && i * kWarmBytes < a.first_weight_bytes) warm(a.first_weights + i * kWarmBytes);
+    if (i * kWarmBytes < a.first_weight_bytes) warm(a.first_weights + i * kWarmBytes);
     await_previous_kernel();
     const int64_t row = i / a.inputs.stride, col = i % a.inputs.stride;
     const float value = row < a.rows && col < a.cols ? a.x[row * a.cols + col] : 0;
@@ -59,7 +46,7 @@ DEVICE void multiply_rows(float (&results)[T][kBlockRows], int first_result, con
                           const Inputs& x, const int32_t (&tokens)[T]) {
     float sums[T][kTeamRows] = {};
     const int units = int(rows[0].cols / Codec::kCols);
-    constexpr int kUnrolled = T == 1 ? kUnr : 1;
+    constexpr int kUnrolled = T == 1 ? Codec::kUnitsInFlight : 1;
 #pragma unroll kUnrolled
     for (int unit = threadIdx.x % kTeam; unit < units; unit += kTeam) {
         typename Codec::Weights w[kTeamRows];
@@ -130,10 +117,7 @@ template <class Codec, int T>
 static __global__ __launch_bounds__(kThreads) void down(DownArguments a) {
     __shared__ float results[T][kBlockRows];
     const unsigned blocks = unsigned((a.w.rows + kBlockRows - 1) / kBlockRows);
-    if (DW)
-        await_previous_kernel();
-    else
-        let_next_kernel_start();
+    let_next_kernel_start();
     Tile* const shared_tile = a.tiles + blockIdx.x / blocks;
     if (threadIdx.x == 0) {
         while (*static_cast<volatile int32_t*>(&shared_tile->finished_blocks) < a.awaited_blocks) {
