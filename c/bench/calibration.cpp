@@ -47,8 +47,9 @@ static const File* file_to_probe(const Model& model, const std::string& folder, 
     return nullptr;
 }
 
-int64_t probe_ram_bytes(const PlanSettings& settings) {
-    return std::min({int64_t(1) << 30, available_ram_bytes() / 2,
+int64_t probe_ram_bytes(const PlanSettings& settings, int64_t work_bytes) {
+    constexpr int64_t kGiB = 1 << 30;
+    return std::min({std::clamp(work_bytes, kGiB, 4 * kGiB), available_ram_bytes() / 4,
                      settings.ram_bytes ? settings.ram_bytes / 4 : INT64_MAX});
 }
 

@@ -10,8 +10,9 @@ struct Rates {  // bytes a second; 0 where a tier is not used or could not be me
     double vram = 0, ram = 0, disk = 0;
 };
 
-// How much RAM a measurement may take: 1 GiB if the settings leave room for it.
-int64_t probe_ram_bytes(const PlanSettings& settings);
+// How much RAM a measurement reads, if the settings leave room: as much as the work that it is the limit of,
+// from 1 to 4 GiB, so that a large L3 cache helps both alike.
+int64_t probe_ram_bytes(const PlanSettings& settings, int64_t work_bytes = 0);
 
 // Only the tiers that a token reads from are measured.
 Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,

@@ -18,23 +18,23 @@ static Status time_steps(Engine& engine, Sequence& sequence, std::span<const int
     return {};
 }
 
-static Status measure_ram(const Engine& engine, double* rate) {
+static Status measure_ram(const Engine& engine, int64_t token_bytes, double* rate) {
     if (engine.plan.max_mapped_bytes < INT64_MAX)
         checkpoint_unmap_pages(engine.model->checkpoint);  // makes room
     const Device& cpu = *engine.step.home;
-    return cpu.table->read_rate(cpu.self(), probe_ram_bytes(engine.plan.settings), rate);
+    return cpu.table->read_rate(cpu.self(), probe_ram_bytes(engine.plan.settings, token_bytes), rate);
 }
 
 static Status time_decode(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens,
                           ModelTiming* timing) {
     const size_t turns = std::min<size_t>(7, tokens.size());
     std::vector<double> rates(turns + 1), shares(turns);
-    TRY(measure_ram(engine, &rates[0]));
+    TRY(measure_ram(engine, timing->token_bytes, &rates[0]));
     for (size_t i = 0; i < turns; i++) {
         const size_t first = tokens.size() * i / turns, count = tokens.size() * (i + 1) / turns - first;
         double seconds;
         TRY(time_steps(engine, sequence, tokens.subspan(first, count), 1, &seconds));
-        TRY(measure_ram(engine, &rates[i + 1]));
+        TRY(measure_ram(engine, timing->token_bytes, &rates[i + 1]));
         timing->decode_token_seconds += seconds / double(tokens.size());
         shares[i] = double(timing->token_bytes) * double(count) / seconds / std::max(rates[i], rates[i + 1]);
     }
