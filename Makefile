@@ -93,10 +93,10 @@ clean:
 FORMATTED = $(shell find c tests tools -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 format:
-	clang-format -i $(FORMATTED)
+	@clang-format -i $(FORMATTED)
 
 lint: $(addprefix tidy/,$(SOURCES) $(TEST_SOURCES))
-	clang-format --dry-run --Werror $(FORMATTED)
+	@clang-format --dry-run --Werror $(FORMATTED)
 
 tidy/%: $(BUILD)/generated/manifests.inc FORCE
 	@clang-tidy --quiet $* -- $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(ISA_$(basename $(notdir $*))) \

@@ -10,7 +10,6 @@
 namespace spillway {
 
 constexpr int64_t kTransitBytes = 128 << 20;      // for experts that only pass through; at least one fits
-constexpr int64_t kWarmedBytes = 12 << 20;        // what HBM delivers while a job is staged
 constexpr int64_t kRuntimeHostBytes = 256 << 20;  // an allowance for the driver's own use of RAM
 constexpr int64_t kSpareBytes = 512 << 20;        // of free VRAM, left to the runtime and the desktop
 
@@ -152,8 +151,7 @@ static Status reserve(void* self, const JobLimits& limits, int64_t wanted_bytes,
     return {};
 }
 
-static Status stage_inputs(Gpu& gpu, const Workspace& w, const Tensor& x, int64_t table_bytes,
-                           std::span<const uint8_t> first_weights = {}) {
+static Status stage_inputs(Gpu& gpu, const Workspace& w, const Tensor& x, int64_t table_bytes) {
     parallel_rows(*gpu.pool, x.rows, x.cols,
                   [&](int64_t row) { std::copy_n(row_of(x, row), x.cols, w.host_x + row * x.cols); });
     const StageArguments arguments = {w.host_x,
@@ -162,9 +160,7 @@ static Status stage_inputs(Gpu& gpu, const Workspace& w, const Tensor& x, int64_
                                       with_cols(w.x, x.cols),
                                       reinterpret_cast<uint4*>(w.host_tables),
                                       reinterpret_cast<uint4*>(w.tables),
-                                      ceil_div(table_bytes, sizeof(uint4)),
-                                      first_weights.data(),
-                                      std::ssize(first_weights)};
+                                      ceil_div(table_bytes, sizeof(uint4))};
     return checked(launch_stage(gpu.queue, arguments), "staging the inputs");
 }
 
@@ -224,10 +220,7 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
     Arena host = {w.host_tables}, device = {w.tables};
     fill_tables(take_tables(host, tile_count, job.x.rows * job.top_k), job, {w.transit});
     const Tables tables = take_tables(device, tile_count, job.x.rows * job.top_k);
-    const ExpertTask& first = job.tasks[0];
-    const int64_t warm_bytes =
-        first.slot && !first.upload ? std::min(slot_bytes(*first.expert), kWarmedBytes) : 0;
-    TRY(stage_inputs(gpu, w, job.x, host.used_bytes, {first.slot, size_t(warm_bytes)}));
+    TRY(stage_inputs(gpu, w, job.x, host.used_bytes));
 
     Transit transit = {w.transit};
     Tile* wave = tables.tiles;

@@ -24,7 +24,6 @@ DEVICE void store_input(const Inputs& to, int64_t offset, float value, bool want
 
 static __global__ void stage(StageArguments a) {
     const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (i * kWarmBytes < a.first_weight_bytes) warm(a.first_weights + i * kWarmBytes);
     await_previous_kernel();
     const int64_t row = i / a.inputs.stride, col = i % a.inputs.stride;
     const float value = row < a.rows && col < a.cols ? a.x[row * a.cols + col] : 0;
@@ -199,11 +198,8 @@ GPU(Error_t) probe_kernels(Queue* queue) {
 }
 
 GPU(Error_t) launch_stage(const Queue& queue, const StageArguments& a) {
-    return launch(
-        queue, stage,
-        dim3(ceil_div(std::max({a.rows * a.inputs.stride, a.table_words, a.first_weight_bytes / kWarmBytes}),
-                      kThreads)),
-        kThreads, a);
+    return launch(queue, stage, dim3(ceil_div(std::max(a.rows * a.inputs.stride, a.table_words), kThreads)),
+                  kThreads, a);
 }
 
 GPU(Error_t) launch_sum(const Queue& queue, const SumArguments& a) {

@@ -31,8 +31,6 @@ struct StageArguments {
     const uint4* tables;  // copied as they are
     uint4* device_tables;
     int64_t table_words;
-    const uint8_t* first_weights;  // brought into the L2 cache while the bus is waited for
-    int64_t first_weight_bytes;
 };
 
 // The matrices' pointers are offsets within a slot.

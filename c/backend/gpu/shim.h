@@ -121,13 +121,4 @@ DEVICE uint4 load_once(const uint8_t* p) {
 #endif
 }
 
-// Starts kWarmBytes on their way into the L2 cache.
-constexpr int kWarmBytes = 256;
-
-DEVICE void warm([[maybe_unused]] const uint8_t* p) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(p), "n"(kWarmBytes));
-#endif
-}
-
 }  // namespace spillway

@@ -62,7 +62,7 @@ inline float row_max(const float* x, int64_t n) {
     Floats best = splat(-__builtin_inff());
     for_vectors(n, [&](int64_t i, int64_t count) {
         const Floats v = load(x + i, count);
-        best = (v > best) & (lane_numbers() < int(count)) ? v : best;
+        best = ((v > best) & (lane_numbers() < int(count))) ? v : best;
     });
     float top = best[0];
     UNROLLED (i, kLanes) top = best[i] > top ? best[i] : top;
