@@ -106,15 +106,18 @@ static int64_t paying_step_rows(const StepCost& one_row) {
         64 * one_row.limits.tasks / one_row.limits.pairs, kUsualStepRows, kMaxStepRows))));
 }
 
-// Halves the step from `rows` until the plan fits, and the step's own memory is in proportion.
-static Status fit_step(const Model& model, const Machine& machine, int64_t rows, bool is_given, Plan& plan,
-                       StepCost& cost) {
+// Halves the step from `rows` until the plan fits, and the step's own memory is in proportion. A step that
+// was given is taken as it is.
+static Status fit_step(const Model& model, const Machine& machine, const PlanSettings& given, int64_t rows,
+                       Plan& plan, StepCost& cost) {
     PlanSettings& s = plan.settings;
-    for (s.step_rows = std::min(rows, s.context * s.sequences);; s.step_rows /= 2) {
+    for (s.step_rows = std::min(given.step_rows ? given.step_rows : rows, s.context * s.sequences);;
+         s.step_rows /= 2) {
         TRY(measure_step(model, machine, s, &cost));
         const bool modest = cost.activation_bytes <= plan.budget.ram / 4 &&
                             (!cost.usable_vram_bytes || cost.devices.vram > 0);
-        if ((size_buffers(model, cost, plan) >= 0 && modest) || is_given || s.step_rows <= kMinStepRows)
+        if ((size_buffers(model, cost, plan) >= 0 && modest) || given.step_rows ||
+            s.step_rows <= kMinStepRows)
             return {};
     }
 }
@@ -126,13 +129,11 @@ static Status fit(const Model& model, const Machine& machine, const PlanSettings
     PlanSettings& s = plan.settings;
     s.step_rows = 1;
     TRY(measure_step(model, machine, s, &cost));
-    TRY(fit_step(model, machine, given.step_rows ? given.step_rows : paying_step_rows(cost), given.step_rows,
-                 plan, cost));
+    TRY(fit_step(model, machine, given, paying_step_rows(cost), plan, cost));
     if (size_buffers(model, cost, plan) >= 0 || given.context) return {};
 
     int64_t high = s.context, low = s.context = std::min(kMinContext, high);
-    TRY(fit_step(model, machine, given.step_rows ? given.step_rows : kUsualStepRows, given.step_rows, plan,
-                 cost));
+    TRY(fit_step(model, machine, given, kUsualStepRows, plan, cost));
     while (high - low > kPageRows) {
         s.context = round_up((low + high) / 2 - kPageRows / 2, kPageRows);
         (size_buffers(model, cost, plan) >= 0 ? low : high) = s.context;

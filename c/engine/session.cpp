@@ -1,5 +1,7 @@
 #include "engine/session.h"
 
+#include <optional>
+
 #include "base/os.h"
 
 namespace spillway {
@@ -57,27 +59,36 @@ static Status prefill(Session& session, std::span<const int32_t> prompt, Tensor*
     return {};
 }
 
+static std::optional<Finish> reason_to_finish(const Session& session, const Generation& g, int32_t id,
+                                              int64_t generated) {
+    if (std::ranges::count(g.stop_ids, id) > 0) return Finish::stop;
+    if (generated == g.max_tokens) return Finish::length;
+    if (std::ssize(session.live.tokens) == session.engine->pages.context) return Finish::context;
+    return std::nullopt;
+}
+
 Status generate(Session& session, std::span<const int32_t> prompt, const Generation& g,
                 Statistics* statistics) {
     Statistics& s = *statistics = {.prompt_tokens = std::ssize(prompt)};
-    const int64_t context = session.engine->pages.context;
     TRY(check_prompt(*session.engine, prompt));
     if (g.max_tokens == 0) return {};
     Tensor logits;
     TRY(prefill(session, prompt, &logits, s));
 
-    for (const double start_seconds = now_seconds();;
-         s.decode_steps++, s.decode_seconds = now_seconds() - start_seconds) {
+    const double start_seconds = now_seconds();
+    while (true) {
         const std::span<const float> row(logits.data, std::min(logits.cols, g.vocab));
         const int32_t id = sample(row, g.sampling, session.live.tokens.size(), session.candidates);
         s.generated_tokens++;
         if (g.on_token) TRY(g.on_token(g.context, id));
-        s.finish = std::ranges::count(g.stop_ids, id)   ? Finish::stop
-                   : s.generated_tokens == g.max_tokens ? Finish::length
-                                                        : Finish::context;
-        if (s.finish != Finish::context || std::ssize(session.live.tokens) == context) return {};
+        if (const std::optional<Finish> finish = reason_to_finish(session, g, id, s.generated_tokens)) {
+            s.finish = *finish;
+            return {};
+        }
         const Feed feed = {&session.live, {&id, 1}};
         TRY(engine_step(*session.engine, {&feed, 1}, &logits));
+        s.decode_steps++;
+        s.decode_seconds = now_seconds() - start_seconds;
     }
 }
 
