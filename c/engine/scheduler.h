@@ -1,0 +1,101 @@
+// Continuous batching: the prompts, decodes and drafts of several requests share each step.
+// It belongs to one thread, which submits between steps and gets every callback.
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/sampler.h"
+
+namespace spillway {
+
+enum class Finish { stop, length, context };
+
+struct Statistics {
+    int64_t prompt_tokens = 0, cached_tokens = 0, generated_tokens = 0;
+    int64_t drafted = 0, accepted = 0;
+    double prefill_seconds = 0, decode_seconds = 0;  // the first token counts with the prompt
+    Finish finish = Finish::length;
+};
+
+double prefill_rate(const Statistics& statistics);  // tokens a second
+double decode_rate(const Statistics& statistics);
+
+struct Token {
+    int32_t id;
+    float logprob;                          // if the request asks for it
+    std::span<const Logprob> alternatives;  // the likeliest first
+};
+
+// Its owner keeps it in place from scheduler_submit until on_finish is called, which is the
+// last that the scheduler does with it. Every callback may be null.
+struct Request {
+    std::vector<int32_t> prompt;  // never cut
+    Sampling sampling;
+    int64_t max_tokens = INT64_MAX;  // a ceiling; the context may end the answer sooner
+    int64_t vocab = INT64_MAX;       // ids from here on have no token, and are never chosen
+    std::vector<int32_t> stop_ids;
+    bool logprobs = false;
+    int64_t alternatives = 0;  // with logprobs; at most kMaxAlternatives
+    std::vector<int64_t>
+        checkpoints;  // ascending lengths of the prompt at which the store is offered the state
+
+    void* context = nullptr;
+    // After admission, and at each layer of the prompt's steps. Cached tokens are not counted.
+    void (*on_progress)(void* context, int64_t done_tokens, int64_t total_tokens) = nullptr;
+    // Gets every generated token, the stop token too. Setting `stop` ends the answer as a stop token does.
+    Status (*on_token)(void* context, const Token& token, bool* stop) = nullptr;
+    // Says which ids may follow those that on_token has had and then `drafts`, and forgets the drafts. Id i
+    // is bit i % 32 of allowed[i / 32], and all are set at first. Each draft was allowed, and none is a stop
+    // token.
+    Status (*fill_mask)(void* context, std::span<const int32_t> drafts,
+                        std::span<uint32_t> allowed) = nullptr;
+    void (*on_finish)(void* context) = nullptr;
+
+    // From any thread, at any time. It takes effect after the step, or within a layer if nobody else needs
+    // it.
+    std::atomic<bool> cancel = false;
+
+    Statistics statistics;  // kept up to date for the callbacks
+    Status status;          // once it has finished; a failure of a callback ends this request alone
+};
+
+// Keeps the state of prefixes beyond the life of a slot. Every member may be null.
+struct PrefixStore {
+    void* context = nullptr;
+    // `sequence` has a prefix of the prompt, perhaps empty, and the store replaces it if it knows a longer
+    // one. The whole prompt counts only with the logits that follow it, which go into `logits`.
+    void (*restore)(void* context, const Request&, Sequence& sequence, std::vector<float>* logits) = nullptr;
+    // At each of the request's checkpoints that is computed, with the logits that follow. Without logits when
+    // the request ends or is cancelled; the sequence may then end in tentative rows.
+    void (*offer)(void* context, const Request&, const Sequence& sequence,
+                  std::span<const float> logits) = nullptr;
+    // A step needs pages that the store's forks hold: drops one of those forks. False if it has none.
+    bool (*release)(void* context) = nullptr;
+};
+
+struct SchedulerState;
+
+struct Scheduler {
+    std::unique_ptr<SchedulerState, void (*)(SchedulerState*)> state = {nullptr, nullptr};
+};
+
+// It has a slot for each of the plan's sequences, and each slot has room for a whole context, so a request
+// that is admitted is never put back. The engine and the store must outlive it.
+Status scheduler_open(Engine& engine, const PrefixStore& store, Scheduler* scheduler);
+
+// Queues a request, first come first served, or refuses it without any callback.
+Status scheduler_submit(Scheduler& scheduler, Request& request);
+
+// Ends the cancelled requests, admits what fits and takes one step. False if there was nothing to do. The
+// engine's monitor cancels every request.
+bool scheduler_step(Scheduler& scheduler);
+
+struct Load {
+    int64_t running = 0, waiting = 0;
+};
+
+Load scheduler_load(const Scheduler& scheduler);
+
+// Submits a request and takes steps until it has finished. Returns its status.
+Status generate(Scheduler& scheduler, Request& request);
+
+}  // namespace spillway
