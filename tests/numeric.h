@@ -103,6 +103,7 @@ inline Doubles reference_expert(const Expert& e, const Doubles& x, Activation ac
     return reference_product(e.down, h);
 }
 
-constexpr Format kAllFormats[] = {Format::f32, Format::f16, Format::bf16, Format::mxfp4, Format::fp8};
+constexpr Format kAllFormats[] = {Format::f32, Format::f16, Format::bf16, Format::mxfp4,
+                                  Format::fp8, Format::q8,  Format::q4};
 
 }  // namespace spillway

@@ -33,6 +33,14 @@ SHARED_CONSTEXPR int e2m1_doubled(uint code) {
 
 SHARED_FUNCTION float e2m1(uint code) { return 0.5f * float(e2m1_doubled(code)); }
 
+// The sixteen levels of q4, in rising order: -32 -27 -21 -16 -12 -9 -6 -3 0 2 5 8 11 15 20 27. They were
+// fitted to bell-shaped weights for the least squared error; a negative scale mirrors them.
+SHARED_CONSTEXPR int q4_level(uint code) {
+    uint low = (code & 4u) != 0u ? 0x1d1a1714u : 0x100b0500u;
+    uint high = (code & 4u) != 0u ? 0x3b342f2bu : 0x28252220u;
+    return int(((code & 8u) != 0u ? high : low) >> (code & 3u) * 8u & 255u) - 32;
+}
+
 // 2^(s - 127), as the bit pattern s << 23: 0 gives +0, 127 gives 1 and 255 gives +inf.
 SHARED_FUNCTION float e8m0(uint s) { return uintBitsToFloat(s << 23); }
 

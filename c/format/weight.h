@@ -7,12 +7,13 @@
 
 namespace spillway {
 
-enum class Format { f32, f16, bf16, mxfp4, fp8 };
-constexpr int kFormats = 5;
+enum class Format { f32, f16, bf16, mxfp4, fp8, q8, q4 };
+constexpr int kFormats = 7;
 
 // MXFP4: column 2j is the low nibble of byte j, and each run of 32 columns has one e8m0 scale.
 // FP8: e4m3 codes, and one float32 scale for each block of 128 by 128; those at the edges may be partial.
-// That is the whole value; nothing scales a row on top of it.
+// q8 and q4 are this program's own: each run of 32 columns has one BF16 scale, which multiplies an int8, or
+// the q4_level of a nibble in MXFP4's order. That is the whole value; nothing scales a row on top of it.
 constexpr int kGroupCols = 32;
 constexpr int kBlockSide = 128;
 
@@ -24,14 +25,19 @@ struct Weight {  // borrows; may be unaligned
     int64_t phase = 0;  // FP8: how many rows of its block lie above row 0
 };
 
+SHARED_CONSTEXPR bool has_nibbles(Format format) { return format == Format::mxfp4 || format == Format::q4; }
+
+// Whether each run of kGroupCols columns has a scale of its own.
+SHARED_CONSTEXPR bool has_groups(Format format) { return has_nibbles(format) || format == Format::q8; }
+
 // Bytes that the first `cols` columns of a row take.
 SHARED_CONSTEXPR int64_t code_bytes(Format format, int64_t cols) {
-    if (format == Format::mxfp4) return (cols + 1) >> 1;
-    return cols * (format == Format::fp8 ? 1 : format == Format::f32 ? 4 : 2);
+    if (has_nibbles(format)) return (cols + 1) >> 1;
+    return cols * (format == Format::fp8 || format == Format::q8 ? 1 : format == Format::f32 ? 4 : 2);
 }
 
 SHARED_CONSTEXPR int64_t scale_bytes(Format format, int64_t cols) {
-    if (format == Format::mxfp4) return (cols + kGroupCols - 1) / kGroupCols;
+    if (has_groups(format)) return (cols + kGroupCols - 1) / kGroupCols * (format == Format::mxfp4 ? 1 : 2);
     return format == Format::fp8 ? (cols + kBlockSide - 1) / kBlockSide * 4 : 0;
 }
 
@@ -62,15 +68,20 @@ SHARED_FUNCTION float float_at(const uint8_t* p) {
     return value;
 }
 
+SHARED_FUNCTION float bf16_at(const uint8_t* p) { return bf16(p[0] | uint(p[1]) << 8); }
+
 // One value, the slow and plain way.
 SHARED_FUNCTION float weight_at(const Weight& w, int64_t row, int64_t col) {
     const Weight r = weight_rows(w, row, 1);
     if (w.format == Format::mxfp4)
         return e2m1(r.codes[col / 2] >> (col % 2 * 4)) * e8m0(r.scales[col / kGroupCols]);
+    if (w.format == Format::q4)
+        return float(q4_level(r.codes[col / 2] >> (col % 2 * 4))) * bf16_at(r.scales + col / kGroupCols * 2);
     const uint8_t* p = r.codes + code_bytes(w.format, col);
+    if (w.format == Format::q8) return float(int8_t(*p)) * bf16_at(r.scales + col / kGroupCols * 2);
     if (w.format == Format::fp8) return e4m3(*p) * float_at(r.scales + col / kBlockSide * 4);
     if (w.format == Format::f32) return float_at(p);
-    return w.format == Format::f16 ? f16(p[0] | uint(p[1]) << 8) : bf16(p[0] | uint(p[1]) << 8);
+    return w.format == Format::f16 ? f16(p[0] | uint(p[1]) << 8) : bf16_at(p);
 }
 
 }  // namespace spillway

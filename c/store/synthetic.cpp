@@ -115,7 +115,21 @@ static int64_t fill_slice(uint8_t* out, const Part& part, int64_t first, uint64_
     return bytes;
 }
 
+// Codes of every value, under scales that keep a product as large as its input.
+static Weight synthesize_groups(Pool& pool, Weight w, uint64_t seed, uint8_t* memory) {
+    const float scale = 1 / (std::sqrt(float(w.cols)) * (w.format == Format::q8 ? 74 : 16));
+    parallel_for(pool, ceil_div(code_bytes(w), kSliceBytes), [&](int64_t i) {
+        const int64_t first = i * kSliceBytes;
+        fill_bytes(memory + first, first, std::min(kSliceBytes, code_bytes(w) - first), seed, 0xff, 0);
+    });
+    w.scales = memory + code_bytes(w);
+    fill_floats(memory + code_bytes(w), 0, scale_bytes(w), ~seed, Format::bf16, {0, scale});
+    return w;
+}
+
 Weight synthesize(Pool& pool, Format format, int64_t rows, int64_t cols, uint64_t seed, uint8_t* memory) {
+    if (format == Format::q8 || format == Format::q4)
+        return synthesize_groups(pool, {format, memory, nullptr, rows, cols}, seed, memory);
     const Packing* packing = format == Format::mxfp4 ? &kPackedMxfp4
                              : format == Format::fp8 ? &kScaleInvFp8
                                                      : nullptr;

@@ -142,6 +142,25 @@ TEST_CASE("every backend decodes all FP8 codes exactly, each under its own block
     }
 }
 
+TEST_CASE("the largest q8 and q4 codes times the largest inputs do not overflow") {
+    Lab lab;
+    constexpr int kLevels[16] = {-32, -27, -21, -16, -12, -9, -6, -3, 0, 2, 5, 8, 11, 15, 20, 27};
+    for (uint code = 0; code < 16; code++) CHECK(q4_level(code) == kLevels[code]);
+    const std::vector<uint16_t> scales(16, to_bf16(-2));
+    const Tensor x = lab.poisoned(1, 512);
+    std::fill_n(x.data, x.cols, 127.0f);
+    const auto check = [&](Format format, uint8_t byte, float value) {
+        const std::vector<uint8_t> codes(code_bytes(format, 512), byte);
+        const Weight w = {format, codes.data(), reinterpret_cast<const uint8_t*>(scales.data()), 1, 512};
+        on_every_device(lab, lab.devices(), x, w,
+                        [&](const Tensor& y) { CHECK(y.data[0] == -2 * 512 * 127 * value); });
+    };
+    check(Format::q8, 0x80, -128);
+    check(Format::q8, 0x7f, 127);
+    check(Format::q4, 0x00, -32);
+    check(Format::q4, 0xff, 27);
+}
+
 TEST_CASE("matmuls match the scalar reference on small and awkward shapes") {
     Lab lab;
     const std::vector<Device> devices = lab.devices();

@@ -219,6 +219,7 @@ static MatmulKernels kernels_for(const TileRun& run) {
 }
 
 static MatmulKernels kernels_for(const Weight& w, const TileRun& run) {
+    if (w.format == Format::q8 || w.format == Format::q4) return kernels_for<ScalarCodec>(run);
     if (w.cols % (w.format == Format::fp8 ? 16 : 8) != 0) return kernels_for<ScalarCodec>(run);
     if (w.format == Format::fp8) return kernels_for<Fp8Codec>(run);
     if (w.format == Format::f32) return kernels_for<FloatCodec<Format::f32>>(run);

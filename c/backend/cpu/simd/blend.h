@@ -58,6 +58,8 @@ inline void blend(const Blend& b) {
         case Format::bf16: return blend_format<Format::bf16>(b);
         case Format::mxfp4: return blend_format<Format::mxfp4>(b);
         case Format::fp8: return blend_format<Format::fp8>(b);
+        case Format::q8: return blend_format<Format::q8>(b);
+        case Format::q4: return blend_format<Format::q4>(b);
     }
 }
 

@@ -55,15 +55,41 @@ struct FloatCodec {
     }
 };
 
-// MXFP4 against inputs rounded to int8, with a scale for each 32.
+// Rounds a group of inputs to int8, which are the low bytes of q; returns its step. Comparing magnitudes as
+// integers keeps a NaN.
+INLINE float round_group(int32_t* q, const float* x) {
+    int32_t top = 0;
+    for (int i = 0; i < kGroupCols; i++) {
+        const int32_t magnitude = load<int32_t>(x + i) & INT32_MAX;
+        top = magnitude > top ? magnitude : top;
+    }
+    const float largest = uintBitsToFloat(top), inverse = largest > 1e-30f ? 127 / largest : 0;
+    constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
+    UNROLLED (v, kGroupCols / kLanes) {
+        const Floats rounded = load(x + v * kLanes) * inverse + kRounder;
+        __builtin_memcpy(q + v * kLanes, &rounded, sizeof rounded);
+    }
+    return largest / 127;
+}
+
+// Which run of 16 bytes a lane holds, once four vectors have been through transpose_quads.
+template <class Lane>
+constexpr Lane run_of(Lane lane) {
+    return (lane & 3) * (kLanes / 4) + (lane >> 2);
+}
+
+// MXFP4 or q4 against inputs rounded to int8, with a scale for each 32.
 //
 // A block is kLanes groups, transposed so that each lane holds one whole group. Eight byte dot products
 // then finish kLanes groups, and scaling costs one multiply for all of them. The weights stay as the
 // checkpoint has them; the inputs are laid out to match.
-struct Mxfp4Codec {
-    static constexpr Format kFormat = Format::mxfp4;
+template <Format F>
+struct NibbleCodec {
+    static constexpr Format kFormat = F;
     static constexpr int kCols = kLanes * kGroupCols;
     static constexpr int kTileTokens = kRegisters == 32 ? 3 : 2;
+    // A group is summed in as many turns as byte_dot needs to stay in range.
+    static constexpr int kTurns = pieces(int64_t(kGroupCols) * kCodeBias<F> * 127, kMaxByteDot);
 
     // In a lane, byte j of part[2 * d + parity] is column 8 * d + 2 * j + parity of the lane's group.
     struct Weights {
@@ -72,13 +98,16 @@ struct Mxfp4Codec {
     };
     struct Inputs {
         Ints part[8];
-        Ints unbias;   // the sum that cancels kCodeBias
-        Floats scale;  // halved, since the codes are doubled
+        Ints unbias[kTurns];  // the sums that cancel kCodeBias
+        Floats scale;         // halved for MXFP4, whose codes are doubled
     };
 
-    template <class Lane>
-    INLINE static Lane group_of(Lane lane) {
-        return (lane & 3) * (kLanes / 4) + (lane >> 2);
+    template <int... Lane>
+    INLINE static Floats scales_of(Row row, std::integer_sequence<int, Lane...>) {
+        if constexpr (F == Format::mxfp4)
+            return Floats(shift_left(lookup(repeat_lane_bytes(row.scales), Ints{run_of(Lane)...}) & 255, 23));
+        const Ints scales = shift_left(widen_u16(row.scales), 16);
+        return Floats(__builtin_shufflevector(scales, scales, run_of(Lane)...));
     }
 
     INLINE static Weights decode(Row row) {
@@ -87,60 +116,103 @@ struct Mxfp4Codec {
         transpose_quads(words);
         Weights w;
         UNROLLED (d, 4) {
-            w.part[2 * d] = biased_codes(words[d] & 0x0f0f0f0f);
-            w.part[2 * d + 1] = biased_codes(words[d] >> 4 & 0x0f0f0f0f);
+            w.part[2 * d] = biased_codes<F>(words[d] & 0x0f0f0f0f);
+            w.part[2 * d + 1] = biased_codes<F>(words[d] >> 4 & 0x0f0f0f0f);
         }
-        const Ints scales = lookup(repeat_lane_bytes(row.scales), group_of(lane_numbers()));
-        w.scale = Floats(shift_left(scales & 255, 23));  // e8m0
+        w.scale = scales_of(row, std::make_integer_sequence<int, kLanes>{});
         return w;
-    }
-
-    // Rounds one group; returns its step. Comparing magnitudes as integers keeps a NaN.
-    INLINE static float quantize(int32_t* q, const float* x) {
-        int32_t top = 0;
-        for (int i = 0; i < kGroupCols; i++) {
-            const int32_t magnitude = load<int32_t>(x + i) & INT32_MAX;
-            top = magnitude > top ? magnitude : top;
-        }
-        const float largest = uintBitsToFloat(top), inverse = largest > 1e-30f ? 127 / largest : 0;
-        constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
-        UNROLLED (v, kGroupCols / kLanes) {
-            const Floats rounded = load(x + v * kLanes) * inverse + kRounder;
-            __builtin_memcpy(q + v * kLanes, &rounded, sizeof rounded);
-        }
-        return largest / 127;
     }
 
     INLINE static void encode(Inputs* block, const float* x) {
         uint8_t bytes[8][kLanes][4], negated[8][kLanes][4];
         for (int lane = 0; lane < kLanes; lane++) {
             int32_t q[kGroupCols];
-            block->scale[lane] = 0.5f * quantize(q, x + group_of(lane) * kGroupCols);
+            block->scale[lane] =
+                (F == Format::mxfp4 ? 0.5f : 1) * round_group(q, x + run_of(lane) * kGroupCols);
             UNROLLED (part, 8)
                 UNROLLED (j, 4) bytes[part][lane][j] = uint8_t(q[part / 2 * 8 + 2 * j + part % 2]);
         }
         for (size_t i = 0; i < sizeof bytes; i++)
             reinterpret_cast<uint8_t*>(negated)[i] = uint8_t(-reinterpret_cast<uint8_t*>(bytes)[i]);
-        block->unbias = Ints{};
+        UNROLLED (turn, kTurns) block->unbias[turn] = Ints{};
         UNROLLED (part, 8) {
+            Ints& unbias = block->unbias[part * kTurns / 8];
             block->part[part] = load<Ints>(bytes[part]);
-            block->unbias =
-                byte_dot(block->unbias, Ints{} + kCodeBias * 0x01010101, load<Ints>(negated[part]));
+            unbias = byte_dot(unbias, Ints{} + kCodeBias<F> * 0x01010101, load<Ints>(negated[part]));
         }
     }
 
     template <int R, int T>
     INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
-        Ints dots[R][T];
-        UNROLLED (t, T)
-            UNROLLED (r, R) dots[r][t] = x[t]->unbias;
-        UNROLLED (part, 8)
-            UNROLLED (r, R)
-                UNROLLED (t, T) dots[r][t] = byte_dot(dots[r][t], w[r].part[part], x[t]->part[part]);
-        UNROLLED (r, R)
+        Ints totals[R][T] = {};
+        UNROLLED (turn, kTurns) {
+            Ints dots[R][T];
             UNROLLED (t, T)
-                sums[r][t] =
-                    fused(to_floats(byte_dot_total(dots[r][t])), w[r].scale * x[t]->scale, sums[r][t]);
+                UNROLLED (r, R) dots[r][t] = x[t]->unbias[turn];
+            UNROLLED (i, 8 / kTurns) {
+                const int part = turn * 8 / kTurns + i;
+                UNROLLED (r, R)
+                    UNROLLED (t, T) dots[r][t] = byte_dot(dots[r][t], w[r].part[part], x[t]->part[part]);
+            }
+            UNROLLED (r, R)
+                UNROLLED (t, T) totals[r][t] += byte_dot_total(dots[r][t]);
+        }
+        UNROLLED (r, R)
+            UNROLLED (t, T) sums[r][t] = fused(to_floats(totals[r][t]), w[r].scale * x[t]->scale, sums[r][t]);
+    }
+};
+
+// q8 against the same inputs, and transposed likewise; here a lane holds half a group.
+struct ByteCodec {
+    static constexpr Format kFormat = Format::q8;
+    static constexpr int kCols = kLanes * kGroupCols / 2;
+    static constexpr int kTileTokens = kRegisters == 32 ? 3 : 2;
+
+    struct Weights {
+        Ints part[4];
+        Floats scale;
+    };
+    struct Inputs {
+        Ints part[4];
+        Ints unbias;  // cancels what signed_dot adds whatever the weights
+        Floats scale;
+    };
+
+    INLINE static void load_parts(Ints* parts, const uint8_t* bytes) {
+        UNROLLED (i, 4) parts[i] = load<Ints>(bytes + i * sizeof(Ints));
+        transpose_quads(parts);
+    }
+
+    INLINE static Weights decode(Row row) {
+        Weights w;
+        load_parts(w.part, row.codes);
+        const Ints both_bytes = (run_of(lane_numbers()) & ~1) * 0x0101 + 0x0100;
+        w.scale = Floats(shift_left(lookup(repeat_lane_bytes(row.scales), both_bytes), 16));
+        return w;
+    }
+
+    INLINE static void encode(Inputs* block, const float* x) {
+        int32_t q[kCols];
+        uint8_t bytes[kCols];
+        float steps[kLanes / 2];
+        for (int g = 0; g < kLanes / 2; g++) steps[g] = round_group(q + g * kGroupCols, x + g * kGroupCols);
+        for (int i = 0; i < kCols; i++) bytes[i] = uint8_t(q[i]);
+        UNROLLED (lane, kLanes) block->scale[lane] = steps[run_of(lane) / 2];
+        load_parts(block->part, bytes);
+        Ints bias = {};
+        UNROLLED (part, 4) bias = signed_dot(bias, Ints{}, block->part[part]);
+        block->unbias = -bias;
+    }
+
+    template <int R, int T>
+    INLINE static void accumulate(Floats (*sums)[T], const Weights* w, const Inputs* const* x) {
+        UNROLLED (r, R) {
+            Ints dots[T];
+            UNROLLED (t, T) dots[t] = x[t]->unbias;
+            UNROLLED (part, 4)
+                UNROLLED (t, T) dots[t] = signed_dot(dots[t], w[r].part[part], x[t]->part[part]);
+            UNROLLED (t, T) sums[r][t] = fused(to_floats(dots[t]), w[r].scale * x[t]->scale, sums[r][t]);
+        }
     }
 };
 

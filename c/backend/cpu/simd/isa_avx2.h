@@ -20,6 +20,7 @@ inline __m128i load_128(const uint8_t* p) { return _mm_loadu_si128(reinterpret_c
 
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+inline Ints widen_i8(const uint8_t* p) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
 inline Ints widen_u16(const uint8_t* p) { return Ints(_mm256_cvtepu16_epi32(load_128(p))); }
 inline Floats widen_f16(const uint8_t* p) { return _mm256_cvtph_ps(load_128(p)); }
 inline void narrow_f16(uint8_t* p, Floats x) {
@@ -35,14 +36,21 @@ inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i
 
 inline Quad fold_quads(Floats x) { return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1); }
 
-// Each lane is kept as two 16-bit halves. They may wrap on the way: an MXFP4 group's half ends within
-// 16 * 12 * 127, which fits.
+// Each lane is kept as two 16-bit halves. They may wrap on the way, as long as they end in range.
+constexpr int64_t kMaxByteDot = 2 * INT16_MAX;
+
 inline Ints byte_dot(Ints sum, Ints u, Ints s) {
     sum = Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(u), __m256i(s))));
     asm("" : "+x"(sum));  // or g++ computes a whole tile's products before it adds any, and spills them
     return sum;
 }
 inline Ints byte_dot_total(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+
+inline Ints signed_dot(Ints sum, Ints s, Ints t) {
+    const __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(s)), _mm256_sign_epi8(__m256i(t), __m256i(s)));
+    return sum + byte_dot_total(Ints(pairs));
+}
 
 }  // namespace
 }  // namespace spillway

@@ -18,6 +18,7 @@ using Quad = float __attribute__((vector_size(16)));
 
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+inline Ints widen_i8(const uint8_t* p) { return Ints(_mm512_cvtepi8_epi32(_mm_loadu_epi8(p))); }
 inline Ints widen_u16(const uint8_t* p) { return Ints(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(p))); }
 inline Floats widen_f16(const uint8_t* p) { return _mm512_cvtph_ps(_mm256_loadu_epi16(p)); }
 inline void narrow_f16(uint8_t* p, Floats x) {
@@ -36,10 +37,14 @@ inline Quad fold_quads(Floats x) {
     return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 }
 
+constexpr int64_t kMaxByteDot = INT32_MAX;
+
 inline Ints byte_dot(Ints sum, Ints u, Ints s) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(u), __m512i(s)));
 }
 inline Ints byte_dot_total(Ints sum) { return sum; }
+
+inline Ints signed_dot(Ints sum, Ints s, Ints t) { return byte_dot(sum, s ^ int32_t(0x80808080), t); }
 
 }  // namespace
 }  // namespace spillway

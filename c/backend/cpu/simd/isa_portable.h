@@ -22,6 +22,10 @@ using Quad = Floats;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 
+inline Ints widen_i8(const uint8_t* p) {
+    return Ints{int8_t(p[0]), int8_t(p[1]), int8_t(p[2]), int8_t(p[3])};
+}
+
 inline Ints widen_u16(const uint8_t* p) {
     uint16_t __attribute__((vector_size(8))) narrow;
     __builtin_memcpy(&narrow, p, sizeof narrow);
@@ -63,6 +67,9 @@ inline Quad fold_quads(Floats x) { return x; }
 
 // Adds to each lane the dot product of its four unsigned and four signed bytes. The running sum has a form
 // of its own, which byte_dot_total turns into one integer a lane: here two wrapping 16-bit halves.
+// It is right while each half of the products adds up to at most half of kMaxByteDot.
+constexpr int64_t kMaxByteDot = 2 * INT16_MAX;
+
 using Halves = uint16_t __attribute__((vector_size(16)));
 using SignedHalves = int16_t __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
@@ -73,6 +80,13 @@ inline Ints byte_dot(Ints sum, Ints u, Ints s) {
 }
 
 inline Ints byte_dot_total(Ints sum) { return (Ints(Words(sum) << 16) >> 16) + (sum >> 16); }
+
+// Adds to each lane the dot product of its signed bytes, none of t's being -128. It may also add a term that
+// depends on t alone.
+inline Ints signed_dot(Ints sum, Ints s, Ints t) {
+    const auto even = [](Ints x) { return SignedHalves(Halves(x) << 8) >> 8; };
+    return sum + byte_dot_total(Ints(even(s) * even(t) + (SignedHalves(s) >> 8) * (SignedHalves(t) >> 8)));
+}
 
 }  // namespace
 }  // namespace spillway

@@ -58,7 +58,7 @@ INLINE void prefetch_ahead(Row row, int64_t block) {
     const Row at = from_column<C::kFormat>(row, block * C::kCols);
     constexpr int kBlockLines = pieces(code_bytes(C::kFormat, C::kCols), 64);
     UNROLLED (line, kBlockLines) __builtin_prefetch(at.codes + kPrefetchBytes + line * 64);
-    if constexpr (C::kFormat == Format::mxfp4) __builtin_prefetch(at.scales + 256);
+    if constexpr (has_groups(C::kFormat)) __builtin_prefetch(at.scales + 256);
 }
 
 // totals[t] += blocks [begin, end) of kStreams rows.
@@ -132,7 +132,8 @@ INLINE void prefetch_next_panel(const Panel<C>& panel, const Weight& w, int64_t 
                                                 panel.first_block * C::kCols);
         for (int64_t i = part * part_lines * 64; i < least(bytes, (part + 1) * part_lines * 64); i += 64)
             __builtin_prefetch(row.codes + i, 0, 2);
-        if (C::kFormat == Format::mxfp4 && part < 2) __builtin_prefetch(row.scales + part * 64, 0, 2);
+        if (has_groups(C::kFormat) && part < 2 * scale_bytes(C::kFormat, 1))
+            __builtin_prefetch(row.scales + part * 64, 0, 2);
     }
 }
 

@@ -15,8 +15,10 @@ constexpr Kernels kernel_table(const char* name) {
     return {
         .name = name,
         .exact = {f32, f16, kMatmul<FloatCodec<Format::bf16>>, kMatmul<FloatCodec<Format::mxfp4>>,
-                  kMatmul<FloatCodec<Format::fp8>>},
-        .rounded = {f32, f16, kMatmul<Bf16Codec>, kMatmul<Mxfp4Codec>, kMatmul<Fp8Codec>},
+                  kMatmul<FloatCodec<Format::fp8>>, kMatmul<FloatCodec<Format::q8>>,
+                  kMatmul<FloatCodec<Format::q4>>},
+        .rounded = {f32, f16, kMatmul<Bf16Codec>, kMatmul<NibbleCodec<Format::mxfp4>>, kMatmul<Fp8Codec>,
+                    kMatmul<ByteCodec>, kMatmul<NibbleCodec<Format::q4>>},
         .blend = blend,
         .dot = row_dot,
         .max = row_max,

@@ -70,13 +70,16 @@ INLINE float sum_lanes(Floats x) {
     return (q[0] + q[2]) + (q[1] + q[3]);
 }
 
-// Codes become e2m1_doubled + kCodeBias, because byte dot products want one side unsigned.
-constexpr int kCodeBias = 12;
+// A nibble stands for a whole number. It is looked up with a bias, because byte dot products want one side
+// unsigned.
+template <Format F>
+constexpr int kCodeBias = F == Format::q4 ? 32 : 12;
 
+template <Format F>
 INLINE Ints biased_codes(Ints nibbles) {
     using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
     constexpr Bytes kValues = []<int... I>(std::integer_sequence<int, I...>) {
-        return Bytes{uint8_t(e2m1_doubled(I % 16) + kCodeBias)...};
+        return Bytes{uint8_t((F == Format::q4 ? q4_level(I % 16) : e2m1_doubled(I % 16)) + kCodeBias<F>)...};
     }
     (std::make_integer_sequence<int, sizeof(Ints)>{});
     return lookup(Ints(kValues), nibbles);
@@ -94,8 +97,9 @@ INLINE Row row_of(const Weight& w, int64_t row) {
 
 template <Format F>
 INLINE Row from_column(Row row, int64_t col) {
-    if constexpr (F == Format::mxfp4)
-        return {row.codes + (col >> 1), row.scales + uint64_t(col) / kGroupCols};
+    if constexpr (has_groups(F))
+        return {row.codes + (col >> has_nibbles(F)),
+                row.scales + uint64_t(col) / kGroupCols * scale_bytes(F, 1)};
     if constexpr (F == Format::fp8) return {row.codes + col, row.scales + uint64_t(col) / kBlockSide * 4};
     return {row.codes + code_bytes(F, col), nullptr};
 }
@@ -125,12 +129,13 @@ INLINE Floats load_weights(Row row) {
         return scaled_fp8(e4m3_as_f16(Shorts(__builtin_convertvector(load<Codes>(row.codes), Wide) << 8)), 0,
                           row);
     }
-    if constexpr (F == Format::mxfp4) {
+    if constexpr (F == Format::q8) return to_floats(widen_i8(row.codes)) * bf16_at(row.scales);
+    if constexpr (has_nibbles(F)) {
         int32_t words[2] = {};
         __builtin_memcpy(words, row.codes, kLanes / 2);
         const Ints lanes = lane_numbers(), word = lanes < 8 ? Ints{} + words[0] : Ints{} + words[1];
-        const Ints doubled = (biased_codes(word >> (lanes & 7) * 4 & 15) & 255) - kCodeBias;
-        return to_floats(doubled) * 0.5f * e8m0(*row.scales);
+        const Floats whole = to_floats((biased_codes<F>(word >> (lanes & 7) * 4 & 15) & 255) - kCodeBias<F>);
+        return F == Format::q4 ? whole * bf16_at(row.scales) : whole * 0.5f * e8m0(*row.scales);
     }
 }
 
