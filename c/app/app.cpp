@@ -72,7 +72,8 @@ Status load_model(App& app, const ModelConfig& config, const std::string& folder
     TRY(plan_model(app, config, folder, settings, loaded, &plan));
     TRY(engine_open(loaded->machine, loaded->model, plan, app.monitor, &loaded->engine));
     const Checkpoint& checkpoint = loaded->model.checkpoint;
-    return checkpoint_bytes(checkpoint) < std::min(ram_left_for_weights(plan), available_ram_bytes())
+    return !plan.placement.experts &&
+                   checkpoint_bytes(checkpoint) < std::min(ram_left_for_weights(plan), available_ram_bytes())
                ? checkpoint_preload(checkpoint, app.monitor)
                : Status{};
 }

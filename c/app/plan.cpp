@@ -55,6 +55,9 @@ static std::string plan_text(const Model& model, const Plan& plan, const Rates& 
             bar(plan, "RAM", &Placed::ram, plan.budget.ram) +
             bar(plan, "disk", &Placed::disk, model.weight_bytes);
     if (!plan.fits.ok()) return text + "\nIt does not fit: " + plan.fits.message + ".";
+    if (plan.budget.vram > 0)
+        text +=
+            strf("\nThe GPU is home to %ld of %ld layers.", gpu_layers(model, plan), model.network.layers);
     text +=
         "\nThe experts in VRAM and RAM are a cache. Until the context fills, it also has the state's "
         "memory.\n";
@@ -79,6 +82,7 @@ static Json plan_json(const Model& model, const Plan& plan, const Rates& rates) 
                  {"vram_budget_bytes", plan.budget.vram},
                  {"context", plan.settings.context},
                  {"step", plan.settings.step_rows},
+                 {"gpu_layers", gpu_layers(model, plan)},
                  {"prefill_workspace_factor", plan.settings.workspace_factor},
                  {"prefill_workspace_rows", plan.workspace_rows.attention},
                  {"indexer_buffer_rows", plan.workspace_rows.indexer},

@@ -21,7 +21,7 @@ static Status time_steps(Engine& engine, Sequence& sequence, std::span<const int
 static Status measure_ram(const Engine& engine, int64_t token_bytes, double* rate) {
     if (engine.plan.max_mapped_bytes < INT64_MAX)
         checkpoint_unmap_pages(engine.model->checkpoint);  // makes room
-    const Device& cpu = *engine.step.home;
+    const Device& cpu = *engine.step.cpu;
     return cpu.table->read_rate(cpu.self(), probe_ram_bytes(engine.plan.settings, token_bytes), rate);
 }
 

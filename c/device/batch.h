@@ -2,6 +2,7 @@
 // spans packed end to end, without padding.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
@@ -53,5 +54,9 @@ struct Batch {
     std::span<const int32_t> output_rows;  // the rows whose logits are wanted
     IndexerScratch indexer;
 };
+
+inline bool has_only_short_spans(const Batch& batch) {
+    return std::ranges::all_of(batch.spans, [](const Span& span) { return span.rows <= kShortSpanRows; });
+}
 
 }  // namespace spillway

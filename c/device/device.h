@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/pool.h"
-#include "device/job.h"
+#include "device/home.h"
 
 namespace spillway {
 
@@ -28,7 +28,7 @@ struct Capacity {
 struct DeviceTable {
     void (*close)(void* self);
 
-    // Runs ops in order. Null for a device that cannot be a layer's home.
+    // Runs ops in order. Only the CPU has this; a GPU runs ops as a home.
     void (*run)(void* self, std::span<const Op> ops, const Batch& batch);
 
     // The stateless entry: uploads w, computes y = x w^T as MatmulOp does, and keeps nothing.
@@ -55,6 +55,8 @@ struct DeviceTable {
 
     // The job's sum, [rows, width], in the device's staging memory until the next job.
     Status (*wait)(void* self, Fence fence, const float** sum);
+
+    const HomeTable* home = nullptr;  // null for a device that runs only experts
 };
 
 struct CloseDevice {
@@ -79,6 +81,7 @@ struct DeviceSettings {
     Pool* pool = nullptr;     // borrowed
     int64_t vram_bytes = 0;   // 0: what is free
     std::string cpu_kernels;  // empty: the best that this processor runs
+    int gpu_index = 0;
 };
 
 // The message of a failure says why the backend is not usable here.

@@ -9,45 +9,6 @@
 
 namespace spillway {
 
-// act(g, u) = cap(g, gate_cap) sigmoid(g) * cap(u, up_cap), where cap(x, c) = c tanh(x / c), or x if c is 0.
-// Before that, a `limit` other than 0 bounds g from above and u on both sides. So the default is SwiGLU.
-struct Activation {
-    float gate_cap = 0, up_cap = 0, limit = 0;
-};
-
-struct Expert {       // down(act(gate x, up x))
-    Weight gate, up;  // [hidden, width]
-    Weight down;      // [width, hidden]
-};
-
-inline int64_t expert_bytes(const Expert& e) {
-    return weight_bytes(e.gate) + weight_bytes(e.up) + weight_bytes(e.down);
-}
-
-inline bool same_formats(const Expert& a, const Expert& b) {
-    return a.gate.format == b.gate.format && a.up.format == b.up.format && a.down.format == b.down.format;
-}
-
-// In a device's memory an expert is one slot: the codes and scales of each matrix, aligned.
-constexpr int64_t kSlotAlignBytes = 256;
-
-inline int64_t slot_bytes(const Weight& w) {
-    return round_up(code_bytes(w), kSlotAlignBytes) + round_up(scale_bytes(w), kSlotAlignBytes);
-}
-
-inline int64_t slot_bytes(const Expert& e) {
-    return slot_bytes(e.gate) + slot_bytes(e.up) + slot_bytes(e.down);
-}
-
-inline Weight in_slot(const Weight& w, const uint8_t* slot) {
-    return {w.format, slot, slot + round_up(code_bytes(w), kSlotAlignBytes), w.rows, w.cols, w.phase};
-}
-
-inline Expert in_slot(const Expert& e, const uint8_t* slot) {
-    const uint8_t* up = slot + slot_bytes(e.gate);
-    return {in_slot(e.gate, slot), in_slot(e.up, up), in_slot(e.down, up + slot_bytes(e.up))};
-}
-
 struct ExpertTask {
     const Expert* expert;  // in host memory
     int32_t first, count;  // its run of the job's `pairs`
@@ -65,6 +26,8 @@ struct ExpertJob {
     std::span<const ExpertTask> tasks;
     Activation activation;
     bool exact;
+    bool short_spans = false;  // each row must get the bits of a single step, however many there are
+    Tensor home_y = {};        // if set, x lies on the device, which is its home, and the sum goes here
 };
 
 // The most that any one job will need, known from the memory plan.
@@ -74,6 +37,7 @@ struct JobLimits {
     int64_t hidden_values = 0;  // pairs * hidden
     int64_t pair_values = 0;    // pairs * padded_stride(width)
     int64_t slot_bytes = 0;     // of a routed expert, which may have to pass through
+    int64_t scratch_bytes = 0;  // that a home's ops need; jobs share it
 };
 
 }  // namespace spillway

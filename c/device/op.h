@@ -8,6 +8,7 @@
 
 #include "base/memory.h"
 #include "device/batch.h"
+#include "device/expert.h"
 
 namespace spillway {
 
@@ -250,11 +251,25 @@ struct RouteOp {
     Vector bias;  // may be empty
     Routing routing;
     const uint8_t* table;  // if not null, int64 [vocab, top_k]: the token alone chooses
+    int64_t vocab;
 };
 
-using Op =
-    std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, MatmulOp, HeadMatmulOp,
-                 CopyHeadTailsOp, MixResidualsOp, ReadStreamsOp, WriteStreamsOp, RopeOp, AppendOp, RememberOp,
-                 CompressOp, IndexerOp, AttentionOp, SparseAttentionOp, ShortConvOp, DeltaRuleOp, RouteOp>;
+// y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t]), by a home that keeps all of
+// `experts`. Otherwise they go through the chain, which is the only way to the CPU.
+struct ExpertsOp {
+    Tensor y, x;
+    std::span<const Expert> experts;  // of one shape and format
+    Activation activation;
+    int64_t top_k;
+    const int32_t* ids;    // [rows, top_k]; null for one expert that every row takes, with weight 1
+    const float* weights;  // [rows, top_k]
+    int64_t layer;         // to name if an id is -1
+    bool exact;
+};
+
+using Op = std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, MatmulOp,
+                        HeadMatmulOp, CopyHeadTailsOp, MixResidualsOp, ReadStreamsOp, WriteStreamsOp, RopeOp,
+                        AppendOp, RememberOp, CompressOp, IndexerOp, AttentionOp, SparseAttentionOp,
+                        ShortConvOp, DeltaRuleOp, RouteOp, ExpertsOp>;
 
 }  // namespace spillway

@@ -6,6 +6,33 @@
 
 namespace spillway {
 
+static Status report_loading(void* context, int64_t layer) {
+    const Engine& e = *static_cast<Engine*>(context);
+    const int64_t first = e.plan.placement.first_gpu_layer, total_bytes = e.plan.home.weight_bytes;
+    const int64_t layers = e.model->network.layers;
+    if (layer < first || layer >= layers) return {};
+    checkpoint_unmap_pages(e.model->checkpoint);  // what has been uploaded is not read again
+    progress(e.monitor, "loading the GPU", total_bytes * (layer - first) / (layers - first), total_bytes,
+             Unit::bytes);
+    return is_cancelled(e.monitor) ? cancelled() : Status{};
+}
+
+// Gives the GPU its share of the arena and the state. The weights follow with the first pass.
+static Status settle_gpu(Engine& e, const Device& gpu) {
+    e.pages.gpu = &gpu;
+    e.pages.page_mirror.first_byte = e.plan.home.first_page_byte;
+    e.pages.fixed_mirror.first_byte = e.plan.home.first_fixed_byte;
+    HomeLayout layout = home_layout(e.model->state, e.plan);
+    layout.arena.base = e.activations.get();
+    layout.pages = e.pages.page_mirror;
+    layout.fixed_blocks = e.pages.fixed_mirror;
+    e.step.gpu = &gpu;
+    e.step.loading = true;
+    e.step.between_layers = report_loading;
+    e.step.context = &e;
+    return gpu.table->home->settle(gpu.self(), layout);
+}
+
 Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
                    Engine* engine) {
     TRY(plan.fits);
@@ -19,15 +46,22 @@ Status engine_open(Machine& machine, const Model& model, const Plan& plan, const
     TRY(map_memory(plan.score_bytes, &e.scores));
     TRY(map_memory(plan.key_bytes, &e.keys));
     TRY(page_pool_open(model.state, settings.context,
-                       page_count(settings.context, settings.sequences, settings.checkpoints), &e.pages));
+                       page_count(settings.context, settings.sequences, settings.checkpoints),
+                       settings.sequences + settings.checkpoints, &e.pages));
     e.tokens.reserve(settings.step_rows);
     e.output_rows.reserve(settings.step_rows);
     e.spans.reserve(settings.sequences);
     e.requests.reserve(settings.sequences);
 
-    record_largest_step(model.network, settings, e.chain, e.step);
+    e.step = {.cpu = &machine.devices.back(), .placement = plan.placement};
     e.step.arena = {e.activations.get(), plan.activation_bytes};
-    e.step.home = &machine.devices.back();
+    if (gpu_layers(model, plan) > 0) TRY(settle_gpu(e, *home_gpu(machine)));
+    record_largest_step(model.network, settings, e.chain, e.step);
+    TRY(std::exchange(e.step.status, {}));
+    if (std::exchange(e.step.loading, false))
+        progress(monitor, "loading the GPU", plan.home.weight_bytes, plan.home.weight_bytes, Unit::bytes);
+    e.chain.limits.scratch_bytes = plan.home.scratch_bytes;
+    e.chain.max_resident_bytes = plan.slot_bytes;
     e.chain.monitor = monitor;
     e.chain.short_handed = machine.lacks_named_backend;
     return chain_reserve(e.chain, machine.devices);
@@ -100,14 +134,14 @@ static Status run_pass(Engine& e, const Batch& batch, Tensor* logits, PrefillPro
     e.counts.prefill += prefill.total_tokens > 0;
     Running running = {e, prefill, now_seconds()};
     Step& s = e.step;
-    s.batch = &batch;
     s.rows = std::ssize(e.tokens);
     s.output_rows = std::ssize(e.output_rows);
-    s.arena.used_bytes = 0;
+
     s.between_layers = between_layers;
     s.context = &running;
+    begin_pass(s, &batch);
     *logits = e.model->network.forward(s, e.model->network.weights.get());
-    flush(s);
+    to_host(s, {bytes_of(*logits)});
     s.batch = nullptr;
     s.context = nullptr;
     TRY(std::exchange(s.status, {}));
@@ -120,6 +154,14 @@ static Status run_pass(Engine& e, const Batch& batch, Tensor* logits, PrefillPro
     return {};
 }
 
+// A GPU has one arithmetic for short spans and another for long ones, so there they share no pass.
+static size_t spans_of_one_kind(const Engine& e, size_t first) {
+    const auto is_short = [&](size_t i) { return e.spans[i].rows <= kShortSpanRows; };
+    size_t end = first + 1;
+    while (end < e.spans.size() && (!e.step.gpu || is_short(end) == is_short(first))) end++;
+    return end - first;
+}
+
 static Status run_passes(Engine& e, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill) {
     e.requests.clear();
     for (const Span& span : e.spans)  // a short span's keys are not gathered
@@ -128,7 +170,8 @@ static Status run_passes(Engine& e, std::span<const Feed> feeds, Tensor* logits,
     const int64_t vocab = e.model->network.vocab;
     Tensor collected = {reinterpret_cast<float*>(e.logits.get()), 0, vocab, padded_stride(vocab)};
     for (size_t first = 0, count = 0; first < feeds.size(); first += count) {
-        TRY(next_pass(std::span(e.requests).subspan(first), e.plan.workspace_rows, &count));
+        TRY(next_pass(std::span(e.requests).subspan(first, spans_of_one_kind(e, first)),
+                      e.plan.workspace_rows, &count));
         TRY(run_pass(e, make_batch(e, feeds.subspan(first, count), std::span(e.spans).subspan(first, count)),
                      logits, prefill));
         if (count == feeds.size()) return {};

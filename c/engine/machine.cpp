@@ -4,9 +4,16 @@
 
 namespace spillway {
 
+const Device* home_gpu(const Machine& machine) {
+    for (const Device& device : machine.devices)
+        if (device.table->home) return &device;
+    return nullptr;
+}
+
 Status machine_open(const MachineSettings& settings, const Monitor& monitor, Machine* machine) {
     TRY(pool_start(machine->pool, settings.threads ? settings.threads : default_threads()));
-    const DeviceSettings device_settings = {&machine->pool, settings.vram_bytes, settings.cpu_kernels};
+    const DeviceSettings device_settings = {&machine->pool, settings.vram_bytes, settings.cpu_kernels,
+                                            settings.gpu_index};
     for (const auto [backend, named] : settings.gpus) {
         Device device;
         if (const Status status = device_open(backend, device_settings, &device); status.ok()) {

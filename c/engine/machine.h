@@ -16,6 +16,7 @@ struct MachineSettings {
     std::vector<WantedBackend> gpus;  // in the order of Backend
     int64_t vram_bytes = 0;
     std::string cpu_kernels;
+    int gpu_index = 0;
 };
 
 struct Machine {
@@ -23,6 +24,9 @@ struct Machine {
     std::vector<Device> devices;  // the chain; the CPU is last
     bool lacks_named_backend = false;
 };
+
+// The first GPU of the chain that can be a home to layers, or null.
+const Device* home_gpu(const Machine& machine);
 
 Status machine_open(const MachineSettings& settings, const Monitor& monitor, Machine* machine);
 

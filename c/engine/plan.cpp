@@ -15,9 +15,11 @@ constexpr auto kFloatBytes = int64_t(sizeof(float));
 void record_largest_step(const Network& network, const PlanSettings& settings, Chain& chain, Step& step) {
     const int64_t rows = settings.step_rows;
     chain = {.exact = settings.exact};
-    step = {.chain = &chain,
-            .rows = rows,
-            .output_rows = settings.all_logits ? rows : std::min(rows, settings.sequences)};
+    step.chain = &chain;
+    step.vocab = network.vocab;
+    step.rows = rows;
+    step.output_rows = settings.all_logits ? rows : std::min(rows, settings.sequences);
+    begin_pass(step, nullptr);
     network.forward(step, network.weights.get());
     flush(step);
 }
@@ -29,15 +31,20 @@ struct StepCost {
     int64_t activation_bytes = 0, logit_bytes = 0;
     Placed devices;  // their workspaces
     int64_t usable_vram_bytes = 0;
+    const Device* gpu = nullptr;  // that can be a home, and has room for its workspace
+    int64_t gpu_room_bytes = 0;   // beside that workspace
 };
 
 static Status measure_step(const Model& model, const Machine& machine, const PlanSettings& settings,
                            StepCost* cost) {
+    const Device* gpu = settings.max_gpu_layers > 0 ? home_gpu(machine) : nullptr;
     Chain chain;
-    Step step;
+    Step step = {.gpu = gpu, .placement = {.first_gpu_layer = gpu ? 0 : INT64_MAX}};
     record_largest_step(model.network, settings, chain, step);
+    for (const HomeNeeds& layer : step.survey.layer_needs)
+        chain.limits.scratch_bytes = std::max(chain.limits.scratch_bytes, layer.scratch_bytes);
     *cost = {step.survey, chain.limits, step.arena.peak_bytes};
-    if (step.survey.indexer_keys.width && settings.sequences > 1)
+    if ((step.survey.indexer_keys.width || gpu) && settings.sequences > 1)
         cost->logit_bytes = step.output_rows * padded_stride(model.network.vocab) * kFloatBytes;
     for (const Device& device : machine.devices) {
         Capacity capacity;
@@ -46,30 +53,106 @@ static Status measure_step(const Model& model, const Machine& machine, const Pla
         if (capacity.workspace_bytes > capacity.usable_bytes) continue;  // the chain will leave it out
         cost->devices.ram += capacity.host_bytes;
         cost->devices.vram += capacity.workspace_bytes;
+        if (&device != gpu) continue;
+        cost->gpu = gpu;
+        cost->gpu_room_bytes = capacity.usable_bytes - capacity.workspace_bytes;
     }
     return {};
 }
 
-static int64_t state_bytes(const StateLayout& state, const PlanSettings& s, int64_t context) {
-    return (s.sequences + s.checkpoints) * (state.fixed_bytes + context * int64_t(sizeof(int32_t))) +
-           page_count(context, s.sequences, s.checkpoints) * state.page_bytes;
+static Placed state_bytes(const StateLayout& state, const Plan& plan, int64_t context) {
+    const PlanSettings& s = plan.settings;
+    const int64_t blocks = s.sequences + s.checkpoints,
+                  pages = page_count(context, s.sequences, s.checkpoints);
+    const int64_t on_host = blocks * plan.home.first_fixed_byte + pages * plan.home.first_page_byte;
+    return {blocks * state.fixed_bytes + pages * state.page_bytes - on_host,
+            on_host + blocks * context * int64_t(sizeof(int32_t))};
 }
 
-// The CPU's attention reads the cache in place, so of the two workspaces only the indexer's keys take
-// memory, and no pass can have more of them than the tighter bound lets through.
-static void size_indexer(const StepCost& cost, Plan& plan) {
+int64_t gpu_layers(const Model& model, const Plan& plan) {
+    return std::max<int64_t>(0, model.network.layers - plan.placement.first_gpu_layer);
+}
+
+HomeLayout home_layout(const StateLayout& state, const Plan& plan) {
+    const PlanSettings& s = plan.settings;
+    return {
+        .arena = {nullptr, 1, plan.activation_bytes, 0},
+        .pages = {nullptr, page_count(s.context, s.sequences, s.checkpoints), state.page_bytes,
+                  plan.home.first_page_byte},
+        .fixed_blocks = {nullptr, s.sequences + s.checkpoints, state.fixed_bytes, plan.home.first_fixed_byte},
+        .weight_bytes = plan.home.weight_bytes,
+        .score_bytes = plan.score_bytes,
+        .rows = s.step_rows};
+}
+
+static int64_t spare_vram_bytes(const Model& model, const StepCost& cost, const Plan& plan) {
+    return cost.gpu_room_bytes - home_bytes(home_layout(model.state, plan));
+}
+
+static void size_scores(const StepCost& cost, int64_t budget_bytes, Plan& plan) {
+    const Paged& keys = cost.survey.indexer_keys;
+    if (keys.width == 0) return;
+    plan.indexer_budget_bytes = budget_bytes;
+    plan.score_bytes =
+        score_buffer_bytes(plan.settings.step_rows, plan.settings.context / keys.ratio, budget_bytes);
+}
+
+// The GPU takes layers from the last one back, each with its state for the whole context, while they fit
+// beside the smallest buffer of scores. The last layers have the head, and the step then changes home once.
+static void place_layers(const Model& model, const StepCost& cost, Plan& plan) {
+    plan.placement = {};
+    plan.home = {0, cost.limits.scratch_bytes, model.state.page_bytes, model.state.fixed_bytes};
+    size_scores(cost, 1, plan);
+    if (!cost.gpu) return;
+    const std::vector<HomeNeeds>& layers = cost.survey.layer_needs;
+    const int64_t lowest = std::max<int64_t>(0, model.network.layers - plan.settings.max_gpu_layers);
+    Plan trial = plan;
+    for (int64_t layer = std::ssize(layers) - 1; layer >= lowest; layer--) {
+        trial.placement.first_gpu_layer = layer;
+        add_needs(trial.home, layers[layer]);
+        if (spare_vram_bytes(model, cost, trial) < 0) return;
+        if (layer < model.network.layers) plan = trial;
+    }
+}
+
+// The CPU's attention and all of a GPU's ops read the cache in place, so of the two workspaces only the CPU
+// indexer's keys take memory, and no pass can have more of them than the tighter bound lets through.
+// Both homes slice their scores alike.
+static void size_indexer(const Model& model, const StepCost& cost, Plan& plan) {
     const PlanSettings& s = plan.settings;
     const Paged& keys = cost.survey.indexer_keys;
     plan.workspace_rows = workspace_rows(s.workspace_factor, s.context);
     if (keys.width == 0) return;
+    const bool on_cpu = plan.placement.first_gpu_layer > 0, on_gpu = gpu_layers(model, plan) > 0;
     const int64_t key_rows =
         std::min(plan.workspace_rows.attention, plan.workspace_rows.indexer) / keys.ratio;
-    plan.key_bytes = key_rows * code_bytes(keys.format, keys.width);
-    const int64_t free_bytes =
+    plan.key_bytes = on_cpu ? key_rows * code_bytes(keys.format, keys.width) : 0;
+    const int64_t free_ram_bytes =
         plan.budget.ram - cost.survey.trunk_bytes - plan.state.ram - plan.workspace.ram - plan.key_bytes;
-    plan.indexer_budget_bytes = indexer_budget_bytes(s.indexer_fraction, free_bytes, plan.budget.ram);
-    plan.score_bytes = score_buffer_bytes(s.step_rows, s.context / keys.ratio, plan.indexer_budget_bytes);
-    plan.indexer.ram = plan.key_bytes + plan.score_bytes;
+    size_scores(cost,
+                std::min(on_cpu ? indexer_budget_bytes(s.indexer_fraction, free_ram_bytes, plan.budget.ram)
+                                : INT64_MAX,
+                         on_gpu ? indexer_budget_bytes(s.indexer_fraction,
+                                                       spare_vram_bytes(model, cost, plan), plan.budget.vram)
+                                : INT64_MAX),
+                plan);
+    plan.indexer = {on_gpu ? plan.score_bytes : 0, on_cpu ? plan.key_bytes + plan.score_bytes : 0};
+}
+
+// What is left of the GPU goes to the routed experts: all of them for good, or else slots for the chain.
+static void place_rest(const Model& model, const StepCost& cost, Plan& plan) {
+    const auto keep = [&](int64_t bytes) {
+        if (bytes > spare_vram_bytes(model, cost, plan)) return false;
+        plan.home.weight_bytes += bytes;
+        return true;
+    };
+    Placement& p = plan.placement;
+    p.experts = p.first_gpu_layer == 0 && !cost.survey.mixes_formats && keep(cost.survey.routed_slot_bytes);
+    p.embedding = p.experts && keep(cost.survey.embedding_slot_bytes);
+    const int64_t bytes = gpu_layers(model, plan) > 0 ? home_bytes(home_layout(model.state, plan)) : 0;
+    plan.slot_bytes = cost.devices.vram ? plan.budget.vram - cost.devices.vram - bytes : 0;
+    plan.workspace.vram = cost.devices.vram +
+                          (bytes ? bytes - plan.home.weight_bytes - plan.state.vram - plan.indexer.vram : 0);
 }
 
 int64_t ram_left_for_weights(const Plan& plan) {
@@ -93,15 +176,18 @@ static int64_t size_buffers(const Model& model, const StepCost& cost, Plan& plan
     plan.budget.vram = cost.usable_vram_bytes;
     plan.activation_bytes = cost.activation_bytes;
     plan.logit_bytes = cost.logit_bytes;
-    plan.state = {.ram = state_bytes(model.state, plan.settings, plan.settings.context)};
-    plan.workspace = {cost.devices.vram,
-                      kProgramBytes + cost.activation_bytes + cost.logit_bytes + cost.devices.ram};
-    size_indexer(cost, plan);
+    place_layers(model, cost, plan);
+    plan.state = state_bytes(model.state, plan, plan.settings.context);
+    plan.workspace.ram = kProgramBytes + cost.activation_bytes + cost.logit_bytes + cost.devices.ram;
+    size_indexer(model, cost, plan);
+    place_rest(model, cost, plan);
     return ram_left_for_weights(plan) - least_weight_bytes(cost, plan.settings);
 }
 
 // Each expert that a step touches is read once, so a step should give an expert many tokens: about 64.
+// A GPU needs the most in any case, to fill its multiprocessors.
 static int64_t paying_step_rows(const StepCost& one_row) {
+    if (one_row.gpu) return kMaxStepRows;
     return int64_t(std::bit_ceil(uint64_t(std::clamp<int64_t>(
         64 * one_row.limits.tasks / one_row.limits.pairs, kUsualStepRows, kMaxStepRows))));
 }
@@ -111,11 +197,16 @@ static int64_t paying_step_rows(const StepCost& one_row) {
 static Status fit_step(const Model& model, const Machine& machine, const PlanSettings& given, int64_t rows,
                        Plan& plan, StepCost& cost) {
     PlanSettings& s = plan.settings;
+    s.step_rows = kMinStepRows;
+    TRY(measure_step(model, machine, s, &cost));
+    const bool gpu_can_help = cost.devices.vram > 0;
     for (s.step_rows = std::min(given.step_rows ? given.step_rows : rows, s.context * s.sequences);;
          s.step_rows /= 2) {
         TRY(measure_step(model, machine, s, &cost));
+        const int64_t vram_bytes = cost.gpu ? cost.activation_bytes + cost.limits.scratch_bytes : 0;
         const bool modest = cost.activation_bytes <= plan.budget.ram / 4 &&
-                            (!cost.usable_vram_bytes || cost.devices.vram > 0);
+                            vram_bytes <= cost.usable_vram_bytes / 4 &&
+                            (!gpu_can_help || cost.devices.vram > 0);
         if ((size_buffers(model, cost, plan) >= 0 && modest) || given.step_rows ||
             s.step_rows <= kMinStepRows)
             return {};
@@ -152,14 +243,20 @@ static Placed fill(int64_t bytes, int64_t gpu_bytes, Placed& room) {
 }
 
 static void place_weights(const Model& model, const Survey& survey, Plan& plan) {
-    const int64_t vram_bytes = plan.workspace.vram ? plan.budget.vram - plan.workspace.vram : 0;
+    const Placement& p = plan.placement;
+    const int64_t kept_expert_bytes = p.experts ? survey.routed_slot_bytes : 0;
+    const int64_t kept_trunk_bytes = plan.home.weight_bytes - kept_expert_bytes;
+    const int64_t vram_bytes = plan.home.weight_bytes + plan.slot_bytes;
     const int64_t ram_bytes = std::max<int64_t>(0, ram_left_for_weights(plan));
+    const auto fill_trunk = [&](int64_t bytes, Placed& room) {
+        return fill(bytes, std::min(bytes, kept_trunk_bytes + survey.mlp_bytes), room);
+    };
     Placed room = {vram_bytes, ram_bytes};
-    plan.trunk = fill(model.weight_bytes - survey.routed_bytes, survey.mlp_bytes, room);
+    plan.trunk = fill_trunk(model.weight_bytes - survey.routed_bytes, room);
     plan.experts = fill(survey.routed_bytes, survey.routed_bytes, room);
 
-    room = {vram_bytes, ram_bytes + plan.state.ram - state_bytes(model.state, plan.settings, kPageRows)};
-    Placed trunk = fill(survey.trunk_bytes, survey.mlp_bytes, room);
+    room = {vram_bytes, ram_bytes + plan.state.ram - state_bytes(model.state, plan, kPageRows).ram};
+    Placed trunk = fill_trunk(survey.trunk_bytes, room);
     if (trunk.disk > 0)
         trunk.disk += std::exchange(trunk.ram, 0);  // read in a cycle, its pages are gone before their turn
     const Placed experts = fill(survey.routed_bytes, survey.routed_bytes, room);
@@ -198,7 +295,10 @@ Status make_plan(const Model& model, const Machine& machine, const PlanSettings&
     StepCost cost;
     TRY(fit(model, machine, given, *plan, cost));
     if (size_buffers(model, cost, *plan) < 0) plan->fits = refusal(*plan, given, least_weight_bytes(cost, s));
-    place_weights(model, cost.survey, *plan);
+    Chain chain;
+    Step placed = {.gpu = cost.gpu, .placement = plan->placement};
+    record_largest_step(model.network, s, chain, placed);
+    place_weights(model, placed.survey, *plan);
     return {};
 }
 

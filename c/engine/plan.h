@@ -19,6 +19,7 @@ struct PlanSettings {
     int64_t ram_bytes = 0;    // 0: what is available
     int64_t workspace_factor = 0;
     double indexer_fraction = kDefaultIndexerFraction;
+    int64_t max_gpu_layers = INT64_MAX;
 };
 
 // How a model must be opened for these settings.
@@ -34,6 +35,10 @@ struct Plan {
     PlanSettings settings;  // with the context, the step and the factor filled in
     Status fits;            // if the minimum does not: the figures, and what would help
     Placed budget;
+
+    Placement placement;
+    HomeNeeds home;                  // of the GPU's layers together
+    int64_t slot_bytes = INT64_MAX;  // of VRAM, for the chain's experts
 
     WorkspaceRows workspace_rows = {};
     int64_t indexer_budget_bytes = 0;
@@ -53,8 +58,12 @@ Status make_plan(const Model& model, const Machine& machine, const PlanSettings&
 Placed plan_total(const Plan& plan);
 int64_t ram_left_for_weights(const Plan& plan);
 
-// Runs the forward pass of the largest step without a batch. `step` then has the survey and the arena's
-// peak, and `chain` the declared layers.
+int64_t gpu_layers(const Model& model, const Plan& plan);
+// Its mirrors have no addresses yet.
+HomeLayout home_layout(const StateLayout& state, const Plan& plan);
+
+// Runs the forward pass of the largest step without a batch, on the homes that `step` names. It then has the
+// survey and the arena's peak, and `chain` the declared layers.
 void record_largest_step(const Network& network, const PlanSettings& settings, Chain& chain, Step& step);
 
 }  // namespace spillway

@@ -8,7 +8,7 @@ namespace spillway {
 
 Status session_open(Engine& engine, Session* session) {
     session->engine = &engine;
-    TRY(sequence_open(engine.pages, &session->checkpoint));
+    if (engine.plan.settings.checkpoints > 0) TRY(sequence_open(engine.pages, &session->checkpoint));
     return sequence_open(engine.pages, &session->live);
 }
 

@@ -6,15 +6,18 @@ constexpr int kMaxFailures = 3;  // in a row; then the device is dropped
 
 static bool is_cpu(const Tier& tier) { return tier.device->backend == Backend::cpu; }
 
-void chain_declare(Chain& chain, const ExpertCall& call) {
+void widen_limits(JobLimits& limits, const ExpertCall& call) {
     const int64_t pairs = call.x.rows * call.top_k;
-    JobLimits& limits = chain.limits;
     limits.pairs = std::max(limits.pairs, pairs);
     limits.tasks = std::max(limits.tasks, std::ssize(call.experts));
     limits.row_values = std::max(limits.row_values, call.x.rows * call.x.cols);
     limits.hidden_values = std::max(limits.hidden_values, pairs * call.experts[0].gate.rows);
     limits.pair_values = std::max(limits.pair_values, pairs * padded_stride(call.x.cols));
     if (call.experts.size() > 1) limits.slot_bytes = std::max(limits.slot_bytes, slot_bytes(call.experts[0]));
+}
+
+void chain_declare(Chain& chain, const ExpertCall& call) {
+    widen_limits(chain.limits, call);
     chain.layers.push_back(call.experts);
 }
 
@@ -102,34 +105,52 @@ static void fall_back(Chain& chain, Tier& tier, const Status& why) {
     for (const ExpertTask& task : tier.tasks) chain.counts.fallbacks += task.count;
     chain.pending.insert(chain.pending.end(), tier.tasks.begin(), tier.tasks.end());
     tier.tasks.clear();
-    tier.failed_this_call = true;
+    tier.finished_this_call = true;
     if (++tier.failures < kMaxFailures) return;
     notice(chain.monitor,
            strf("no longer using %s: %s", backend_name(tier.device->backend), why.message.c_str()));
 }
 
 static Status submit(Chain& chain, Tier& tier, const ExpertCall& call) {
-    if (tier.failed_this_call || tier.failures >= kMaxFailures) return {};
+    if (tier.finished_this_call || tier.failures >= kMaxFailures) return {};
     std::erase_if(chain.pending, [&](ExpertTask task) {
         if (!place(chain, tier, call, task)) return false;
         tier.tasks.push_back(task);
         return true;
     });
     if (tier.tasks.empty()) return {};
-    const ExpertJob job = {call.x,     call.top_k,      call.weights, chain.pairs.data(),
-                           tier.tasks, call.activation, chain.exact};
+    const ExpertJob job = {call.x,
+                           call.top_k,
+                           call.weights,
+                           chain.pairs.data(),
+                           tier.tasks,
+                           call.activation,
+                           chain.exact,
+                           call.short_spans,
+                           tier.device == call.home ? call.y : Tensor{}};
     return tier.device->table->submit(tier.device->self(), job, &tier.fence);
 }
 
-static Status collect(Chain& chain, Tier& tier, const ExpertCall& call, bool& y_is_set) {
-    if (tier.tasks.empty()) return {};
+struct PartialSums {  // where y has a part of the sum so far
+    bool on_host = false, at_home = false;
+};
+
+static Status add_sum(Chain& chain, Tier& tier, const ExpertCall& call, PartialSums& sums) {
     const float* sum;
     TRY(tier.device->table->wait(tier.device->self(), tier.fence, &sum));
-    const bool add = std::exchange(y_is_set, true);
+    const bool add = std::exchange(sums.on_host, true);
     const Op op = ScaleOp{call.y, {const_cast<float*>(sum), call.y.rows, call.y.cols, call.y.cols}, 1, add};
     const Device& cpu = *chain.tiers.back().device;
     cpu.table->run(cpu.self(), {&op, 1}, {});
+    return {};
+}
 
+static Status collect(Chain& chain, Tier& tier, const ExpertCall& call, PartialSums& sums) {
+    if (tier.tasks.empty()) return {};
+    if (tier.device == call.home)
+        sums.at_home = tier.finished_this_call = true;  // a second job would overwrite this one's sum
+    else
+        TRY(add_sum(chain, tier, call, sums));
     for (const ExpertTask& task : tier.tasks) {
         chain.counts.pairs[int(tier.device->backend)] += task.count;
         if (task.slot && task.upload)
@@ -142,7 +163,7 @@ static Status collect(Chain& chain, Tier& tier, const ExpertCall& call, bool& y_
 
 Status chain_run(Chain& chain, const ExpertCall& call) {
     group_pairs(chain, call);
-    for (Tier& tier : chain.tiers) tier.failed_this_call = false;
+    for (Tier& tier : chain.tiers) tier.finished_this_call = false;
     const auto recover = [&](Tier& tier, const Status& status) {
         if (status.ok() || is_cpu(tier)) return status;
         fall_back(chain, tier, status);
@@ -151,10 +172,13 @@ Status chain_run(Chain& chain, const ExpertCall& call) {
     const auto is_dropped = [](const Tier& tier) { return tier.failures >= kMaxFailures; };
     const bool short_handed = chain.short_handed || std::ranges::any_of(chain.tiers, is_dropped);
     const ExpertCounts before = chain.counts;
-    for (bool y_is_set = false; !chain.pending.empty();) {
+    PartialSums sums;
+    while (!chain.pending.empty()) {
         for (Tier& tier : chain.tiers) TRY(recover(tier, submit(chain, tier, call)));
-        for (Tier& tier : chain.tiers) TRY(recover(tier, collect(chain, tier, call, y_is_set)));
+        for (Tier& tier : chain.tiers) TRY(recover(tier, collect(chain, tier, call, sums)));
     }
+    if (call.home && sums.on_host)
+        call.home->table->home->send(call.home->self(), bytes_of(call.y), sums.at_home);
     const int64_t on_cpu = chain.counts.pairs[int(Backend::cpu)] - before.pairs[int(Backend::cpu)];
     if (short_handed) chain.counts.fallbacks = std::max(chain.counts.fallbacks, before.fallbacks + on_cpu);
     return {};

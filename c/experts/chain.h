@@ -20,6 +20,10 @@ struct ExpertCall {
     int64_t top_k;
     const int32_t* ids;    // [rows, top_k]
     const float* weights;  // [rows, top_k]
+    bool short_spans = false;
+    // If a GPU is the layer's home, x is there as well as on the host, and y ends up only there. That GPU's
+    // job is not waited for.
+    const Device* home = nullptr;
 };
 
 // One layer's share of a device's memory. An expert takes a free slot when it is first used, and stays.
@@ -38,7 +42,7 @@ struct Tier {
 
     std::vector<ExpertTask> tasks = {};  // of the job in flight
     Fence fence = 0;
-    bool failed_this_call = false;
+    bool finished_this_call = false;
 };
 
 struct ExpertCounts {
@@ -66,6 +70,8 @@ struct Chain {
 // Planning: declare the largest call of every layer, then reserve once. A GPU that cannot reserve its
 // workspace is left out, with a notice. `devices` ends with the CPU.
 void chain_declare(Chain& chain, const ExpertCall& call);
+// The part of that which sizes the devices' workspaces.
+void widen_limits(JobLimits& limits, const ExpertCall& call);
 Status chain_reserve(Chain& chain, std::span<Device> devices);
 
 Status chain_run(Chain& chain, const ExpertCall& call);

@@ -11,7 +11,8 @@ static int32_t& references(PagePool& pool, const uint8_t* page) {
     return pool.references[(page - pool.memory.get()) / page_stride(pool)];
 }
 
-Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, PagePool* pool) {
+Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, int64_t blocks,
+                      PagePool* pool) {
     assert(layout.tentative_rows <= kShortSpanRows);
     pool->layout = layout;
     pool->context = context;
@@ -20,7 +21,34 @@ Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages,
     pool->untouched_pages = pages;
     for (int64_t page = pages; page-- > 0;)
         pool->free_pages.push_back(pool->memory.get() + page * page_stride(*pool));
+    TRY(map_memory(blocks * layout.fixed_bytes, &pool->fixed_memory));
+    for (int64_t block = blocks; block-- > 0;)
+        pool->free_blocks.push_back(pool->fixed_memory.get() + block * layout.fixed_bytes);
+    pool->page_mirror = {pool->memory.get(), pages, layout.page_bytes, layout.page_bytes};
+    pool->fixed_mirror = {pool->fixed_memory.get(), blocks, layout.fixed_bytes, layout.fixed_bytes};
     return {};
+}
+
+// The GPU's part is only queued, and a failure of it shows when the GPU is next waited for.
+static void start_copy(const PagePool& pool, const Mirror& mirror, uint8_t* to, const uint8_t* from) {
+    memcpy(to, from, size_t(mirror.first_byte));
+    if (const int64_t bytes = mirror.stride_bytes - mirror.first_byte; bytes > 0)
+        pool.gpu->table->home->copy(pool.gpu->self(), to + mirror.first_byte, from + mirror.first_byte,
+                                    bytes);
+}
+
+static Status finish_copies(const PagePool& pool) {
+    return pool.gpu ? pool.gpu->table->home->fetch(pool.gpu->self(), {}) : Status{};
+}
+
+Status copy_page(const PagePool& pool, uint8_t* to, const uint8_t* from) {
+    start_copy(pool, pool.page_mirror, to, from);
+    return finish_copies(pool);
+}
+
+Status copy_fixed_block(const PagePool& pool, uint8_t* to, const uint8_t* from) {
+    start_copy(pool, pool.fixed_mirror, to, from);
+    return finish_copies(pool);
 }
 
 static void keep_pages(Sequence& sequence, int64_t count) {
@@ -37,13 +65,20 @@ static void add_page(Sequence& sequence) {
     references(pool, sequence.pages.back()) = 1;
 }
 
-Sequence::~Sequence() { keep_pages(*this, 0); }
+Sequence::~Sequence() {
+    keep_pages(*this, 0);
+    if (pool) pool->free_blocks.push_back(fixed);
+}
 
 Status sequence_open(PagePool& pool, Sequence* sequence) {
+    assert(!sequence->pool);
+    if (pool.free_blocks.empty()) return fail("more sequences are open than memory was planned for");
     sequence->pool = &pool;
+    sequence->fixed = pool.free_blocks.back();
+    pool.free_blocks.pop_back();
     sequence->tokens.reserve(pool.context);
     sequence->pages.reserve(ceil_div(pool.context, kPageRows));
-    return map_memory(pool.layout.fixed_bytes, &sequence->fixed);
+    return {};
 }
 
 Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool tentative, Span* span) {
@@ -61,17 +96,12 @@ Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool
         const uint8_t* shared = sequence.pages.back();
         keep_pages(sequence, std::ssize(sequence.pages) - 1);
         add_page(sequence);
-        memcpy(sequence.pages.back(), shared, size_t(pool.layout.page_bytes));
+        start_copy(pool, pool.page_mirror, sequence.pages.back(), shared);
     }
     while (std::ssize(sequence.pages) < pages) add_page(sequence);
 
-    *span = {0,
-             std::ssize(tokens),
-             position,
-             sequence.folded,
-             tentative,
-             sequence.pages.data(),
-             sequence.fixed.get()};
+    *span = {0,         std::ssize(tokens),    position,      sequence.folded,
+             tentative, sequence.pages.data(), sequence.fixed};
     sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
     sequence.folded = tentative ? position : end;
     return {};
@@ -93,7 +123,7 @@ void sequence_copy(Sequence& to, const Sequence& from) {
     for (const uint8_t* page : to.pages) references(*to.pool, page)++;
     to.tokens = from.tokens;
     to.folded = from.folded;
-    memcpy(to.fixed.get(), from.fixed.get(), size_t(to.pool->layout.fixed_bytes));
+    start_copy(*to.pool, to.pool->fixed_mirror, to.fixed, from.fixed);
 }
 
 }  // namespace spillway

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "device/device.h"
 #include "state/layout.h"
 
 namespace spillway {
@@ -15,6 +16,13 @@ struct PagePool {
     std::vector<int32_t> references;  // for each page
     std::vector<uint8_t*> free_pages;
     int64_t untouched_pages = 0;  // the free ones that have never been used
+    Mapping fixed_memory;
+    std::vector<uint8_t*> free_blocks;  // every open sequence has one
+
+    // If a GPU is home to the later layers, it keeps the tail of every page and fixed block. On the host
+    // those bytes are then only an address.
+    const Device* gpu = nullptr;
+    Mirror page_mirror = {}, fixed_mirror = {};
 };
 
 // A checkpoint shares all its pages with the sequence that it is a prefix of, except the last.
@@ -22,14 +30,15 @@ constexpr int64_t page_count(int64_t context, int64_t sequences, int64_t checkpo
     return sequences * ceil_div(context, kPageRows) + checkpoints;
 }
 
-Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, PagePool* pool);
+Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, int64_t blocks,
+                      PagePool* pool);
 
 // A checkpoint is a sequence too: a fork that is not extended.
 struct Sequence {
     PagePool* pool = nullptr;  // borrowed
     std::vector<int32_t> tokens;
     std::vector<uint8_t*> pages;  // shared with forks until one of them appends
-    Mapping fixed;
+    uint8_t* fixed = nullptr;
     int64_t folded = 0;  // ring and recurrent state cannot go back beyond this position
 
     Sequence() = default;
@@ -37,6 +46,7 @@ struct Sequence {
     ~Sequence();
 };
 
+// Fails if as many sequences are open as the pool has fixed blocks.
 Status sequence_open(PagePool& pool, Sequence* sequence);
 
 // Makes room for `tokens` and describes them as a span, which the caller must then run. Earlier
@@ -49,5 +59,10 @@ bool sequence_rewind(Sequence& sequence, int64_t length);
 
 // Makes `to` a fork of `from`.
 void sequence_copy(Sequence& to, const Sequence& from);
+
+// Copy a page, or a fixed block, between the pool and plain memory, wherever its parts lie. On failure
+// the copy is not whole.
+Status copy_page(const PagePool& pool, uint8_t* to, const uint8_t* from);
+Status copy_fixed_block(const PagePool& pool, uint8_t* to, const uint8_t* from);
 
 }  // namespace spillway

@@ -4,23 +4,63 @@ namespace spillway {
 
 static bool running(const Step& s) { return s.batch && s.status.ok(); }
 
+static const HomeTable& gpu_home(const Step& s) { return *s.gpu->table->home; }
+
+void begin_pass(Step& s, const Batch* batch, uint32_t kind) {
+    s.batch = batch;
+    s.layer = 0;
+    s.arena.used_bytes = 0;
+    s.on_gpu = s.placement.first_gpu_layer == 0;
+    if (batch && s.gpu) gpu_home(s).begin(s.gpu->self(), *batch, kind);
+}
+
+static void survey_ops(Step& s) {
+    std::vector<HomeNeeds>& layers = s.survey.layer_needs;
+    layers.resize(std::max(layers.size(), size_t(s.layer + 1)));
+    gpu_home(s).measure(s.gpu->self(), s.ops, &layers[s.layer]);
+    if (s.loading && s.status.ok()) s.status = gpu_home(s).keep(s.gpu->self(), s.ops);
+}
+
 void flush(Step& s) {
-    if (running(s)) s.home->table->run(s.home->self(), s.ops, *s.batch);
+    if (s.ops.empty()) return;
+    if (running(s) && s.on_gpu) gpu_home(s).run(s.gpu->self(), s.ops);
+    if (running(s) && !s.on_gpu) s.cpu->table->run(s.cpu->self(), s.ops, *s.batch);
+    if (!s.batch && s.on_gpu) survey_ops(s);
     s.ops.clear();
 }
 
+void to_home(Step& s, const Tensor& x) {
+    flush(s);
+    if (running(s) && s.on_gpu) gpu_home(s).send(s.gpu->self(), bytes_of(x), false);
+}
+
+void to_host(Step& s, std::initializer_list<Bytes> values) {
+    flush(s);
+    if (running(s) && s.on_gpu) s.status = gpu_home(s).fetch(s.gpu->self(), values);
+}
+
 void begin_layer(Step& s, int64_t layer) {
+    // A GPU starts on the first layers while the rest are recorded. Long steps report each layer.
+    constexpr int64_t kHeadStartLayers = 2;
+    const bool moves = !s.on_gpu && layer >= s.placement.first_gpu_layer;
+    if (moves || !s.batch || s.rows > kShortSpanRows || layer == kHeadStartLayers) flush(s);
+    if (moves && running(s))
+        gpu_home(s).send(s.gpu->self(), {s.arena.base, size_t(s.arena.used_bytes)}, false);
+    s.on_gpu |= moves;
     s.layer = layer;
-    if (layer > 0)
-        s.survey.layer_bytes =
-            0;  // the embedding counts with the first layer, as the head does with the last
-    if (running(s) && s.between_layers) s.status = s.between_layers(s.context, layer);
+    // The embedding counts with the first layer, as the head does with the last.
+    if (layer > 0) s.survey.layer_bytes = 0;
+    if (s.status.ok() && s.between_layers) s.status = s.between_layers(s.context, layer);
 }
 
 static void survey_weights(Step& s, int64_t Survey::*kind, int64_t bytes) {
     if (s.batch) return;
     s.survey.*kind += bytes;
     s.survey.largest_layer_bytes = std::max(s.survey.largest_layer_bytes, s.survey.layer_bytes += bytes);
+}
+
+static void survey_flops(Step& s, const Tensor& x, int64_t weights) {
+    if (!s.batch) s.survey.token_flops += 2 * double(weights * x.rows) / double(s.rows);
 }
 
 template <class SomeOp>
@@ -36,7 +76,12 @@ Tensor blank(Step& s, int64_t cols) { return take_tensor(s.arena, s.rows, cols);
 Tensor embed(Step& s, const Weight& table, float scale) {
     constexpr int64_t kFaultBytes = 2 << 20;  // the most that touching one row can map
     s.survey.layer_bytes = std::min(weight_bytes(table), s.rows * kFaultBytes);
-    return record(s, EmbedOp{blank(s, table.cols), table, scale});
+    s.survey.embedding_slot_bytes = slot_bytes(table);
+    const EmbedOp op = {blank(s, table.cols), table, scale};
+    if (!s.on_gpu || s.placement.embedding) return record(s, op);
+    if (const Op lookup = op; running(s)) s.cpu->table->run(s.cpu->self(), {&lookup, 1}, *s.batch);
+    to_home(s, op.y);
+    return op.y;
 }
 
 Tensor pick_outputs(Step& s, const Tensor& x) {
@@ -79,6 +124,7 @@ Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, 
 static Tensor matmul(Step& s, const Tensor& x, const Weight& w, bool exact) {
     assert(x.cols == w.cols);
     survey_weights(s, &Survey::trunk_bytes, weight_bytes(w));
+    survey_flops(s, x, w.rows * w.cols);
     auto* op = s.ops.empty() ? nullptr : std::get_if<MatmulOp>(&s.ops.back());
     if (!op || op->x.data != x.data || op->x.cols != x.cols || op->exact != exact ||
         op->w[0].format != w.format || op->matrices == MatmulOp::kMaxMatrices)
@@ -95,6 +141,7 @@ Tensor exact_linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s
 static Tensor head_matmul(Step& s, const Tensor& x, const HeadMatrices& m, int64_t head_cols,
                           bool transposed) {
     survey_weights(s, &Survey::trunk_bytes, weight_bytes(m.w) * m.heads * m.rows / m.w.rows);
+    survey_flops(s, x, m.heads * m.rows * m.w.cols);
     const Tensor y = result(s, x, m.heads * head_cols);
     return record(s, HeadMatmulOp{y, x, m.w, m.heads, m.first_row, m.rows, transposed, s.chain->exact});
 }
@@ -167,44 +214,72 @@ Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const 
                         exact_linear(s, x, router),
                         bias,
                         routing,
-                        table};
+                        table,
+                        s.vocab};
     s.ops.emplace_back(op);
     return {routing.top_k, op.ids, op.weights};
 }
 
+static bool gpu_takes(const Step& s, std::span<const Expert> experts) {
+    return std::ranges::all_of(experts, [&](const Expert& expert) {
+        return same_formats(expert, experts[0]) && s.gpu->table->accepts(s.gpu->self(), expert);
+    });
+}
+
+static bool home_keeps(const Step& s, std::span<const Expert> experts) {
+    return s.on_gpu && (experts.size() == 1 ? gpu_takes(s, experts) : s.placement.experts);
+}
+
 static void survey_experts(Step& s, const ExpertCall& call) {
-    const int64_t count = std::ssize(call.experts), bytes = expert_bytes(call.experts[0]);
+    const Expert& expert = call.experts[0];
+    const int64_t count = std::ssize(call.experts), bytes = expert_bytes(expert);
     survey_weights(s, count == 1 ? &Survey::trunk_bytes : &Survey::routed_bytes, count * bytes);
-    (count == 1 ? s.survey.mlp_bytes : s.survey.routed_token_bytes) += call.top_k * bytes;
+    survey_flops(s, call.x, call.top_k * 3 * expert.gate.rows * expert.gate.cols);
+    if (count > 1) {
+        s.survey.routed_token_bytes += call.top_k * bytes;
+        s.survey.routed_slot_bytes += count * slot_bytes(expert);
+        s.survey.mixes_formats |= s.gpu && !gpu_takes(s, call.experts);
+    }
+    if (home_keeps(s, call.experts)) return widen_limits(s.chain->limits, call);
+    if (count == 1) s.survey.mlp_bytes += bytes;
     chain_declare(*s.chain, call);
+}
+
+// The choice and x must be on the host.
+static void run_chain(Step& s, ExpertCall call) {
+    if (!running(s)) return;
+    call.short_spans = has_only_short_spans(*s.batch);
+    call.home = s.on_gpu ? s.gpu : nullptr;
+    const bool damaged =
+        std::any_of(call.ids, call.ids + call.x.rows * call.top_k, [](int32_t id) { return id < 0; });
+    s.status = damaged ? damaged_router(s.layer) : chain_run(*s.chain, call);
 }
 
 Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation,
                    const Choice& choice) {
-    const ExpertCall call = {result(s, x, x.cols), x,          experts,       activation,
-                             choice.top_k,         choice.ids, choice.weights};
-    flush(s);
+    const int64_t pairs = x.rows * choice.top_k;
+    ExpertCall call = {result(s, x, x.cols), x,          experts,       activation,
+                       choice.top_k,         choice.ids, choice.weights};
+    auto* ids = take<int32_t>(s.arena, choice.ids ? 0 : pairs);
+    auto* weights = take<float>(s.arena, choice.ids ? 0 : pairs);
     if (!s.batch) survey_experts(s, call);
-    if (!running(s)) return call.y;
-    if (std::any_of(choice.ids, choice.ids + x.rows * choice.top_k, [](int32_t id) { return id < 0; }))
-        s.status = fail(
-            "the router scores of layer %ld are not finite, or its table names no expert; the checkpoint is "
-            "probably damaged",
-            s.layer);
-    else
-        s.status = chain_run(*s.chain, call);
+    if (home_keeps(s, experts)) {
+        if (running(s)) s.chain->counts.pairs[int(s.gpu->backend)] += pairs;
+        return record(s, ExpertsOp{call.y, x, experts, activation, choice.top_k, choice.ids, choice.weights,
+                                   s.layer, s.chain->exact});
+    }
+    if (choice.ids) {
+        to_host(s, {bytes_of(x), bytes_of(choice.ids, pairs), bytes_of(choice.weights, pairs)});
+    } else if (to_host(s, {bytes_of(x)}); running(s)) {
+        call.ids = std::fill_n(ids, pairs, 0) - pairs;
+        call.weights = std::fill_n(weights, pairs, 1.0f) - pairs;
+    }
+    run_chain(s, call);
     return call.y;
 }
 
 Tensor mlp(Step& s, const Tensor& x, const Expert& expert, Activation activation) {
-    auto* ids = take<int32_t>(s.arena, x.rows);
-    auto* weights = take<float>(s.arena, x.rows);
-    flush(s);  // recorded ops may still use the memory of an ended Scope
-    if (running(s)) {
-        std::fill_n(ids, x.rows, 0);
-        std::fill_n(weights, x.rows, 1.0f);
-    }
-    return run_experts(s, x, {&expert, 1}, activation, {1, ids, weights});
+    return run_experts(s, x, {&expert, 1}, activation, {1, nullptr, nullptr});
 }
 
 }  // namespace spillway

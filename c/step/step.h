@@ -1,6 +1,6 @@
 // What a forward pass is written in. The calls read as if they computed, but each only takes its result
-// from the arena and records an op (device/op.h has the contracts). The list runs on the home device when
-// a result is needed on the host: before experts, and at the end.
+// from the arena and records an op (device/op.h has the contracts). The list runs on the layer's home
+// when a result is needed elsewhere: before the chain's experts, at a change of home, and at the end.
 //
 // Without a batch nothing runs, and the same pass measures its own memory and traffic.
 // A failure sticks: later calls still record, but nothing more runs.
@@ -19,17 +19,32 @@ struct Survey {
     int64_t routed_bytes = 0, routed_token_bytes = 0;  // all routed experts; those that one token reads
     int64_t layer_bytes = 0, largest_layer_bytes = 0;
     Paged indexer_keys = {};  // of width 0 if there is no indexer
+
+    // Only with a GPU.
+    std::vector<HomeNeeds> layer_needs;  // if it were each layer's home; the head counts with the last
+    int64_t embedding_slot_bytes = 0, routed_slot_bytes = 0;
+    bool mixes_formats = false;  // some layer's routed experts cannot all be kept there
+    double token_flops = 0;      // of the products with weights
+};
+
+struct Placement {
+    int64_t first_gpu_layer = INT64_MAX;  // the layers before it have the CPU as their home
+    bool embedding = false;               // the GPU keeps the table too
+    bool experts = false;                 // and all routed experts, so that a step never waits for the host
 };
 
 struct Step {
-    const Device* home = nullptr;
+    const Device *cpu = nullptr, *gpu = nullptr;
+    Placement placement;
     Chain* chain = nullptr;
     Arena arena;
     std::vector<Op> ops;
 
     const Batch* batch = nullptr;
     int64_t rows = 0, output_rows = 0;
-    int64_t layer = 0;
+    int64_t layer = 0, vocab = 0;
+    bool on_gpu = false;   // the present home
+    bool loading = false;  // a pass without a batch also gives the GPU its weights
     Status status;
     // Called as each layer begins; a failure stops the step.
     Status (*between_layers)(void* context, int64_t layer) = nullptr;
@@ -49,8 +64,16 @@ struct Scope {
     ~Scope() { arena.used_bytes = used_bytes; }
 };
 
+// A GPU replays what it has run before, so passes of one `kind` and shape of batch must record the same ops.
+void begin_pass(Step& s, const Batch* batch, uint32_t kind = 0);
 void flush(Step& s);
+// It comes before any op that uses the layer's state.
 void begin_layer(Step& s, int64_t layer);
+
+// For values that the host makes or reads: `to_home` after writing them, and `to_host` before reading.
+// Both run what has been recorded; a tensor that the host will write needs a flush first.
+void to_home(Step& s, const Tensor& x);
+void to_host(Step& s, std::initializer_list<Bytes> values);
 
 // Uninitialised, with a row for each of the step's.
 Tensor blank(Step& s, int64_t cols);

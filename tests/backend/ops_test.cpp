@@ -18,7 +18,7 @@ static Tensor rows_of(const Tensor& t, const Span& span) {
 template <class Step>
 static void in_spans(const StateLayout& layout, std::initializer_list<int64_t> lengths, const Step& step) {
     PagePool pool;
-    REQUIRE_OK(page_pool_open(layout, 512, 4, &pool));
+    REQUIRE_OK(page_pool_open(layout, 512, 4, 1, &pool));
     Sequence sequence;
     REQUIRE_OK(sequence_open(pool, &sequence));
     for (const int64_t rows : lengths) {

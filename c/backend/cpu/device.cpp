@@ -33,6 +33,8 @@ std::vector<std::string> cpu_kernel_names() {
 
 static Cpu& cpu_of(void* self) { return *static_cast<Cpu*>(self); }
 
+static void run(const Cpu&, const Batch&, const ExpertsOp&) { assert(!"experts reach the CPU as jobs"); }
+
 static void run_ops(void* self, std::span<const Op> ops, const Batch& batch) {
     for (const Op& any : ops) std::visit([&](const auto& op) { run(cpu_of(self), batch, op); }, any);
 }
