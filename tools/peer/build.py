@@ -3,7 +3,7 @@
 
 Targets, each built in the folder of that name under --work:
   openmp, pool  the expert driver for this CPU, on OpenMP and on ggml's own thread pool
-  cuda          the expert driver for an NVIDIA GPU, in one file; ggml needs nvml.h from the CUDA toolkit
+  cuda          the expert driver and llama-bench for an NVIDIA GPU; needs the CUDA toolkit's nvml.h
   llama         llama-bench for this CPU
 """
 
@@ -21,22 +21,24 @@ DEFAULT_WORK = HERE.parents[1] / "build/peer"
 
 # llama.cpp turns GGML_LLAMAFILE and GGML_CUDA_GRAPHS on; ggml alone would leave them off.
 CPU = ["GGML_NATIVE=ON", "GGML_LLAMAFILE=ON"]
+LLAMA_BENCH = ["LLAMA_OPENSSL=OFF", "LLAMA_BUILD_COMMON=ON", "LLAMA_BUILD_TOOLS=ON"] + [
+    f"LLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "SERVER", "APP")
+]
 OPTIONS = {
     "openmp": [*CPU, "GGML_OPENMP=ON"],
     "pool": [*CPU, "GGML_OPENMP=OFF"],
     "cuda": [
+        *CPU,
+        *LLAMA_BENCH,
         "GGML_CUDA=ON",
         "GGML_CUDA_GRAPHS=ON",
         "BUILD_SHARED_LIBS=OFF",
-        # The experts use none of these.
-        "GGML_CPU=OFF",
-        "GGML_OPENMP=OFF",
+        "GGML_CUDA_FA=ON",
+        # The benchmarks use one card and an F16 cache.
         "GGML_CUDA_NCCL=OFF",
-        "GGML_CUDA_FA=OFF",
         "GGML_CUDA_FA_QUANTS=f16-f16",
     ],
-    "llama": [*CPU, "LLAMA_OPENSSL=OFF"]
-    + [f"LLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "SERVER", "APP")],
+    "llama": [*CPU, *LLAMA_BENCH],
 }
 
 
@@ -57,15 +59,16 @@ def build(target: str, work: Path, jobs: int, cuda_arch: str) -> None:
     llama = llama_source(work)
     options = ["CMAKE_BUILD_TYPE=Release", *OPTIONS[target]]
     if target == "cuda":
-        options.append(f"CMAKE_CUDA_ARCHITECTURES={cuda_arch}")
-    if target == "llama":
-        source, program = llama, "llama-bench"
+        source, programs = HERE, ["experts", "llama-bench"]
+        options += [f"PEER_SOURCE={llama}", f"CMAKE_CUDA_ARCHITECTURES={cuda_arch}"]
+    elif target == "llama":
+        source, programs = llama, ["llama-bench"]
     else:
-        source, program = HERE, "experts"
-        options.append(f"GGML_SOURCE={llama / 'ggml'}")
+        source, programs = HERE, ["experts"]
+        options.append(f"PEER_SOURCE={llama / 'ggml'}")
     folder = work / target
     subprocess.run(["cmake", "-GNinja", "-S", source, "-B", folder, *(f"-D{o}" for o in options)], check=True)
-    subprocess.run(["cmake", "--build", folder, "--target", program, f"-j{jobs}"], check=True)
+    subprocess.run(["cmake", "--build", folder, "--target", *programs, f"-j{jobs}"], check=True)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 // Times Kimi K3's routed experts in ggml: MXFP4 gate and up, SwiGLU, down.
 //
-//     experts cpu|cuda THREADS
+//     experts cpu|cuda THREADS [EXPERTS]
 //
 // Prints a JSON array with one entry for each weight layout and token count. `rms` is that of the first
 // output, which has the same inputs everywhere, so entries of one token count must agree on it.
@@ -22,7 +22,7 @@
 
 namespace {
 
-constexpr int WIDTH = 3584, HIDDEN = 3072, EXPERTS = 64, CHOSEN = 16;
+constexpr int WIDTH = 3584, HIDDEN = 3072, CHOSEN = 16, DEFAULT_EXPERTS = 64, MAX_EXPERTS = 896;
 constexpr size_t BLOCK_BYTES = 17;  // a scale byte, then 32 codes
 
 struct Layout {
@@ -51,34 +51,37 @@ ggml_backend_buffer_ptr allocate(ggml_context* context, ggml_backend_buffer_type
     return buffer;
 }
 
-Weights random_weights(ggml_backend_buffer_type_t memory) {
+Weights random_weights(ggml_backend_buffer_type_t memory, int experts) {
     Weights w{};
     w.context = new_context();
-    w.gate = ggml_new_tensor_3d(w.context.get(), GGML_TYPE_MXFP4, WIDTH, HIDDEN, EXPERTS);
-    w.up = ggml_new_tensor_3d(w.context.get(), GGML_TYPE_MXFP4, WIDTH, HIDDEN, EXPERTS);
-    w.down = ggml_new_tensor_3d(w.context.get(), GGML_TYPE_MXFP4, HIDDEN, WIDTH, EXPERTS);
+    w.gate = ggml_new_tensor_3d(w.context.get(), GGML_TYPE_MXFP4, WIDTH, HIDDEN, experts);
+    w.up = ggml_new_tensor_3d(w.context.get(), GGML_TYPE_MXFP4, WIDTH, HIDDEN, experts);
+    w.down = ggml_new_tensor_3d(w.context.get(), GGML_TYPE_MXFP4, HIDDEN, WIDTH, experts);
     w.buffer = allocate(w.context.get(), memory);
     ggml_backend_buffer_set_usage(w.buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
 
     std::mt19937_64 random(1);
     std::vector<uint8_t> blocks(ggml_nbytes(w.gate));
+    size_t drawn = std::min(experts, DEFAULT_EXPERTS) * w.gate->nb[2];  // the rest are copies, to save time
     for (ggml_tensor* matrix : {w.gate, w.up, w.down}) {
-        for (size_t at = 0; at < blocks.size(); at += BLOCK_BYTES) {
+        for (size_t at = 0; at < drawn; at += BLOCK_BYTES) {
             uint64_t codes[] = {random(), random()};
             blocks[at] = 120 + codes[0] % 3;
             memcpy(&blocks[at + 1], codes, sizeof codes);
         }
+        for (size_t at = drawn; at < blocks.size(); at += drawn)
+            memcpy(&blocks[at], blocks.data(), std::min(drawn, blocks.size() - at));
         ggml_backend_tensor_set(matrix, blocks.data(), 0, blocks.size());
     }
     return w;
 }
 
-// One token takes the next quarter of the experts, so that none is still cached; a batch draws at random.
-std::vector<int32_t> choose_experts(int tokens, int repetition) {
+// One token takes the next experts in turn, so that none is still cached; a batch draws at random.
+std::vector<int32_t> choose_experts(int experts, int tokens, int repetition) {
     std::mt19937_64 random(repetition);
-    std::vector<int32_t> order(EXPERTS), ids;
+    std::vector<int32_t> order(experts), ids;
     std::iota(order.begin(), order.end(), 0);
-    std::rotate(order.begin(), order.begin() + repetition * CHOSEN % EXPERTS, order.end());
+    std::rotate(order.begin(), order.begin() + repetition * CHOSEN % experts, order.end());
     for (int t = 0; t < tokens; t++) {
         if (tokens > 1) std::shuffle(order.begin(), order.end(), random);
         ids.insert(ids.end(), order.begin(), order.begin() + CHOSEN);
@@ -116,7 +119,8 @@ Timing time_experts(ggml_backend_t backend, const Weights& w, int tokens) {
 
     int repetition = 0;
     auto run = [&] {
-        ggml_backend_tensor_set(ids, choose_experts(tokens, repetition++).data(), 0, ggml_nbytes(ids));
+        std::vector<int32_t> chosen = choose_experts(int(w.gate->ne[2]), tokens, repetition++);
+        ggml_backend_tensor_set(ids, chosen.data(), 0, ggml_nbytes(ids));
         auto start = std::chrono::steady_clock::now();
         ggml_status status = ggml_backend_graph_compute(backend, graph);  // waits for the device
         GGML_ASSERT(status == GGML_STATUS_SUCCESS);
@@ -163,10 +167,11 @@ std::vector<Layout> layouts(ggml_backend_dev_t device) {
 }  // namespace
 
 int main(int argc, char** argv) {
-    std::string_view name = argc == 3 ? argv[1] : "";
-    int threads = argc == 3 ? atoi(argv[2]) : 0;
-    if ((name != "cpu" && name != "cuda") || threads < 1 || threads > GGML_MAX_N_THREADS) {
-        fprintf(stderr, "usage: experts cpu|cuda THREADS\n");
+    std::string_view name = argc == 3 || argc == 4 ? argv[1] : "";
+    int threads = argc >= 3 ? atoi(argv[2]) : 0, experts = argc == 4 ? atoi(argv[3]) : DEFAULT_EXPERTS;
+    if ((name != "cpu" && name != "cuda") || threads < 1 || threads > GGML_MAX_N_THREADS ||
+        experts < CHOSEN || experts > MAX_EXPERTS) {
+        fprintf(stderr, "usage: experts cpu|cuda THREADS [EXPERTS]\n");
         return 2;
     }
     ggml_backend_ptr backend(ggml_backend_init_by_name(name == "cpu" ? "CPU" : "CUDA0", nullptr));
@@ -178,7 +183,7 @@ int main(int argc, char** argv) {
 
     const char* separator = "[";
     for (Layout layout : layouts(ggml_backend_get_device(backend.get()))) {
-        Weights weights = random_weights(layout.memory);
+        Weights weights = random_weights(layout.memory, experts);
         for (int tokens : {1, 512}) {
             Timing t = time_experts(backend.get(), weights, tokens);
             printf(R"(%s{"backend": "%s", "layout": "%s", "tokens": %d, )", separator, argv[1], layout.name,
