@@ -6,14 +6,31 @@
 
 namespace spillway {
 
-Status parse_json(std::string_view text, const std::string& source, Json* json) {
-    // Copying and printing a document recurse, so depth is bounded while parsing.
-    const auto bound_depth = [](int depth, Json::parse_event_t, Json&) {
-        if (depth > kMaxJsonDepth) throw std::length_error(strf("nested over %d deep", kMaxJsonDepth));
-        return true;
-    };
+// Copying and printing a document recurse, so its depth is bounded. The parser's own hook for that would
+// take time quadratic in the length of an array of objects.
+static Status check_shape(std::string_view text, const std::string& source, int64_t max_members) {
+    std::vector<int64_t> members;  // of each open object or array
+    bool in_string = false;
+    for (size_t at = 0; at < text.size(); at++) {
+        const char c = text[at];
+        if (c == '\\') at++;
+        if (c == '"') in_string = !in_string;
+        if (in_string) continue;
+        if (c == '{' || c == '[') members.push_back(0);
+        if (members.empty()) continue;
+        if (members.size() > kMaxJsonDepth)
+            return fail("%s is nested over %d deep", source.c_str(), kMaxJsonDepth);
+        if (c == ':' && ++members.back() > max_members)
+            return fail("%s has an object of over %ld members", source.c_str(), max_members);
+        if (c == '}' || c == ']') members.pop_back();
+    }
+    return {};
+}
+
+Status parse_json(std::string_view text, const std::string& source, Json* json, int64_t max_members) {
+    TRY(check_shape(text, source, max_members));
     try {
-        *json = Json::parse(text, bound_depth);
+        *json = Json::parse(text);
     } catch (const std::exception& error) {
         const std::string_view why = error.what();  // "[json.exception.parse_error.101] parse error at..."
         const size_t start = why.starts_with('[') ? why.find("] ") + 2 : 0;

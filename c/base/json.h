@@ -17,9 +17,12 @@ namespace spillway {
 using Json = nlohmann::ordered_json;
 
 constexpr int kMaxJsonDepth = 128;
+// For text from the network, since an object takes time quadratic in its members to fill.
+constexpr int64_t kMaxRequestMembers = 1024;
 
-// `source` names the text in a message.
-Status parse_json(std::string_view text, const std::string& source, Json* json);
+// `source` names the text in a message. `max_members` bounds each object.
+Status parse_json(std::string_view text, const std::string& source, Json* json,
+                  int64_t max_members = INT64_MAX);
 Status read_json(const std::string& path, Json* json);
 // Bytes that are not UTF-8 become U+FFFD. A negative indent gives one compact line.
 std::string dump_json(const Json& json, int indent = -1);

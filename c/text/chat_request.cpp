@@ -37,10 +37,11 @@ static Message read_message(const Fields& f) {
 }
 
 static ToolChoice read_tool_choice(const Fields& f) {
+    if (has(f, "tool_choice") && (*f.object)["tool_choice"].is_object()) return ToolChoice::required;
     const std::string choice = text(f, "tool_choice", "auto");
     if (choice == "required") return ToolChoice::required;
     if (choice == "none") return ToolChoice::none;
-    expect(f, choice == "auto", "tool_choice", "must be auto, required or none");
+    expect(f, choice == "auto", "tool_choice", "must be auto, required, none or a function");
     return ToolChoice::automatic;
 }
 
@@ -58,23 +59,28 @@ static void read_response_format(const Fields& f, ChatRequest* request) {
     }
 }
 
+ChatRequest chat_request_read(const Fields& f) {
+    ChatRequest request = {.reasoning_effort = text(f, "reasoning_effort", ""),
+                           .tool_choice = read_tool_choice(f),
+                           .generation_prompt = boolean(f, "add_generation_prompt", true)};
+    if (request.tool_choice == ToolChoice::required && (*f.object)["tool_choice"].is_object())
+        request.required_tool = text(section(section(f, "tool_choice"), "function"), "name");
+    expect(f, has(f, "messages"), "messages", "is missing");
+    for (const Fields& message : objects(f, "messages")) request.messages.push_back(read_message(message));
+    if (!objects(f, "tools").empty()) request.tools = dump_json((*f.object)["tools"]);
+    if (has(f, "clear_thinking")) request.clear_thinking = boolean(f, "clear_thinking", false);
+    if (has(f, "response_format")) read_response_format(section(f, "response_format"), &request);
+    return request;
+}
+
 Status chat_request_parse(std::string_view json_line, ChatRequest* request) {
     Json json;
     TRY(parse_json(json_line, "the request", &json));
     Status status;
     const Fields f = fields_of(json, "the request", &status);
-    ChatRequest parsed = {.thinking = boolean(f, "thinking", true),
-                          .reasoning_effort = text(f, "reasoning_effort", ""),
-                          .tool_choice = read_tool_choice(f),
-                          .generation_prompt = boolean(f, "add_generation_prompt", true)};
-    expect(f, has(f, "messages"), "messages", "is missing");
-    for (const Fields& message : objects(f, "messages")) parsed.messages.push_back(read_message(message));
-    if (!objects(f, "tools").empty()) parsed.tools = dump_json(json["tools"]);
-    if (has(f, "clear_thinking")) parsed.clear_thinking = boolean(f, "clear_thinking", false);
-    if (has(f, "response_format")) read_response_format(section(f, "response_format"), &parsed);
-    TRY(status);
-    *request = std::move(parsed);
-    return {};
+    *request = chat_request_read(f);
+    request->thinking = boolean(f, "thinking", true);
+    return status;
 }
 
 }  // namespace spillway

@@ -63,7 +63,6 @@ Status check_effort(const std::string& effort) {
 }
 
 Status offered_tools(const ChatRequest& request, ToolSpelling spelling, std::vector<std::string>* tools) {
-    if (request.tool_choice == ToolChoice::required) return refuse_field("tool_choice");
     if (request.tool_choice == ToolChoice::none || request.tools.empty()) return {};
     return spell_tools(request.tools, spelling, tools);
 }

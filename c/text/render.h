@@ -4,6 +4,7 @@
 #include <span>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 
 #include "text/chat.h"
 #include "text/tool_json.h"
@@ -16,6 +17,7 @@ struct PromptWriter {
     const Tokenizer& tokenizer;
     Prompt prompt = {};
     size_t encoded_bytes = 0;  // of prompt.text
+    bool has_user_turn = false;
     Status status = {};
 };
 
@@ -37,6 +39,17 @@ inline void put_marker(PromptWriter& w, const char* spelling) {
     w.encoded_bytes = w.prompt.text.size();
 }
 
+// Both are called where a marker follows, so that ending the run changes no token.
+inline void begin_user_turn(PromptWriter& w) {
+    end_run(w);
+    if (!std::exchange(w.has_user_turn, true)) w.prompt.system_end = std::ssize(w.prompt.ids);
+}
+
+inline void end_turns(PromptWriter& w) {
+    end_run(w);
+    w.prompt.turns_end = std::ssize(w.prompt.ids);
+}
+
 // Writes a format's own wording, with each of `markers` in it as its token. Never for a request's text.
 void put_markup(PromptWriter& w, std::span<const char* const> markers, std::string_view markup);
 
@@ -56,7 +69,7 @@ bool sort_results(Run& results, const CallPositions& positions);
 
 Status refuse_field(const char* what);
 Status check_effort(const std::string& effort);
-// For formats with no words for tool_choice: "none" hides the tools, and "required" is refused.
+// For formats with no words for tool_choice: "none" hides the tools, and "required" is left to a grammar.
 Status offered_tools(const ChatRequest& request, ToolSpelling spelling, std::vector<std::string>* tools);
 
 // The request has a message, and its roles are known.

@@ -80,6 +80,7 @@ static bool put_v32_question(PromptWriter& w, const Conversation& c, int64_t las
     const std::span<const Message> messages = c.request.messages;
     const Run results = take_run(messages, next, {"tool"});
     if (results.empty()) {
+        begin_user_turn(w);
         put(w, "<｜User｜>");
         put_text(w, joined_content(messages[(*next)++]));
     } else {
@@ -91,6 +92,7 @@ static bool put_v32_question(PromptWriter& w, const Conversation& c, int64_t las
     if (*next == std::ssize(messages) && !c.request.generation_prompt) return false;
     const bool thinks = c.request.thinking && *next > last_user;
     put(w, results.empty() ? "<｜Assistant｜>" : "\n\n");
+    end_turns(w);
     put(w, thinks ? "<think>" : "</think>");
     return thinks;
 }
@@ -104,6 +106,7 @@ static bool put_v4_question(PromptWriter& w, const Conversation& c, const CallPo
     std::erase_if(results, [](const Message* m) { return m->role != "tool"; });
     sort_results(results, calls);
 
+    begin_user_turn(w);
     put(w, "<｜User｜>");
     for (size_t i = 0, answered = 0; i < parts.size(); i++) {
         if (i > 0) put_text(w, "\n\n");
@@ -115,6 +118,7 @@ static bool put_v4_question(PromptWriter& w, const Conversation& c, const CallPo
     if (*next == std::ssize(messages) ? !c.request.generation_prompt : messages[*next].role != "assistant")
         return false;
     const bool thinks = c.request.thinking && (!c.tools.empty() || *next > last_question);
+    end_turns(w);
     put(w, thinks ? "<｜Assistant｜><think>" : "<｜Assistant｜></think>");
     return thinks;
 }

@@ -120,6 +120,7 @@ static void put_messages(PromptWriter& w, ChatStyle style, const ChatRequest& re
         if (message.role == "assistant") {
             put_assistant(w, style, message, next > last_user, clears);
         } else {
+            if (message.role == "user") begin_user_turn(w);
             put_marker(w, message.role == "user" ? "<|user|>" : "<|system|>");
             put_text(w, joined_content(message));
         }
@@ -127,13 +128,13 @@ static void put_messages(PromptWriter& w, ChatStyle style, const ChatRequest& re
 }
 
 Status render_glm(PromptWriter& w, ChatStyle style, const ChatRequest& request) {
-    if (request.response_format != ResponseFormat::text) return refuse_field("response_format");
     if (style == ChatStyle::glm53 && !request.thinking)
         return fail("GLM-5.3 has no mode without thinking; leave thinking on");
     put_markup(w, kGlmMarkers, "[gMASK]<sop>");
     TRY(put_effort(w, style, request));
     TRY(put_tools(w, style, request));
     put_messages(w, style, request);
+    end_turns(w);
     if (!request.generation_prompt) return {};
     put_marker(w, "<|assistant|>");
     if (request.thinking)

@@ -18,12 +18,6 @@ static void put_segment(PromptWriter& w, std::string_view text) {
     end_run(w);
 }
 
-static std::string escape(std::string_view value) {
-    std::string escaped;
-    for (const char c : value) escaped += c == '&' ? "&amp;" : c == '"' ? "&quot;" : std::string(1, c);
-    return escaped;
-}
-
 static void open_tag(PromptWriter& w, std::string_view tag, const Attributes& attributes = {}) {
     put_marker(w, "<|open|>");
     put_segment(w, tag);
@@ -31,7 +25,7 @@ static void open_tag(PromptWriter& w, std::string_view tag, const Attributes& at
         put_text(w, " ");
         put_segment(w, key);
         put_segment(w, "=\"");
-        put_segment(w, escape(value));
+        put_segment(w, escape_attribute(value));
         put_segment(w, "\"");
     }
     put_marker(w, "<|sep|>");
@@ -132,6 +126,7 @@ static Status put_messages(PromptWriter& w, const ChatRequest& request) {
         }
         TRY(put_results(w, std::exchange(results, {}), open));
         if (message.role == "assistant") open = {message.tool_calls, call_positions(message.tool_calls)};
+        if (message.role == "user") begin_user_turn(w);
         put_message(w, message, request.thinking);
     }
     return put_results(w, results, open);
@@ -183,6 +178,8 @@ Status render_kimi_k3(PromptWriter& w, const ChatRequest& request) {
     if (request.thinking)
         TRY(put_effort(w, request.reasoning_effort.empty() ? "max" : request.reasoning_effort));
     TRY(put_messages(w, request));
+    if (request.tool_choice != ToolChoice::automatic || request.response_format != ResponseFormat::text)
+        end_turns(w);  // history keeps all but these directives
     if (request.tool_choice != ToolChoice::automatic)
         put_tool_choice(w, request.tool_choice == ToolChoice::required);
     if (request.response_format != ResponseFormat::text) TRY(put_response_format(w, request));

@@ -10,28 +10,57 @@ struct Turn {
     std::string_view role;
     std::string text;
     std::string_view reasoning = {};
+    std::span<const ToolCall> calls = {};
 };
 
 }  // namespace
 
+// Qwen's wording, which every ChatML model gets.
+constexpr std::string_view kBeforeTools =
+    "# Tools\n\n"
+    "You may call one or more functions to assist with the user query.\n\n"
+    "You are provided with function signatures within <tools></tools> XML tags:\n"
+    "<tools>\n";
+
+// A token where the tokenizer has one, and else text.
+static void put_tag(PromptWriter& w, const char* tag) {
+    if (find_control(w.tokenizer, tag) == kNoToken)
+        put_text(w, tag);
+    else
+        put_marker(w, tag);
+}
+
+static void put_block(PromptWriter& w, const char* open, std::string_view text, const char* close) {
+    put_tag(w, open);
+    put_text(w, "\n" + std::string(text) + "\n");
+    put_tag(w, close);
+}
+
+static void put_tools(PromptWriter& w, std::span<const std::string> tools) {
+    put_text(w, kBeforeTools);
+    for (const std::string& tool : tools) put_text(w, tool + '\n');
+    put_text(
+        w,
+        "</tools>\n\nFor each function call, return a json object with function name and arguments within ");
+    put_tag(w, "<tool_call>");
+    put_tag(w, "</tool_call>");
+    put_text(w, " XML tags:\n");
+    put_block(w, "<tool_call>", R"({"name": <function-name>, "arguments": <args-json-object>})",
+              "</tool_call>");
+}
+
+static void put_calls(PromptWriter& w, const Turn& turn) {
+    for (const ToolCall& call : turn.calls) {
+        if (!turn.text.empty() || &call != turn.calls.data()) put_text(w, "\n");
+        put_block(w, "<tool_call>", spell_call(call.name, call.arguments), "</tool_call>");
+    }
+}
+
 static void open_chatml(PromptWriter& w, std::string_view role) {
+    if (role == "user") begin_user_turn(w);
     put_marker(w, "<|im_start|>");
     put_text(w, role);
     put_text(w, "\n");
-}
-
-static void close_chatml(PromptWriter& w) {
-    put_marker(w, "<|im_end|>");
-    put_text(w, "\n");
-}
-
-static void render_chatml(PromptWriter& w, const std::vector<Turn>& turns, bool generation_prompt) {
-    for (const Turn& turn : turns) {
-        open_chatml(w, turn.role);
-        put_text(w, turn.text);
-        close_chatml(w);
-    }
-    if (generation_prompt) open_chatml(w, "assistant");
 }
 
 static std::string_view skip_newlines(std::string_view text) {
@@ -39,42 +68,56 @@ static std::string_view skip_newlines(std::string_view text) {
     return text;
 }
 
-static void open_think(PromptWriter& w) {
-    put_marker(w, "<think>");
-    put_text(w, "\n");
-}
-
 static void put_think(PromptWriter& w, std::string_view reasoning) {
     while (reasoning.ends_with('\n')) reasoning.remove_suffix(1);
-    open_think(w);
-    put_text(w, skip_newlines(reasoning));
-    put_text(w, "\n");
+    put_marker(w, "<think>");
+    put_text(w, "\n" + std::string(skip_newlines(reasoning)) + "\n");
     put_marker(w, "</think>");
     put_text(w, "\n\n");
 }
 
-// Qwen3 keeps its reasoning only in the turns after the user's last one.
-static void render_qwen3(PromptWriter& w, const std::vector<Turn>& turns, const ChatRequest& request,
-                         bool always_thinks) {
+// Results that follow each other share a user turn. Qwen3 keeps its reasoning only after the user's last one.
+static void put_chatml_turns(PromptWriter& w, const std::vector<Turn>& turns, bool is_qwen3,
+                             std::span<const std::string> tools) {
     size_t last_query = turns.size();
-    for (size_t i = 0; i < turns.size(); i++)
+    for (size_t i = 0; i < turns.size() && is_qwen3; i++)
         if (turns[i].role == "user") last_query = i;
+    const auto is_result = [&](size_t i) { return i < turns.size() && turns[i].role == "tool"; };
 
     for (size_t i = 0; i < turns.size(); i++) {
         const Turn& turn = turns[i];
         const bool thinks =
             turn.role == "assistant" && i > last_query && (i + 1 == turns.size() || !turn.reasoning.empty());
-        open_chatml(w, turn.role);
+        if (!is_result(i) || !is_result(i - 1)) open_chatml(w, is_result(i) ? "user" : turn.role);
         if (thinks) put_think(w, turn.reasoning);
-        put_text(w, thinks ? skip_newlines(turn.text) : turn.text);
-        close_chatml(w);
+        if (is_result(i))
+            put_block(w, "<tool_response>", turn.text, "</tool_response>");
+        else
+            put_text(w, thinks ? skip_newlines(turn.text) : turn.text);
+        put_calls(w, turn);
+        if (i == 0 && !tools.empty()) {
+            put_text(w, turn.text.empty() ? "" : "\n\n");
+            put_tools(w, tools);
+        }
+        if (!is_result(i) || !is_result(i + 1)) put_marker(w, "<|im_end|>");
+        put_text(w, "\n");
     }
-    if (!request.generation_prompt) return;
+}
+
+static Status render_chatml(PromptWriter& w, ChatStyle style, std::vector<Turn> turns,
+                            const ChatRequest& request) {
+    std::vector<std::string> tools;
+    TRY(offered_tools(request, ToolSpelling::whole, &tools));
+    if (!tools.empty() && turns[0].role != "system") turns.insert(turns.begin(), {"system", ""});
+    put_chatml_turns(w, turns, style != ChatStyle::chatml, tools);
+    end_turns(w);
+    if (!request.generation_prompt) return {};
     open_chatml(w, "assistant");
-    if (always_thinks)
-        open_think(w);
-    else if (!request.thinking)
-        put_think(w, "");
+    if (style == ChatStyle::qwen3 && !request.thinking) put_think(w, "");
+    if (style != ChatStyle::qwen3_thinking) return {};
+    put_marker(w, "<think>");
+    put_text(w, "\n");
+    return {};
 }
 
 static void open_llama3(PromptWriter& w, std::string_view role) {
@@ -113,29 +156,24 @@ static void render_granite(PromptWriter& w, const std::vector<Turn>& turns, bool
 }
 
 Status render_small(PromptWriter& w, const ChatFormat& format, const ChatRequest& request) {
-    if (!request.tools.empty()) return refuse_field("tools");
-    if (request.tool_choice == ToolChoice::required) return refuse_field("tool_choice");
-    if (request.response_format != ResponseFormat::text) return refuse_field("response_format");
     if (!request.reasoning_effort.empty()) return refuse_field("reasoning_effort");
-
     std::vector<Turn> turns;
     const bool needs_system = !format.default_system.empty() || !format.system_header.empty();
     if (needs_system && request.messages[0].role != "system")
         turns.push_back({"system", format.default_system});
-    for (const Message& message : request.messages) {
-        if (!message.tool_calls.empty()) return refuse_field("tool_calls");
-        if (message.role == "tool") return refuse_field("a tool message");
-        turns.push_back({message.role, joined_content(message), message.reasoning});
+    for (const Message& message : request.messages)
+        turns.push_back({message.role, joined_content(message), message.reasoning, message.tool_calls});
+    if (is_chatml(format.style)) return render_chatml(w, format.style, std::move(turns), request);
+
+    if (!request.tools.empty()) return refuse_field("tools");
+    for (const Turn& turn : turns) {
+        if (!turn.calls.empty()) return refuse_field("tool_calls");
+        if (turn.role == "tool") return refuse_field("a tool message");
     }
-    switch (format.style) {
-        case ChatStyle::qwen3: render_qwen3(w, turns, request, false); break;
-        case ChatStyle::qwen3_thinking: render_qwen3(w, turns, request, true); break;
-        case ChatStyle::llama3:
-            render_llama3(w, turns, request.generation_prompt, format.system_header);
-            break;
-        case ChatStyle::granite: render_granite(w, turns, request.generation_prompt); break;
-        default: render_chatml(w, turns, request.generation_prompt);
-    }
+    if (format.style == ChatStyle::llama3)
+        render_llama3(w, turns, request.generation_prompt, format.system_header);
+    else
+        render_granite(w, turns, request.generation_prompt);
     return {};
 }
 

@@ -88,6 +88,15 @@ bool split_arguments(std::string_view json, std::vector<Argument>* arguments) {
     return true;
 }
 
+std::vector<std::string> split_list(std::string_view json) {
+    Json parsed;
+    if (!parse_json(json, "", &parsed).ok()) return {};
+    if (!parsed.is_array()) return {dump_json(parsed)};
+    std::vector<std::string> items;
+    for (const Json& item : parsed) items.push_back(dump_json(item));
+    return items;
+}
+
 static std::string dump_spaced(const Json& json) {
     if (!json.is_structured()) return dump_json(json);
     std::string members;
@@ -101,7 +110,7 @@ static std::string dump_spaced(const Json& json) {
 
 Status space_json(std::string_view json, const std::string& source, std::string* spaced) {
     Json parsed;
-    TRY(parse_json(json, source, &parsed));
+    TRY(parse_json(json, source, &parsed, kMaxRequestMembers));
     *spaced = dump_spaced(parsed);
     return {};
 }
@@ -128,6 +137,47 @@ std::vector<Argument> spell_arguments(std::string_view json) {
     if (!is_object && json.find_first_not_of(kJsonSpaces) != json.npos)
         arguments.push_back({"arguments", "string", std::string(json)});
     return arguments;
+}
+
+const char* json_type(std::string_view text) {
+    Json parsed;
+    const size_t start = text.find_first_not_of(kJsonSpaces);
+    // The parser would skip a byte order mark, and stop at a NUL.
+    const bool plain = start != text.npos && uint8_t(text[start]) < 0x80 && text.find('\0') == text.npos;
+    return plain && parse_json(text, "", &parsed).ok() ? type_of(text.substr(start)) : nullptr;
+}
+
+std::string join_arguments(const std::vector<Argument>& arguments) {
+    std::string members;
+    for (const Argument& a : arguments) {
+        const bool is_json = std::string_view(a.type) != "string" && json_type(a.value) != nullptr;
+        members += (members.empty() ? "" : ", ") + dump_json(a.key) + ": ";
+        members += is_json ? a.value : dump_json(a.value);
+    }
+    return '{' + members + '}';
+}
+
+std::string spell_call(const std::string& name, std::string_view arguments) {
+    return join_arguments(
+        {{"name", "string", name}, {"arguments", "object", join_arguments(spell_arguments(arguments))}});
+}
+
+std::string escape_attribute(std::string_view value) {
+    std::string escaped;
+    for (const char c : value) escaped += c == '&' ? "&amp;" : c == '"' ? "&quot;" : std::string(1, c);
+    return escaped;
+}
+
+std::string unescape_attribute(std::string_view value) {
+    std::string text;
+    while (!value.empty()) {
+        const std::string_view entity = value.starts_with("&amp;")    ? "&amp;"
+                                        : value.starts_with("&quot;") ? "&quot;"
+                                                                      : "";
+        text += entity == "&quot;" ? '"' : value[0];
+        value.remove_prefix(std::max<size_t>(entity.size(), 1));
+    }
+    return text;
 }
 
 }  // namespace spillway

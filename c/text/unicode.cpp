@@ -95,4 +95,10 @@ std::string to_nfc(std::string_view text) {
     return {reinterpret_cast<const char*>(codes.data()), size_t(bytes)};
 }
 
+size_t overlap_bytes(std::string_view text, std::string_view word) {
+    size_t bytes = std::min(text.size(), word.size());
+    while (!text.ends_with(word.substr(0, bytes))) bytes--;
+    return bytes;
+}
+
 }  // namespace spillway

@@ -21,6 +21,9 @@ size_t valid_utf8_bytes(std::string_view text);
 // none will come. What is not UTF-8 becomes U+FFFD.
 std::string take_characters(std::string* bytes, bool last);
 
+// The length of the longest end of `text` that `word` starts with.
+size_t overlap_bytes(std::string_view text, std::string_view word);
+
 // As Python's str.isspace and str.strip, in which the vendors' formats are defined.
 bool is_space(int32_t code);
 std::string_view trim_spaces(std::string_view text);

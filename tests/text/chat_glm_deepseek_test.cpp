@@ -136,10 +136,8 @@ TEST_CASE("GLM and DeepSeek refuse what their formats cannot say") {
     const Chat v32("deepseek_v32"), v4("deepseek_v4");
     Prompt p;
     CHECK_FAILS(render(glm, kHi + R"(,"reasoning_effort":"high"})", &p), "reasoning_effort");
-    CHECK_FAILS(render(glm, kHi + R"(,"response_format":{"type":"json_object"}})", &p), "response_format");
     CHECK_FAILS(render(v32, kHi + R"(,"reasoning_effort":"high"})", &p), "reasoning_effort");
     CHECK_FAILS(render(v4, kHi + R"(,"reasoning_effort":"medium"})", &p), "medium");
-    CHECK_FAILS(render(v4, kHi + kTools + R"(,"tool_choice":"required"})", &p), "tool_choice");
     CHECK_FAILS(render(v4, kHi + R"(,"tools":[{"type":"web_search"}]})", &p), "tools[0]");
     REQUIRE_OK(use_glm(glm, kGlm53));
     CHECK_FAILS(render(glm, kHi + R"(,"thinking":false})", &p), "leave thinking on");

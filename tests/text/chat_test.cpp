@@ -8,41 +8,6 @@
 namespace spillway::chat_tests {
 namespace {
 
-// Templates cut down to the phrases by which the real ones are known.
-const std::string kChatmlTurns = R"({% for message in messages %}
-    {{- "<|im_start|>" + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n' }}{% endfor %})";
-const std::string kOpens = R"({%- if add_generation_prompt %}{{ '<|im_start|>assistant\n)";
-const std::string kChatml = kChatmlTurns + kOpens + "' }}{% endif %}";
-const std::string kQwenTurns = kChatmlTurns + "{% if loop.index0 > ns.last_query_index %}{% endif %}";
-const std::string kQwen3 = kQwenTurns + kOpens + R"(' }}
-    {% if enable_thinking is defined and enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}
-    {% endif %}{% endif %})";
-const std::string kQwen3Thinking = kQwenTurns + kOpens + R"(<think>\n' }}{% endif %})";
-const std::string kLlama3 = R"({{ bos_token }}{# it's a comment #}
-    {{ '<|start_header_id|>' + message.role + '<|end_header_id|>\n\n' + message.content | trim + '<|eot_id|>' }})";
-const std::string kLlama31 = kLlama3 + R"({% set date_string = "26 Jul 2024" %}{% set system_message = "" %}
-    {{ "Cutting Knowledge Date: December 2023\n" }}{{ "Today Date: " + date_string + "\n\n" }})";
-const std::string kGranite = R"({% set system_message = "It is " + strftime_now('%B %d, %Y') + "." %}
-    {% if tools %}{% else %}{% set system_message = system_message + " You are a helpful AI assistant." %}
-    {{ '<|start_of_role|>' + message.role + '<|end_of_role|>' + message.content + '<|end_of_text|>\n' }})";
-
-// Gives a synthetic llama every small format's markers, and this template.
-Status use_template(Chat& chat, const std::string& source) {
-    const std::string& folder = chat.folder.path;
-    std::string json, added;
-    TRY(write_synthetic_tokenizer(folder, "llama", 1000));
-    TRY(read_file(folder + "/tokenizer.json", &json));
-    int id = 1000;
-    for (const char* marker : {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|begin_of_text|>",
-                               "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|start_of_role|>",
-                               "<|end_of_role|>", "<|end_of_text|>", "<|tool_call|>"})
-        added += strf(R"({"id":%d,"content":"%s"},)", id++, marker);
-    TRY(write_file(folder + "/tokenizer.json", json.insert(json.find('[') + 1, added)));
-    TRY(write_file(folder + "/chat_template.jinja", source));
-    TRY(tokenizer_load(folder, &chat.tokenizer));
-    return chat_format_load(folder, "llama", chat.tokenizer, &chat.format);
-}
-
 TEST_CASE("K3 keeps reasoning in every turn when thinking, and in none otherwise") {
     const Chat chat("kimi_k3");
     CHECK(
@@ -143,6 +108,22 @@ TEST_CASE("Qwen3 drops earlier reasoning, and closes an empty think to switch it
     CHECK(parse(chat, false, "a\n</think>\n\nb").reasoning == "a");
 }
 
+TEST_CASE("ChatML declares tools in the system turn, and gives their results one user turn") {
+    const std::string text = shown(Chat("llama"), R"({"tools":[{"function":{"name":"f"}}],"messages":[
+        {"role":"system","content":"S"},{"role":"user","content":"Go"},
+        {"role":"assistant","content":"So.","tool_calls":[
+            {"function":{"name":"f","arguments":"{\"k\":[1,2]}"}},{"function":{"name":"g"}}]},
+        {"role":"tool","content":"A"},{"role":"tool","content":"B"}]})");
+    CHECK(text.starts_with("<|im_start|>system\nS\n\n# Tools\n\n"));
+    CHECK(holds(text, "<tools>\n{\"function\": {\"name\": \"f\"}}\n</tools>\n"));
+    CHECK(
+        text.ends_with("<|im_start|>assistant\nSo.\n"
+                       "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"k\": [1, 2]}}\n</tool_call>\n"
+                       "<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call><|im_end|>\n"
+                       "<|im_start|>user\n<tool_response>\nA\n</tool_response>\n"
+                       "<tool_response>\nB\n</tool_response><|im_end|>\n<|im_start|>assistant\n"));
+}
+
 TEST_CASE("Llama 3 trims its turns, and from 3.1 always has a dated system turn") {
     Chat chat("llama");
     const auto header = [](const char* role) {
@@ -199,7 +180,7 @@ TEST_CASE("stops are the format's own, and the control tokens that generation_co
 }
 
 TEST_CASE("a request that cannot be honoured is refused by name") {
-    const Chat kimi("kimi_k3"), small("llama");
+    Chat kimi("kimi_k3"), small("llama");
     Prompt p;
     CHECK_FAILS(render(kimi, "{", &p), "not valid JSON");
     CHECK_FAILS(render(kimi, "{}", &p), "messages is missing");
@@ -212,7 +193,7 @@ TEST_CASE("a request that cannot be honoured is refused by name") {
     CHECK_FAILS(render(kimi, kHi + R"(,"tool_choice":"any"})", &p), "tool_choice");
     CHECK_FAILS(render(kimi, kHi + R"(,"response_format":{"type":"json_schema"}})", &p), "schema is missing");
     CHECK_FAILS(render(small, kHi + R"(,"tools":[{}]})", &p), "tools");
-    CHECK_FAILS(render(small, kHi + R"(,"response_format":{"type":"json_object"}})", &p), "response_format");
+    REQUIRE_OK(use_template(small, kLlama3));
     CHECK_FAILS(render(small, R"({"messages":[{"role":"tool"}]})", &p), "tool message");
     const ChatRequest latin1 = {.messages = {{.role = "user", .content = {"caf\xE9"}}}};
     CHECK_FAILS(chat_render(small.format, small.tokenizer, latin1, &p), "not UTF-8");
@@ -225,7 +206,7 @@ TEST_CASE("no field of a request can forge a control token") {
                                                 {.role = "user", .content = {text}, .name = text},
                                                 {.role = "assistant", .content = {text}, .reasoning = text}}};
             const ChatStyle style = chat.format.style;
-            if (style == ChatStyle::kimi_k3 || is_glm(style) || is_deepseek(style)) {
+            if (style != ChatStyle::llama3 && style != ChatStyle::granite) {
                 const std::string object = strf(R"({"%s":"%s"})", text.c_str(), text.c_str());
                 request.tools = R"([{"function":)" + object + "}]";
                 request.messages.back().tool_calls = {{"1", text, object}, {"2", text, text}};

@@ -1,0 +1,112 @@
+#include "text/tool_schema.h"
+
+#include <algorithm>
+
+#include "text/json_list.h"
+
+namespace spillway {
+
+constexpr int kMaxBranches = 64;  // of one argument's schema, which may refer to itself
+
+Status read_tools(const std::string& json, std::vector<Tool>* tools) {
+    if (json.empty()) return {};
+    Json request;
+    TRY(parse_json(json, "tools", &request["tools"]));
+    Status status;
+    for (const Fields& tool : objects({&request, "", &status}, "tools")) {
+        expect(tool, text(tool, "type", "function") == "function", "type", "must be function");
+        const Fields function = section(tool, "function"), parameters = section(function, "parameters");
+        Json schema = parameters.object ? *parameters.object : Json{{"additionalProperties", false}};
+        schema["type"] = "object";
+        tools->push_back({text(function, "name"), boolean(function, "strict", false), dump_json(schema)});
+    }
+    return status;
+}
+
+static std::string type_name(const Json& value) { return json_type(dump_json(value)); }
+
+// Adds `schema` narrowed to one type, unless its list of values has none of that type.
+static void add_variant(const Json& root, Json schema, const std::string& type, Parameter& parameter) {
+    const std::string kind = type == "integer" ? "number" : type;
+    if (schema.contains("const")) schema["enum"] = Json::array({schema["const"]});
+    if (schema.contains("enum")) {
+        Json values = Json::array();
+        for (const Json& value : schema["enum"])
+            if (type_name(value) == kind) values.push_back(value);
+        if (values.empty()) return;
+        schema["enum"] = values;
+    }
+    schema["type"] = type;
+    if (dump_json(schema).find("\"$ref\"") != std::string::npos)
+        for (const char* key : {"$defs", "definitions"})
+            if (root.contains(key)) schema[key] = root[key];
+    parameter.variants.push_back({kind, dump_json(schema)});
+}
+
+// Throws what the JSON library does at a schema of the wrong shape.
+static void add_variants(const Json& root, Json schema, int& branches, Parameter& parameter) {
+    if (++branches > kMaxBranches) throw std::length_error(strf("it has over %d branches", kMaxBranches));
+    if (schema == true) schema = Json::object();
+    for (const std::string key : {"$ref", "anyOf", "oneOf", "allOf"}) {
+        if (!schema.contains(key) || (key == "allOf" && schema[key].size() != 1)) continue;
+        const Json choices =
+            key == "$ref"
+                ? Json::array({root.at(Json::json_pointer(schema[key].get<std::string>().substr(1)))})
+                : schema[key];
+        schema.erase(key);
+        for (const Json& choice : choices) {
+            Json merged = schema;
+            merged.update(choice);
+            add_variants(root, merged, branches, parameter);
+        }
+        return;
+    }
+    const Json types = schema.value("type", Json{"string", "number", "boolean", "null", "object", "array"});
+    if (types.size() > kMaxBranches) throw std::length_error("it has too many types");
+    for (const Json& type : types) add_variant(root, schema, type.get<std::string>(), parameter);
+}
+
+Status read_parameters(const Tool& tool, std::vector<Parameter>* parameters) {
+    try {
+        const Json root = Json::parse(tool.schema);
+        const Json required = root.value("required", Json::array());
+        Json properties = root.value("properties", Json::object());
+        if (required.size() > kMaxRequestMembers) throw std::length_error("it requires too many arguments");
+        for (const Json& key : required) properties.emplace(key.get<std::string>(), true);
+        for (const auto& property : properties.items()) {
+            Parameter parameter = {property.key(),
+                                   std::count(required.begin(), required.end(), property.key()) > 0};
+            int branches = 0;
+            if (property.value() != false) add_variants(root, property.value(), branches, parameter);
+            parameters->push_back(std::move(parameter));
+        }
+        for (const char* key :
+             {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "dependentRequired",
+              "dependentSchemas", "minProperties", "maxProperties", "patternProperties"})
+            if (root.contains(key)) throw std::invalid_argument(strf("it has %s at its top", key));
+    } catch (const std::exception& error) {
+        return fail("the parameters of the tool %.80s cannot be enforced: %.200s", tool.name.c_str(),
+                    error.what());
+    }
+    return {};
+}
+
+void settle_types(const std::string& tools, const std::string& name, std::vector<Argument>& arguments) {
+    // What cannot be read says nothing, and a value then keeps the type that it looks like.
+    std::vector<Tool> declared;
+    std::vector<Parameter> parameters;
+    std::ignore = read_tools(tools, &declared);
+    if (const auto tool = std::ranges::find(declared, name, &Tool::name); tool != declared.end())
+        std::ignore = read_parameters(*tool, &parameters);
+    for (Argument& a : arguments) {
+        const auto parameter = std::ranges::find(parameters, a.key, &Parameter::key);
+        const auto allows = [&](std::string_view type) {
+            return std::ranges::count(parameter->variants, type, &Variant::type) > 0;
+        };
+        const char* type = json_type(a.value);
+        const bool is_text = !type || (parameter != parameters.end() && allows("string") && !allows(type));
+        a.type = is_text ? "string" : type;
+    }
+}
+
+}  // namespace spillway
