@@ -11,16 +11,20 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL
 
 NVCC ?= $(shell command -v nvcc || command -v "$${CUDA_HOME:-/usr/local/cuda}/bin/nvcc")
 HIPCC ?= $(shell command -v hipcc || command -v "$${ROCM_PATH:-/opt/rocm}/bin/hipcc")
+GLSLANG ?= $(if $(shell pkg-config --exists vulkan && echo found),glslangValidator)
 CUDA_ARCHS ?= 80 86 89 90
-HIP_ARCHS ?= gfx906 gfx90a gfx1030
 
-# $(call backend,NAME,SWITCH,COMPILER): NAME if it is to be built.
+# $(call rocm_since,VERSION,ARCHS): ARCHS if HIP is at least that new.
+ROCM_VERSION = $(shell HIP_PLATFORM=amd "$(HIPCC:hipcc=hipconfig)" --version 2>/dev/null)
+rocm_since = $(shell printf '%s\n' $1 '$(ROCM_VERSION)' | sort -C -V && echo $2)
+HIP_ARCHS ?= $(strip gfx906 gfx90a gfx1030 $(call rocm_since,5.5,gfx1100 gfx1101 gfx1102) \
+             $(call rocm_since,6.0,gfx942) $(call rocm_since,6.4,gfx1151 gfx1200 gfx1201))
+
+# $(call backend,NAME,SWITCH,COMPILER,OTHER_NEEDS): NAME if it is to be built.
 backend = $(if $(filter 0,$($2)),,$(if $(shell command -v "$($3)"),$1,$(if $(filter 1,$($2)),\
-          $(error $2=1, but its compiler was not found; put it on PATH or set $3))))
-BACKENDS := $(strip $(call backend,cuda,CUDA,NVCC) $(call backend,hip,HIP,HIPCC))
-ifeq ($(VK),1)
-$(error VK=1, but this version has no Vulkan backend)
-endif
+          $(error $2=1, but its compiler$4 was not found; put it on PATH or set $3))))
+KERNEL_BACKENDS := $(call backend,cuda,CUDA,NVCC) $(call backend,hip,HIP,HIPCC)
+BACKENDS := $(strip $(KERNEL_BACKENDS) $(call backend,vulkan,VK,GLSLANG, or pkg-config's vulkan package))
 
 # ---- Flags
 
@@ -31,6 +35,7 @@ HOST_FLAGS := -std=c++20 $(OPT) -ffp-contract=off -fno-math-errno -fPIC -fvisibi
               -I$(BUILD)/generated -DSPILLWAY_VERSION=\"$(VERSION)\" $(WARNINGS) \
               $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all) $(CXXFLAGS)
 PACKAGE_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))
+VULKAN_FLAGS = -Ishaders $(shell pkg-config --cflags vulkan)
 TEST_FLAGS = -Itests $(shell pkg-config --cflags cpp-httplib)
 LIBS = $(if $(SANITIZE),,-Wl,--push-state,--no-as-needed -lmimalloc -Wl,--pop-state) \
        $(shell pkg-config --libs $(PACKAGES)) -ldl $(LDFLAGS)
@@ -52,7 +57,9 @@ COMPILE_hip = HIP_PLATFORM=amd "$(HIPCC)" -x hip -std=c++20 -O3 -Ic -fPIC -fvisi
 
 # ---- Files
 
-SOURCES := $(sort $(shell find c -name '*.cpp'))
+VULKAN_SOURCES := $(wildcard c/backend/vulkan/*.cpp)
+SHADERS := $(basename $(notdir $(wildcard shaders/*.comp)))
+SOURCES := $(filter-out $(VULKAN_SOURCES),$(sort $(shell find c -name '*.cpp')))
 ifeq ($(findstring x86_64,$(shell $(CXX) -dumpmachine 2>/dev/null || uname -m)),)
 SOURCES := $(filter-out c/backend/cpu/simd/avx%,$(SOURCES))
 endif
@@ -60,13 +67,14 @@ TEST_SOURCES := $(sort $(shell find tests -name '*.cpp'))
 GPU_SOURCES := $(wildcard c/backend/gpu/*.cu)
 OBJECTS := $(SOURCES:%.cpp=$(BUILD)/host/%.o)
 TEST_OBJECTS := $(TEST_SOURCES:%.cpp=$(BUILD)/host/%.o)
+VULKAN_OBJECTS := $(VULKAN_SOURCES:%.cpp=$(BUILD)/host/%.o)
 BASE_OBJECTS := $(patsubst %,$(BUILD)/host/c/base/%.o,status file memory os pool)
 LIBRARIES := $(BACKENDS:%=$(BIN)/libspillway-%.so)
 FAMILIES := kimi_k3 glm5 deepseek_v4
 
 # ---- Targets
 
-.PHONY: all chat test-c test-wide dist clean format lint $(FAMILIES) FORCE
+.PHONY: all chat test-c test-wide test-vulkan dist clean format lint $(FAMILIES) FORCE
 
 all: $(BIN)/spillway $(LIBRARIES)
 	@rm -f $(filter-out $(LIBRARIES),$(wildcard $(BIN)/libspillway-*.so))
@@ -84,18 +92,21 @@ test-c: $(BUILD)/ready all $(BIN)/spillway-tests
 test-wide: $(BUILD)/ready all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite=wide
 
+test-vulkan: $(BIN)/spillway $(BIN)/libspillway-vulkan.so $(BIN)/spillway-tests
+	SPILLWAY_TEST_VULKAN=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/chain_test.cpp,*/vulkan_test.cpp'
+
 dist: all $(FAMILIES)
 	@tools/dist.sh $(BUILD) $(BUILD)/spillway-$(VERSION)-linux-$(shell uname -m).tar.gz
 
 clean:
 	rm -rf $(BUILD)
 
-FORMATTED = $(shell find c tests tools -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+FORMATTED = $(shell find c shaders tests tools -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 format:
 	@clang-format -i $(FORMATTED)
 
-lint: $(addprefix tidy/,$(SOURCES) $(TEST_SOURCES))
+lint: $(addprefix tidy/,$(SOURCES) $(TEST_SOURCES) $(if $(filter vulkan,$(BACKENDS)),$(VULKAN_SOURCES)))
 	@clang-format --dry-run --Werror $(FORMATTED)
 
 tidy/%: $(BUILD)/generated/manifests.inc FORCE
@@ -151,6 +162,22 @@ $(BIN)/libspillway-$1.so: $(GPU_SOURCES:%.cu=$(BUILD)/$1/%.o) $(BASE_OBJECTS)
 	@mkdir -p $$(@D)
 	@$$(LINK_$1) $$^ -o $$@
 endef
-$(foreach b,$(BACKENDS),$(eval $(call gpu_rules,$b)))
+$(foreach b,$(KERNEL_BACKENDS),$(eval $(call gpu_rules,$b)))
+
+# Each shader becomes an array of SPIR-V words; the matmuls have a second build, for the integer dot product.
+$(BUILD)/generated/shaders.inc: $(wildcard shaders/*) c/format/decode.h | $(SETUP)
+	@mkdir -p $(@D); echo "compiling shaders"
+	@embed() { "$(GLSLANG)" --quiet --target-env vulkan1.2 -Ic $$3 -x -o $@.words shaders/$$1.comp >&2 && \
+	           echo "constexpr uint32_t spirv_$$1$$2[] = {" && cat $@.words && echo "};"; }; set -e; \
+	 { for s in $(SHADERS); do embed $$s; done; \
+	   for s in $(filter multiply%,$(SHADERS)); do embed $$s _integers -DINTEGERS; done; } > $@
+
+$(BUILD)/host/c/backend/vulkan/kernels.o tidy/c/backend/vulkan/kernels.cpp: $(BUILD)/generated/shaders.inc
+$(VULKAN_OBJECTS): LIGHT = -O1 $(VULKAN_FLAGS)
+tidy/c/backend/vulkan/%: TEST_FLAGS = $(VULKAN_FLAGS)
+
+$(BIN)/libspillway-vulkan.so: $(VULKAN_OBJECTS) $(BASE_OBJECTS)
+	@mkdir -p $(@D)
+	@$(CXX) $(HOST_FLAGS) -shared $^ $(shell pkg-config --libs vulkan) $(LDFLAGS) -o $@
 
 -include $(shell find $(BUILD)/host $(BACKENDS:%=$(BUILD)/%) -name '*.d' 2>/dev/null)

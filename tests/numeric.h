@@ -57,9 +57,16 @@ struct Lab {
         return devices;
     }
 
-    // Each GPU that works here, then the CPU with each instruction set.
+    // Each GPU that works here, then the CPU with each instruction set. For `make test-vulkan`, only the
+    // Vulkan device, even if it is software, and with slots like a card.
     std::vector<Device> devices() {
-        std::vector<Device> all = cpus();
+        std::vector<Device> all;
+        if (getenv("SPILLWAY_TEST_VULKAN")) {
+            const DeviceSettings settings = {.pool = &pool, .vram_bytes = 1 << 30, .named = true};
+            REQUIRE_OK(device_open(Backend::vulkan, settings, &all.emplace_back()));
+            return all;
+        }
+        all = cpus();
         for (const Backend backend : {Backend::cuda, Backend::hip, Backend::vulkan})
             if (Device gpu; device_open(backend, {&pool}, &gpu).ok()) all.insert(all.begin(), std::move(gpu));
         return all;

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the system packages that are missing, and says nothing if there are none.
-#   tools/setup.sh [build|ci]    ci adds the linters, an emulator of older CPUs, and Python
+#   tools/setup.sh [build|ci]    ci adds the linters, an emulator of older CPUs, Python, and Vulkan in software
 set -euo pipefail
 
 # Each line: the Debian package, then a test that anything equivalent passes too.
@@ -29,6 +29,10 @@ ci_needs=(
     "qemu-user             program qemu-x86_64"
     "python3               program python3"
     "python3-venv          python_module ensurepip"
+    "glslang-tools         program glslangValidator"
+    "libvulkan-dev         header vulkan/vulkan.h"
+    "mesa-vulkan-drivers   vulkan_manifest icd.d/lvp_icd.$(uname -m).json"
+    "vulkan-validationlayers vulkan_manifest explicit_layer.d/VkLayer_khronos_validation.json"
 )
 
 die() {
@@ -39,6 +43,8 @@ die() {
 program() { command -v "$1" >/dev/null; }
 
 python_module() { python3 -c "import $1" 2>/dev/null; }
+
+vulkan_manifest() { [[ -f /usr/share/vulkan/$1 ]]; }
 
 certificates() {
     [[ -s ${SSL_CERT_FILE:-} || -s /etc/ssl/certs/ca-certificates.crt || -s /etc/pki/tls/certs/ca-bundle.crt ||

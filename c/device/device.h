@@ -57,6 +57,13 @@ struct DeviceTable {
     Status (*wait)(void* self, Fence fence, const float** sum);
 
     const HomeTable* home = nullptr;  // null for a device that runs only experts
+
+    // Lets it address this host memory, anonymous and page-aligned, so that experts which lie there need no
+    // staging. It replaces what was shared before, and an empty span shares nothing. Failure is harmless.
+    Status (*share)(void* self, Bytes memory) = nullptr;
+
+    // How long the last job took by the device's own clock, or 0 if it cannot tell.
+    double (*job_seconds)(void* self) = nullptr;
 };
 
 struct CloseDevice {
@@ -69,6 +76,7 @@ struct Device {
     std::string description;  // the GPU's name, or the CPU's kernels
     const DeviceTable* table = nullptr;
     std::unique_ptr<void, CloseDevice> state;
+    bool reads_ram = false;  // a GPU whose memory is the RAM: it gives no slots, and takes experts without
 
     void* self() const { return state.get(); }
 };
@@ -82,6 +90,8 @@ struct DeviceSettings {
     int64_t vram_bytes = 0;   // 0: what is free
     std::string cpu_kernels;  // empty: the best that this processor runs
     int gpu_index = 0;
+    bool named = false;           // by the user; otherwise a device that is unlikely to help is refused
+    double timeout_seconds = 30;  // of a wait for a Vulkan job
 };
 
 // The message of a failure says why the backend is not usable here.

@@ -12,9 +12,11 @@ const Device* home_gpu(const Machine& machine) {
 
 Status machine_open(const MachineSettings& settings, const Monitor& monitor, Machine* machine) {
     TRY(pool_start(machine->pool, settings.threads ? settings.threads : default_threads()));
-    const DeviceSettings device_settings = {&machine->pool, settings.vram_bytes, settings.cpu_kernels,
-                                            settings.gpu_index};
+    DeviceSettings device_settings = {&machine->pool, settings.vram_bytes, settings.cpu_kernels,
+                                      settings.gpu_index};
     for (const auto [backend, named] : settings.gpus) {
+        if (!named && !machine->devices.empty()) continue;  // it would most likely find the same card again
+        device_settings.named = named;
         Device device;
         if (const Status status = device_open(backend, device_settings, &device); status.ok()) {
             machine->devices.push_back(std::move(device));

@@ -96,8 +96,8 @@ static bool place(Chain& chain, Tier& tier, const ExpertCall& call, ExpertTask& 
     }
     task.slot = layer.slot_of[id];
     task.upload = !layer.loaded[id];
-    return task.slot ||
-           (task.count >= chain.upload_tokens && slot_bytes(*task.expert) <= chain.limits.slot_bytes);
+    return task.slot || ((device.reads_ram || task.count >= chain.upload_tokens) &&
+                         slot_bytes(*task.expert) <= chain.limits.slot_bytes);
 }
 
 // The tier's tasks are pending again. Slots that the job was filling still count as empty.

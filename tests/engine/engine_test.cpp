@@ -138,7 +138,7 @@ TEST_CASE("a GPU that was asked for but cannot be used is reported once, and its
     int notices = 0;
     const Monitor monitor = {.context = &notices,
                              .on_notice = [](void* count, std::string_view) { ++*static_cast<int*>(count); }};
-    Runner runner(model.path, {}, {.gpus = {{Backend::vulkan, true}}}, monitor);
+    Runner runner(model.path, {}, {.gpus = {{Backend::vulkan, true}}, .gpu_index = 99}, monitor);
     runner.logits(random_tokens(1, 4), 1);
     CHECK(notices == 1);
     CHECK(runner.engine.chain.counts.fallbacks == runner.engine.chain.counts.pairs[int(Backend::cpu)]);
