@@ -48,14 +48,15 @@ struct Runner {
     Engine engine;
 
     explicit Runner(const std::string& folder, PlanSettings settings = {}, const MachineSettings& on = {},
-                    const Monitor& monitor = {}) {
+                    const Monitor& monitor = {}, const std::string& cache_folder = "") {
         settings.all_logits = true;
         StateLayout state = state_for(settings);
         state.tentative_rows = 5;
         ModelConfig config;
         REQUIRE_OK(config_open(folder, &config));
-        REQUIRE_OK(model_open(config, folder, state, &model));
+        REQUIRE_OK(model_open(config, folder, state, &model, settings.formats));
         REQUIRE_OK(machine_open(on, monitor, &machine));
+        REQUIRE_OK(open_recoded(model.recoding, cache_folder, machine.pool, monitor, model.checkpoint));
         Plan plan;
         REQUIRE_OK(make_plan(model, machine, settings, &plan));
         REQUIRE_OK(engine_open(machine, model, plan, monitor, &engine));

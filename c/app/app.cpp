@@ -2,6 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include <filesystem>
+
+#include "base/os.h"
+#include "base/random.h"
+#include "bench/tiers.h"
 #include "models/manifest.h"
 
 namespace spillway {
@@ -57,7 +62,7 @@ Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* confi
 Status plan_model(App& app, const ModelConfig& config, const std::string& folder,
                   const PlanSettings& settings, LoadedModel* loaded, Plan* plan) {
     Model& model = loaded->model;
-    TRY(model_open(config, folder, state_for(settings), &model));
+    TRY(model_open(config, folder, state_for(settings), &model, settings.formats));
     // A job's round trip to a GPU takes as long as the CPU needs for a megabyte or two of weights.
     const bool gpu_is_worthwhile = model.weight_bytes / model.network.layers > (4 << 20);
     MachineSettings machine = app.options.machine;
@@ -66,16 +71,72 @@ Status plan_model(App& app, const ModelConfig& config, const std::string& folder
     return make_plan(model, loaded->machine, settings, plan);
 }
 
+std::string cache_folder(Environment environment) {
+    const char *cache = environment("XDG_CACHE_HOME"), *home = environment("HOME");
+    return (cache && *cache ? std::string(cache) : strf("%s/.cache", home ? home : "")) + "/spillway";
+}
+
+// Where what is derived from the checkpoint in `folder` is kept.
+static std::string model_cache(const App& app, const Model& model, const std::string& folder) {
+    std::error_code ignored;
+    uint64_t key = 0;
+    for (const char c : std::filesystem::weakly_canonical(folder, ignored).string())
+        key = random_bits(key, uint8_t(c));
+    return strf("%s/models/%s-%016lx", cache_folder(app.environment).c_str(), model.model_type.c_str(), key);
+}
+
+// A cache that made the machine page would be many times slower than a smaller one.
+static Status keep_to_free_ram(const App& app, PlanSettings settings, const LoadedModel& loaded, Plan* plan) {
+    const int64_t free_bytes =
+        available_ram_bytes() + plan->workspace.ram / 4;  // some of that is in use by now
+    if (!plan->streaming.is_used || !settings.ram_bytes || plan_total(*plan).ram <= free_bytes) return {};
+    notice(app.monitor, strf("--ram is more than the %s that is free; using that",
+                             human_bytes(available_ram_bytes()).c_str()));
+    settings.ram_bytes = 0;
+    return make_plan(loaded.model, loaded.machine, settings, plan);
+}
+
+static Status open_formats(const App& app, const std::string& cache, LoadedModel& loaded) {
+    Recoding& recoding = loaded.model.recoding;
+    if (recoding.formats.dense && recoding.dense.empty())
+        notice(app.monitor, "--dense-format changes nothing: the weights are no larger than that already");
+    if (recoding.formats.experts && recoding.experts.empty())
+        notice(app.monitor,
+               "--expert-format changes nothing: the model has no routed experts that are larger than that");
+    return open_recoded(recoding, cache, loaded.machine.pool, app.monitor, loaded.model.checkpoint);
+}
+
+static void start_warm(const App& app, const std::string& cache, LoadedModel& loaded) {
+    Engine& engine = loaded.engine;
+    if (!reads_directly(engine.supply.reader))
+        notice(app.monitor,
+               "the model's filesystem refuses direct reads; buffered ones may be slower (--stats shows "
+               "their rate)");
+    if (app.options.command == Command::bench) return;
+    load_heat(engine.chain.layers, loaded.heat_path = cache + "/heat");
+    ram_cache_warm(engine.supply.experts);
+}
+
+LoadedModel::~LoadedModel() {
+    if (!heat_path.empty())
+        std::ignore = save_heat(engine.chain.layers, heat_path);  // it is only a head start
+}
+
 Status load_model(App& app, const ModelConfig& config, const std::string& folder,
                   const PlanSettings& settings, LoadedModel* loaded) {
     Plan plan;
     TRY(plan_model(app, config, folder, settings, loaded, &plan));
+    TRY(keep_to_free_ram(app, settings, *loaded, &plan));
+    TRY(plan.fits);
+    const std::string cache = model_cache(app, loaded->model, folder);
+    TRY(open_formats(app, cache, *loaded));
+    if (const bool is_bench = app.options.command == Command::bench;
+        is_bench ? is_tiered(plan) : app.options.stats)
+        TRY(calibrate(loaded->machine, loaded->model, plan, cache_folder(app.environment),
+                      is_bench ? Recall::afresh : Recall::remembered, app.monitor, &loaded->rates));
     TRY(engine_open(loaded->machine, loaded->model, plan, app.monitor, &loaded->engine));
-    const Checkpoint& checkpoint = loaded->model.checkpoint;
-    return !plan.placement.experts &&
-                   checkpoint_bytes(checkpoint) < std::min(ram_left_for_weights(plan), available_ram_bytes())
-               ? checkpoint_preload(checkpoint, app.monitor)
-               : Status{};
+    if (plan.streaming.is_used) start_warm(app, cache, *loaded);
+    return engine_preload(loaded->engine);
 }
 
 Status read_token_file(const std::string& path, std::vector<int32_t>* tokens) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "app/options.h"
+#include "bench/calibration.h"
 #include "engine/session.h"
 #include "hub/hub.h"
 #include "terminal/console.h"
@@ -26,6 +27,7 @@ Status run_command(App& app);
 Status pull_command(App& app);
 Status plan_command(App& app);
 Status logits_command(App& app);
+Status perplexity_command(App& app);
 Status tokenize_command(App& app);
 Status synth_command(App& app);
 Status bench_command(App& app);
@@ -40,7 +42,14 @@ struct LoadedModel {  // members are listed so that each outlives those that bor
     Model model;
     Machine machine;
     Engine engine;
+    Rates rates;            // only for --stats and `bench`
+    std::string heat_path;  // if set, the hot experts are saved there for the next run
+
+    ~LoadedModel();
 };
+
+// The program's own, under XDG_CACHE_HOME or the home folder.
+std::string cache_folder(Environment environment);
 
 // Everything short of taking memory: the model, as model_open gives it, its machine and its plan.
 Status plan_model(App& app, const ModelConfig& config, const std::string& folder,

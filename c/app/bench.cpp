@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/app.h"
-#include "bench/calibration.h"
+#include "bench/tiers.h"
 
 namespace spillway {
 
@@ -80,6 +80,55 @@ static Status report_experts(App& app, Report& report) {
     return {};
 }
 
+static Json tiers_json(const TierReport& r, const Rates& rates) {
+    return {{"vram_hit_rate", r.vram_share},
+            {"ram_hit_rate", r.ram_share},
+            {"miss_rate", r.drive_share},
+            {"misses_read_ahead", r.foreseen_share},
+            {"upload_bytes_per_token", r.upload_bytes},
+            {"cpu_gb_s", r.cpu_rate / 1e9},
+            {"drive_gb_s", r.drive_rate / 1e9},
+            {"drive_limit_gb_s", rates.disk / 1e9},
+            {"share_of_limit", r.share_of_limit}};
+}
+
+static Status report_tiered(App& app, LoadedModel& loaded, Report& report) {
+    const Options& options = app.options;
+    const Rates& rates = loaded.rates;
+    const bool replay = options.replay.value_or(loaded.model.is_synthetic);
+    TieredTiming t;
+    TRY(bench_tiers(loaded.engine, rates, replay, options.prompt_tokens, options.decode_tokens, &t));
+    report.read_rates[int(loaded.machine.devices.front().backend)] = rates.vram;
+    report.read_rates[int(Backend::cpu)] = rates.ram;
+    TRY(report_machine(app, loaded.machine, report));
+
+    const double prefill_tok_s = double(options.prompt_tokens) / t.prefill_seconds,
+                 decode_tok_s = 1 / t.decode_token_seconds;
+    const double drive_seconds = rates.disk > 0 ? double(t.prefill_read_bytes) / rates.disk : 0;
+    const double expected_tok_s = expected_decode_rate(loaded.engine.plan, rates);
+    report.json["model"] = {{"synthetic", loaded.model.is_synthetic},
+                            {"replayed_routing", replay},
+                            {"prefill_tok_s", prefill_tok_s},
+                            {"prefill_s", t.prefill_seconds},
+                            {"prefill_drive_s", drive_seconds},
+                            {"prefill_read_bytes", t.prefill_read_bytes},
+                            {"prefill_upload_bytes", t.prefill_upload_bytes},
+                            {"decode_tok_s", decode_tok_s},
+                            {"expected_decode_tok_s", expected_tok_s},
+                            {"tiers", tiers_json(t.decode, rates)}};
+    if (rates.disk > 0) report.text += strf("the drive reads at %.2f GB/s\n", rates.disk / 1e9);
+    report.text += strf("\n%s with %s weights and %s routing\n", loaded.model.model_type.c_str(),
+                        loaded.model.is_synthetic ? "synthetic" : "its own", replay ? "replayed" : "its own");
+    report.text += strf(
+        "prefill %6ld tokens %9.2f tok/s, cold: %.2f s, with %s read (%.2f s for the drive alone) and %s "
+        "uploaded\n",
+        options.prompt_tokens, prefill_tok_s, t.prefill_seconds, human_bytes(t.prefill_read_bytes).c_str(),
+        drive_seconds, human_bytes(t.prefill_upload_bytes).c_str());
+    report.text += strf("decode  %6ld tokens %9.2f tok/s; the plan expects %.2f\n%s\n", options.decode_tokens,
+                        decode_tok_s, expected_tok_s, tiers_text(loaded.engine, t.decode).c_str());
+    return {};
+}
+
 static Status report_model(App& app, Report& report) {
     const Options& options = app.options;
     std::string folder;
@@ -87,6 +136,7 @@ static Status report_model(App& app, Report& report) {
     TRY(find_model(app, Fetch::everything, &folder, &config));
     LoadedModel loaded;
     TRY(load_model(app, config, folder, options.plan, &loaded));
+    if (is_tiered(loaded.engine.plan)) return report_tiered(app, loaded, report);
     ModelTiming timing;
     TRY(bench_model(loaded.engine, options.prompt_tokens, options.decode_tokens, &timing));
     report.read_rates[int(Backend::cpu)] = timing.ram_rate;

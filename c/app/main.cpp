@@ -15,17 +15,11 @@ static void on_signal(int number) {
     signals.cancel = true;
 }
 
-// For the two errors that have no way back. It is safe in a signal handler.
-[[noreturn]] static void give_up(std::string_view message) {
-    std::ignore = write(STDERR_FILENO, message.data(), message.size());
+static void on_out_of_memory() {
+    constexpr std::string_view kMessage = "\nerror: out of memory\n";
+    std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
     _exit(1);
 }
-
-static void on_unreadable_page(int) {
-    give_up("\nerror: a file of the model could not be read: it has shrunk, or its drive has failed\n");
-}
-
-static void on_out_of_memory() { give_up("\nerror: out of memory\n"); }
 
 static void handle(int number, void (*handler)(int)) {
     struct sigaction action = {};  // without SA_RESTART, so that a waiting read returns
@@ -41,6 +35,7 @@ static Status dispatch(App& app) {
         case Command::pull: return pull_command(app);
         case Command::plan: return plan_command(app);
         case Command::logits: return logits_command(app);
+        case Command::perplexity: return perplexity_command(app);
         case Command::tokenize: return tokenize_command(app);
         case Command::synth: return synth_command(app);
         case Command::bench: return bench_command(app);
@@ -54,7 +49,6 @@ int main(int argc, char** argv) {
     using namespace spillway;
     handle(SIGINT, on_signal);
     handle(SIGTERM, on_signal);
-    handle(SIGBUS, on_unreadable_page);
     handle(SIGPIPE, SIG_IGN);
     handle(SIGXFSZ, SIG_IGN);
     std::set_new_handler(on_out_of_memory);

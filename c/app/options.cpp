@@ -67,6 +67,12 @@ static Status parse_backends(Text text, Options& options) {
     return {};
 }
 
+static Status parse_format(Text text, std::optional<Format>* format) {
+    const std::string word = lower(text);
+    *format = word == "q8" ? Format::q8 : word == "q4" ? std::optional(Format::q4) : std::nullopt;
+    return *format || word == "native" ? Status{} : wrong_usage("must be native, q8 or q4");
+}
+
 static Status assign(Text text, auto* target) {
     *target = text;
     return {};
@@ -75,8 +81,10 @@ static Status assign(Text text, auto* target) {
 constexpr unsigned bit(Command command) { return 1U << int(command); }
 constexpr unsigned kPlan = bit(Command::plan), kChat = bit(Command::chat), kRun = bit(Command::run),
                    kLogits = bit(Command::logits), kTokenize = bit(Command::tokenize),
-                   kSynth = bit(Command::synth), kBench = bit(Command::bench);
-constexpr unsigned kGenerates = kChat | kRun, kRunsModel = kGenerates | kPlan | kLogits | kBench;
+                   kSynth = bit(Command::synth), kBench = bit(Command::bench),
+                   kPerplexity = bit(Command::perplexity);
+constexpr unsigned kGenerates = kChat | kRun,
+                   kRunsModel = kGenerates | kPlan | kLogits | kPerplexity | kBench;
 
 struct Option {
     const char* name;   // --name, and SPILLWAY_NAME
@@ -103,10 +111,14 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return assign(t, &o.machine.cpu_kernels); }},
     {"context", "N", kRunsModel, "longest sequence (default: 131072, or the model's limit if lower)",
      [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.plan.context); }},
-    {"step", "N", kRunsModel, "prompt tokens fed at a time (default: 512 to 4096, by model)",
+    {"step", "N", kRunsModel, "prompt tokens fed at a time (default: 512 to 8192, by model)",
      [](Text t, Options& o) { return parse_count(t, 1, 65536, &o.plan.step_rows); }},
     {"exact", nullptr, kRunsModel, "float32 activations and caches throughout",
      [](Text t, Options& o) { return parse_switch(t, &o.plan.exact); }},
+    {"dense-format", "F", kRunsModel, "native, or q8 or q4: a smaller, lossy copy of what every token reads",
+     [](Text t, Options& o) { return parse_format(t, &o.plan.formats.dense); }},
+    {"expert-format", "F", kRunsModel, "the same for the routed experts",
+     [](Text t, Options& o) { return parse_format(t, &o.plan.formats.experts); }},
     {"prefill-workspace-factor", "N", kRunsModel, "contexts in one prefill pass (default: 5, or 2 above 262144)",
      [](Text t, Options& o) { return parse_count(t, kMinWorkspaceFactor, 1024, &o.plan.workspace_factor); }},
     {"indexer-budget-fraction", "F", kRunsModel, "share of free memory for indexer scores (default: 0.2)",
@@ -127,13 +139,15 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return assign(t, &o.system); }},
     {"max-tokens", "N", kGenerates, "longest answer (default: until the model stops)",
      [](Text t, Options& o) { return parse_count(t, 0, INT64_MAX, &o.max_tokens); }},
+    {"stats", nullptr, kGenerates, "after each answer, show hit rates and the share of the hardware's limit",
+     [](Text t, Options& o) { return parse_switch(t, &o.stats); }},
     {"ignore-eos", nullptr, kRun, "go on past the model's stop tokens",
      [](Text t, Options& o) { return parse_switch(t, &o.ignore_eos); }},
     {"tokens", "FILE", kRun | kLogits, "a JSON array of token ids, used as it is",
      [](Text t, Options& o) { return assign(t, &o.tokens_file); }},
     {"out", "FILE", kLogits, "the .npy file to write",
      [](Text t, Options& o) { return assign(t, &o.out_file); }},
-    {"json", nullptr, kRun | kPlan | kBench, "print one JSON object",
+    {"json", nullptr, kRun | kPlan | kPerplexity | kBench, "print one JSON object",
      [](Text t, Options& o) { return parse_switch(t, &o.json); }},
     {"jsonl", nullptr, kTokenize, "a line {\"text\"} in, a line {\"ids\"} out",
      [](Text t, Options& o) { return parse_switch(t, &o.jsonl); }},
@@ -147,6 +161,8 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.prompt_tokens); }},
     {"decode-tokens", "N", kBench, "timed decode steps (default: 64)",
      [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.decode_tokens); }},
+    {"replay", "on|off", kBench, "route with a real model's locality (default: if the weights are synthetic)",
+     [](Text t, Options& o) { return parse_switch(t, &o.replay.emplace()); }},
 };
 // clang-format on
 
@@ -168,6 +184,8 @@ constexpr CommandForm kCommands[] = {
      nullptr, 0},
     {Command::logits, "logits", "Write the logits of every position of --tokens to --out", "MODEL", nullptr,
      1},
+    {Command::perplexity, "perplexity",
+     "Measure a text's perplexity, and how far the settings move it from --exact", "MODEL", "FILE", 2},
     {Command::tokenize, "tokenize", "Turn standard input, or TEXT, into token ids", "MODEL", "TEXT", 1},
     {Command::synth, "synth", "Write a random checkpoint shaped like a known model or a config.json", "SHAPE",
      "DIR", 2},

@@ -11,7 +11,7 @@
 
 namespace spillway {
 
-enum class Command { none, chat, run, pull, plan, logits, tokenize, synth, bench };
+enum class Command { none, chat, run, pull, plan, logits, perplexity, tokenize, synth, bench };
 
 using Environment = const char* (*)(const char* name);  // a variable's value, or null
 
@@ -20,7 +20,7 @@ struct Options {
     std::string message;              // the help, or the version
     const Family* only_family = nullptr;
     std::string model;                   // or SHAPE, or HUB_ID
-    std::optional<std::string> operand;  // PROMPT, or DIR
+    std::optional<std::string> operand;  // PROMPT, FILE or DIR
 
     std::optional<std::vector<Backend>> backends;
     MachineSettings machine;  // its GPUs come from choose_gpus
@@ -32,11 +32,13 @@ struct Options {
     std::optional<std::string> system;
     int64_t max_tokens = INT64_MAX;
     bool ignore_eos = false;
+    bool stats = false;
 
     std::string tokens_file, out_file;
     bool json = false, jsonl = false, chat = false;
     SyntheticSettings synth;
     int64_t prompt_tokens = 512, decode_tokens = 64;
+    std::optional<bool> replay;
 };
 
 // arguments[0] is the program's name; under a family's name it takes only that family, and chats by default.

@@ -50,7 +50,7 @@ static std::string plan_text(const Model& model, const Plan& plan, const Rates& 
     text += strf("%-26s %10s %10s %10s\n", "", "VRAM", "RAM", "disk only");
     for (const Part& part : kParts)
         text += table_row(strf("%c %s", part.mark, part.title), plan.*part.placed);
-    text += table_row("  read for each token", plan.token) + "\n";
+    text += table_row("  read for each token", token_bytes(plan)) + "\n";
     text += bar(plan, "VRAM", &Placed::vram, plan.budget.vram) +
             bar(plan, "RAM", &Placed::ram, plan.budget.ram) +
             bar(plan, "disk", &Placed::disk, model.weight_bytes);
@@ -65,7 +65,7 @@ static std::string plan_text(const Model& model, const Plan& plan, const Rates& 
     for (const auto& [name, rate] :
          {std::pair(" VRAM", rates.vram), {" RAM", rates.ram}, {" the drive", rates.disk}})
         if (rate > 0) text += strf("%s at %s/s,", name, human_bytes(int64_t(rate)).c_str());
-    return text + " with experts chosen evenly.";
+    return text + " with the hit rates of real routing.";
 }
 
 static Json placed_json(const Placed& p) {
@@ -88,15 +88,38 @@ static Json plan_json(const Model& model, const Plan& plan, const Rates& rates) 
                  {"indexer_buffer_rows", plan.workspace_rows.indexer},
                  {"indexer_budget_bytes", plan.indexer_budget_bytes},
                  {"expected_decode_tok_s", plan.fits.ok() ? expected_decode_rate(plan, rates) : 0},
-                 {"read_per_token", placed_json(plan.token)}};
+                 {"read_per_token", placed_json(token_bytes(plan))},
+                 {"streams", plan.streaming.is_used}};
     for (const Part& part : kParts) json[part.key] = placed_json(plan.*part.placed);
     if (!plan.fits.ok()) json["reason"] = plan.fits.message;
     return json;
 }
 
-static std::string cache_folder(Environment environment) {
-    const char *cache = environment("XDG_CACHE_HOME"), *home = environment("HOME");
-    return (cache && *cache ? std::string(cache) : strf("%s/.cache", home ? home : "")) + "/spillway";
+struct Suggestion {
+    std::string flag;
+    double rate;  // tokens a second
+};
+
+// The re-encodings that were not asked for, and would each gain a fifth over the one before.
+static Status suggest_formats(const ModelConfig& config, const Machine& machine, const PlanSettings& given,
+                              double rate, const Rates& rates, std::vector<Suggestion>* suggestions) {
+    for (const auto& [option, member] :
+         {std::pair("dense", &WeightFormats::dense), {"expert", &WeightFormats::experts}}) {
+        double to_beat = rate;
+        for (const auto& [name, format] : {std::pair("q8", Format::q8), {"q4", Format::q4}}) {
+            if (given.formats.*member) break;
+            PlanSettings settings = given;
+            settings.formats.*member = format;
+            Model model;
+            Plan plan;
+            TRY(model_open(config, "", state_for(settings), &model, settings.formats));
+            TRY(make_plan(model, machine, settings, &plan));
+            const double gained = plan.fits.ok() ? expected_decode_rate(plan, rates) : 0;
+            if (gained > 1.2 * to_beat)
+                suggestions->push_back({strf("--%s-format %s", option, name), to_beat = gained});
+        }
+    }
+    return {};
 }
 
 // A known model that is not on this machine is planned from its manifest, with no network.
@@ -123,11 +146,21 @@ Status plan_command(App& app) {
     Plan plan;
     TRY(plan_model(app, config, folder, settings, &loaded, &plan));
     Rates rates;
-    if (plan.fits.ok())
-        TRY(calibrate(loaded.machine, loaded.model, plan, cache_folder(app.environment), app.monitor,
-                      &rates));
-    return print_line(app, app.options.json ? dump_json(plan_json(loaded.model, plan, rates))
-                                            : plan_text(loaded.model, plan, rates));
+    std::vector<Suggestion> suggestions;
+    if (plan.fits.ok()) {
+        TRY(calibrate(loaded.machine, loaded.model, plan, cache_folder(app.environment), Recall::remembered,
+                      app.monitor, &rates));
+        TRY(suggest_formats(config, loaded.machine, settings, expected_decode_rate(plan, rates), rates,
+                            &suggestions));
+    }
+    Json json = plan_json(loaded.model, plan, rates);
+    std::string text = plan_text(loaded.model, plan, rates);
+    for (const Suggestion& s : suggestions) {
+        json["suggestions"].push_back({{"option", s.flag}, {"expected_decode_tok_s", s.rate}});
+        text += strf("\nWith %s: %.2f tok/s, at a loss that `spillway perplexity` measures.", s.flag.c_str(),
+                     s.rate);
+    }
+    return print_line(app, app.options.json ? dump_json(json) : text);
 }
 
 }  // namespace spillway

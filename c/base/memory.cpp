@@ -30,6 +30,24 @@ Status map_file(const File& file, int64_t bytes, Mapping* mapping) {
     return fail("cannot map %s: %s", file.path.c_str(), strerror(errno));
 }
 
+Status reserve_addresses(int64_t bytes, Mapping* mapping) {
+    if (map(bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, mapping)) return {};
+    return fail("cannot reserve %s of addresses: %s", human_bytes(bytes).c_str(), strerror(errno));
+}
+
+Status map_file_over(const File& file, uint8_t* base, int64_t bytes) {
+    if (mmap(base, size_t(bytes), PROT_READ, MAP_FIXED | MAP_SHARED, file.fd, 0) == MAP_FAILED)
+        return fail("cannot map %s: %s", file.path.c_str(), strerror(errno));
+    madvise(base, size_t(bytes), MADV_HUGEPAGE);
+    return {};
+}
+
+void release_from(const Mapping& memory, int64_t first_byte) {
+    first_byte = round_up(first_byte, getpagesize());
+    if (const int64_t bytes = memory.get_deleter().bytes - first_byte; bytes > 0)
+        madvise(memory.get() + first_byte, size_t(bytes), MADV_DONTNEED);
+}
+
 bool populate(const uint8_t* start, int64_t bytes) {
     const auto lead_bytes = int64_t(reinterpret_cast<uintptr_t>(start) % uintptr_t(getpagesize()));
     void* page = const_cast<uint8_t*>(start - lead_bytes);

@@ -24,6 +24,11 @@ using Mapping = std::unique_ptr<uint8_t, Unmap>;
 Status map_memory(int64_t bytes, Mapping* mapping);
 // The first `bytes` of a file, read-only.
 Status map_file(const File& file, int64_t bytes, Mapping* mapping);
+// Addresses that nothing else will get, for a file to be mapped over.
+Status reserve_addresses(int64_t bytes, Mapping* mapping);
+Status map_file_over(const File& file, uint8_t* base, int64_t bytes);
+// Gives back the pages of mapped memory from a page boundary on. They then read as zeros again.
+void release_from(const Mapping& memory, int64_t first_byte);
 // Reads part of a mapped file in now rather than fault by fault. False on a read error.
 bool populate(const uint8_t* start, int64_t bytes);
 

@@ -27,17 +27,13 @@ static std::string after(const std::string& lines, std::string_view label) {
 
 static int64_t leading_number(const std::string& text) { return strtoll(text.c_str(), nullptr, 10); }
 
-// The smallest positive limit in `file` of our cgroup or its ancestors; 0 if none is set.
-static double cgroup_limit(const std::string& mount, std::string_view label, const char* file,
-                           double (*parse)(const std::string&)) {
-    std::string group = after(kernel_file("/proc/self/cgroup"), label);
-    double least = 0;
-    while (true) {
-        const double limit = parse(kernel_file(mount + group + "/" + file));
-        if (limit > 0 && (least == 0 || limit < least)) least = limit;
-        const size_t slash = group.rfind('/');
-        if (slash == std::string::npos) return least;
-        group.resize(slash);
+// Our cgroup's and its ancestors', each ending in a slash.
+static std::vector<std::string> cgroup_folders(const std::string& mount, std::string_view label) {
+    std::vector<std::string> folders;
+    for (std::string group = after(kernel_file("/proc/self/cgroup"), label);;
+         group.resize(group.rfind('/'))) {
+        folders.push_back(mount + group + "/");
+        if (group.find('/') == std::string::npos) return folders;
     }
 }
 
@@ -60,26 +56,32 @@ std::vector<int> physical_cores() {
 }
 
 int default_threads() {
-    const double quota = cgroup_limit("/sys/fs/cgroup", "0::", "cpu.max", [](const std::string& line) {
-        return double(leading_number(line)) / double(std::max<int64_t>(1, leading_number(after(line, " "))));
-    });
-    const auto cores = int(physical_cores().size());
-    return quota > 0 ? std::clamp(int(quota), 1, cores) : cores;
+    auto threads = int64_t(physical_cores().size());
+    for (const std::string& folder : cgroup_folders("/sys/fs/cgroup", "0::")) {
+        const std::string line = kernel_file(folder + "cpu.max");
+        if (const int64_t quota = leading_number(line); quota > 0)
+            threads = std::clamp<int64_t>(quota / std::max<int64_t>(1, leading_number(after(line, " "))), 1,
+                                          threads);
+    }
+    return int(threads);
+}
+
+// What the tightest of our cgroups leaves beyond its processes' own memory; their page cache can be had.
+static int64_t cgroup_room_bytes(const std::string& mount, std::string_view label, const char* file,
+                                 std::string_view used_label) {
+    int64_t least = INT64_MAX;
+    for (const std::string& folder : cgroup_folders(mount, label))
+        if (const int64_t limit = leading_number(kernel_file(folder + file)); limit > 0)
+            least = std::min(
+                least, limit - leading_number(after("\n" + kernel_file(folder + "memory.stat"), used_label)));
+    return least;
 }
 
 int64_t available_ram_bytes() {
-    const auto parse = [](const std::string& line) { return double(leading_number(line)); };
-    double bytes = 1024 * parse(after(kernel_file("/proc/meminfo"), "MemAvailable:"));
-    for (const double limit :
-         {cgroup_limit("/sys/fs/cgroup", "0::", "memory.max", parse),
-          cgroup_limit("/sys/fs/cgroup/memory", ":memory:", "memory.limit_in_bytes", parse)})
-        if (limit > 0) bytes = std::min(bytes, limit);
-    return int64_t(bytes);
-}
-
-int64_t mapped_file_bytes() {
-    const std::string status = kernel_file("/proc/self/status");
-    return 1024 * (leading_number(after(status, "RssFile:")) + leading_number(after(status, "RssShmem:")));
+    return std::min(
+        {1024 * leading_number(after(kernel_file("/proc/meminfo"), "MemAvailable:")),
+         cgroup_room_bytes("/sys/fs/cgroup", "0::", "memory.max", "\nanon "),
+         cgroup_room_bytes("/sys/fs/cgroup/memory", ":memory:", "memory.limit_in_bytes", "\ntotal_rss ")});
 }
 
 int64_t disk_read_bytes() { return leading_number(after(kernel_file("/proc/self/io"), "\nread_bytes:")); }

@@ -16,8 +16,6 @@ int default_threads();
 // Memory that can be used without paging, within the cgroup's limit.
 int64_t available_ram_bytes();
 
-// The resident pages of this process that belong to mapped files.
-int64_t mapped_file_bytes();
 // What this process has had to read from drives, the page cache aside.
 int64_t disk_read_bytes();
 

@@ -35,6 +35,10 @@ struct UploadTiming {
 Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, const Monitor& monitor,
                      std::vector<ExpertTiming>* resident, std::vector<UploadTiming>* uploads);
 
+// Appends the tokens, `rows` at a time.
+Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens, int64_t rows,
+                  double* seconds);
+
 struct ModelTiming {
     double prefill_seconds;       // for the whole prompt
     double decode_token_seconds;  // the mean, from an empty context

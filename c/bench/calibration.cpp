@@ -8,43 +8,70 @@
 
 #include "base/os.h"
 #include "base/random.h"
+#include "store/reader.h"
 
 namespace spillway {
 
-constexpr int64_t kProbeBytes = 128 << 20, kReadBytes = 4 << 20;
+constexpr int64_t kProbeBytes = 128 << 20, kReadBytes = 8 << 20;
 constexpr double kReachedShare = 0.8;  // of a memory's read rate, by whole models; docs/performance.md
 
-// Through the page cache, as weights are read, but starting without it.
-static Status read_cold(const File& file, double* rate) {
-    fdatasync(file.fd);
-    posix_fadvise(file.fd, 0, kProbeBytes, POSIX_FADV_DONTNEED);
-    const double start = now_seconds();
-    std::string buffer;
-    for (int64_t offset = 0; offset < kProbeBytes; offset += kReadBytes)
-        TRY(file_read_at(file, offset, kReadBytes, &buffer));
-    *rate = kProbeBytes / (now_seconds() - start);
+// A sparse file's holes are read without a drive.
+static bool is_worth_probing(const Shard& shard) {
+    struct stat info;
+    return fstat(shard.file.fd, &info) == 0 && info.st_size >= 2 * kReadBytes &&
+           info.st_blocks * 512 >= info.st_size;
+}
+
+// As experts are read: many at once, from anywhere in the shards, and never from the page cache.
+static Status probe_shards(std::span<const Shard> shards, double* rate) {
+    constexpr int64_t kReads = kProbeBytes / kReadBytes, kSlotBytes = kReadBytes + kBlockBytes;
+    std::vector<const Shard*> probed;
+    for (const Shard& shard : shards)
+        if (is_worth_probing(shard)) probed.push_back(&shard);
+    if (probed.empty()) return fail("its files take no room on it");
+    Mapping memory;
+    TRY(map_memory(kReads * kSlotBytes, &memory));
+    std::fill_n(memory.get(), kReads * kSlotBytes, 0);
+    Read reads[kReads];
+    Reader reader;
+    TRY(reader_open(shards, &reader));
+    if (!reads_directly(reader))
+        for (const Shard* shard : probed) posix_fadvise(shard->file.fd, 0, 0, POSIX_FADV_DONTNEED);
+    const double start_seconds = now_seconds();
+    for (uint64_t i = 0; now_seconds() < start_seconds + 1; i++) {
+        const Shard& shard = *probed[random_bits(1, i) % probed.size()];
+        const uint8_t* bytes = shard.mapping.get() + random_bits(2, i) % (shard.file_bytes - kReadBytes);
+        TRY(read_wait(reader, reads[i % kReads]));
+        read_start(reader, reads[i % kReads],
+                   parcel_of(Weight{Format::f32, bytes, nullptr, 1, kReadBytes / 4}),
+                   memory.get() + i % kReads * kSlotBytes, Urgency::needed);
+    }
+    for (const Read& read : reads) TRY(read_wait(reader, read));
+    const ReadCounts counts = read_counts(reader);
+    *rate = double(counts.bytes) / counts.busy_seconds;
     return {};
 }
 
 static Status probe_folder(const std::string& folder, double* rate) {
-    File file;
-    TRY(file_open(strf("%s/probe.%d", folder.c_str(), getpid()), O_RDWR | O_CREAT | O_TRUNC, &file));
-    unlink(file.path.c_str());
+    Shard shard = {.file_bytes = kProbeBytes};
+    TRY(file_open(strf("%s/probe.%d", folder.c_str(), getpid()), O_RDWR | O_CREAT | O_TRUNC, &shard.file));
+    unlink(shard.file.path.c_str());
     std::vector<uint64_t> noise(kReadBytes / sizeof(uint64_t));  // which no filesystem can compress
     for (size_t i = 0; i < noise.size(); i++) noise[i] = random_bits(0, i);
     for (int64_t offset = 0; offset < kProbeBytes; offset += kReadBytes)
-        TRY(file_write_at(file, offset, {reinterpret_cast<const char*>(noise.data()), kReadBytes}));
-    return read_cold(file, rate);
+        TRY(file_write_at(shard.file, offset, {reinterpret_cast<const char*>(noise.data()), kReadBytes}));
+    fdatasync(shard.file.fd);
+    TRY(map_file(shard.file, kProbeBytes, &shard.mapping));
+    return probe_shards({&shard, 1}, rate);
 }
 
-// A shard that is large enough and really on the drive; otherwise the cache folder's drive stands in.
-static const File* file_to_probe(const Model& model, const std::string& folder, struct stat* info) {
-    for (const Shard& shard : model.checkpoint.shards)
-        if (fstat(shard.file.fd, info) == 0 && info->st_size >= kProbeBytes &&
-            info->st_blocks * 512 >= info->st_size)
-            return &shard.file;
-    stat(folder.c_str(), info);
-    return nullptr;
+// The drives that the shards really lie on; none if there is nothing to probe.
+static std::set<dev_t> drives_of(std::span<const Shard> shards) {
+    std::set<dev_t> drives;
+    for (const Shard& shard : shards)
+        if (struct stat info; is_worth_probing(shard) && fstat(shard.file.fd, &info) == 0)
+            drives.insert(info.st_dev);
+    return drives;
 }
 
 int64_t probe_ram_bytes(const PlanSettings& settings, int64_t work_bytes) {
@@ -54,13 +81,13 @@ int64_t probe_ram_bytes(const PlanSettings& settings, int64_t work_bytes) {
 }
 
 Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,
-                 const Monitor& monitor, Rates* rates) {
-    const std::string path = cache_folder + "/rates-1.json";
+                 Recall how, const Monitor& monitor, Rates* rates) {
+    const std::string path = cache_folder + "/rates-2.json";
     Json known;
     if (!read_json(path, &known).ok() || !known.is_object()) known = Json::object();
     const Json before = known;
     const auto recall = [&](const std::string& key, double* rate, const auto& measure) {
-        if (!known[key].is_number() || known[key] <= 0) {
+        if (how == Recall::afresh || !known[key].is_number() || known[key] <= 0) {
             TRY(measure());
             known[key] = *rate;
         }
@@ -73,16 +100,18 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
                                      cpu.description.c_str(), pool_threads(machine.pool), ram_bytes >> 20);
     TRY(recall(cpu_key, &rates->ram,
                [&] { return cpu.table->read_rate(cpu.self(), ram_bytes, &rates->ram); }));
-    if (plan.token.vram > 0)
+    if (token_bytes(plan).vram > 0)
         TRY(recall(gpu.description, &rates->vram,
                    [&] { return gpu.table->read_rate(gpu.self(), ram_bytes, &rates->vram); }));
 
     Status saved = make_folders(cache_folder);
-    if (plan.token.disk > 0) {
-        struct stat info = {};
-        const File* shard = file_to_probe(model, cache_folder, &info);
-        const Status status = recall(strf("drive %lu", info.st_dev), &rates->disk, [&] {
-            return shard ? read_cold(*shard, &rates->disk) : probe_folder(cache_folder, &rates->disk);
+    if (token_bytes(plan).disk > 0) {
+        const std::set<dev_t> drives = drives_of(model.checkpoint.shards);
+        std::string key = drives.empty() ? "the drive of this folder" : "drives";
+        for (const dev_t drive : drives) key += strf(" %lu", drive);
+        const Status status = recall(key, &rates->disk, [&] {
+            return drives.empty() ? probe_folder(cache_folder, &rates->disk)
+                                  : probe_shards(model.checkpoint.shards, &rates->disk);
         });
         if (!status.ok()) notice(monitor, "the drive's rate is unknown: " + status.message);
     }
@@ -91,10 +120,20 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
     return {};
 }
 
+static double seconds(int64_t bytes, double rate) { return bytes == 0 ? 0 : double(bytes) / rate; }
+
+// What comes from a drive is read from RAM as well.
+double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& r) {
+    const double in_turn =
+        seconds(trunk.vram, r.vram) + seconds(trunk.ram + trunk.disk, r.ram) +
+        std::max({seconds(experts.vram, r.vram), seconds(experts.ram + experts.disk, r.ram),
+                  seconds(experts.disk, r.disk)});
+    return trunk.disk > 0 ? std::max(seconds(trunk.disk + experts.disk, r.disk), in_turn) : in_turn;
+}
+
 double expected_decode_rate(const Plan& plan, const Rates& rates) {
-    const auto seconds = [](int64_t bytes, double rate) { return bytes == 0 ? 0 : double(bytes) / rate; };
-    return 1 / (seconds(plan.token.vram, kReachedShare * rates.vram) +
-                seconds(plan.token.ram, kReachedShare * rates.ram) + seconds(plan.token.disk, rates.disk));
+    return 1 / limit_seconds(plan.token_trunk, plan.token_experts,
+                             {kReachedShare * rates.vram, kReachedShare * rates.ram, rates.disk});
 }
 
 }  // namespace spillway

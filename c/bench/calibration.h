@@ -1,5 +1,5 @@
-// The rates behind a plan's expected speed. Each takes under a second or two to measure, and is then
-// remembered in the user's cache folder.
+// The rates behind a plan's expected speed, and behind the limit that a run is held against. Each takes under
+// a second or two to measure, and is then remembered in the user's cache folder.
 #pragma once
 
 #include "engine/plan.h"
@@ -14,9 +14,15 @@ struct Rates {  // bytes a second; 0 where a tier is not used or could not be me
 // from 1 to 4 GiB, so that a large L3 cache helps both alike.
 int64_t probe_ram_bytes(const PlanSettings& settings, int64_t work_bytes = 0);
 
-// Only the tiers that a token reads from are measured.
+enum class Recall { remembered, afresh };
+
+// Only the tiers that a token reads from are measured. That takes memory, so it comes before the engine
+// opens.
 Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,
-                 const Monitor& monitor, Rates* rates);
+                 Recall recall, const Monitor& monitor, Rates* rates);
+
+// The least time for a token: the trunk's, plus that of the slowest tier for the experts that it must supply.
+double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& rates);
 
 // Tokens a second at a short context; 0 if a rate is missing.
 double expected_decode_rate(const Plan& plan, const Rates& rates);

@@ -4,9 +4,8 @@
 
 namespace spillway {
 
-// Appends the tokens, `rows` at a time.
-static Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens, int64_t rows,
-                         double* seconds) {
+Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens, int64_t rows,
+                  double* seconds) {
     const double start = now_seconds();
     for (int64_t done = 0; done < std::ssize(tokens);) {
         const Feed feed = {&sequence, tokens.subspan(done, std::min(rows, std::ssize(tokens) - done))};
@@ -19,8 +18,6 @@ static Status time_steps(Engine& engine, Sequence& sequence, std::span<const int
 }
 
 static Status measure_ram(const Engine& engine, int64_t token_bytes, double* rate) {
-    if (engine.plan.max_mapped_bytes < INT64_MAX)
-        checkpoint_unmap_pages(engine.model->checkpoint);  // makes room
     const Device& cpu = *engine.step.cpu;
     return cpu.table->read_rate(cpu.self(), probe_ram_bytes(engine.plan.settings, token_bytes), rate);
 }

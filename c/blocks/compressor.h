@@ -20,8 +20,8 @@ inline Compressor bind_compressor(Binder& b, StateLayout& state, const std::stri
                                   int64_t width, int64_t hidden) {
     const int64_t blocks = ratio == 4 ? 2 : 1, cols = blocks * width;
     return {
-        .values = bind_matrix(b, prefix + "wkv", {cols, hidden}),
-        .gates = bind_matrix(b, prefix + "wgate", {cols, hidden}),
+        .values = bind_matrix(b, prefix + "wkv", {cols, hidden}, kExact),
+        .gates = bind_matrix(b, prefix + "wgate", {cols, hidden}, kExact),
         .position_bias = bind_vector(b, prefix + "ape", {ratio, cols}, {0, 0.5f}, true),
         .norm = bind_gain(b, prefix + "norm", width),
         .open_values = declare_ring(state, blocks * ratio - 1, cols),

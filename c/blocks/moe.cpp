@@ -22,6 +22,7 @@ Expert bind_mlp(Binder& b, const std::string& prefix, int64_t width, int64_t hid
 std::vector<Expert> bind_experts(Binder& b, const std::string& prefix, int64_t count, int64_t width,
                                  int64_t hidden, MlpNames names, Listed listed) {
     std::vector<Expert> experts;
+    listed.role = Role::expert;
     // One missing expert condemns the layer, and bounds the work that a lying config can cause.
     for (const int64_t missing = b.missing; std::ssize(experts) < count && b.missing == missing;)
         experts.push_back(

@@ -28,6 +28,9 @@ struct ExpertJob {
     bool exact;
     bool short_spans = false;  // each row must get the bits of a single step, however many there are
     Tensor home_y = {};        // if set, x lies on the device, which is its home, and the sum goes here
+    // A later job of the same call, for other pairs. A home adds its sum to home_y, and the CPU's next `wait`
+    // gives the sum of all these jobs, in rank order. Other jobs ignore it.
+    bool continues = false;
 };
 
 // The most that any one job will need, known from the memory plan.

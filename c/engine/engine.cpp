@@ -33,6 +33,22 @@ static Status settle_gpu(Engine& e, const Device& gpu) {
     return gpu.table->home->settle(gpu.self(), layout);
 }
 
+static int64_t lent_bytes(const Engine& e) {
+    return e.pages.untouched_pages * e.pages.page_mirror.first_byte;
+}
+
+// Until the context fills, the weights have the state's memory.
+static Status start_streaming(Engine& e) {
+    TRY(supply_open(e.plan.streaming, lent_bytes(e), e.model->checkpoint, e.chain, &e.supply));
+    e.step.foreseen_layers = e.plan.placement.experts ? 0 : e.model->network.layers;
+    e.pages.owner = &e;
+    e.pages.on_growth = [](void* owner) {
+        Engine& engine = *static_cast<Engine*>(owner);
+        supply_shrink(engine.plan.streaming, lent_bytes(engine), engine.supply);
+    };
+    return {};
+}
+
 Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
                    Engine* engine) {
     TRY(plan.fits);
@@ -64,7 +80,23 @@ Status engine_open(Machine& machine, const Model& model, const Plan& plan, const
     e.chain.max_resident_bytes = plan.slot_bytes;
     e.chain.monitor = monitor;
     e.chain.short_handed = machine.lacks_named_backend;
-    return chain_reserve(e.chain, machine.devices);
+    TRY(checkpoint_check(model.checkpoint));
+    TRY(chain_reserve(e.chain, machine.devices));
+    return plan.streaming.is_used ? start_streaming(e) : Status{};
+}
+
+Status engine_preload(const Engine& e) {
+    if (e.plan.streaming.is_used || e.plan.placement.experts || e.plan.mapped_bytes > available_ram_bytes())
+        return {};
+    std::vector<Parcel> parcels = e.plan.streaming.trunk;
+    for (const Weight& table : e.step.survey.tables) parcels.push_back(parcel_of(table));
+    for (const ExpertLayer& layer : e.chain.layers)
+        for (const Expert& expert : layer.experts) parcels.push_back(parcel_of(expert));
+    std::ranges::sort(parcels, {}, key_of);
+    parcels.erase(std::unique(parcels.begin(), parcels.end(),
+                              [](const Parcel& a, const Parcel& b) { return key_of(a) == key_of(b); }),
+                  parcels.end());
+    return checkpoint_preload(e.model->checkpoint, parcels, e.monitor);
 }
 
 Status check_prompt(const Engine& engine, std::span<const int32_t> tokens) {
@@ -122,10 +154,6 @@ static Status between_layers(void* context, int64_t layer) {
         const int64_t done = running.prefill.done_tokens + e.step.rows * layer / e.model->network.layers;
         progress(e.monitor, "reading the prompt", done, running.prefill.total_tokens, Unit::tokens);
     }
-    const int64_t unused_state_bytes = e.pages.untouched_pages * e.pages.layout.page_bytes;
-    if (e.plan.max_mapped_bytes < INT64_MAX &&
-        mapped_file_bytes() - unused_state_bytes > e.plan.max_mapped_bytes)
-        checkpoint_unmap_pages(e.model->checkpoint);
     // Stopping halfway can cost a sequence its state, so a quick step is left to finish.
     return is_cancelled(e.monitor) && now_seconds() - running.start_seconds > 0.5 ? cancelled() : Status{};
 }
@@ -144,6 +172,10 @@ static Status run_pass(Engine& e, const Batch& batch, Tensor* logits, PrefillPro
     to_host(s, {bytes_of(*logits)});
     s.batch = nullptr;
     s.context = nullptr;
+    if (Status files = checkpoint_check(e.model->checkpoint); !files.ok()) {
+        chain_forget(e.chain);
+        s.status = std::move(files);
+    }
     TRY(std::exchange(s.status, {}));
     int not_finite = 0;
     for (int64_t row = 0; row < logits->rows; row++)

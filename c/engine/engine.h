@@ -16,6 +16,7 @@ struct Engine {
     Plan plan;
     Monitor monitor;
     PagePool pages;
+    Supply supply;  // used if the plan streams
     Chain chain;
     Mapping activations, logits, scores, keys;
     Step step;
@@ -29,6 +30,9 @@ struct Engine {
 // Refuses a plan that does not fit.
 Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
                    Engine* engine);
+
+// Reads in what a plan that maps the weights leaves in RAM, if that much is free.
+Status engine_preload(const Engine& engine);
 
 // Fails unless the tokens are in the vocabulary and fit the context. Steps take that for granted.
 Status check_prompt(const Engine& engine, std::span<const int32_t> tokens);

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/os.h"
+#include "experts/replay.h"
 #include "state/sequence.h"
 
 namespace spillway {
@@ -10,6 +11,7 @@ namespace spillway {
 constexpr int64_t kProgramBytes = 96 << 20;  // code, stacks, the tokenizer and tables of tensors
 constexpr int64_t kMinContext = 1024;        // the lowest that the plan chooses by itself
 constexpr int64_t kMinStepRows = 32, kUsualStepRows = 512, kMaxStepRows = 4096;
+constexpr int64_t kStreamingStepRows = 8192;  // each step then reads nearly every expert from a drive
 constexpr auto kFloatBytes = int64_t(sizeof(float));
 
 void record_largest_step(const Network& network, const PlanSettings& settings, Chain& chain, Step& step) {
@@ -31,6 +33,7 @@ struct StepCost {
     int64_t activation_bytes = 0, logit_bytes = 0;
     Placed devices;  // their workspaces
     int64_t usable_vram_bytes = 0;
+    bool gpu_reads_ram = false;
     const Device* gpu = nullptr;  // that can be a home, and has room for its workspace
     int64_t gpu_room_bytes = 0;   // beside that workspace
 };
@@ -51,6 +54,7 @@ static Status measure_step(const Model& model, const Machine& machine, const Pla
         TRY(device.table->survey(device.self(), chain.limits, &capacity));
         cost->usable_vram_bytes += capacity.usable_bytes;
         if (capacity.workspace_bytes > capacity.usable_bytes) continue;  // the chain will leave it out
+        cost->gpu_reads_ram |= device.reads_ram;
         cost->devices.ram += capacity.host_bytes;
         cost->devices.vram += capacity.workspace_bytes;
         if (&device != gpu) continue;
@@ -155,20 +159,46 @@ static void place_rest(const Model& model, const StepCost& cost, Plan& plan) {
                           (bytes ? bytes - plan.home.weight_bytes - plan.state.vram - plan.indexer.vram : 0);
 }
 
-int64_t ram_left_for_weights(const Plan& plan) {
+static int64_t ram_left_for_weights(const Plan& plan) {
     return plan.budget.ram - plan.state.ram - plan.workspace.ram - plan.indexer.ram;
 }
 
-static int64_t mapped_layer_bytes(const Survey& survey) {
-    return survey.largest_layer_bytes +
-           survey.largest_layer_bytes / 16;  // faults map a little more than is read
+// The state's RAM that a short context leaves unused.
+static int64_t lendable_bytes(const Model& model, const Plan& plan) {
+    return plan.state.ram - state_bytes(model.state, plan, std::min(kPageRows, plan.settings.context)).ram;
 }
 
-// Weights are mapped, so the kernel can take their pages back at any moment and they need little room.
-// To stay under --ram, though, they are unmapped only between layers, and a whole layer must fit.
-static int64_t least_weight_bytes(const StepCost& cost, const PlanSettings& s) {
-    constexpr int64_t kPagingBytes = 1 << 30;
-    return std::min(mapped_layer_bytes(cost.survey), s.ram_bytes ? INT64_MAX : kPagingBytes);
+static int64_t least_weight_bytes(const Plan& plan) {
+    return std::min(plan.mapped_bytes, least_room_bytes(plan.streaming));
+}
+
+// A GPU's layers are loaded through the mapping, one at a time.
+static int64_t loading_bytes(const Model& model, const Survey& survey, const Plan& plan) {
+    int64_t bytes = 0;
+    for (int64_t layer = plan.placement.first_gpu_layer; layer < std::ssize(survey.layer_needs); layer++)
+        bytes = std::max(bytes, survey.layer_needs[layer].weight_bytes);
+    return bytes + (plan.placement.experts ? survey.routed_bytes / model.network.layers : 0);
+}
+
+// Maps the weights if they fit, and returns the RAM that is left beyond their minimum. Without --ram, mapped
+// weights may count on the state's memory, since the kernel takes their pages back if the context grows. A
+// slab's it cannot, so that leaves some room for the rest of the machine.
+static int64_t size_weights(const Model& model, const StepCost& cost, Plan& plan) {
+    const bool is_bounded = plan.settings.ram_bytes > 0;
+    const int64_t left_bytes = ram_left_for_weights(plan);
+    const int64_t host_bytes = std::max<int64_t>(0, model.weight_bytes - plan.home.weight_bytes);
+    // Beside what a GPU keeps, faults map a little more than is read.
+    plan.mapped_bytes = host_bytes + model.small_bytes + (plan.home.weight_bytes ? host_bytes / 16 : 0);
+    Streaming& s = plan.streaming =
+        survey_streaming(cost.survey, plan.placement, model.small_bytes, plan.slot_bytes);
+    s.room_bytes = left_bytes - (is_bounded ? 0 : plan.budget.ram / 16);
+    const int64_t mapped_spare_bytes =
+                      left_bytes + (is_bounded ? 0 : lendable_bytes(model, plan)) - plan.mapped_bytes,
+                  streaming_spare_bytes = s.room_bytes - least_room_bytes(s);
+    // A GPU that shares the RAM can read a slab in place, but not a file's mapping.
+    s.is_used = mapped_spare_bytes < 0 || (cost.gpu_reads_ram && streaming_spare_bytes >= 0);
+    return std::min(s.is_used ? streaming_spare_bytes : mapped_spare_bytes,
+                    left_bytes - (is_bounded ? loading_bytes(model, cost.survey, plan) : 0));
 }
 
 // Sizes all but the weights for plan.settings, and returns what is left beyond their minimum.
@@ -181,7 +211,7 @@ static int64_t size_buffers(const Model& model, const StepCost& cost, Plan& plan
     plan.workspace.ram = kProgramBytes + cost.activation_bytes + cost.logit_bytes + cost.devices.ram;
     size_indexer(model, cost, plan);
     place_rest(model, cost, plan);
-    return ram_left_for_weights(plan) - least_weight_bytes(cost, plan.settings);
+    return size_weights(model, cost, plan);
 }
 
 // Each expert that a step touches is read once, so a step should give an expert many tokens: about 64.
@@ -203,13 +233,15 @@ static Status fit_step(const Model& model, const Machine& machine, const PlanSet
     for (s.step_rows = std::min(given.step_rows ? given.step_rows : rows, s.context * s.sequences);;
          s.step_rows /= 2) {
         TRY(measure_step(model, machine, s, &cost));
+        const bool fits = size_buffers(model, cost, plan) >= 0;
         const int64_t vram_bytes = cost.gpu ? cost.activation_bytes + cost.limits.scratch_bytes : 0;
         const bool modest = cost.activation_bytes <= plan.budget.ram / 4 &&
+                            (cost.gpu || !plan.streaming.is_used ||
+                             cost.activation_bytes + cost.devices.ram <= plan.budget.ram / 8 ||
+                             s.step_rows <= kUsualStepRows) &&
                             vram_bytes <= cost.usable_vram_bytes / 4 &&
                             (!gpu_can_help || cost.devices.vram > 0);
-        if ((size_buffers(model, cost, plan) >= 0 && modest) || given.step_rows ||
-            s.step_rows <= kMinStepRows)
-            return {};
+        if ((fits && modest) || given.step_rows || s.step_rows <= kMinStepRows) return {};
     }
 }
 
@@ -220,7 +252,9 @@ static Status fit(const Model& model, const Machine& machine, const PlanSettings
     PlanSettings& s = plan.settings;
     s.step_rows = 1;
     TRY(measure_step(model, machine, s, &cost));
-    TRY(fit_step(model, machine, given, paying_step_rows(cost), plan, cost));
+    size_buffers(model, cost, plan);
+    TRY(fit_step(model, machine, given, plan.streaming.is_used ? kStreamingStepRows : paying_step_rows(cost),
+                 plan, cost));
     if (size_buffers(model, cost, plan) >= 0 || given.context) return {};
 
     int64_t high = s.context, low = s.context = std::min(kMinContext, high);
@@ -242,31 +276,42 @@ static Placed fill(int64_t bytes, int64_t gpu_bytes, Placed& room) {
     return placed;
 }
 
-static void place_weights(const Model& model, const Survey& survey, Plan& plan) {
-    const Placement& p = plan.placement;
-    const int64_t kept_expert_bytes = p.experts ? survey.routed_slot_bytes : 0;
-    const int64_t kept_trunk_bytes = plan.home.weight_bytes - kept_expert_bytes;
-    const int64_t vram_bytes = plan.home.weight_bytes + plan.slot_bytes;
-    const int64_t ram_bytes = std::max<int64_t>(0, ram_left_for_weights(plan));
-    const auto fill_trunk = [&](int64_t bytes, Placed& room) {
-        return fill(bytes, std::min(bytes, kept_trunk_bytes + survey.mlp_bytes), room);
+// By the hit rates of real routing, for caches that hold so many bytes of experts.
+static Placed token_experts(const Survey& survey, int64_t vram_bytes, int64_t ram_bytes) {
+    if (survey.routed_layers == 0) return {};
+    const int64_t experts = survey.routed_experts / survey.routed_layers;
+    const auto served = [&](int64_t bytes) {
+        const double slots = double(experts) * (double(bytes) / double(survey.routed_bytes));
+        return int64_t(double(survey.routed_token_bytes) * expected_hit_rate(experts, survey.top_k, slots));
     };
-    Placed room = {vram_bytes, ram_bytes};
-    plan.trunk = fill_trunk(model.weight_bytes - survey.routed_bytes, room);
+    const int64_t in_vram = served(vram_bytes), in_either = served(vram_bytes + ram_bytes);
+    return {in_vram, in_either - in_vram, survey.routed_token_bytes - in_either};
+}
+
+static void place_weights(const Model& model, const Survey& survey, Plan& plan) {
+    const Streaming& s = plan.streaming;
+    const int64_t kept_expert_bytes = plan.placement.experts ? survey.routed_slot_bytes : 0;
+    const int64_t trunk_bytes = model.weight_bytes - survey.routed_bytes;
+    const int64_t gpu_trunk_bytes =
+        std::min(trunk_bytes, plan.home.weight_bytes - kept_expert_bytes + survey.mlp_bytes);
+    const Division full = divide_room(s, 0), early = divide_room(s, lendable_bytes(model, plan));
+    const int64_t ram_bytes = std::max<int64_t>(0, ram_left_for_weights(plan));
+    Placed room = {plan.home.weight_bytes + plan.slot_bytes,
+                   s.is_used ? std::min(ram_bytes, full.trunk_bytes) : ram_bytes};
+    plan.trunk = fill(trunk_bytes, gpu_trunk_bytes, room);
+    if (s.is_used) room.ram = std::min(ram_bytes - plan.trunk.ram, full.slots * s.slot_bytes);
     plan.experts = fill(survey.routed_bytes, survey.routed_bytes, room);
 
-    room = {vram_bytes, ram_bytes + plan.state.ram - state_bytes(model.state, plan, kPageRows).ram};
-    Placed trunk = fill_trunk(survey.trunk_bytes, room);
-    if (trunk.disk > 0)
-        trunk.disk += std::exchange(trunk.ram, 0);  // read in a cycle, its pages are gone before their turn
-    const Placed experts = fill(survey.routed_bytes, survey.routed_bytes, room);
-    const double used =
-        survey.routed_bytes ? double(survey.routed_token_bytes) / double(survey.routed_bytes) : 0;
-    for (int64_t Placed::*tier : {&Placed::vram, &Placed::ram, &Placed::disk})
-        plan.token.*tier = trunk.*tier + int64_t(used * double(experts.*tier));
-
-    if (plan.settings.ram_bytes && model.weight_bytes > ram_bytes)
-        plan.max_mapped_bytes = ram_bytes - mapped_layer_bytes(survey);
+    room = {plan.trunk.vram, INT64_MAX};
+    plan.token_trunk = fill(survey.trunk_bytes, survey.trunk_bytes, room);
+    if (s.is_used)
+        plan.token_trunk.disk = std::min(plan.token_trunk.ram,
+                                         s.sizes.kept_bytes.back() - s.sizes.kept_bytes[early.kept_parcels]);
+    plan.token_trunk.ram -= plan.token_trunk.disk;
+    const bool holds_all = !s.is_used || early.slots == s.most_slots;
+    plan.token_experts =
+        token_experts(survey, plan.experts.vram,
+                      holds_all ? survey.routed_bytes : early.slots * (survey.routed_bytes / s.most_slots));
 }
 
 static Status refusal(const Plan& plan, const PlanSettings& given, int64_t weight_bytes) {
@@ -294,12 +339,17 @@ Status make_plan(const Model& model, const Machine& machine, const PlanSettings&
     s.workspace_factor = workspace_factor(given.workspace_factor, s.context);
     StepCost cost;
     TRY(fit(model, machine, given, *plan, cost));
-    if (size_buffers(model, cost, *plan) < 0) plan->fits = refusal(*plan, given, least_weight_bytes(cost, s));
+    if (size_buffers(model, cost, *plan) < 0) plan->fits = refusal(*plan, given, least_weight_bytes(*plan));
     Chain chain;
     Step placed = {.gpu = cost.gpu, .placement = plan->placement};
     record_largest_step(model.network, s, chain, placed);
     place_weights(model, placed.survey, *plan);
     return {};
+}
+
+Placed token_bytes(const Plan& plan) {
+    const Placed &trunk = plan.token_trunk, &experts = plan.token_experts;
+    return {trunk.vram + experts.vram, trunk.ram + experts.ram, trunk.disk + experts.disk};
 }
 
 Placed plan_total(const Plan& plan) {

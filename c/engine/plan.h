@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/machine.h"
+#include "engine/streaming.h"
 #include "models/model.h"
 #include "step/budget.h"
 
@@ -20,6 +21,7 @@ struct PlanSettings {
     int64_t workspace_factor = 0;
     double indexer_fraction = kDefaultIndexerFraction;
     int64_t max_gpu_layers = INT64_MAX;
+    WeightFormats formats = {};
 };
 
 // How a model must be opened for these settings.
@@ -47,16 +49,15 @@ struct Plan {
 
     // With the context full. Until then the weights use the state's memory too.
     Placed trunk, experts, state, workspace, indexer;
-    Placed token;  // the weights that one token reads, while the context is short
+    Placed token_trunk, token_experts;  // the weights that one token reads, while the context is short
 
-    // If --ram cannot hold every mapped page, they are unmapped whenever a layer starts with more than this,
-    // plus the state's memory that is not yet in use.
-    int64_t max_mapped_bytes = INT64_MAX;
+    int64_t mapped_bytes = 0;  // the RAM that the weights take if they are mapped
+    Streaming streaming;       // used if that is too much
 };
 
 Status make_plan(const Model& model, const Machine& machine, const PlanSettings& settings, Plan* plan);
+Placed token_bytes(const Plan& plan);
 Placed plan_total(const Plan& plan);
-int64_t ram_left_for_weights(const Plan& plan);
 
 int64_t gpu_layers(const Model& model, const Plan& plan);
 // Its mirrors have no addresses yet.

@@ -1,10 +1,8 @@
-#include "experts/chain.h"
+#include "base/os.h"
+#include "experts/replay.h"
+#include "experts/supply.h"
 
 namespace spillway {
-
-constexpr int kMaxFailures = 3;  // in a row; then the device is dropped
-
-static bool is_cpu(const Tier& tier) { return tier.device->backend == Backend::cpu; }
 
 void widen_limits(JobLimits& limits, const ExpertCall& call) {
     const int64_t pairs = call.x.rows * call.top_k;
@@ -18,29 +16,14 @@ void widen_limits(JobLimits& limits, const ExpertCall& call) {
 
 void chain_declare(Chain& chain, const ExpertCall& call) {
     widen_limits(chain.limits, call);
-    chain.layers.push_back(call.experts);
-}
-
-// An expert that every token uses saves the most for its bytes, so those come first. The routed layers
-// share the rest evenly, which keeps the device and the CPU both busy in each.
-static void divide_slots(const Chain& chain, Tier& tier, std::span<uint8_t> memory) {
-    std::vector<std::span<const Expert>> layers = chain.layers;
-    std::ranges::stable_sort(layers, {}, &std::span<const Expert>::size);
-    for (int64_t left = std::ssize(layers); const std::span<const Expert> experts : layers) {
-        const int64_t bytes = slot_bytes(experts[0]),
-                      share_bytes = std::ssize(memory) / (experts.size() == 1 ? 1 : left);
-        const int64_t slots = std::min(std::ssize(experts), share_bytes / bytes);
-        tier.layers[experts.data()] = {memory.data(), slots, std::vector<uint8_t*>(experts.size()),
-                                       std::vector<bool>(experts.size())};
-        memory = memory.subspan(slots * bytes);
-        left--;
-    }
+    if (chain.layer_of.try_emplace(call.experts.data(), std::ssize(chain.layers)).second)
+        chain.layers.push_back({call.experts, std::vector<float>(call.experts.size())});
 }
 
 Status chain_reserve(Chain& chain, std::span<Device> devices) {
     int64_t all_bytes = 0;
-    for (const std::span<const Expert> experts : chain.layers)
-        all_bytes += std::ssize(experts) * slot_bytes(experts[0]);
+    for (const ExpertLayer& layer : chain.layers)
+        all_bytes += std::ssize(layer.experts) * slot_bytes(layer.experts[0]);
     const int64_t wanted_bytes = std::min(all_bytes, chain.max_resident_bytes);
     for (Device& device : devices) {
         Tier tier = {&device};
@@ -53,132 +36,211 @@ Status chain_reserve(Chain& chain, std::span<Device> devices) {
             chain.short_handed = true;
             continue;
         }
-        if (!is_cpu(tier)) divide_slots(chain, tier, slots);
+        if (!is_cpu(tier)) tier.layers = divide_slots(chain.layers, slots);
         tier.tasks.reserve(chain.limits.tasks);
         chain.tiers.push_back(std::move(tier));
     }
     chain.pairs.resize(chain.limits.pairs);
-    chain.pending.reserve(chain.limits.tasks);
+    chain.uses.reserve(chain.limits.tasks);
+    chain.waiting.reserve(chain.limits.tasks);
+    chain.ready.reserve(chain.limits.tasks);
     return {};
 }
 
-// A counting sort of the pairs by expert. The busiest expert comes first, and so gets a free slot first.
-static void group_pairs(Chain& chain, const ExpertCall& call) {
+void chain_share(Chain& chain, Bytes memory) {
+    for (Tier& tier : chain.tiers) {
+        const Device& device = *tier.device;
+        if (!device.table->share || memory.empty()) continue;
+        if (const Status status = device.table->share(device.self(), memory); status.ok())
+            tier.sharing.reset(&device);
+        else
+            notice(chain.monitor, strf("uploads to %s will be slower: %s", backend_name(device.backend),
+                                       status.message.c_str()));
+    }
+}
+
+void chain_forget(Chain& chain) {
+    for (Tier& tier : chain.tiers)
+        for (Residency& residency : tier.layers)
+            for (int64_t id = 0; id < std::ssize(residency.slot_of); id++) vacate(residency, id);
+}
+
+int64_t next_routed_layer(const Turn& t) {
+    const std::vector<ExpertLayer>& layers = t.chain.layers;
+    const auto next = std::find_if(layers.begin() + t.layer + 1, layers.end(), is_routed);
+    return next == layers.end() ? -1 : next - layers.begin();
+}
+
+static void replay_routing(Turn& t) {
+    ExpertCall& call = t.call;
+    const int64_t experts = std::ssize(call.experts);
+    call.ids = replay_choice(*t.chain.replay, t.layer, experts, call.top_k, call.x.rows);
+    if (call.next_ids)
+        call.next_ids = replay_guess(*t.chain.replay, next_routed_layer(t), experts, call.top_k, call.x.rows);
+}
+
+// A counting sort of the pairs by expert. The busiest expert comes first, and then the hottest, since the
+// first are the likeliest to go to a GPU.
+static void group_pairs(const Turn& t) {
+    Chain& chain = t.chain;
+    const ExpertCall& call = t.call;
     const auto pairs = int32_t(call.x.rows * call.top_k);
-    std::vector<ExpertTask>& tasks = chain.pending;
+    chain.uses.assign(call.experts.size(), 0);
+    for (int32_t pair = 0; pair < pairs; pair++) chain.uses[call.ids[pair]]++;
+    ExpertLayer& layer = chain.layers[t.layer];
+    add_heat(layer, chain.uses, call.x.rows);
+
+    std::vector<ExpertTask>& tasks = chain.waiting;
     tasks.clear();
-    for (const Expert& expert : call.experts) tasks.push_back({&expert, 0, 0, nullptr, false});
-    for (int32_t pair = 0; pair < pairs; pair++) tasks[call.ids[pair]].count++;
-    for (int32_t end = 0; ExpertTask & task : tasks) task.first = end += task.count;
+    for (int32_t id = 0, end = 0; const int32_t count : chain.uses)
+        tasks.push_back({&call.experts[id++], end += count, count, nullptr, false});
     for (int32_t pair = pairs; pair-- > 0;) chain.pairs[--tasks[call.ids[pair]].first] = pair;
     std::erase_if(tasks, [](const ExpertTask& task) { return task.count == 0; });
-    std::ranges::sort(tasks, {}, [](const ExpertTask& task) { return std::pair(-task.count, task.first); });
+    std::ranges::sort(tasks, {}, [&](const ExpertTask& task) {
+        return std::tuple(-task.count, -layer.heat[id_of(t, task)], task.first);
+    });
+    if (!is_counted(t)) return;
+    Traffic& traffic = chain.counts.traffic;
+    for (const ExpertTask& task : tasks)
+        (holder_of(chain, t.layer, id_of(t, task)) ? traffic.vram : traffic.ram) +=
+            expert_bytes(*task.expert);
 }
 
-// Whether the tier takes the task, and if so, where the expert will lie.
-static bool place(Chain& chain, Tier& tier, const ExpertCall& call, ExpertTask& task) {
-    task.slot = nullptr;
-    if (is_cpu(tier)) return true;
-    const Device& device = *tier.device;
-    if (!same_formats(*task.expert, call.experts[0]) || !device.table->accepts(device.self(), *task.expert)) {
-        if (!std::exchange(tier.said_why_it_declines, true))
-            notice(chain.monitor, strf("%s has no kernel for some experts' formats; they go down the chain",
-                                       backend_name(device.backend)));
+// The tier's tasks are waiting again, and the slots that the job was filling are empty.
+static void fall_back(const Turn& t, Tier& tier, const Status& why) {
+    Chain& chain = t.chain;
+    for (const ExpertTask& task : tier.tasks) {
         chain.counts.fallbacks += task.count;
-        return false;
+        if (task.upload) vacate(tier.layers[t.layer], id_of(t, task));
+        chain.waiting.push_back({&t.call.experts[id_of(t, task)], task.first, task.count, nullptr, false});
     }
-    Residency& layer = tier.layers.at(call.experts.data());
-    const int64_t id = task.expert - call.experts.data();
-    if (!layer.slot_of[id] && layer.free_slots > 0) {
-        layer.slot_of[id] = layer.next_slot;
-        layer.next_slot += slot_bytes(*task.expert);
-        layer.free_slots--;
-    }
-    task.slot = layer.slot_of[id];
-    task.upload = !layer.loaded[id];
-    return task.slot || ((device.reads_ram || task.count >= chain.upload_tokens) &&
-                         slot_bytes(*task.expert) <= chain.limits.slot_bytes);
-}
-
-// The tier's tasks are pending again. Slots that the job was filling still count as empty.
-static void fall_back(Chain& chain, Tier& tier, const Status& why) {
-    for (const ExpertTask& task : tier.tasks) chain.counts.fallbacks += task.count;
-    chain.pending.insert(chain.pending.end(), tier.tasks.begin(), tier.tasks.end());
     tier.tasks.clear();
-    tier.finished_this_call = true;
+    tier.failed = true;
     if (++tier.failures < kMaxFailures) return;
     notice(chain.monitor,
            strf("no longer using %s: %s", backend_name(tier.device->backend), why.message.c_str()));
 }
 
-static Status submit(Chain& chain, Tier& tier, const ExpertCall& call) {
-    if (tier.finished_this_call || tier.failures >= kMaxFailures) return {};
-    std::erase_if(chain.pending, [&](ExpertTask task) {
-        if (!place(chain, tier, call, task)) return false;
-        tier.tasks.push_back(task);
-        return true;
-    });
-    if (tier.tasks.empty()) return {};
+static Status submit(const Turn& t, Tier& tier) {
+    const ExpertCall& call = t.call;
     const ExpertJob job = {call.x,
                            call.top_k,
                            call.weights,
-                           chain.pairs.data(),
+                           t.chain.pairs.data(),
                            tier.tasks,
                            call.activation,
-                           chain.exact,
+                           t.chain.exact,
                            call.short_spans,
-                           tier.device == call.home ? call.y : Tensor{}};
+                           tier.device == call.home ? call.y : Tensor{},
+                           tier.has_sum};
     return tier.device->table->submit(tier.device->self(), job, &tier.fence);
 }
 
-struct PartialSums {  // where y has a part of the sum so far
-    bool on_host = false, at_home = false;
-};
+static void count_done(const Turn& t, Tier& tier) {
+    for (const ExpertTask& task : tier.tasks) t.chain.counts.pairs[int(tier.device->backend)] += task.count;
+    tier.tasks.clear();
+    tier.has_sum = true;
+    tier.failures = 0;
+}
 
-static Status add_sum(Chain& chain, Tier& tier, const ExpertCall& call, PartialSums& sums) {
+static Status add_sum(Turn& t, Tier& tier) {
     const float* sum;
     TRY(tier.device->table->wait(tier.device->self(), tier.fence, &sum));
-    const bool add = std::exchange(sums.on_host, true);
-    const Op op = ScaleOp{call.y, {const_cast<float*>(sum), call.y.rows, call.y.cols, call.y.cols}, 1, add};
-    const Device& cpu = *chain.tiers.back().device;
+    const Tensor& y = t.call.y;
+    const Op op =
+        ScaleOp{y, {const_cast<float*>(sum), y.rows, y.cols, y.cols}, 1, std::exchange(t.y_is_set, true)};
+    const Device& cpu = *t.chain.tiers.back().device;
     cpu.table->run(cpu.self(), {&op, 1}, {});
     return {};
 }
 
-static Status collect(Chain& chain, Tier& tier, const ExpertCall& call, PartialSums& sums) {
+// A home adds to y itself, so there is no falling back from its failure.
+static Status collect(Turn& t, Tier& tier, bool wait_for_home) {
     if (tier.tasks.empty()) return {};
-    if (tier.device == call.home)
-        sums.at_home = tier.finished_this_call = true;  // a second job would overwrite this one's sum
-    else
-        TRY(add_sum(chain, tier, call, sums));
-    for (const ExpertTask& task : tier.tasks) {
-        chain.counts.pairs[int(tier.device->backend)] += task.count;
-        if (task.slot && task.upload)
-            tier.layers.at(call.experts.data()).loaded[task.expert - call.experts.data()] = true;
+    if (tier.device == t.call.home) {
+        count_done(t, tier);
+        const float* unused;
+        return wait_for_home ? tier.device->table->wait(tier.device->self(), tier.fence, &unused) : Status{};
     }
-    tier.tasks.clear();
-    tier.failures = 0;
+    if (const Status status = add_sum(t, tier); status.ok())
+        count_done(t, tier);
+    else
+        fall_back(t, tier, status);
     return {};
 }
 
-Status chain_run(Chain& chain, const ExpertCall& call) {
-    group_pairs(chain, call);
-    for (Tier& tier : chain.tiers) tier.finished_this_call = false;
-    const auto recover = [&](Tier& tier, const Status& status) {
-        if (status.ok() || is_cpu(tier)) return status;
-        fall_back(chain, tier, status);
-        return Status{};
-    };
-    const auto is_dropped = [](const Tier& tier) { return tier.failures >= kMaxFailures; };
-    const bool short_handed = chain.short_handed || std::ranges::any_of(chain.tiers, is_dropped);
-    const ExpertCounts before = chain.counts;
-    PartialSums sums;
-    while (!chain.pending.empty()) {
-        for (Tier& tier : chain.tiers) TRY(recover(tier, submit(chain, tier, call)));
-        for (Tier& tier : chain.tiers) TRY(recover(tier, collect(chain, tier, call, sums)));
+// To learn the bus's pace, a job that uploads is now and then waited for before the CPU starts on its own.
+static Status start_gpu(Turn& t, Tier& tier) {
+    constexpr int64_t kFirstTimedJobs = 16, kJobsPerTimed = 64;
+    if (tier.tasks.empty()) return {};
+    int64_t bytes = 0;
+    for (const ExpertTask& task : tier.tasks) bytes += task.upload ? expert_bytes(*task.expert) : 0;
+    const double start_seconds = now_seconds();
+    if (const Status status = submit(t, tier); !status.ok()) return fall_back(t, tier, status), Status{};
+    t.chain.counts.uploaded_bytes += bytes;
+    if (is_counted(t)) t.chain.counts.traffic.uploaded += bytes;
+    if (bytes == 0 || !t.chain.learns_paces) return {};
+    BusPace& bus = tier.bus[t.call.short_spans];
+    if (bus.done.samples >= kFirstTimedJobs && ++tier.uploading_jobs % kJobsPerTimed != 0) return {};
+    learn(bus.feeding, now_seconds() - start_seconds, double(bytes));
+    TRY(collect(t, tier, true));
+    learn(bus.done, now_seconds() - start_seconds, double(bytes));
+    return {};
+}
+
+// The CPU keeps each pair's output until the last round, so that its sum does not depend on the rounds.
+static Status run_on_cpu(const Turn& t, Tier& cpu) {
+    if (cpu.tasks.empty()) return {};
+    const double start_seconds = now_seconds();
+    TRY(submit(t, cpu));
+    const double seconds = now_seconds() - start_seconds;
+    double units = 0;
+    for (const ExpertTask& task : cpu.tasks) {
+        units += cpu_units(expert_bytes(*task.expert), task.count);
+        if (is_counted(t)) t.chain.counts.traffic.on_cpu += expert_bytes(*task.expert);
     }
-    if (call.home && sums.on_host)
-        call.home->table->home->send(call.home->self(), bytes_of(call.y), sums.at_home);
+    if (is_counted(t)) t.chain.counts.traffic.cpu_seconds += seconds;
+    if (t.chain.learns_paces) learn(t.chain.cpu_pace[t.call.short_spans], seconds, units);
+    count_done(t, cpu);
+    return {};
+}
+
+static Status run_round(Turn& t) {
+    Chain& chain = t.chain;
+    if (chain.supply)
+        TRY(gather_ready(t));
+    else
+        std::swap(chain.ready, chain.waiting);
+    place_tasks(t);
+    const std::span gpus = std::span(chain.tiers).first(chain.tiers.size() - 1);
+    for (Tier& tier : gpus) TRY(start_gpu(t, tier));
+    TRY(run_on_cpu(t, chain.tiers.back()));
+    for (Tier& tier : gpus)
+        if (tier.device != t.call.home) TRY(collect(t, tier, false));
+    for (Tier& tier : gpus) TRY(collect(t, tier, !chain.waiting.empty()));
+    const bool gives_up = !chain.waiting.empty() && !t.call.short_spans && is_cancelled(chain.monitor);
+    return gives_up ? cancelled() : Status{};
+}
+
+Status chain_run(Chain& chain, const ExpertCall& call) {
+    Turn t = {chain, call, chain.layer_of.at(call.experts.data())};
+    if (call.next_ids && next_routed_layer(t) < 0) t.call.next_ids = nullptr;
+    if (chain.replay && call.experts.size() > 1) replay_routing(t);
+    chain.ready.clear();
+    for (Tier& tier : chain.tiers) tier.has_sum = tier.failed = false, tier.tasks.clear();
+    group_pairs(t);
+    const bool short_handed = chain.short_handed || !std::ranges::all_of(chain.tiers, is_available);
+    const ExpertCounts before = chain.counts;
+
+    if (chain.supply) begin_call(t);
+    while (!chain.waiting.empty()) TRY(run_round(t));
+    if (chain.supply) end_call(t);
+    if (chain.tiers.back().has_sum) TRY(add_sum(t, chain.tiers.back()));
+    if (call.home && t.y_is_set) {
+        const auto home_has_sum = [&](const Tier& tier) { return tier.device == call.home && tier.has_sum; };
+        call.home->table->home->send(call.home->self(), bytes_of(call.y),
+                                     std::ranges::any_of(chain.tiers, home_has_sum));
+    }
     const int64_t on_cpu = chain.counts.pairs[int(Backend::cpu)] - before.pairs[int(Backend::cpu)];
     if (short_handed) chain.counts.fallbacks = std::max(chain.counts.fallbacks, before.fallbacks + on_cpu);
     return {};

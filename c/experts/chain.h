@@ -1,6 +1,8 @@
-// The chain: each expert is offered to every device in turn, and the CPU, which comes last, takes what is
-// left. Devices work at once. A job's sum counts only when its fence has succeeded, so whatever a device
-// fails at is offered to the next one, with the output as yet untouched.
+// The chain: each expert goes to a GPU that holds it or should fetch it, and the CPU, which comes last, takes
+// what is left. Devices work at once. A job's sum counts only when its fence has succeeded, so whatever a
+// device fails at is offered to the next one, with the output as yet untouched.
+//
+// When experts must come from a drive, a call takes several rounds of jobs, each for those that have landed.
 #pragma once
 
 #include <array>
@@ -9,8 +11,12 @@
 
 #include "base/monitor.h"
 #include "device/device.h"
+#include "experts/vram_cache.h"
 
 namespace spillway {
+
+struct Replay;
+struct Supply;
 
 // y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t])
 struct ExpertCall {
@@ -22,49 +28,66 @@ struct ExpertCall {
     const float* weights;  // [rows, top_k]
     bool short_spans = false;
     // If a GPU is the layer's home, x is there as well as on the host, and y ends up only there. That GPU's
-    // job is not waited for.
+    // last job is not waited for.
     const Device* home = nullptr;
+    const int32_t* next_ids = nullptr;  // [rows, top_k]: a guess at the next routed layer's; -1 for no guess
 };
 
-// One layer's share of a device's memory. An expert takes a free slot when it is first used, and stays.
-struct Residency {
-    uint8_t* next_slot = nullptr;
-    int64_t free_slots = 0;
-    std::vector<uint8_t*> slot_of;  // for each expert, or null
-    std::vector<bool> loaded;
+struct Unshare {
+    void operator()(const Device* device) const { std::ignore = device->table->share(device->self(), {}); }
 };
 
 struct Tier {
-    Device* device;  // borrowed
-    std::unordered_map<const Expert*, Residency> layers = {};
+    Device* device;                      // borrowed
+    std::vector<Residency> layers = {};  // as in the chain
+    std::unique_ptr<const Device, Unshare> sharing = {};
+    std::array<BusPace, 2> bus = {};  // for long spans and for short ones
+    int64_t uploading_jobs = 0;
     int failures = 0;
     bool said_why_it_declines = false;
 
     std::vector<ExpertTask> tasks = {};  // of the job in flight
     Fence fence = 0;
-    bool finished_this_call = false;
+    bool has_sum = false, failed = false;  // in this call
+};
+
+// Where the routed experts of short spans lay when they were chosen, in bytes, and where they went.
+struct Traffic {
+    int64_t vram = 0, ram = 0, drive = 0;
+    int64_t foreseen = 0;  // the part of `drive` that was read ahead
+    int64_t uploaded = 0, on_cpu = 0;
+    double cpu_seconds = 0;
 };
 
 struct ExpertCounts {
     std::array<int64_t, kBackends> pairs = {};  // (token, expert) pairs that each backend computed
     int64_t fallbacks = 0;  // pairs that a device was absent for, had no kernel for, or failed at
+    int64_t uploaded_bytes = 0;
+    Traffic traffic;
 };
 
 struct Chain {
     bool exact = false;
-    // An expert with this many tokens is uploaded for one use rather than left to the CPU; the measurement
-    // is in docs/performance.md.
-    int64_t upload_tokens = 16;
+    // 0: the measured paces decide what is uploaded and kept. Otherwise an expert that finds no empty slot is
+    // uploaded for one use if it has this many tokens.
+    int64_t upload_tokens = 0;
     int64_t max_resident_bytes = INT64_MAX;  // on each device
     bool short_handed = false;  // a device is missing, so all that the CPU computes counts as a fallback
     Monitor monitor;
+    Supply* supply = nullptr;  // borrowed; null while the weights are mapped
+    Replay* replay = nullptr;  // borrowed; if set, it chooses in the routers' place
+    bool learns_paces = true;
+    std::array<Pace, 2> cpu_pace = {kFirstCpuPace, kFirstCpuPace};  // for long spans and for short ones
     std::vector<Tier> tiers;
     ExpertCounts counts;
 
     JobLimits limits;
-    std::vector<std::span<const Expert>> layers;
-    std::vector<int32_t> pairs;
-    std::vector<ExpertTask> pending;
+    std::vector<ExpertLayer> layers;
+    std::unordered_map<const Expert*, int64_t> layer_of;
+
+    // Of the call in progress.
+    std::vector<int32_t> pairs, uses;
+    std::vector<ExpertTask> waiting, ready;
 };
 
 // Planning: declare the largest call of every layer, then reserve once. A GPU that cannot reserve its
@@ -73,7 +96,33 @@ void chain_declare(Chain& chain, const ExpertCall& call);
 // The part of that which sizes the devices' workspaces.
 void widen_limits(JobLimits& limits, const ExpertCall& call);
 Status chain_reserve(Chain& chain, std::span<Device> devices);
+// Lets the GPUs read this memory directly, for as long as the chain lasts.
+void chain_share(Chain& chain, Bytes memory);
 
 Status chain_run(Chain& chain, const ExpertCall& call);
+// Empties the GPUs' slots, after a step whose weights could not be trusted.
+void chain_forget(Chain& chain);
+
+// What the chain's own files share.
+
+struct Turn {  // a call in progress
+    Chain& chain;
+    ExpertCall call;
+    int64_t layer;
+    bool y_is_set = false;  // on the host
+};
+
+constexpr int kMaxFailures = 3;  // in a row; then the device is dropped
+
+inline bool is_cpu(const Tier& tier) { return tier.device->backend == Backend::cpu; }
+inline bool is_available(const Tier& tier) { return !tier.failed && tier.failures < kMaxFailures; }
+inline int32_t id_of(const Turn& t, const ExpertTask& task) { return t.call.ids[t.chain.pairs[task.first]]; }
+inline bool is_counted(const Turn& t) { return t.call.short_spans && t.call.experts.size() > 1; }
+
+int64_t next_routed_layer(const Turn& t);  // or -1
+
+// placement.cpp
+Tier* holder_of(Chain& chain, int64_t layer, int32_t id);  // an available GPU that has the expert, or null
+void place_tasks(const Turn& t);                           // moves the ready tasks to the tiers
 
 }  // namespace spillway

@@ -49,15 +49,17 @@ Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& stat
 }
 
 Status model_open(const ModelConfig& config, const std::string& folder, const StateLayout& state,
-                  Model* model) {
+                  Model* model, const WeightFormats& formats) {
     model->family = config.family;
     model->model_type = config.model_type;
     model->is_synthetic = config.json->contains("synthetic_seed");
     model->state = state;
     if (!folder.empty()) TRY(checkpoint_open(folder, &model->checkpoint));
     Binder binder = {folder.empty() ? nullptr : &model->checkpoint};
+    binder.recoding = &(model->recoding = {formats});
     TRY(bind_network(config, binder, model->state, &model->network));
     model->weight_bytes = binder.bytes;
+    model->small_bytes = binder.small_bytes;
     model->vectors = std::move(binder.vectors);
     checkpoint_forget_names(model->checkpoint);
     return {};

@@ -12,7 +12,9 @@ struct Model {
     std::string model_type;
     bool is_synthetic = false;
     int64_t weight_bytes = 0;  // of the tensors that the forward pass uses
+    int64_t small_bytes = 0;   // of RAM, for those that are no matrices
     Checkpoint checkpoint;
+    Recoding recoding;                        // until open_recoded, which must come before the model runs
     std::vector<std::vector<float>> vectors;  // the small weights
     StateLayout state;
     Network network;
@@ -35,6 +37,6 @@ Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& stat
 // Maps the shards in `folder` and checks every tensor that the model uses. Without a folder the model has
 // its shapes alone: it can be planned, but not run. `state` says how state is to be kept.
 Status model_open(const ModelConfig& config, const std::string& folder, const StateLayout& state,
-                  Model* model);
+                  Model* model, const WeightFormats& formats = {});
 
 }  // namespace spillway

@@ -61,7 +61,10 @@ static void add_page(Sequence& sequence) {
     PagePool& pool = *sequence.pool;
     sequence.pages.push_back(pool.free_pages.back());
     pool.free_pages.pop_back();
-    pool.untouched_pages = std::min(pool.untouched_pages, std::ssize(pool.free_pages));
+    if (std::ssize(pool.free_pages) < pool.untouched_pages) {
+        pool.untouched_pages--;
+        if (pool.on_growth) pool.on_growth(pool.owner);
+    }
     references(pool, sequence.pages.back()) = 1;
 }
 

@@ -15,7 +15,9 @@ struct PagePool {
     Mapping memory;
     std::vector<int32_t> references;  // for each page
     std::vector<uint8_t*> free_pages;
-    int64_t untouched_pages = 0;  // the free ones that have never been used
+    int64_t untouched_pages = 0;               // the free ones that have never been used
+    void (*on_growth)(void* owner) = nullptr;  // called when there is one fewer, before it is touched
+    void* owner = nullptr;
     Mapping fixed_memory;
     std::vector<uint8_t*> free_blocks;  // every open sequence has one
 

@@ -24,7 +24,7 @@ static void survey_ops(Step& s) {
 void flush(Step& s) {
     if (s.ops.empty()) return;
     if (running(s) && s.on_gpu) gpu_home(s).run(s.gpu->self(), s.ops);
-    if (running(s) && !s.on_gpu) s.cpu->table->run(s.cpu->self(), s.ops, *s.batch);
+    if (running(s) && !s.on_gpu) s.status = run_on_host(s, s.ops);
     if (!s.batch && s.on_gpu) survey_ops(s);
     s.ops.clear();
 }
@@ -48,15 +48,13 @@ void begin_layer(Step& s, int64_t layer) {
         gpu_home(s).send(s.gpu->self(), {s.arena.base, size_t(s.arena.used_bytes)}, false);
     s.on_gpu |= moves;
     s.layer = layer;
-    // The embedding counts with the first layer, as the head does with the last.
-    if (layer > 0) s.survey.layer_bytes = 0;
     if (s.status.ok() && s.between_layers) s.status = s.between_layers(s.context, layer);
 }
 
-static void survey_weights(Step& s, int64_t Survey::*kind, int64_t bytes) {
+static void survey_trunk(Step& s, const TrunkUse& use, int64_t read_bytes) {
     if (s.batch) return;
-    s.survey.*kind += bytes;
-    s.survey.largest_layer_bytes = std::max(s.survey.largest_layer_bytes, s.survey.layer_bytes += bytes);
+    s.survey.trunk_bytes += read_bytes;
+    s.survey.trunk.push_back(use);
 }
 
 static void survey_flops(Step& s, const Tensor& x, int64_t weights) {
@@ -74,12 +72,11 @@ static Tensor result(Step& s, const Tensor& x, int64_t cols) { return take_tenso
 Tensor blank(Step& s, int64_t cols) { return take_tensor(s.arena, s.rows, cols); }
 
 Tensor embed(Step& s, const Weight& table, float scale) {
-    constexpr int64_t kFaultBytes = 2 << 20;  // the most that touching one row can map
-    s.survey.layer_bytes = std::min(weight_bytes(table), s.rows * kFaultBytes);
+    if (!s.batch) s.survey.tables.push_back(table);
     s.survey.embedding_slot_bytes = slot_bytes(table);
     const EmbedOp op = {blank(s, table.cols), table, scale};
     if (!s.on_gpu || s.placement.embedding) return record(s, op);
-    if (const Op lookup = op; running(s)) s.cpu->table->run(s.cpu->self(), {&lookup, 1}, *s.batch);
+    if (const Op lookup = op; running(s)) s.status = run_on_host(s, {&lookup, 1});
     to_home(s, op.y);
     return op.y;
 }
@@ -123,7 +120,7 @@ Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, 
 
 static Tensor matmul(Step& s, const Tensor& x, const Weight& w, bool exact) {
     assert(x.cols == w.cols);
-    survey_weights(s, &Survey::trunk_bytes, weight_bytes(w));
+    survey_trunk(s, {parcel_of(w), s.layer, false}, weight_bytes(w));
     survey_flops(s, x, w.rows * w.cols);
     auto* op = s.ops.empty() ? nullptr : std::get_if<MatmulOp>(&s.ops.back());
     if (!op || op->x.data != x.data || op->x.cols != x.cols || op->exact != exact ||
@@ -140,7 +137,7 @@ Tensor exact_linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s
 
 static Tensor head_matmul(Step& s, const Tensor& x, const HeadMatrices& m, int64_t head_cols,
                           bool transposed) {
-    survey_weights(s, &Survey::trunk_bytes, weight_bytes(m.w) * m.heads * m.rows / m.w.rows);
+    survey_trunk(s, {parcel_of(m.w), s.layer, false}, weight_bytes(m.w) * m.heads * m.rows / m.w.rows);
     survey_flops(s, x, m.heads * m.rows * m.w.cols);
     const Tensor y = result(s, x, m.heads * head_cols);
     return record(s, HeadMatmulOp{y, x, m.w, m.heads, m.first_row, m.rows, transposed, s.chain->exact});
@@ -206,18 +203,39 @@ Tensor delta_rule(Step& s, DeltaRuleOp op) {
     return record(s, op);
 }
 
+static RouteOp choose(Step& s, const Tensor& logits, const Router& router) {
+    const int64_t pairs = logits.rows * router.routing.top_k;
+    return {take<int32_t>(s.arena, pairs),
+            take<float>(s.arena, pairs),
+            logits,
+            router.bias,
+            router.routing,
+            router.table,
+            s.vocab};
+}
+
+// Reading ahead takes time when the drives would be idle, and a trunk that streams leaves none.
+static const Router* router_to_foresee(const Step& s) {
+    const int64_t next = s.layer + 1;
+    if (!s.batch || next >= std::min(s.foreseen_layers, std::ssize(s.survey.routers))) return nullptr;
+    return s.survey.routers[next].matrix.rows > 0 && (s.on_gpu || !trunk_is_streaming(s))
+               ? &s.survey.routers[next]
+               : nullptr;
+}
+
 Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing,
              const uint8_t* table) {
-    const int64_t pairs = x.rows * routing.top_k;
-    const RouteOp op = {take<int32_t>(s.arena, pairs),
-                        take<float>(s.arena, pairs),
-                        exact_linear(s, x, router),
-                        bias,
-                        routing,
-                        table,
-                        s.vocab};
+    const Router own = {router, bias, routing, table}, *next = router_to_foresee(s);
+    const RouteOp op = choose(s, exact_linear(s, x, router), own);
+    const RouteOp guess = next ? choose(s, exact_linear(s, x, next->matrix), *next) : RouteOp{};
     s.ops.emplace_back(op);
-    return {routing.top_k, op.ids, op.weights};
+    if (next) s.ops.emplace_back(guess);
+    if (!s.batch) {
+        choose(s, result(s, x, router.rows), own);  // the memory of a guess
+        s.survey.routers.resize(std::max<size_t>(s.survey.routers.size(), s.layer + 1));
+        s.survey.routers[s.layer] = own;
+    }
+    return {routing.top_k, op.ids, op.weights, guess.ids};
 }
 
 static bool gpu_takes(const Step& s, std::span<const Expert> experts) {
@@ -233,10 +251,17 @@ static bool home_keeps(const Step& s, std::span<const Expert> experts) {
 static void survey_experts(Step& s, const ExpertCall& call) {
     const Expert& expert = call.experts[0];
     const int64_t count = std::ssize(call.experts), bytes = expert_bytes(expert);
-    survey_weights(s, count == 1 ? &Survey::trunk_bytes : &Survey::routed_bytes, count * bytes);
+    if (count == 1) survey_trunk(s, {parcel_of(expert), s.layer, true}, bytes);
     survey_flops(s, call.x, call.top_k * 3 * expert.gate.rows * expert.gate.cols);
     if (count > 1) {
         s.survey.routed_token_bytes += call.top_k * bytes;
+        s.survey.routed_bytes += count * bytes;
+        s.survey.routed_layers++;
+        s.survey.routed_experts += count;
+        s.survey.top_k = call.top_k;
+        for (const Expert& e : call.experts)
+            s.survey.routed_landing_bytes =
+                std::max(s.survey.routed_landing_bytes, landing_bytes(parcel_of(e)));
         s.survey.routed_slot_bytes += count * slot_bytes(expert);
         s.survey.mixes_formats |= s.gpu && !gpu_takes(s, call.experts);
     }
@@ -268,7 +293,10 @@ Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Ac
         return record(s, ExpertsOp{call.y, x, experts, activation, choice.top_k, choice.ids, choice.weights,
                                    s.layer, s.chain->exact});
     }
-    if (choice.ids) {
+    if ((call.next_ids = choice.next_ids)) {
+        to_host(s, {bytes_of(x), bytes_of(choice.ids, pairs), bytes_of(choice.weights, pairs),
+                    bytes_of(choice.next_ids, pairs)});
+    } else if (choice.ids) {
         to_host(s, {bytes_of(x), bytes_of(choice.ids, pairs), bytes_of(choice.weights, pairs)});
     } else if (to_host(s, {bytes_of(x)}); running(s)) {
         call.ids = std::fill_n(ids, pairs, 0) - pairs;

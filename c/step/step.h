@@ -9,16 +9,34 @@
 #include <vector>
 
 #include "experts/chain.h"
+#include "store/parcel.h"
 
 namespace spillway {
+
+struct TrunkUse {
+    Parcel parcel;
+    int64_t layer;
+    bool is_mlp;
+};
+
+struct Router {
+    Weight matrix;  // without rows in a layer that has none
+    Vector bias;
+    Routing routing;
+    const uint8_t* table;
+};
 
 // What a pass without a batch finds out.
 struct Survey {
     int64_t trunk_bytes = 0;  // matrices that every token reads, dense and shared MLPs included
     int64_t mlp_bytes = 0;    // the part of them that goes through the chain
     int64_t routed_bytes = 0, routed_token_bytes = 0;  // all routed experts; those that one token reads
-    int64_t layer_bytes = 0, largest_layer_bytes = 0;
-    Paged indexer_keys = {};  // of width 0 if there is no indexer
+    int64_t routed_layers = 0, routed_experts = 0, top_k = 0;
+    int64_t routed_landing_bytes = 0;  // of the largest
+    std::vector<TrunkUse> trunk;       // in order
+    std::vector<Router> routers;       // for each layer
+    std::vector<Weight> tables;        // of which a token reads a row
+    Paged indexer_keys = {};           // of width 0 if there is no indexer
 
     // Only with a GPU.
     std::vector<HomeNeeds> layer_needs;  // if it were each layer's home; the head counts with the last
@@ -43,8 +61,9 @@ struct Step {
     const Batch* batch = nullptr;
     int64_t rows = 0, output_rows = 0;
     int64_t layer = 0, vocab = 0;
-    bool on_gpu = false;   // the present home
-    bool loading = false;  // a pass without a batch also gives the GPU its weights
+    int64_t foreseen_layers = 0;  // the first so many have their routers run a layer early too
+    bool on_gpu = false;          // the present home
+    bool loading = false;         // a pass without a batch also gives the GPU its weights
     Status status;
     // Called as each layer begins; a failure stops the step.
     Status (*between_layers)(void* context, int64_t layer) = nullptr;
@@ -74,6 +93,10 @@ void begin_layer(Step& s, int64_t layer);
 // Both run what has been recorded; a tensor that the host will write needs a flush first.
 void to_home(Step& s, const Tensor& x);
 void to_host(Step& s, std::initializer_list<Bytes> values);
+
+// host.cpp
+Status run_on_host(const Step& s, std::span<const Op> ops);
+bool trunk_is_streaming(const Step& s);
 
 // Uninitialised, with a row for each of the step's.
 Tensor blank(Step& s, int64_t cols);
@@ -128,6 +151,7 @@ struct Choice {
     int64_t top_k;
     const int32_t* ids;
     const float* weights;
+    const int32_t* next_ids = nullptr;  // what the next layer's router makes of the same input
 };
 
 Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing,

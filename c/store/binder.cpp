@@ -94,8 +94,13 @@ static Weight unbound(Format format, const Shape& shape) {
     return {format, nullptr, nullptr, element_count(shape) / cols, cols};
 }
 
+// Its address tells it from other matrices, and must not be read.
 static Weight list(Binder& binder, ListedTensor tensor) {
-    const Weight w = unbound(tensor.format, tensor.shape);
+    Weight w = unbound(tensor.format, tensor.shape);
+    Arena addresses = {.used_bytes = binder.listed_bytes};
+    w.codes = take_bytes(addresses, code_bytes(w));
+    w.scales = take_bytes(addresses, scale_bytes(w));
+    binder.listed_bytes = addresses.used_bytes;
     if (tensor.fill.deviation == 0) tensor.fill.deviation = 1 / std::sqrt(float(w.cols));
     binder.bytes += tensor.ids_below ? 8 * element_count(tensor.shape) : weight_bytes(w);
     if (binder.listing.size() < kMaxListed)
@@ -126,7 +131,7 @@ Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& s
     return w;
 }
 
-Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, Listed listed) {
+static Weight bind_stored(Binder& binder, const std::string& name, const Shape& shape, Listed listed) {
     if (!binder.checkpoint) {
         if (!listed.packing)
             return list(binder, {name + ".weight", binder.format, shape, {0, listed.deviation}});
@@ -147,7 +152,21 @@ Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, 
     return w;
 }
 
+Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, Listed listed) {
+    Weight w = bind_stored(binder, name, shape, listed);
+    if (w.format == Format::fp8) binder.small_bytes += scale_bytes(w);
+    if (!binder.recoding || !binder.problem.ok() || binder.missing > 0) return w;
+    binder.bytes -= weight_bytes(w);
+    if (binder.checkpoint)
+        binder.problem = recode(*binder.recoding, *binder.checkpoint, name, listed.role, &w);
+    else
+        w.format = recoded_format(binder.recoding->formats, listed.role, w);
+    binder.bytes += weight_bytes(w);
+    return w;
+}
+
 const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& shape, int64_t ids_below) {
+    binder.small_bytes += element_count(shape) * int64_t(sizeof(int64_t));
     if (!binder.checkpoint) return list(binder, {name, Format::f32, shape, {}, nullptr, ids_below}).codes;
     return mapped(checked(binder, name, shape, {"I64"}));
 }
@@ -155,6 +174,7 @@ const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& sh
 std::span<const float> bind_vector(Binder& binder, const std::string& name, const Shape& shape, Fill fill,
                                    bool as_f32) {
     Format format = as_f32 ? Format::f32 : binder.format;
+    binder.small_bytes += code_bytes(Format::f32, element_count(shape));
     if (!binder.checkpoint) {
         list(binder, {name, format, shape, fill});
         return {};

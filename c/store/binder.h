@@ -6,8 +6,7 @@
 #include <set>
 #include <span>
 
-#include "format/weight.h"
-#include "store/checkpoint.h"
+#include "store/recode.h"
 
 namespace spillway {
 
@@ -44,11 +43,15 @@ struct Binder {
     const Checkpoint* checkpoint = nullptr;
     std::vector<std::vector<float>> vectors = {};  // what bind_vector's results point into
 
-    int64_t bytes = 0;  // of all that was asked for
+    Recoding* recoding = nullptr;  // borrowed; null leaves every format as it is
+
+    int64_t bytes = 0;        // of all that was asked for
+    int64_t small_bytes = 0;  // of RAM, for what is no matrix: copies of vectors, and tables of ids
 
     // Only for listing; a checkpoint's tensors are taken in whatever format they have.
     Format format = Format::bf16;
     std::vector<ListedTensor> listing = {};
+    int64_t listed_bytes = 0;
 
     Status problem = {};  // the first
     int64_t missing = 0;
@@ -56,10 +59,14 @@ struct Binder {
     std::set<int64_t> missing_layers = {};
 };
 
-struct Listed {                        // how a matrix is listed
+struct Listed {                        // how a matrix is listed, and what it is for
     const Packing* packing = nullptr;  // null: the model's float format
     float deviation = 0;               // 0: one that keeps a product as large as its input
+    Role role = Role::dense;
 };
+
+constexpr Listed kExact = {.role = Role::exact}, kHead = {.role = Role::vocabulary},
+                 kEmbedding = {.deviation = 1, .role = Role::vocabulary};
 
 // NAME.weight, or any Packing of NAME. Leading dimensions all count as rows.
 Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, Listed listed = {});

@@ -108,20 +108,48 @@ void checkpoint_unmap_pages(const Checkpoint& checkpoint) {
         madvise(shard.mapping.get(), size_t(shard.file_bytes), MADV_DONTNEED);
 }
 
-Status checkpoint_preload(const Checkpoint& checkpoint, const Monitor& monitor) {
+const Shard* shard_holding(const Checkpoint& checkpoint, const uint8_t* address) {
+    const auto found =
+        std::ranges::find_if(checkpoint.shards, [&](const Shard& shard) { return holds(shard, address); });
+    return found == checkpoint.shards.end() ? nullptr : &*found;
+}
+
+Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const Parcel> parcels,
+                          const Monitor& monitor) {
     constexpr int64_t kSliceBytes = 64 << 20;
-    const int64_t total_bytes = checkpoint_bytes(checkpoint);
-    int64_t done_bytes = 0;
-    for (const Shard& shard : checkpoint.shards) {
-        for (int64_t offset = 0; offset < shard.need_bytes; offset += kSliceBytes) {
-            if (is_cancelled(monitor)) return cancelled();
-            const int64_t bytes = std::min(kSliceBytes, shard.need_bytes - offset);
-            if (!populate(shard.mapping.get() + offset, bytes))
-                return fail("cannot read %s near byte %ld", shard.file.path.c_str(), offset);
-            progress(monitor, "loading", done_bytes += bytes, total_bytes, Unit::bytes);
-        }
+    std::vector<std::pair<const uint8_t*, int64_t>> slices;
+    int64_t total_bytes = 0;
+    for (const Parcel& parcel : parcels) {
+        for_planes(parcel, [&](const uint8_t* plane, int64_t bytes) {
+            for (int64_t done = 0; done < bytes; done += kSliceBytes)
+                slices.emplace_back(plane + done, std::min(kSliceBytes, bytes - done));
+            total_bytes += bytes;
+        });
+    }
+    std::ranges::sort(slices);
+    for (int64_t done_bytes = 0; const auto& [start, bytes] : slices) {
+        if (is_cancelled(monitor)) return cancelled();
+        if (const Shard* shard = populate(start, bytes) ? nullptr : shard_holding(checkpoint, start))
+            return fail("cannot read %s near byte %ld", shard->file.path.c_str(),
+                        start - shard->mapping.get());
+        progress(monitor, "loading", done_bytes += bytes, total_bytes, Unit::bytes);
     }
     return {};
+}
+
+// A mapping shows zeros, without a signal, in the rest of the page where its file now ends.
+Status checkpoint_check(const Checkpoint& checkpoint) {
+    Status status;
+    for (const Shard& shard : checkpoint.shards) {
+        const bool gave_zeros = rearm(shard.guard, shard.file);
+        int64_t bytes = 0;
+        if (file_size(shard.file, &bytes).ok() && bytes < shard.need_bytes)
+            status = has_shrunk(shard);
+        else if (gave_zeros)
+            status = fail("cannot read %s: its drive has failed, or it was changed while in use",
+                          shard.file.path.c_str());
+    }
+    return status;
 }
 
 }  // namespace spillway

@@ -1,9 +1,11 @@
 // A checkpoint folder's shards, used in place.
 #pragma once
 
+#include <span>
 #include <unordered_map>
 
 #include "base/monitor.h"
+#include "store/parcel.h"
 #include "store/safetensors.h"
 
 namespace spillway {
@@ -29,7 +31,12 @@ void checkpoint_forget_names(Checkpoint& checkpoint);
 int64_t checkpoint_bytes(const Checkpoint& checkpoint);
 // The pages stop counting as this process's; they come back when next touched.
 void checkpoint_unmap_pages(const Checkpoint& checkpoint);
-// Reads all of it into the page cache, in order, which is faster than faulting it in on first use.
-Status checkpoint_preload(const Checkpoint& checkpoint, const Monitor& monitor);
+// Reads these into the page cache, in the files' order, which is faster than faulting them in on first use.
+Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const Parcel> parcels,
+                          const Monitor& monitor);
+const Shard* shard_holding(const Checkpoint& checkpoint, const uint8_t* address);  // or null
+// Fails, naming the file, if a shard is now too short, or if its mapping has given zeros for weights since
+// the last check. What was computed since then must be thrown away.
+Status checkpoint_check(const Checkpoint& checkpoint);
 
 }  // namespace spillway

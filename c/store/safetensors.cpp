@@ -97,6 +97,11 @@ static Status read_header(Shard& shard, int64_t header_bytes) {
     return {};
 }
 
+Status has_shrunk(const Shard& shard) {
+    return fail("%s has shrunk from its %ld bytes while in use; download it again", shard.file.path.c_str(),
+                shard.file_bytes);
+}
+
 Status shard_open(const std::string& path, Shard* shard) {
     TRY(file_open(path, O_RDONLY, &shard->file));
     TRY(file_size(shard->file, &shard->file_bytes));
@@ -105,6 +110,7 @@ Status shard_open(const std::string& path, Shard* shard) {
     std::string contents;
     TRY(file_read_at(shard->file, 0, std::min<int64_t>(shard->file_bytes, 32), &contents));
     TRY(map_file(shard->file, shard->file_bytes, &shard->mapping));
+    TRY(guard_mapping(shard->mapping, &shard->guard));
     if (contents.starts_with("version https://git-lfs"))
         return fail("%s is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
                     path.c_str());

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/memory.h"
+#include "store/guard.h"
 
 namespace spillway {
 
@@ -37,10 +37,18 @@ struct StoredTensor {
 struct Shard {
     File file;  // for headers and small tensors: a fault in the mapping would read megabytes around each
     Mapping mapping;
+    Guard guard;
     int64_t file_bytes = 0;
     int64_t need_bytes = 0;  // what the header implies; more than file_bytes if the file is cut short
     std::vector<StoredTensor> tensors;
 };
+
+inline bool holds(const Shard& shard, const uint8_t* address) {
+    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(shard.mapping.get()) <
+           uint64_t(shard.file_bytes);
+}
+
+Status has_shrunk(const Shard& shard);
 
 // A file that is merely short is no failure here, so that the caller can name all such files at once.
 Status shard_open(const std::string& path, Shard* shard);

@@ -113,17 +113,18 @@ struct Planner {
 
 TEST_CASE("a plan lowers the context only to fit, and gives what is left to the experts") {
     const Planner plan("glm-5.3");
-    const Plan roomy = plan({.ram_bytes = 192 * kGiB}), tight = plan({.ram_bytes = 16 * kGiB});
+    const Plan roomy = plan({.ram_bytes = 192 * kGiB}), tight = plan({.ram_bytes = 12 * kGiB});
     CHECK((roomy.fits.ok() && roomy.settings.context == kDefaultContext &&
-           plan_total(roomy).ram == 192 * kGiB));
+           plan_total(roomy).ram > 192 * kGiB - kGiB / 8));
     CHECK((tight.fits.ok() && tight.settings.context < kDefaultContext &&
            tight.settings.workspace_factor == 5));
     CHECK_FALSE(plan({.context = tight.settings.context + 2 * kPageRows,
                       .step_rows = tight.settings.step_rows,
-                      .ram_bytes = 16 * kGiB})
+                      .ram_bytes = 12 * kGiB})
                     .fits.ok());
-    CHECK_FAILS(plan({.context = kDefaultContext, .ram_bytes = 16 * kGiB}).fits, "lower --context");
-    CHECK(double(roomy.token.ram + roomy.token.disk) == doctest::Approx(18.73e9 + 22.65e9).epsilon(1e-3));
+    CHECK_FAILS(plan({.context = kDefaultContext, .ram_bytes = 12 * kGiB}).fits, "lower --context");
+    CHECK(double(token_bytes(roomy).ram + token_bytes(roomy).disk) ==
+          doctest::Approx(18.73e9 + 22.65e9).epsilon(1e-3));
 
     const Plan two = plan({.context = 1 << 20, .ram_bytes = 256 * kGiB});
     const Plan five = plan({.context = 1 << 20, .ram_bytes = 256 * kGiB, .workspace_factor = 5});

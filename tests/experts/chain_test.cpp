@@ -161,7 +161,8 @@ TEST_CASE("a fault at any call changes no result, and a device that keeps failin
             CHECK((rig.chain.counts.fallbacks > 0 && rig.pairs(Backend::hip) > 0));
             const bool dropped = faults > 1 || first_fault == 0;
             CHECK(rig.notices.size() == size_t(dropped));
-            CHECK((dropped ? first.calls <= first_fault + 3 : rig.pairs(Backend::cuda) == 7 * 12));
+            CHECK((dropped ? first.calls <= first_fault + 3
+                           : rig.pairs(Backend::cpu) < 12 && rig.pairs(Backend::cuda) > 0));
         }
     }
 }

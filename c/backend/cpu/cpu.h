@@ -18,6 +18,8 @@ struct Cpu {
     const Kernels& kernels;
     Mapping scratch = {};
     Mapping outputs = {}, output_of_pair = {}, sum = {};  // a job's staging
+    ExpertJob job = {};
+    int64_t staged_pairs = 0;
 };
 
 inline Arena scratch_of(const Cpu& cpu) { return {cpu.scratch.get(), kScratchBytes}; }
@@ -86,7 +88,8 @@ void run(const Cpu&, const Batch&, const ShortConvOp&);
 void run(const Cpu&, const Batch&, const DeltaRuleOp&);
 // route.cpp
 void run(const Cpu&, const Batch&, const RouteOp&);
-// experts.cpp: leaves the job's sum in cpu.sum
-void run_job(const Cpu&, const ExpertJob&);
+// experts.cpp
+void run_job(Cpu&, const ExpertJob&);  // stages each pair's output
+void sum_in_rank_order(const Cpu&);    // into cpu.sum
 
 }  // namespace spillway

@@ -1,4 +1,5 @@
-// The CPU as a device. It works in place on host memory, and a job is finished when submit returns.
+// The CPU as a device. It works in place on host memory, and a job has done with its experts when submit
+// returns.
 #include "backend/cpu/cpu.h"
 #include "base/os.h"
 
@@ -85,6 +86,7 @@ static Status submit(void* self, const ExpertJob& job, Fence* fence) {
 }
 
 static Status wait(void* self, Fence, const float** sum) {
+    sum_in_rank_order(cpu_of(self));
     *sum = reinterpret_cast<const float*>(cpu_of(self).sum.get());
     return {};
 }

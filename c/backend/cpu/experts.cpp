@@ -97,7 +97,9 @@ static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece
     run_added(down_input);
 }
 
-static void sum_in_rank_order(const Cpu& cpu, const ExpertJob& job, const float* const* output_of_pair) {
+void sum_in_rank_order(const Cpu& cpu) {
+    const ExpertJob& job = cpu.job;
+    const auto* output_of_pair = reinterpret_cast<const float* const*>(cpu.output_of_pair.get());
     const int64_t width = job.x.cols;
     parallel_rows(cpu.pool, job.x.rows, width * job.top_k, [&](int64_t row) {
         float* sum = reinterpret_cast<float*>(cpu.sum.get()) + row * width;
@@ -109,16 +111,22 @@ static void sum_in_rank_order(const Cpu& cpu, const ExpertJob& job, const float*
     });
 }
 
-void run_job(const Cpu& cpu, const ExpertJob& job) {
+void run_job(Cpu& cpu, const ExpertJob& job) {
     const int64_t width = job.x.cols;
     auto* output_of_pair = reinterpret_cast<const float**>(cpu.output_of_pair.get());
-    std::fill_n(output_of_pair, job.x.rows * job.top_k, nullptr);
+    cpu.job = job;
+    if (!job.continues) {
+        std::fill_n(output_of_pair, job.x.rows * job.top_k, nullptr);
+        cpu.staged_pairs = 0;
+    }
 
     Tensor outputs = {reinterpret_cast<float*>(cpu.outputs.get()), 0, width, padded_stride(width)};
+    outputs.data = row_of(outputs, cpu.staged_pairs);
     Piece pieces[kMaxWavePieces];
     size_t count = 0;
     const auto flush = [&] {
         run_wave(cpu, job, {pieces, std::exchange(count, 0)}, outputs);
+        cpu.staged_pairs += outputs.rows;
         outputs.data = row_of(outputs, std::exchange(outputs.rows, 0));
     };
     for (const ExpertTask& task : job.tasks) {
@@ -135,7 +143,6 @@ void run_job(const Cpu& cpu, const ExpertJob& job) {
         }
     }
     flush();
-    sum_in_rank_order(cpu, job, output_of_pair);
 }
 
 }  // namespace spillway

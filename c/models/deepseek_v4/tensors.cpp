@@ -27,7 +27,7 @@ static Attention bind_attention(Binder& b, StateLayout& state, const std::string
         w.index_compressor =
             bind_compressor(b, state, prefix + "indexer.compressor.", ratio, i.dim, c.hidden);
         w.indexer = {bind_matrix(b, prefix + "indexer.wq_b", {i.heads * i.dim, c.q_rank}, listed),
-                     bind_matrix(b, prefix + "indexer.weights_proj", {i.heads, c.hidden})};
+                     bind_matrix(b, prefix + "indexer.weights_proj", {i.heads, c.hidden}, kExact)};
     }
     return w;
 }
@@ -35,7 +35,7 @@ static Attention bind_attention(Binder& b, StateLayout& state, const std::string
 static Moe bind_moe(Binder& b, const std::string& prefix, const Config& c, bool hashes) {
     constexpr MlpNames kNames = {.gate = "w1", .up = "w3", .down = "w2"};
     Moe w = {};
-    w.router = bind_matrix(b, prefix + "gate", {c.experts, c.hidden});
+    w.router = bind_matrix(b, prefix + "gate", {c.experts, c.hidden}, kExact);
     if (hashes)
         w.experts_of_token = bind_ids(b, prefix + "gate.tid2eid", {c.vocab, c.routing.top_k}, c.experts);
     else
@@ -64,12 +64,13 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
-    w.embedding = bind_matrix(b, "embed", {c.vocab, c.hidden}, {.deviation = 1});
+    w.embedding = bind_matrix(b, "embed", {c.vocab, c.hidden}, kEmbedding);
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.head_connection = bind_hyper_connection(b, "hc_head", c.hyper, c.hidden, false);
     w.output_norm = bind_gain(b, "norm", c.hidden);
-    w.head = boolean(config, "tie_word_embeddings", false) ? w.embedding
-                                                           : bind_matrix(b, "head", {c.vocab, c.hidden});
+    w.head = boolean(config, "tie_word_embeddings", false)
+                 ? w.embedding
+                 : bind_matrix(b, "head", {c.vocab, c.hidden}, kHead);
     adopt<Weights, forward>(network, std::move(w));
 }
 

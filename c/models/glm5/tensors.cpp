@@ -8,7 +8,7 @@ static Indexer bind_indexer(Binder& b, StateLayout& state, const std::string& pr
     const IndexerConfig& i = c.indexer;
     return {
         .query = {bind_matrix(b, prefix + "wq_b", {i.heads * i.dim, c.mla.q_rank}, listed),
-                  bind_matrix(b, prefix + "weights_proj", {i.heads, c.hidden})},
+                  bind_matrix(b, prefix + "weights_proj", {i.heads, c.hidden}, kExact)},
         .key = bind_matrix(b, prefix + "wk", {i.dim, c.hidden}, listed),
         .key_gain = bind_gain(b, prefix + "k_norm", i.dim),
         .key_bias = bind_vector(b, prefix + "k_norm.bias", {i.dim}, {0, 0.1f}),
@@ -28,7 +28,7 @@ static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t 
         w.mlp = bind_mlp(b, mlp, c.hidden, c.dense_hidden, {}, listed);
         return w;
     }
-    w.router = bind_matrix(b, mlp + "gate", {c.experts, c.hidden});
+    w.router = bind_matrix(b, mlp + "gate", {c.experts, c.hidden}, kExact);
     w.bias = bind_vector(b, mlp + "gate.e_score_correction_bias", {c.experts}, {0, 0.02f}, true);
     w.experts = bind_experts(b, mlp + "experts.", c.experts, c.hidden, c.expert_hidden, {}, listed);
     if (c.shared_experts)
@@ -41,11 +41,12 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
-    w.embedding = bind_matrix(b, "model.embed_tokens", {c.vocab, c.hidden}, {.deviation = 1});
+    w.embedding = bind_matrix(b, "model.embed_tokens", {c.vocab, c.hidden}, kEmbedding);
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_norm = bind_gain(b, "model.norm", c.hidden);
-    w.head = boolean(config, "tie_word_embeddings", false) ? w.embedding
-                                                           : bind_matrix(b, "lm_head", {c.vocab, c.hidden});
+    w.head = boolean(config, "tie_word_embeddings", false)
+                 ? w.embedding
+                 : bind_matrix(b, "lm_head", {c.vocab, c.hidden}, kHead);
     adopt<Weights, forward>(network, std::move(w));
 }
 

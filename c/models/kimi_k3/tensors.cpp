@@ -13,7 +13,7 @@ static ResidualMix bind_mix(Binder& b, const std::string& name, const Config& c)
 
 static Moe bind_moe(Binder& b, const std::string& prefix, const Config& c) {
     Moe w = {};
-    w.router = bind_matrix(b, prefix + "gate", {c.experts, c.hidden});
+    w.router = bind_matrix(b, prefix + "gate", {c.experts, c.hidden}, kExact);
     w.bias = bind_vector(b, prefix + "gate.e_score_correction_bias", {c.experts}, {0, 0.02f}, true);
     if (c.latent) {
         w.to_latent = bind_matrix(b, prefix + "routed_expert_down_proj", {c.latent, c.hidden});
@@ -50,13 +50,13 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
-    w.embedding = bind_matrix(b, "language_model.model.embed_tokens", {c.vocab, c.hidden}, {.deviation = 1});
+    w.embedding = bind_matrix(b, "language_model.model.embed_tokens", {c.vocab, c.hidden}, kEmbedding);
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_mix = bind_mix(b, "language_model.model.output_attn", c);
     w.output_norm = bind_gain(b, "language_model.model.norm", c.hidden);
     w.head = boolean(config, "tie_word_embeddings", false)
                  ? w.embedding
-                 : bind_matrix(b, "language_model.lm_head", {c.vocab, c.hidden});
+                 : bind_matrix(b, "language_model.lm_head", {c.vocab, c.hidden}, kHead);
     adopt<Weights, forward>(network, std::move(w));
 }
 

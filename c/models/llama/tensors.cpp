@@ -6,8 +6,10 @@ namespace spillway::llama {
 // One tensor holds every expert's gate and up rows, and another every down matrix.
 static std::vector<Expert> bind_stacked_experts(Binder& b, const std::string& prefix, const Config& c) {
     const int64_t n = c.mlp_hidden;
-    const Weight in = bind_matrix(b, prefix + "input_linear", {c.experts, 2 * n, c.hidden});
-    const Weight out = bind_matrix(b, prefix + "output_linear", {c.experts, c.hidden, n});
+    const Weight in =
+        bind_matrix(b, prefix + "input_linear", {c.experts, 2 * n, c.hidden}, {.role = Role::expert});
+    const Weight out =
+        bind_matrix(b, prefix + "output_linear", {c.experts, c.hidden, n}, {.role = Role::expert});
     std::vector<Expert> experts;
     for (int64_t e = 0; e < c.experts && in.codes && out.codes; e++)
         experts.push_back({weight_rows(in, 2 * e * n, n), weight_rows(in, (2 * e + 1) * n, n),
@@ -34,10 +36,10 @@ static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t 
     if (!c.experts) {
         w.experts = {bind_mlp(b, prefix + "mlp.", c.hidden, c.mlp_hidden)};
     } else if (c.stacked_experts) {
-        w.router = bind_matrix(b, prefix + "block_sparse_moe.router.layer", {c.experts, c.hidden});
+        w.router = bind_matrix(b, prefix + "block_sparse_moe.router.layer", {c.experts, c.hidden}, kExact);
         w.experts = bind_stacked_experts(b, prefix + "block_sparse_moe.", c);
     } else {
-        w.router = bind_matrix(b, prefix + "mlp.gate", {c.experts, c.hidden});
+        w.router = bind_matrix(b, prefix + "mlp.gate", {c.experts, c.hidden}, kExact);
         w.experts = bind_experts(b, prefix + "mlp.experts.", c.experts, c.hidden, c.mlp_hidden);
     }
     return w;
@@ -47,11 +49,10 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
-    w.embedding =
-        bind_matrix(b, "model.embed_tokens", {c.vocab, c.hidden}, {.deviation = c.tied_head ? 0.0f : 1.0f});
+    w.embedding = bind_matrix(b, "model.embed_tokens", {c.vocab, c.hidden}, c.tied_head ? kHead : kEmbedding);
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_norm = bind_gain(b, "model.norm", c.hidden);
-    w.head = c.tied_head ? w.embedding : bind_matrix(b, "lm_head", {c.vocab, c.hidden});
+    w.head = c.tied_head ? w.embedding : bind_matrix(b, "lm_head", {c.vocab, c.hidden}, kHead);
     adopt<Weights, forward>(network, std::move(w));
 }
 

@@ -1,0 +1,45 @@
+// How well the tiers served a stretch of decoding.
+#pragma once
+
+#include "bench/calibration.h"
+#include "engine/engine.h"
+
+namespace spillway {
+
+struct TierCounts {  // since the engine opened
+    Traffic traffic;
+    ReadCounts reads;
+};
+
+TierCounts tier_counts(Engine& engine);
+
+// Whether routed experts lie in more than one tier.
+bool is_tiered(const Plan& plan);
+
+struct TierReport {
+    double vram_share, ram_share, drive_share;  // of the chosen experts, by where they lay
+    double foreseen_share;                      // of those on a drive: the ones that were read ahead
+    Placed token;                               // their bytes, for each step
+    double cpu_rate, drive_rate;                // bytes a second, while at work
+    double upload_bytes;                        // for each step
+    double share_of_limit;
+};
+
+// For `steps` decode steps that took `seconds`, between two counts.
+TierReport report_tiers(const Plan& plan, const TierCounts& before, const TierCounts& after, int64_t steps,
+                        double seconds, Rates rates);
+std::string tiers_text(const Engine& engine, const TierReport& report);
+
+struct TieredTiming {
+    double prefill_seconds;  // with empty caches
+    int64_t prefill_read_bytes, prefill_upload_bytes;
+    double decode_token_seconds;
+    TierReport decode;
+};
+
+// A cold prompt, and then decoding with the caches as they have become. With `replay`, the routing is that of
+// experts/replay.h instead of the model's own.
+Status bench_tiers(Engine& engine, const Rates& rates, bool replay, int64_t prompt_tokens,
+                   int64_t decode_tokens, TieredTiming* timing);
+
+}  // namespace spillway

@@ -1,0 +1,38 @@
+// How RAM is divided when the host's weights are too large to be mapped. The trunk comes first, since each of
+// its bytes that is kept saves a read for every token.
+#pragma once
+
+#include "experts/supply.h"
+#include "step/step.h"
+
+namespace spillway {
+
+struct Streaming {
+    bool is_used = false;
+    int64_t room_bytes = 0;  // with the context full
+
+    std::vector<Parcel> trunk;  // what the CPU's layers read, in order
+    TrunkSizes sizes;
+    int64_t fixed_bytes = 0;  // small weights, and what passes through the mapping on its way to a GPU
+    int64_t slot_bytes = 0, least_slots = 0, most_slots = 0;
+};
+
+// All but the first two members. `mlp_vram_bytes` is what the chain's GPUs have for dense and shared MLPs.
+Streaming survey_streaming(const Survey& survey, const Placement& placement, int64_t small_bytes,
+                           int64_t mlp_vram_bytes);
+int64_t least_room_bytes(const Streaming& streaming);
+
+struct Division {
+    int64_t kept_parcels, slots;
+    int64_t trunk_bytes;  // of RAM: the kept parcels, the ring and the fixed bytes
+};
+
+// `lent_bytes` is the state's memory that is not yet in use. Less of it never gives more parcels or slots.
+Division divide_room(const Streaming& streaming, int64_t lent_bytes);
+
+// Reads the kept parcels in, and makes the supply the chain's.
+Status supply_open(const Streaming& streaming, int64_t lent_bytes, const Checkpoint& checkpoint, Chain& chain,
+                   Supply* supply);
+void supply_shrink(const Streaming& streaming, int64_t lent_bytes, Supply& supply);
+
+}  // namespace spillway

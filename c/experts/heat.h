@@ -1,0 +1,30 @@
+// How much each expert has been used of late. Both caches keep the hottest, and a run starts with the heat of
+// the last.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "device/expert.h"
+
+namespace spillway {
+
+struct ExpertLayer {
+    std::span<const Expert> experts;
+    // Each use adds 1, which then halves every 16 tokens. So it is also about how many uses are to be
+    // expected in the next 23.
+    std::vector<float> heat = {};
+};
+
+inline bool is_routed(const ExpertLayer& layer) { return layer.experts.size() > 1; }
+
+// `uses` counts each expert's among `rows` tokens. A long step weighs as a sample of a few dozen of its
+// tokens.
+void add_heat(ExpertLayer& layer, std::span<const int32_t> uses, int64_t rows);
+
+Status save_heat(std::span<const ExpertLayer> layers, const std::string& path);
+// False, with nothing changed, if the file is missing or damaged.
+bool load_heat(std::span<ExpertLayer> layers, const std::string& path);
+
+}  // namespace spillway

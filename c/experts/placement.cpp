@@ -1,0 +1,101 @@
+// Which device takes each task of a round.
+#include "experts/supply.h"
+
+namespace spillway {
+
+Tier* holder_of(Chain& chain, int64_t layer, int32_t id) {
+    for (Tier& tier : chain.tiers)
+        if (!is_cpu(tier) && is_available(tier) && tier.layers[layer].slot_of[id]) return &tier;
+    return nullptr;
+}
+
+static bool has_kernels(const Turn& t, Tier& tier, const ExpertTask& task) {
+    const Device& device = *tier.device;
+    if (same_formats(*task.expert, t.call.experts[0]) && device.table->accepts(device.self(), *task.expert))
+        return true;
+    if (!std::exchange(tier.said_why_it_declines, true))
+        notice(t.chain.monitor, strf("%s has no kernel for some experts' formats; they go down the chain",
+                                     backend_name(device.backend)));
+    t.chain.counts.fallbacks += task.count;
+    return false;
+}
+
+// While RAM is short, what a GPU gives up may be in no cache at all, and one read from a drive costs more
+// than many uses on the GPU save. So it gives up only what the RAM has, or would not keep either.
+static bool can_give_up(const Turn& t, int64_t id) {
+    constexpr float kNegligibleHeat = 0.25f;
+    const Supply* supply = t.chain.supply;
+    return !supply || slot_of(supply->experts, t.layer, id) ||
+           t.chain.layers[t.layer].heat[id] <= coldest_heat(supply->experts, t.layer) + kNegligibleHeat;
+}
+
+// So that the two caches hold different experts, the RAM's copy of one that a GPU has is the first to go.
+static void note_residence(const Turn& t, int64_t id, bool on_gpu) {
+    if (!t.chain.supply) return;
+    RamCache& cache = t.chain.supply->experts;
+    if (RamSlot* slot = slot_of(cache, t.layer, id)) set_spare(cache, *slot, on_gpu);
+}
+
+// An upload pays if the round ends sooner for it, or if keeping the expert should win the delay back. In the
+// latter case, and wherever it gains, this empties a slot for it.
+static bool upload_pays(const Turn& t, Tier& tier, const ExpertTask& task, double delay_seconds) {
+    const Chain& chain = t.chain;
+    const bool can_pass = slot_bytes(*task.expert) <= chain.limits.slot_bytes;
+    if (chain.upload_tokens > 0) return can_pass && task.count >= chain.upload_tokens;
+    const ExpertLayer& layer = chain.layers[t.layer];
+    if (const int64_t victim = coldest_resident(tier.layers[t.layer], layer, chain.uses); victim >= 0) {
+        const double gain_seconds = keeping_gain_seconds(chain.cpu_pace[true], expert_bytes(*task.expert),
+                                                         layer.heat[id_of(t, task)] - layer.heat[victim]);
+        if (gain_seconds > std::max(delay_seconds, 0.0) && can_give_up(t, victim)) {
+            vacate(tier.layers[t.layer], victim);
+            note_residence(t, victim, false);
+            return true;
+        }
+    }
+    return can_pass && delay_seconds < 0;
+}
+
+// Whether the tier takes a task whose expert it lacks, and if so, where the expert will lie.
+static bool offer(const Turn& t, Tier& tier, ExpertTask& task, Loads& loads) {
+    if (!has_kernels(t, tier, task)) return false;
+    if (tier.device->reads_ram) return slot_bytes(*task.expert) <= t.chain.limits.slot_bytes;
+    Residency& residency = tier.layers[t.layer];
+    const Loads after = with_upload(loads, t.chain.cpu_pace[t.call.short_spans], tier.bus[t.call.short_spans],
+                                    expert_bytes(*task.expert), task.count);
+    if (residency.empty.empty() && !upload_pays(t, tier, task, longest(after) - longest(loads))) return false;
+    loads = after;
+    task.upload = true;
+    if (residency.empty.empty()) return true;
+    task.slot = residency.slot_of[id_of(t, task)] = residency.empty.back();
+    residency.empty.pop_back();
+    note_residence(t, id_of(t, task), true);
+    return true;
+}
+
+void place_tasks(const Turn& t) {
+    Chain& chain = t.chain;
+    Loads loads;
+    std::erase_if(chain.ready, [&](const ExpertTask& task) {
+        Tier* holder = holder_of(chain, t.layer, id_of(t, task));
+        for (Tier* earlier = chain.tiers.data(); holder && earlier < holder; earlier++)
+            if (is_available(*earlier)) has_kernels(t, *earlier, task);  // to count the fallback
+        if (holder)
+            holder->tasks.push_back({task.expert, task.first, task.count,
+                                     holder->layers[t.layer].slot_of[id_of(t, task)], false});
+        else
+            loads.cpu_seconds += chain.cpu_pace[t.call.short_spans].seconds *
+                                 cpu_units(expert_bytes(*task.expert), task.count);
+        return holder != nullptr;
+    });
+    for (Tier& tier : chain.tiers) {
+        loads.bus_seconds = 0;
+        if (!is_available(tier)) continue;
+        std::erase_if(chain.ready, [&](ExpertTask task) {
+            if (!is_cpu(tier) && !offer(t, tier, task, loads)) return false;
+            tier.tasks.push_back(task);
+            return true;
+        });
+    }
+}
+
+}  // namespace spillway

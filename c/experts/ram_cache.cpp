@@ -1,0 +1,189 @@
+#include "experts/ram_cache.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace spillway {
+
+Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, int64_t slot_bytes, int64_t slots,
+                      RamCache* cache) {
+    cache->reader = &reader;
+    cache->layers = layers;
+    cache->slot_bytes = slot_bytes;
+    TRY(map_memory(slots * slot_bytes, &cache->slab));
+    for (const ExpertLayer& layer : layers)
+        cache->held.push_back({std::vector<RamSlot*>(layer.experts.size())});
+    for (int64_t i = 0; i < slots; i++)
+        cache->slots.emplace_back().memory = cache->slab.get() + i * slot_bytes;
+    for (int64_t i = slots; i-- > 0;) cache->empty.push_back(&cache->slots[i]);
+    cache->spare.reserve(slots);
+    cache->leased.reserve(slots);
+    return {};
+}
+
+void set_spare(RamCache& cache, RamSlot& slot, bool spare) {
+    if (std::exchange(slot.spare, spare) == spare) return;
+    if (spare)
+        cache.spare.push_back(&slot);
+    else
+        std::erase(cache.spare, &slot);
+}
+
+static void evict(RamCache& cache, RamSlot& slot) {
+    read_cancel(*cache.reader, slot.read);
+    set_spare(cache, slot, false);
+    cache.held[slot.layer].slot_of[slot.id] = nullptr;
+    cache.held[slot.layer].unleased--;
+    cache.held[slot.layer].slots--;
+    slot.layer = -1;
+}
+
+void ram_cache_shrink(RamCache& cache, int64_t slots) {
+    if (slots >= std::ssize(cache.slots)) return;
+    release_all(cache);
+    for (; std::ssize(cache.slots) > slots; cache.slots.pop_back()) {
+        RamSlot& last = cache.slots.back();
+        if (last.layer >= 0) evict(cache, last);
+        std::erase(cache.empty, &last);
+    }
+    release_from(cache.slab, slots * cache.slot_bytes);
+}
+
+static RamSlot* coldest_slot(const RamCache& cache, int64_t layer) {
+    const std::vector<float>& heat = cache.layers[layer].heat;
+    const std::vector<RamSlot*>& slots = cache.held[layer].slot_of;
+    int64_t coldest = -1;
+    for (int64_t id = 0; id < std::ssize(slots); id++)
+        if (slots[id] && (coldest < 0 || heat[id] < heat[coldest]) && !slots[id]->leased) coldest = id;
+    return coldest < 0 ? nullptr : slots[coldest];
+}
+
+float coldest_heat(const RamCache& cache, int64_t layer) {
+    const RamSlot* slot = cache.empty.empty() ? coldest_slot(cache, layer) : nullptr;
+    return slot ? cache.layers[layer].heat[slot->id] : 0;
+}
+
+// The layer with the most to give. One that is at work counts its leased slots too, unless it may borrow.
+static int64_t layer_to_evict_from(const RamCache& cache, int64_t layer, Borrow borrow) {
+    const int64_t fullest =
+        std::ranges::max_element(cache.held, {}, &RamLayer::unleased) - cache.held.begin();
+    const RamLayer& own = cache.held[layer];
+    return borrow == Borrow::no && own.unleased > 0 && own.slots >= cache.held[fullest].slots ? layer
+                                                                                              : fullest;
+}
+
+// An empty slot, else a spare one, else a layer's coldest.
+static RamSlot* take_slot(RamCache& cache, int64_t layer, Borrow borrow) {
+    if (!cache.empty.empty()) {
+        RamSlot* slot = cache.empty.back();
+        cache.empty.pop_back();
+        return slot;
+    }
+    const auto spare = std::ranges::find_if(cache.spare, [&](const RamSlot* slot) {
+        return !slot->leased && !is_in_flight(*cache.reader, slot->read);
+    });
+    RamSlot* slot =
+        spare != cache.spare.end() ? *spare : coldest_slot(cache, layer_to_evict_from(cache, layer, borrow));
+    if (slot) evict(cache, *slot);
+    return slot;
+}
+
+static void start_reading(RamCache& cache, RamSlot& slot, Urgency urgency) {
+    slot.urgency = urgency;
+    read_start(*cache.reader, slot.read, parcel_of(cache.layers[slot.layer].experts[slot.id]), slot.memory,
+               urgency);
+}
+
+static RamSlot* fill_slot(RamCache& cache, int64_t layer, int32_t id, Urgency urgency, Borrow borrow) {
+    RamSlot* slot = take_slot(cache, layer, borrow);
+    if (!slot) return nullptr;
+    slot->layer = int32_t(layer);
+    slot->id = id;
+    cache.held[layer].slot_of[id] = slot;
+    cache.held[layer].unleased++;
+    cache.held[layer].slots++;
+    start_reading(cache, *slot, urgency);
+    return slot;
+}
+
+void ram_cache_warm(RamCache& cache) {
+    std::vector<std::vector<int32_t>> hottest_first;
+    size_t most = 0, experts = 0;
+    for (const ExpertLayer& layer : cache.layers) experts += is_routed(layer) ? layer.experts.size() : 0;
+    for (const ExpertLayer& layer : cache.layers) {
+        std::vector<int32_t>& ids = hottest_first.emplace_back(is_routed(layer) ? layer.heat.size() : 0);
+        std::iota(ids.begin(), ids.end(), 0);
+        if (experts > cache.slots.size()) std::erase_if(ids, [&](int32_t id) { return layer.heat[id] == 0; });
+        std::ranges::sort(ids, {}, [&](int32_t id) { return -layer.heat[id]; });
+        most = std::max(most, ids.size());
+    }
+    for (size_t rank = 0; rank < most; rank++) {
+        for (int64_t layer = 0; layer < std::ssize(hottest_first) && !cache.empty.empty(); layer++) {
+            const std::vector<int32_t>& ids = hottest_first[layer];
+            if (rank < ids.size() && !slot_of(cache, layer, ids[rank]))
+                fill_slot(cache, layer, ids[rank], Urgency::idle, Borrow::no);
+        }
+    }
+}
+
+static void set_urgency(RamCache& cache, RamSlot& slot, Urgency urgency) {
+    if (std::exchange(slot.urgency, urgency) != urgency) read_requeue(*cache.reader, slot.read, urgency);
+}
+
+static void lease(RamCache& cache, RamSlot& slot, Urgency urgency, bool just_started) {
+    if (!slot.leased) {
+        slot.leased = true;
+        cache.leased.push_back(&slot);
+        cache.held[slot.layer].unleased--;
+        if (!just_started && has_landed(slot.read) && !slot.read.status.ok())
+            start_reading(cache, slot, urgency);
+        slot.fresh = just_started || !has_landed(slot.read);
+        slot.foreseen = slot.fresh && urgency == Urgency::ahead;
+        cache.fresh += slot.fresh;
+    }
+    set_urgency(cache, slot, urgency);
+}
+
+// A layer's worth keeps the drives busy through the next layer's attention. A small cache has little to lose.
+static int64_t max_fresh_slots(const RamCache& cache, int64_t layer) {
+    constexpr int64_t kSmallCacheSlots = 32;
+    return std::min(std::ssize(cache.layers[layer].experts),
+                    std::max(kSmallCacheSlots, std::ssize(cache.slots) / 2));
+}
+
+void lease_experts(RamCache& cache, int64_t layer, std::span<const int32_t> ids, Urgency urgency,
+                   Borrow borrow) {
+    for (const int32_t id : ids)
+        if (RamSlot* slot = slot_of(cache, layer, id)) lease(cache, *slot, urgency, false);
+    for (const int32_t id : ids) {
+        if (slot_of(cache, layer, id)) continue;
+        RamSlot* slot = cache.fresh < max_fresh_slots(cache, layer)
+                            ? fill_slot(cache, layer, id, urgency, borrow)
+                            : nullptr;
+        if (!slot) return;
+        lease(cache, *slot, urgency, true);
+    }
+}
+
+void mark_used(RamCache& cache, RamSlot& slot) {
+    cache.fresh -= std::exchange(slot.fresh, false);
+    set_spare(cache, slot, false);
+}
+
+void release(RamCache& cache, RamSlot& slot) {
+    if (slot.fresh) {
+        mark_used(cache, slot);
+        set_spare(cache, slot, true);
+    }
+    set_urgency(cache, slot, Urgency::idle);
+    slot.leased = false;
+    std::erase(cache.leased, &slot);
+    cache.held[slot.layer].unleased++;
+}
+
+void release_all(RamCache& cache, int64_t layer, std::span<const int32_t> uses) {
+    for (size_t i = cache.leased.size(); i-- > 0;)
+        if (RamSlot& slot = *cache.leased[i]; slot.layer != layer || uses[slot.id] == 0) release(cache, slot);
+}
+
+}  // namespace spillway

@@ -1,0 +1,67 @@
+// Routed experts in a fixed slab of RAM, filled from the drives. The layers share it evenly, and each keeps
+// its hottest. An expert that is leased stays where it is.
+#pragma once
+
+#include "experts/heat.h"
+#include "store/reader.h"
+
+namespace spillway {
+
+struct RamSlot {
+    uint8_t* memory = nullptr;
+    int32_t layer = -1, id = 0;  // of the expert that it holds, or is being filled with
+    bool leased = false;
+    bool fresh = false;     // read for this lease, and not yet used
+    bool foreseen = false;  // and begun before its layer had chosen it
+    bool spare = false;     // of no more use once it is released
+    Urgency urgency = Urgency::idle;
+    Read read;
+};
+
+struct RamLayer {
+    std::vector<RamSlot*> slot_of;  // for each expert, or null
+    int64_t slots = 0, unleased = 0;
+};
+
+struct RamCache {
+    Reader* reader = nullptr;  // borrowed; it must stop before the cache goes
+    std::span<const ExpertLayer> layers;
+    Mapping slab;
+    int64_t slot_bytes = 0;
+    std::deque<RamSlot> slots;
+    std::vector<RamLayer> held;  // for each layer
+    std::vector<RamSlot*> empty, spare, leased;
+    int64_t fresh = 0;
+};
+
+// A slot must be as large as any routed expert's landing_bytes.
+Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, int64_t slot_bytes, int64_t slots,
+                      RamCache* cache);
+// Ends all leases, and gives back the memory of all but the first `slots`.
+void ram_cache_shrink(RamCache& cache, int64_t slots);
+// Fills the empty slots with the hottest experts, or with all if they fit, whenever the drives have nothing
+// else to do.
+void ram_cache_warm(RamCache& cache);
+
+inline RamSlot* slot_of(const RamCache& cache, int64_t layer, int64_t id) {
+    return cache.held[layer].slot_of[id];
+}
+
+// Whether slots come from other layers first. That suits experts that only pass through, or are only guessed
+// at.
+enum class Borrow { no, yes };
+
+// Leases those of the experts that the cache has, and then starts to read the others, in order. It stops when
+// no slot can be had, or when so many reads await their use that more would only flush the cache.
+void lease_experts(RamCache& cache, int64_t layer, std::span<const int32_t> ids, Urgency urgency,
+                   Borrow borrow);
+void mark_used(RamCache& cache, RamSlot& slot);
+void set_spare(RamCache& cache, RamSlot& slot, bool spare);
+// Ends every lease but those on experts of `layer` that have `uses`. What was read in vain becomes spare.
+void release_all(RamCache& cache, int64_t layer = -1, std::span<const int32_t> uses = {});
+void release(RamCache& cache, RamSlot& slot);
+
+// The heat of the expert that the layer would give up next; 0 while the cache has room.
+float coldest_heat(const RamCache& cache, int64_t layer);
+
+}  // namespace spillway

@@ -1,0 +1,89 @@
+#include "experts/replay.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/random.h"
+
+namespace spillway {
+
+constexpr int64_t kHistoryTokens = 64;
+constexpr double kRepeatShare = 0.45,
+                 kAgeTail = 1.5;                // a repeat is over n tokens old with chance n^-kAgeTail
+constexpr double kSkew = 1.1, kPlateau = 0.01;  // at share x of the ids, popularity is (x + kPlateau)^-kSkew
+constexpr double kGuessedShare = 0.65;
+
+static double draw(RoutingWalk& r) { return random_unit(r.seed, r.draws++); }
+
+static int32_t likely_expert(RoutingWalk& r) {
+    const double age = std::pow(1 - draw(r), -1 / kAgeTail);
+    if (draw(r) < kRepeatShare && age < double(std::min(r.tokens, kHistoryTokens) + 1))
+        return r.history[(r.tokens - int64_t(age)) % kHistoryTokens * r.top_k +
+                         int64_t(draw(r) * double(r.top_k))];
+    const double first = std::pow(kPlateau, 1 - kSkew), last = std::pow(1 + kPlateau, 1 - kSkew);
+    const double x = std::pow(first + draw(r) * (last - first), 1 / (1 - kSkew)) - kPlateau;
+    return int32_t(std::clamp<int64_t>(int64_t(x * double(r.experts)), 0, r.experts - 1));
+}
+
+static bool has(std::span<const int32_t> ids, int32_t id) { return std::ranges::find(ids, id) != ids.end(); }
+
+void walk(RoutingWalk& r, std::span<int32_t> ids) {
+    for (int64_t rank = 0; rank < r.top_k; rank++) {
+        do ids[rank] = likely_expert(r);
+        while (has(ids.first(rank), ids[rank]));
+    }
+    r.history.resize(kHistoryTokens * r.top_k);
+    std::ranges::copy(ids, &r.history[r.tokens++ % kHistoryTokens * r.top_k]);
+}
+
+double expected_hit_rate(int64_t experts, int64_t top_k, double slots) {
+    constexpr int64_t kWarmTokens = 256, kTokens = 1024;
+    if (slots >= double(experts)) return 1;
+    RoutingWalk routing = {experts, top_k};
+    std::vector<int32_t> ids(top_k), recent;  // the latest first
+    double hits = 0;
+    while (routing.tokens < kWarmTokens + kTokens) {
+        walk(routing, ids);
+        for (const int32_t id : ids) {
+            const auto found = std::ranges::find(recent, id);
+            if (found != recent.end() && routing.tokens > kWarmTokens)
+                hits += std::clamp(slots - double(found - recent.begin()), 0.0, 1.0);
+        }
+        std::erase_if(recent, [&](int32_t id) { return has(ids, id); });
+        recent.insert(recent.begin(), ids.begin(), ids.end());
+    }
+    return hits / double(kTokens * top_k);
+}
+
+static Replay::Layer& coming_choice(Replay& replay, int64_t layer, int64_t experts, int64_t top_k,
+                                    int64_t rows) {
+    while (std::ssize(replay.layers) <= layer) replay.layers.emplace_back();
+    Replay::Layer& l = replay.layers[layer];
+    if (l.routing.experts == 0) l.routing = {experts, top_k, uint64_t(layer) + 1};
+    if (l.foreseen && std::ssize(l.ids) == rows * top_k) return l;
+    l.ids.resize(rows * top_k);
+    for (int64_t row = 0; row < rows; row++) walk(l.routing, std::span(l.ids).subspan(row * top_k, top_k));
+    return l;
+}
+
+const int32_t* replay_choice(Replay& replay, int64_t layer, int64_t experts, int64_t top_k, int64_t rows) {
+    Replay::Layer& l = coming_choice(replay, layer, experts, top_k, rows);
+    l.foreseen = false;
+    return l.ids.data();
+}
+
+const int32_t* replay_guess(Replay& replay, int64_t layer, int64_t experts, int64_t top_k, int64_t rows) {
+    Replay::Layer& l = coming_choice(replay, layer, experts, top_k, rows);
+    l.foreseen = true;
+    RoutingWalk guessing = l.routing;  // so that guessing changes no choice
+    guessing.seed = ~guessing.seed;
+    replay.guesses = l.ids;
+    for (int64_t pair = 0; pair < rows * top_k; pair++) {
+        if (draw(guessing) < kGuessedShare || top_k == experts) continue;
+        while (has(std::span(l.ids).subspan(pair / top_k * top_k, top_k), replay.guesses[pair]))
+            replay.guesses[pair] = likely_expert(guessing);
+    }
+    return replay.guesses.data();
+}
+
+}  // namespace spillway

@@ -1,0 +1,31 @@
+// The weights of a model that is too large to be mapped: the trunk, the RAM's cache of routed experts, and
+// the reader that fills both.
+#pragma once
+
+#include "experts/chain.h"
+#include "experts/ram_cache.h"
+#include "store/trunk.h"
+
+namespace spillway {
+
+struct Supply {
+    const Checkpoint* checkpoint = nullptr;  // borrowed
+    Trunk trunk;
+    RamCache experts;
+
+    // Of the chain's call in progress.
+    std::vector<Expert> at_hand;   // by id: where each lies in RAM
+    std::vector<RamSlot*> in_use;  // by the present round
+    std::vector<int32_t> wanted, guesses;
+    bool used_mapping = false;
+
+    Reader reader;  // last, so that it stops first
+};
+
+// A call begins with all its tasks waiting. Each round then makes some of them ready, with their experts in a
+// GPU or at hand, waiting for the drives if need be. The jobs of the round before must have finished.
+void begin_call(const Turn& t);
+Status gather_ready(const Turn& t);
+void end_call(const Turn& t);
+
+}  // namespace spillway

@@ -1,0 +1,68 @@
+// Ops on the CPU. When the weights are not mapped, an op is first pointed at where they lie.
+#include "experts/supply.h"
+#include "step/step.h"
+
+namespace spillway {
+
+static void run_one(const Step& s, const Op& op, const Batch& batch) {
+    s.cpu->table->run(s.cpu->self(), {&op, 1}, batch);
+}
+
+static Status lease(Trunk& trunk, Weight& w) {
+    Parcel parcel = parcel_of(w);
+    TRY(trunk_lease(trunk, parcel));
+    w = parcel.matrices[0];
+    return {};
+}
+
+// A streamed matrix lasts only until the next is leased.
+static Status run_leased(const Step& s, Trunk& trunk, MatmulOp op) {
+    for (int i = 0; i < op.matrices; i++) {
+        TRY(lease(trunk, op.w[i]));
+        if (is_streaming(trunk))
+            run_one(s, MatmulOp{.x = op.x, .y = {op.y[i]}, .w = {op.w[i]}, .matrices = 1, .exact = op.exact},
+                    *s.batch);
+    }
+    if (!is_streaming(trunk)) run_one(s, op, *s.batch);
+    return {};
+}
+
+static Status run_leased(const Step& s, Trunk& trunk, HeadMatmulOp op) {
+    TRY(lease(trunk, op.w));
+    run_one(s, op, *s.batch);
+    return {};
+}
+
+// The table stays on the drive, and each token's row is a table of its own.
+static Status run_leased(const Step& s, Trunk& trunk, const EmbedOp& op) {
+    const int32_t only_row = 0;
+    for (int64_t first = 0; first < op.y.rows; first += kRowsPerFetch) {
+        const int64_t count = std::min(kRowsPerFetch, op.y.rows - first);
+        Weight rows[kRowsPerFetch];
+        TRY(fetch_rows(trunk, op.table, s.batch->tokens.subspan(first, count), rows));
+        for (int64_t i = 0; i < count; i++)
+            run_one(s, EmbedOp{{row_of(op.y, first + i), 1, op.y.cols, op.y.stride}, rows[i], op.scale},
+                    {.tokens = {&only_row, 1}});
+    }
+    return {};
+}
+
+Status run_on_host(const Step& s, std::span<const Op> ops) {
+    Supply* supply = s.chain->supply;
+    if (!supply) return s.cpu->table->run(s.cpu->self(), ops, *s.batch), Status{};
+    for (const Op& op : ops) {
+        if (const auto* matmul = std::get_if<MatmulOp>(&op))
+            TRY(run_leased(s, supply->trunk, *matmul));
+        else if (const auto* heads = std::get_if<HeadMatmulOp>(&op))
+            TRY(run_leased(s, supply->trunk, *heads));
+        else if (const auto* lookup = std::get_if<EmbedOp>(&op))
+            TRY(run_leased(s, supply->trunk, *lookup));
+        else
+            run_one(s, op, *s.batch);
+    }
+    return {};
+}
+
+bool trunk_is_streaming(const Step& s) { return s.chain->supply && is_streaming(s.chain->supply->trunk); }
+
+}  // namespace spillway

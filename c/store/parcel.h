@@ -1,0 +1,41 @@
+// Matrices that are needed together, and so are read together: an expert's three, or a single one.
+#pragma once
+
+#include <array>
+
+#include "device/expert.h"
+
+namespace spillway {
+
+constexpr int64_t kBlockBytes = 4096;  // direct reads start and end on its multiples
+
+struct Parcel {
+    static constexpr size_t kMatrices = 3;
+    std::array<Weight, kMatrices> matrices = {};  // those not in use have no rows
+};
+
+inline Parcel parcel_of(const Weight& w) { return {{w}}; }
+inline Parcel parcel_of(const Expert& e) { return {{e.gate, e.up, e.down}}; }
+inline Expert expert_of(const Parcel& p) { return {p.matrices[0], p.matrices[1], p.matrices[2]}; }
+
+using ParcelKey = std::pair<const uint8_t*, int64_t>;  // a matrix and its first rows start at one address
+inline ParcelKey key_of(const Parcel& p) { return {p.matrices[0].codes, p.matrices[0].rows}; }
+
+// visit(pointer, bytes) for the codes and the scales of each matrix.
+template <class SomeParcel, class Visit>
+void for_planes(SomeParcel& parcel, const Visit& visit) {
+    for (auto& w : parcel.matrices) {
+        if (code_bytes(w) > 0) visit(w.codes, code_bytes(w));
+        if (scale_bytes(w) > 0) visit(w.scales, scale_bytes(w));
+    }
+}
+
+// The memory that a read of it takes at most, wherever its planes lie in their files.
+inline int64_t landing_bytes(const Parcel& parcel) {
+    int64_t total = 0;
+    for_planes(parcel,
+               [&](const uint8_t*, int64_t bytes) { total += round_up(bytes, kBlockBytes) + kBlockBytes; });
+    return total;
+}
+
+}  // namespace spillway

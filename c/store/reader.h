@@ -1,0 +1,91 @@
+// Weights read from their shards into memory of ours, past the page cache. Page faults cannot fill a fast
+// drive or be held to a budget, and they turn a read error into a signal.
+//
+// Each drive has its own queue and threads, so shards that are spread over several are read from all at once.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "store/checkpoint.h"
+#include "store/parcel.h"
+
+namespace spillway {
+
+enum class Urgency { needed, ahead, idle };  // in the order of service
+
+struct Drive;
+
+struct Source {
+    const Shard* shard;
+    File file;    // opened again, for flags of its own
+    bool direct;  // else the filesystem refused, and reads are buffered
+    Drive* drive;
+};
+
+struct Extent {  // what is left to start of one run of a file
+    const Source* source;
+    int64_t offset_bytes, end_bytes;
+    uint8_t* to;
+};
+
+// It must stay where it is, like its memory, until it has landed or the reader has gone.
+struct Read {
+    Parcel parcel;                         // where the weights will lie
+    std::atomic<int64_t> open_pieces = 0;  // the rest belongs to the reader while there are any
+    Status status;
+    std::array<Extent, 2 * Parcel::kMatrices> extents = {};
+    std::pair<Urgency, int64_t> turn = {};
+    int64_t pieces_in_flight = 0;
+};
+
+struct Drive {
+    uint64_t id = 0;
+    std::set<std::pair<std::pair<Urgency, int64_t>, Read*>> queue;
+    int pieces_in_flight = 0;
+    std::condition_variable has_work;
+    std::vector<std::thread> threads;
+};
+
+struct ReadCounts {
+    int64_t bytes = 0;
+    double busy_seconds = 0;  // while any drive was at work
+};
+
+struct Reader {
+    std::deque<Drive> drives;
+    std::vector<Source> sources;  // by the address of their mappings
+
+    std::mutex mutex;  // of the queues, of reads that are under way, and of what follows
+    std::condition_variable has_landed;
+    bool stopping = false;
+    int64_t turns = 0, pieces_in_flight = 0;
+    double busy_since_seconds = 0;
+    ReadCounts counts;
+
+    ~Reader();
+};
+
+// Borrows the shards. Without `try_direct` it behaves as if every filesystem had refused.
+Status reader_open(std::span<const Shard> shards, Reader* reader, bool try_direct = true);
+bool reads_directly(const Reader& reader);
+ReadCounts read_counts(Reader& reader);
+
+// Starts to read the parcel into landing_bytes(parcel) at `to`, which is aligned to kBlockBytes. Planes that
+// lie in no shard stay where they are.
+void read_start(Reader& reader, Read& read, const Parcel& parcel, uint8_t* to, Urgency urgency);
+// Moves the read to the end of those with this urgency.
+void read_requeue(Reader& reader, Read& read, Urgency urgency);
+inline bool has_landed(const Read& read) { return read.open_pieces.load(std::memory_order_acquire) == 0; }
+// Whether a drive is writing to its memory right now.
+bool is_in_flight(Reader& reader, const Read& read);
+// A failure names the file.
+Status read_wait(Reader& reader, const Read& read);
+// Gives up what has not begun, and waits for the rest. The read and its memory are then free.
+void read_cancel(Reader& reader, Read& read);
+
+}  // namespace spillway

@@ -1,0 +1,192 @@
+#include "store/recode.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <filesystem>
+
+#include "base/random.h"
+#include "format/quantize.h"
+#include "store/reader.h"
+
+namespace spillway {
+
+// A file is a block that starts with its signature, then each matrix as a GPU's slot would hold it.
+constexpr int kFileVersion = 1;
+constexpr int64_t kSliceBytes = 16 << 20;  // of the source, read and encoded at a time
+
+Format recoded_format(const WeightFormats& formats, Role role, const Weight& w) {
+    const std::optional<Format> asked = role == Role::expert ? formats.experts : formats.dense;
+    if (!asked || role == Role::exact) return w.format;
+    Weight recoded = w;
+    recoded.format = role == Role::vocabulary ? Format::q8 : *asked;
+    return weight_bytes(recoded) < weight_bytes(w) ? recoded.format : w.format;
+}
+
+// "model.layers.12" for all of that layer's; the whole name if it has no number.
+static std::string group_of(const std::string& name) {
+    return name.substr(0, name.find('.', name.find_first_of("0123456789")));
+}
+
+static void trim_space(RecodedFile& file) {
+    const int64_t bytes = round_up(file.bytes, getpagesize());
+    int64_t& reserved_bytes = file.space.get_deleter().bytes;
+    if (bytes < reserved_bytes)
+        munmap(file.space.get() + bytes, size_t(std::exchange(reserved_bytes, bytes) - bytes));
+}
+
+Status recode(Recoding& recoding, const Checkpoint& checkpoint, const std::string& name, Role role,
+              Weight* w) {
+    const Weight shape = {recoded_format(recoding.formats, role, *w), nullptr, nullptr, w->rows, w->cols};
+    if (shape.format == w->format) return {};
+    std::vector<RecodedFile>& files = role == Role::expert ? recoding.experts : recoding.dense;
+    if (files.empty() || files.back().group != group_of(name) ||
+        files.back().bytes + slot_bytes(shape) > files.back().space.get_deleter().bytes) {
+        if (!files.empty()) trim_space(files.back());
+        files.push_back(
+            {name + (shape.format == Format::q8 ? ".q8" : ".q4"), group_of(name), {}, kBlockBytes});
+        TRY(reserve_addresses(checkpoint_bytes(checkpoint) + (1 << 20), &files.back().space));
+    }
+    RecodedFile& file = files.back();
+    file.matrices.push_back({*w, in_slot(shape, file.space.get() + file.bytes)});
+    file.bytes += slot_bytes(shape);
+    *w = file.matrices.back().to;
+    return {};
+}
+
+// It changes with the list of matrices, and whenever a shard that holds one is written to or replaced.
+static std::string signature_of(const RecodedFile& file, const Checkpoint& checkpoint) {
+    uint64_t key = 0;
+    const Shard* shard = nullptr;
+    const auto add = [&](std::initializer_list<int64_t> values) {
+        for (const int64_t value : values) key = random_bits(key, uint64_t(value));
+    };
+    for (const auto& [from, to] : file.matrices) {
+        add({int(from.format), int(to.format), from.rows, from.cols});
+        for (const uint8_t* plane : {from.codes, from.scales}) {
+            if (!shard || !holds(*shard, plane)) {
+                shard = shard_holding(checkpoint, plane);
+                struct stat info;
+                if (!shard || fstat(shard->file.fd, &info) != 0) continue;
+                add({info.st_size, info.st_mtim.tv_sec, info.st_mtim.tv_nsec});
+            }
+            add({plane - shard->mapping.get()});
+        }
+    }
+    return strf("spillway weights %d\n%016lx\n", kFileVersion, key);
+}
+
+static bool is_current(const std::string& path, const RecodedFile& file, const std::string& signature) {
+    File opened;
+    int64_t bytes;
+    std::string start;
+    return file_open(path, O_RDONLY, &opened).ok() && file_size(opened, &bytes).ok() && bytes == file.bytes &&
+           file_read_at(opened, 0, std::ssize(signature), &start).ok() && start == signature;
+}
+
+struct Encoder {
+    Pool& pool;
+    const Monitor& monitor;
+    int64_t total_bytes, done_bytes = 0;
+    Mapping input = {};
+    std::string codes = {}, scales = {};
+    Read read = {};
+    Reader reader = {};
+};
+
+static Status encode_slice(Encoder& e, const Weight& from, const Weight& to, const RecodedFile& file,
+                           const File& out) {
+    if (is_cancelled(e.monitor)) return cancelled();
+    read_start(e.reader, e.read, parcel_of(from), e.input.get(), Urgency::needed);
+    TRY(read_wait(e.reader, e.read));
+    e.codes.resize(code_bytes(to));
+    e.scales.resize(scale_bytes(to));
+    parallel_rows(e.pool, to.rows, to.cols, [&](int64_t row) {
+        quantize_row(e.read.parcel.matrices[0], row, to.format,
+                     reinterpret_cast<uint8_t*>(e.codes.data()) + row * code_bytes(to.format, to.cols),
+                     reinterpret_cast<uint8_t*>(e.scales.data()) + row * scale_bytes(to.format, to.cols));
+    });
+    TRY(file_write_at(out, to.codes - file.space.get(), e.codes));
+    TRY(file_write_at(out, to.scales - file.space.get(), e.scales));
+    progress(e.monitor, "encoding weights", e.done_bytes += weight_bytes(to), e.total_bytes, Unit::bytes);
+    return {};
+}
+
+static Status encode_file(Encoder& e, const RecodedFile& file, const std::string& signature,
+                          const File& out) {
+    TRY(file_write_at(out, 0, signature));
+    for (const auto& [from, to] : file.matrices) {
+        const int64_t slice_rows = std::max<int64_t>(1, kSliceBytes / code_bytes(from.format, from.cols));
+        for (int64_t first = 0; first < from.rows; first += slice_rows) {
+            const int64_t rows = std::min(slice_rows, from.rows - first);
+            TRY(encode_slice(e, weight_rows(from, first, rows), weight_rows(to, first, rows), file, out));
+        }
+    }
+    if (ftruncate(out.fd, file.bytes) == 0 && fdatasync(out.fd) == 0) return {};
+    return fail("cannot write %s: %s", out.path.c_str(), strerror(errno));
+}
+
+static Status encode_missing(std::span<const RecodedFile* const> files, const std::string& folder, Pool& pool,
+                             const Monitor& monitor, const Checkpoint& checkpoint) {
+    std::vector<const RecodedFile*> missing;
+    Encoder encoder = {pool, monitor, 0};
+    for (const RecodedFile* file : files) {
+        if (is_current(folder + "/" + file->name, *file, signature_of(*file, checkpoint))) continue;
+        missing.push_back(file);
+        unlink((folder + "/" + file->name).c_str());
+        for (const RecodedMatrix& matrix : file->matrices) encoder.total_bytes += weight_bytes(matrix.to);
+    }
+    if (missing.empty()) return {};
+    TRY(check_space(folder, encoder.total_bytes));
+    notice(monitor, strf("encoding %s of weights, once, into %s", human_bytes(encoder.total_bytes).c_str(),
+                         folder.c_str()));
+    TRY(map_memory(2 * kSliceBytes, &encoder.input));
+    TRY(reader_open(checkpoint.shards, &encoder.reader));
+    for (const RecodedFile* file : missing)
+        TRY(replace_file(folder + "/" + file->name, [&](const File& out) {
+            return encode_file(encoder, *file, signature_of(*file, checkpoint), out);
+        }));
+    return {};
+}
+
+// One process encodes at a time, so what it finds half written was left by one that was killed.
+static Status lock_folder(const std::string& folder, const Monitor& monitor, File* lock) {
+    TRY(make_folders(folder));
+    TRY(file_open(folder + "/lock", O_RDWR | O_CREAT, lock));
+    if (flock(lock->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        notice(monitor, "waiting for another spillway, which is encoding this model");
+        if (flock(lock->fd, LOCK_EX) != 0) return cancelled();
+    }
+    std::error_code ignored;
+    for (const auto& entry : std::filesystem::directory_iterator(folder, ignored))
+        if (entry.path().extension() == ".tmp") std::filesystem::remove(entry.path(), ignored);
+    return {};
+}
+
+Status open_recoded(Recoding& recoding, const std::string& folder, Pool& pool, const Monitor& monitor,
+                    Checkpoint& checkpoint) {
+    std::vector<RecodedFile*> files;
+    for (std::vector<RecodedFile>* kind : {&recoding.dense, &recoding.experts})
+        for (RecodedFile& file : *kind) files.push_back(&file);
+    if (files.empty()) return {};
+    File lock;
+    TRY(lock_folder(folder, monitor, &lock));
+    TRY(encode_missing(files, folder, pool, monitor, checkpoint));
+    for (RecodedFile* file : files) {
+        trim_space(*file);
+        Shard& shard = checkpoint.shards.emplace_back();
+        shard.mapping = std::move(file->space);
+        shard.file_bytes = shard.need_bytes = file->bytes;
+        TRY(file_open(folder + "/" + file->name, O_RDONLY, &shard.file));
+        TRY(map_file_over(shard.file, shard.mapping.get(), shard.mapping.get_deleter().bytes));
+        TRY(guard_mapping(shard.mapping, &shard.guard));
+    }
+    recoding = {recoding.formats};
+    return {};
+}
+
+}  // namespace spillway

@@ -1,0 +1,216 @@
+// The two caches, against the fake device and real files.
+#include <list>
+#include <numeric>
+
+#include "experts/fake_device.h"
+#include "experts/replay.h"
+#include "experts/supply.h"
+#include "store/scattered.h"
+
+namespace spillway {
+
+static std::vector<Parcel> small_experts(Lab& lab, int64_t count) {
+    std::vector<Parcel> parcels;
+    while (std::ssize(parcels) < count) parcels.push_back(parcel_of(lab.expert(Format::mxfp4, 32, 8)));
+    return parcels;
+}
+
+struct Tiers {
+    static constexpr int64_t kLayers = 3, kExperts = 64, kTopK = 4, kMaxRows = 100;
+
+    Lab lab{2};
+    Scattered files{small_experts(lab, kLayers* kExperts)};
+    std::vector<Expert> experts;
+    Tensor x = lab.random(kMaxRows, 32), y = lab.poisoned(kMaxRows, 32);
+    Vector weights = lab.vector(kMaxRows * kTopK);
+    std::vector<int32_t> unused_ids = std::vector<int32_t>(kMaxRows * kTopK);
+    Fake gpu;
+    std::vector<Device> devices;
+    Replay replay;
+    Supply supply;
+    Chain chain = {.exact = true, .replay = &replay, .learns_paces = false};
+    bool looks_ahead = true;
+
+    // Slots for each layer; without any in RAM, the weights are mapped.
+    Tiers(int64_t vram_slots, int64_t ram_slots) {
+        for (const Parcel& parcel : files.parcels) experts.push_back(expert_of(parcel));
+        gpu.capacity_bytes = kLayers * vram_slots * slot_bytes(experts[0]);
+        if (vram_slots > 0) devices.push_back(fake_device(Backend::cuda, gpu));
+        REQUIRE_OK(cpu_open({&lab.pool}, &devices.emplace_back()));
+        for (int64_t layer = 0; layer < kLayers; layer++) chain_declare(chain, call(layer, kMaxRows));
+        REQUIRE_OK(chain_reserve(chain, devices));
+        if (ram_slots == 0) return;
+        REQUIRE_OK(reader_open(files.checkpoint.shards, &supply.reader));
+        REQUIRE_OK(ram_cache_open(supply.reader, chain.layers, landing_bytes(files.parcels[0]),
+                                  kLayers * ram_slots, &supply.experts));
+        chain.supply = &supply;
+    }
+
+    ExpertCall call(int64_t layer, int64_t rows) const {
+        return {{y.data, rows, 32, y.stride},
+                {x.data, rows, 32, x.stride},
+                std::span(experts).subspan(layer * kExperts, kExperts),
+                {},
+                kTopK,
+                unused_ids.data(),
+                weights.data(),
+                rows <= kShortSpanRows,
+                nullptr,
+                looks_ahead ? unused_ids.data() : nullptr};
+    }
+
+    // The last row of each layer's output, for each step.
+    Doubles run(int64_t steps, int64_t rows = 1) {
+        Doubles outputs;
+        for (int64_t i = 0; i < steps * kLayers; i++) {
+            REQUIRE_OK(chain_run(chain, call(i % kLayers, rows)));
+            outputs.insert(outputs.end(), row_of(y, rows - 1), row_of(y, rows - 1) + y.cols);
+        }
+        return outputs;
+    }
+
+    Doubles run_mixed() {
+        Doubles outputs;
+        for (const int64_t rows : {100, 1, 5, 40, 1})
+            for (const double value : run(rows == 1 ? 15 : 2, rows)) outputs.push_back(value);
+        return outputs;
+    }
+
+    double share(int64_t Traffic::*tier) const {
+        const Traffic& t = chain.counts.traffic;
+        return double(t.*tier) / double(t.vram + t.ram + t.drive);
+    }
+
+    // How many times the CPU's time for one token an upload takes.
+    void set_bus(double slower) {
+        for (BusPace& bus : chain.tiers[0].bus)
+            bus = {{slower * kFirstCpuPace.seconds * cpu_units(1, 1)}, {0}};
+    }
+};
+
+static double difference(const Doubles& got, const Doubles& want) {
+    return error(std::vector<float>(got.begin(), got.end()).data(), want);
+}
+
+TEST_CASE("replayed routing has the published hit rates of Kimi K3, and its guesses the published recall") {
+    const double published[][2] = {{16, 0.343}, {48, 0.537},  {64, 0.584},
+                                   {97, 0.647}, {160, 0.729}, {200, 0.766}};
+    for (const auto& [slots, rate] : published)
+        CHECK(std::abs(expected_hit_rate(896, 16, slots) - rate) < 0.025);
+    Replay replay;
+    const int32_t* guessed = replay_guess(replay, 0, 896, 16, 500);
+    const int32_t* chosen = replay_choice(replay, 0, 896, 16, 500);
+    CHECK(std::inner_product(chosen, chosen + 8000, guessed, 0.0, std::plus(), std::equal_to()) / 8000 ==
+          doctest::Approx(0.65).epsilon(0.01));
+}
+
+TEST_CASE("on the CPU, experts give the same bits from any cache as from the mapping") {
+    const Doubles want = Tiers(0, 0).run_mixed();
+    for (const int64_t slots : {1, 3, 20, 64}) CHECK((Tiers(0, slots).run_mixed() == want));
+    Tiers shrinking(0, 40);
+    shrinking.run(5);
+    shrinking.replay = {};
+    ram_cache_shrink(shrinking.supply.experts, 7);
+    CHECK((shrinking.run_mixed() == want));
+}
+
+TEST_CASE("three tiers give the CPU's result, whatever the bus and wherever the GPU fails") {
+    const Doubles want = Tiers(0, 0).run_mixed();
+    for (const double slower : {0.1, 2.0, 50.0}) {
+        for (const int64_t first_fault : {int64_t(3), int64_t(40), int64_t(201), INT64_MAX}) {
+            Tiers tiers(5, first_fault % 2 ? 2 : 12);
+            tiers.set_bus(slower);
+            tiers.gpu.first_fault = first_fault;
+            tiers.gpu.faults = 2;
+            CHECK(difference(tiers.run_mixed(), want) < 1e-5);
+            CHECK((tiers.chain.counts.fallbacks > 0) == (tiers.gpu.calls > first_fault));
+        }
+    }
+}
+
+// The same routing through one LRU for each layer.
+static double lru_share(int64_t slots, int64_t steps) {
+    Replay replay;
+    int64_t hits = 0;
+    for (int64_t layer = 0; layer < Tiers::kLayers; layer++) {
+        std::list<int32_t> held;
+        for (int64_t step = 0; step < steps; step++) {
+            const std::span ids(replay_choice(replay, layer, Tiers::kExperts, Tiers::kTopK, 1), Tiers::kTopK);
+            for (const int32_t id : ids) hits += int64_t(held.remove(id));
+            held.insert(held.begin(), ids.begin(), ids.end());
+            held.resize(std::min<size_t>(held.size(), slots));
+        }
+    }
+    return double(hits) / double(steps * Tiers::kLayers * Tiers::kTopK);
+}
+
+TEST_CASE("the caches together serve at least as many experts as an LRU of their size") {
+    const int64_t cases[][2] = {{0, 8}, {0, 22}, {6, 10}, {6, 22}};
+    for (const auto& [vram_slots, ram_slots] : cases) {
+        Tiers tiers(vram_slots, ram_slots);
+        tiers.looks_ahead = false;
+        tiers.run(400);
+        INFO(vram_slots, " and ", ram_slots, " slots");
+        CHECK(1 - tiers.share(&Traffic::drive) >= lru_share(vram_slots + ram_slots, 400));
+    }
+}
+
+TEST_CASE("a long step reads each expert once, and starts on the next layer") {
+    Tiers tiers(0, 12);
+    int64_t chosen = 0;
+    for (int64_t layer = 0; layer < Tiers::kLayers; layer++) {
+        tiers.looks_ahead = false;
+        const int64_t turns = tiers.supply.reader.turns;
+        REQUIRE_OK(chain_run(tiers.chain, tiers.call(layer, Tiers::kMaxRows)));
+        chosen = std::ranges::count_if(tiers.chain.uses, [](int32_t uses) { return uses > 0; });
+        CHECK((chosen > 36 && tiers.supply.reader.turns - turns == chosen));
+    }
+    tiers.looks_ahead = true;
+    REQUIRE_OK(chain_run(tiers.chain, tiers.call(0, Tiers::kMaxRows)));
+    CHECK(tiers.supply.experts.fresh > 16);
+}
+
+TEST_CASE("a GPU comes to hold the hot experts, and uploads no more than its bus can bear") {
+    Tiers quick(8, 0), slow(8, 0), hopeless(8, 0);
+    quick.set_bus(1);
+    slow.set_bus(6);
+    hopeless.set_bus(1000);
+    for (Tiers* tiers : {&quick, &slow, &hopeless}) tiers->run(300);
+    CHECK(hopeless.gpu.uploads == 8 * Tiers::kLayers);  // its empty slots
+    CHECK((hopeless.gpu.uploads < slow.gpu.uploads && 5 * slow.gpu.uploads < quick.gpu.uploads));
+    CHECK(slow.share(&Traffic::vram) > hopeless.share(&Traffic::vram));
+    CHECK(quick.share(&Traffic::vram) > hopeless.share(&Traffic::vram));
+
+    // By the paces, each takes less time than the CPU alone.
+    const auto uses = double(300 * Tiers::kLayers * Tiers::kTopK);
+    for (const auto& [tiers, slower] : {std::pair(&quick, 1), {&slow, 6}})
+        CHECK(double(tiers->chain.counts.pairs[int(Backend::cpu)] + slower * tiers->gpu.uploads) <
+              0.7 * uses);
+}
+
+TEST_CASE("one slow sample hardly moves a pace, but many do") {
+    Pace pace = {1};
+    learn(pace, 1e6, 1);
+    CHECK(pace.seconds < 1.5);
+    for (int i = 0; i < 30; i++) learn(pace, 20, 2);
+    CHECK(pace.seconds == doctest::Approx(10).epsilon(0.01));
+}
+
+TEST_CASE("a run starts with the last one's hot experts") {
+    Tiers first(0, 16), second(0, 16), cold(0, 16);
+    const std::string path = first.files.path + "/new/heat";
+    first.run(50);
+    REQUIRE_OK(save_heat(first.chain.layers, path));
+    REQUIRE(load_heat(second.chain.layers, path));
+    ram_cache_warm(second.supply.experts);
+    for (const RamSlot& slot : second.supply.experts.slots)
+        REQUIRE_OK(read_wait(second.supply.reader, slot.read));
+    second.replay = cold.replay = first.replay;
+    CHECK((second.run(2) == cold.run(2)));
+    CHECK(second.share(&Traffic::ram) > cold.share(&Traffic::ram) + 0.25);
+
+    REQUIRE_OK(write_file(path, "spillway heat 1\n" + std::string(768, '\xff')));
+    CHECK_FALSE(load_heat(second.chain.layers, path));
+}
+
+}  // namespace spillway
