@@ -1,7 +1,7 @@
 // Synthetic checkpoints, and an engine around one.
 #pragma once
 
-#include "engine/session.h"
+#include "engine/scheduler.h"
 #include "models/synthetic.h"
 #include "numeric.h"
 
@@ -11,6 +11,18 @@ using Tokens = std::vector<int32_t>;
 using Logits = std::vector<Doubles>;
 
 inline std::string fixture(const std::string& name) { return "tests/fixtures/" + name; }
+
+inline Logits npy_rows(const std::string& path, size_t rows) {
+    std::string file;
+    REQUIRE_OK(read_file(path, &file));
+    const size_t start = 10 + uint8_t(file[8]), cols = (file.size() - start) / sizeof(float) / rows;
+    std::vector<float> values(rows * cols);
+    memcpy(values.data(), file.data() + start, values.size() * sizeof(float));
+    Logits logits;
+    while (logits.size() < rows)
+        logits.emplace_back(values.data() + logits.size() * cols, values.data() + (logits.size() + 1) * cols);
+    return logits;
+}
 
 struct Synthetic : TempFolder {
     int64_t vocab = 0;
@@ -51,7 +63,7 @@ struct Runner {
                     const Monitor& monitor = {}, const std::string& cache_folder = "") {
         settings.all_logits = true;
         StateLayout state = state_for(settings);
-        state.tentative_rows = 5;
+        if (!settings.drafts) state.tentative_rows = 5;
         ModelConfig config;
         REQUIRE_OK(config_open(folder, &config));
         REQUIRE_OK(model_open(config, folder, state, &model, settings.formats));

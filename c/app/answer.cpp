@@ -49,6 +49,26 @@ static Status plain_format(const ModelConfig& config, ChatFormat* format) {
     return status;
 }
 
+static PrefixStore store_of(LastPrompt& last_prompt) {
+    return {.context = &last_prompt,
+            .restore =
+                [](void* context, const Request& request, Sequence& sequence, std::vector<float>* logits) {
+                    LastPrompt& last = *static_cast<LastPrompt*>(context);
+                    const std::vector<int32_t>& tokens = last.sequence.tokens;
+                    if (std::ranges::mismatch(tokens, request.prompt).in1 != tokens.end())
+                        sequence_rewind(last.sequence, 0);  // frees its pages
+                    if (tokens.size() > sequence.tokens.size()) sequence_copy(sequence, last.sequence);
+                    *logits = last.logits;
+                },
+            .offer =
+                [](void* context, const Request&, const Sequence& sequence, std::span<const float> logits) {
+                    LastPrompt& last = *static_cast<LastPrompt*>(context);
+                    if (logits.empty()) return;
+                    sequence_copy(last.sequence, sequence);
+                    last.logits.assign(logits.begin(), logits.end());
+                }};
+}
+
 Status speaker_open(App& app, Talk talk, Speaker* speaker) {
     std::string folder;
     ModelConfig config;
@@ -61,7 +81,10 @@ Status speaker_open(App& app, Talk talk, Speaker* speaker) {
     PlanSettings settings = app.options.plan;
     settings.checkpoints = talk == Talk::conversation ? 1 : 0;
     TRY(load_model(app, config, folder, settings, &speaker->loaded));
-    return session_open(speaker->loaded.engine, &speaker->session);
+    Engine& engine = speaker->loaded.engine;
+    if (talk != Talk::conversation) return scheduler_open(engine, {}, &speaker->scheduler);
+    TRY(sequence_open(engine.pages, &speaker->last_prompt.sequence));
+    return scheduler_open(engine, store_of(speaker->last_prompt), &speaker->scheduler);
 }
 
 ChatRequest new_request(const Options& options) {
@@ -87,20 +110,25 @@ static Status hear(Listener& listener, const ReplyPiece& piece) {
 Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, bool thinking,
                    Answer* answer) {
     Listener listener = {app, *answer, reply_begin(speaker.format, speaker.tokenizer, thinking)};
-    const Generation generation = {
+    Request request = {
+        .prompt = {prompt.begin(), prompt.end()},
         .sampling = speaker.sampling,
         .max_tokens = app.options.max_tokens,
         .vocab = token_count(speaker.tokenizer),
-        .stop_ids = app.options.ignore_eos ? std::span<const int32_t>() : speaker.format.stop_ids,
-        .on_token =
-            [](void* context, int32_t id) {
-                Listener& l = *static_cast<Listener*>(context);
-                l.answer.tokens.push_back(id);
-                return hear(l, reply_feed(l.parser, id));
-            },
+        .stop_ids = app.options.ignore_eos ? std::vector<int32_t>() : speaker.format.stop_ids,
+        .checkpoints = {std::ssize(prompt)},
         .context = &listener,
+        .on_token =
+            [](void* context, const Token& token, bool*) {
+                Listener& l = *static_cast<Listener*>(context);
+                l.answer.tokens.push_back(token.id);
+                return hear(l, reply_feed(l.parser, token.id));
+            },
     };
-    Status status = generate(speaker.session, prompt, generation, &answer->statistics);
+    Status status = generate(speaker.scheduler, request);
+    answer->statistics = request.statistics;
+    speaker.last_text = std::move(request.prompt);
+    speaker.last_text.insert(speaker.last_text.end(), answer->tokens.begin(), answer->tokens.end());
     console_clear(app.console);
     TRY(hear(listener, reply_finish(listener.parser)));
     TRY(console_end_answer(app.console));

@@ -6,12 +6,20 @@
 
 namespace spillway {
 
+// The state at the end of the last prompt, for history that comes back changed.
+struct LastPrompt {
+    Sequence sequence;
+    std::vector<float> logits;
+};
+
 struct Speaker {
     Tokenizer tokenizer;
     ChatFormat format;
     Sampling sampling;
     LoadedModel loaded;
-    Session session;
+    LastPrompt last_prompt;
+    Scheduler scheduler;
+    std::vector<int32_t> last_text;  // the last prompt and its answer
 };
 
 enum class Talk { conversation, one_turn, raw_tokens };

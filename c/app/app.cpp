@@ -63,6 +63,8 @@ Status plan_model(App& app, const ModelConfig& config, const std::string& folder
                   const PlanSettings& settings, LoadedModel* loaded, Plan* plan) {
     Model& model = loaded->model;
     TRY(model_open(config, folder, state_for(settings), &model, settings.formats));
+    if (!model.draft_head.ok())
+        notice(app.monitor, "going on without the draft head: " + model.draft_head.message);
     // A job's round trip to a GPU takes as long as the CPU needs for a megabyte or two of weights.
     const bool gpu_is_worthwhile = model.weight_bytes / model.network.layers > (4 << 20);
     MachineSettings machine = app.options.machine;
@@ -167,8 +169,8 @@ Json statistics_json(const Statistics& s, const Engine& engine) {
             {"disk_bytes", disk_read_bytes()},
             {"prefill_passes", engine.counts.prefill},
             {"indexer_chunks", engine.counts.indexer_slices},
-            {"drafted", 0},
-            {"accepted", 0}};
+            {"drafted", s.drafted},
+            {"accepted", s.accepted}};
 }
 
 Status print_line(App& app, std::string_view text) {

@@ -31,11 +31,9 @@ static Status take_turn(App& app, Speaker& speaker, ChatRequest& history, const 
     request.messages.push_back({"user", {text}});
     Prompt prompt;
     TRY(chat_render(speaker.format, speaker.tokenizer, request, &prompt));
-    const Session& session = speaker.session;
-    const Sequence& known = session.live.tokens.empty() ? session.checkpoint : session.live;
 
     Answer answer;
-    Status status = give_answer(app, speaker, respell(speaker.tokenizer, known.tokens, prompt.ids),
+    Status status = give_answer(app, speaker, respell(speaker.tokenizer, speaker.last_text, prompt.ids),
                                 request.thinking, &answer);
     const bool interrupted = status.outcome == Outcome::cancelled && !app.signals.terminate;
     if (!status.ok() && !interrupted) return status;

@@ -48,6 +48,7 @@ Status logits_command(App& app) {
 
     PlanSettings settings = options.plan;
     settings.all_logits = true;
+    settings.drafts = 0;
     settings.step_rows = std::min(settings.step_rows, std::ssize(tokens));
     LoadedModel loaded;
     TRY(load_model(app, config, folder, settings, &loaded));

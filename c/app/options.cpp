@@ -73,6 +73,14 @@ static Status parse_format(Text text, std::optional<Format>* format) {
     return *format || word == "native" ? Status{} : wrong_usage("must be native, q8 or q4");
 }
 
+static Status parse_drafts(Text text, Options& options) {
+    options.plan.drafts = lower(text) == "auto" ? kAutoDrafts : 0;
+    if (lower(text) == "auto" || lower(text) == "off" ||
+        parse_count(text, 0, kMaxDrafts, &options.plan.drafts).ok())
+        return {};
+    return wrong_usage("must be auto, off or a number up to %ld", kMaxDrafts);
+}
+
 static Status assign(Text text, auto* target) {
     *target = text;
     return {};
@@ -123,6 +131,7 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_count(t, kMinWorkspaceFactor, 1024, &o.plan.workspace_factor); }},
     {"indexer-budget-fraction", "F", kRunsModel, "share of free memory for indexer scores (default: 0.2)",
      [](Text t, Options& o) { return parse_number(t, 1e-300, 1.0, &o.plan.indexer_fraction); }},
+    {"draft", "auto|off|N", kRunsModel, "guessed tokens to verify in a step (default: auto, as many as pay)", parse_drafts},
     {"temperature", "T", kGenerates, "0 is greedy (default: the vendor's, as for the next three)",
      [](Text t, Options& o) { return parse_number(t, 0.0, 100.0, &o.temperature); }},
     {"top-k", "N", kGenerates, "keep the N likeliest tokens; 0 keeps all",
@@ -157,6 +166,8 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_count(t, 1, kMaxLayers, &o.synth.layers); }},
     {"experts", "N", kSynth, "routed experts in a layer",
      [](Text t, Options& o) { return parse_count(t, 1, kMaxExperts, &o.synth.experts); }},
+    {"draft-head", nullptr, kSynth, "write the model's draft head too",
+     [](Text t, Options& o) { return parse_switch(t, &o.synth.draft_head); }},
     {"prompt-tokens", "N", kBench, "length of the timed prompt (default: 512)",
      [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.prompt_tokens); }},
     {"decode-tokens", "N", kBench, "timed decode steps (default: 64)",

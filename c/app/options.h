@@ -24,7 +24,7 @@ struct Options {
 
     std::optional<std::vector<Backend>> backends;
     MachineSettings machine;  // its GPUs come from choose_gpus
-    PlanSettings plan;
+    PlanSettings plan = {.drafts = kAutoDrafts};
 
     std::optional<double> temperature, top_p, min_p;
     std::optional<int64_t> top_k, seed;

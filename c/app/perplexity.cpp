@@ -112,6 +112,7 @@ Status perplexity_command(App& app) {
     TRY(read_text(folder, *app.options.operand, &tokens));
     PlanSettings settings = app.options.plan;
     settings.all_logits = true;
+    settings.drafts = 0;
     settings.context =
         std::min(settings.context ? settings.context : kDefaultWindowTokens, std::ssize(tokens));
     Sums sums;

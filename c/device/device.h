@@ -8,6 +8,7 @@
 
 #include "base/pool.h"
 #include "device/home.h"
+#include "device/sample.h"
 
 namespace spillway {
 
@@ -64,6 +65,9 @@ struct DeviceTable {
 
     // How long the last job took by the device's own clock, or 0 if it cannot tell.
     double (*job_seconds)(void* self) = nullptr;
+
+    // A token for each row. Null for a device that leaves this to the CPU.
+    Status (*sample)(void* self, std::span<const SampleRow> rows, int32_t* tokens) = nullptr;
 };
 
 struct CloseDevice {

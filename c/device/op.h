@@ -165,6 +165,12 @@ struct RememberOp {
     Recent recent;
 };
 
+// y[t] = the row of position t - 1, or zeros at position 0.
+struct PreviousOp {
+    Tensor y;
+    Recent recent;
+};
+
 // For each block of r = cache.ratio positions that the step completes, appends one row: the values,
 // weighted channel by channel with softmax(gates + position_bias), normed, and turned to the block's first
 // position. If values have twice the cache's width, their first half is pooled into the next block.
@@ -210,6 +216,7 @@ struct SparseAttentionOp {
     int64_t window_rows;
     Vector sinks;  // may be empty
     float scale;
+    bool sees_span = false;  // every row's window ends at the last position of its span, not at its own
 };
 
 // y[t] = silu(sum over j of taps[c, j] * x[t - n + 1 + j]) for each channel c; x is zero before the start.
@@ -270,6 +277,6 @@ struct ExpertsOp {
 using Op = std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, MatmulOp,
                         HeadMatmulOp, CopyHeadTailsOp, MixResidualsOp, ReadStreamsOp, WriteStreamsOp, RopeOp,
                         AppendOp, RememberOp, CompressOp, IndexerOp, AttentionOp, SparseAttentionOp,
-                        ShortConvOp, DeltaRuleOp, RouteOp, ExpertsOp>;
+                        ShortConvOp, DeltaRuleOp, RouteOp, ExpertsOp, PreviousOp>;
 
 }  // namespace spillway

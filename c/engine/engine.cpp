@@ -61,6 +61,7 @@ Status engine_open(Machine& machine, const Model& model, const Plan& plan, const
     TRY(map_memory(plan.logit_bytes, &e.logits));
     TRY(map_memory(plan.score_bytes, &e.scores));
     TRY(map_memory(plan.key_bytes, &e.keys));
+    TRY(map_memory(plan.draft_mass_bytes, &e.draft_masses));
     TRY(page_pool_open(model.state, settings.context,
                        page_count(settings.context, settings.sequences, settings.checkpoints),
                        settings.sequences + settings.checkpoints, &e.pages));
@@ -113,11 +114,25 @@ Status check_prompt(const Engine& engine, std::span<const int32_t> tokens) {
 
 static bool has_indexer(const Engine& e) { return e.step.survey.indexer_keys.width > 0; }
 
-// The rows of one pass, and the slicing that all its indexers share.
+// Of e.tokens and e.output_rows, with the slicing that all the pass's indexers share.
+static Batch batch_of(Engine& e, std::span<const Span> spans) {
+    assert(std::ssize(e.tokens) <= e.plan.settings.step_rows);
+    Batch batch = {spans, e.tokens, e.output_rows};
+    if (!has_indexer(e)) return batch;
+    int64_t longest = 0;
+    for (const Span& span : spans) longest = std::max(longest, span.position + span.rows);
+    const Slicing slicing = slice_scores(std::ssize(e.tokens), longest / e.step.survey.indexer_keys.ratio,
+                                         e.plan.indexer_budget_bytes);
+    assert(slicing.slice_rows * slicing.row_bytes <= e.plan.score_bytes);
+    batch.indexer = {e.keys.get(), reinterpret_cast<float*>(e.scores.get()), slicing.slice_rows,
+                     slicing.row_bytes / int64_t(sizeof(float))};
+    e.counts.indexer_slices = std::max(e.counts.indexer_slices, slicing.slices);
+    return batch;
+}
+
 static Batch make_batch(Engine& e, std::span<const Feed> feeds, std::span<Span> spans) {
     e.tokens.clear();
     e.output_rows.clear();
-    int64_t longest = 0;
     for (size_t i = 0; i < feeds.size(); i++) {
         const Feed& feed = feeds[i];
         spans[i].first_row = std::ssize(e.tokens);
@@ -127,18 +142,8 @@ static Batch make_batch(Engine& e, std::span<const Feed> feeds, std::span<Span> 
                                                                : 0;
         for (int64_t row = std::ssize(e.tokens) - wanted; row < std::ssize(e.tokens); row++)
             e.output_rows.push_back(int32_t(row));
-        longest = std::max(longest, spans[i].position + spans[i].rows);
     }
-    assert(std::ssize(e.tokens) <= e.plan.settings.step_rows);
-    Batch batch = {spans, e.tokens, e.output_rows};
-    if (!has_indexer(e)) return batch;
-    const Slicing slicing = slice_scores(std::ssize(e.tokens), longest / e.step.survey.indexer_keys.ratio,
-                                         e.plan.indexer_budget_bytes);
-    assert(slicing.slice_rows * slicing.row_bytes <= e.plan.score_bytes);
-    batch.indexer = {e.keys.get(), reinterpret_cast<float*>(e.scores.get()), slicing.slice_rows,
-                     slicing.row_bytes / int64_t(sizeof(float))};
-    e.counts.indexer_slices = std::max(e.counts.indexer_slices, slicing.slices);
-    return batch;
+    return batch_of(e, spans);
 }
 
 struct Running {
@@ -150,40 +155,85 @@ struct Running {
 static Status between_layers(void* context, int64_t layer) {
     const Running& running = *static_cast<Running*>(context);
     const Engine& e = running.engine;
-    if (running.prefill.total_tokens > 0) {
-        const int64_t done = running.prefill.done_tokens + e.step.rows * layer / e.model->network.layers;
-        progress(e.monitor, "reading the prompt", done, running.prefill.total_tokens, Unit::tokens);
-    }
+    const PrefillProgress& prefill = running.prefill;
+    const int64_t layers = e.model->network.layers;
+    if (layer >= layers) return {};
+    if (prefill.total_tokens > 0)
+        progress(e.monitor, "reading the prompt", prefill.done_tokens + e.step.rows * layer / layers,
+                 prefill.total_tokens, Unit::tokens);
+    const bool is_wanted =
+        !prefill.goes_on || prefill.goes_on(prefill.context, double(layer) / double(layers));
     // Stopping halfway can cost a sequence its state, so a quick step is left to finish.
-    return is_cancelled(e.monitor) && now_seconds() - running.start_seconds > 0.5 ? cancelled() : Status{};
+    const bool stops = (!is_wanted || is_cancelled(e.monitor)) && now_seconds() - running.start_seconds > 0.5;
+    return stops ? cancelled() : Status{};
+}
+
+// `record` begins a pass of the batch, and records it.
+template <class Record>
+static Status run_recorded(Engine& e, const Batch& batch, PrefillProgress prefill, const Record& record) {
+    Running running = {e, prefill, now_seconds()};
+    Step& s = e.step;
+    s.rows = std::ssize(batch.tokens);
+    s.output_rows = std::ssize(batch.output_rows);
+    s.between_layers = between_layers;
+    s.context = &running;
+    record(s, e.model->network.weights.get());
+    flush(s);
+    s.batch = nullptr;
+    s.context = nullptr;
+    return std::exchange(s.status, {});
+}
+
+enum PassKind : uint32_t { kForward, kFollow, kBeginDrafts, kNextDrafts };
+
+// An MTP head takes in the rows that were just fed, each one position earlier; position 0 has no such row.
+// The pass's own output rows pick them.
+static Status follow_with_head(Engine& e, std::span<const Span> spans) {
+    const Network& network = e.model->network;
+    // Where its tensors lie depends on the shape of the pass before.
+    const auto kind = uint32_t(kFollow | e.tokens.size() << 2 | e.output_rows.size() << 17);
+    e.head_spans.clear();
+    e.output_rows.clear();
+    for (Span span : spans) {
+        const int64_t skipped = span.position == 0, first_row = span.first_row + skipped;
+        span.first_row = std::ssize(e.output_rows);
+        span.position += skipped - 1;
+        span.rows -= skipped;
+        for (int64_t row = 0; row < span.rows; row++) {
+            e.tokens[e.output_rows.size()] = e.tokens[first_row + row];
+            e.output_rows.push_back(int32_t(first_row + row));
+        }
+        if (span.rows > 0) e.head_spans.push_back(span);
+    }
+    if (e.head_spans.empty()) return {};
+    e.tokens.resize(e.output_rows.size());
+    const Batch batch = batch_of(e, e.head_spans);
+    return run_recorded(e, batch, {}, [&](Step& s, const void* weights) {
+        begin_head_pass(s, &batch, kind, network.layers);
+        network.head.follow(s, weights, pick_outputs(s, s.for_head));
+    });
 }
 
 static Status run_pass(Engine& e, const Batch& batch, Tensor* logits, PrefillProgress prefill) {
+    const Network& network = e.model->network;
     e.counts.prefill += prefill.total_tokens > 0;
-    Running running = {e, prefill, now_seconds()};
-    Step& s = e.step;
-    s.rows = std::ssize(e.tokens);
-    s.output_rows = std::ssize(e.output_rows);
-
-    s.between_layers = between_layers;
-    s.context = &running;
-    begin_pass(s, &batch);
-    *logits = e.model->network.forward(s, e.model->network.weights.get());
-    to_host(s, {bytes_of(*logits)});
-    s.batch = nullptr;
-    s.context = nullptr;
-    if (Status files = checkpoint_check(e.model->checkpoint); !files.ok()) {
-        chain_forget(e.chain);
-        s.status = std::move(files);
-    }
-    TRY(std::exchange(s.status, {}));
+    TRY(run_recorded(e, batch, prefill, [&](Step& s, const void* weights) {
+        begin_pass(s, &batch, kForward);
+        *logits = network.forward(s, weights);
+        to_host(s, {bytes_of(*logits)});
+        if (Status files = checkpoint_check(e.model->checkpoint); !files.ok()) {
+            chain_forget(e.chain);
+            s.status = std::move(files);
+        }
+    }));
     int not_finite = 0;
     for (int64_t row = 0; row < logits->rows; row++)
         for (const float logit : std::span(row_of(*logits, row), logits->cols))
             not_finite |= !std::isfinite(logit);
     if (not_finite)
-        return fail("the logits after layer %ld are not finite; the checkpoint is probably damaged", s.layer);
-    return {};
+        return fail("the logits after layer %ld are not finite; the checkpoint is probably damaged",
+                    network.layers - 1);
+    return network.head.follow ? follow_with_head(e, batch.spans) : Status{};
 }
 
 // A GPU has one arithmetic for short spans and another for long ones, so there they share no pass.
@@ -229,8 +279,73 @@ Status engine_step(Engine& e, std::span<const Feed> feeds, Tensor* logits, Prefi
     Status status = extend_sequences(e, feeds);
     if (status.ok()) status = run_passes(e, feeds, logits, prefill);
     for (size_t i = 0; i < e.spans.size() && !status.ok(); i++)
-        sequence_rewind(*feeds[i].sequence, e.pages.layout.fixed_bytes > 0 ? 0 : e.spans[i].position);
+        sequence_rewind(*feeds[i].sequence, rewinds_anywhere(e.pages.layout) ? e.spans[i].position : 0);
     return status;
+}
+
+// The positions from the anchor's on that the head's passes name.
+static int64_t drafting_rows(const Engine& e) {
+    const DraftHead& head = e.model->network.head;
+    return head.block_rows ? head.block_rows : std::min(head.max_drafts, most_drafts(e.plan.settings));
+}
+
+bool can_draft(const Engine& e, const Sequence& sequence) {
+    return drafting_rows(e) > 0 && std::ssize(sequence.tokens) + drafting_rows(e) <= e.pages.context;
+}
+
+int64_t drafting_pages(const Engine& e, const Sequence& sequence) {
+    return can_draft(e, sequence) ? sequence_new_pages(sequence, drafting_rows(e)) : 0;
+}
+
+Status engine_begin_drafts(Engine& e, std::span<const Anchor> anchors) {
+    const Network& network = e.model->network;
+    const int64_t rows = std::max<int64_t>(1, network.head.block_rows);
+    e.head_spans.clear();
+    e.tokens.clear();
+    e.output_rows.clear();
+    for (const Anchor& anchor : anchors) {
+        Span& span = e.head_spans.emplace_back();
+        TRY(sequence_reserve(*anchor.sequence, drafting_rows(e), &span));
+        span.first_row = std::ssize(e.tokens);
+        span.rows = rows;
+        e.tokens.push_back(anchor.token);
+        e.tokens.insert(e.tokens.end(), rows - 1, network.head.filler);
+    }
+    e.depth = 0;
+    const Batch batch = batch_of(e, e.head_spans);
+    return run_recorded(e, batch, {}, [&](Step& s, const void* weights) {
+        s.arena.used_bytes = 0;
+        begin_head_pass(s, &batch, kBeginDrafts, network.layers);
+        e.carried = network.head.begin(s, weights);
+        e.carried_bytes = s.arena.used_bytes;
+    });
+}
+
+Status engine_next_drafts(Engine& e, std::span<const int32_t> tokens, Drafted* drafted) {
+    const Network& network = e.model->network;
+    const int64_t block_rows = network.head.block_rows;
+    assert(tokens.size() == e.head_spans.size() && e.depth < drafting_rows(e));
+    e.tokens.assign(tokens.begin(), tokens.end());
+    e.output_rows.clear();
+    for (Span& span : e.head_spans) {
+        span.first_row = std::ssize(e.output_rows);
+        span.rows = 1;
+        span.position += e.depth == 0 ? -1 : 1;
+        e.output_rows.push_back(int32_t(block_rows ? span.first_row * block_rows + e.depth : span.first_row));
+    }
+    e.depth++;
+    const Batch batch = batch_of(e, e.head_spans);
+    return run_recorded(e, batch, {}, [&](Step& s, const void* weights) {
+        s.arena.used_bytes = e.carried_bytes;
+        begin_head_pass(s, &batch, kNextDrafts, network.layers);
+        *drafted = network.head.next(s, weights, e.carried);
+        to_host(s, {bytes_of(drafted->logits), bytes_of(drafted->confidence)});
+    });
+}
+
+void engine_end_drafts(std::span<const Anchor> anchors) {
+    for (const Anchor& anchor : anchors)
+        sequence_rewind(*anchor.sequence, std::ssize(anchor.sequence->tokens));
 }
 
 }  // namespace spillway

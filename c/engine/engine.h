@@ -18,13 +18,17 @@ struct Engine {
     PagePool pages;
     Supply supply;  // used if the plan streams
     Chain chain;
-    Mapping activations, logits, scores, keys;
+    Mapping activations, logits, scores, keys, draft_masses;
     Step step;
     PassCounts counts;
 
     std::vector<Span> spans;  // of the step in progress
     std::vector<PassRequest> requests;
     std::vector<int32_t> tokens, output_rows;  // of the pass in progress
+
+    std::vector<Span> head_spans;  // of the draft head's pass
+    Carried carried;
+    int64_t carried_bytes = 0, depth = 0;  // of the arena; the drafts so far
 };
 
 // Refuses a plan that does not fit.
@@ -49,11 +53,33 @@ struct Feed {
 // The place of a step in a longer prefill, for reporting progress layer by layer.
 struct PrefillProgress {
     int64_t done_tokens = 0, total_tokens = 0;
+    // Called as each layer begins. A long step is cancelled if it returns false.
+    bool (*goes_on)(void* context, double share_done) = nullptr;
+    void* context = nullptr;
 };
 
 // Appends each feed to its sequence, in as many forward passes as the prefill workspace asks for. `logits`
 // has the wanted rows in order, until the next step. After a failure or a cancellation, each sequence is as
 // it was if its state can go back, and else empty.
 Status engine_step(Engine& engine, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill = {});
+
+// The device that samples the logits of steps and of drafts.
+inline const Device& engine_sampler(const Engine& engine) { return *engine.step.cpu; }
+
+// ---- The draft head: begin, next for each draft, and end. The sequences are then as they were.
+
+struct Anchor {
+    Sequence* sequence;
+    int32_t token;  // the one that follows it
+};
+
+// Whether the sequence has room for the head's rows, and the free pages that they take meanwhile.
+bool can_draft(const Engine& engine, const Sequence& sequence);
+int64_t drafting_pages(const Engine& engine, const Sequence& sequence);
+
+Status engine_begin_drafts(Engine& engine, std::span<const Anchor> anchors);
+// `tokens` are the anchors, and then the last drafts. The result lasts until the next call.
+Status engine_next_drafts(Engine& engine, std::span<const int32_t> tokens, Drafted* drafted);
+void engine_end_drafts(std::span<const Anchor> anchors);
 
 }  // namespace spillway

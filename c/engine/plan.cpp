@@ -14,16 +14,53 @@ constexpr int64_t kMinStepRows = 32, kUsualStepRows = 512, kMaxStepRows = 4096;
 constexpr int64_t kStreamingStepRows = 8192;  // each step then reads nearly every expert from a drive
 constexpr auto kFloatBytes = int64_t(sizeof(float));
 
+// These passes take memory, but are no part of what a token reads.
+static void record_draft_head(const Network& network, const PlanSettings& settings, Step& s) {
+    const DraftHead& head = network.head;
+    const void* weights = network.weights.get();
+    const Survey model = s.survey;
+    const int64_t rows = s.rows, output_rows = s.output_rows,
+                  block_rows = std::max<int64_t>(1, head.block_rows);
+    if (head.follow) {
+        s.output_rows = rows;
+        s.repeats_weights = true;  // `next` has them all
+        begin_head_pass(s, nullptr, 0, network.layers);
+        head.follow(s, weights, pick_outputs(s, s.for_head));
+        flush(s);
+        s.repeats_weights = false;
+    }
+    s.output_rows = std::clamp<int64_t>(rows / block_rows, 1, settings.sequences);
+    s.rows = s.output_rows * block_rows;
+    s.arena.used_bytes = 0;
+    begin_head_pass(s, nullptr, 0, network.layers);
+    const Carried carried = head.begin(s, weights);
+    flush(s);
+    s.rows = s.output_rows;
+    begin_head_pass(s, nullptr, 0, network.layers);
+    head.next(s, weights, carried);
+    flush(s);
+
+    s.rows = rows;
+    s.output_rows = output_rows;
+    for (int64_t Survey::*bytes : {&Survey::trunk_bytes, &Survey::mlp_bytes, &Survey::routed_token_bytes})
+        s.survey.*bytes = model.*bytes;
+    s.survey.token_flops = model.token_flops;
+    if (head.block_rows)
+        s.survey.embedding_slot_bytes += model.embedding_slot_bytes;  // it has a table of its own
+}
+
 void record_largest_step(const Network& network, const PlanSettings& settings, Chain& chain, Step& step) {
     const int64_t rows = settings.step_rows;
     chain = {.exact = settings.exact};
     step.chain = &chain;
     step.vocab = network.vocab;
     step.rows = rows;
-    step.output_rows = settings.all_logits ? rows : std::min(rows, settings.sequences);
+    step.output_rows =
+        settings.all_logits ? rows : std::min(rows, settings.sequences * (1 + most_drafts(settings)));
     begin_pass(step, nullptr);
     network.forward(step, network.weights.get());
     flush(step);
+    if (network.head.max_drafts > 0) record_draft_head(network, settings, step);
 }
 
 // What depends on the size of a step.
@@ -208,7 +245,11 @@ static int64_t size_buffers(const Model& model, const StepCost& cost, Plan& plan
     plan.logit_bytes = cost.logit_bytes;
     place_layers(model, cost, plan);
     plan.state = state_bytes(model.state, plan, plan.settings.context);
-    plan.workspace.ram = kProgramBytes + cost.activation_bytes + cost.logit_bytes + cost.devices.ram;
+    if (model.network.head.max_drafts > 0 && plan.settings.drafts > 0)
+        plan.draft_mass_bytes =
+            plan.settings.sequences * plan.settings.drafts * model.network.vocab * kFloatBytes;
+    plan.workspace.ram =
+        kProgramBytes + cost.activation_bytes + cost.logit_bytes + plan.draft_mass_bytes + cost.devices.ram;
     size_indexer(model, cost, plan);
     place_rest(model, cost, plan);
     return size_weights(model, cost, plan);

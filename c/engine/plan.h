@@ -10,6 +10,8 @@ namespace spillway {
 
 constexpr int64_t kDefaultContext = 131072;
 
+constexpr int64_t kAutoDrafts = -1, kMaxDrafts = kShortSpanRows - 1;
+
 struct PlanSettings {
     bool exact = false;
     int64_t context = 0;      // 0: kDefaultContext or the model's limit, and less only to fit
@@ -22,11 +24,19 @@ struct PlanSettings {
     double indexer_fraction = kDefaultIndexerFraction;
     int64_t max_gpu_layers = INT64_MAX;
     WeightFormats formats = {};
+    int64_t drafts = 0;  // for each sequence in a step; kAutoDrafts: as many as pay
 };
+
+// Every possible draft costs ring and recurrent state a row, and those beyond these gain little.
+inline int64_t most_drafts(const PlanSettings& settings) {
+    return settings.drafts == kAutoDrafts ? 7 : settings.drafts;
+}
 
 // How a model must be opened for these settings.
 inline StateLayout state_for(const PlanSettings& settings) {
-    return {.cache_format = settings.exact ? Format::f32 : Format::f16};
+    return {.cache_format = settings.exact ? Format::f32 : Format::f16,
+            .tentative_rows = settings.drafts ? most_drafts(settings) + 1 : 0,
+            .with_draft_head = settings.drafts != 0};
 }
 
 struct Placed {  // bytes
@@ -46,6 +56,7 @@ struct Plan {
     int64_t indexer_budget_bytes = 0;
     // The arenas. Logits are collected in one of their own when a step takes several passes.
     int64_t activation_bytes = 0, logit_bytes = 0, score_bytes = 0, key_bytes = 0;
+    int64_t draft_mass_bytes = 0;  // what a head's drafts were drawn from
 
     // With the context full. Until then the weights use the state's memory too.
     Placed trunk, experts, state, workspace, indexer;

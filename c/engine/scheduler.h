@@ -72,6 +72,12 @@ struct PrefixStore {
     bool (*release)(void* context) = nullptr;
 };
 
+// Whether the scheduler takes one of the plan's checkpoints, to keep a prompt's finished steps if the next is
+// cancelled halfway.
+inline bool keeps_undo_fork(const StateLayout& layout, const PlanSettings& settings) {
+    return settings.checkpoints >= 2 && !rewinds_anywhere(layout);
+}
+
 struct SchedulerState;
 
 struct Scheduler {
@@ -95,7 +101,7 @@ struct Load {
 
 Load scheduler_load(const Scheduler& scheduler);
 
-// Submits a request and takes steps until it has finished. Returns its status.
+// Submits a request and takes steps until none is left. Returns its status.
 Status generate(Scheduler& scheduler, Request& request);
 
 }  // namespace spillway

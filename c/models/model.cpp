@@ -57,7 +57,16 @@ Status model_open(const ModelConfig& config, const std::string& folder, const St
     if (!folder.empty()) TRY(checkpoint_open(folder, &model->checkpoint));
     Binder binder = {folder.empty() ? nullptr : &model->checkpoint};
     binder.recoding = &(model->recoding = {formats});
-    TRY(bind_network(config, binder, model->state, &model->network));
+    const Binder unused = binder;
+    if (Status status = bind_network(config, binder, model->state, &model->network); !status.ok()) {
+        if (!state.with_draft_head) return status;
+        model->draft_head = std::move(status);  // many copies of a checkpoint leave it out
+        model->state = state;
+        model->state.with_draft_head = false;
+        model->network = {};
+        model->recoding = {formats};
+        TRY(bind_network(config, binder = unused, model->state, &model->network));
+    }
     model->weight_bytes = binder.bytes;
     model->small_bytes = binder.small_bytes;
     model->vectors = std::move(binder.vectors);

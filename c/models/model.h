@@ -18,6 +18,7 @@ struct Model {
     std::vector<std::vector<float>> vectors;  // the small weights
     StateLayout state;
     Network network;
+    Status draft_head;  // why the one that the config announces is not used
 };
 
 // A config.json that belongs to a supported family; another architecture is refused by name.

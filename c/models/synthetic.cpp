@@ -40,14 +40,18 @@ Status write_synthetic_model(Pool& pool, ModelConfig& config, const SyntheticSet
     const Family& family = *config.family;
     Json& json = *config.json;
     Binder binder;
-    StateLayout state;
+    StateLayout state = {.with_draft_head = settings.draft_head};
     Network network;
     TRY(bind_network(config, binder, state, &network));  // so that only a valid config is edited
     if (settings.layers > network.layers)
         return wrong_usage("--layers %ld: %s has only %ld", settings.layers, config.source.c_str(),
                            network.layers);
-    TRY(family.resize(family.config_section ? json[family.config_section] : json, settings.layers,
-                      settings.experts));
+    if (settings.draft_head && !family.announce_head)
+        return wrong_usage("--draft-head: a %s model has none", config.model_type.c_str());
+    Json& sizes = family.config_section ? json[family.config_section] : json;
+    const Json before = sizes;
+    TRY(family.resize(sizes, settings.layers, settings.experts));
+    if (settings.draft_head) family.announce_head(sizes, before);
     json["synthetic_seed"] = settings.seed;
 
     binder = {};

@@ -8,6 +8,7 @@ namespace spillway {
 struct SyntheticSettings {
     int64_t layers = 0, experts = 0;  // 0: as the config has it
     uint64_t seed = 0;
+    bool draft_head = false;
 };
 
 // `shape` is a name from models/, a config.json, or a folder that has one.

@@ -11,7 +11,13 @@ struct StateLayout {
     int64_t tentative_rows = 0;  // the longest span that can be rolled back, at most kShortSpanRows
     int64_t page_bytes = 0;      // kPageRows positions of every paged cache
     int64_t fixed_bytes = 0;     // every ring and recurrent state
+
+    bool with_draft_head = false;   // the model binds its draft head, if it has one
+    int64_t hint_bytes = 0;         // of the fixed ones: if they are stale, drafts are worse and that is all
+    bool revises_last_row = false;  // a step also writes to the page of the position before its first
 };
+
+inline bool rewinds_anywhere(const StateLayout& layout) { return layout.fixed_bytes == layout.hint_bytes; }
 
 inline int64_t append_block(int64_t& total_bytes, int64_t bytes) {
     return std::exchange(total_bytes, total_bytes + round_up(bytes, kCacheLineBytes));
@@ -28,6 +34,13 @@ inline Paged declare_paged(StateLayout& layout, int64_t heads, int64_t width, in
 inline Ring declare_ring(StateLayout& layout, int64_t look_back, int64_t width) {
     const int64_t rows = look_back + layout.tentative_rows;
     return {append_block(layout.fixed_bytes, code_bytes(Format::f32, rows * width)), rows, width};
+}
+
+// The hidden state of the last position, which a draft head starts from.
+inline Ring declare_hint(StateLayout& layout, int64_t width) {
+    const Ring ring = declare_ring(layout, 1, width);
+    layout.hint_bytes += layout.fixed_bytes - ring.offset_bytes;
+    return ring;
 }
 
 // A square matrix a head that every position rewrites. It is too large to copy for each draft, so

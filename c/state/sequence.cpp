@@ -84,35 +84,52 @@ Status sequence_open(PagePool& pool, Sequence* sequence) {
     return {};
 }
 
-Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool tentative, Span* span) {
+static bool copies_last_page(const Sequence& sequence) {
     PagePool& pool = *sequence.pool;
-    const int64_t position = std::ssize(sequence.tokens), end = position + std::ssize(tokens);
-    assert(!tentative || std::ssize(tokens) <= pool.layout.tentative_rows);
+    const int64_t position = std::ssize(sequence.tokens);
+    const bool writes = position % kPageRows != 0 || (position > 0 && pool.layout.revises_last_row);
+    return writes && references(pool, sequence.pages.back()) > 1;
+}
+
+int64_t sequence_new_pages(const Sequence& sequence, int64_t rows) {
+    return ceil_div(std::ssize(sequence.tokens) + rows, kPageRows) - std::ssize(sequence.pages) +
+           copies_last_page(sequence);
+}
+
+Status sequence_reserve(Sequence& sequence, int64_t rows, Span* span) {
+    PagePool& pool = *sequence.pool;
+    const int64_t position = std::ssize(sequence.tokens), end = position + rows;
     if (end > pool.context)
         return fail("%ld tokens do not fit the context of %ld; raise --context", end, pool.context);
-
-    const bool last_is_shared = position % kPageRows != 0 && references(pool, sequence.pages.back()) > 1;
-    const int64_t pages = ceil_div(end, kPageRows);
-    if (pages - std::ssize(sequence.pages) + last_is_shared > std::ssize(pool.free_pages))
+    if (sequence_new_pages(sequence, rows) > std::ssize(pool.free_pages))
         return fail("the sequences in progress have used all the memory planned for them");
-    if (last_is_shared) {
+    if (copies_last_page(sequence)) {
         const uint8_t* shared = sequence.pages.back();
         keep_pages(sequence, std::ssize(sequence.pages) - 1);
         add_page(sequence);
         start_copy(pool, pool.page_mirror, sequence.pages.back(), shared);
     }
-    while (std::ssize(sequence.pages) < pages) add_page(sequence);
-
-    *span = {0,         std::ssize(tokens),    position,      sequence.folded,
-             tentative, sequence.pages.data(), sequence.fixed};
-    sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
-    sequence.folded = tentative ? position : end;
+    while (std::ssize(sequence.pages) < ceil_div(end, kPageRows)) add_page(sequence);
+    *span = {0, rows, position, sequence.folded, true, sequence.pages.data(), sequence.fixed};
     return {};
+}
+
+Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool tentative, Span* span) {
+    assert(!tentative || std::ssize(tokens) <= sequence.pool->layout.tentative_rows);
+    TRY(sequence_reserve(sequence, std::ssize(tokens), span));
+    span->tentative = tentative;
+    sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
+    sequence.folded = tentative ? span->position : std::ssize(sequence.tokens);
+    return {};
+}
+
+bool sequence_can_rewind(const Sequence& sequence, int64_t length) {
+    return length == 0 || length >= sequence.folded || rewinds_anywhere(sequence.pool->layout);
 }
 
 bool sequence_rewind(Sequence& sequence, int64_t length) {
     assert(length <= std::ssize(sequence.tokens));
-    if (length > 0 && length < sequence.folded && sequence.pool->layout.fixed_bytes > 0) return false;
+    if (!sequence_can_rewind(sequence, length)) return false;
     sequence.tokens.resize(length);
     sequence.folded = std::min(sequence.folded, length);
     keep_pages(sequence, ceil_div(length, kPageRows));

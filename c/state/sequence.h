@@ -51,6 +51,12 @@ struct Sequence {
 // Fails if as many sequences are open as the pool has fixed blocks.
 Status sequence_open(PagePool& pool, Sequence* sequence);
 
+// The free pages that so many more rows would take.
+int64_t sequence_new_pages(const Sequence& sequence, int64_t rows);
+
+// Makes room for rows that are not to be kept. A rewind, even to the present length, gives it back.
+Status sequence_reserve(Sequence& sequence, int64_t rows, Span* span);
+
 // Makes room for `tokens` and describes them as a span, which the caller must then run. Earlier
 // tentative rows are thereby kept for good.
 Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool tentative, Span* span);
@@ -58,6 +64,7 @@ Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool
 // Keeps the first `length` tokens, and leaves no trace of the rest. False, with nothing changed, if the
 // state cannot go back that far; it can always go back to 0.
 bool sequence_rewind(Sequence& sequence, int64_t length);
+bool sequence_can_rewind(const Sequence& sequence, int64_t length);
 
 // Makes `to` a fork of `from`.
 void sequence_copy(Sequence& to, const Sequence& from);

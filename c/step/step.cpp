@@ -14,10 +14,20 @@ void begin_pass(Step& s, const Batch* batch, uint32_t kind) {
     if (batch && s.gpu) gpu_home(s).begin(s.gpu->self(), *batch, kind);
 }
 
+void begin_head_pass(Step& s, const Batch* batch, uint32_t kind, int64_t layer) {
+    const int64_t used_bytes = s.arena.used_bytes;
+    begin_pass(s, batch, kind);
+    s.arena.used_bytes = used_bytes;
+    s.on_gpu = s.placement.first_gpu_layer < layer;
+    begin_layer(s, layer);
+}
+
 static void survey_ops(Step& s) {
     std::vector<HomeNeeds>& layers = s.survey.layer_needs;
     layers.resize(std::max(layers.size(), size_t(s.layer + 1)));
+    const int64_t weight_bytes = layers[s.layer].weight_bytes;
     gpu_home(s).measure(s.gpu->self(), s.ops, &layers[s.layer]);
+    if (s.repeats_weights) layers[s.layer].weight_bytes = weight_bytes;
     if (s.loading && s.status.ok()) s.status = gpu_home(s).keep(s.gpu->self(), s.ops);
 }
 
@@ -133,6 +143,16 @@ static Tensor matmul(Step& s, const Tensor& x, const Weight& w, bool exact) {
 
 Tensor linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s, x, w, s.chain->exact); }
 
+Tensor linear_again(Step& s, const Tensor& x, const Weight& w) {
+    if (s.batch) return linear(s, x, w);
+    flush(s);
+    s.repeats_weights = true;
+    const Tensor y = linear(s, x, w);
+    flush(s);
+    s.repeats_weights = false;
+    return y;
+}
+
 Tensor exact_linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s, x, w, true); }
 
 static Tensor head_matmul(Step& s, const Tensor& x, const HeadMatrices& m, int64_t head_cols,
@@ -175,7 +195,11 @@ void select_keys(Step& s, const Selection& selection, const Tensor& q, const Ten
     s.ops.emplace_back(IndexerOp{selection, q, weights, keys});
 }
 
-static void remember(Step& s, const Recent& recent) {
+Tensor previous(Step& s, const Recent& recent) {
+    return record(s, PreviousOp{blank(s, recent.ring.width), recent});
+}
+
+void remember(Step& s, const Recent& recent) {
     if (recent.ring.rows > 0) s.ops.emplace_back(RememberOp{recent});
 }
 
@@ -188,7 +212,7 @@ void compress(Step& s, const CompressOp& op) {
 Tensor attend_sparsely(Step& s, SparseAttentionOp op, int64_t value_width) {
     op.y = result(s, op.q, op.heads * value_width);
     record(s, op);
-    remember(s, op.window);
+    if (!op.sees_span) remember(s, op.window);
     return op.y;
 }
 

@@ -61,9 +61,11 @@ struct Step {
     const Batch* batch = nullptr;
     int64_t rows = 0, output_rows = 0;
     int64_t layer = 0, vocab = 0;
-    int64_t foreseen_layers = 0;  // the first so many have their routers run a layer early too
-    bool on_gpu = false;          // the present home
-    bool loading = false;         // a pass without a batch also gives the GPU its weights
+    int64_t foreseen_layers = 0;   // the first so many have their routers run a layer early too
+    bool on_gpu = false;           // the present home
+    bool loading = false;          // a pass without a batch also gives the GPU its weights
+    bool repeats_weights = false;  // a pass without a batch has counted those of these ops already
+    Tensor for_head;               // what a forward pass leaves for its draft head's `follow`
     Status status;
     // Called as each layer begins; a failure stops the step.
     Status (*between_layers)(void* context, int64_t layer) = nullptr;
@@ -85,6 +87,8 @@ struct Scope {
 
 // A GPU replays what it has run before, so passes of one `kind` and shape of batch must record the same ops.
 void begin_pass(Step& s, const Batch* batch, uint32_t kind = 0);
+// A pass of the draft head, whose layers start at `layer`. What is in the arena stays.
+void begin_head_pass(Step& s, const Batch* batch, uint32_t kind, int64_t layer);
 void flush(Step& s);
 // It comes before any op that uses the layer's state.
 void begin_layer(Step& s, int64_t layer);
@@ -119,6 +123,9 @@ Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, 
 // Consecutive products of one input become one op.
 Tensor linear(Step& s, const Tensor& x, const Weight& w);
 
+// By a matrix that the model has used elsewhere, so that it is planned for once.
+Tensor linear_again(Step& s, const Tensor& x, const Weight& w);
+
 // In float32 whatever the settings: for what selects or weighs.
 Tensor exact_linear(Step& s, const Tensor& x, const Weight& w);
 
@@ -141,7 +148,11 @@ Selection blank_selection(Step& s, int64_t top_k);
 void select_keys(Step& s, const Selection& selection, const Tensor& q, const Tensor& weights,
                  const Paged& keys);
 
-// These fill in op.y, and bring the rings that they read up to date.
+Tensor previous(Step& s, const Recent& recent);
+void remember(Step& s, const Recent& recent);
+
+// These fill in op.y, and bring the rings that they read up to date; but rows that see their whole span are
+// not kept.
 void compress(Step& s, const CompressOp& op);
 Tensor attend_sparsely(Step& s, SparseAttentionOp op, int64_t value_width);
 Tensor short_conv(Step& s, const Tensor& x, Vector taps, const Ring& history);

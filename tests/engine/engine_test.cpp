@@ -79,60 +79,6 @@ TEST_CASE("forks share pages until they part, and give them back") {
     }
 }
 
-static Status complete(Session& session, Tokens& text, Generation generation, Statistics* statistics) {
-    generation.context = &text;
-    generation.on_token = [](void* all, int32_t id) {
-        static_cast<Tokens*>(all)->push_back(id);
-        return Status{};
-    };
-    return generate(session, Tokens(text), generation, statistics);
-}
-
-TEST_CASE("a session recomputes only what is new, and answers as a cold one does") {
-    for (const char* name : kOneOfEachFamily) {
-        const Synthetic model(fixture(name));
-        Runner runner(model.path, {.step_rows = 8, .sequences = 2, .checkpoints = 2});
-        Session session;
-        REQUIRE_OK(session_open(runner.engine, &session));
-        const auto cached_tokens = [&](Tokens& text) {
-            Session cold;
-            REQUIRE_OK(session_open(runner.engine, &cold));
-            Tokens want = text;
-            Statistics statistics;
-            REQUIRE_OK(complete(cold, want, {.max_tokens = 6}, &statistics));
-            REQUIRE_OK(complete(session, text, {.max_tokens = 6}, &statistics));
-            CHECK(text == want);
-            return statistics.cached_tokens;
-        };
-        const bool rewinds = runner.model.state.fixed_bytes == 0;
-        Tokens text = random_tokens(1, 20);
-        CHECK(cached_tokens(text) == 0);
-        text.resize(20);
-        CHECK(cached_tokens(text) == 20);  // from the stored logits
-        text.insert(text.end(), {1, 2, 3, 4});
-        CHECK(cached_tokens(text) == 25);  // all but the answer's last token, which was never fed
-        text[33] ^= 1;
-        CHECK(cached_tokens(text) == (rewinds ? 33 : 30));  // the end of the last prompt
-        text[3] ^= 1;
-        CHECK(cached_tokens(text) == (rewinds ? 3 : 0));
-    }
-}
-
-TEST_CASE("generation ends at a stop token or a full context, and never cuts a prompt") {
-    const Synthetic model(fixture("kimi_k3"));
-    Runner runner(model.path, {.context = 24});
-    Session session;
-    REQUIRE_OK(session_open(runner.engine, &session));
-    Statistics statistics;
-    Tokens text = random_tokens(1, 20), again = text;
-    REQUIRE_OK(complete(session, text, {}, &statistics));
-    CHECK((statistics.finish == Finish::context && statistics.generated_tokens == 5));
-    REQUIRE_OK(complete(session, again, {.stop_ids = {&text[20], 1}}, &statistics));
-    CHECK((statistics.finish == Finish::stop && statistics.generated_tokens == 1));
-    CHECK_FAILS(generate(session, text, {}, &statistics), "has 25 tokens, but the context holds 24");
-    CHECK_FAILS(generate(session, Tokens{512}, {}, &statistics), "outside the model's vocabulary");
-}
-
 TEST_CASE("a GPU that was asked for but cannot be used is reported once, and its work counted") {
     const Synthetic model(fixture("kimi_k3"));
     int notices = 0;
@@ -142,28 +88,6 @@ TEST_CASE("a GPU that was asked for but cannot be used is reported once, and its
     runner.logits(random_tokens(1, 4), 1);
     CHECK(notices == 1);
     CHECK(runner.engine.chain.counts.fallbacks == runner.engine.chain.counts.pairs[int(Backend::cpu)]);
-}
-
-TEST_CASE("the sampler draws from the filtered distribution") {
-    const float logits[] = {std::log(0.1f), std::log(0.4f), std::log(0.2f), std::log(0.3f), -1000};
-    const auto frequencies = [&](const Sampling& sampling) {
-        constexpr int kDraws = 20000;
-        std::vector<float> seen(5);
-        std::vector<Candidate> scratch;
-        for (int i = 0; i < kDraws; i++) seen[sample(logits, sampling, i, scratch)] += 1.0f / kDraws;
-        return seen;
-    };
-    const std::pair<Sampling, Doubles> cases[] = {
-        {{.temperature = 0}, {0, 1, 0, 0, 0}},
-        {{.temperature = 1}, {0.1, 0.4, 0.2, 0.3, 0}},
-        {{.temperature = 0.5}, {1 / 30.0, 16 / 30.0, 4 / 30.0, 9 / 30.0, 0}},
-        {{.temperature = 1, .top_k = 2}, {0, 4 / 7.0, 0, 3 / 7.0, 0}},
-        {{.temperature = 1, .top_p = 0.75}, {0, 4 / 9.0, 2 / 9.0, 3 / 9.0, 0}},
-        {{.temperature = 1, .top_p = 0}, {0, 1, 0, 0, 0}},
-        {{.temperature = 1, .min_p = 0.6}, {0, 4 / 7.0, 0, 3 / 7.0, 0}},
-    };
-    for (const auto& [sampling, want] : cases) CHECK(error(frequencies(sampling).data(), want) < 0.03);
-    CHECK(frequencies({.temperature = 1, .seed = 1}) != frequencies({.temperature = 1, .seed = 2}));
 }
 
 }  // namespace spillway

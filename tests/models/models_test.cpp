@@ -6,18 +6,6 @@
 
 namespace spillway {
 
-static Logits oracle_logits(const std::string& name, size_t rows) {
-    std::string file;
-    REQUIRE_OK(read_file(fixture(name) + "/logits.npy", &file));
-    const size_t start = 10 + uint8_t(file[8]), cols = (file.size() - start) / sizeof(float) / rows;
-    std::vector<float> values(rows * cols);
-    memcpy(values.data(), file.data() + start, values.size() * sizeof(float));
-    Logits logits;
-    while (logits.size() < rows)
-        logits.emplace_back(values.data() + logits.size() * cols, values.data() + (logits.size() + 1) * cols);
-    return logits;
-}
-
 TEST_CASE("every family matches its oracle, on every backend and at any step") {
     for (const std::string name :
          {"kimi_k3", "kimi_k3-plain", "kimi_k3-defaults", "llama", "qwen3", "qwen3_moe", "granitemoe", "glm5",
@@ -26,7 +14,7 @@ TEST_CASE("every family matches its oracle, on every backend and at any step") {
         Json json;
         REQUIRE_OK(read_json(fixture(name) + "/tokens.json", &json));
         const auto tokens = json.get<Tokens>();
-        const Logits want = oracle_logits(name, tokens.size());
+        const Logits want = npy_rows(fixture(name) + "/logits.npy", tokens.size());
         for (const MachineSettings& machine : every_machine()) {
             Runner exact(model.path, {.exact = true}, machine), rounded(model.path, {}, machine);
             const Device& first = exact.machine.devices.front();

@@ -116,11 +116,11 @@ TEST_CASE("weights that are not finite fail the step and name the layer") {
     std::fill(shard.begin() + int64_t(shard.find("}}")) + 16, shard.end(), '\xff');
     REQUIRE_OK(write_file(shard_path(model, 3), shard));
     Runner runner(model.path);
-    Session session;
-    REQUIRE_OK(session_open(runner.engine, &session));
-    Statistics statistics;
-    CHECK_FAILS(generate(session, Tokens{1, 2}, {}, &statistics), "layer 2 are not finite");
-    CHECK(session.live.tokens.empty());
+    Scheduler scheduler;
+    REQUIRE_OK(scheduler_open(runner.engine, {}, &scheduler));
+    Request request = {.prompt = {1, 2}};
+    CHECK_FAILS(generate(scheduler, request), "layer 2 are not finite");
+    CHECK(std::ranges::count(runner.engine.pages.references, 1) == 0);  // the state was dropped
 }
 
 }  // namespace spillway

@@ -48,8 +48,11 @@ class DeepseekV4(Network):
         w = self.linear(x, at + "weights_proj")
         return [self.select.keys(q[t], w[t], k[:n], self.config["index_topk"]) for t, n in enumerate(visible)]
 
-    def attention(self, x: Array, at: str, r: int) -> Array:
-        config = self.config
+    def attention(self, x: Array, at: str, r: int, context: Array | None = None) -> Array:
+        """Given DSpark's context, x is a block after it, and every row sees the same."""
+        config, block = self.config, len(x)
+        if context is not None:
+            x = np.vstack([context, x])
         theta = config["compress_rope_theta" if r else "rope_theta"]
         f = frequencies(config["qk_rope_head_dim"], theta, config.get("rope_scaling") if r else None)
         qr = self.norm(self.linear(x, at + "wq_a"), at + "q_norm")
@@ -58,6 +61,8 @@ class DeepseekV4(Network):
         kv = rope(self.norm(self.linear(x, at + "wkv"), at + "kv_norm"), f)
 
         seen = [kv[: t + 1][-config["sliding_window"] :] for t in range(len(x))]
+        if context is not None:
+            seen = [kv[-config["sliding_window"] - block :]] * len(x)
         if r:
             rows = self.compress(x, at + "compressor.", r, f)
             chosen = self.index(x, qr, at + "indexer.", r, f)
@@ -69,7 +74,7 @@ class DeepseekV4(Network):
 
         o = rope(o, -f).reshape(len(x), config["o_groups"], -1)
         wo_a = self.weights.weight(at + "wo_a").reshape(config["o_groups"], config["o_lora_rank"], -1)
-        return self.linear(np.einsum("goi,tgi->tgo", wo_a, o).reshape(len(x), -1), at + "wo_b")
+        return self.linear(np.einsum("goi,tgi->tgo", wo_a, o).reshape(len(x), -1), at + "wo_b")[-block:]
 
     def expert(self, x: Array, at: str) -> Array:
         limit = self.config["swiglu_limit"]
@@ -109,13 +114,54 @@ class DeepseekV4(Network):
         y = sublayer(self.norm(self.collapse(streams, pre), f"{at}{name}_norm"), f"{at}{name}.")
         return np.einsum("tk,td->tkd", 2 * sigmoid(post), y) + np.einsum("tjk,tjd->tkd", c, streams)
 
+    def embed(self, tokens: list[int]) -> Array:
+        return self.weights.weight("embed", tokens)[:, None].repeat(self.config["hc_mult"], axis=1)
+
+    def layer(
+        self, streams: Array, at: str, r: int = 0, hashed: list[int] | None = None, context: Array | None = None
+    ) -> Array:
+        streams = self.hyper_connect(streams, at, "attn", partial(self.attention, r=r, context=context))
+        return self.hyper_connect(streams, at, "ffn", partial(self.moe, hashed_tokens=hashed))
+
+    def layer_outputs(self, tokens: list[int]) -> list[Array]:
+        config, outputs = self.config, [self.embed(tokens)]
+        for n in range(config["num_hidden_layers"]):
+            hashed = tokens if n < config["num_hash_layers"] else None
+            outputs.append(self.layer(outputs[-1], f"layers.{n}.", config["compress_ratios"][n], hashed))
+        return outputs[1:]
+
+    def output(self, streams: Array, at: str = "") -> tuple[Array, Array]:
+        """The collapsed streams, and their logits."""
+        [pre] = self.mixing_logits(streams, at + "hc_head_", [self.config["hc_mult"]])
+        h = self.collapse(streams, pre)
+        return h, self.linear(self.norm(h, at + "norm"), "head")
+
     def logits(self, tokens: list[int]) -> Array:
-        config = self.config
-        streams = self.weights.weight("embed", tokens)[:, None].repeat(config["hc_mult"], axis=1)
-        for layer in range(config["num_hidden_layers"]):
-            attention = partial(self.attention, r=config["compress_ratios"][layer])
-            moe = partial(self.moe, hashed_tokens=tokens if layer < config["num_hash_layers"] else None)
-            streams = self.hyper_connect(streams, f"layers.{layer}.", "attn", attention)
-            streams = self.hyper_connect(streams, f"layers.{layer}.", "ffn", moe)
-        [pre] = self.mixing_logits(streams, "hc_head_", [config["hc_mult"]])
-        return self.linear(self.norm(self.collapse(streams, pre), "norm"), "head")
+        return self.output(self.layer_outputs(tokens)[-1])[1]
+
+    def dspark(self, tokens: list[int], fed: int, depth: int) -> Array:
+        config, outputs = self.config, self.layer_outputs(tokens[:fed])
+        taps = np.hstack([outputs[n].mean(1) for n in config["dspark_target_layer_ids"]])
+        context = self.norm(self.linear(taps, "mtp.0.main_proj"), "mtp.0.main_norm")
+        streams = self.embed([tokens[fed]] + [config["dspark_noise_token_id"]] * (config["dspark_block_size"] - 1))
+        for n in range(len(config["compress_ratios"]) - config["num_hidden_layers"]):
+            at = f"mtp.{n}."
+            streams = self.layer(streams, at, context=context)
+        h, logits = self.output(streams[:depth], at)
+        markov = self.weights.weight(at + "markov_head.markov_w1", tokens[fed : fed + depth])
+        confidence = self.linear(np.hstack([h, markov]), at + "confidence_head.proj")
+        return np.hstack([confidence, logits + self.linear(markov, at + "markov_head.markov_w2")])
+
+    def drafts(self, tokens: list[int], fed: int, depth: int) -> Array:
+        """[depth, vocabulary]: the head's logits after `fed` tokens, each draft being replaced by the true token.
+
+        DSpark's confidence is one more column, in front.
+        """
+        if "dspark_block_size" in self.config:
+            return self.dspark(tokens, fed, depth)
+        streams = self.layer_outputs(tokens[:fed])[-1]
+        for _ in range(depth):
+            token = self.linear(self.norm(self.embed(tokens[1 : len(streams) + 1]), "mtp.0.enorm"), "mtp.0.e_proj")
+            mixed = token + self.linear(self.norm(streams, "mtp.0.hnorm"), "mtp.0.h_proj")
+            streams = np.concatenate([streams, self.layer(mixed, "mtp.0.")[-1:]])
+        return self.output(streams[fed:], "mtp.0.")[1]

@@ -43,6 +43,8 @@ class Glm5(Network):
 
     def has_indexer(self, layer: int) -> bool:
         config = self.config
+        if layer == config["num_hidden_layers"]:  # the draft layer
+            return True
         if kinds := config.get("indexer_types") or config.get("index_topk_pattern"):
             return kinds[layer] in ("full", "F")
         return max(layer - config["index_skip_topk_offset"] + 1, 0) % config["index_topk_freq"] == 0
@@ -90,9 +92,8 @@ class Glm5(Network):
         y = mix_experts(x, chosen, u, lambda rows, e: self.mlp(rows, f"{at}experts.{e}."))
         return y + self.mlp(x, at + "shared_experts.") if config["n_shared_experts"] else y
 
-    def logits(self, tokens: list[int]) -> Array:
-        h = self.weights.weight("model.embed_tokens", tokens)
-        for layer in range(self.config["num_hidden_layers"]):
+    def layers(self, h: Array, layers: range) -> Array:
+        for layer in layers:
             at = f"model.layers.{layer}."
             x = self.norm(h, at + "input_layernorm")
             cq = self.norm(self.linear(x, at + "self_attn.q_a_proj"), at + "self_attn.q_a_layernorm")
@@ -102,4 +103,22 @@ class Glm5(Network):
 
             feed_forward = self.mlp if layer < self.config["first_k_dense_replace"] else self.moe
             h += feed_forward(self.norm(h, at + "post_attention_layernorm"), at + "mlp.")
-        return self.linear(self.norm(h, "model.norm"), "lm_head")
+        return h
+
+    def hidden(self, tokens: list[int]) -> Array:
+        h = self.weights.weight("model.embed_tokens", tokens)
+        return self.norm(self.layers(h, range(self.config["num_hidden_layers"])), "model.norm")
+
+    def logits(self, tokens: list[int]) -> Array:
+        return self.linear(self.hidden(tokens), "lm_head")
+
+    def drafts(self, tokens: list[int], fed: int, depth: int) -> Array:
+        """[depth, vocabulary]: the head's logits after `fed` tokens, each draft being replaced by the true token."""
+        layer = self.config["num_hidden_layers"]
+        at, g = f"model.layers.{layer}.", self.hidden(tokens[:fed])
+        for _ in range(depth):
+            embedded = self.weights.weight("model.embed_tokens", tokens[1 : len(g) + 1])
+            both = np.hstack([self.norm(embedded, at + "enorm"), self.norm(g, at + "hnorm")])
+            h = self.layers(self.linear(both, at + "eh_proj"), range(layer, layer + 1))
+            g = np.vstack([g, self.norm(h[-1:], at + "shared_head.norm")])
+        return self.linear(g[fed:], "lm_head")

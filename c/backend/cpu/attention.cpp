@@ -128,8 +128,9 @@ static void attend_sparsely(const Cpu& cpu, const SparseAttentionOp& op, const S
     for (int64_t head = first_head; head < first_head + count; head++)
         add_query(tile, row_of(op.q, at) + head * tile.key_cols, op.scale,
                   op.sinks.empty() ? -INFINITY : op.sinks[head], row_of(op.y, at) + head * tile.value_cols);
-    attend_scattered(tile, Format::f32, std::min(op.window_rows, position + 1),
-                     [&](int64_t back) { return recent_row(op.window, span, position - back); });
+    const int64_t last = op.sees_span ? span.position + span.rows - 1 : position;
+    attend_scattered(tile, Format::f32, std::min(op.window_rows, last + 1),
+                     [&](int64_t back) { return recent_row(op.window, span, last - back); });
     if (op.cache.width > 0) {
         const Selection& selection = op.selection;
         const int64_t visible = (position + 1) / op.cache.ratio;

@@ -35,6 +35,18 @@ void run(const Cpu& cpu, const Batch& batch, const RememberOp& op) {
     }
 }
 
+void run(const Cpu& cpu, const Batch& batch, const PreviousOp& op) {
+    for (const Span& span : batch.spans) {
+        parallel_rows(cpu.pool, span.rows, op.y.cols, [&](int64_t row) {
+            float* y = row_of(op.y, span.first_row + row);
+            if (const int64_t position = span.position + row; position > 0)
+                std::copy_n(recent_row(op.recent, span, position - 1), op.y.cols, y);
+            else
+                std::fill_n(y, op.y.cols, 0.0f);
+        });
+    }
+}
+
 static void compress_block(const Cpu& cpu, const CompressOp& op, const Span& span, int64_t block) {
     const int64_t ratio = op.cache.ratio, width = op.cache.width, cols = op.values.x.cols,
                   start = block * ratio;

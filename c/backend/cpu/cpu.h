@@ -77,6 +77,7 @@ void run(const Cpu&, const Batch&, const WriteStreamsOp&);
 // caches.cpp
 void run(const Cpu&, const Batch&, const AppendOp&);
 void run(const Cpu&, const Batch&, const RememberOp&);
+void run(const Cpu&, const Batch&, const PreviousOp&);
 void run(const Cpu&, const Batch&, const CompressOp&);
 // indexer.cpp
 void run(const Cpu&, const Batch&, const IndexerOp&);
@@ -88,6 +89,8 @@ void run(const Cpu&, const Batch&, const ShortConvOp&);
 void run(const Cpu&, const Batch&, const DeltaRuleOp&);
 // route.cpp
 void run(const Cpu&, const Batch&, const RouteOp&);
+// sample.cpp
+void run_sampler(const Cpu&, std::span<const SampleRow>, int32_t* tokens);
 // experts.cpp
 void run_job(Cpu&, const ExpertJob&);  // stages each pair's output
 void sum_in_rank_order(const Cpu&);    // into cpu.sum

@@ -91,6 +91,11 @@ static Status wait(void* self, Fence, const float** sum) {
     return {};
 }
 
+static Status sample(void* self, std::span<const SampleRow> rows, int32_t* tokens) {
+    run_sampler(cpu_of(self), rows, tokens);
+    return {};
+}
+
 constexpr DeviceTable kCpuTable = {
     .close = [](void* self) { delete &cpu_of(self); },
     .run = run_ops,
@@ -101,6 +106,7 @@ constexpr DeviceTable kCpuTable = {
     .accepts = accepts,
     .submit = submit,
     .wait = wait,
+    .sample = sample,
 };
 
 Status cpu_open(const DeviceSettings& settings, Device* device) {

@@ -39,6 +39,13 @@ struct Blend {
     int64_t cols;
 };
 
+struct ValueRange {
+    float low, high;
+    bool is_finite;
+};
+
+constexpr int64_t kMassBlock = 2048;
+
 struct Kernels {
     const char* name;
     MatmulKernel exact[kFormats];    // inputs stay float32
@@ -53,6 +60,13 @@ struct Kernels {
                      float limit);  // in place
     void (*to_f16)(uint8_t* y, const float* x, int64_t n);
     uint32_t (*stream_read)(const uint8_t* memory, int64_t bytes);
+
+    // The sampler's, as device/sample.h defines them. `weigh` and `keep_between` may work in place.
+    ValueRange (*range)(const float* x, int64_t n);
+    void (*forbid)(float* logits, const uint32_t* allowed, int64_t n);
+    void (*weigh)(float* weights, const float* logits, int64_t n, float best, float scale);
+    int64_t (*mass)(const float* weights, int64_t n, float threshold);  // of up to kMassBlock
+    int64_t (*keep_between)(float* kept, const float* x, int64_t n, float low, float high);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;

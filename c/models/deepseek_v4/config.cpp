@@ -51,14 +51,42 @@ Config read_config(const Fields& f) {
     return c;
 }
 
+// The config's num_nextn_predict_layers does not count its layers.
+DsparkConfig read_dspark(const Fields& f, const Config& c) {
+    const DsparkConfig d = {std::ssize(c.ratios) - c.layers,
+                            integer(f, "dspark_block_size", 1, kShortSpanRows - 1),
+                            integer(f, "dspark_markov_rank", 1, kMaxWidth / 2),
+                            int32_t(integer(f, "dspark_noise_token_id", 0, c.vocab - 1)),
+                            integers(f, "dspark_target_layer_ids", 0, c.layers - 1)};
+    expect(f, d.layers > 0 && d.layers <= kMaxLayers, "compress_ratios",
+           "must have an entry for each draft block");
+    expect(f, !d.targets.empty() && std::ssize(d.targets) <= kMaxStreams, "dspark_target_layer_ids",
+           strf("must name 1 to %ld layers", kMaxStreams));
+    return d;
+}
+
+constexpr const char* kDsparkKeys[] = {"dspark_block_size", "dspark_noise_token_id",
+                                       "dspark_target_layer_ids", "dspark_markov_rank"};
+
 Status resize_config(Json& config, int64_t layers, int64_t experts) {
     keep_layers(config, layers, {"compress_ratios"});
     config["num_nextn_predict_layers"] = 0;
-    for (const char* key :
-         {"dspark_block_size", "dspark_noise_token_id", "dspark_target_layer_ids", "dspark_markov_rank"})
-        config.erase(key);
+    for (const char* key : kDsparkKeys) config.erase(key);
     if (experts) set_experts(config, "n_routed_experts", "num_experts_per_tok", experts);
     return {};
+}
+
+void announce_head(Json& config, const Json& before) {
+    const auto layers = config["num_hidden_layers"].get<int64_t>(),
+               old_layers = before["num_hidden_layers"].get<int64_t>();
+    config["num_nextn_predict_layers"] = 1;
+    config["compress_ratios"].push_back(0);
+    if (!before.contains("dspark_block_size")) return;
+    for (int64_t l = old_layers + 1; l < std::ssize(before["compress_ratios"]); l++)
+        config["compress_ratios"].push_back(0);
+    for (const char* key : kDsparkKeys) config[key] = before[key];
+    for (Json& target : config["dspark_target_layer_ids"])  // as far from the end as they were
+        target = std::max<int64_t>(0, target.get<int64_t>() - old_layers + layers);
 }
 
 }  // namespace spillway::deepseek_v4

@@ -54,16 +54,53 @@ struct Layer {
     Moe moe;
 };
 
+// Multi-token prediction: one more layer, which turns a position's streams and the next token into the next
+// position's streams.
+struct Mtp {
+    Vector token_norm, hidden_norm;
+    Weight token_project, hidden_project;  // [D, D]
+    Ring hidden;                           // of width 0 without this head
+};
+
+// DSpark: a few layers fill in a block of positions at once. Their windows hold a projection of some of the
+// model's own layers. A Markov term then ties each draft to the one before.
+struct DsparkConfig {
+    int64_t layers, block_rows, markov_rank;  // n, B, R; all 0 without this head
+    int32_t noise_token;
+    std::vector<int64_t> targets;
+};
+
+struct Dspark {
+    DsparkConfig config;
+    Weight project;  // [D, targets D]
+    Vector norm;
+    Weight markov_in, markov_out;  // [vocab, R]
+    Weight confidence;             // [1, D + R]
+};
+
+struct Output {
+    HyperConnection connection;
+    Vector norm;
+};
+
 struct Weights {
     Config config;
     Weight embedding, head;  // [vocab, D]
     std::vector<Layer> layers;
-    HyperConnection head_connection;
-    Vector output_norm;
+    Output output;
+
+    std::vector<Layer> draft_layers;
+    Output draft_output;
+    Mtp mtp;
+    Dspark dspark;
 };
 
 Config read_config(const Fields& f);
 Status resize_config(Json& config, int64_t layers, int64_t experts);
+DsparkConfig read_dspark(const Fields& f, const Config& c);
+void announce_head(Json& config, const Json& before);
 Tensor forward(Step& s, const Weights& w);
+DraftHead mtp_head();
+DraftHead dspark_head(const DsparkConfig& c);
 
 }  // namespace spillway::deepseek_v4

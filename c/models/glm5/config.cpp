@@ -85,6 +85,8 @@ Config read_config(const Fields& f) {
     c.has_indexer.resize(c.layers);
     if (type != "glm4_moe_lite") read_indexer(f, type == "glm_moe_dsa", c);
     read_experts(f, c);
+    c.has_indexer.push_back(c.indexer.top_k > 0);
+    c.has_experts.push_back(true);
     return c;
 }
 
@@ -102,5 +104,7 @@ Status resize_config(Json& config, int64_t layers, int64_t experts) {
     }
     return {};
 }
+
+void announce_head(Json& config, const Json&) { config["num_nextn_predict_layers"] = 1; }
 
 }  // namespace spillway::glm5

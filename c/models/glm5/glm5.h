@@ -15,7 +15,7 @@ struct Config {
     MlaConfig mla;
     IndexerConfig indexer;  // top_k is 0 if there is none
     bool indexer_interleaves;
-    std::vector<bool> has_indexer, has_experts;  // for each layer
+    std::vector<bool> has_indexer, has_experts;  // for each layer, and then for the draft layer
     int64_t dense_hidden, experts, expert_hidden, shared_experts;
     Routing routing;
     bool is_fp8;  // how synthetic checkpoints are stored
@@ -38,15 +38,27 @@ struct Layer {
     Expert mlp;  // dense, or shared
 };
 
+// Multi-token prediction: one more layer, which turns a position's normed output and the next token into the
+// next position's.
+struct Mtp {
+    Vector token_norm, hidden_norm, output_norm;
+    Weight project;  // [D, 2 D]
+    Layer layer;
+    Ring hidden;  // of width 0 if there is no head
+};
+
 struct Weights {
     Config config;
     Weight embedding, head;  // [vocab, D]
     std::vector<Layer> layers;
     Vector output_norm;
+    Mtp mtp;
 };
 
 Config read_config(const Fields& f);
 Status resize_config(Json& config, int64_t layers, int64_t experts);
+void announce_head(Json& config, const Json& before);
 Tensor forward(Step& s, const Weights& w);
+DraftHead mtp_head();
 
 }  // namespace spillway::glm5

@@ -37,6 +37,19 @@ static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t 
     return w;
 }
 
+static Mtp bind_mtp(Binder& b, StateLayout& state, const Config& c) {
+    const std::string prefix = strf("model.layers.%ld.", c.layers);
+    state.revises_last_row = true;
+    return {
+        .token_norm = bind_gain(b, prefix + "enorm", c.hidden),
+        .hidden_norm = bind_gain(b, prefix + "hnorm", c.hidden),
+        .output_norm = bind_gain(b, prefix + "shared_head.norm", c.hidden),
+        .project = bind_matrix(b, prefix + "eh_proj", {c.hidden, 2 * c.hidden}),
+        .layer = bind_layer(b, state, c, c.layers),
+        .hidden = declare_hint(state, c.hidden),
+    };
+}
+
 static void bind(const Fields& config, Binder& b, StateLayout& state, Network* network) {
     Weights w = {};
     const Config& c = w.config = read_config(config);
@@ -47,6 +60,10 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     w.head = boolean(config, "tie_word_embeddings", false)
                  ? w.embedding
                  : bind_matrix(b, "lm_head", {c.vocab, c.hidden}, kHead);
+    if (state.with_draft_head && integer(config, "num_nextn_predict_layers", 0, kMaxLayers, 0) > 0) {
+        w.mtp = bind_mtp(b, state, c);
+        network->head = mtp_head();
+    }
     adopt<Weights, forward>(network, std::move(w));
 }
 
@@ -61,4 +78,5 @@ constinit const spillway::Family spillway::kGlm5 = {
     .config_section = nullptr,
     .bind = glm5::bind,
     .resize = glm5::resize_config,
+    .announce_head = glm5::announce_head,
 };

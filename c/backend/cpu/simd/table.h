@@ -5,6 +5,7 @@
 #include "backend/cpu/simd/codecs.h"
 #include "backend/cpu/simd/matmul.h"
 #include "backend/cpu/simd/rows.h"
+#include "backend/cpu/simd/sample.h"
 
 namespace spillway {
 namespace {
@@ -28,6 +29,11 @@ constexpr Kernels kernel_table(const char* name) {
         .activate = row_activate,
         .to_f16 = row_to_f16,
         .stream_read = stream_read,
+        .range = row_range,
+        .forbid = row_forbid,
+        .weigh = row_weigh,
+        .mass = row_mass,
+        .keep_between = row_keep_between,
     };
 }
 

@@ -1,0 +1,60 @@
+// Guessing the next tokens: by looking the text's end up in the text, or with the model's draft head.
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/payoff.h"
+#include "engine/sampler.h"
+
+namespace spillway {
+
+struct Proposal {
+    std::vector<int32_t> tokens;
+    std::vector<int> classes;  // for the odds: by the length of the match, or by the head's confidence
+};
+
+// What followed the longest, and then the latest, earlier occurrence of the text's end.
+void look_up(std::span<const int32_t> text, int64_t count, Proposal* proposal);
+
+struct Draft {  // of one request
+    struct {
+        Sequence* sequence;
+        std::span<const int32_t> text;  // the sequence's tokens and one more
+        const Sampling* sampling;
+        int64_t vocab;
+        int64_t room;  // the most drafts that may get rows
+    } of = {};
+
+    Proposal looked_up, predicted;
+    std::span<const int32_t> tokens;  // those of one of the two
+    int64_t verified = 0;             // how many of them get rows
+    const int32_t* masses = nullptr;  // [tokens, the model's vocab], if they were drawn
+};
+
+struct Drafter {
+    Odds lookups, depths, confidences;
+    StepCosts costs;
+
+    double begin_seconds = 0, next_seconds = 0;  // of the head's passes
+    // A head that does not pay is tried again: a few times at first, and then for a small share of the time.
+    int64_t free_probes = 2;
+    double probe_seconds = 0;
+
+    // These only save allocations.
+    std::vector<Draft*> by_head;
+    std::vector<Anchor> anchors;
+    std::vector<SampleRow> rows;
+    std::vector<int32_t> tokens;
+    std::vector<std::pair<double, Draft*>> ranked;
+    std::vector<double> survivals;
+};
+
+// Fills in the drafts of a step, giving at most `spare_rows` of them rows.
+Status drafter_propose(Drafter& drafter, Engine& engine, std::span<Draft* const> drafts, int64_t spare_rows);
+
+// Holds both proposals against the tokens that came of the step. So even a draft that got no row counts.
+void drafter_learn(Drafter& drafter, const Draft& draft, std::span<const int32_t> emitted);
+
+// For a step that read no prompt.
+void drafter_note_step(Drafter& drafter, int64_t rows, double seconds);
+
+}  // namespace spillway

@@ -1,0 +1,48 @@
+// Whether drafts pay: how often they have been right, and what a step of so many rows has been costing.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace spillway {
+
+// Recent drafts, in classes that resemble their neighbours. A class without evidence is taken to be like the
+// one below it, and the lowest to be always wrong.
+struct Odds {
+    static constexpr int kClasses = 16;
+    double hits[kClasses] = {}, trials[kClasses] = {};
+};
+
+double chance(const Odds& odds, int of_class);
+void tally(Odds& odds, int of_class, bool hit);
+
+// A step's time is a level, which drifts with the context and the caches, times a factor for its rows.
+// Both are kept as logarithms.
+struct StepCosts {
+    struct Size {
+        double factor = 0;
+        int64_t samples = 0, last_step = 0;
+    };
+    std::vector<Size> sizes;  // by rows
+    double level = 0;
+    int64_t steps = 0;
+};
+
+void note_step(StepCosts& costs, int64_t rows, double seconds);
+
+// A size that has not been timed lately gets a hopeful guess, so that it is tried if it may pay. Infinite
+// beyond twice the largest that has.
+double step_seconds(const StepCosts& costs, int64_t rows);
+
+struct Payoff {
+    int64_t drafts;
+    double tokens_per_second;
+};
+
+// How many drafts to verify beside a row for each request. `survivals` are the chances that each is kept, in
+// descending order, and `drafting_seconds` is what they take to make.
+Payoff best_payoff(const StepCosts& costs, int64_t requests, std::span<const double> survivals,
+                   double drafting_seconds);
+
+}  // namespace spillway

@@ -1,0 +1,459 @@
+#include "engine/scheduler.h"
+
+#include <deque>
+#include <optional>
+
+#include "base/os.h"
+#include "engine/drafter.h"
+
+namespace spillway {
+
+struct Slot {
+    Sequence sequence;           // an idle slot keeps it, for a prompt that begins alike
+    Request* request = nullptr;  // null while idle
+    std::vector<int32_t> text;   // the prompt and the answer so far, whose last token is not yet fed
+    double start_seconds = 0;    // of the prefill, and then of the decoding
+    int64_t turn = 0;            // when it was last admitted to
+
+    // Its part in the step in progress.
+    int64_t position = 0, rows = 0;
+    Draft draft;
+    std::vector<int32_t> fed;
+    std::vector<uint32_t> allowed;
+};
+
+struct SchedulerState {
+    Engine& engine;
+    PrefixStore store;
+    std::deque<Slot> slots = {};
+    std::deque<Request*> waiting = {};
+    Sequence undo = {};  // the state before a long step, if that could not be gone back to
+    Drafter drafter = {};
+    Sampler sampler = {};
+    int64_t turns = 0;
+    double decode_step_seconds = 0;
+    int64_t shared_rows = 4 * kShortSpanRows;  // of prompts, in a step that streams are waiting for
+
+    // The step in progress: first the slots that decode, then those that read their prompts.
+    std::vector<Slot*> members = {}, choosers = {};
+    std::vector<Feed> feeds = {};
+    std::vector<Draft*> drafts = {};
+    std::vector<Candidates> candidates = {};
+    std::vector<float> restored_logits = {};
+};
+
+using State = SchedulerState;
+
+static double rate(int64_t count, double seconds) { return seconds > 0 ? double(count) / seconds : 0; }
+double prefill_rate(const Statistics& s) {
+    return rate(s.prompt_tokens - s.cached_tokens, s.prefill_seconds);
+}
+double decode_rate(const Statistics& s) { return rate(s.generated_tokens - 1, s.decode_seconds); }
+
+static int64_t length(const Slot& slot) { return std::ssize(slot.sequence.tokens); }
+static int64_t unread(const Slot& slot) { return std::ssize(slot.request->prompt) - length(slot); }
+
+static int64_t usable_vocab(const State& s, const Request& request) {
+    return std::min(request.vocab, s.engine.model->network.vocab);
+}
+
+static bool is_cancelled(const State& s, const Request& request) {
+    return request.cancel || is_cancelled(s.engine.monitor);
+}
+
+static void finish(Request& request, Status status) {
+    request.status = std::move(status);
+    if (request.on_finish) request.on_finish(request.context);
+}
+
+static void finish(State& s, Slot& slot, Status status) {
+    Request& request = *std::exchange(slot.request, nullptr);
+    if (s.store.offer && length(slot) > 0) s.store.offer(s.store.context, request, slot.sequence, {});
+    finish(request, std::move(status));
+}
+
+// For a failure that the state may have caused.
+static void abandon(State& s, Slot& slot, Status status) {
+    sequence_rewind(slot.sequence, 0);
+    finish(s, slot, std::move(status));
+}
+
+// ---- Choosing tokens
+
+// Asks for the mask of each row, and gives no row to a draft that is forbidden or would end the answer.
+static Status prepare_rows(const State& s, Slot& slot) {
+    const Request& request = *slot.request;
+    Draft& draft = slot.draft;
+    const int64_t vocab = usable_vocab(s, request), words = mask_words(vocab);
+    slot.allowed.assign(request.fill_mask ? (draft.verified + 1) * words : 0, UINT32_MAX);
+    for (int64_t row = 0; row <= draft.verified; row++) {
+        uint32_t* allowed = request.fill_mask ? &slot.allowed[row * words] : nullptr;
+        if (allowed)
+            TRY(request.fill_mask(request.context, draft.tokens.first(row), {allowed, size_t(words)}));
+        if (row == draft.verified) break;
+        const int32_t id = draft.tokens[row];
+        if (id >= vocab || (allowed && !(allowed[id / 32] >> id % 32 & 1)) ||
+            std::ranges::count(request.stop_ids, id) > 0)
+            draft.verified = row;
+    }
+    return {};
+}
+
+static void add_chooser(State& s, Slot& slot, Tensor logits) {
+    const Request& request = *slot.request;
+    logits.cols = usable_vocab(s, request);
+    s.choosers.push_back(&slot);
+    s.candidates.push_back({&request.sampling, slot.text, std::ssize(request.prompt), logits,
+                            slot.draft.tokens, request.fill_mask ? slot.allowed.data() : nullptr,
+                            slot.draft.masses, s.engine.model->network.vocab});
+}
+
+static Status emit(const State& s, Slot& slot, int32_t id, std::span<const float> logits,
+                   std::optional<Finish>* end) {
+    Request& request = *slot.request;
+    if (id == kNotFinite) return fail("the logits are not finite; the checkpoint is probably damaged");
+    if (id == kNothingAllowed) return fail("the token mask allows no token");
+    Statistics& statistics = request.statistics;
+    if (statistics.generated_tokens++ == 0) slot.start_seconds = now_seconds();
+    statistics.decode_seconds = now_seconds() - slot.start_seconds;
+    slot.text.push_back(id);
+
+    Logprob likeliest[kMaxAlternatives];
+    const std::span alternatives(likeliest,
+                                 request.logprobs ? std::min(request.alternatives, std::ssize(logits)) : 0);
+    const Token token = {id, request.logprobs ? log_probabilities(logits, id, alternatives) : 0,
+                         alternatives};
+    bool stop = false;
+    if (request.on_token) TRY(request.on_token(request.context, token, &stop));
+    if (stop || std::ranges::count(request.stop_ids, id) > 0)
+        *end = Finish::stop;
+    else if (statistics.generated_tokens == request.max_tokens)
+        *end = Finish::length;
+    else if (std::ssize(slot.text) > s.engine.pages.context)
+        *end = Finish::context;
+    return {};
+}
+
+// Emits the kept drafts and the bonus, and takes back the rows beyond them.
+static void settle(State& s, Slot& slot, const Tensor& logits, const Verdict& verdict) {
+    Statistics& statistics = slot.request->statistics;
+    const size_t before = slot.text.size();
+    std::optional<Finish> end;
+    Status status;
+    int64_t row = 0;
+    for (; row <= verdict.correct_len && status.ok() && !end; row++)
+        status = emit(s, slot, row < verdict.correct_len ? slot.draft.tokens[row] : verdict.bonus,
+                      {row_of(logits, row), size_t(logits.cols)}, &end);
+    sequence_rewind(slot.sequence, int64_t(before) + row - 1);
+    statistics.drafted += logits.rows - 1;
+    statistics.accepted += std::min(row, verdict.correct_len);
+    drafter_learn(s.drafter, slot.draft, std::span(slot.text).subspan(before));
+    if (end) statistics.finish = *end;
+    if (verdict.bonus == kNotFinite) sequence_rewind(slot.sequence, 0);
+    if (end || !status.ok()) finish(s, slot, std::move(status));
+}
+
+static void choose_tokens(State& s, const Device& device) {
+    const Status status = verify(device, s.sampler, s.candidates);
+    for (size_t i = 0; i < s.choosers.size(); i++) {
+        if (status.ok())
+            settle(s, *s.choosers[i], s.candidates[i].logits, s.sampler.verdicts[i]);
+        else
+            abandon(s, *s.choosers[i], status);
+    }
+    s.choosers.clear();
+    s.candidates.clear();
+}
+
+// The prompt has been read, and these logits follow it.
+static void begin_answer(State& s, Slot& slot, const Tensor& logits) {
+    if (Status status = prepare_rows(s, slot); status.ok())
+        add_chooser(s, slot, logits);
+    else
+        finish(s, slot, std::move(status));
+}
+
+// ---- Admission
+
+// The last token must run, to give logits.
+static int64_t reusable_tokens(const Slot& slot, std::span<const int32_t> prompt) {
+    const std::span<const int32_t> prefix = prompt.first(prompt.size() - 1);
+    const int64_t shared = std::ranges::mismatch(slot.sequence.tokens, prefix).in2 - prefix.begin();
+    return sequence_can_rewind(slot.sequence, shared) ? shared : 0;
+}
+
+static bool has_pages(const State& s, int64_t pages) {
+    return std::ssize(s.engine.pages.free_pages) >= pages;
+}
+
+static void empty_idle_slots(State& s, int64_t wanted_pages) {
+    for (Slot& slot : s.slots)
+        if (!slot.request && !has_pages(s, wanted_pages)) sequence_rewind(slot.sequence, 0);
+}
+
+static void report_progress(const Slot& slot, int64_t read_tokens) {
+    const Request& request = *slot.request;
+    const Statistics& statistics = request.statistics;
+    if (request.on_progress)
+        request.on_progress(request.context, read_tokens - statistics.cached_tokens,
+                            statistics.prompt_tokens - statistics.cached_tokens);
+}
+
+static void admit(State& s, Slot& slot, Request& request) {
+    slot.request = &request;
+    slot.turn = ++s.turns;
+    slot.text = request.prompt;
+    slot.draft = {};
+    sequence_rewind(slot.sequence, reusable_tokens(slot, request.prompt));
+    if (s.store.restore) {
+        empty_idle_slots(s, sequence_new_pages(slot.sequence, unread(slot)));
+        s.store.restore(s.store.context, request, slot.sequence, &s.restored_logits);
+    }
+    request.statistics.cached_tokens = length(slot);
+    slot.start_seconds = now_seconds();
+    report_progress(slot, length(slot));
+    if (unread(slot) > 0) return;
+    assert(std::ssize(s.restored_logits) == s.engine.model->network.vocab);
+    begin_answer(s, slot, {s.restored_logits.data(), 1, std::ssize(s.restored_logits)});
+    choose_tokens(s, *s.engine.step.cpu);
+}
+
+// The idle slot that saves the most, or else has been idle longest.
+static Slot* best_slot(State& s, const Request& request) {
+    Slot* best = nullptr;
+    std::pair<int64_t, int64_t> best_merit;
+    for (Slot& slot : s.slots) {
+        if (slot.request) continue;
+        const std::pair merit(reusable_tokens(slot, request.prompt), -slot.turn);
+        if (!best || merit > best_merit) best = &slot, best_merit = merit;
+    }
+    return best;
+}
+
+static void admit_requests(State& s) {
+    for (Slot& slot : s.slots)
+        if (slot.request && is_cancelled(s, *slot.request)) finish(s, slot, cancelled());
+    for (size_t i = 0; i < s.waiting.size();) {
+        Request& request = *s.waiting[i];
+        const bool needs_slot = !is_cancelled(s, request) && request.max_tokens > 0;
+        Slot* slot = needs_slot ? best_slot(s, request) : nullptr;
+        if (needs_slot && !slot) {
+            i++;
+            continue;
+        }
+        s.waiting.erase(s.waiting.begin() + int64_t(i));
+        if (slot)
+            admit(s, *slot, request);
+        else
+            finish(request, request.max_tokens > 0 ? cancelled() : Status{});
+    }
+}
+
+// ---- A step
+
+// Idle slots and the store may use the pages that the running requests have a claim to, until those need
+// them.
+static void make_room(State& s, int64_t pages) {
+    empty_idle_slots(s, pages);
+    while (!has_pages(s, pages) && s.store.release && s.store.release(s.store.context)) {
+    }
+}
+
+static void add_member(State& s, Slot& slot, const Feed& feed) {
+    slot.position = length(slot);
+    slot.rows = std::ssize(feed.tokens);
+    s.members.push_back(&slot);
+    s.feeds.push_back(feed);
+}
+
+static void add_decodes(State& s, int64_t spare_rows) {
+    const auto decodes = [](const Slot& slot) { return slot.request && unread(slot) <= 0; };
+    s.drafts.clear();
+    int64_t pages = 0;
+    for (Slot& slot : s.slots) {
+        if (!decodes(slot)) continue;
+        const Request& request = *slot.request;
+        const int64_t room = std::min(request.max_tokens - request.statistics.generated_tokens,
+                                      s.engine.pages.context - length(slot));
+        slot.draft.of = {&slot.sequence, slot.text, &request.sampling, usable_vocab(s, request), room - 1};
+        s.drafts.push_back(&slot.draft);
+        pages += drafting_pages(s.engine, slot.sequence);
+    }
+    make_room(s, pages);
+    const Status drafted = drafter_propose(s.drafter, s.engine, s.drafts, spare_rows);
+    for (Slot& slot : s.slots) {
+        if (!decodes(slot)) continue;
+        if (!drafted.ok()) {
+            abandon(s, slot, drafted);
+        } else if (Status status = prepare_rows(s, slot); !status.ok()) {
+            finish(s, slot, std::move(status));
+        } else {
+            slot.fed.assign(1, slot.text.back());
+            slot.fed.insert(slot.fed.end(), slot.draft.tokens.begin(),
+                            slot.draft.tokens.begin() + slot.draft.verified);
+            add_member(s, slot, {&slot.sequence, slot.fed, Outputs::all, slot.draft.verified > 0});
+        }
+    }
+}
+
+static bool is_checkpoint(const State& s, const Request& request, int64_t position) {
+    return s.store.offer && std::ranges::binary_search(request.checkpoints, position);
+}
+
+// The prompts that are nearest their end go first. One joins another only with the whole chunk that it would
+// get alone, so that company changes neither's rounding.
+static PrefillProgress add_prefills(State& s, std::vector<Slot*>& readers, int64_t most_rows) {
+    std::ranges::sort(readers, {}, [](const Slot* slot) { return std::pair(unread(*slot), slot->turn); });
+    PrefillProgress prefill;
+    int64_t free_rows = most_rows;
+    for (Slot* slot : readers) {
+        const Request& request = *slot->request;
+        int64_t end = length(*slot) + std::min(unread(*slot), most_rows);
+        const auto mark = std::ranges::upper_bound(request.checkpoints, length(*slot));
+        if (s.store.offer && mark != request.checkpoints.end()) end = std::min(end, *mark);
+        const int64_t rows = end - length(*slot);
+        if (rows > free_rows) continue;
+        free_rows -= rows;
+        const bool wants_logits = rows == unread(*slot) || is_checkpoint(s, request, end);
+        add_member(s, *slot,
+                   {&slot->sequence, std::span(request.prompt).subspan(length(*slot), rows),
+                    wants_logits ? Outputs::last : Outputs::none});
+        prefill.done_tokens += slot->position - request.statistics.cached_tokens;
+        prefill.total_tokens += request.statistics.prompt_tokens - request.statistics.cached_tokens;
+    }
+    return prefill;
+}
+
+static bool reads_prompt(const Slot& slot) { return slot.position < std::ssize(slot.request->prompt); }
+
+static bool between_layers(void* context, double share_done) {
+    const State& s = *static_cast<State*>(context);
+    for (const Slot* slot : s.members)
+        if (reads_prompt(*slot))
+            report_progress(*slot, slot->position + int64_t(share_done * double(slot->rows)));
+    return std::ranges::any_of(s.members, [](const Slot* slot) { return !slot->request->cancel; });
+}
+
+// A step that is stopped halfway empties ring and recurrent state, so a fork keeps what a prompt had before
+// it.
+static Status run_step(State& s, PrefillProgress prefill, Tensor* logits) {
+    Slot& last = *s.members.back();
+    const bool keeps_undo = s.undo.pool && last.position > 0 && last.rows > kShortSpanRows;
+    if (keeps_undo) sequence_copy(s.undo, last.sequence);
+    int64_t pages = 0;
+    for (const Slot* slot : s.members) pages += sequence_new_pages(slot->sequence, slot->rows);
+    make_room(s, pages);
+
+    prefill.context = &s;
+    prefill.goes_on = between_layers;
+    Status status = engine_step(s.engine, s.feeds, logits, prefill);
+    if (keeps_undo && status.outcome == Outcome::cancelled) sequence_copy(last.sequence, s.undo);
+    if (keeps_undo) sequence_rewind(s.undo, 0);
+    return status;
+}
+
+static void take_outputs(State& s, Tensor logits) {
+    for (size_t i = 0; i < s.members.size(); i++) {
+        Slot& slot = *s.members[i];
+        Request& request = *slot.request;
+        logits.rows = s.feeds[i].outputs == Outputs::all ? slot.rows : s.feeds[i].outputs == Outputs::last;
+        if (reads_prompt(slot)) {
+            request.statistics.prefill_seconds = now_seconds() - slot.start_seconds;
+            report_progress(slot, length(slot));
+            if (is_checkpoint(s, request, length(slot)))
+                s.store.offer(s.store.context, request, slot.sequence, {logits.data, size_t(logits.cols)});
+            if (unread(slot) == 0) begin_answer(s, slot, logits);
+        } else {
+            add_chooser(s, slot, logits);
+        }
+        logits.data = row_of(logits, logits.rows);
+    }
+    choose_tokens(s, engine_sampler(s.engine));
+}
+
+// Prompts may slow the streams beside them to a quarter of their pace, or to five tokens a second.
+static void pace_prefill(State& s, int64_t prompt_rows, double seconds) {
+    const double allowed_seconds = std::max(0.2, 4 * s.decode_step_seconds);
+    if (seconds > allowed_seconds) s.shared_rows = std::max(kShortSpanRows, s.shared_rows / 2);
+    if (seconds < allowed_seconds / 2 && prompt_rows == s.shared_rows) s.shared_rows *= 2;
+}
+
+static int64_t member_rows(const State& s) {
+    int64_t rows = 0;
+    for (const Slot* slot : s.members) rows += slot->rows;
+    return rows;
+}
+
+static void take_step(State& s, int64_t running) {
+    s.members.clear();
+    s.feeds.clear();
+    std::vector<Slot*> readers;
+    for (Slot& slot : s.slots)
+        if (slot.request && unread(slot) > 0) readers.push_back(&slot);
+    const int64_t step_rows = s.engine.plan.settings.step_rows;
+    add_decodes(s, (step_rows - running) / (readers.empty() ? 1 : 2));
+    const int64_t decode_rows = member_rows(s);
+    const PrefillProgress prefill =
+        add_prefills(s, readers, decode_rows ? std::min(s.shared_rows, step_rows - decode_rows) : step_rows);
+    if (s.members.empty()) return;
+    const int64_t prompt_rows = member_rows(s) - decode_rows;
+
+    const double start_seconds = now_seconds();
+    Tensor logits;
+    if (const Status status = run_step(s, prefill, &logits); !status.ok()) {
+        for (Slot* slot : s.members)
+            status.outcome == Outcome::cancelled ? finish(s, *slot, status) : abandon(s, *slot, status);
+        return;
+    }
+    if (prompt_rows > 0)
+        progress(s.engine.monitor, "reading the prompt", prefill.done_tokens + prompt_rows,
+                 prefill.total_tokens, Unit::tokens);
+    const double seconds = now_seconds() - start_seconds;
+    take_outputs(s, logits);
+    if (prompt_rows == 0) drafter_note_step(s.drafter, decode_rows, s.decode_step_seconds = seconds);
+    if (prompt_rows > 0 && decode_rows > 0) pace_prefill(s, prompt_rows, seconds);
+}
+
+Status scheduler_open(Engine& engine, const PrefixStore& store, Scheduler* scheduler) {
+    scheduler->state = {new State{engine, store}, [](State* state) { delete state; }};
+    State& s = *scheduler->state;
+    const PlanSettings& settings = engine.plan.settings;
+    s.slots.resize(std::min(settings.sequences, settings.step_rows));  // a step has a row for each
+    for (Slot& slot : s.slots) TRY(sequence_open(engine.pages, &slot.sequence));
+    return keeps_undo_fork(engine.pages.layout, settings) ? sequence_open(engine.pages, &s.undo) : Status{};
+}
+
+Status scheduler_submit(Scheduler& scheduler, Request& request) {
+    State& s = *scheduler.state;
+    assert(request.max_tokens >= 0 && request.vocab > 0 && std::ranges::is_sorted(request.checkpoints));
+    request.statistics = {.prompt_tokens = std::ssize(request.prompt)};
+    TRY(check_prompt(s.engine, request.prompt));
+    TRY(check_sampling(request.sampling, usable_vocab(s, request)));
+    if (request.alternatives < 0 || request.alternatives > kMaxAlternatives)
+        return fail("at most %ld alternatives can be given for a token", kMaxAlternatives);
+    s.waiting.push_back(&request);
+    return {};
+}
+
+Load scheduler_load(const Scheduler& scheduler) {
+    const State& s = *scheduler.state;
+    return {std::ranges::count_if(s.slots, [](const Slot& slot) { return slot.request != nullptr; }),
+            std::ssize(s.waiting)};
+}
+
+bool scheduler_step(Scheduler& scheduler) {
+    const Load load = scheduler_load(scheduler);
+    if (load.running + load.waiting == 0) return false;
+    admit_requests(*scheduler.state);
+    take_step(*scheduler.state, scheduler_load(scheduler).running);
+    return true;
+}
+
+Status generate(Scheduler& scheduler, Request& request) {
+    TRY(scheduler_submit(scheduler, request));
+    while (scheduler_step(scheduler)) {
+    }
+    return request.status;
+}
+
+}  // namespace spillway

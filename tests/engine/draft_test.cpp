@@ -1,0 +1,198 @@
+// Draft heads against their oracles, and drafts that change nothing but the speed.
+#include <list>
+#include <nlohmann/json.hpp>
+
+#include "engine/asking.h"
+#include "engine/drafter.h"
+
+namespace spillway {
+
+constexpr const char* kHeads[] = {"glm5", "deepseek_v32", "deepseek_v4", "dspark"};
+
+static Synthetic with_head(const std::string& name) {
+    return Synthetic(fixture(name == "dspark" ? "drafts/dspark.json" : name),
+                     {.seed = 1, .draft_head = true});
+}
+
+// For each sequence, a row for each of its `next` tokens: the confidence if there is one, then the logits.
+static std::vector<Logits> head_rows(Engine& engine, std::span<Sequence* const> sequences,
+                                     const std::vector<Tokens>& next) {
+    std::vector<Anchor> anchors;
+    for (size_t i = 0; i < sequences.size(); i++) anchors.push_back({sequences[i], next[i][0]});
+    REQUIRE_OK(engine_begin_drafts(engine, anchors));
+    std::vector<Logits> rows(sequences.size());
+    for (size_t depth = 0; depth < next[0].size(); depth++) {
+        Tokens tokens;
+        for (const Tokens& own : next) tokens.push_back(own[depth]);
+        Drafted drafted;
+        REQUIRE_OK(engine_next_drafts(engine, tokens, &drafted));
+        for (int64_t i = 0; i < std::ssize(rows); i++) {
+            Doubles& row = rows[i].emplace_back(doubles(drafted.logits, i));
+            if (drafted.confidence.data) row.insert(row.begin(), *row_of(drafted.confidence, i));
+        }
+    }
+    engine_end_drafts(anchors);
+    return rows;
+}
+
+TEST_CASE("every draft head matches its oracle, after rejected rows and beside another sequence") {
+    constexpr size_t kFed[] = {1, 2, 9, 24, 45}, kDepth = 3;
+    for (const std::string name : kHeads) {
+        const Synthetic model = with_head(name);
+        Json json;
+        REQUIRE_OK(read_json(fixture("drafts/" + name + "-tokens.json"), &json));
+        const auto tokens = json.get<Tokens>();
+        const Logits want = npy_rows(fixture("drafts/" + name + ".npy"), std::size(kFed) * kDepth);
+        for (const MachineSettings& machine : every_machine()) {
+            Runner runner(model.path, {.exact = true, .sequences = 2, .drafts = kDepth}, machine);
+            INFO(name, " on ", runner.machine.devices.front().description);
+            Sequence other, sequence;
+            REQUIRE_OK(sequence_open(runner.engine.pages, &other));
+            REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
+            Logits got;
+            for (const size_t fed : kFed) {
+                const Tokens noise = random_tokens(fed, kDepth);
+                const Feed feeds[] = {
+                    {&other, noise},
+                    {&sequence, std::span(tokens).first(fed).subspan(sequence.tokens.size())}};
+                runner.step(feeds);
+                runner.feed(sequence, random_tokens(fed, kDepth + 1), kDepth + 1, true);
+                REQUIRE(sequence_rewind(sequence, int64_t(fed)));
+                Sequence* const both[] = {&other, &sequence};
+                const Logits rows =
+                    head_rows(runner.engine, both, {noise, {&tokens[fed], &tokens[fed] + kDepth}})[1];
+                got.insert(got.end(), rows.begin(), rows.end());
+            }
+            CHECK(errors(got, want).back() < 2e-4);
+        }
+    }
+}
+
+TEST_CASE("an MTP head writes to no page that a fork shares") {
+    const Synthetic model = with_head("glm5");
+    Runner runner(model.path, {.checkpoints = 1, .drafts = 1});
+    Sequence sequence, fork;
+    REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
+    REQUIRE_OK(sequence_open(runner.engine.pages, &fork));
+    runner.feed(sequence, random_tokens(1, kPageRows), kPageRows);
+    sequence_copy(fork, sequence);
+    const auto page = [&] {
+        return std::string(fork.pages[0], fork.pages[0] + runner.model.state.page_bytes);
+    };
+    const std::string before = page();
+    runner.feed(sequence, Tokens{1}, 1);
+    CHECK((page() == before));
+    CHECK(sequence_rewind(sequence, 5));
+}
+
+TEST_CASE("drafts change no greedy answer, and under auto no seeded one") {
+    for (const std::string name : {"glm5", "deepseek_v4", "dspark", "kimi_k3", "llama"}) {
+        const bool has_head = name != "kimi_k3" && name != "llama";
+        const Synthetic model = has_head ? with_head(name) : Synthetic(fixture(name));
+        Runner off(model.path);
+        for (const int64_t drafts : {kAutoDrafts, int64_t(2), kMaxDrafts}) {
+            INFO(name, " with --draft ", drafts);
+            Runner on(model.path, {.context = kPageRows + 30, .drafts = drafts});
+            Asked request(random_tokens(1, kPageRows - 15), 46,
+                          {.temperature = drafts == kAutoDrafts ? 0.3 : 0});
+            request.vocab = 3;  // few enough for random weights to guess some
+            const Tokens want = answer_alone(off.engine, request);
+            CHECK(answer_alone(on.engine, request) == want);
+            const Statistics& s = request.statistics;
+            CHECK((drafts == kAutoDrafts || (s.accepted > 0 && s.accepted < s.drafted)));
+        }
+    }
+}
+
+TEST_CASE("a head's drawn drafts keep the distribution of whole answers") {
+    constexpr int kAnswers = 400;
+    const Synthetic model(fixture("glm5"), {.layers = 1, .seed = 1, .draft_head = true});
+    Runner runner(model.path, {.context = 16, .sequences = 8, .drafts = 2});
+    Doubles want;  // of the eight answers of three ids below 2
+    for (int answer = 0; answer < 8; answer++) {
+        const Tokens text = {7, answer >> 2, answer >> 1 & 1, answer & 1};
+        const Logits logits = runner.logits(text, 4);
+        double& p = want.emplace_back(kAnswers);
+        for (int i = 0; i < 3; i++) p *= sigmoid(logits[i][text[i + 1]] - logits[i][1 - text[i + 1]]);
+    }
+    Scheduler scheduler;
+    REQUIRE_OK(scheduler_open(runner.engine, {}, &scheduler));
+    std::list<Asked> requests;
+    for (uint64_t seed = 0; seed < kAnswers; seed++) {
+        requests.emplace_back(Tokens{7}, 3, Sampling{.temperature = 1, .seed = seed}).vocab = 2;
+        REQUIRE_OK(scheduler_submit(scheduler, requests.back()));
+    }
+    while (scheduler_step(scheduler)) {
+    }
+    Doubles seen(8);
+    int64_t accepted = 0;
+    for (const Asked& request : requests) {
+        seen[request.answer.at(0) * 4 + request.answer.at(1) * 2 + request.answer.at(2)]++;
+        accepted += request.statistics.accepted;
+    }
+    double chi_square = 0;
+    for (int answer = 0; answer < 8; answer++)
+        chi_square += std::pow(seen[answer] - want[answer], 2) / want[answer];
+    CHECK(chi_square < 24.3);  // one in a thousand
+    CHECK((accepted > kAnswers / 10 && accepted < kAnswers));
+}
+
+TEST_CASE("a checkpoint that lacks its draft head runs without it") {
+    const Synthetic model(fixture("glm5"));
+    Json json;
+    REQUIRE_OK(read_json(model.path + "/config.json", &json));
+    json["num_nextn_predict_layers"] = 1;
+    REQUIRE_OK(write_file(model.path + "/config.json", dump_json(json)));
+    Runner runner(model.path, {.drafts = 2});
+    CHECK_FAILS(runner.model.draft_head, "model.layers.4.enorm");
+    Asked request(random_tokens(1, 5), 5);
+    CHECK((answer_alone(runner.engine, request).size() == 5 && runner.model.state.fixed_bytes == 0));
+}
+
+TEST_CASE("a lookup continues the longest match, and then the latest") {
+    const auto after = [](const Tokens& text) {
+        Proposal proposal;
+        look_up(text, 4, &proposal);
+        return proposal.tokens;
+    };
+    CHECK(after({1, 2, 3, 4, 5, 6, 9, 2, 7, 1, 2}) == Tokens{3, 4, 5, 6});
+    CHECK(after({2, 3, 3, 3, 3, 8, 2, 7, 1, 2}) == Tokens{7, 1, 2, 7});
+    CHECK(after({1, 2, 3}).empty());
+    CHECK(after({1}).empty());
+}
+
+// Tokens a second against those of plain decoding, when each draft is right with a chance of `acceptance`,
+// each extra row costs `row_cost` of a step, and timings are noisy.
+static double simulated_speedup(double acceptance, double row_cost) {
+    Odds odds;
+    StepCosts costs;
+    double seconds = 0, tokens = 0;
+    for (uint64_t step = 0; step < 2000; step++) {
+        Doubles survivals;
+        for (int i = 1; i <= 7; i++) survivals.push_back(std::pow(chance(odds, 0), i));
+        const int64_t drafts = best_payoff(costs, 1, survivals, 0).drafts;
+        for (int64_t i = 0, hit = 1; hit && i <= drafts; i++, tokens++) {
+            hit = random_unit(1, 8 * step + i) < acceptance;
+            tally(odds, 0, hit);
+        }
+        const double cost = 1 + row_cost * double(drafts);
+        note_step(costs, 1 + drafts, cost * (0.8 + 0.4 * random_unit(2, step)) * (1 + double(step) / 2000));
+        seconds += cost;
+    }
+    return tokens / seconds;
+}
+
+TEST_CASE("the choice of lengths does not lose, and comes near the best fixed one") {
+    for (const double row_cost : {0.02, 0.15, 0.5, 0.95}) {
+        for (const double acceptance : {0.0, 0.2, 0.5, 0.8, 0.95}) {
+            double best = 0;
+            for (int drafts = 0; drafts <= 7; drafts++)
+                best = std::max(best, (1 - std::pow(acceptance, drafts + 1)) / (1 - acceptance) /
+                                          (1 + row_cost * drafts));
+            INFO("a row costs ", row_cost, ", acceptance ", acceptance, ", best ", best);
+            CHECK(simulated_speedup(acceptance, row_cost) > std::max(0.97, 0.9 * best));
+        }
+    }
+}
+
+}  // namespace spillway
