@@ -31,6 +31,7 @@ Status perplexity_command(App& app);
 Status tokenize_command(App& app);
 Status synth_command(App& app);
 Status bench_command(App& app);
+Status bench_generation(App& app);
 
 // The folder of MODEL, downloaded if need be, and its config.
 Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* config);

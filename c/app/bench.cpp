@@ -135,7 +135,9 @@ static Status report_model(App& app, Report& report) {
     ModelConfig config;
     TRY(find_model(app, Fetch::everything, &folder, &config));
     LoadedModel loaded;
-    TRY(load_model(app, config, folder, options.plan, &loaded));
+    PlanSettings settings = options.plan;
+    settings.drafts = 0;
+    TRY(load_model(app, config, folder, settings, &loaded));
     if (is_tiered(loaded.engine.plan)) return report_tiered(app, loaded, report);
     ModelTiming timing;
     TRY(bench_model(loaded.engine, options.prompt_tokens, options.decode_tokens, &timing));
@@ -161,6 +163,7 @@ static Status report_model(App& app, Report& report) {
 }
 
 Status bench_command(App& app) {
+    if (app.options.generation) return bench_generation(app);
     Report report;
     TRY(app.options.model.empty() ? report_experts(app, report) : report_model(app, report));
     return print_line(app, app.options.json ? dump_json(report.json) : report.text);

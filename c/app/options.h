@@ -35,7 +35,7 @@ struct Options {
     bool stats = false;
 
     std::string tokens_file, out_file;
-    bool json = false, jsonl = false, chat = false;
+    bool json = false, jsonl = false, chat = false, generation = false;
     SyntheticSettings synth;
     int64_t prompt_tokens = 512, decode_tokens = 64;
     std::optional<bool> replay;

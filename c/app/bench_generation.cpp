@@ -1,0 +1,106 @@
+// bench --generation
+#include <nlohmann/json.hpp>
+
+#include "app/answer.h"
+#include "bench/generation.h"
+
+namespace spillway {
+
+constexpr const char* kRewriting =
+    "Repeat this text exactly, but replace Tuesday with Friday and Marsh Lane with Hill Road.\n\n"
+    "The library on Marsh Lane will be closed on Tuesday while the roof is repaired. Books that are due on "
+    "that day "
+    "may be returned until the end of the following week without a fine. The reading group, which usually "
+    "meets in "
+    "the upstairs room, will meet in the school hall instead. Members who have reserved a book will get a "
+    "message as "
+    "soon as it can be collected. The box for returns stays open day and night, and is emptied every "
+    "morning. We "
+    "expect the work to be noisy, and we are sorry for any trouble that it causes to our neighbours on Marsh "
+    "Lane.";
+
+static Status report_sampler(App& app, Json& json, std::string& text) {
+    Machine machine;
+    TRY(machine_open(app.options.machine, app.monitor, &machine));
+    const Device& cpu = machine.devices.back();
+    std::vector<SamplerTiming> timings;
+    TRY(bench_sampler(cpu, app.monitor, &timings));
+    text = strf("Top-p 0.95 of %ld logits: %s kernels, a thread for each row, up to %d\n", kSampledVocab,
+                cpu.description.c_str(), pool_threads(machine.pool));
+    text += "logits                     rows        us\n";
+    for (const SamplerTiming& t : timings) {
+        json["sampler"].push_back({{"logits", t.logits}, {"rows", t.rows}, {"median_s", t.seconds}});
+        text += strf("%-26s %4ld %9.1f\n", t.logits, t.rows, t.seconds * 1e6);
+    }
+    return {};
+}
+
+static Status report_drafts(Engine& engine, const char* work, Request& request, Json& json,
+                            std::string& text) {
+    DraftTiming t;
+    TRY(bench_drafts(engine, request, &t));
+    json["drafts"].push_back({{"work", work},
+                              {"off_tok_s", t.off_tok_s},
+                              {"tok_s", t.draft_tok_s},
+                              {"speedup", t.speedup},
+                              {"drafted", t.drafted},
+                              {"accepted", t.accepted}});
+    text += strf("%-16s %8.2f tok/s without drafts, %8.2f with: %.2fx, %ld of %ld accepted\n", work,
+                 t.off_tok_s, t.draft_tok_s, t.speedup, t.accepted, t.drafted);
+    return {};
+}
+
+static Status report_batch(App& app, Engine& engine, Json& json, std::string& text) {
+    BatchTiming t;
+    TRY(bench_batch(engine, app.options.decode_tokens, &t));
+    const int64_t streams = engine.plan.settings.sequences;
+    const Device& home = engine.step.gpu ? *engine.step.gpu : *engine.step.cpu;
+    double limit = 0;
+    TRY(home.table->read_rate(home.self(), probe_ram_bytes(engine.plan.settings), &limit));
+    const double rate = t.step_bytes * t.tok_s / double(streams);
+    json["batch"] = {
+        {"streams", streams}, {"tok_s", t.tok_s}, {"gb_s", rate / 1e9}, {"share_of_read_rate", rate / limit}};
+    text += strf(
+        "%ld streams        %8.2f tok/s, %.1f GB/s if experts are chosen evenly, %.0f%% of the %s read "
+        "rate\n",
+        streams, t.tok_s, rate / 1e9, 100 * rate / limit, backend_name(home.backend));
+    return {};
+}
+
+static Status report_model(App& app, Json& json, std::string& text) {
+    constexpr int64_t kStreams = 8, kContext = 1024;
+    Options& options = app.options;
+    options.plan.sequences = kStreams;
+    if (!options.plan.context) options.plan.context = kContext;
+    Speaker speaker;
+    TRY(speaker_open(app, Talk::one_turn, &speaker));
+    Engine& engine = speaker.loaded.engine;
+    speaker.scheduler = {};  // each measurement opens its own
+    json["synthetic"] = speaker.loaded.model.is_synthetic;
+    if (!speaker.loaded.model.is_synthetic) {
+        ChatRequest chat = {.thinking = false};
+        chat.messages.push_back({"user", {kRewriting}});
+        Prompt prompt;
+        TRY(chat_render(speaker.format, speaker.tokenizer, chat, &prompt));
+        Request rewriting = {.prompt = prompt.ids,
+                             .max_tokens = 2 * std::ssize(prompt.ids),
+                             .stop_ids = speaker.format.stop_ids};
+        TRY(report_drafts(engine, "rewriting a text", rewriting, json, text));
+    }
+    // From so few ids lookups find matches, and at this temperature hardly any is right.
+    Request noise = {.prompt = random_prompt(1, 128, 256),
+                     .sampling = {.temperature = 100},
+                     .max_tokens = 1 + options.decode_tokens,
+                     .vocab = 256};
+    TRY(report_drafts(engine, "random tokens", noise, json, text));
+    return report_batch(app, engine, json, text);
+}
+
+Status bench_generation(App& app) {
+    Json json;
+    std::string text;
+    TRY(app.options.model.empty() ? report_sampler(app, json, text) : report_model(app, json, text));
+    return print_line(app, app.options.json ? dump_json(json) : text);
+}
+
+}  // namespace spillway

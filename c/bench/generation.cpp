@@ -1,0 +1,120 @@
+#include "bench/generation.h"
+
+#include <cmath>
+#include <deque>
+
+#include "base/random.h"
+#include "bench/timing.h"
+
+namespace spillway {
+
+struct SamplerCase {
+    const char* logits;
+    double spread, peak;  // of the noise; of three tokens above it
+    int64_t requests, rows, drafts;
+};
+
+constexpr SamplerCase kSamplerCases[] = {
+    {"peaked", 3, 25, 1, 1, 0},           {"uniform", 0, 0, 1, 1, 0},
+    {"nearly uniform", 0.01, 0, 1, 1, 0}, {"broad", 3, 0, 1, 1, 0},
+    {"peaked", 3, 25, 1, 6, 5},           {"peaked", 3, 25, 8, 6, 5},
+    {"peaked", 3, 25, 8, 3, 2},           {"peaked, of 48 candidates", 3, 25, 8, 3, 5},
+};
+
+static std::vector<float> make_logits(const SamplerCase& c) {
+    std::vector<float> logits(c.requests * c.rows * kSampledVocab);
+    for (size_t i = 0; i < logits.size(); i++) {
+        const double noise = 2 * (random_unit(1, i) + random_unit(2, i) + random_unit(3, i)) - 3;
+        logits[i] = float(c.spread * noise + (i % kSampledVocab % 50000 == 100 ? c.peak : 0));
+    }
+    return logits;
+}
+
+Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<SamplerTiming>* timings) {
+    constexpr int kTurns = 41;
+    const std::vector<int32_t> ids(kShortSpanRows);
+    Sampling sampling = {.temperature = 1, .top_p = 0.95};
+    Sampler sampler;
+    std::vector<std::vector<float>> logits;
+    for (const SamplerCase& c : kSamplerCases) logits.push_back(make_logits(c));
+    std::vector<std::vector<double>> times(logits.size());
+    for (int turn = 0; turn < kTurns && !is_cancelled(monitor); turn++) {
+        for (size_t i = 0; i < logits.size(); i++) {
+            const SamplerCase& c = kSamplerCases[i];
+            std::vector<Candidates> requests(c.requests);
+            for (int64_t r = 0; r < c.requests; r++)
+                requests[r] = {&sampling,
+                               ids,
+                               1,
+                               {&logits[i][r * c.rows * kSampledVocab], c.rows, kSampledVocab, kSampledVocab},
+                               std::span(ids).first(c.drafts)};
+            sampling.seed = turn;
+            TRY(verify(device, sampler, requests));  // a step leaves its logits in the caches too
+            const double start_seconds = now_seconds();
+            TRY(verify(device, sampler, requests));
+            times[i].push_back(now_seconds() - start_seconds);
+        }
+    }
+    if (is_cancelled(monitor)) return cancelled();
+    for (size_t i = 0; const SamplerCase& c : kSamplerCases)
+        timings->push_back({c.logits, c.requests * c.rows, median(times[i++])});
+    return {};
+}
+
+static Status answer_with(Engine& engine, int64_t drafts, std::span<Request* const> requests) {
+    Scheduler scheduler;
+    TRY(scheduler_open(engine, {}, &scheduler));
+    for (Request* request : requests) TRY(scheduler_submit(scheduler, *request));
+    const int64_t planned = std::exchange(engine.plan.settings.drafts, drafts);
+    while (scheduler_step(scheduler)) {
+    }
+    engine.plan.settings.drafts = planned;
+    for (const Request* request : requests) TRY(request->status);
+    return {};
+}
+
+Status bench_drafts(Engine& engine, Request& request, DraftTiming* timing) {
+    constexpr int kTurns = 3;
+    Request* const one[] = {&request};
+    std::vector<double> off, on, speedups;
+    TRY(answer_with(engine, 0, one));  // fills the caches
+    for (int turn = 0; turn < kTurns; turn++) {
+        TRY(answer_with(engine, 0, one));
+        off.push_back(decode_rate(request.statistics));
+        TRY(answer_with(engine, engine.plan.settings.drafts, one));
+        on.push_back(decode_rate(request.statistics));
+        speedups.push_back(off.back() > 0 ? on.back() / off.back() : 0);
+    }
+    *timing = {median(off), median(on), median(speedups), request.statistics.drafted,
+               request.statistics.accepted};
+    return {};
+}
+
+std::vector<int32_t> random_prompt(uint64_t seed, int64_t tokens, int64_t vocab) {
+    std::vector<int32_t> prompt(tokens);
+    for (int64_t i = 0; i < tokens; i++) prompt[i] = int32_t(random_bits(seed, i) % vocab);
+    return prompt;
+}
+
+Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing) {
+    const int64_t streams = engine.plan.settings.sequences;
+    std::deque<Request> requests(streams);
+    std::vector<Request*> all;
+    for (Request& request : requests) {
+        request.prompt = random_prompt(all.size(), kShortSpanRows, engine.model->network.vocab);
+        request.sampling = {.temperature = 1, .seed = all.size()};
+        request.max_tokens = 1 + decode_tokens;
+        all.push_back(&request);
+    }
+    for (int run = 0; run < 2; run++) TRY(answer_with(engine, 0, all));  // the first fills the caches
+    *timing = {};
+    for (const Request& request : requests) timing->tok_s += decode_rate(request.statistics);
+    const Survey& survey = engine.step.survey;
+    const double share =
+        survey.routed_bytes ? double(survey.routed_token_bytes) / double(survey.routed_bytes) : 0;
+    timing->step_bytes =
+        double(survey.trunk_bytes) + double(survey.routed_bytes) * (1 - std::pow(1 - share, streams));
+    return {};
+}
+
+}  // namespace spillway

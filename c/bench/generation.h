@@ -1,0 +1,38 @@
+// Measurements of the sampler, of drafts and of batches.
+#pragma once
+
+#include "engine/scheduler.h"
+
+namespace spillway {
+
+constexpr int64_t kSampledVocab = 129280;
+
+struct SamplerTiming {
+    const char* logits;
+    int64_t rows;
+    double seconds;
+};
+
+// Top-p 0.95 through `verify`, on logits in host memory. The cases take turns, and the medians count.
+Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<SamplerTiming>* timings);
+
+struct DraftTiming {
+    double off_tok_s, draft_tok_s, speedup;
+    int64_t drafted, accepted;
+};
+
+// Answers with the engine's drafts and without any, in turns, each time by a scheduler that has learnt
+// nothing. The medians count.
+Status bench_drafts(Engine& engine, Request& request, DraftTiming* timing);
+
+struct BatchTiming {
+    double tok_s;       // of all the streams
+    double step_bytes;  // of weights, if the streams choose their experts independently and evenly
+};
+
+// A stream for each of the plan's sequences, with distinct prompts and no drafts.
+Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing);
+
+std::vector<int32_t> random_prompt(uint64_t seed, int64_t tokens, int64_t vocab);
+
+}  // namespace spillway
