@@ -122,6 +122,35 @@ static Status suggest_formats(const ModelConfig& config, const Machine& machine,
     return {};
 }
 
+// Backends that are not in the chain are tried as if they had been named.
+static Json backends_json(Machine& machine, const MachineSettings& settings) {
+    Json json;
+    for (int i = 0; i < kBackends; i++) {
+        const auto used = std::ranges::find(machine.devices, Backend(i), &Device::backend);
+        const bool is_used = used != machine.devices.end();
+        const DeviceSettings named = {.pool = &machine.pool, .gpu_index = settings.gpu_index, .named = true};
+        Device tried;
+        const Status status = is_used ? Status{} : device_open(Backend(i), named, &tried);
+        Json& backend = json[kBackendNames[i]] = {{"usable", status.ok()}, {"used", is_used}};
+        if (status.ok())
+            backend["device"] = (is_used ? *used : tried).description;
+        else
+            backend["reason"] = status.message;
+    }
+    return json;
+}
+
+static std::string backends_text(const Json& backends) {
+    std::string text = "\n";
+    for (const char* name : kBackendNames) {
+        const Json& backend = backends[name];
+        const char* state = backend["used"] ? "used" : backend["usable"] ? "usable if named" : "not usable";
+        text += strf("\n%-7s %s: %s", name, state,
+                     backend[backend["usable"] ? "device" : "reason"].get<std::string>().c_str());
+    }
+    return text;
+}
+
 // A known model that is not on this machine is planned from its manifest, with no network.
 static Status find_shapes(App& app, std::string* folder, ModelConfig* config) {
     const std::string& name = app.options.model;
@@ -160,6 +189,8 @@ Status plan_command(App& app) {
         text += strf("\nWith %s: %.2f tok/s, at a loss that `spillway perplexity` measures.", s.flag.c_str(),
                      s.rate);
     }
+    json["backends"] = backends_json(loaded.machine, app.options.machine);
+    text += backends_text(json["backends"]);
     return print_line(app, app.options.json ? dump_json(json) : text);
 }
 

@@ -69,11 +69,16 @@ static Status check_alone(const Chain& chain, Backend backend) {
 
 static Status time_resident(Chain& chain, const Rig& rig, std::vector<ExpertTiming>* timings) {
     const int64_t chosen = rig.shape.chosen;
-    const Backend backend = chain.tiers.front().device->backend;
+    const Device& device = *chain.tiers.front().device;
+    const Backend backend = device.backend;
     TRY(chain_run(chain, call_of(rig, kTurns, rig.ids.data())));  // fills the slots
     for (const int64_t tokens : {int64_t(1), kMaxTokens}) {
+        std::vector<double> device_seconds;
         const auto step = [&](int64_t i) {
-            return chain_run(chain, call_of(rig, tokens, &rig.ids[i % (kMaxTokens / tokens) * chosen]));
+            TRY(chain_run(chain, call_of(rig, tokens, &rig.ids[i % (kMaxTokens / tokens) * chosen])));
+            device_seconds.push_back(device.table->job_seconds ? device.table->job_seconds(device.self())
+                                                               : 0);
+            return Status{};
         };
         ExpertTiming timing = {
             backend,
@@ -82,6 +87,7 @@ static Status time_resident(Chain& chain, const Rig& rig, std::vector<ExpertTimi
             double(std::min(std::ssize(rig.experts), tokens * chosen) * expert_bytes(rig.experts[0])),
             double(2 * 3 * rig.shape.width * rig.shape.hidden * chosen * tokens)};
         TRY(time_repeatedly(chain.monitor, 1.5, step, &timing.timing));
+        timing.device_seconds = median(device_seconds);
         timings->push_back(timing);
     }
     return check_alone(chain, backend);

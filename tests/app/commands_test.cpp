@@ -72,6 +72,10 @@ TEST_CASE("plan needs only a config, and what does not fit is a result there and
     CHECK((shapes["fits"] == true && shapes["expected_decode_tok_s"] == checked["expected_decode_tok_s"]));
     CHECK(shapes["weight_bytes"].get<double>() ==
           doctest::Approx(checked["weight_bytes"].get<double>()).epsilon(1e-3));
+    CHECK(shapes["backends"]["cpu"]["used"] == true);
+    REQUIRE(sh("XDG_CACHE_HOME=. spillway plan c --json --gpu 9") == 0);
+    const Json vulkan = Json::parse(sh.out)["backends"]["vulkan"];
+    CHECK((vulkan["usable"] == false && vulkan["reason"].is_string()));
     REQUIRE(sh("spillway plan m --json --ram 64M") == 0);
     CHECK(Json::parse(sh.out)["fits"] == false);
     CHECK((sh("spillway run m hi --ram 64M") == 1 && sh.said("raise --ram")));

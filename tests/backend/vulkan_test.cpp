@@ -94,7 +94,10 @@ TEST_CASE("a Vulkan job runs in waves when its experts or its hidden values do n
     if (!open_vulkan(lab, {}, &device)) return;
     const PlainJob large_experts(lab, Format::f32, 2048, 1400, {1, 1, 1});
     large_experts.reserve(device, 0);
+    const double start = now_seconds();
     CHECK(large_experts.matches(large_experts.run(device)));
+    const double seconds = device.table->job_seconds(device.self());
+    CHECK((seconds > 0 && seconds < now_seconds() - start));
 
     PlainJob wide_hidden(lab, Format::f32, 8, 65536, {260, 12});
     wide_hidden.job.exact = false;

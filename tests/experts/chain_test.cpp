@@ -66,11 +66,12 @@ struct Rig {
 TEST_CASE("every device computes experts like the scalar reference, resident or passing through") {
     Lab lab;
     const int64_t shapes[][3] = {{1, 64, 32}, {2, 80, 40}, {5, 33, 7}, {37, 544, 96}};
+    std::vector<Device> devices = lab.devices();
     for (const Format format : kAllFormats) {
         for (const auto& [rows, width, hidden] : shapes) {
             Problem p(lab, format, rows, width, hidden);
             for (const bool exact : {true, false}) {
-                for (Device& device : lab.devices()) {
+                for (Device& device : devices) {
                     INFO(device.description, " format ", int(format), " width ", p.call.x.cols, " exact ",
                          exact);
                     const Backend backend = device.backend;
@@ -83,6 +84,7 @@ TEST_CASE("every device computes experts like the scalar reference, resident or 
                     for (int round = 0; round < 2; round++)
                         CHECK(worst_error(p, rig.chain) < (exact ? 1e-5 : 4e-2));
                     CHECK(rig.pairs(backend) == 2 * std::ssize(p.ids));
+                    device = std::move(rig.devices.front());  // a GPU is slow to open
                 }
             }
         }
