@@ -37,7 +37,8 @@ HOST_FLAGS := -std=c++20 $(OPT) -ffp-contract=off -fno-math-errno -fPIC -fvisibi
 PACKAGE_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))
 VULKAN_FLAGS = -Ishaders $(shell pkg-config --cflags vulkan)
 TEST_FLAGS = -Itests $(shell pkg-config --cflags cpp-httplib)
-LIBS = $(if $(SANITIZE),,-Wl,--push-state,--no-as-needed -lmimalloc -Wl,--pop-state) \
+# libc precedes Oniguruma, whose regcomp would otherwise stand in for the one that GPU drivers expect.
+LIBS = -Wl,--push-state,--no-as-needed $(if $(SANITIZE),,-lmimalloc) -Wl,-lc,--pop-state \
        $(shell pkg-config --libs $(PACKAGES)) -ldl $(LDFLAGS)
 
 # g++ 12 takes the undefined operands of its own AVX-512 intrinsics for mistakes.
