@@ -82,6 +82,19 @@ TEST_CASE("plan needs only a config, and what does not fit is a result there and
     CHECK((sh("spillway plan m --prefill-workspace-factor 1") == 2 && sh.said("from 2")));
 }
 
+TEST_CASE("synth writes a draft head if asked, and run drafts with it") {
+    Shell sh;
+    REQUIRE(sh("spillway synth \"$F/drafts/dspark.json\" m --layers 2 --draft-head") == 0);
+    const std::string run = "spillway run m Hi --temperature 0 --max-tokens 6 --ignore-eos --json --draft ";
+    REQUIRE(sh(run + "off") == 0);
+    const Json plain = Json::parse(sh.out);
+    REQUIRE((sh(run + "2") == 0 && !sh.said("draft head")));
+    CHECK((plain["drafted"] == 0 && Json::parse(sh.out)["drafted"] >= 2));
+    CHECK(Json::parse(sh.out)["tokens"] == plain["tokens"]);
+    CHECK((sh(run + "16") == 2 && sh.said("auto, off or a number up to 15")));
+    CHECK((sh("spillway synth \"$F/llama\" n --draft-head") == 2 && sh.said("has none")));
+}
+
 TEST_CASE("wrong usage exits with 2 and failure with 1, each saying why") {
     Shell sh;
     REQUIRE(sh("spillway synth \"$F/llama\" m") == 0);

@@ -161,6 +161,39 @@ TEST_CASE("a lookup continues the longest match, and then the latest") {
     CHECK(after({1}).empty());
 }
 
+TEST_CASE("under auto, rows go to the drafts that DSpark is confident of, or to a lookup that does better") {
+    const Synthetic model = with_head("dspark");
+    Runner runner(model.path, {.drafts = kAutoDrafts});
+    Sequence sequence;
+    REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
+    const Tokens text = {1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2};
+    runner.feed(sequence, std::span(text).first(10), 10);
+    const Sampling greedy;
+    Draft draft = {.of = {&sequence, text, &greedy, model.vocab, 7}};
+    // Steps take so long that the head's own passes do not count, and each row adds a fifth.
+    const auto verified = [&](const auto& teach) {
+        Drafter drafter;
+        for (int trial = 0; trial < 20; trial++) {
+            for (int64_t rows = 1; rows <= 8; rows++)
+                drafter_note_step(drafter, rows, 800 + 200 * double(rows));
+            tally(drafter.depths, 0, trial % 4 > 0);
+            for (int of_class = 0; of_class < Odds::kClasses; of_class++) teach(drafter, of_class);
+        }
+        Draft* const one[] = {&draft};
+        REQUIRE_OK(drafter_propose(drafter, runner.engine, one, 7));
+        return draft.verified;
+    };
+    CHECK(verified([](Drafter& d, int c) { tally(d.confidences, c, true); }) == 4);
+    const std::vector<int> classes = draft.predicted.classes;
+    const int64_t doubtful =
+        std::ranges::find_if(classes, [&](int c) { return c != classes[0]; }) - classes.begin();
+    REQUIRE(doubtful < 4);
+    CHECK(verified([&](Drafter& d, int c) { tally(d.confidences, c, c == classes[0]); }) == doubtful);
+    CHECK(verified([](Drafter& d, int c) { tally(d.confidences, c, false); }) == 0);
+    CHECK(verified([](Drafter& d, int c) { tally(d.lookups, c, true); }) == 7);
+    CHECK((draft.predicted.tokens.empty() && draft.tokens[0] == 3));
+}
+
 // Tokens a second against those of plain decoding, when each draft is right with a chance of `acceptance`,
 // each extra row costs `row_cost` of a step, and timings are noisy.
 static double simulated_speedup(double acceptance, double row_cost) {

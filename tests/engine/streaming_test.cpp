@@ -1,4 +1,5 @@
 // Whole models whose weights are not mapped, or are re-encoded, and files that fail under them.
+#include "engine/asking.h"
 #include "experts/supply.h"
 #include "format/quantize.h"
 #include "runner.h"
@@ -42,6 +43,21 @@ TEST_CASE("logits do not depend on how much of a model is in RAM, even as the co
             CHECK(
                 (supply.trunk.kept == least.kept_parcels && std::ssize(supply.experts.slots) == least.slots));
             if (share != 0.3) CHECK(is_streaming(supply.trunk) == (share == 0));
+        }
+    }
+}
+
+TEST_CASE("a draft head drafts the same when its weights are streamed") {
+    for (const char* name : {"glm5", "deepseek_v4", "drafts/dspark.json"}) {
+        const Synthetic model(fixture(name), {.seed = 1, .draft_head = true});
+        Runner runner(model.path, {.context = kPageRows, .drafts = 3});
+        Asked request(random_tokens(1, 20), 12);
+        request.vocab = 3;
+        const Tokens want = answer_alone(runner.engine, request);
+        const int64_t accepted = request.statistics.accepted;
+        for (const double share : {0.0, 0.5}) {
+            stream(runner, share);
+            CHECK((answer_alone(runner.engine, request) == want && request.statistics.accepted == accepted));
         }
     }
 }
