@@ -14,7 +14,7 @@ HIPCC ?= $(shell command -v hipcc || command -v "$${ROCM_PATH:-/opt/rocm}/bin/hi
 GLSLANG ?= $(if $(shell pkg-config --exists vulkan && echo found),glslangValidator)
 # Vulkan drivers leak a little, which a sanitizer would blame on the tests.
 VK ?= $(if $(SANITIZE),0)
-CUDA_ARCHS ?= 80 86 89 90
+CUDA_ARCHS ?= 80 90a
 
 # $(call rocm_since,VERSION,ARCHS): ARCHS if HIP is at least that new.
 ROCM_VERSION = $(shell HIP_PLATFORM=amd "$(HIPCC:hipcc=hipconfig)" --version 2>/dev/null)
@@ -49,25 +49,38 @@ ISA_avx512 := $(ISA_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnn
               $(if $(findstring clang,$(CXX)),,-Wno-maybe-uninitialized)
 ISA_avx512_bf16 := $(ISA_avx512) -mavx512bf16 -mavx512vbmi
 
-# The last architecture is also kept as PTX, which newer cards compile when they load it.
-COMPILE_cuda = "$(NVCC)" -std=c++20 -O3 -Ic -lineinfo -diag-suppress 2810 -Xcompiler -fPIC,-fvisibility=hidden \
-               $(foreach a,$(CUDA_ARCHS),-gencode arch=compute_$a,code=sm_$a) \
-               $(foreach a,$(lastword $(CUDA_ARCHS)),-gencode arch=compute_$a,code=compute_$a) $(GPUFLAGS)
+# Code for 8.0 runs on all of 8.x. The last architecture is also kept as PTX, which newer cards compile when
+# they load it. PORTABLE=1 builds for CUDA only what HIP builds.
+CUDA_PTX ?= $(patsubst %a,%,$(lastword $(CUDA_ARCHS)))
+COMPILE_cuda = "$(NVCC)" -std=c++20 -O3 -Ic -lineinfo -fmad=false --expt-relaxed-constexpr -diag-suppress 2810 \
+               -Xcompiler -fPIC,-fvisibility=hidden $(foreach a,$(CUDA_ARCHS),-gencode arch=compute_$a,code=sm_$a) \
+               $(foreach a,$(CUDA_PTX),-gencode arch=compute_$a,code=compute_$a) \
+               $(if $(PORTABLE),-DSPILLWAY_PORTABLE) $(GPUFLAGS)
 LINK_cuda = "$(NVCC)" -shared -cudart static -Wno-deprecated-gpu-targets
 LINK_hip = HIP_PLATFORM=amd "$(HIPCC)" -shared $(HIP_ARCHS:%=--offload-arch=%)
-COMPILE_hip = HIP_PLATFORM=amd "$(HIPCC)" -x hip -std=c++20 -O3 -Ic -fPIC -fvisibility=hidden \
+COMPILE_hip = HIP_PLATFORM=amd "$(HIPCC)" -x hip -std=c++20 -O3 -ffp-contract=off -Ic -fPIC -fvisibility=hidden \
               $(HIP_ARCHS:%=--offload-arch=%) $(GPUFLAGS)
+
+HOST_ONLY_hip := --cuda-host-only
+# tests/emulator stands in for the CUDA toolkit. Its fibers jump between stacks, which fortified code refuses.
+EMULATED := $(BUILD)/emulated/bin
+EMULATOR_FLAGS := -Itests/emulator -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-sign-compare
+COMPILE_emulated = $(CXX) $(EMULATOR_FLAGS) $(HOST_FLAGS) -O1 -x c++
+LINK_emulated = $(CXX) $(HOST_FLAGS) -shared
 
 # ---- Files
 
 VULKAN_SOURCES := $(wildcard c/backend/vulkan/*.cpp)
 SHADERS := $(basename $(notdir $(wildcard shaders/*.comp)))
-SOURCES := $(filter-out $(VULKAN_SOURCES),$(sort $(shell find c -name '*.cpp')))
+SOURCES := $(filter-out $(VULKAN_SOURCES) c/backend/gpu/%,$(sort $(shell find c -name '*.cpp')))
 ifeq ($(findstring x86_64,$(shell $(CXX) -dumpmachine 2>/dev/null || uname -m)),)
 SOURCES := $(filter-out c/backend/cpu/simd/avx%,$(SOURCES))
 endif
-TEST_SOURCES := $(sort $(shell find tests -name '*.cpp'))
-GPU_SOURCES := $(wildcard c/backend/gpu/*.cu)
+TEST_SOURCES := $(filter-out tests/emulator/%,$(sort $(shell find tests -name '*.cpp')))
+NVIDIA_SOURCES := $(wildcard c/backend/gpu/nvidia/*.cu)
+SOURCES_hip := $(wildcard c/backend/gpu/*.cpp c/backend/gpu/kernels/*.cu)
+SOURCES_cuda := $(SOURCES_hip) $(if $(PORTABLE),,$(NVIDIA_SOURCES))
+SOURCES_emulated := $(SOURCES_hip) $(NVIDIA_SOURCES) $(wildcard tests/emulator/*.cpp)
 OBJECTS := $(SOURCES:%.cpp=$(BUILD)/host/%.o)
 TEST_OBJECTS := $(TEST_SOURCES:%.cpp=$(BUILD)/host/%.o)
 VULKAN_OBJECTS := $(VULKAN_SOURCES:%.cpp=$(BUILD)/host/%.o)
@@ -77,7 +90,7 @@ FAMILIES := kimi_k3 glm5 deepseek_v4
 
 # ---- Targets
 
-.PHONY: all chat test-c test-wide test-vulkan dist clean format lint $(FAMILIES) FORCE
+.PHONY: all chat test-c test-wide test-gpu-kernels test-vulkan dist clean format lint $(FAMILIES) FORCE
 
 all: $(BIN)/spillway $(LIBRARIES)
 	@rm -f $(filter-out $(LIBRARIES),$(wildcard $(BIN)/libspillway-*.so))
@@ -94,6 +107,10 @@ test-c: $(BUILD)/ready all $(BIN)/spillway-tests
 
 test-wide: $(BUILD)/ready all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite=wide
+
+test-gpu-kernels: $(EMULATED)/libspillway-cuda.so $(BIN)/spillway $(BIN)/spillway-tests
+	@ln -f $(BIN)/spillway $(BIN)/spillway-tests $(EMULATED)
+	$(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' $(ONLY)
 
 test-vulkan: $(BIN)/spillway $(BIN)/libspillway-vulkan.so $(BIN)/spillway-tests
 	SPILLWAY_TEST_VULKAN=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/chain_test.cpp,*/vulkan_test.cpp'
@@ -157,15 +174,16 @@ define gpu_rules
 $(BUILD)/$1/flags: FORCE | $(SETUP)
 	$$(call remember,$$(COMPILE_$1))
 
-$(BUILD)/$1/%.o: %.cu $(BUILD)/$1/flags
+$(BUILD)/$1/%.o: % $(BUILD)/$1/flags
 	@mkdir -p $$(@D); echo "compiling $$< for $1"
-	@$$(COMPILE_$1) -MMD -MP -c $$< -o $$@
+	@$$(COMPILE_$1) $$(if $$(filter %.cpp,$$<),$$(HOST_ONLY_$1)) -MMD -MP -c $$< -o $$@
 
-$(BIN)/libspillway-$1.so: $(GPU_SOURCES:%.cu=$(BUILD)/$1/%.o) $(BASE_OBJECTS)
+$2: $(SOURCES_$1:%=$(BUILD)/$1/%.o) $(BASE_OBJECTS)
 	@mkdir -p $$(@D)
 	@$$(LINK_$1) $$^ -o $$@
 endef
-$(foreach b,$(KERNEL_BACKENDS),$(eval $(call gpu_rules,$b)))
+$(foreach b,$(KERNEL_BACKENDS),$(eval $(call gpu_rules,$b,$(BIN)/libspillway-$b.so)))
+$(eval $(call gpu_rules,emulated,$(EMULATED)/libspillway-cuda.so))
 
 # Each shader becomes an array of SPIR-V words; the matmuls have a second build, for the integer dot product.
 $(BUILD)/generated/shaders.inc: $(wildcard shaders/*) c/format/decode.h | $(SETUP)
@@ -183,4 +201,4 @@ $(BIN)/libspillway-vulkan.so: $(VULKAN_OBJECTS) $(BASE_OBJECTS)
 	@mkdir -p $(@D)
 	@$(CXX) $(HOST_FLAGS) -shared $^ $(shell pkg-config --libs vulkan) $(LDFLAGS) -o $@
 
--include $(shell find $(BUILD)/host $(BACKENDS:%=$(BUILD)/%) -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD)/host $(BUILD)/emulated $(BACKENDS:%=$(BUILD)/%) -name '*.d' 2>/dev/null)

@@ -34,12 +34,11 @@ static Status report_machine(const App& app, Machine& machine, Report& report) {
     return {};
 }
 
-static Status report_resident(App& app, Machine& machine, const ExpertShape& shape, const char* key,
-                              std::vector<UploadTiming>* uploads, Report& report) {
-    std::vector<ExpertTiming> resident;
-    TRY(bench_experts(machine, shape, app.options.plan.exact, app.monitor, &resident, uploads));
+static void report_timings(const ExpertShape& shape, int64_t experts, std::span<const ExpertTiming> resident,
+                           const char* key, Report& report) {
+    if (resident.empty()) return;
     report.text += strf("\n%s: %ld of %ld experts a token, synthetic weights, medians\n", shape.title,
-                        shape.chosen, 4 * shape.chosen);
+                        shape.chosen, experts);
     report.text += "backend  tokens         ms      GB/s  of limit   GFLOP/s\n";
     for (const ExpertTiming& t : resident) {
         const double seconds = t.timing.median_seconds, gb_s = t.bytes / seconds / 1e9,
@@ -57,6 +56,15 @@ static Status report_resident(App& app, Machine& machine, const ExpertShape& sha
         report.text += strf("  its own clock %10.3f %9.1f %19.0f\n", t.device_seconds * 1e3,
                             t.bytes / t.device_seconds / 1e9, t.flops / t.device_seconds / 1e9);
     }
+}
+
+static Status report_resident(App& app, Machine& machine, const ExpertShape& shape, const char* key,
+                              std::vector<UploadTiming>* uploads, Report& report) {
+    const auto& named = app.options.backends;
+    const bool on_cpu = !named || std::ranges::count(*named, Backend::cpu) > 0 || machine.devices.size() == 1;
+    std::vector<ExpertTiming> resident;
+    TRY(bench_experts(machine, shape, app.options.plan.exact, on_cpu, app.monitor, &resident, uploads));
+    report_timings(shape, 4 * shape.chosen, resident, key, report);
     return {};
 }
 
@@ -70,6 +78,10 @@ static Status report_experts(App& app, Report& report) {
     std::vector<UploadTiming> uploads;
     TRY(report_resident(app, machine, kKimiExperts, "experts", &uploads, report));
     TRY(report_resident(app, machine, kGlmExperts, "fp8_experts", nullptr, report));
+    constexpr int64_t kKimiLayerExperts = 896;
+    std::vector<ExpertTiming> layer;
+    TRY(bench_expert_layer(machine, kKimiExperts, kKimiLayerExperts, app.monitor, &layer));
+    report_timings(kKimiExperts, kKimiLayerExperts, layer, "all_experts", report);
     if (!uploads.empty())
         report.text += "\nOne Kimi K3 expert that is not in VRAM\nbackend  tokens  upload ms    CPU ms\n";
     for (const UploadTiming& t : uploads) {
@@ -145,24 +157,26 @@ static Status report_model(App& app, Report& report) {
     if (is_tiered(loaded.engine.plan)) return report_tiered(app, loaded, report);
     ModelTiming timing;
     TRY(bench_model(loaded.engine, options.prompt_tokens, options.decode_tokens, &timing));
-    report.read_rates[int(Backend::cpu)] = timing.ram_rate;
+    report.read_rates[int(timing.device->backend)] = timing.read_rate;
     TRY(report_machine(app, loaded.machine, report));
 
     const double prefill_tok_s = double(options.prompt_tokens) / timing.prefill_seconds,
                  decode_tok_s = 1 / timing.decode_token_seconds;
-    const double decode_gb_s = double(timing.token_bytes) * decode_tok_s / 1e9;
-    report.json["model"] = {{"synthetic", loaded.model.is_synthetic},
-                            {"weight_bytes_per_token", timing.token_bytes},
-                            {"prefill_tok_s", prefill_tok_s},
-                            {"decode_tok_s", decode_tok_s},
-                            {"decode_gb_s", decode_gb_s},
-                            {"share_of_ram_rate", timing.share_of_ram_rate}};
+    const double decode_gb_s = double(timing.token_bytes) * decode_tok_s / 1e9,
+                 prefill_tflop_s = timing.token_flops * prefill_tok_s / 1e12;
+    report.json["model"] = {
+        {"synthetic", loaded.model.is_synthetic}, {"weight_bytes_per_token", timing.token_bytes},
+        {"prefill_tok_s", prefill_tok_s},         {"prefill_tflop_s", prefill_tflop_s},
+        {"decode_tok_s", decode_tok_s},           {"decode_gb_s", decode_gb_s},
+        {"share_of_limit", timing.share_of_limit}};
     report.text +=
         strf("\n%s with %s weights, %s of them read for each token\n", config.model_type.c_str(),
              loaded.model.is_synthetic ? "synthetic" : "its own", human_bytes(timing.token_bytes).c_str());
-    report.text += strf("prefill %6ld tokens %9.2f tok/s\n", options.prompt_tokens, prefill_tok_s);
-    report.text += strf("decode  %6ld tokens %9.2f tok/s, %.1f GB/s, %.0f%% of the RAM read rate\n",
-                        options.decode_tokens, decode_tok_s, decode_gb_s, 100 * timing.share_of_ram_rate);
+    report.text += strf("prefill %6ld tokens %9.2f tok/s, %.3g TFLOP/s\n", options.prompt_tokens,
+                        prefill_tok_s, prefill_tflop_s);
+    report.text += strf("decode  %6ld tokens %9.2f tok/s, %.1f GB/s, %.0f%% of the %s read rate\n",
+                        options.decode_tokens, decode_tok_s, decode_gb_s, 100 * timing.share_of_limit,
+                        timing.device->backend == Backend::cpu ? "RAM" : "VRAM");
     return {};
 }
 

@@ -33,8 +33,13 @@ struct UploadTiming {
 };
 
 // Random experts through the chain, from host inputs to the host's sum. `uploads` may be null.
-Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, const Monitor& monitor,
-                     std::vector<ExpertTiming>* resident, std::vector<UploadTiming>* uploads);
+Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, bool on_cpu,
+                     const Monitor& monitor, std::vector<ExpertTiming>* resident,
+                     std::vector<UploadTiming>* uploads);
+
+// 512 tokens on a whole layer of `count` experts, on each GPU that has room for them.
+Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t count, const Monitor& monitor,
+                          std::vector<ExpertTiming>* timings);
 
 // Appends the tokens, `rows` at a time.
 Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens, int64_t rows,
@@ -42,12 +47,14 @@ Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> t
 
 struct ModelTiming {
     double prefill_seconds;       // for the whole prompt
-    double decode_token_seconds;  // the mean, from an empty context
+    double decode_token_seconds;  // the mean, after the prompt
     int64_t token_bytes;          // of weights
-    double ram_rate, share_of_ram_rate;
+    double token_flops;           // of a prompt token's products with weights
+    const Device* device;         // that holds the weights
+    double read_rate, share_of_limit;
 };
 
-// On a shared machine the RAM's rate drifts, so decoding takes turns with measuring it. Each turn is held
+// On a shared machine a memory's rate drifts, so decoding takes turns with measuring it. Each turn is held
 // against the higher of the rates before and after it, and the median turn gives the share.
 Status bench_model(Engine& engine, int64_t prompt_tokens, int64_t decode_tokens, ModelTiming* timing);
 

@@ -113,23 +113,59 @@ static Status time_uploads(Chain& gpu, Chain& cpu, const Rig& rig, std::vector<U
     return check_alone(gpu, backend);
 }
 
-Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, const Monitor& monitor,
-                     std::vector<ExpertTiming>* resident, std::vector<UploadTiming>* uploads) {
+Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, bool on_cpu,
+                     const Monitor& monitor, std::vector<ExpertTiming>* resident,
+                     std::vector<UploadTiming>* uploads) {
     Rig rig = {shape};
     TRY(rig_open(machine.pool, &rig));
     const size_t last = machine.devices.size() - 1;
     Chain cpu = {.exact = exact, .monitor = monitor};
     TRY(chain_from(machine, last, rig, cpu));
-    TRY(time_resident(cpu, rig, resident));
+    if (on_cpu) TRY(time_resident(cpu, rig, resident));
     for (size_t first = 0; first < last; first++) {
         Chain keeping = {.exact = exact, .monitor = monitor};
         TRY(chain_from(machine, first, rig, keeping));
         if (keeping.short_handed) continue;
         TRY(time_resident(keeping, rig, resident));
-        if (!uploads) continue;
+        if (!uploads || !on_cpu) continue;
         Chain passing = {.exact = exact, .upload_tokens = 1, .max_resident_bytes = 0, .monitor = monitor};
         TRY(chain_from(machine, first, rig, passing));
         TRY(time_uploads(passing, cpu, rig, uploads));
+    }
+    return {};
+}
+
+// The host has few distinct experts, but each of the layer's has its own slot on the device.
+Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t count, const Monitor& monitor,
+                          std::vector<ExpertTiming>* timings) {
+    if (machine.devices.size() == 1) return {};
+    Rig rig = {shape};
+    TRY(rig_open(machine.pool, &rig));
+    for (size_t i = 0; std::ssize(rig.experts) < count; i++) rig.experts.push_back(Expert(rig.experts[i]));
+    std::vector<int32_t> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    for (int64_t row = 0; row < kMaxTokens; row++) {
+        std::ranges::sort(order, {}, [&](int32_t e) { return random_bits(row, e); });
+        std::copy_n(order.begin(), shape.chosen, &rig.ids[row * shape.chosen]);
+    }
+    for (size_t first = 0; first + 1 < machine.devices.size(); first++) {
+        const Device& device = machine.devices[first];
+        Chain chain = {.upload_tokens = 1, .monitor = monitor};
+        widen_limits(chain.limits, call_of(rig, kMaxTokens, nullptr));
+        Capacity capacity;
+        TRY(device.table->survey(device.self(), chain.limits, &capacity));
+        if (capacity.usable_bytes - capacity.workspace_bytes < count * slot_bytes(rig.experts[0])) continue;
+        TRY(chain_from(machine, first, rig, chain));
+        const auto step = [&](int64_t) { return chain_run(chain, call_of(rig, kMaxTokens, rig.ids.data())); };
+        TRY(step(0));  // fills the slots
+        ExpertTiming& t = timings->emplace_back(
+            ExpertTiming{device.backend,
+                         kMaxTokens,
+                         {},
+                         double(count * expert_bytes(rig.experts[0])),
+                         double(2 * 3 * shape.width * shape.hidden * shape.chosen * kMaxTokens)});
+        TRY(time_repeatedly(monitor, 0.5, step, &t.timing));
+        TRY(check_alone(chain, device.backend));
     }
     return {};
 }

@@ -17,44 +17,51 @@ Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> t
     return {};
 }
 
-static Status measure_ram(const Engine& engine, int64_t token_bytes, double* rate) {
-    const Device& cpu = *engine.step.cpu;
-    return cpu.table->read_rate(cpu.self(), probe_ram_bytes(engine.plan.settings, token_bytes), rate);
+static Status measure_memory(const Engine& engine, const ModelTiming& timing, double* rate) {
+    const Device& device = *timing.device;
+    return device.table->read_rate(device.self(), probe_ram_bytes(engine.plan.settings, timing.token_bytes),
+                                   rate);
 }
 
 static Status time_decode(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens,
                           ModelTiming* timing) {
     const size_t turns = std::min<size_t>(7, tokens.size());
     std::vector<double> rates(turns + 1), shares(turns);
-    TRY(measure_ram(engine, timing->token_bytes, &rates[0]));
+    TRY(measure_memory(engine, *timing, &rates[0]));
     for (size_t i = 0; i < turns; i++) {
         const size_t first = tokens.size() * i / turns, count = tokens.size() * (i + 1) / turns - first;
         double seconds;
         TRY(time_steps(engine, sequence, tokens.subspan(first, count), 1, &seconds));
-        TRY(measure_ram(engine, timing->token_bytes, &rates[i + 1]));
+        TRY(measure_memory(engine, *timing, &rates[i + 1]));
         timing->decode_token_seconds += seconds / double(tokens.size());
         shares[i] = double(timing->token_bytes) * double(count) / seconds / std::max(rates[i], rates[i + 1]);
     }
-    timing->ram_rate = median(rates);
-    timing->share_of_ram_rate = median(shares);
+    timing->read_rate = median(rates);
+    timing->share_of_limit = median(shares);
     return {};
 }
 
 Status bench_model(Engine& engine, int64_t prompt_tokens, int64_t decode_tokens, ModelTiming* timing) {
-    *timing = {.token_bytes = engine.step.survey.trunk_bytes + engine.step.survey.routed_token_bytes};
-    std::vector<int32_t> tokens(std::max(prompt_tokens, decode_tokens));
-    for (size_t i = 0; i < tokens.size(); i++)
-        tokens[i] = int32_t(random_bits(1, i) % engine.model->network.vocab);
-    TRY(check_prompt(engine, tokens));
+    constexpr int64_t kWarmingTokens = 2;  // with which a GPU records its graphs
+    const Step& step = engine.step;
+    *timing = {.token_bytes = step.survey.trunk_bytes + step.survey.routed_token_bytes,
+               .token_flops = step.survey.token_flops,
+               .device = step.placement.experts ? step.gpu : step.cpu};
+    std::vector<int32_t> all(prompt_tokens + kWarmingTokens + decode_tokens);
+    for (size_t i = 0; i < all.size(); i++) all[i] = int32_t(random_bits(1, i) % engine.model->network.vocab);
+    TRY(check_prompt(engine, all));
+    const std::span<const int32_t> tokens = all;
     Sequence sequence;
     TRY(sequence_open(engine.pages, &sequence));
-    // The first prompt touches memory and fills caches, so it is run again unless it took long.
-    for (int run = 0; run < 2 && timing->prefill_seconds < 60; run++) {
-        TRY(time_steps(engine, sequence, std::span(tokens).first(prompt_tokens),
-                       engine.plan.settings.step_rows, &timing->prefill_seconds));
+    // The first prompt touches memory and fills caches, so it is run again unless that is a small part of it.
+    const int64_t rows = engine.plan.settings.step_rows;
+    for (int run = 0; run < (prompt_tokens > 8 * rows ? 1 : 2) && timing->prefill_seconds < 60; run++) {
         sequence_rewind(sequence, 0);
+        TRY(time_steps(engine, sequence, tokens.first(prompt_tokens), rows, &timing->prefill_seconds));
     }
-    return time_decode(engine, sequence, std::span(tokens).first(decode_tokens), timing);
+    double unused;
+    TRY(time_steps(engine, sequence, tokens.subspan(prompt_tokens, kWarmingTokens), 1, &unused));
+    return time_decode(engine, sequence, tokens.last(decode_tokens), timing);
 }
 
 }  // namespace spillway

@@ -49,8 +49,7 @@ struct HomeLayout {  // the scratch comes with the job limits
 
 // Room for a batch's description: its rows, its spans and their page tables.
 inline int64_t batch_table_bytes(const HomeLayout& l) {
-    return round_up(1024 + 64 * (l.rows + l.fixed_blocks.count) + 8 * l.pages.count * l.fixed_blocks.count,
-                    256);
+    return round_up(1024 + 64 * l.rows + 128 * l.fixed_blocks.count + 8 * l.pages.count, 256);
 }
 
 inline int64_t home_bytes(const HomeLayout& l) {

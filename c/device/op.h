@@ -18,7 +18,7 @@ struct Tensor {  // float32 activations; borrows from the step's arena
     int64_t stride = 0;  // floats from one row to the next
 };
 
-inline float* row_of(const Tensor& t, int64_t row) { return t.data + row * t.stride; }
+SHARED_FUNCTION float* row_of(const Tensor& t, int64_t row) { return t.data + row * t.stride; }
 inline Tensor columns(const Tensor& t, int64_t first, int64_t count) {
     return {t.data + first, t.rows, count, t.stride};
 }
@@ -38,7 +38,7 @@ constexpr int64_t kMaxKeyWidth = 1024;
 constexpr int64_t kMaxRecurrentDim = 256;
 constexpr int64_t kMaxConvTaps = 16;
 constexpr int64_t kMaxResidualBlocks = 1024;
-constexpr int64_t kMaxExperts = 16384;
+constexpr int64_t kMaxExperts = 4096;
 constexpr int64_t kMaxIndexerHeads = 256;
 constexpr int64_t kMaxIndexerWidth = 512;
 constexpr int64_t kMaxChosenKeys = 16384;
@@ -161,6 +161,11 @@ struct Recent {
     Ring ring;
 };
 
+SHARED_FUNCTION const float* recent_row(const Recent& recent, const Span& span, int64_t position) {
+    if (position < span.position) return ring_row(recent.ring, span, position);
+    return row_of(recent.x, span.first_row + position - span.position);
+}
+
 struct RememberOp {
     Recent recent;
 };
@@ -206,7 +211,8 @@ struct AttentionOp {
 };
 
 // The same with one cached head that is both key and value, over the selected rows of `cache` (if it has
-// a width) and the last `window_rows` positions of `window`. exp(sinks[h]) joins the softmax's sum.
+// a width) and the last `window_rows` positions of `window`. exp(sinks[h]) joins the softmax's sum. Queries
+// and the window may be rounded to the cache's format, even if it has no width.
 struct SparseAttentionOp {
     Tensor y, q;
     int64_t heads;

@@ -259,8 +259,9 @@ static int64_t size_buffers(const Model& model, const StepCost& cost, Plan& plan
 // A GPU needs the most in any case, to fill its multiprocessors.
 static int64_t paying_step_rows(const StepCost& one_row) {
     if (one_row.gpu) return kMaxStepRows;
-    return int64_t(std::bit_ceil(uint64_t(std::clamp<int64_t>(
-        64 * one_row.limits.tasks / one_row.limits.pairs, kUsualStepRows, kMaxStepRows))));
+    return int64_t(std::bit_ceil(
+        uint64_t(std::clamp<int64_t>(64 * one_row.limits.tasks / std::max<int64_t>(1, one_row.limits.pairs),
+                                     kUsualStepRows, kMaxStepRows))));
 }
 
 // Halves the step from `rows` until the plan fits, and the step's own memory is in proportion. A step that

@@ -211,6 +211,7 @@ void compress(Step& s, const CompressOp& op) {
 
 Tensor attend_sparsely(Step& s, SparseAttentionOp op, int64_t value_width) {
     op.y = result(s, op.q, op.heads * value_width);
+    if (op.cache.width == 0) op.cache.format = s.chain->exact ? Format::f32 : Format::f16;
     record(s, op);
     if (!op.sees_span) remember(s, op.window);
     return op.y;

@@ -42,20 +42,6 @@ inline void prefetch(const Weight& w) {
     for (int64_t i = 0; i < code_bytes(w); i += kCacheLineBytes) __builtin_prefetch(w.codes + i, 0, 2);
 }
 
-inline uint8_t* cached_row(const Paged& cache, const Span& span, int64_t head, int64_t row) {
-    const int64_t page_rows = kPageRows / cache.ratio, within = head * page_rows + row % page_rows;
-    return span.pages[row / page_rows] + cache.offset_bytes + within * code_bytes(cache.format, cache.width);
-}
-
-inline float* ring_row(const Ring& ring, const Span& span, int64_t position) {
-    return reinterpret_cast<float*>(span.fixed + ring.offset_bytes) + position % ring.rows * ring.width;
-}
-
-inline const float* recent_row(const Recent& recent, const Span& span, int64_t position) {
-    if (position < span.position) return ring_row(recent.ring, span, position);
-    return row_of(recent.x, span.first_row + position - span.position);
-}
-
 // matmul.cpp
 void run(const Cpu&, const Batch&, const MatmulOp&);
 void run(const Cpu&, const Batch&, const HeadMatmulOp&);

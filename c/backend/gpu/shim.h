@@ -1,4 +1,5 @@
-// All that differs between CUDA and HIP. The rest of this folder is compiled as both.
+// With kernels/intrinsics.h, all that differs between CUDA and HIP. The rest of this folder is compiled as
+// both, except for nvidia/, whose kernels are faster ways to the results of those in kernels/.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +14,8 @@
 using GpuProperties = hipDeviceProp_t;
 #define gpu_allocate_pinned(p, bytes) hipHostMalloc(p, bytes, hipHostMallocCoherent)
 #define gpu_free_pinned hipHostFree
+#define gpu_instantiate(executable, graph) hipGraphInstantiate(executable, graph, nullptr, nullptr, 0)
+#define IN_PLACE
 #else
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -21,103 +24,46 @@ using GpuProperties = hipDeviceProp_t;
 using GpuProperties = cudaDeviceProp;
 #define gpu_allocate_pinned(p, bytes) cudaHostAlloc(p, bytes, cudaHostAllocMapped)
 #define gpu_free_pinned cudaFreeHost
+#define gpu_instantiate(executable, graph) cudaGraphInstantiateWithFlags(executable, graph, 0)
+#define IN_PLACE __grid_constant__  // a kernel's arguments are indexed where they lie, not copied
 #endif
 
-#define DEVICE static __device__ __forceinline__
+// A CUDA build can take the branches that HIP takes, so that they can be tested on an NVIDIA card.
+#if !defined(__HIPCC__) && !defined(SPILLWAY_PORTABLE)
+#define SPILLWAY_NVIDIA 1
+#else
+#define SPILLWAY_NVIDIA 0
+#endif
 
 namespace spillway {
 
+constexpr bool kHasNvidiaKernels = SPILLWAY_NVIDIA;
+
 struct Queue {
     GPU(Stream_t) stream = nullptr;
-    bool overlaps = false;  // a kernel may start while the one before it drains
+    bool overlaps = false;  // a kernel may start while the one before it runs
 };
 
-// A kernel must call await_previous_kernel, or wait in its own way, before it touches what that one writes.
+struct Grid {
+    dim3 blocks;
+    int threads;
+    int shared_bytes = 0;  // only in nvidia/
+};
+
 template <class Arguments>
 GPU(Error_t)
-launch(const Queue& queue, void (*kernel)(Arguments), dim3 blocks, int threads, const Arguments& arguments) {
+start_kernel(const Queue& queue, void (*kernel)(Arguments), const Grid& grid, const Arguments& arguments) {
 #ifdef __HIPCC__
-    hipLaunchKernelGGL(kernel, blocks, dim3(threads), 0, queue.stream, arguments);
+    hipLaunchKernelGGL(kernel, grid.blocks, dim3(grid.threads), 0, queue.stream, arguments);
     return hipGetLastError();
 #else
+    if (grid.shared_bytes > 0)  // if this fails, so does the launch
+        (void)cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
     cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {blocks, dim3(threads), 0, queue.stream, &overlap, queue.overlaps};
+    const cudaLaunchConfig_t config = {grid.blocks,  dim3(grid.threads), size_t(grid.shared_bytes),
+                                       queue.stream, &overlap,           queue.overlaps};
     return cudaLaunchKernelEx(&config, kernel, arguments);
-#endif
-}
-
-// Hopper and later can; `compiled_for` is the architecture of the code that the device will run.
-inline bool kernels_can_overlap(int compiled_for) {
-#ifdef __HIPCC__
-    return compiled_for < 0;
-#else
-    return compiled_for >= 90;
-#endif
-}
-
-DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-    cudaTriggerProgrammaticLaunchCompletion();
-#endif
-}
-
-DEVICE void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-    cudaGridDependencySynchronize();
-#endif
-    let_next_kernel_start();
-}
-
-// The value of the thread whose index differs by `mask`. Teams of up to 32 threads fit any wavefront.
-template <class T>
-DEVICE T exchange(T value, int mask) {
-#ifdef __HIPCC__
-    return __shfl_xor(value, mask);
-#else
-    return __shfl_xor_sync(0xffffffff, value, mask);
-#endif
-}
-
-// sum + the dot product of four signed bytes.
-DEVICE int byte_dot(int a, int b, int sum) {
-#ifdef __CUDA_ARCH__
-    return __dp4a(a, b, sum);
-#else
-    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
-    return sum;
-#endif
-}
-
-// e2m1_doubled of the codes in the four low nibbles, a byte each.
-DEVICE int e2m1_bytes(uint codes) {
-#ifdef __CUDA_ARCH__
-    // prmt picks a byte by a nibble's low bits, and gives its sign instead if bit 3 is set: here, zero.
-    constexpr auto four = [](uint first) {
-        return uint(e2m1_doubled(first) | e2m1_doubled(first + 1) << 8 | e2m1_doubled(first + 2) << 16 |
-                    e2m1_doubled(first + 3) << 24);
-    };
-    uint positive, negative;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(positive) : "r"(four(0)), "r"(four(4)), "r"(codes));
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(negative) : "r"(four(0)), "r"(four(4)), "r"(codes ^ 0x88888888));
-    return int((positive + 0x80808080 - negative) ^ 0x80808080);  // the top bits stop borrows
-#else
-    uint bytes = 0;
-    for (int i = 0; i < 4; i++) bytes |= uint(e2m1_doubled(codes >> 4 * i) & 255) << 8 * i;
-    return int(bytes);
-#endif
-}
-
-// For weights, which are read once and should not push the inputs out of the L1 cache.
-DEVICE uint4 load_once(const uint8_t* p) {
-#ifdef __CUDA_ARCH__
-    uint4 v;
-    asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-        : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-        : "l"(p));
-    return v;
-#else
-    return *reinterpret_cast<const uint4*>(p);
 #endif
 }
 

@@ -1,0 +1,138 @@
+// Kimi Delta Attention. A block holds one head's state in its registers for a whole span, so the state
+// crosses memory once. Rows come in chunks: the teams normalise a row each, and then all threads take the
+// chunk's rows in order. Eight neighbouring threads share some columns of the state, and split its keys.
+#include "backend/gpu/kernels/delta_rule.h"
+#include "backend/gpu/kernels/four.h"
+
+namespace spillway {
+
+constexpr int kDeltaThreads = 512, kParts = 8;
+
+template <int D>
+struct Chunk {  // zeros pad the dimension to D
+    static constexpr int kRows = 2048 / D;
+    Four decay[kRows][D / 4], k[kRows][D / 4], q[kRows][D / 4];
+    float v[kRows][D], beta[kRows];
+};
+
+template <int D>
+struct State {
+    static constexpr int kFours = D / 4 / kParts, kCols = D * kParts / kDeltaThreads;
+    Four s[kCols][kFours];
+
+    // body(its value, key, column) for all that this thread holds.
+    template <class Body>
+    __device__ __forceinline__ void visit(int dim, const Body& body) {
+#pragma unroll
+        for (int i = 0; i < 4 * kFours * kCols; i++) {
+            const int key = (i / kCols / 4 * kParts + threadIdx.x % kParts) * 4 + i / kCols % 4,
+                      col = threadIdx.x / kParts * kCols + i % kCols;
+            if (key < dim && col < dim) body(s[i % kCols][i / kCols / 4].v[i / kCols % 4], key, col);
+        }
+    }
+};
+
+template <int D>
+DEVICE void prepare_row(Chunk<D>& chunk, int i, const DeltaRuleOp& op, int row, int head) {
+    const int dim = int(op.state.dim), lane = threadIdx.x % kTeam, first = head * dim;
+    const float rate = expf(op.a_log.data()[head]);
+    float k[D / kTeam], q[D / kTeam], v[D / kTeam], z[D / kTeam], k_squares = 0, q_squares = 0;
+#pragma unroll
+    for (int j = 0, c = lane; j < D / kTeam; j++, c += kTeam) {
+        const auto at = [&](const float* values) { return c < dim ? values[first + c] : 0; };
+        k[j] = at(row_of(op.k, row)), q[j] = at(row_of(op.q, row)), v[j] = at(row_of(op.v, row));
+        z[j] = at(row_of(op.decay, row)) + at(op.decay_bias.data());
+        k_squares = fmaf(k[j], k[j], k_squares), q_squares = fmaf(q[j], q[j], q_squares);
+    }
+    if (lane == 0) chunk.beta[i] = sigmoid(row_of(op.beta, row)[head]);
+    const float k_scale = 1 / sqrtf(team_sum(k_squares) + 1e-6f),
+                q_scale = 1 / sqrtf((team_sum(q_squares) + 1e-6f) * float(dim));
+#pragma unroll
+    for (int j = 0, c = lane; j < D / kTeam; j++, c += kTeam) {
+        chunk.decay[i][c / 4].v[c % 4] =
+            expf(op.lower_bound != 0 ? op.lower_bound * sigmoid(rate * z[j]) : -rate * softplus(z[j]));
+        chunk.k[i][c / 4].v[c % 4] = k[j] * k_scale;
+        chunk.q[i][c / 4].v[c % 4] = q[j] * q_scale;
+        chunk.v[i][c] = v[j];
+    }
+}
+
+// Row i of the chunk. `y` and `log` are the head's; the log may be null.
+template <int D>
+DEVICE void advance(State<D>& state, const Chunk<D>& chunk, int i, int dim, float* y, float* log) {
+    constexpr int kFours = State<D>::kFours, kCols = State<D>::kCols;
+    const int part = threadIdx.x % kParts, first_col = threadIdx.x / kParts * kCols;
+    Four k[kFours];
+    float u[kCols] = {}, out[kCols] = {};
+#pragma unroll
+    for (int f = 0; f < kFours; f++) {
+        const Four decay = chunk.decay[i][f * kParts + part];
+        k[f] = chunk.k[i][f * kParts + part];
+#pragma unroll
+        for (int c = 0; c < kCols; c++) u[c] = dot(state.s[c][f] = state.s[c][f] * decay, k[f], u[c]);
+    }
+#pragma unroll
+    for (int c = 0; c < kCols; c++)
+        u[c] = chunk.beta[i] * (chunk.v[i][first_col + c] - team_sum(u[c], kParts));
+#pragma unroll
+    for (int f = 0; f < kFours; f++) {
+        const Four q = chunk.q[i][f * kParts + part];
+#pragma unroll
+        for (int c = 0; c < kCols; c++)
+            out[c] = dot(state.s[c][f] = multiply_add(k[f], u[c], state.s[c][f]), q, out[c]);
+    }
+#pragma unroll
+    for (int c = 0, col = first_col; c < kCols; c++, col++) {
+        out[c] = team_sum(out[c], kParts);
+        if (part > 0 || col >= dim) continue;
+        y[col] = out[c];
+        if (log)
+            log[col] = chunk.decay[i][col / 4].v[col % 4], log[dim + col] = chunk.k[i][col / 4].v[col % 4],
+            log[2 * dim + col] = u[c];
+    }
+}
+
+template <int D>
+static __global__ __launch_bounds__(kDeltaThreads) void recur(const IN_PLACE DeltaRule a) {
+    __shared__ Chunk<D> chunk;
+    const TakeTurn turn(a.turn);
+    const Span span = a.spans[blockIdx.y];
+    const Recurrent& r = a.op.state;
+    const int head = blockIdx.x, dim = int(r.dim), rows = int(span.rows);
+    float* const stored = reinterpret_cast<float*>(span.fixed + r.offset_bytes) + head * dim * dim;
+    const auto logged = [&](int64_t position) {
+        return reinterpret_cast<float*>(span.fixed + r.log_offset_bytes) +
+               (head * r.log_rows + position % r.log_rows) * 3 * dim;
+    };
+    for (int at = threadIdx.x * 32; at < dim * dim; at += kDeltaThreads * 32) prefetch(stored + at);
+    turn.await();
+    State<D> state = {};
+    const auto store = [&] {
+        state.visit(dim, [&](float s, int key, int col) { stored[key * dim + col] = s; });
+    };
+    if (span.folded > 0) state.visit(dim, [&](float& s, int key, int col) { s = stored[key * dim + col]; });
+    for (int64_t position = span.folded; position < span.position; position++) {
+        const float* log = logged(position);
+        state.visit(dim, [&](float& s, int key, int col) {
+            s = fmaf(log[dim + key], log[2 * dim + col], s * log[key]);
+        });
+    }
+    if (span.tentative && span.folded < span.position) store();
+    for (int first = 0; first < rows; first += Chunk<D>::kRows) {
+        const int count = min(Chunk<D>::kRows, rows - first), row = int(span.first_row) + first;
+        __syncthreads();
+        if (const int i = threadIdx.x / kTeam; i < count) prepare_row(chunk, i, a.op, row + i, head);
+        __syncthreads();
+        for (int i = 0; i < count; i++)
+            advance(state, chunk, i, dim, row_of(a.op.y, row + i) + head * dim,
+                    span.tentative ? logged(span.position + first + i) : nullptr);
+    }
+    if (!span.tentative) store();
+}
+
+Launch delta_rule(const DeltaRule& a, int64_t spans) {
+    return launch_of(a.op.state.dim <= 128 ? recur<128> : recur<kMaxRecurrentDim>,
+                     {blocks_of(a.op.state.heads, spans), kDeltaThreads}, a);
+}
+
+}  // namespace spillway

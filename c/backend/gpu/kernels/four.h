@@ -1,0 +1,97 @@
+// Rows of floats, four values at a time.
+#pragma once
+
+#include "backend/gpu/kernels/team.h"
+
+namespace spillway {
+
+struct alignas(16) Four {
+    float v[4];
+};
+
+template <class F>
+DEVICE Four each(const F& f) {
+    return {{f(0), f(1), f(2), f(3)}};
+}
+
+DEVICE Four operator*(const Four& a, const Four& b) {
+    return each([&](int i) { return a.v[i] * b.v[i]; });
+}
+DEVICE Four operator*(const Four& a, float b) {
+    return each([&](int i) { return a.v[i] * b; });
+}
+DEVICE Four operator+(const Four& a, const Four& b) {
+    return each([&](int i) { return a.v[i] + b.v[i]; });
+}
+DEVICE Four multiply_add(const Four& a, float b, const Four& c) {
+    return each([&](int i) { return fmaf(a.v[i], b, c.v[i]); });
+}
+
+DEVICE float dot(const Four& a, const Four& b, float sum) {
+    return fmaf(a.v[3], b.v[3], fmaf(a.v[2], b.v[2], fmaf(a.v[1], b.v[1], fmaf(a.v[0], b.v[0], sum))));
+}
+
+// Values past the end read as zero, and are not written.
+template <bool kAligned>
+struct Floats {
+    float* data;
+    int count;
+
+    __device__ Floats(const float* values, int64_t n) : data(const_cast<float*>(values)), count(int(n)) {}
+
+    __device__ Four operator()(int at) const {
+        if (kAligned) return *reinterpret_cast<const Four*>(data + at);
+        return each([&](int i) { return at + i < count ? data[at + i] : 0; });
+    }
+
+    __device__ void set(int at, const Four& values) const {
+        if (kAligned) *reinterpret_cast<Four*>(data + at) = values;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (!kAligned && at + i < count) data[at + i] = values.v[i];
+    }
+};
+
+// The threads that share a row: the block, or one team.
+struct Crew {
+    int index, size;
+};
+
+DEVICE Crew whole_block() { return {int(threadIdx.x), int(blockDim.x)}; }
+DEVICE Crew own_team() { return {int(threadIdx.x % kTeam), kTeam}; }
+DEVICE float crew_sum(const Crew& crew, float value) {
+    return crew.size == kTeam ? team_sum(value) : block_sum(value);
+}
+
+// y(at) = value(at), throughout.
+template <int kBatch = 4, class Row, class Value>
+DEVICE void fill(const Row& y, const Value& value, const Crew& crew = whole_block()) {
+    in_batches<kBatch>(4 * crew.index, y.count, 4 * crew.size, value,
+                       [&](int at, const Four& v) { y.set(at, v); });
+}
+
+template <class Row>
+DEVICE float sum_of_squares(const Row& x, const Crew& crew = whole_block()) {
+    float sum = 0;
+    in_batches<8>(4 * crew.index, x.count, 4 * crew.size, x,
+                  [&](int, const Four& v) { sum = dot(v, v, sum); });
+    return crew_sum(crew, sum);
+}
+
+// The row that a block works on.
+template <bool kAligned>
+struct Here {
+    static constexpr int kScratchFloats = kMaxExperts * 3 / 2;
+
+    const BatchRow* batch;
+    int row;
+    float* scratch;  // in shared memory
+
+    __device__ Floats<kAligned> floats(const float* values, int64_t count) const { return {values, count}; }
+    __device__ Floats<kAligned> operator()(const Tensor& t) const { return {row_of(t, row), t.cols}; }
+    __device__ Floats<kAligned> operator()(Vector v) const { return {v.data(), int64_t(v.size())}; }
+    __device__ const Span& span() const { return batch[row].span; }
+    __device__ int position() const { return position_of(batch[row], row); }
+};
+
+}  // namespace spillway

@@ -1,0 +1,116 @@
+#include "backend/gpu/kernels/indexer.h"
+#include "backend/gpu/kernels/team.h"
+
+namespace spillway {
+
+constexpr int kScoreThreads = 128, kSelectThreads = 1024;
+
+// A thread for each key.
+static __global__ __launch_bounds__(kScoreThreads) void score(const IN_PLACE Indexing a) {
+    constexpr int kHeads = 8;  // that share a load of the key
+    const TakeTurn turn(a.turn);
+    turn.await();
+    const int row = a.first_row + blockIdx.x, count = visible_keys(a, row);
+    const int heads = int(a.op.weights.cols), width = int(a.op.keys.width);
+    if (count <= a.op.selection.top_k) return;
+    for (int k = blockIdx.y * kScoreThreads + threadIdx.x; k < count; k += gridDim.y * kScoreThreads) {
+        const uint8_t* key = cached_row(a.op.keys, a.batch[row].span, 0, k);
+        float sum = 0;
+        for (int first = 0; first < heads; first += kHeads) {
+            float dots[kHeads] = {};
+            for (int col = 0; col < width; col++) {
+                const float value = cached_value(key, a.op.keys.format, col);
+#pragma unroll
+                for (int h = 0; h < kHeads; h++)
+                    dots[h] =
+                        fmaf(row_of(a.op.q, row)[min(first + h, heads - 1) * width + col], value, dots[h]);
+            }
+#pragma unroll
+            for (int h = 0; h < kHeads; h++)
+                if (first + h < heads)
+                    sum = fmaf(row_of(a.op.weights, row)[first + h], dots[h] < 0 ? 0 : dots[h], sum);
+        }
+        scores_of(a, row)[k] = sum;
+    }
+}
+
+Launch float_scores(const Indexing& a) {
+    return launch_of(score, {blocks_of(a.rows, parts_of_row(a, 256)), kScoreThreads}, a);
+}
+
+// Orders as the score does, with -0 the same as +0.
+DEVICE uint merit_of(float score) {
+    const uint bits = __float_as_uint(score + 0.0f);
+    return bits >> 31 ? ~bits : bits | 1U << 31;
+}
+
+struct Bar {  // all merits above it are chosen, and the first `ties` that equal it
+    uint merit;
+    int ties;
+};
+
+// A radix selection: each pass counts the next 11 bits of the merits that match the bar so far.
+DEVICE Bar find_bar(const float* scores, int count, int top_k) {
+    constexpr int kBins = 2 * kSelectThreads;
+    __shared__ int bins[kBins];
+    __shared__ Bar found;
+    Bar bar = {0, top_k};
+    for (int known = 32; known > 0;) {
+        const int shift = max(known - 11, 0), high = kBins - 1 - 2 * threadIdx.x;
+        bins[high] = bins[high - 1] = 0;
+        __syncthreads();
+        in_batches<8>(
+            threadIdx.x, count, kSelectThreads, [&](int k) { return scores[k]; },
+            [&](int, float score) {
+                const uint offset = (merit_of(score) - bar.merit) >> shift;
+                if (offset < 1U << (known - shift)) atomicAdd(bins + offset, 1);
+            });
+        __syncthreads();
+        int above = block_sum_before(bins[high] + bins[high - 1]);
+        for (int bin = high; bin >= high - 1; above += bins[bin--])
+            if (above < bar.ties && above + bins[bin] >= bar.ties)
+                found = {bar.merit | uint(bin) << shift, bar.ties - above};
+        __syncthreads();
+        bar = found;
+        known = shift;
+    }
+    return bar;
+}
+
+// To keep the order, each thread then takes a run of neighbouring keys.
+static __global__ __launch_bounds__(kSelectThreads) void select(const IN_PLACE Indexing a) {
+    const TakeTurn turn(a.turn);
+    const int row = a.first_row + blockIdx.x, count = visible_keys(a, row), top_k = int(a.op.selection.top_k);
+    int32_t* const chosen = a.op.selection.rows + int64_t(row) * top_k;
+    const float* scores = scores_of(a, row);
+    turn.await();
+    if (count <= top_k) {
+        for (int k = threadIdx.x; k < count; k += kSelectThreads) chosen[k] = k;
+        return;
+    }
+    const Bar bar = find_bar(scores, count, top_k);
+    const int run = (count + 4 * kSelectThreads - 1) / (4 * kSelectThreads) * 4, first = threadIdx.x * run;
+    const auto for_merits = [&](const auto& use) {
+        in_batches(
+            first, min(count, first + run), 4,
+            [&](int k) { return *reinterpret_cast<const float4*>(scores + k); },
+            [&](int k, float4 v) {
+                const float four[] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    if (k + i < count) use(k + i, merit_of(four[i]));
+            });
+    };
+    int above = 0, ties = 0;
+    for_merits([&](int, uint merit) { above += merit > bar.merit, ties += merit == bar.merit; });
+    above = block_sum_before(above), ties = block_sum_before(ties);
+    for_merits([&](int k, uint merit) {
+        if (merit > bar.merit || (merit == bar.merit && ties < bar.ties))
+            chosen[above + min(ties, bar.ties)] = k;
+        above += merit > bar.merit, ties += merit == bar.merit;
+    });
+}
+
+Launch select_best(const Indexing& a) { return launch_of(select, {blocks_of(a.rows), kSelectThreads}, a); }
+
+}  // namespace spillway

@@ -1,0 +1,32 @@
+// The device's side of shim.h.
+#pragma once
+
+#include "backend/gpu/shim.h"
+
+#define DEVICE static __device__ __forceinline__
+
+#if SPILLWAY_NVIDIA
+#include "backend/gpu/nvidia/ptx.h"
+#endif
+
+namespace spillway {
+
+#if !SPILLWAY_NVIDIA
+DEVICE void let_next_kernel_start() {}
+DEVICE void await_previous_kernel() {}
+DEVICE void prefetch(const void*) {}
+DEVICE uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
+#endif
+
+// The value of the thread whose index differs by `mask`, within a team of 32, which fits any wavefront.
+// The whole team must call it.
+template <class T>
+DEVICE T exchange(T value, int mask) {
+#ifdef __HIPCC__
+    return __shfl_xor(value, mask);
+#else
+    return __shfl_xor_sync(0xffffffff, value, mask);
+#endif
+}
+
+}  // namespace spillway

@@ -1,0 +1,155 @@
+// Residual streams that are more than a sum: attention over depth, and hyper-connections.
+#pragma once
+
+#include "backend/gpu/kernels/four.h"
+#include "backend/gpu/kernels/rows.h"
+
+namespace spillway {
+
+// y = sum over j of share(j) * source(j)
+template <class Row, class Source, class Share>
+DEVICE void blend(const Row& y, int count, const Source& source, const Share& share) {
+    for (int at = 4 * threadIdx.x; at < y.count; at += 8 * blockDim.x) {
+        const int next = at + 4 * int(blockDim.x) < y.count ? at + 4 * int(blockDim.x) : at;
+        struct Both {
+            Four first, second;
+        } sums = {};
+        in_batches(
+            0, count, 1,
+            [&](int j) {
+                return Both{source(j)(at), source(j)(next)};
+            },
+            [&](int j, const Both& v) {
+                sums = {multiply_add(v.first, share(j), sums.first),
+                        multiply_add(v.second, share(j), sums.second)};
+            });
+        y.set(at, sums.first);
+        y.set(next, sums.second);
+    }
+}
+
+template <class H>
+DEVICE void run(const MixResidualsOp& op, const H& here) {
+    const int width = int(op.x.cols), count = int(op.bank.cols) / width + 1;
+    const auto source = [&](int b) {
+        return here.floats(b + 1 < count ? row_of(op.bank, here.row) + b * width : row_of(op.x, here.row),
+                           width);
+    };
+    const auto gain = here(op.gain), query = here(op.query);
+    float* const scores = here.scratch;
+    for (int b = 0; b < count; b++) {
+        struct Both {
+            Four value, weight;
+        };
+        float squares = 0, score = 0;
+        in_batches(
+            4 * threadIdx.x, width, 4 * blockDim.x,
+            [&](int at) {
+                return Both{source(b)(at), gain(at) * query(at)};
+            },
+            [&](int, const Both& v) {
+                squares = dot(v.value, v.value, squares), score = dot(v.value, v.weight, score);
+            });
+        score = block_sum(score) / sqrtf(block_sum(squares) / float(width) + op.eps);
+        if (threadIdx.x == 0) scores[b] = score;
+    }
+    __syncthreads();
+    float top = -INFINITY, total = 0;
+    for (int b = 0; b < count; b++) top = fmaxf(top, scores[b]);
+    for (int b = 0; b < count; b++) total += expf(scores[b] - top);
+    blend(here(op.y), count, source, [&](int b) { return expf(scores[b] - top) / total; });
+}
+
+DEVICE float mix_logit(const ReadStreamsOp& op, int row, int i, int part) {
+    return row_of(op.mix, row)[i] * op.scale.data()[part] + op.base.data()[i];
+}
+
+template <class H>
+DEVICE void run(const ReadStreamsOp& op, const H& here) {
+    const int width = int(op.y.cols), m = int(op.streams.cols) / width;
+    if (threadIdx.x < m)
+        row_of(op.mix, here.row)[threadIdx.x] = here.scratch[threadIdx.x] =
+            sigmoid(mix_logit(op, here.row, threadIdx.x, 0)) + op.eps;
+    __syncthreads();
+    blend(
+        here(op.y), m, [&](int j) { return here.floats(row_of(op.streams, here.row) + j * width, width); },
+        [&](int j) { return here.scratch[j]; });
+}
+
+// One team, of which lane j holds row j of C. M is a power of two, and at least m.
+template <int M>
+DEVICE void balance(const ReadStreamsOp& op, int row, int m) {
+    const int j = threadIdx.x;
+    const float eps = op.eps;
+    float* const mix = row_of(op.mix, row);
+    float c[M], top = -INFINITY, total = 0;
+#pragma unroll
+    for (int k = 0; k < M; k++)
+        top = fmaxf(top, c[k] = j < m && k < m ? mix_logit(op, row, (2 + j) * m + k, 2) : -INFINITY);
+    if (j < m) mix[m + j] = 2 * sigmoid(mix_logit(op, row, m + j, 1));
+#pragma unroll
+    for (int k = 0; k < M; k++) total += c[k] = expf(c[k] - top);
+#pragma unroll
+    for (int k = 0; k < M; k++) c[k] = j < m && k < m ? c[k] / total + eps : 0;
+    // What pads the matrix stays zero, even if eps is.
+    const auto inverse = [&](float sum) { return __fdividef(1, fmaxf(sum + eps, 1e-37f)); };
+    for (int round = 0, rounds = int(op.sinkhorn_rounds); round < rounds; round++) {
+        total = 0;
+#pragma unroll
+        for (int k = 0; k < M; k++) total += c[k];
+        const float scale = round > 0 ? inverse(total) : 1;
+#pragma unroll
+        for (int k = 0; k < M; k++) c[k] *= scale, c[k] *= inverse(team_sum(c[k], M));
+    }
+#pragma unroll
+    for (int k = 0; k < M; k++)
+        if (j < m && k < m) mix[(2 + j) * m + k] = c[k];
+}
+
+template <class H>
+DEVICE void run(const BalanceOp& half, const H& here) {
+    const int m = int(half.op.streams.cols) / int(half.op.y.cols);
+    if (threadIdx.x >= kTeam) return;
+    m <= 4 ? balance<4>(half.op, here.row, m) : balance<kMaxStreams>(half.op, here.row, m);
+}
+
+// A thread holds all the streams' values at its columns, since they are rewritten in place.
+template <int M, class H>
+DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
+    const auto x = here(op.x);
+    const auto stream = [&](int j) {
+        return here.floats(row_of(op.streams, here.row) + min(j, m - 1) * x.count, x.count);
+    };
+    const float *post = row_of(op.mix, here.row) + m, *c = post + m;
+    struct Column {
+        Four x, streams[M];
+    };
+    const auto load = [&](int at) {
+        Column v;
+        v.x = x(at);
+#pragma unroll(M <= 4 ? M : 1)
+        for (int j = 0; j < M; j++) v.streams[j] = stream(j)(at);
+        return v;
+    };
+    if (threadIdx.x < m + m * m) here.scratch[threadIdx.x] = post[threadIdx.x];
+    post = here.scratch, c = post + m;
+    __syncthreads();
+    in_batches<(M <= 4 ? 2 : 1)>(4 * threadIdx.x, x.count, 4 * blockDim.x, load,
+                                 [&](int at, const Column& v) {
+                                     for (int k = 0; k < m; k++) {
+                                         Four sum = v.x * post[k];
+#pragma unroll(M <= 4 ? M : 1)
+                                         for (int j = 0; j < M; j++)
+                                             if (j < m) sum = multiply_add(v.streams[j], c[j * m + k], sum);
+                                         stream(k).set(at, sum);
+                                     }
+                                 });
+}
+
+template <class H>
+DEVICE void run(const WriteStreamsOp& op, const H& here) {
+    const int m = int(op.streams.cols) / int(op.x.cols);
+    m <= 4 ? write_streams<4>(op, here, m) : write_streams<kMaxStreams>(op, here, m);
+}
+
+}  // namespace spillway

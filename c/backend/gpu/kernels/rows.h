@@ -1,0 +1,55 @@
+// The ops that a block can do for one row. Launching a kernel costs more than most of them take, so a run of
+// them is one launch: a block for each row and chain, where a chain is ops that depend on each other.
+#pragma once
+
+#include "backend/gpu/kernels/products.h"
+
+namespace spillway {
+
+// The input of a tensor-core product. With several terms, each is what the later ones round away.
+struct StageOp {
+    Rows y;
+    Tensor x;
+    Staging staging;
+    int terms;
+};
+
+// ReadStreamsOp in two halves, which do not depend on each other: `pre` with y, and `post` with C.
+struct BalanceOp {
+    ReadStreamsOp op;
+};
+
+// y[t] = sum over rank of weights[t, rank] * outputs[number of the pair]
+struct SumOp {
+    Tensor y, outputs;
+    const int32_t* number_of;  // -1 leaves a pair out; if null, pairs have their own numbers
+    const float* weights;
+    int top_k;
+    const int32_t* ids;  // may be null; an id of -1 is reported
+    int32_t* damaged_layer;
+    int32_t layer;
+};
+
+using RowOp = std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, CopyHeadTailsOp,
+                           MixResidualsOp, ReadStreamsOp, BalanceOp, WriteStreamsOp, RopeOp, AppendOp,
+                           RememberOp, PreviousOp, CompressOp, ShortConvOp, RouteOp, StageOp, SumOp>;
+
+struct RowProgram {
+    static constexpr int kMaxWords = 256, kMaxOps = 24;
+    struct Entry {
+        uint8_t kind, chain;  // the kind is an index of RowOp
+        uint16_t first_word;
+    };
+
+    Turn turn;
+    const BatchRow* batch = nullptr;
+    Signal signal;
+    int ops = 0, words = 0;
+    Entry entries[kMaxOps];
+    uint64_t code[kMaxWords];
+};
+
+// If `aligned`, every row and slice of a row is whole, aligned runs of four floats. That changes no bit.
+Launch row_program(const RowProgram& program, int64_t rows, int chains, bool aligned);
+
+}  // namespace spillway

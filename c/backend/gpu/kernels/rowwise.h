@@ -1,0 +1,157 @@
+// The row ops that need nothing but their own row.
+#pragma once
+
+#include "backend/gpu/kernels/four.h"
+#include "backend/gpu/kernels/rows.h"
+#include "format/encode.h"
+
+namespace spillway {
+
+template <class H>
+DEVICE void run(const EmbedOp& op, const H& here) {
+    const Weight w = weight_rows(op.table, here.batch[here.row].token, 1);
+    const auto value = [&](int col) { return weight_at(w, 0, col); };
+    if (w.format == Format::bf16)  // the usual case, without a branch between the loads
+        in_batches<8>(
+            threadIdx.x, int(w.cols), blockDim.x,
+            [&](int col) { return reinterpret_cast<const uint16_t*>(w.codes)[col]; },
+            [&](int col, uint bits) { row_of(op.y, here.row)[col] = op.scale * bf16(bits); });
+    else
+        in_batches<1>(threadIdx.x, int(w.cols), blockDim.x, value,
+                      [&](int col, float v) { row_of(op.y, here.row)[col] = op.scale * v; });
+}
+
+template <class H>
+DEVICE void run(const PickOutputsOp& op, const H& here) {
+    fill(here(op.y), here.floats(row_of(op.x, here.batch[here.row].output_row), op.x.cols));
+}
+
+template <class H>
+DEVICE void run(const ScaleOp& op, const H& here) {
+    const auto x = here(op.x), y = here(op.y);
+    const float scale = op.scale;
+    if (op.add)
+        fill(y, [&](int at) { return y(at) + x(at) * scale; });
+    else
+        fill(y, [&](int at) { return x(at) * scale; });
+}
+
+template <class H>
+DEVICE void run(const GateOp& op, const H& here) {
+    const auto gate = here(op.gate), y = here(op.y);
+    struct Both {
+        Four y, gate;
+    };
+    in_batches(
+        4 * threadIdx.x, y.count, 4 * blockDim.x,
+        [&](int at) {
+            return Both{y(at), gate(at)};
+        },
+        [&](int at, const Both& b) {
+            y.set(at, each([&](int i) { return b.y.v[i] * sigmoid(b.gate.v[i]); }));
+        });
+}
+
+template <class H>
+DEVICE void run(const RmsNormOp& op, const H& here) {
+    const int width = int(op.width), cols = int(op.x.cols);
+    const Crew crew = width == cols ? whole_block() : own_team();
+    const auto gain = here(op.gain);
+    for (int col = threadIdx.x / crew.size * width; col < cols; col += blockDim.x / crew.size * width) {
+        const auto x = here.floats(row_of(op.x, here.row) + col, width),
+                   y = here.floats(row_of(op.y, here.row) + col, width);
+        const float scale = 1 / sqrtf(sum_of_squares(x, crew) / float(width) + op.eps);
+        if (gain.count == 0)
+            fill<8>(
+                y, [&](int at) { return x(at) * scale; }, crew);
+        else
+            fill(
+                y, [&](int at) { return gain(at) * (x(at) * scale); }, crew);
+    }
+}
+
+template <class H>
+DEVICE void run(const LayerNormOp& op, const H& here) {
+    const float* x = row_of(op.x, here.row);
+    const int cols = int(op.x.cols);
+    float sum = 0, squares = 0;
+    for (int col = threadIdx.x; col < cols; col += blockDim.x) sum += x[col];
+    const float mean = block_sum(sum) / float(cols);
+    for (int col = threadIdx.x; col < cols; col += blockDim.x) squares += (x[col] - mean) * (x[col] - mean);
+    const float scale = 1 / sqrtf(block_sum(squares) / float(cols) + op.eps);
+    for (int col = threadIdx.x; col < cols; col += blockDim.x)
+        row_of(op.y, here.row)[col] = op.gain.data()[col] * ((x[col] - mean) * scale) + op.bias.data()[col];
+}
+
+template <class H>
+DEVICE void run(const CopyHeadTailsOp& op, const H& here) {
+    const int width = int(op.width), heads = int(op.heads), x_cols = int(op.x.cols) / heads,
+              y_cols = int(op.y.cols) / heads;
+    const float* x = row_of(op.x, here.row) + x_cols - width;
+    float* y = row_of(op.y, here.row) + y_cols - width;
+    in_batches<8>(
+        threadIdx.x, heads * width, blockDim.x, [&](int i) { return x[i / width * x_cols + i % width]; },
+        [&](int i, float value) { y[i / width * y_cols + i % width] = value; });
+}
+
+// Every head of x; a negative position turns backwards. It uses kMaxKeyWidth floats of `turns`.
+DEVICE void rotate(float* x, int cols, const Rotation& rotation, int position, float* turns) {
+    const int n = int(rotation.frequencies.size()), head_cols = int(rotation.head_cols);
+    const int step = rotation.interleaved ? 2 : 1, partner = rotation.interleaved ? 1 : n;
+    for (int i = threadIdx.x; i < n; i += blockDim.x)
+        sincosf(float(position) * rotation.frequencies.data()[i], turns + n + i, turns + i);
+    __syncthreads();
+    x += rotation.first_col;
+    const auto first_of = [&](int pair) { return x + pair / n * head_cols + pair % n * step; };
+    in_batches(
+        threadIdx.x, cols / head_cols * n, blockDim.x,
+        [&](int pair) {
+            return float2{*first_of(pair), first_of(pair)[partner]};
+        },
+        [&](int pair, float2 v) {
+            const float cosine = turns[pair % n], sine = turns[n + pair % n];
+            *first_of(pair) = v.x * cosine - v.y * sine;
+            first_of(pair)[partner] = v.y * cosine + v.x * sine;
+        });
+}
+
+template <class H>
+DEVICE void run(const RopeOp& op, const H& here) {
+    rotate(row_of(op.x, here.row), int(op.x.cols), op.rotation,
+           op.backwards ? -here.position() : here.position(), here.scratch);
+}
+
+template <class H>
+DEVICE void run(const StageOp& op, const H& here) {
+    struct Eight {
+        Four half[2];
+    };
+    const auto x = here(op.x);
+    const Staging staging = op.staging;
+    auto* y = reinterpret_cast<uint16_t*>(op.y.data + here.row * op.y.stride_bytes);
+    const auto store = [&](int at, Eight values) {
+        for (int term = op.terms - 1; term >= 0; term--) {
+            uint bits[8], pairs[4];
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                values.half[i / 4].v[i % 4] -= bf16(bits[i] = to_bf16(values.half[i / 4].v[i % 4]));
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                pairs[j] =
+                    staging.nibbles ? bits[j] | bits[j + 4] << 16 : bits[2 * j] | bits[2 * j + 1] << 16;
+            auto* to = reinterpret_cast<uint*>(y + term * x.count + staged_column(staging, at));
+            if (staging.tiled)
+                to[0] = pairs[0], to[4] = pairs[1], to[8] = pairs[2], to[12] = pairs[3];
+            else
+                *reinterpret_cast<uint4*>(to) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        }
+    };
+    in_batches(
+        8 * threadIdx.x, x.count, 8 * blockDim.x,
+        [&](int at) {
+            return Eight{{x(at), x(at + 4)}};
+        },
+        store);
+}
+
+}  // namespace spillway

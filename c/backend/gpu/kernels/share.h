@@ -1,0 +1,77 @@
+// What one block has to do of some Products, and where its results go.
+#pragma once
+
+#include "backend/gpu/kernels/products.h"
+#include "backend/gpu/kernels/team.h"
+#include "format/encode.h"
+
+namespace spillway {
+
+struct Share {
+    int matrix, first_row;
+    int first, count;  // of the tile's tokens, or of its pairs' numbers
+    uintptr_t slot;    // 0 unless it is an expert's
+};
+
+DEVICE Share locate(const Products& p) {
+    const int block = int(blockIdx.x >> p.tile_group_bits);
+    const int tile = int(blockIdx.y << p.tile_group_bits | (blockIdx.x & ((1 << p.tile_group_bits) - 1)));
+    Share s = {};
+    while (s.matrix + 1 < p.matrix_count && block >= p.matrices[s.matrix + 1].first_block) s.matrix++;
+    s.first_row = (block - p.matrices[s.matrix].first_block) * p.block_rows;
+    if (tile >= p.tiles) return s;
+    const ExpertTiles& e = p.experts;
+    if (e.tiles) {
+        const Tile t = e.tiles[tile];
+        s.first = t.first, s.count = t.count, s.slot = reinterpret_cast<uintptr_t>(t.slot);
+    } else if (e.ids) {
+        const int id = e.ids[tile];
+        s.first = tile, s.count = id >= 0, s.slot = reinterpret_cast<uintptr_t>(e.slots + id * e.slot_bytes);
+    } else {
+        s.first = tile * p.tile_tokens, s.count = min(p.tile_tokens, p.tokens - s.first);
+    }
+    return s;
+}
+
+// Past the end, these give the last one again.
+DEVICE const uint8_t* input_row(const Products& p, const Share& s, int token) {
+    const int number = s.first + min(token, s.count - 1);
+    const int row = p.experts.token_of ? p.experts.token_of[number] : p.experts.ids && p.gated ? 0 : number;
+    return p.x.data + row * p.x.stride_bytes + blockIdx.z * p.x_head_bytes;
+}
+
+struct WeightRow {
+    const uint8_t *codes, *scales;
+};
+
+DEVICE WeightRow weight_row(const Products& p, const Share& s, Format format, bool up, int row) {
+    const Matrix& m = p.matrices[up ? 1 : s.matrix];
+    const int64_t at = int(blockIdx.z) * p.head_rows + min(row, m.rows - 1);
+    return {m.codes + s.slot + at * int(code_bytes(format, p.cols)),
+            m.scales + s.slot + scale_row(format, m.phase, at) * int(scale_bytes(format, p.cols))};
+}
+
+DEVICE float soft_cap(float x, float cap) { return cap == 0 ? x : cap * tanhf(x / cap); }
+
+DEVICE float activate(float g, float u, const Activation& activation) {
+    const float bound = activation.limit == 0 ? INFINITY : activation.limit;
+    g = g > bound ? bound : g;
+    u = u > bound ? bound : u < -bound ? -bound : u;
+    return soft_cap(g, activation.gate_cap) * sigmoid(g) * soft_cap(u, activation.up_cap);
+}
+
+DEVICE uint8_t* result_row(const Products& p, const Share& s, int token) {
+    const Rows& y = p.matrices[s.matrix].y;
+    return y.data + (s.first + token) * y.stride_bytes + blockIdx.z * p.y_head_bytes;
+}
+
+DEVICE void store_result(const Products& p, const Share& s, int token, int row, float value) {
+    if (token >= s.count || row >= p.matrices[s.matrix].rows) return;
+    if (p.y_staging.lane_cols)
+        reinterpret_cast<uint16_t*>(result_row(p, s, token))[staged_column(p.y_staging, row)] =
+            to_bf16(value);
+    else
+        reinterpret_cast<float*>(result_row(p, s, token))[row] = value;
+}
+
+}  // namespace spillway

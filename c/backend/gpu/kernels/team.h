@@ -1,0 +1,121 @@
+// Threads working together: a team of 32, or the whole block. Sums are taken in a fixed order.
+#pragma once
+
+#include "backend/gpu/kernels/intrinsics.h"
+#include "backend/gpu/kernels/launch.h"
+
+namespace spillway {
+
+constexpr int kTeam = 32;
+constexpr float kLog2E = 1.44269504f;
+
+// One at the top of every kernel. A kernel does not end before the previous one, so to have waited for the
+// last of a level is to have waited for all.
+struct TakeTurn {
+    bool waits;
+
+    __device__ explicit TakeTurn(Turn turn) : waits(turn.waits) {
+        if (!waits) let_next_kernel_start();
+    }
+    __device__ void await() const {
+        if (!waits) return;
+        await_previous_kernel();
+        let_next_kernel_start();
+    }
+    __device__ ~TakeTurn() {
+        if (threadIdx.x == 0 && blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y &&
+            blockIdx.z + 1 == gridDim.z)
+            await_previous_kernel();
+    }
+};
+
+// Over each `width` neighbours, a power of two.
+template <class T>
+DEVICE T team_sum(T value, int width = kTeam) {
+#pragma unroll
+    for (int mask = width / 2; mask > 0; mask /= 2) value += exchange(value, mask);
+    return value;
+}
+
+DEVICE float team_max(float value, int width = kTeam) {
+#pragma unroll
+    for (int mask = width / 2; mask > 0; mask /= 2) value = fmaxf(value, exchange(value, mask));
+    return value;
+}
+
+// Gives every thread the value of its lane's team, or `none` if the block has fewer teams than that.
+template <class T>
+DEVICE T share_teams(T of_team, T none) {
+    __shared__ T values[kTeam];
+    __syncthreads();  // the last call's values have been read
+    if (threadIdx.x % kTeam == 0) values[threadIdx.x / kTeam] = of_team;
+    __syncthreads();
+    return threadIdx.x % kTeam < blockDim.x / kTeam ? values[threadIdx.x % kTeam] : none;
+}
+
+template <class T>
+DEVICE T block_sum(T value) {
+    return team_sum(share_teams(team_sum(value), T(0)));
+}
+
+DEVICE float block_max(float value) { return team_max(share_teams(team_max(value), -INFINITY)); }
+
+// The sum of the values of the threads before this one.
+template <class T>
+DEVICE T block_sum_before(T value) {
+    T before = 0;
+#pragma unroll
+    for (int mask = 1; mask < kTeam; mask *= 2) {
+        const T other = exchange(value, mask);
+        if (threadIdx.x & mask) before += other;
+        value += other;
+    }
+    const T of_team = share_teams(value, T(0));
+    return before + team_sum(threadIdx.x % kTeam < threadIdx.x / kTeam ? of_team : T(0));
+}
+
+// use(i, load(i)) for i = first, first + step, ... below end. The loads of a batch are in flight together,
+// even though `use` may store; past the end they repeat the first.
+template <int kBatch = 4, class Load, class Use>
+DEVICE void in_batches(int first, int end, int step, const Load& load, const Use& use) {
+#pragma unroll 1
+    for (; first < end; first += kBatch * step) {
+        decltype(load(0)) values[kBatch];
+#pragma unroll
+        for (int b = 0; b < kBatch; b++) values[b] = load(first + b * step < end ? first + b * step : first);
+#pragma unroll
+        for (int b = 0; b < kBatch; b++)
+            if (first + b * step < end) use(first + b * step, values[b]);
+    }
+}
+
+// By the whole block, as its last act.
+DEVICE void raise(const Signal& signal) {
+    if (!signal.word) return;
+    __syncthreads();
+    if (threadIdx.x > 0) return;
+    __threadfence_system();  // this block's results reach the host before it counts as finished
+    const unsigned last = gridDim.x * gridDim.y - 1;
+    if (last > 0 && atomicInc(signal.finished_blocks, last) < last) return;
+    __threadfence();
+    *signal.word = signal.value;
+}
+
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+DEVICE float from_f16(uint bits) { return __half2float(__ushort_as_half(uint16_t(bits))); }
+
+// Caches hold floats of 32 or 16 bits.
+DEVICE float cached_value(const uint8_t* row, Format format, int col) {
+    return format == Format::f32 ? reinterpret_cast<const float*>(row)[col]
+                                 : from_f16(reinterpret_cast<const uint16_t*>(row)[col]);
+}
+
+DEVICE void set_cached_value(uint8_t* row, Format format, int col, float value) {
+    if (format == Format::f32)
+        reinterpret_cast<float*>(row)[col] = value;
+    else
+        reinterpret_cast<uint16_t*>(row)[col] = __half_as_ushort(__float2half_rn(value));
+}
+
+}  // namespace spillway

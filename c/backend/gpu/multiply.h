@@ -1,0 +1,65 @@
+// The tasks that make up a product or a layer of experts. All addresses here are the device's.
+#pragma once
+
+#include "backend/gpu/schedule.h"
+
+namespace spillway {
+
+struct Builder {
+    struct Staged {  // an input that a later product may use again
+        Tensor x;
+        Staging staging;
+        int terms;
+        Rows rows;
+        size_t task;
+    };
+
+    Schedule* schedule = nullptr;  // null: only the scratch is measured
+    Arena scratch;
+    bool many_tokens = false;  // the arithmetic for long spans
+    std::array<Staged, 4> staged = {};
+    size_t stagings = 0;
+};
+
+void add_matmul(Builder& b, const MatmulOp& op);
+void add_head_matmul(Builder& b, const HeadMatmulOp& op);
+
+// A layer's experts are begun, multiplied tile by tile in as many waves as it takes, and summed.
+struct ExpertWork {
+    Expert expert;  // its pointers are offsets within a slot
+    Activation activation;
+    Staging input_staging, hidden_staging;
+    int tile_tokens;
+    Rows x, hidden;
+    int64_t tokens, pairs;
+    Tensor outputs;  // a row for each pair
+};
+
+// How many of an expert's tokens make a tile, if it usually has that many.
+int expert_tile_tokens(const Builder& b, const Expert& expert, bool exact, int64_t usual_tokens);
+// If `outputs` has no data, they are taken from the scratch.
+ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Activation activation, bool exact,
+                         int tile_tokens, Tensor outputs);
+// `tables` is where `tiles` points, for the schedule.
+void add_expert_products(Builder& b, const ExpertWork& work, ExpertTiles tiles, const Access& tables,
+                         int64_t tile_count, int64_t largest_count);
+void add_expert_sum(Builder& b, const SumOp& op, const Access& tables);
+
+// All of that for experts that lie one after another from `slots`.
+void add_experts(Builder& b, const ExpertsOp& op, const uint8_t* slots, int32_t* damaged_layer);
+
+// Where the pairs' tiles and numbers lie.
+struct PairTables {
+    Tile* tiles;
+    int32_t *token_of, *number_of;
+};
+
+inline PairTables take_pair_tables(Arena& arena, int64_t tiles, int64_t pairs) {
+    return {take<Tile>(arena, tiles), take<int32_t>(arena, pairs), take<int32_t>(arena, pairs)};
+}
+
+inline Access access_of(const void* begin, int64_t bytes, bool writes) {
+    return {reinterpret_cast<uintptr_t>(begin), 1, bytes, bytes, writes, false};
+}
+
+}  // namespace spillway

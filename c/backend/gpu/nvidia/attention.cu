@@ -1,0 +1,245 @@
+// Attention on tensor cores. Queries stay in registers and keys pass through shared memory, 32 at a time.
+// A latent head is too wide for one warp, so several share 16 queries: each scores a slice of the columns,
+// they add up their scores, and each then sums a slice of the values.
+#include "backend/gpu/kernels/attention.h"
+#include "backend/gpu/kernels/team.h"
+
+namespace spillway {
+
+constexpr int kTileKeys = 32;
+
+template <int KeyCols, int ValueCols, int Slices, int Groups>
+struct Shape {
+    static constexpr int kKeyCols = KeyCols, kSlices = Slices;
+    static constexpr int kQueries = 16 * Groups, kThreads = Slices * Groups * kTeam;
+    static constexpr int kKeySteps = KeyCols / 16 / Slices,
+                         kValueSteps = ValueCols / 16 / Slices;  // of a warp
+    static constexpr bool kIsLatent = KeyCols >= 512;            // its values are its keys' first columns
+    static constexpr int kRowBytes = 2 * KeyCols + 16;           // eight rows then cover all banks
+    static constexpr int kValuesAt = kIsLatent ? 0 : kTileKeys * kRowBytes,
+                         kStageBytes = kValuesAt + kTileKeys * kRowBytes;
+    static constexpr int kSharedBytes = 2 * kStageBytes + (Slices > 1 ? kThreads * 16 * sizeof(float) : 0);
+};
+
+// Eight threads for each row. Rows past the end are zeros.
+template <class S>
+DEVICE void fetch_rows(uint8_t* tile, const Attention& a, const Paged& cache, const Keys& keys, int row,
+                       int first, int end) {
+    constexpr int kPieces = S::kKeyCols / 64;
+#pragma unroll 1
+    for (int k = threadIdx.x / 8; k < kTileKeys; k += S::kThreads / 8) {
+        uint8_t* to = tile + k * S::kRowBytes + threadIdx.x % 8 * 16;
+        const uint8_t* from =
+            key_row(a, cache, a.batch[row].span, keys, row, blockIdx.y, min(first + k, end - 1));
+        if (first + k >= end) {
+            for (int i = 0; i < kPieces; i++) *reinterpret_cast<uint4*>(to + i * 128) = {};
+        } else if (first + k >= keys.in_window) {
+#pragma unroll
+            for (int i = 0; i < kPieces; i++) start_copy(to + i * 128, from + threadIdx.x % 8 * 16 + i * 128);
+        } else {
+            struct Eight {
+                float4 low, high;
+            };
+            in_batches<(S::kSlices > 2 ? 8 : 2)>(
+                0, kPieces, 1,
+                [&](int i) { return reinterpret_cast<const Eight*>(from)[i * 8 + threadIdx.x % 8]; },
+                [&](int i, const Eight& v) {
+                    *reinterpret_cast<uint4*>(to + i * 128) = {
+                        f16_pair(v.low.x, v.low.y), f16_pair(v.low.z, v.low.w), f16_pair(v.high.x, v.high.y),
+                        f16_pair(v.high.z, v.high.w)};
+                });
+        }
+    }
+}
+
+template <class S>
+DEVICE void score_tile(float (&scores)[4][4], const uint (&q)[S::kKeySteps][4], const uint8_t* tile) {
+    const int lane = threadIdx.x % kTeam, warp = threadIdx.x / kTeam;
+    tile +=
+        (lane % 8 + lane / 16 * 8) * S::kRowBytes + lane / 8 % 2 * 16 + warp % S::kSlices * S::kKeySteps * 32;
+#pragma unroll
+    for (int i = 0; i < 2 * S::kKeySteps; i++) {
+        const uint4 b = load_matrices(tile + i % 2 * 16 * S::kRowBytes + i / 2 * 32);
+        mma_f16(scores[i % 2 * 2], q[i / 2], b.x, b.y);
+        mma_f16(scores[i % 2 * 2 + 1], q[i / 2], b.z, b.w);
+    }
+    if constexpr (S::kSlices > 1) {
+        auto* shared = reinterpret_cast<float4(*)[4][kTeam]>(shared_memory() + 2 * S::kStageBytes);
+#pragma unroll
+        for (int n = 0; n < 4; n++)
+            shared[warp][n][lane] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < 4 * S::kSlices; i++) {
+            const float4 part = shared[warp - warp % S::kSlices + i / 4][i % 4][lane];
+            const float values[] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+            for (int j = 0; j < 4; j++) scores[i % 4][j] = i < 4 ? values[j] : scores[i % 4][j] + values[j];
+        }
+    }
+}
+
+struct Query {  // a lane has two: rows g and g + 8 of its warp's fragments
+    int row, head;
+    bool is_real;
+    int end;  // of the keys that it sees
+    float top, total;
+};
+
+// Turns scores into shares, and scales the sums so far to match.
+template <int N>
+DEVICE void soften(float (&scores)[4][4], float (&sums)[N][4], Query& query, int half, int first,
+                   float scale) {
+    float top = query.top;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = first + i / 2 * 8 + int(threadIdx.x) % 4 * 2 + i % 2 < query.end ? score * scale : -INFINITY;
+        top = fmaxf(top, score);
+    }
+    top = team_max(top, 4);
+    if (top != query.top) {
+        const float keep = exp2f(query.top - top);
+        query.top = top, query.total *= keep;
+#pragma unroll
+        for (int i = 0; i < 2 * N; i++) sums[i / 2][2 * half + i % 2] *= keep;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        query.total += scores[i / 2][2 * half + i % 2] = exp2f(scores[i / 2][2 * half + i % 2] - top);
+}
+
+template <class S>
+DEVICE void sum_values(float (&sums)[2 * S::kValueSteps][4], const float (&shares)[4][4],
+                       const uint8_t* tile) {
+    const int lane = threadIdx.x % kTeam;
+    tile += S::kValuesAt + lane % 16 * S::kRowBytes + lane / 16 * 16 +
+            threadIdx.x / kTeam % S::kSlices * S::kValueSteps * 32;
+#pragma unroll
+    for (int k = 0; k < 2; k++) {
+        uint p[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            p[i] = f16_pair(shares[2 * k + i / 2][i % 2 * 2], shares[2 * k + i / 2][i % 2 * 2 + 1]);
+#pragma unroll
+        for (int n = 0; n < S::kValueSteps; n++) {
+            const uint4 b = load_transposed_matrices(tile + k * 16 * S::kRowBytes + n * 32);
+            mma_f16(sums[2 * n], p, b.x, b.y);
+            mma_f16(sums[2 * n + 1], p, b.z, b.w);
+        }
+    }
+}
+
+template <class S>
+DEVICE void store_sums(const Attention& a, const Query& query, const float (&sums)[2 * S::kValueSteps][4],
+                       int half) {
+    const float total = team_sum(query.total, 4);
+    if (!query.is_real) return;
+    const int first_col = threadIdx.x / kTeam % S::kSlices * S::kValueSteps * 16 + threadIdx.x % 4 * 2;
+    float* y = a.partials ? partial_of(a, query.row, query.head, blockIdx.z)
+                          : row_of(a.y, query.row) + query.head * a.value_cols;
+    const float scale =
+        a.partials ? 1 : 1 / (total + (a.sinks ? exp2f(a.sinks[query.head] * kLog2E - query.top) : 0));
+#pragma unroll
+    for (int n = 0; n < 2 * S::kValueSteps; n++)
+        *reinterpret_cast<float2*>(y + first_col + n * 8) = {sums[n][2 * half] * scale,
+                                                             sums[n][2 * half + 1] * scale};
+    if (a.partials && first_col == 0) y[a.value_cols] = query.top, y[a.value_cols + 1] = total;
+}
+
+// Late rows see the most, so their blocks start first.
+template <class S>
+static __global__ __launch_bounds__(S::kThreads) void attend(const IN_PLACE Attention a) {
+    const TakeTurn turn(a.turn);
+    const int lane = threadIdx.x % kTeam, warp = threadIdx.x / kTeam,
+              first_query = (gridDim.x - 1 - blockIdx.x) * S::kQueries;
+    const int last_row = a.first_row + min((first_query + S::kQueries - 1) / a.row_queries, a.rows - 1);
+    const Keys keys = keys_of(a, a.batch[last_row], last_row);
+    const int first = blockIdx.z * chunk_keys(a, keys.count),
+              end = min(keys.count, first + chunk_keys(a, keys.count));
+    if (first >= end) return;
+    Query queries[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int number = first_query + warp / S::kSlices * 16 + half * 8 + lane / 4;
+        const int row = a.first_row + number / a.row_queries, head = number % a.row_queries;
+        queries[half] = {min(row, last_row),
+                         int(blockIdx.y) * a.group + min(head, a.group - 1),
+                         row <= last_row && head < a.group,
+                         end - max(last_row - row, 0),
+                         -INFINITY,
+                         0};
+    }
+    turn.await();
+    const auto tile_of = [&](int key) {
+        return shared_memory() + (key - first) / kTileKeys % 2 * S::kStageBytes;
+    };
+    const auto fetch = [&](int key) {
+        if (key < end) fetch_rows<S>(tile_of(key), a, a.keys, keys, last_row, key, end);
+        if (key < end && !S::kIsLatent)
+            fetch_rows<S>(tile_of(key) + S::kValuesAt, a, a.values, keys, last_row, key, end);
+        commit_copies();
+    };
+    fetch(first);
+    uint q[S::kKeySteps][4];
+#pragma unroll
+    for (int i = 0; i < 4 * S::kKeySteps; i++) {
+        const Query& query = queries[i % 2];
+        const int col = (warp % S::kSlices * S::kKeySteps + i / 4) * 16 + i / 2 % 2 * 8 + lane % 4 * 2;
+        const float2 pair =
+            *reinterpret_cast<const float2*>(row_of(a.q, query.row) + query.head * S::kKeyCols + col);
+        q[i / 4][i % 4] = f16_pair(pair.x, pair.y);
+    }
+    float sums[2 * S::kValueSteps][4] = {};
+#pragma unroll 1
+    for (int key = first; key < end; key += kTileKeys) {
+        await_copies<0>();
+        __syncthreads();
+        fetch(key + kTileKeys);
+        float scores[4][4] = {};
+        score_tile<S>(scores, q, tile_of(key));
+#pragma unroll
+        for (int half = 0; half < 2; half++) soften(scores, sums, queries[half], half, key, a.scale * kLog2E);
+        sum_values<S>(sums, scores, tile_of(key));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) store_sums<S>(a, queries[half], sums, half);
+}
+
+bool tensor_cores_can_attend(const Attention& a) {
+    const auto is_aligned = [](const Tensor& t) {
+        return reinterpret_cast<uintptr_t>(t.data) % 16 == 0 && t.stride % 4 == 0;
+    };
+    const bool latent = (a.key_cols == 512 || a.key_cols == 576) && a.value_cols == 512 &&
+                        a.keys.offset_bytes == a.values.offset_bytes;
+    const bool plain = (a.key_cols == 64 || a.key_cols == 128) && a.value_cols == a.key_cols;
+    return (latent || plain) && a.keys.format == Format::f16 && is_aligned(a.q) && is_aligned(a.y) &&
+           is_aligned(a.window.x);
+}
+
+// A tile's queries share their keys, so it spans rows only where each sees one key more than the last.
+template <class S>
+static Launch launch_shape(Attention& a) {
+    const bool spans_rows = !a.partials && !a.selection.rows && a.window_rows == 0 && a.keys.ratio == 1;
+    a.row_queries = spans_rows ? a.group : int(round_up(a.group, S::kQueries));
+    const dim3 blocks = blocks_of(ceil_div(int64_t(a.rows) * a.row_queries, S::kQueries), a.heads / a.group,
+                                  a.partials ? kMaxChunks : 1);
+    return launch_of(attend<S>, {blocks, S::kThreads, S::kSharedBytes}, a);
+}
+
+template <int KeyCols>
+static Launch launch_width(Attention& a) {
+    if constexpr (KeyCols >= 512)
+        return a.partials ? launch_shape<Shape<KeyCols, 512, 4, 1>>(a)
+                          : launch_shape<Shape<KeyCols, 512, 2, 4>>(a);
+    else
+        return a.partials ? launch_shape<Shape<KeyCols, KeyCols, 2, 1>>(a)
+                          : launch_shape<Shape<KeyCols, KeyCols, 1, 8>>(a);
+}
+
+Launch tensor_attention(Attention a) {
+    if (a.key_cols < 512) return a.key_cols == 64 ? launch_width<64>(a) : launch_width<128>(a);
+    return a.key_cols == 512 ? launch_width<512>(a) : launch_width<576>(a);
+}
+
+}  // namespace spillway

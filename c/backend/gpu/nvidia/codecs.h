@@ -1,0 +1,102 @@
+// Weights as BF16 pairs for the tensor cores, exactly. A lane loads 16 bytes of a row, and four lanes make a
+// step. Staging in kernels/products.h says which columns pair up.
+//
+// The bits of a small float are moved to where a BF16 has its lowest exponent bits. That reads a power of
+// two too small, subnormals included, which a multiplication undoes.
+#pragma once
+
+#include "backend/gpu/kernels/share.h"
+
+namespace spillway {
+
+struct Packed {
+    uint4 codes;
+    uint scale;  // as it is stored
+};
+
+DEVICE uint word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+DEVICE uint both_halves(uint bits) { return bits * 0x10001; }
+
+// `factor` is the part of a scale that goes into the weights, and `rest` what is left for the sums.
+struct Bf16Codec {
+    static constexpr Format kFormat = Format::bf16;
+    static constexpr int kLaneCols = 8;
+    static constexpr bool kHasRest = false;
+
+    DEVICE uint scale(const uint8_t*, int, int) { return 0; }
+    DEVICE uint factor(uint) { return 0; }
+    DEVICE uint pair(const uint4& codes, uint, int j) { return word_of(codes, j); }
+};
+
+struct Fp8Codec {
+    static constexpr Format kFormat = Format::fp8;
+    static constexpr int kLaneCols = 16;
+    static constexpr bool kHasRest = true;
+
+    DEVICE uint scale(const uint8_t* scales, int step, int) {
+        return reinterpret_cast<const uint*>(scales)[step / 2];
+    }
+
+    // The biased exponent of the scale, up to what still fits beside 2^120.
+    DEVICE uint exponent(uint scale) { return min(scale >> 23 & 255, 134U); }
+    DEVICE uint factor(uint scale) {
+        return exponent(scale) == 0 ? 0 : both_halves((exponent(scale) + 120) << 7);
+    }
+    DEVICE float rest(uint scale) {
+        return exponent(scale) == 0 ? 1 : uintBitsToFloat(scale) * e8m0(254 - exponent(scale));
+    }
+
+    DEVICE uint pair(const uint4& codes, uint factor, int j) {
+        const uint extended = pick_bytes(word_of(codes, j / 2), 0, j % 2 ? 0xb3a2 : 0x9180);
+        return multiply_bf16_pairs(extended << 4 & 0x87f087f0, factor);
+    }
+};
+
+struct Mxfp4Codec {
+    static constexpr Format kFormat = Format::mxfp4;
+    static constexpr int kLaneCols = kGroupCols;
+    static constexpr bool kHasRest = false;
+
+    DEVICE uint scale(const uint8_t* scales, int step, int quarter) { return scales[4 * step + quarter]; }
+    DEVICE uint factor(uint scale) { return both_halves(scale << 7); }
+
+    // One multiplication lays a nibble down twice: once for its magnitude, and once for its sign.
+    DEVICE uint pair(const uint4& codes, uint factor, int j) {
+        const uint word = word_of(codes, j / 4) >> (j & 2) * 4;
+        const uint twice = j % 2 ? (word & 0x00f000f0) * 0x104 : (word & 0x000f000f) * 0x1040;
+        return multiply_bf16_pairs(multiply_bf16_pairs(twice & 0x81c081c0, both_halves(253 << 7)), factor);
+    }
+};
+
+template <class Codec>
+DEVICE Packed load_step(const WeightRow& row, int step) {
+    const int quarter = threadIdx.x % 4;
+    return {load_once(row.codes + step * 64 + quarter * 16), Codec::scale(row.scales, step, quarter)};
+}
+
+// The k-th A fragment of a step, from its rows g and g + 8.
+template <class Codec>
+DEVICE void unpack(uint (&a)[4], const Packed (&rows)[2], int k) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        a[i] = Codec::pair(rows[i % 2].codes, Codec::factor(rows[i % 2].scale), 2 * k + i / 2);
+}
+
+// The rows that a lane has of a fragment that starts at `first_row`. Gated, the lower half is up's.
+template <class Codec>
+DEVICE void find_rows(WeightRow (&rows)[2], const Products& p, const Share& s, int first_row) {
+    const int row = first_row + threadIdx.x % kTeam / 4;
+    rows[0] = weight_row(p, s, Codec::kFormat, false, row);
+    rows[1] = weight_row(p, s, Codec::kFormat, p.gated, p.gated ? row : row + 8);
+}
+
+// choose(codec) for the codec of this format.
+template <class Choose>
+static auto with_tensor_codec(Format format, const Choose& choose) {
+    if (format == Format::bf16) return choose(Bf16Codec{});
+    if (format == Format::fp8) return choose(Fp8Codec{});
+    return choose(Mxfp4Codec{});
+}
+
+}  // namespace spillway

@@ -1,0 +1,79 @@
+// The indexer's scores on tensor cores. A warp keeps all the heads of one row's query in registers, and
+// loads keys straight into B fragments: each lane takes 16 bytes in turn, and the query is ordered to match.
+#include "backend/gpu/kernels/indexer.h"
+#include "backend/gpu/kernels/team.h"
+
+namespace spillway {
+
+constexpr int kIndexerWarps = 4, kKeyCols = 128, kGroupKeys = 16;
+
+// With many rows, a block's warps take neighbouring ones, and find each other's keys in the L1 cache.
+template <int kHeadTiles>
+static __global__ __launch_bounds__(kIndexerWarps* kTeam) void score(const IN_PLACE Indexing a) {
+    const TakeTurn turn(a.turn);
+    const int lane = threadIdx.x % kTeam, warp = blockIdx.x * kIndexerWarps + threadIdx.x / kTeam;
+    const int parts = gridDim.x * kIndexerWarps / a.rows, part = warp / a.rows,
+              row = a.first_row + warp % a.rows;
+    const int count = visible_keys(a, row), heads = int(a.op.weights.cols);
+    if (part >= parts || count <= a.op.selection.top_k || part * kGroupKeys >= count) return;
+    float* const scores = scores_of(a, row);
+    turn.await();
+    uint q[kHeadTiles][kKeyCols / 16][4];
+    float weights[kHeadTiles][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kHeadTiles; i++) {
+        const int head = i * 8 + lane / 4;
+        const auto* values =
+            reinterpret_cast<const float4*>(row_of(a.op.q, row) + min(head, heads - 1) * kKeyCols) +
+            lane % 4 * 2;
+        weights[i / 2][i % 2] = head < heads ? row_of(a.op.weights, row)[head] : 0;
+#pragma unroll
+        for (int k = 0; k < kKeyCols / 16; k++) {
+            const float4 v = values[k / 2 * 8 + k % 2];
+            q[i / 2][k][i % 2] = f16_pair(v.x, v.y), q[i / 2][k][2 + i % 2] = f16_pair(v.z, v.w);
+        }
+    }
+#pragma unroll 1
+    for (int first = part * kGroupKeys; first < count; first += parts * kGroupKeys) {
+        uint4 keys[2][kKeyCols / 32];
+#pragma unroll
+        for (int n = 0; n < 2; n++) {
+            const uint8_t* key =
+                cached_row(a.op.keys, a.batch[row].span, 0, min(first + 8 * n + lane / 4, count - 1));
+#pragma unroll
+            for (int i = 0; i < kKeyCols / 32; i++)
+                keys[n][i] = reinterpret_cast<const uint4*>(key)[4 * i + lane % 4];
+        }
+#pragma unroll
+        for (int n = 0; n < 2; n++) {
+            float dots[kHeadTiles][4] = {}, sums[2] = {};
+#pragma unroll
+            for (int i = 0; i < kKeyCols / 16 * kHeadTiles; i++) {
+                const int k = i / kHeadTiles;
+                const uint4& b = keys[n][k / 2];
+                mma_f16(dots[i % kHeadTiles], q[i % kHeadTiles][k], k % 2 ? b.z : b.x, k % 2 ? b.w : b.y);
+            }
+#pragma unroll
+            for (int i = 0; i < 4 * kHeadTiles; i++)
+                sums[i % 2] = fmaf(weights[i / 4][i / 2 % 2], fmaxf(dots[i / 4][i % 4], 0), sums[i % 2]);
+#pragma unroll
+            for (int mask = 4; mask < kTeam; mask *= 2)
+                sums[0] += exchange(sums[0], mask), sums[1] += exchange(sums[1], mask);
+            const int key = first + 8 * n + 2 * lane;  // a row has room for an even count
+            if (lane < 4 && key < count) *reinterpret_cast<float2*>(scores + key) = {sums[0], sums[1]};
+        }
+    }
+}
+
+bool tensor_cores_can_score(const IndexerOp& op) {
+    return op.keys.format == Format::f16 && op.keys.width == kKeyCols && op.weights.cols <= 64 &&
+           reinterpret_cast<uintptr_t>(op.q.data) % 16 == 0 && op.q.stride % 4 == 0;
+}
+
+Launch tensor_scores(const Indexing& a) {
+    const int64_t warps = a.rows * parts_of_row(a, 1024);
+    return launch_of(a.op.weights.cols <= 32 ? score<2> : score<4>,
+                     {blocks_of(ceil_div(warps, kIndexerWarps)), kIndexerWarps * kTeam}, a);
+}
+
+}  // namespace spillway

@@ -1,0 +1,150 @@
+// The NVIDIA instructions that C++ cannot say. They need compute capability 8.0, or 9.0 where marked.
+//
+// A warp holds a matrix in fragments. With g = lane / 4 and q = lane % 4, and two 16-bit values a word:
+//   A [16, 16]: words of rows g, g + 8, g, g + 8, at columns 2q, 2q, 2q + 8, 2q + 8
+//   B [8, 16]:  words of row g, at columns 2q and 2q + 8
+//   C [16, 8]:  floats (g, 2q), (g, 2q + 1), (g + 8, 2q), (g + 8, 2q + 1)
+#pragma once
+
+namespace spillway {
+
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
+// For weights, which are read once and should not push the inputs out of the L1 cache.
+DEVICE uint4 load_once(const uint8_t* p) {
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(p));
+    return v;
+}
+
+// Nibble i of `selector` picks byte i from the eight of a and b; its bit 3 asks for the byte's sign instead.
+DEVICE uint pick_bytes(uint a, uint b, uint selector) {
+    uint picked;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(a), "r"(b), "r"(selector));
+    return picked;
+}
+
+DEVICE uint multiply_bf16_pairs(uint a, uint b) {
+    uint product;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+    return product;
+}
+
+DEVICE uint f16_pair(float low, float high) {
+    uint pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// C += A B^T
+#define SPILLWAY_MMA(name, type)                                                   \
+    DEVICE void name(float(&c)[4], const uint(&a)[4], uint b0, uint b1) {          \
+        asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+            ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));       \
+    }
+SPILLWAY_MMA(mma_bf16, "bf16")
+SPILLWAY_MMA(mma_f16, "f16")
+
+// The launch's `shared_bytes`.
+DEVICE uint8_t* shared_memory() {
+    extern __shared__ __align__(1024) uint8_t memory[];
+    return memory;
+}
+
+DEVICE uint shared_address(const void* p) { return uint(__cvta_generic_to_shared(p)); }
+
+// Four [8, 8] matrices from shared memory. Lane 8i + r gives row r of matrix i; word i gets (g, 2q) of
+// matrix i, or of its transpose.
+DEVICE uint4 load_matrices(const uint8_t* row) {
+    uint4 v;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(shared_address(row)));
+    return v;
+}
+
+DEVICE uint4 load_transposed_matrices(const uint8_t* row) {
+    uint4 v;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(shared_address(row)));
+    return v;
+}
+
+// 16 bytes to shared memory, in the background. Copies are awaited in the groups that `commit_copies` ends.
+DEVICE void start_copy(uint8_t* to, const uint8_t* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kGroupsLeft>
+DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define SPILLWAY_WARPGROUPS
+// Hopper: four warps multiply their A fragments with one B in shared memory, in the background.
+
+// Makes this thread's writes to shared memory visible to such products.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void begin_warpgroup_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_warpgroup_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kGroupsLeft>
+DEVICE void await_warpgroup_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// Keeps the compiler from moving the use of a register across the calls above.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(uint& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// B's rows lie 128 bytes apart, from a multiple of 1024, with their 16-byte pieces at piece ^ row % 8.
+DEVICE uint64_t swizzled_matrix(const uint8_t* first) {
+    return uint64_t(shared_address(first) >> 4 & 0x3fff) | uint64_t(1) << 16 | uint64_t(64) << 32 |
+           uint64_t(1) << 62;
+}
+
+#define SPILLWAY_C4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SPILLWAY_C16(i) SPILLWAY_C4(i), SPILLWAY_C4(i + 1), SPILLWAY_C4(i + 2), SPILLWAY_C4(i + 3)
+
+// clang-format off
+DEVICE void warpgroup_mma_bf16(float (&c)[4][4], const uint (&a)[4], uint64_t b) {
+    asm volatile("{.reg .pred add; setp.eq.u32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
+                 "{%16, %17, %18, %19}, %20, add, 1, 1, 0;}"
+                 : SPILLWAY_C16(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+DEVICE void warpgroup_mma_bf16(float (&c)[16][4], const uint (&a)[4], uint64_t b) {
+    asm volatile("{.reg .pred add; setp.eq.u32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+                 "{%64, %65, %66, %67}, %68, add, 1, 1, 0;}"
+                 : SPILLWAY_C16(0), SPILLWAY_C16(4), SPILLWAY_C16(8), SPILLWAY_C16(12)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+// clang-format on
+#endif
+
+}  // namespace spillway

@@ -1,0 +1,186 @@
+// Products for many tokens: N of them by 256 rows of packed weights in a block. Weights go straight from
+// memory to a warp's registers and are unpacked there; the tokens, which every warp needs, pass through
+// shared memory in stages. Experts are one launch, since each tile names its own.
+#include "backend/gpu/nvidia/codecs.h"
+
+namespace spillway {
+
+constexpr int kTileThreads = 256;
+constexpr int kFragments = 2;  // of 16 rows, for each warp
+constexpr int kAtomCols = 64;  // 128 bytes of a token, which is what is swizzled
+constexpr int kFewTokens = 32, kManyTokens = 128;
+
+template <class Codec, int N>
+struct Stages {
+    static constexpr int kStepCols = 4 * Codec::kLaneCols, kCols = std::max(kAtomCols, kStepCols);
+    static constexpr int kSteps = kCols / kStepCols, kAtoms = kCols / kAtomCols;
+    static constexpr int kAtomBytes = N * kAtomCols * 2, kBytes = kAtoms * kAtomBytes;
+    static constexpr int kCount = kAtoms == 1 ? 4 : 3;  // within the 99 kB of a GeForce card
+};
+
+// sums += a x^T over one atom, for the first `tokens` at least.
+template <int N>
+DEVICE void multiply_atom(float (&sums)[kFragments][N / 8][4], uint (&a)[4][kFragments][4],
+                          const uint8_t* atom, int tokens) {
+#ifdef SPILLWAY_WARPGROUPS
+#pragma unroll
+    for (int i = 0; i < 16 * kFragments; i++) pin(a[i / 4 / kFragments][i / 4 % kFragments][i % 4]);
+    begin_warpgroup_products();
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; i++)
+        warpgroup_mma_bf16(sums[i % kFragments], a[i / kFragments][i % kFragments],
+                           swizzled_matrix(atom) + i / kFragments * 2);
+    commit_warpgroup_products();
+    await_warpgroup_products<0>();
+#pragma unroll
+    for (int i = 0; i < kFragments * N / 2; i++) pin(sums[i / (N / 2)][i % (N / 2) / 4][i % 4]);
+#else
+    const int lane = threadIdx.x % kTeam;
+#pragma unroll
+    for (int first = 0; first < N / 8; first += 4) {
+        if (8 * first >= tokens) break;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int n = first + i % 4, k = i / 4 * 2;
+            const uint4 b =
+                load_matrices(atom + (n * 8 + lane % 8) * 128 + ((2 * k + lane / 8) ^ lane % 8) * 16);
+#pragma unroll
+            for (int f = 0; f < kFragments; f++) mma_bf16(sums[f][n], a[k][f], b.x, b.y);
+#pragma unroll
+            for (int f = 0; f < kFragments; f++) mma_bf16(sums[f][n], a[k + 1][f], b.z, b.w);
+        }
+    }
+#endif
+}
+
+// A row's sums are kept in units of the rest of its present scale, so that they need no second set of
+// registers. Scales that are powers of two have no rest.
+template <int N>
+DEVICE void change_unit(float (&sums)[N / 8][4], int half, float& unit, float next) {
+    if (next == unit) return;
+    const float ratio = unit / next;
+    unit = next;
+#pragma unroll
+    for (int i = 0; i < N / 4; i++) sums[i / 2][2 * half + i % 2] *= ratio;
+}
+
+// Eight lanes store a token's neighbouring results together.
+template <int N>
+DEVICE void store_fragment(const Products& p, const Share& s, int first_row, const float (&sums)[N / 8][4]) {
+    const int lane = threadIdx.x % kTeam, row = first_row + lane / 4, rows = p.matrices[s.matrix].rows;
+    const int64_t stride_bytes = p.matrices[s.matrix].y.stride_bytes;
+    uint8_t* const y = result_row(p, s, lane % 4 * 2);
+    const int tokens = row < rows ? s.count - lane % 4 * 2 : 0;
+    if (!p.gated) {
+#pragma unroll
+        for (int i = 0; i < N / 4; i++) {
+            const int token = i / 2 * 8 + i % 2;
+            float* to = reinterpret_cast<float*>(y + token * stride_bytes) + row;
+            if (token < tokens) to[0] = sums[i / 2][i % 2];
+            if (token < tokens && row + 8 < rows) to[8] = sums[i / 2][2 + i % 2];
+        }
+        return;
+    }
+    const int column = staged_column(p.y_staging, row);
+#pragma unroll
+    for (int i = 0; i < N / 4; i++) {
+        const int token = i / 2 * 8 + i % 2;
+        if (token >= tokens) return;
+        reinterpret_cast<uint16_t*>(y + token * stride_bytes)[column] =
+            to_bf16(activate(sums[i / 2][i % 2], sums[i / 2][2 + i % 2], p.activation));
+    }
+}
+
+template <class Codec, int N>
+static __global__ __launch_bounds__(kTileThreads,
+                                    N == kFewTokens ? 2 : 1) void multiply_tiles(const IN_PLACE Products p) {
+    using S = Stages<Codec, N>;
+    const TakeTurn turn(p.turn);
+    turn.await();
+    const Share s = locate(p);
+    if (s.count == 0) return;
+    const int fragment_rows = p.gated ? 8 : 16,
+              first_row = s.first_row + threadIdx.x / kTeam * kFragments * fragment_rows;
+    const int term_stages = p.cols / S::kCols, stages = p.terms * term_stages;
+
+    const uint8_t* x[N / 32];
+#pragma unroll
+    for (int i = 0; i < N / 32; i++) x[i] = input_row(p, s, i * 32 + threadIdx.x / 8) + threadIdx.x % 8 * 16;
+    const auto buffer = [&](int stage) { return shared_memory() + stage % S::kCount * S::kBytes; };
+    const auto fetch_tokens = [&](int stage) {
+        uint8_t* to = buffer(stage) + threadIdx.x / 8 * 128 + (threadIdx.x ^ threadIdx.x / 8) % 8 * 16;
+#pragma unroll
+        for (int i = 0; i < S::kAtoms * N / 32; i++)
+            if (stage < stages)
+                start_copy(to + i * 32 * 128, x[i % (N / 32)] + (stage * S::kAtoms + i / (N / 32)) * 128);
+        commit_copies();
+    };
+    WeightRow rows[kFragments][2];
+#pragma unroll
+    for (int f = 0; f < kFragments; f++) find_rows<Codec>(rows[f], p, s, first_row + f * fragment_rows);
+    Packed w[S::kSteps][kFragments][2];
+    const auto fetch_weights = [&](int stage) {
+#pragma unroll
+        for (int i = 0; i < S::kSteps * kFragments * 2; i++)
+            w[i % S::kSteps][i / S::kSteps / 2][i / S::kSteps % 2] = load_step<Codec>(
+                rows[i / S::kSteps / 2][i / S::kSteps % 2], stage * S::kSteps + i % S::kSteps);
+    };
+
+    fetch_weights(0);
+    for (int stage = 0; stage < S::kCount - 1; stage++) fetch_tokens(stage);
+    float sums[kFragments][N / 8][4] = {};
+    float units[kFragments][2] = {{1, 1}, {1, 1}};
+#pragma unroll 1
+    for (int stage = 0, weight_stage = 0; stage < stages; stage++) {
+        uint a[S::kAtoms][4][kFragments][4];
+#pragma unroll
+        for (int i = 0; i < S::kCols / 16 * kFragments; i++) {
+            const int k = i / kFragments, f = i % kFragments;
+            unpack<Codec>(a[k / 4][k % 4][f], w[k * 16 / S::kStepCols][f], k % (S::kStepCols / 16));
+        }
+        if constexpr (Codec::kHasRest) {
+#pragma unroll
+            for (int i = 0; i < 2 * kFragments; i++)
+                change_unit<N>(sums[i / 2], i % 2, units[i / 2][i % 2],
+                               Codec::rest(w[0][i / 2][i % 2].scale));
+        }
+        weight_stage = weight_stage + 1 == term_stages ? 0 : weight_stage + 1;
+        fetch_weights(weight_stage);
+        await_copies<S::kCount - 2>();
+#ifdef SPILLWAY_WARPGROUPS
+        publish_shared();
+#endif
+        __syncthreads();
+        fetch_tokens(stage + S::kCount - 1);
+#pragma unroll
+        for (int atom = 0; atom < S::kAtoms; atom++)
+            multiply_atom<N>(sums, a[atom], buffer(stage) + atom * S::kAtomBytes, s.count);
+    }
+#pragma unroll
+    for (int f = 0; f < kFragments; f++) {
+        if constexpr (Codec::kHasRest)
+            change_unit<N>(sums[f], 0, units[f][0], 1), change_unit<N>(sums[f], 1, units[f][1], 1);
+        store_fragment<N>(p, s, first_row + f * fragment_rows, sums[f]);
+    }
+}
+
+int tensor_tile_tokens(int64_t usual_tokens) {
+    return usual_tokens <= 3 * kFewTokens / 2 ? kFewTokens : kManyTokens;
+}
+
+template <class Codec, int N>
+static Launch launch_tiles(Products& p) {
+    const dim3 blocks = divide_grid(p);
+    return launch_of(multiply_tiles<Codec, N>,
+                     {blocks, kTileThreads, Stages<Codec, N>::kCount * Stages<Codec, N>::kBytes}, p);
+}
+
+Launch tensor_tile_products(Products p) {
+    p.block_rows = kTileThreads / kTeam * kFragments * (p.gated ? 8 : 16);
+    return with_tensor_codec(p.format, [&]<class Codec>(Codec) {
+        return p.tile_tokens == kFewTokens ? launch_tiles<Codec, kFewTokens>(p)
+                                           : launch_tiles<Codec, kManyTokens>(p);
+    });
+}
+
+}  // namespace spillway

@@ -1,0 +1,167 @@
+#include "backend/gpu/schedule.h"
+
+#include <numeric>
+
+namespace spillway {
+
+constexpr size_t kTasksLookedAt = 64;
+
+static Access access_of(const Tensor& t, bool writes, bool by_row) {
+    constexpr auto kBytes = int64_t(sizeof(float));
+    return {reinterpret_cast<uintptr_t>(t.data), t.rows, t.cols * kBytes, t.stride * kBytes, writes, by_row};
+}
+
+void note(Footprint& footprint, const Access& access) {
+    assert(footprint.count < Footprint::kMost);
+    if (access.rows > 0 && access.row_bytes > 0) footprint.accesses[footprint.count++] = access;
+}
+
+void note(Footprint& footprint, const Tensor& t, bool writes, bool by_row) {
+    const Access a = access_of(t, writes, by_row);
+    footprint.aligned &= (a.begin | uintptr_t(a.row_bytes | a.stride_bytes)) % 16 == 0;
+    note(footprint, a);
+}
+
+static bool overlap(const Access& a, const Access& b) {
+    const auto end = [](const Access& x) {
+        return x.begin + uintptr_t((x.rows - 1) * x.stride_bytes + x.row_bytes);
+    };
+    return a.begin < end(b) && b.begin < end(a);
+}
+
+// Whether a row of one can meet only the same row of the other.
+static bool meet_by_row(const Access& a, const Access& b) {
+    const uintptr_t reach = std::max(a.begin + uintptr_t(a.row_bytes), b.begin + uintptr_t(b.row_bytes)) -
+                            std::min(a.begin, b.begin);
+    return a.by_row && b.by_row && a.stride_bytes == b.stride_bytes && reach <= uintptr_t(a.stride_bytes);
+}
+
+enum class Conflict { none, by_row, across_rows };
+
+static Conflict conflict(const Footprint& first, const Footprint& second) {
+    Conflict worst = Conflict::none;
+    for (const Access& a : std::span(first.accesses, first.count))
+        for (const Access& b : std::span(second.accesses, second.count))
+            if ((a.writes || b.writes) && overlap(a, b))
+                worst = std::max(worst, meet_by_row(a, b) ? Conflict::by_row : Conflict::across_rows);
+    return worst;
+}
+
+static std::span<Schedule::Task> recent_tasks(Schedule& s) {
+    if (s.tasks.size() > kTasksLookedAt)
+        s.lowest_level = std::max(s.lowest_level, s.tasks[s.tasks.size() - kTasksLookedAt - 1].level + 1);
+    return std::span(s.tasks).last(std::min(s.tasks.size(), kTasksLookedAt));
+}
+
+static int first_free_level(Schedule& s, const Footprint& footprint) {
+    int level = 0;
+    for (const Schedule::Task& task : recent_tasks(s))
+        if (task.level >= level && conflict(task.footprint, footprint) != Conflict::none)
+            level = task.level + 1;
+    return std::max(level, s.lowest_level);
+}
+
+void add_launch(Schedule& s, const Footprint& footprint, const Launch& launch) {
+    const int level = first_free_level(s, footprint);
+    s.tasks.push_back({footprint, level, -1, 0});
+    s.launches.emplace_back(level, launch);
+}
+
+static bool has_room(const Schedule::Program& program, int64_t rows, int words) {
+    return program.rows == rows && program.code.ops < RowProgram::kMaxOps &&
+           program.code.words + words <= RowProgram::kMaxWords;
+}
+
+// The one program of the level that holds all that the op must follow, row by row; or -1.
+static int feeding_program(Schedule& s, const Footprint& footprint, int level, int64_t rows, int words) {
+    int program = -1;
+    for (const Schedule::Task& task : recent_tasks(s)) {
+        const Conflict found = task.level == level ? conflict(task.footprint, footprint) : Conflict::none;
+        if (found == Conflict::none) continue;
+        if (task.program < 0 || (program >= 0 && task.program != program) ||
+            (found == Conflict::across_rows && rows > 1))
+            return -1;
+        program = task.program;
+    }
+    return level >= s.lowest_level && program >= 0 && has_room(s.programs[program], rows, words) ? program
+                                                                                                 : -1;
+}
+
+// The chains that the op must follow become one with its own.
+static void merge_chains(Schedule& s, const Footprint& footprint, int program, int chain) {
+    RowProgram& code = s.programs[program].code;
+    for (const Schedule::Task& task : recent_tasks(s)) {
+        if (task.program != program || conflict(task.footprint, footprint) == Conflict::none) continue;
+        const int old_chain = task.chain;
+        for (RowProgram::Entry& entry : std::span(code.entries, code.ops))
+            if (entry.chain == old_chain) entry.chain = uint8_t(chain);
+        for (Schedule::Task& other : recent_tasks(s))
+            if (other.program == program && other.chain == old_chain) other.chain = chain;
+    }
+}
+
+static int program_at(Schedule& s, int level, int64_t rows, int words) {
+    for (int i = int(s.programs.size()) - 1; i >= 0; i--)
+        if (s.programs[i].level == level && has_room(s.programs[i], rows, words)) return i;
+    s.programs.push_back({level, rows, true, {}});
+    return int(s.programs.size()) - 1;
+}
+
+void add_row_op(Schedule& s, const Footprint& footprint, int64_t rows, const RowOp& op) {
+    const auto bytes = std::visit([](const auto& some) { return std::as_bytes(std::span(&some, 1)); }, op);
+    const int words = int(ceil_div(std::ssize(bytes), sizeof(uint64_t))),
+              level = first_free_level(s, footprint);
+    int index = feeding_program(s, footprint, level - 1, rows, words);
+    if (index < 0) index = program_at(s, level, rows, words);
+    Schedule::Program& program = s.programs[index];
+    RowProgram& code = program.code;
+    const int chain = code.ops;
+    merge_chains(s, footprint, index, chain);
+    program.aligned &= footprint.aligned;
+    code.entries[code.ops++] = {uint8_t(op.index()), uint8_t(chain), uint16_t(code.words)};
+    memcpy(code.code + std::exchange(code.words, code.words + words), bytes.data(), bytes.size());
+    s.tasks.push_back({footprint, program.level, index, chain});
+}
+
+bool is_overwritten(const Schedule& s, size_t first_task, const Tensor& t) {
+    Footprint reading;
+    note(reading, t, false);
+    return std::any_of(s.tasks.begin() + int64_t(first_task), s.tasks.end(), [&](const Schedule::Task& task) {
+        return conflict(task.footprint, reading) != Conflict::none;
+    });
+}
+
+// Numbers the chains from 0, and returns how many there are.
+static int number_chains(RowProgram& code) {
+    int numbers[RowProgram::kMaxOps] = {}, chains = 0;  // plus one
+    for (RowProgram::Entry& entry : std::span(code.entries, code.ops)) {
+        if (numbers[entry.chain] == 0) numbers[entry.chain] = ++chains;
+        entry.chain = uint8_t(numbers[entry.chain] - 1);
+    }
+    return chains;
+}
+
+// Row programs come last in their level: its first launch is the one that can fetch weights early.
+GPU(Error_t) launch_all(Schedule& s, const Queue& queue, const BatchRow* batch, const Signal& signal) {
+    if (signal.word) s.programs[s.tasks.back().program].code.signal = signal;
+    for (Schedule::Program& program : s.programs) {
+        program.code.batch = batch;
+        const int chains = number_chains(program.code);
+        s.launches.emplace_back(program.level,
+                                row_program(program.code, program.rows, chains, program.aligned));
+    }
+    GPU(Error_t) error = GPU(Success);
+    s.order.resize(s.launches.size());
+    std::iota(s.order.begin(), s.order.end(), 0);
+    std::ranges::sort(s.order, {}, [&](int i) { return std::pair(s.launches[i].first, i); });
+    for (int last_level = -1; const int i : s.order) {
+        const auto& [level, launch] = s.launches[i];
+        const Turn turn = {level != std::exchange(last_level, level)};
+        if (error == GPU(Success)) error = launch.start(queue, launch, turn);
+    }
+    s.tasks.clear(), s.launches.clear(), s.programs.clear();
+    s.lowest_level = 0;
+    return error;
+}
+
+}  // namespace spillway

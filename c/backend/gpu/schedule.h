@@ -1,0 +1,57 @@
+// Turns a list of tasks into few launches. A task goes to the first level after all those whose memory it
+// overlaps, so what is independent runs together, and a row op joins the chain that feeds it.
+#pragma once
+
+#include <vector>
+
+#include "backend/gpu/kernels/rows.h"
+
+namespace spillway {
+
+struct Access {
+    uintptr_t begin;
+    int64_t rows, row_bytes, stride_bytes;
+    bool writes;
+    bool by_row;  // the block of row i touches only row i
+};
+
+struct Footprint {
+    static constexpr int kMost = 2 + MatmulOp::kMaxMatrices;
+    Access accesses[kMost];
+    int count = 0;
+    bool aligned = true;  // as row_program wants it
+};
+
+void note(Footprint& footprint, const Access& access);
+void note(Footprint& footprint, const Tensor& t, bool writes, bool by_row = true);
+
+struct Schedule {
+    struct Task {
+        Footprint footprint;
+        int level, program, chain;  // the program is -1 for a launch of its own
+    };
+    struct Program {
+        int level;
+        int64_t rows;
+        bool aligned;
+        RowProgram code;
+    };
+
+    std::vector<Task> tasks;
+    std::vector<std::pair<int, Launch>> launches;  // with their levels
+    std::vector<Program> programs;
+    std::vector<int> order;
+    int lowest_level = 0;  // that is safe from tasks too old to be looked at
+};
+
+void add_launch(Schedule& schedule, const Footprint& footprint, const Launch& launch);
+void add_row_op(Schedule& schedule, const Footprint& footprint, int64_t rows, const RowOp& op);
+
+// Whether a task from `first_task` on writes any of t.
+bool is_overwritten(const Schedule& schedule, size_t first_task, const Tensor& t);
+
+// Empties the schedule. If there is a signal, the last task must be a row op.
+GPU(Error_t)
+launch_all(Schedule& schedule, const Queue& queue, const BatchRow* batch, const Signal& signal = {});
+
+}  // namespace spillway

@@ -1,0 +1,133 @@
+#include "backend/gpu/transfer.h"
+
+#include "backend/gpu/kernels/move.h"
+
+namespace spillway {
+
+Status bus_open(Pool* pool, const Queue& queue, Bus* bus) {
+    bus->pool = pool;
+    bus->queue = queue;
+    for (Event& owner : bus->drained) {
+        GPU(Event_t) event;
+        TRY(checked(GPU(EventCreateWithFlags)(&event, GPU(EventDisableTiming)), "creating an event"));
+        owner.reset(event);
+    }
+    TRY(allocate(Bus::kBuffers * Bus::kBufferBytes + int64_t(sizeof(Bus::Words)), &bus->ring));
+    bus->words = new (bus->ring.get() + Bus::kBuffers * Bus::kBufferBytes) Bus::Words{0, -1};
+    TRY(allocate(sizeof(unsigned), &bus->finished_blocks));
+    return checked(GPU(MemsetAsync)(bus->finished_blocks.get(), 0, sizeof(unsigned), queue.stream),
+                   "clearing memory");
+}
+
+// copy(first, end) over [0, bytes), on as many threads as pay.
+template <class Copy>
+static void in_pieces(const Bus& bus, int64_t bytes, const Copy& copy) {
+    constexpr int64_t kTaskBytes = 128 << 10;
+    parallel_for(*bus.pool, ceil_div(bytes, kTaskBytes),
+                 [&](int64_t task) { copy(task * kTaskBytes, std::min(bytes, (task + 1) * kTaskBytes)); });
+}
+
+// For each buffer's worth: fill(to, first, end) writes those bytes, and pass(buffer, first, bytes) queues
+// them.
+template <class Fill, class Pass>
+static Status through_ring(Bus& bus, int64_t total_bytes, const Fill& fill, const Pass& pass) {
+    for (int64_t begin = 0; begin < total_bytes; begin += Bus::kBufferBytes) {
+        const int64_t bytes = std::min(Bus::kBufferBytes, total_bytes - begin);
+        uint8_t* buffer = bus.ring.get() + bus.next * Bus::kBufferBytes;
+        TRY(checked(GPU(EventSynchronize)(bus.drained[bus.next].get()), "uploading"));
+        in_pieces(bus, bytes,
+                  [&](int64_t first, int64_t end) { fill(buffer + first, begin + first, begin + end); });
+        TRY(checked(pass(buffer, begin, bytes), "uploading"));
+        TRY(checked(GPU(EventRecord)(bus.drained[bus.next].get(), bus.queue.stream), "uploading"));
+        bus.next = (bus.next + 1) % Bus::kBuffers;
+    }
+    return {};
+}
+
+static auto reading(const uint8_t* from) {
+    return [from](uint8_t* to, int64_t first, int64_t end) { memcpy(to, from + first, size_t(end - first)); };
+}
+
+static auto copying(const Bus& bus, uint8_t* to) {
+    return [to, stream = bus.queue.stream](const uint8_t* buffer, int64_t first, int64_t bytes) {
+        return GPU(MemcpyAsync)(to + first, buffer, size_t(bytes), GPU(MemcpyHostToDevice), stream);
+    };
+}
+
+// Writes bytes [begin, end) of the slot's image to `to`.
+static void gather(uint8_t* to, int64_t begin, int64_t end, std::initializer_list<Weight> matrices) {
+    int64_t offset = 0;
+    const auto copy_part = [&](const uint8_t* from, int64_t bytes) {
+        const int64_t first = std::max(begin, offset), last = std::min(end, offset + bytes);
+        if (first < last) memcpy(to + first - begin, from + first - offset, size_t(last - first));
+        offset += round_up(bytes, kSlotAlignBytes);
+    };
+    for (const Weight& w : matrices) {
+        copy_part(w.codes, code_bytes(w));
+        copy_part(w.scales, scale_bytes(w));
+    }
+}
+
+Status upload(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices) {
+    int64_t bytes = 0;
+    for (const Weight& w : matrices) bytes += slot_bytes(w);
+    const auto fill = [&](uint8_t* to, int64_t first, int64_t end) { gather(to, first, end, matrices); };
+    return through_ring(bus, bytes, fill, copying(bus, slot));
+}
+
+Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
+    return through_ring(bus, std::ssize(from), reading(from.data()), copying(bus, to));
+}
+
+static GPU(Error_t) start(const Bus& bus, const Moves& moves) {
+    const Launch launch = move_words(moves);
+    return launch.start(bus.queue, launch, {});
+}
+
+Status send(Bus& bus, const Transfer& t, bool add) {
+    return through_ring(
+        bus, t.bytes, reading(t.host), [&](const uint8_t* buffer, int64_t first, int64_t bytes) {
+            return start(bus, {.moves = {move_of(t.device + first, buffer, bytes)}, .count = 1, .adds = add});
+        });
+}
+
+// Whatever still reads the buffer comes earlier in the stream.
+Status fetch(Bus& bus, std::span<Transfer> transfers) {
+    do {
+        Moves moves = {.signal = next_signal(bus)};
+        uint8_t* hosts[Moves::kMost];
+        for (int64_t used_bytes = 0;
+             !transfers.empty() && used_bytes < Bus::kBufferBytes && moves.count < Moves::kMost;) {
+            Transfer& t = transfers[0];
+            const int64_t bytes = std::min(t.bytes, Bus::kBufferBytes - used_bytes);
+            hosts[moves.count] = t.host;
+            moves.moves[moves.count++] = move_of(bus.ring.get() + used_bytes, t.device, bytes);
+            used_bytes += round_up(bytes, 256);
+            t = {t.host + bytes, t.device + bytes, t.bytes - bytes};
+            if (t.bytes == 0) transfers = transfers.subspan(1);
+        }
+        TRY(checked(start(bus, moves), "reading results"));
+        TRY(await_signal(bus, moves.signal.value));
+        for (int i = 0; i < moves.count; i++) {
+            const auto read = reading(reinterpret_cast<const uint8_t*>(moves.moves[i].to));
+            in_pieces(bus, moves.moves[i].words * 4,
+                      [&](int64_t first, int64_t end) { read(hosts[i] + first, first, end); });
+        }
+    } while (!transfers.empty());
+    return {};
+}
+
+Signal next_signal(Bus& bus) {
+    return {&bus.words->fence, ++bus.last_fence, reinterpret_cast<unsigned*>(bus.finished_blocks.get())};
+}
+
+Status await_signal(const Bus& bus, uint32_t value) {
+    while (!spin_until([&] { return int32_t(bus.words->fence - value) >= 0; }, 1e-3)) {
+        const GPU(Error_t) state = GPU(StreamQuery)(bus.queue.stream);
+        if (state != GPU(ErrorNotReady)) TRY(checked(state, "running kernels"));
+    }
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return {};
+}
+
+}  // namespace spillway

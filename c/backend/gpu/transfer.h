@@ -1,0 +1,50 @@
+// Between the host and the GPU. Copied straight from pageable memory, bytes would cross at a seventh of the
+// bus's rate, so the worker threads move them through a ring of pinned buffers. All is ordered with the
+// stream's kernels.
+#pragma once
+
+#include "backend/gpu/kernels/launch.h"
+#include "backend/gpu/runtime.h"
+#include "base/pool.h"
+
+namespace spillway {
+
+struct Bus {
+    static constexpr int kBuffers = 4;
+    static constexpr int64_t kBufferBytes = 6 << 20;
+
+    struct Words {  // that kernels write for the host
+        volatile uint32_t fence;
+        int32_t damaged_layer;  // -1 for none
+    };
+
+    Pool* pool = nullptr;
+    Queue queue;
+    PinnedMemory ring;
+    Event drained[kBuffers];
+    int next = 0;
+    Words* words = nullptr;  // after the ring
+    DeviceMemory finished_blocks;
+    uint32_t last_fence = 0;
+};
+
+Status bus_open(Pool* pool, const Queue& queue, Bus* bus);
+
+// Lays the matrices out one after another, as a slot holds them.
+Status upload(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices);
+Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from);
+
+// These two move whole words, by kernels. What `send` writes counts as the previous level's.
+struct Transfer {
+    uint8_t *host, *device;
+    int64_t bytes;
+};
+
+Status send(Bus& bus, const Transfer& transfer, bool add);
+// Returns when all that was queued has finished.
+Status fetch(Bus& bus, std::span<Transfer> transfers);
+
+Signal next_signal(Bus& bus);
+Status await_signal(const Bus& bus, uint32_t value);
+
+}  // namespace spillway

@@ -1,0 +1,38 @@
+// What the instructions of the real ptx.h compute, Hopper's aside.
+#pragma once
+
+namespace spillway {
+
+inline void let_next_kernel_start() {}
+inline void await_previous_kernel() {}
+inline void prefetch(const void*) {}
+inline uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
+
+inline uint pick_bytes(uint a, uint b, uint selector) {
+    uint picked = 0;
+    for (int i = 0; i < 4; i++, selector >>= 4) {
+        const auto byte = uint8_t((uint64_t(b) << 32 | a) >> (selector & 7) * 8);
+        picked |= (selector & 8 ? (byte & 128 ? 255U : 0U) : byte) << 8 * i;
+    }
+    return picked;
+}
+
+inline uint multiply_bf16_pairs(uint a, uint b) {
+    return to_bf16(bf16(a) * bf16(b)) | uint(to_bf16(bf16(a >> 16) * bf16(b >> 16))) << 16;
+}
+
+inline uint f16_pair(float low, float high) { return to_f16(low) | uint(to_f16(high)) << 16; }
+
+void mma_bf16(float (&c)[4], const uint (&a)[4], uint b0, uint b1);
+void mma_f16(float (&c)[4], const uint (&a)[4], uint b0, uint b1);
+uint4 load_matrices(const uint8_t* row);
+uint4 load_transposed_matrices(const uint8_t* row);
+
+using emulator::commit_copies, emulator::shared_memory, emulator::start_copy;
+
+template <int kGroupsLeft>
+void await_copies() {
+    emulator::await_copies(kGroupsLeft);
+}
+
+}  // namespace spillway

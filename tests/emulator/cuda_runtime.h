@@ -1,0 +1,168 @@
+// Enough of CUDA to compile the GPU backend as plain C++ and run its kernels on the CPU, so that machines
+// without a GPU test them too. It says nothing about speed, or about races between blocks or kernels.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <utility>
+#include <vector>
+
+// NOLINTBEGIN: the names are CUDA's
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __shared__ static  // blocks run one at a time
+#define __launch_bounds__(...)
+
+struct dim3 {
+    unsigned x, y, z;
+    dim3(unsigned a = 1, unsigned b = 1, unsigned c = 1) : x(a), y(b), z(c) {}
+};
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+// Runs `kernel` for every thread, now or when the graph being recorded is replayed.
+bool launch(dim3 blocks, int threads, size_t shared_bytes, std::function<void()> kernel);
+
+// Returns once all 32 lanes have called it, with their `mine`, which last until this lane's next call.
+using Lane = unsigned[8];
+const Lane* meet_warp(const void* mine, size_t bytes);
+bool meet_block(bool vote);
+uint8_t* shared_memory();
+
+// Background copies are made as late as they may be.
+void start_copy(uint8_t* to, const uint8_t* from);
+void commit_copies();
+void await_copies(int groups_left);
+
+}  // namespace emulator
+
+using std::max, std::min;
+
+inline void __syncthreads() { emulator::meet_block(false); }
+inline int __syncthreads_or(int vote) { return emulator::meet_block(vote); }
+inline void __threadfence() {}
+inline void __threadfence_system() {}
+inline float __fdividef(float a, float b) { return a / b; }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline unsigned atomicInc(unsigned* p, unsigned last) { return std::exchange(*p, *p >= last ? 0 : *p + 1); }
+
+template <class T>
+T atomicAdd(T* p, T more) {
+    return std::exchange(*p, *p + more);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+    memcpy(&value, emulator::meet_warp(&value, sizeof value)[threadIdx.x % 32 ^ mask], sizeof value);
+    return value;
+}
+
+enum cudaError_t {
+    cudaSuccess,
+    cudaErrorNotReady,
+    cudaErrorMemoryAllocation,
+    cudaErrorInvalidValue,
+    cudaErrorLaunchFailure
+};
+enum {
+    cudaHostAllocMapped,
+    cudaEventDisableTiming,
+    cudaStreamNonBlocking,
+    cudaMemcpyHostToDevice,
+    cudaMemcpyDefault,
+    cudaStreamCaptureModeThreadLocal,
+    cudaFuncAttributeMaxDynamicSharedMemorySize,
+    cudaLaunchAttributeProgrammaticStreamSerialization
+};
+
+using cudaStream_t = struct Stream*;
+using cudaEvent_t = struct Event*;
+using cudaGraph_t = std::vector<std::function<void()>>*;
+using cudaGraphExec_t = cudaGraph_t;
+
+struct cudaDeviceProp {
+    const char* name = "emulated GPU";
+};
+struct cudaFuncAttributes {
+    int ptxVersion;
+};
+struct cudaLaunchAttribute {
+    int id;
+    struct {
+        int programmaticStreamSerializationAllowed;
+    } val;
+};
+struct cudaLaunchConfig_t {
+    dim3 blocks, threads;
+    size_t shared_bytes;
+    cudaStream_t stream;
+    cudaLaunchAttribute* attributes;
+    unsigned attribute_count;
+};
+
+template <class Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* c, void (*kernel)(Arguments), const Arguments& a) {
+    return emulator::launch(c->blocks, int(c->threads.x), c->shared_bytes, [=] { kernel(a); })
+               ? cudaSuccess
+               : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaMalloc(void** p, size_t bytes);
+cudaError_t cudaFree(void* p);
+cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes);
+cudaError_t cudaStreamBeginCapture(cudaStream_t, int);
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph);
+
+inline cudaError_t cudaHostAlloc(void** p, size_t bytes, int) { return cudaMalloc(p, bytes); }
+inline cudaError_t cudaFreeHost(void* p) { return cudaFree(p); }
+inline cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
+inline cudaError_t cudaMemsetAsync(void* p, int byte, size_t bytes, cudaStream_t) {
+    return memset(p, byte, bytes), cudaSuccess;
+}
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, cudaStream_t) {
+    return memcpy(to, from, bytes), cudaSuccess;
+}
+inline cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* copy, cudaGraph_t graph, int) {
+    return *copy = new std::vector(*graph), cudaSuccess;
+}
+inline cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete graph, cudaSuccess; }
+inline cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return cudaGraphDestroy(graph); }
+inline const char* cudaGetErrorString(cudaError_t error) {
+    return error == cudaErrorMemoryAllocation ? "out of memory" : "invalid launch";
+}
+
+inline cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
+    for (const auto& node : *graph) node();
+    return cudaSuccess;
+}
+
+// All work is done when it is queued, so these have nothing to do.
+constexpr auto succeed = [](auto...) { return cudaSuccess; };
+constexpr auto create = [](auto* handle, int) { return *handle = nullptr, cudaSuccess; };
+constexpr auto cudaSetDevice = succeed, cudaGetDeviceProperties = succeed, cudaGetLastError = succeed,
+               cudaFuncGetAttributes = succeed, cudaFuncSetAttribute = succeed, cudaStreamDestroy = succeed,
+               cudaStreamQuery = succeed, cudaStreamSynchronize = succeed, cudaEventDestroy = succeed,
+               cudaEventRecord = succeed, cudaEventSynchronize = succeed;
+constexpr auto cudaStreamCreateWithFlags = create, cudaEventCreateWithFlags = create;
+// NOLINTEND

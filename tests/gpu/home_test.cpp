@@ -1,0 +1,115 @@
+// Whole models with a GPU as the home of all their layers, or of some.
+#include "gpu/script.h"
+
+namespace spillway {
+
+constexpr const char* kFamilyFixtures[] = {"kimi_k3", "glm5", "deepseek_v4", "qwen3_moe"};
+
+// A long span, a short one, and single steps.
+static Logits mixed_steps(Runner& runner, std::span<const int32_t> tokens) {
+    Sequence sequence;
+    REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
+    Logits all = runner.feed(sequence, tokens.first(21), 18);
+    for (Doubles& row : runner.feed(sequence, tokens.subspan(21), 1)) all.push_back(std::move(row));
+    return all;
+}
+
+TEST_CASE("a model gives the CPU's logits with all, half or none of its layers on a GPU") {
+    for (const MachineSettings& machine : home_machines()) {
+        for (const std::string name : kFamilyFixtures) {
+            const Synthetic model(fixture(name));
+            const Tokens tokens = random_tokens(1, 24);
+            PlanSettings settings = {.exact = true, .context = 64};
+            Runner cpu(model.path, settings);
+            const Logits want = mixed_steps(cpu, tokens);
+            for (const int64_t layers :
+                 {cpu.model.network.layers, cpu.model.network.layers / 2, int64_t(0)}) {
+                INFO(name, " with ", layers, " layers there");
+                settings.max_gpu_layers = layers;
+                Runner runner(model.path, settings, machine);
+                CHECK(gpu_layers(runner.model, runner.engine.plan) == layers);
+                CHECK(errors(mixed_steps(runner, tokens), want).back() < 2e-4);
+                CHECK(runner.engine.chain.counts.fallbacks == 0);
+            }
+        }
+    }
+}
+
+TEST_CASE("state on a GPU is rolled back, forked and copied out and in without a trace") {
+    for (const MachineSettings& machine : home_machines()) {
+        for (const std::string name : kFamilyFixtures) {
+            INFO(name);
+            const Synthetic model(fixture(name), {.layers = 3, .seed = 1});
+            Runner runner(model.path, {.context = 64, .sequences = 3, .max_gpu_layers = 2}, machine);
+            const Tokens tokens = random_tokens(1, 6), draft = {tokens[2], tokens[3], 7, 8};
+            const Logits want = runner.logits(tokens, 1);
+            Sequence trunk, fork, restored;
+            for (Sequence* sequence : {&trunk, &fork, &restored})
+                REQUIRE_OK(sequence_open(runner.engine.pages, sequence));
+            runner.feed(trunk, std::span(tokens).first(2), 2);
+            runner.feed(trunk, draft, 4, true);
+            REQUIRE(sequence_rewind(trunk, 4));
+            runner.feed(trunk, std::span(tokens).subspan(4, 1), 1);
+            sequence_copy(fork, trunk);
+
+            const PagePool& pool = runner.engine.pages;
+            std::vector<uint8_t> page(pool.layout.page_bytes), fixed(pool.layout.fixed_bytes + 1);
+            REQUIRE_OK(copy_page(pool, page.data(), trunk.pages[0]));
+            REQUIRE_OK(copy_fixed_block(pool, fixed.data(), trunk.fixed));
+            Span unused;
+            REQUIRE_OK(sequence_extend(restored, trunk.tokens, false, &unused));
+            REQUIRE_OK(copy_page(pool, restored.pages[0], page.data()));
+            REQUIRE_OK(copy_fixed_block(pool, restored.fixed, fixed.data()));
+
+            const Feed feeds[] = {
+                {&fork, std::span(tokens).last(1)}, {&trunk, draft}, {&restored, std::span(tokens).last(1)}};
+            const Logits got = runner.step(feeds);
+            CHECK((got[0] == want[5] && got[2] == want[5]));
+        }
+    }
+}
+
+TEST_CASE("a router that is not finite on a GPU fails the step, and the next one runs") {
+    for (const MachineSettings& machine : home_machines()) {
+        std::vector<Expert> experts;
+        const auto write = [&](Script& t) {
+            experts = {t.lab.expert(Format::bf16, 64, 64), t.lab.expert(Format::bf16, 64, 64)};
+            const Weight router = t.lab.weight(Format::f32, 2, 64);
+            t.record = [&, router](Step& s) {
+                const Tensor x = t.input(s, 64, t.pass == 0 ? NAN : 1);
+                run_experts(s, x, experts, {}, route(s, x, router, {}, {Scoring::sigmoid, 1, true, 1}));
+            };
+        };
+        Stage stage(write, machine, {.context = 64});
+        for (const Tokens& tokens : {Tokens{1}, Tokens{1, 2}}) {
+            const Feed feed = {&stage.sequences[0], tokens};
+            Tensor none;
+            CHECK_FAILS(engine_step(stage.engine, {&feed, 1}, &none), "router scores of layer 0");
+        }
+        stage.feed(std::array<int64_t, 1>{2});
+    }
+}
+
+TEST_CASE("a plan gives a GPU the layers that fit, and stays under --vram") {
+    for (MachineSettings on : home_machines()) {
+        ModelConfig config;
+        Model model;
+        REQUIRE_OK(shape_open("deepseek-v4-flash", &config));
+        REQUIRE_OK(model_open(config, "", {}, &model));
+        int64_t fewer_layers = -1;
+        for (const int64_t mebibytes : {64, 3072, 3584}) {
+            on.vram_bytes = mebibytes << 20;
+            Machine machine;
+            REQUIRE_OK(machine_open(on, {}, &machine));
+            Plan plan;
+            REQUIRE_OK(make_plan(model, machine, {.ram_bytes = int64_t(256) << 30}, &plan));
+            CHECK(plan_total(plan).vram <= on.vram_bytes);
+            CHECK(gpu_layers(model, plan) > fewer_layers);
+            fewer_layers = gpu_layers(model, plan);
+            CHECK(plan.settings.step_rows >= 256);
+        }
+        CHECK((fewer_layers > 0 && fewer_layers < model.network.layers));
+    }
+}
+
+}  // namespace spillway

@@ -1,0 +1,276 @@
+// Every op on every backend, against the CPU's exact arithmetic, which backend/ops_test.cpp holds against the
+// contracts. Each runs on long spans, short ones and single rows, the last often enough to be replayed.
+#include "gpu/script.h"
+
+namespace spillway {
+
+struct OpCase {
+    std::string name;
+    std::function<void(Script&)> write;
+    int64_t first_rows = 19;  // over a page for those with a cache
+};
+
+static void norms(Script& t, int64_t width) {
+    const Vector gain = t.lab.vector(width), bias = t.lab.vector(width);
+    t.record = [=, &t](Step& s) {
+        const Tensor x = t.input(s, 3 * width, 20), gate = t.input(s, 3 * width, 9),
+                     part = columns(x, width, width);
+        const Tensor y = rmsnorm(s, x, gain, 0.5f);
+        sigmoid_gate(s, y, gate);
+        add(s, y, x, 0.25f);
+        assign(s, columns(gate, 0, width), part, -2);
+        for (const Tensor& result :
+             {y, gate, rms(s, x, x.cols, 0.1f), layernorm(s, part, gain, bias, 0.1f), pick_outputs(s, y),
+              mix_residuals(s, columns(y, 0, 2 * width), columns(gate, 0, width), gain, bias, 40)})
+            t.expect(result);
+    };
+}
+
+static void streams(Script& t, int64_t m, int64_t width) {
+    const Vector base = t.lab.vector(m * (m + 2)), scale = t.lab.vector(3);
+    t.record = [=, &t](Step& s) {
+        const Tensor all = t.input(s, m * width), mix = t.input(s, m * (m + 2), 3),
+                     only_pre = t.input(s, m, 3);
+        const Tensor x = read_streams(s, {{}, all, mix, base, scale, 7, 1e-6f}, width);
+        write_streams(s, all, x, mix);
+        for (const Tensor& result :
+             {x, mix, all, read_streams(s, {{}, all, only_pre, base, scale, 7, 1e-6f}, width)})
+            t.expect(result);
+    };
+}
+
+static void products(Script& t, Format format, int64_t cols, int64_t rows) {
+    const Weight a = t.lab.weight(format, rows, cols),
+                 b = weight_rows(t.lab.weight(format, 140, cols), 119, 21);
+    const Weight table = t.lab.weight(format, Stage::kVocab, cols),
+                 by_head = t.lab.weight(format, 3 * 50, cols);
+    t.record = [=, &t](Step& s) {
+        const Tensor x = t.input(s, cols), heads = t.input(s, 3 * cols), short_heads = t.input(s, 3 * 18);
+        for (const Tensor& result : {linear(s, x, a), linear(s, x, b), exact_linear(s, x, b),
+                                     embed(s, table, 2), head_linear(s, heads, {by_head, 3, 13, 37}),
+                                     head_linear_transposed(s, short_heads, {by_head, 3, 0, 13}, 5)})
+            t.expect(result);
+    };
+}
+
+static void experts(Script& t, Format format, int64_t width, int64_t hidden) {
+    auto all = std::make_shared<std::vector<Expert>>();
+    while (all->size() < 5) all->push_back(t.lab.expert(format, width, hidden));
+    const Weight router = t.lab.weight(Format::f32, 4, width);
+    t.record = [=, &t](Step& s) {
+        const Tensor x = t.input(s, width, 3);
+        t.expect(run_experts(s, x, std::span(*all).first(4), {4, 25, 5},
+                             route(s, x, router, {}, {Scoring::softmax, 2, true, 1})));
+        t.expect(mlp(s, x, all->back(), {}));
+    };
+}
+
+static void routing(Script& t, int64_t count, Routing how, bool by_token) {
+    const Weight router = t.lab.weight(Format::f32, count, 9);
+    const Vector bias = t.lab.vector(count);
+    auto table = std::make_shared<std::vector<int64_t>>(Stage::kVocab * how.top_k);
+    for (size_t i = 0; i < table->size(); i++) (*table)[i] = int64_t(random_bits(5, i) % count);
+    t.record = [=, &t](Step& s) {
+        const Choice choice = route(s, t.input(s, 9, 2), router, bias, how,
+                                    by_token ? reinterpret_cast<const uint8_t*>(table->data()) : nullptr);
+        t.expect({const_cast<float*>(choice.weights), s.rows, how.top_k, how.top_k});
+        t.choices.push_back(bytes_of(choice.ids, s.rows * how.top_k));
+    };
+}
+
+static void attention(Script& t, int64_t heads, int64_t cached, int64_t width, int64_t value_width) {
+    const Paged keys = declare_paged(t.state, cached, width),
+                values = cached > 1 ? declare_paged(t.state, cached, width) : keys;
+    const Vector frequencies = t.lab.vector(5);
+    t.record = [=, &t](Step& s) {
+        const Tensor q = t.input(s, heads * width, 2), k = t.input(s, cached * width),
+                     v = t.input(s, cached * width);
+        rope(s, q, {frequencies, width, width - 10, true});
+        unrope(s, k, {frequencies, width, 0, false});
+        append(s, keys, k);
+        if (cached > 1) append(s, values, v);
+        t.expect(attend(s, q, keys, values, value_width, 3 / std::sqrt(float(width))));
+    };
+}
+
+// As DeepSeek V4 has it: a window, and compressed rows of which an indexer may pick some.
+static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ratio, int64_t top_k) {
+    const int64_t cols = (ratio == 4 ? 2 : 1) * width, window = 40;
+    const Paged cache = ratio ? declare_paged(t.state, 1, width, ratio) : Paged{};
+    const Ring ring = declare_ring(t.state, window - 1, width),
+               open_values = declare_ring(t.state, 2 * ratio, cols),
+               open_gates = declare_ring(t.state, 2 * ratio, cols);
+    const Vector sinks = t.lab.vector(heads), bias = t.lab.vector(std::max<int64_t>(ratio, 1) * cols),
+                 gain = t.lab.vector(width), frequencies = t.lab.vector(3);
+    t.record = [=, &t](Step& s) {
+        const Tensor q = t.input(s, heads * width, 2), recent = t.input(s, width), values = t.input(s, cols),
+                     gates = t.input(s, cols, 4);
+        const Selection selection = top_k ? blank_selection(s, top_k) : Selection{};
+        flush(s);
+        for (size_t i = 0; s.batch && top_k && i < size_t(s.rows * top_k); i++)
+            selection.rows[i] = int32_t(i % top_k);
+        for (const Span& span : s.batch&& top_k ? s.batch->spans : std::span<const Span>())
+            for (int64_t row = 0; row < span.rows; row++)  // the last is the newest
+                selection.rows[(span.first_row + row + 1) * top_k - 1] =
+                    int32_t((span.position + row + 1) / ratio - 1);
+        if (top_k) to_home(s, {reinterpret_cast<float*>(selection.rows), s.rows, top_k, top_k});
+        if (ratio)
+            compress(s, {{values, open_values},
+                         {gates, open_gates},
+                         bias,
+                         gain,
+                         1e-6f,
+                         {frequencies, width, width - 6, true},
+                         cache});
+        SparseAttentionOp op = {
+            {},        q, heads, cache, selection, {recent, ring}, window, sinks, 3 / std::sqrt(float(width)),
+            ratio == 0};
+        t.expect(attend_sparsely(s, op, width));
+        if (op.sees_span) s.ops.emplace_back(RememberOp{op.window});
+    };
+}
+
+static void indexer(Script& t, int64_t heads, int64_t width, int64_t top_k) {
+    const Paged keys = declare_paged(t.state, 1, width);
+    t.record = [=, &t](Step& s) {
+        const Tensor q = t.input(s, heads * width, 0.6, true), weights = t.input(s, heads, 1.4, true),
+                     k = t.input(s, width, 0.6, true);
+        const Selection selection = blank_selection(s, top_k);
+        append(s, keys, k);
+        select_keys(s, selection, q, weights, keys);
+        t.choices.push_back(bytes_of(selection.rows, s.rows * top_k));
+    };
+}
+
+static void recurrence(Script& t, int64_t dim, int64_t taps, float lower_bound) {
+    const int64_t heads = 2, width = heads * dim;
+    const Ring ring = declare_ring(t.state, taps - 1, width);
+    const Recurrent state = declare_recurrent(t.state, heads, dim);
+    const Vector weights = t.lab.vector(width * taps), bias = t.lab.vector(width),
+                 a_log = t.lab.vector(heads);
+    t.record = [=, &t](Step& s) {
+        const Tensor x = t.input(s, width), k = t.input(s, width), v = t.input(s, width),
+                     decay = t.input(s, width, 12), beta = t.input(s, heads, 3);
+        const Tensor before = blank(s, width);
+        s.ops.emplace_back(PreviousOp{before, {x, ring}});
+        const Tensor q = short_conv(s, x, weights, ring);
+        for (const Tensor& result :
+             {before, q, delta_rule(s, {{}, q, k, v, decay, beta, bias, a_log, lower_bound, state})})
+            t.expect(result);
+    };
+}
+
+static std::vector<OpCase> op_cases() {
+    std::vector<OpCase> cases;
+    const auto add = [&](const char* name, int64_t first_rows, auto write, auto... shape) {
+        cases.push_back(
+            {strf("%s %zu", name, cases.size()), [=](Script& t) { write(t, shape...); }, first_rows});
+    };
+    for (const int64_t width : {77, 2500}) add("norms", 19, norms, width);
+    add("streams", 19, streams, 4, 2100), add("streams", 19, streams, 3, 33),
+        add("streams", 19, streams, 7, 12);
+    for (const Format format : kAllFormats) {
+        add("products", 19, products, format, 91, 7), add("products", 35, products, format, 384, 70);
+        add("experts", 19, experts, format, 33, 37);
+    }
+    add("products", 19, products, Format::f32, 4104, 5), add("products", 19, products, Format::bf16, 1216, 5);
+    add("products", 131, products, Format::fp8, 64, 261);
+    for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4})
+        add("experts", 19, experts, format, 128, 256);
+    add("experts", 131, experts, Format::mxfp4, 128, 128);
+    add("routing", 19, routing, 701, Routing{Scoring::sigmoid, 16, true, 2.5f}, false);
+    add("routing", 19, routing, 30, Routing{Scoring::sigmoid, 3, true, 1, 5, 2}, false);
+    add("routing", 19, routing, 7, Routing{Scoring::softmax, 2, false, 1}, false);
+    add("routing", 19, routing, 9, Routing{Scoring::sqrt_softplus, 3, true, 1.5f}, true);
+    add("attention", 131, attention, 6, 2, 22, 19), add("attention", 131, attention, 6, 2, 64, 64);
+    add("attention", 70, attention, 2, 2, 128, 128), add("attention", 70, attention, 3, 1, 576, 512);
+    add("attention", 19, attention, 19, 1, 576, 512);
+    add("sparse attention", 131, sparse_attention, 3, 21, 4, 5),
+        add("sparse attention", 131, sparse_attention, 3, 20, 128, 0);
+    add("sparse attention", 131, sparse_attention, 2, 64, 4, 27),
+        add("sparse attention", 19, sparse_attention, 2, 64, 0, 0);
+    add("sparse attention", 27, sparse_attention, 5, 512, 4, 3);
+    add("indexer", 131, indexer, 3, 10, 100), add("indexer", 50, indexer, 64, 128, 37),
+        add("indexer", 19, indexer, 19, 128, 5);
+    add("recurrence", 41, recurrence, 128, 4, -5.0f), add("recurrence", 19, recurrence, 35, 3, 0.0f);
+    add("recurrence", 19, recurrence, 130, 2, -5.0f);
+    return cases;
+}
+
+static void compare(const Stage& got, const Stage& want, double tolerance) {
+    int64_t stray_writes = 0;
+    for (size_t i = 0; i < want.arena().size(); i++)
+        stray_writes += want.arena()[i] == Stage::kGuard && got.arena()[i] != Stage::kGuard;
+    CHECK(stray_writes == 0);
+    for (size_t i = 0; i < want.script.results.size(); i++) {
+        double worst = 0;
+        for (int64_t row = 0; row < want.script.results[i].rows; row++) {
+            const double off =
+                error(row_of(got.script.results[i], row), doubles(want.script.results[i], row));
+            worst = std::isnan(off) ? INFINITY : std::max(worst, off);
+        }
+        INFO("result ", i);
+        CHECK(worst < tolerance);
+    }
+    for (size_t i = 0; i < want.script.choices.size(); i++)
+        CHECK(std::ranges::equal(got.script.choices[i], want.script.choices[i]));
+}
+
+TEST_CASE("every op gives the CPU's results on every backend, and writes nothing else") {
+    std::vector<MachineSettings> machines = home_machines();
+    for (const std::string& kernels : cpu_kernel_names())
+        machines.push_back({.threads = 2, .cpu_kernels = kernels});
+    for (const OpCase& c : op_cases()) {
+        for (const MachineSettings& machine : machines) {
+            for (const bool exact : {true, false}) {
+                PlanSettings settings = {
+                    .exact = true, .context = 256, .step_rows = c.first_rows + 17, .sequences = 2};
+                Stage want(c.write, {.threads = 1}, settings);
+                settings.exact = exact;
+                Stage got(c.write, machine, settings);
+                const std::vector<int64_t> passes[] = {
+                    {c.first_rows, 17}, {3, 16}, {5}, {1, 1}, {1}, {1}, {1}};
+                for (const std::vector<int64_t>& rows : passes) {
+                    INFO(c.name, " on ", got.machine.devices[0].description, ", exact ", exact, ", pass ",
+                         want.script.pass);
+                    for (Stage* stage : {&want, &got}) stage->feed_guarded(rows, rows[0] == 5);
+                    compare(got, want, exact ? 2e-5 : got.engine.step.gpu ? 1.5e-2 : 5e-2);
+                }
+            }
+        }
+    }
+}
+
+TEST_CASE("a GPU's indexer takes 4,096 rows of a million keys within 1 GiB, to the bit" *
+          doctest::test_suite("wide")) {
+    constexpr int64_t kRows[] = {4096}, kContext = 1 << 20, kHeads = 32, kWidth = 128, kTopK = 2048;
+    const auto write = [&](Script& t) {
+        const Paged keys = declare_paged(t.state, 1, kWidth);
+        t.record = [=, &t](Step& s) {
+            append(s, keys, t.input(s, kWidth));
+            if (s.batch && s.batch->spans[0].position + s.rows < kContext) return;
+            const Tensor q = t.input(s, kHeads * kWidth), weights = t.input(s, kHeads);
+            const Selection selection = blank_selection(s, kTopK);
+            select_keys(s, selection, q, weights, keys);
+            to_host(s, {t.choices.emplace_back(bytes_of(selection.rows, s.rows * kTopK))});
+        };
+    };
+    for (const MachineSettings& machine : home_machines()) {
+        PlanSettings settings = {.context = kContext, .step_rows = kRows[0], .indexer_fraction = 0.5};
+        Stage roomy(write, machine, settings);
+        settings.indexer_fraction = double(1 << 30) / double(roomy.engine.plan.budget.vram);
+        Stage tight(write, machine, settings);
+        for (Stage* stage : {&roomy, &tight})
+            for (int64_t done = 0; done < kContext; done += kRows[0]) stage->feed(kRows);
+        MESSAGE("slices: ", roomy.engine.counts.indexer_slices, " and ", tight.engine.counts.indexer_slices);
+        CHECK(tight.engine.plan.score_bytes <= 1 << 30);
+        CHECK(tight.engine.counts.indexer_slices > roomy.engine.counts.indexer_slices);
+        CHECK(std::ranges::equal(tight.script.choices[0], roomy.script.choices[0]));
+        const std::span last_row(
+            reinterpret_cast<const int32_t*>(tight.script.choices[0].data()) + (kRows[0] - 1) * kTopK, kTopK);
+        CHECK((std::ranges::adjacent_find(last_row, std::greater_equal()) == last_row.end() &&
+               last_row.back() > kContext * 0.99));
+    }
+}
+
+}  // namespace spillway
