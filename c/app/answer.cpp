@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "bench/tiers.h"
 #include "models/manifest.h"
 
 namespace spillway {
@@ -97,6 +98,8 @@ struct Listener {
     App& app;
     Answer& answer;
     ReplyParser parser;
+    Engine& engine;
+    TierCounts after_prompt = {};
 };
 
 static Status hear(Listener& listener, const ReplyPiece& piece) {
@@ -109,7 +112,8 @@ static Status hear(Listener& listener, const ReplyPiece& piece) {
 
 Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, bool thinking,
                    Answer* answer) {
-    Listener listener = {app, *answer, reply_begin(speaker.format, speaker.tokenizer, thinking)};
+    Listener listener = {app, *answer, reply_begin(speaker.format, speaker.tokenizer, thinking),
+                         speaker.loaded.engine};
     Request request = {
         .prompt = {prompt.begin(), prompt.end()},
         .sampling = speaker.sampling,
@@ -121,6 +125,7 @@ Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, 
         .on_token =
             [](void* context, const Token& token, bool*) {
                 Listener& l = *static_cast<Listener*>(context);
+                if (l.answer.tokens.empty()) l.after_prompt = tier_counts(l.engine);
                 l.answer.tokens.push_back(token.id);
                 return hear(l, reply_feed(l.parser, token.id));
             },
@@ -132,6 +137,11 @@ Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, 
     console_clear(app.console);
     TRY(hear(listener, reply_finish(listener.parser)));
     TRY(console_end_answer(app.console));
+    if (Engine& engine = listener.engine; app.options.stats && answer->tokens.size() > 1)
+        console_note(
+            app.console,
+            tiers_text(engine, report_tiers(engine.plan, listener.after_prompt, tier_counts(engine),
+                                            answer->statistics.decode_seconds, speaker.loaded.rates)));
     if (status.ok() && answer->statistics.finish == Finish::context)
         console_note(app.console, strf("the answer was cut: the context of %ld tokens is full",
                                        speaker.loaded.engine.pages.context));

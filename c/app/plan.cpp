@@ -59,8 +59,8 @@ static std::string plan_text(const Model& model, const Plan& plan, const Rates& 
         text +=
             strf("\nThe GPU is home to %ld of %ld layers.", gpu_layers(model, plan), model.network.layers);
     text +=
-        "\nThe experts in VRAM and RAM are a cache. Until the context fills, it also has the state's "
-        "memory.\n";
+        "\nThe experts in VRAM and RAM are a cache. It also has what the state and the workspace "
+        "are not using.\n";
     text += strf("Expected decode speed: %.2f tok/s, reading", expected_decode_rate(plan, rates));
     for (const auto& [name, rate] :
          {std::pair(" VRAM", rates.vram), {" RAM", rates.ram}, {" the drive", rates.disk}})

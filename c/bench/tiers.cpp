@@ -7,7 +7,7 @@
 namespace spillway {
 
 TierCounts tier_counts(Engine& engine) {
-    return {engine.chain.counts.traffic,
+    return {engine.counts.all, engine.chain.counts.traffic,
             engine.chain.supply ? read_counts(engine.chain.supply->reader) : ReadCounts{}};
 }
 
@@ -17,8 +17,9 @@ bool is_tiered(const Plan& plan) {
 
 static double ratio(double a, double b) { return b > 0 ? a / b : 0; }
 
-TierReport report_tiers(const Plan& plan, const TierCounts& before, const TierCounts& after, int64_t steps,
-                        double seconds, Rates rates) {
+TierReport report_tiers(const Plan& plan, const TierCounts& before, const TierCounts& after, double seconds,
+                        Rates rates) {
+    const int64_t steps = after.passes - before.passes;
     const auto more = [&](int64_t Traffic::*bytes) {
         return double(after.traffic.*bytes - before.traffic.*bytes);
     };
@@ -74,8 +75,7 @@ static Status time_tiers(Engine& engine, const Rates& rates, std::span<const int
     const TierCounts before = tier_counts(engine);
     TRY(time_steps(engine, sequence, answer, 1, &seconds));
     timing->decode_token_seconds = seconds / double(answer.size());
-    timing->decode =
-        report_tiers(engine.plan, before, tier_counts(engine), std::ssize(answer), seconds, rates);
+    timing->decode = report_tiers(engine.plan, before, tier_counts(engine), seconds, rates);
     return {};
 }
 

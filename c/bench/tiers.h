@@ -7,6 +7,7 @@
 namespace spillway {
 
 struct TierCounts {  // since the engine opened
+    int64_t passes = 0;
     Traffic traffic;
     ReadCounts reads;
 };
@@ -25,9 +26,9 @@ struct TierReport {
     double share_of_limit;
 };
 
-// For `steps` decode steps that took `seconds`, between two counts.
-TierReport report_tiers(const Plan& plan, const TierCounts& before, const TierCounts& after, int64_t steps,
-                        double seconds, Rates rates);
+// For the decode steps that took `seconds`, between two counts.
+TierReport report_tiers(const Plan& plan, const TierCounts& before, const TierCounts& after, double seconds,
+                        Rates rates);
 std::string tiers_text(const Engine& engine, const TierReport& report);
 
 struct TieredTiming {

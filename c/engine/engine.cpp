@@ -33,20 +33,40 @@ static Status settle_gpu(Engine& e, const Device& gpu) {
     return gpu.table->home->settle(gpu.self(), layout);
 }
 
+constexpr int64_t kStepsBeforeLending =
+    4;  // so that prompts in quick succession do not empty the slab each time
+
+// Until the context fills, the weights have the state's memory, and between long steps most of the workspace.
 static int64_t lent_bytes(const Engine& e) {
-    return e.pages.untouched_pages * e.pages.page_mirror.first_byte;
+    return e.pages.untouched_pages * e.pages.page_mirror.first_byte +
+           (e.short_steps >= kStepsBeforeLending ? e.plan.streaming.step_bytes : 0);
 }
 
-// Until the context fills, the weights have the state's memory.
+static void resize_supply(void* engine) {
+    Engine& e = *static_cast<Engine*>(engine);
+    supply_resize(e.plan.streaming, lent_bytes(e), e.supply);
+}
+
+static Status lend_workspace(Engine& e, std::span<const Feed> feeds) {
+    int64_t rows = 0;
+    for (const Feed& feed : feeds) rows += std::ssize(feed.tokens);
+    e.short_steps = rows > e.plan.streaming.short_rows ? 0 : e.short_steps + 1;
+    if (e.short_steps == kStepsBeforeLending) {
+        release_from(e.activations, e.plan.streaming.short_arena_bytes);
+        std::span<uint8_t> no_slots;
+        TRY(e.step.cpu->table->reserve(e.step.cpu->self(), e.chain.limits, 0,
+                                       &no_slots));  // anew, so untouched
+    }
+    if (e.short_steps == 0 || e.short_steps == kStepsBeforeLending) resize_supply(&e);
+    return {};
+}
+
 static Status start_streaming(Engine& e) {
-    TRY(supply_open(e.plan.streaming, lent_bytes(e), e.model->checkpoint, e.chain, &e.supply));
+    e.short_steps = kStepsBeforeLending;
     e.step.foreseen_layers = e.plan.placement.experts ? 0 : e.model->network.layers;
     e.pages.owner = &e;
-    e.pages.on_growth = [](void* owner) {
-        Engine& engine = *static_cast<Engine*>(owner);
-        supply_shrink(engine.plan.streaming, lent_bytes(engine), engine.supply);
-    };
-    return {};
+    e.pages.on_growth = resize_supply;
+    return supply_open(e.plan.streaming, lent_bytes(e), e.model->checkpoint, e.chain, &e.supply);
 }
 
 Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
@@ -216,6 +236,7 @@ static Status follow_with_head(Engine& e, std::span<const Span> spans) {
 
 static Status run_pass(Engine& e, const Batch& batch, Tensor* logits, PrefillProgress prefill) {
     const Network& network = e.model->network;
+    e.counts.all++;
     e.counts.prefill += prefill.total_tokens > 0;
     TRY(run_recorded(e, batch, prefill, [&](Step& s, const void* weights) {
         begin_pass(s, &batch, kForward);
@@ -275,6 +296,7 @@ static Status extend_sequences(Engine& e, std::span<const Feed> feeds) {
 
 Status engine_step(Engine& e, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill) {
     if (is_cancelled(e.monitor)) return cancelled();
+    if (e.plan.streaming.is_used) TRY(lend_workspace(e, feeds));
     e.spans.clear();
     Status status = extend_sequences(e, feeds);
     if (status.ok()) status = run_passes(e, feeds, logits, prefill);

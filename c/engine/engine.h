@@ -7,6 +7,7 @@
 namespace spillway {
 
 struct PassCounts {
+    int64_t all = 0;
     int64_t prefill = 0;         // passes that had prompt rows
     int64_t indexer_slices = 0;  // the most that one indexer call took
 };
@@ -16,7 +17,8 @@ struct Engine {
     Plan plan;
     Monitor monitor;
     PagePool pages;
-    Supply supply;  // used if the plan streams
+    Supply supply;            // used if the plan streams
+    int64_t short_steps = 0;  // in a row
     Chain chain;
     Mapping activations, logits, scores, keys, draft_masses;
     Step step;

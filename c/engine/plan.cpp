@@ -68,7 +68,8 @@ struct StepCost {
     Survey survey;
     JobLimits limits;
     int64_t activation_bytes = 0, logit_bytes = 0;
-    Placed devices;  // their workspaces
+    Placed devices;         // their workspaces
+    int64_t cpu_bytes = 0;  // the CPU's part of that
     int64_t usable_vram_bytes = 0;
     bool gpu_reads_ram = false;
     const Device* gpu = nullptr;  // that can be a home, and has room for its workspace
@@ -91,6 +92,7 @@ static Status measure_step(const Model& model, const Machine& machine, const Pla
         TRY(device.table->survey(device.self(), chain.limits, &capacity));
         cost->usable_vram_bytes += capacity.usable_bytes;
         if (capacity.workspace_bytes > capacity.usable_bytes) continue;  // the chain will leave it out
+        if (device.backend == Backend::cpu) cost->cpu_bytes = capacity.host_bytes;
         cost->gpu_reads_ram |= device.reads_ram;
         cost->devices.ram += capacity.host_bytes;
         cost->devices.vram += capacity.workspace_bytes;
@@ -278,9 +280,6 @@ static Status fit_step(const Model& model, const Machine& machine, const PlanSet
         const bool fits = size_buffers(model, cost, plan) >= 0;
         const int64_t vram_bytes = cost.gpu ? cost.activation_bytes + cost.limits.scratch_bytes : 0;
         const bool modest = cost.activation_bytes <= plan.budget.ram / 4 &&
-                            (cost.gpu || !plan.streaming.is_used ||
-                             cost.activation_bytes + cost.devices.ram <= plan.budget.ram / 8 ||
-                             s.step_rows <= kUsualStepRows) &&
                             vram_bytes <= cost.usable_vram_bytes / 4 &&
                             (!gpu_can_help || cost.devices.vram > 0);
         if ((fits && modest) || given.step_rows || s.step_rows <= kMinStepRows) return {};
@@ -306,6 +305,22 @@ static Status fit(const Model& model, const Machine& machine, const PlanSettings
         (size_buffers(model, cost, plan) >= 0 ? low : high) = s.context;
     }
     s.context = low;
+    return {};
+}
+
+// Short steps are those of decoding and drafting, and of a message of a few lines.
+static Status size_short_steps(const Model& model, const Machine& machine, const StepCost& longest,
+                               Plan& plan) {
+    constexpr int64_t kShortStepRows = 128;
+    PlanSettings settings = plan.settings;
+    settings.step_rows =
+        std::min(settings.step_rows, std::max(kShortStepRows, settings.sequences * kShortSpanRows));
+    StepCost cost;
+    TRY(measure_step(model, machine, settings, &cost));
+    plan.streaming.short_rows = settings.step_rows;
+    plan.streaming.short_arena_bytes = cost.activation_bytes;
+    plan.streaming.step_bytes =
+        longest.activation_bytes + longest.cpu_bytes - cost.activation_bytes - cost.cpu_bytes;
     return {};
 }
 
@@ -336,7 +351,8 @@ static void place_weights(const Model& model, const Survey& survey, Plan& plan) 
     const int64_t trunk_bytes = model.weight_bytes - survey.routed_bytes;
     const int64_t gpu_trunk_bytes =
         std::min(trunk_bytes, plan.home.weight_bytes - kept_expert_bytes + survey.mlp_bytes);
-    const Division full = divide_room(s, 0), early = divide_room(s, lendable_bytes(model, plan));
+    const Division full = divide_room(s, 0),
+                   early = divide_room(s, lendable_bytes(model, plan) + s.step_bytes);
     const int64_t ram_bytes = std::max<int64_t>(0, ram_left_for_weights(plan));
     Placed room = {plan.home.weight_bytes + plan.slot_bytes,
                    s.is_used ? std::min(ram_bytes, full.trunk_bytes) : ram_bytes};
@@ -382,6 +398,7 @@ Status make_plan(const Model& model, const Machine& machine, const PlanSettings&
     StepCost cost;
     TRY(fit(model, machine, given, *plan, cost));
     if (size_buffers(model, cost, *plan) < 0) plan->fits = refusal(*plan, given, least_weight_bytes(*plan));
+    TRY(size_short_steps(model, machine, cost, *plan));
     Chain chain;
     Step placed = {.gpu = cost.gpu, .placement = plan->placement};
     record_largest_step(model.network, s, chain, placed);

@@ -56,10 +56,12 @@ Status supply_open(const Streaming& s, int64_t lent_bytes, const Checkpoint& che
     return {};
 }
 
-void supply_shrink(const Streaming& s, int64_t lent_bytes, Supply& supply) {
+void supply_resize(const Streaming& s, int64_t lent_bytes, Supply& supply) {
     const Division division = divide_room(s, lent_bytes);
-    trunk_shrink(supply.trunk, division.kept_parcels);
-    ram_cache_shrink(supply.experts, division.slots);
+    const bool grows = division.slots > std::ssize(supply.experts.slots);
+    trunk_resize(supply.trunk, division.kept_parcels);
+    ram_cache_resize(supply.experts, division.slots);
+    if (grows) ram_cache_warm(supply.experts);
 }
 
 }  // namespace spillway

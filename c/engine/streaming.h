@@ -9,7 +9,11 @@ namespace spillway {
 
 struct Streaming {
     bool is_used = false;
-    int64_t room_bytes = 0;  // with the context full
+    int64_t room_bytes = 0;  // with the context full and the longest step
+
+    // Steps of up to so many rows use only the start of the arena, and leave `step_bytes` of RAM to the
+    // weights.
+    int64_t short_rows = 0, short_arena_bytes = 0, step_bytes = 0;
 
     std::vector<Parcel> trunk;  // what the CPU's layers read, in order
     TrunkSizes sizes;
@@ -17,7 +21,8 @@ struct Streaming {
     int64_t slot_bytes = 0, least_slots = 0, most_slots = 0;
 };
 
-// All but the first two members. `mlp_vram_bytes` is what the chain's GPUs have for dense and shared MLPs.
+// Fills in the last group of members. `mlp_vram_bytes` is what the chain's GPUs have for dense and shared
+// MLPs.
 Streaming survey_streaming(const Survey& survey, const Placement& placement, int64_t small_bytes,
                            int64_t mlp_vram_bytes);
 int64_t least_room_bytes(const Streaming& streaming);
@@ -27,12 +32,14 @@ struct Division {
     int64_t trunk_bytes;  // of RAM: the kept parcels, the ring and the fixed bytes
 };
 
-// `lent_bytes` is the state's memory that is not yet in use. Less of it never gives more parcels or slots.
+// `lent_bytes` is what the state and the workspace are not using. Less of it never gives more parcels or
+// slots.
 Division divide_room(const Streaming& streaming, int64_t lent_bytes);
 
 // Reads the kept parcels in, and makes the supply the chain's.
 Status supply_open(const Streaming& streaming, int64_t lent_bytes, const Checkpoint& checkpoint, Chain& chain,
                    Supply* supply);
-void supply_shrink(const Streaming& streaming, int64_t lent_bytes, Supply& supply);
+// `lent_bytes` is at most what it was at first.
+void supply_resize(const Streaming& streaming, int64_t lent_bytes, Supply& supply);
 
 }  // namespace spillway

@@ -72,6 +72,26 @@ static bool offer(const Turn& t, Tier& tier, ExpertTask& task, Loads& loads) {
     return true;
 }
 
+// Whatever the CPU computes, its whole sum must be added up and sent to the home. In a long step that takes
+// longer than a few more uploads.
+static void spare_the_cpu(const Turn& t, Tier& home) {
+    constexpr double kSumCrossings = 3;  // what it costs, in trips over the bus
+    Chain& chain = t.chain;
+    const Expert& shape = t.call.experts[0];
+    const double sum_bytes = kSumCrossings * double(bytes_of(t.call.y).size());
+    if (chain.tiers.back().has_sum || chain.upload_tokens > 0 ||
+        slot_bytes(shape) > chain.limits.slot_bytes ||
+        double(std::ssize(chain.ready) * expert_bytes(shape)) > sum_bytes)
+        return;
+    std::erase_if(chain.ready, [&](const ExpertTask& task) {
+        if (!same_formats(*task.expert, shape) ||
+            !home.device->table->accepts(home.device->self(), *task.expert))
+            return false;
+        home.tasks.push_back({task.expert, task.first, task.count, nullptr, true});
+        return true;
+    });
+}
+
 void place_tasks(const Turn& t) {
     Chain& chain = t.chain;
     Loads loads;
@@ -95,6 +115,7 @@ void place_tasks(const Turn& t) {
             tier.tasks.push_back(task);
             return true;
         });
+        if (tier.device == t.call.home) spare_the_cpu(t, tier);
     }
 }
 

@@ -13,9 +13,7 @@ Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, int64
     TRY(map_memory(slots * slot_bytes, &cache->slab));
     for (const ExpertLayer& layer : layers)
         cache->held.push_back({std::vector<RamSlot*>(layer.experts.size())});
-    for (int64_t i = 0; i < slots; i++)
-        cache->slots.emplace_back().memory = cache->slab.get() + i * slot_bytes;
-    for (int64_t i = slots; i-- > 0;) cache->empty.push_back(&cache->slots[i]);
+    ram_cache_resize(*cache, slots);
     cache->spare.reserve(slots);
     cache->leased.reserve(slots);
     return {};
@@ -38,9 +36,14 @@ static void evict(RamCache& cache, RamSlot& slot) {
     slot.layer = -1;
 }
 
-void ram_cache_shrink(RamCache& cache, int64_t slots) {
-    if (slots >= std::ssize(cache.slots)) return;
+void ram_cache_resize(RamCache& cache, int64_t slots) {
+    if (slots == std::ssize(cache.slots)) return;
     release_all(cache);
+    for (int64_t i = std::ssize(cache.slots); i < slots; i++) {
+        cache.empty.push_back(&cache.slots.emplace_back());
+        cache.empty.back()->memory = cache.slab.get() + i * cache.slot_bytes;
+    }
+    std::ranges::sort(cache.empty, std::greater(), &RamSlot::memory);  // those that last are filled first
     for (; std::ssize(cache.slots) > slots; cache.slots.pop_back()) {
         RamSlot& last = cache.slots.back();
         if (last.layer >= 0) evict(cache, last);

@@ -37,8 +37,9 @@ struct RamCache {
 // A slot must be as large as any routed expert's landing_bytes.
 Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, int64_t slot_bytes, int64_t slots,
                       RamCache* cache);
-// Ends all leases, and gives back the memory of all but the first `slots`.
-void ram_cache_shrink(RamCache& cache, int64_t slots);
+// Gives back the memory of all but the first `slots`, or takes it again, up to as many as at first. A change
+// ends all leases.
+void ram_cache_resize(RamCache& cache, int64_t slots);
 // Fills the empty slots with the hottest experts, or with all if they fit, whenever the drives have nothing
 // else to do.
 void ram_cache_warm(RamCache& cache);

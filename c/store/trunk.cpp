@@ -43,11 +43,11 @@ int64_t parcels_to_keep(const TrunkSizes& sizes, int64_t room_bytes) {
     return kept;
 }
 
-static Status load_kept(Trunk& t, const Monitor& monitor) {
-    for (TrunkParcel& p : t.parcels)
-        if (p.rank < t.kept)
-            read_start(*t.reader, p.read, p.stored, t.memory.get() + t.sizes.kept_bytes[p.rank],
-                       Urgency::needed);
+static void start_keeping(Trunk& t, TrunkParcel& p) {
+    read_start(*t.reader, p.read, p.stored, t.memory.get() + t.sizes.kept_bytes[p.rank], Urgency::needed);
+}
+
+static Status await_kept(Trunk& t, const Monitor& monitor) {
     for (int64_t done_bytes = 0; const TrunkParcel& p : t.parcels) {
         if (p.rank >= t.kept) continue;
         if (is_cancelled(monitor)) return cancelled();
@@ -63,7 +63,6 @@ Status trunk_open(Reader& reader, std::span<const Parcel> parcels, int64_t kept,
     Trunk& t = *trunk;
     t.reader = &reader;
     t.sizes = trunk_sizes(parcels);
-    t.kept = kept;
     for (const Parcel& parcel : parcels) {
         t.index_of[key_of(parcel)] = t.parcels.size();
         t.parcels.emplace_back().stored = parcel;
@@ -71,7 +70,8 @@ Status trunk_open(Reader& reader, std::span<const Parcel> parcels, int64_t kept,
     for (int64_t rank = 0; const size_t i : largest_first(parcels)) t.parcels[i].rank = rank++;
     TRY(map_memory(t.sizes.kept_bytes[kept], &t.memory));
     TRY(map_memory(ring_bytes(t.sizes, least_kept), &t.ring));
-    return load_kept(t, monitor);
+    trunk_resize(t, kept);
+    return await_kept(t, monitor);
 }
 
 static void drop_oldest(Trunk& t) {
@@ -85,9 +85,13 @@ static void empty_ring(Trunk& t) {
     while (!t.in_ring.empty()) drop_oldest(t);
 }
 
-void trunk_shrink(Trunk& t, int64_t kept) {
-    if (kept >= t.kept) return;
+void trunk_resize(Trunk& t, int64_t kept) {
+    if (kept == t.kept) return;
     empty_ring(t);
+    for (TrunkParcel& p : t.parcels) {
+        if (p.rank >= kept) read_cancel(*t.reader, p.read);
+        if (p.rank >= t.kept && p.rank < kept) start_keeping(t, p);
+    }
     release_from(t.memory, t.sizes.kept_bytes[t.kept = kept]);
 }
 
@@ -130,6 +134,9 @@ Status trunk_lease(Trunk& t, Parcel& parcel) {
             empty_ring(t);  // so that the next request reads it all again
             return status;
         }
+    } else if (!has_landed(p.read) || !p.read.status.ok()) {
+        if (has_landed(p.read)) start_keeping(t, p);
+        TRY(read_wait(*t.reader, p.read));
     }
     parcel = p.read.parcel;
     return {};

@@ -46,8 +46,8 @@ struct Trunk {
 // Reads the `kept` largest in. The ring will do as long as `least_kept` stay.
 Status trunk_open(Reader& reader, std::span<const Parcel> parcels, int64_t kept, int64_t least_kept,
                   const Monitor& monitor, Trunk* trunk);
-// Gives back the memory of all but `kept` parcels.
-void trunk_shrink(Trunk& trunk, int64_t kept);
+// Keeps fewer parcels and gives their memory back, or more again, up to as many as at first.
+void trunk_resize(Trunk& trunk, int64_t kept);
 inline bool is_streaming(const Trunk& trunk) { return trunk.kept < std::ssize(trunk.parcels); }
 inline bool is_in_trunk(const Trunk& trunk, const Parcel& parcel) {
     return trunk.index_of.contains(key_of(parcel));

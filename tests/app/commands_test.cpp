@@ -15,9 +15,10 @@ struct Shell : TempFolder {
 
     // `spillway` and `kimi_k3` are on the path, and the folder is the current one. Returns the exit status.
     int operator()(const std::string& command) {
-        const std::string script =
-            strf("F=\"$PWD/tests/fixtures\" PATH='%s':\"%s:$PATH\"; cd '%s'; (%s) >out 2>err </dev/null",
-                 executable_folder().c_str(), path.c_str(), path.c_str(), command.c_str());
+        const std::string script = strf(
+            "F=\"$PWD/tests/fixtures\" PATH='%s':\"%s:$PATH\"; cd '%s'; export XDG_CACHE_HOME=cache; (%s) "
+            ">out 2>err </dev/null",
+            executable_folder().c_str(), path.c_str(), path.c_str(), command.c_str());
         const int status = system(script.c_str());
         REQUIRE_OK(read_file(path + "/out", &out));
         REQUIRE_OK(read_file(path + "/err", &err));
@@ -65,9 +66,9 @@ TEST_CASE("chat does not recompute earlier turns, and fails when a piped turn do
 TEST_CASE("plan needs only a config, and what does not fit is a result there and a refusal elsewhere") {
     Shell sh;
     REQUIRE(sh("spillway synth \"$F/deepseek_v4\" m && mkdir c && cp m/config.json c") == 0);
-    REQUIRE(sh("XDG_CACHE_HOME=. spillway plan m --json --backends cpu") == 0);
+    REQUIRE(sh("spillway plan m --json --backends cpu") == 0);
     const Json checked = Json::parse(sh.out);
-    REQUIRE(sh("XDG_CACHE_HOME=. spillway plan c --json --backends cpu") == 0);
+    REQUIRE(sh("spillway plan c --json --backends cpu") == 0);
     const Json shapes = Json::parse(sh.out);
     CHECK((shapes["fits"] == true && shapes["expected_decode_tok_s"] == checked["expected_decode_tok_s"]));
     CHECK(shapes["weight_bytes"].get<double>() ==
@@ -93,6 +94,51 @@ TEST_CASE("synth writes a draft head if asked, and run drafts with it") {
     CHECK(Json::parse(sh.out)["tokens"] == plain["tokens"]);
     CHECK((sh(run + "16") == 2 && sh.said("auto, off or a number up to 15")));
     CHECK((sh("spillway synth \"$F/llama\" n --draft-head") == 2 && sh.said("has none")));
+}
+
+TEST_CASE("a model larger than --ram gives the same tokens within it, and the next run starts warm") {
+    Shell sh;
+    REQUIRE(
+        sh(R"(sed 's/"moe_intermediate_size": [0-9]*/"moe_intermediate_size": 2048/' "$F/qwen3_moe/config.json" >c &&
+                  spillway synth c m --experts 160 --layers 2)") == 0);
+    const std::string run =
+        "spillway run m 'a prompt' --max-tokens 8 --ignore-eos --json --context 256 --backends cpu";
+    REQUIRE(sh(run) == 0);
+    const Json want = Json::parse(sh.out)["tokens"];
+    REQUIRE(sh(run + " --ram 256M --stats") == 0);
+    CHECK((Json::parse(sh.out)["tokens"] == want && sh.said("from the drive") && sh.said("of the limit")));
+    CHECK(sh("test -s cache/spillway/models/*/heat") == 0);
+
+    REQUIRE(sh("spillway bench m --ram 256M --context 256 --prompt-tokens 64 --backends cpu --json") == 0);
+    const Json report = Json::parse(sh.out)["model"];
+    CHECK((report["replayed_routing"] == true && report["tiers"]["ram_hit_rate"] > 0.3 &&
+           report["tiers"]["miss_rate"] > 0));
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+    REQUIRE(
+        sh(R"(mkfifo in; spillway chat m --ram 256M --context 1024 --max-tokens 40 --backends cpu <in >said 2>notes &
+                  exec 3>in; seq -s ' ' 200 >&3
+                  until grep -qs 'tok/s; prompt' notes || ! kill -0 $!; do sleep 0.05; done
+                  awk '/VmHWM/ { print $2 }' /proc/$!/status; exec 3>&-; wait $!)") == 0);
+    CHECK(std::stol(sh.out) < 256 << 10);
+#endif
+}
+
+TEST_CASE("perplexity measures how far the settings move a model, and a format is encoded only once") {
+    Shell sh;
+    REQUIRE(sh("spillway synth \"$F/llama\" m && seq 50 >text") == 0);
+    const auto divergence = [&](const std::string& options) {
+        REQUIRE(sh("spillway perplexity m text --json --context 64 --step 20 " + options) == 0);
+        const Json report = Json::parse(sh.out);
+        CHECK((report["predicted_tokens"] == 141 - 3 && report["exact_perplexity"] > 100));
+        return report["kl_divergence"].get<double>();
+    };
+    CHECK(divergence("--exact") == 0);
+    const double q8 = divergence("--dense-format q8"), q4 = divergence("--dense-format q4");
+    CHECK((q8 > 0 && q4 > 10 * q8 && sh.said("encoding")));
+    CHECK((divergence("--dense-format q4 --expert-format q4") == q4 && !sh.said("encoding") &&
+           sh.said("changes nothing")));
+    CHECK((sh("spillway perplexity m text --dense-format q5") == 2 && sh.said("q8 or q4")));
+    CHECK((sh("printf a >text; spillway perplexity m text") == 1 && sh.said("two tokens")));
 }
 
 TEST_CASE("wrong usage exits with 2 and failure with 1, each saying why") {

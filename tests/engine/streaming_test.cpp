@@ -16,35 +16,46 @@ static void stream(Runner& runner, double share) {
     Streaming& s = plan.streaming;
     const int64_t all_bytes = s.fixed_bytes + s.sizes.kept_bytes.back() + s.most_slots * s.slot_bytes;
     s.is_used = true;
+    s.step_bytes = std::min(s.step_bytes, all_bytes / 8);
     s.room_bytes = least_room_bytes(s) + int64_t(share * double(all_bytes - least_room_bytes(s)));
     std::destroy_at(&runner.engine);
     std::construct_at(&runner.engine);
     REQUIRE_OK(engine_open(runner.machine, runner.model, plan, {}, &runner.engine));
 }
 
-TEST_CASE("logits do not depend on how much of a model is in RAM, even as the context takes that back") {
-    const Tokens tokens = random_tokens(1, 2 * kPageRows + 3);
-    const auto run = [&](Runner& runner) {
+TEST_CASE(
+    "logits do not depend on how much of a model is in RAM, even as steps and state take turns with it") {
+    const Tokens tokens = random_tokens(1, 200);
+    int64_t regained = 0;
+    const auto run = [&](Runner& runner) {  // short steps, a long one, and short ones again
         Sequence sequence;
         REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
-        runner.feed(sequence, std::span(tokens).first(2 * kPageRows - 3), 70);
-        return runner.feed(sequence, std::span(tokens).last(6), 1);
+        runner.feed(sequence, std::span(tokens).first(2), 1);
+        runner.feed(sequence, std::span(tokens).subspan(2, tokens.size() - 8), 200);
+        const auto held = [&] {
+            return runner.engine.supply.trunk.kept + std::ssize(runner.engine.supply.experts.slots);
+        };
+        const int64_t held_when_long = held();
+        Logits logits = runner.feed(sequence, std::span(tokens).last(6), 1);
+        regained += held() - held_when_long;
+        return logits;
     };
     for (const char* name : kMixtures) {
         const Synthetic model(fixture(name));
-        Runner runner(model.path, {.context = 3 * kPageRows});
+        Runner runner(model.path, {.context = 200});
         const Logits want = run(runner);
         for (const double share : {0.0, 0.3, 1.0}) {
             INFO(std::string(name), " with ", share);
             stream(runner, share);
             CHECK((run(runner) == want));
             const Supply& supply = *runner.engine.chain.supply;
-            const Division least = divide_room(runner.engine.plan.streaming, 0);
+            const Division least =
+                divide_room(runner.engine.plan.streaming, runner.engine.plan.streaming.step_bytes);
             CHECK(
                 (supply.trunk.kept == least.kept_parcels && std::ssize(supply.experts.slots) == least.slots));
-            if (share != 0.3) CHECK(is_streaming(supply.trunk) == (share == 0));
         }
     }
+    CHECK(regained > 0);
 }
 
 TEST_CASE("a draft head drafts the same when its weights are streamed") {

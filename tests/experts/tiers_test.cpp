@@ -110,7 +110,9 @@ TEST_CASE("on the CPU, experts give the same bits from any cache as from the map
     Tiers shrinking(0, 40);
     shrinking.run(5);
     shrinking.replay = {};
-    ram_cache_shrink(shrinking.supply.experts, 7);
+    ram_cache_resize(shrinking.supply.experts, 7);
+    ram_cache_resize(shrinking.supply.experts, 30);
+    ram_cache_warm(shrinking.supply.experts);
     CHECK((shrinking.run_mixed() == want));
 }
 
@@ -125,6 +127,76 @@ TEST_CASE("three tiers give the CPU's result, whatever the bus and wherever the 
             CHECK(difference(tiers.run_mixed(), want) < 1e-5);
             CHECK((tiers.chain.counts.fallbacks > 0) == (tiers.gpu.calls > first_fault));
         }
+    }
+}
+
+// The fake as a layer's home, with y in its memory. It reads a job's weights as late as it may.
+struct FakeHome {
+    Fake& fake;
+    std::vector<ExpertTask> tasks = {};
+    std::deque<Expert> experts = {};
+    std::vector<float> y = {};
+    int64_t sends = 0;
+
+    void add(const float* rows, int64_t stride, bool adds) {
+        const Tensor& x = fake.job.x;
+        y.resize(x.rows * x.cols);
+        for (int64_t i = 0; i < std::ssize(y); i++)
+            y[i] = (adds ? y[i] : 0) + rows[i / x.cols * stride + i % x.cols];
+    }
+
+    Status finish() {
+        const float* sum;
+        if (tasks.empty()) return {};
+        TRY(fake_wait(&fake, 0, &sum));
+        add(sum, fake.job.x.cols, fake.job.continues);
+        tasks.clear();
+        return {};
+    }
+};
+
+static FakeHome& home_of(void* self) { return *static_cast<FakeHome*>(self); }
+
+constexpr HomeTable kFakeHomeTable = {.send = [](void* self, Bytes values, bool add) {
+    FakeHome& home = home_of(self);
+    REQUIRE_OK(home.finish());
+    home.add(reinterpret_cast<const float*>(values.data()), home.fake.job.home_y.stride, add);
+    home.sends++;
+}};
+
+constexpr DeviceTable kFakeHomeDevice = {
+    .close = [](void*) {},
+    .accepts = [](void*, const Expert&) { return true; },
+    .submit =
+        [](void* self, const ExpertJob& job, Fence*) {
+            FakeHome& home = home_of(self);
+            REQUIRE(home.tasks.empty());
+            home.tasks.assign(job.tasks.begin(), job.tasks.end());
+            for (ExpertTask& task : home.tasks) task.expert = &home.experts.emplace_back(*task.expert);
+            (home.fake.job = job).tasks = home.tasks;
+            return Status{};
+        },
+    .wait = [](void* self, Fence, const float**) { return home_of(self).finish(); },
+    .home = &kFakeHomeTable,
+};
+
+TEST_CASE("a home gathers the rounds' sums, and in a long step spares the CPU the last few experts") {
+    for (const int64_t rows : {1, 100}) {
+        const Doubles want = Tiers(0, 0).run(4, rows);
+        Tiers tiers(5, 3);
+        FakeHome home = {tiers.gpu};
+        tiers.devices[0] = make_device(Backend::cuda, "fake home", kFakeHomeDevice, &home);
+        tiers.set_bus(8);
+        Doubles outputs;
+        for (int64_t i = 0; i < 4 * Tiers::kLayers; i++) {
+            ExpertCall call = tiers.call(i % Tiers::kLayers, rows);
+            call.home = tiers.devices.data();
+            REQUIRE_OK(chain_run(tiers.chain, call));
+            REQUIRE_OK(home.finish());
+            outputs.insert(outputs.end(), home.y.end() - 32, home.y.end());
+        }
+        CHECK(difference(outputs, want) < 1e-5);
+        CHECK((home.sends > 0) == (rows == 1));
     }
 }
 

@@ -106,11 +106,11 @@ TEST_CASE("the trunk gives the right bytes in any order of use, and reads only w
     Reader reader;
     REQUIRE_OK(reader_open(files.checkpoint.shards, &reader));
     REQUIRE_OK(trunk_open(reader, files.parcels, 40, 0, {}, &trunk));
-    for (const int64_t kept : {40, 39, 20, 0}) {
-        trunk_shrink(trunk, kept);
+    for (const int64_t kept : {40, 39, 20, 0, 30}) {
+        trunk_resize(trunk, kept);
         const int64_t before_bytes = read_counts(reader).bytes;
         for (uint64_t i = 0; i < 160; i++) {
-            if (i == 120)  // three passes in order
+            if (i == 120 && kept != 30)  // three passes in order
                 CHECK(read_counts(reader).bytes - before_bytes <=
                       4 * (sizes.kept_bytes[40] - sizes.kept_bytes[kept]));
             const Parcel& stored = files.parcels[(i < 120 ? i : random_bits(kept, i)) % 40];
