@@ -17,8 +17,8 @@ void tally(Odds& odds, int of_class, bool hit) {
     odds.trials[of_class] = kMemory * odds.trials[of_class] + 1;
 }
 
-constexpr int64_t kFirstSamples =
-    2;  // the lower counts: a size's first step also faults pages in or is captured
+// The lowest of these counts: a size's first step faults pages in, and a GPU records a graph in its second.
+constexpr int64_t kFirstSamples = 3;
 constexpr int64_t kFreshSteps = 256;
 
 static bool is_known(const StepCosts& costs, int64_t rows) {

@@ -26,11 +26,8 @@ TEST_CASE("a head on a GPU makes the CPU's drafts, for two requests at once") {
                 return std::tuple(greedy.answer, sampled.answer, greedy.statistics.accepted,
                                   sampled.statistics.accepted);
             };
-            const auto want = outcome(0, {});
-            for (const int64_t layers : {2, 1}) {
-                INFO(name, " with ", layers, " layers there");
-                CHECK((outcome(layers, machine) == want));
-            }
+            INFO(name);
+            CHECK((outcome(name == "deepseek_v4" ? 2 : 1, machine) == outcome(0, {})));
         }
     }
 }

@@ -118,7 +118,12 @@ class DeepseekV4(Network):
         return self.weights.weight("embed", tokens)[:, None].repeat(self.config["hc_mult"], axis=1)
 
     def layer(
-        self, streams: Array, at: str, r: int = 0, hashed: list[int] | None = None, context: Array | None = None
+        self,
+        streams: Array,
+        at: str,
+        r: int = 0,
+        hashed: list[int] | None = None,
+        context: Array | None = None,
     ) -> Array:
         streams = self.hyper_connect(streams, at, "attn", partial(self.attention, r=r, context=context))
         return self.hyper_connect(streams, at, "ffn", partial(self.moe, hashed_tokens=hashed))
@@ -143,7 +148,9 @@ class DeepseekV4(Network):
         config, outputs = self.config, self.layer_outputs(tokens[:fed])
         taps = np.hstack([outputs[n].mean(1) for n in config["dspark_target_layer_ids"]])
         context = self.norm(self.linear(taps, "mtp.0.main_proj"), "mtp.0.main_norm")
-        streams = self.embed([tokens[fed]] + [config["dspark_noise_token_id"]] * (config["dspark_block_size"] - 1))
+        streams = self.embed(
+            [tokens[fed]] + [config["dspark_noise_token_id"]] * (config["dspark_block_size"] - 1)
+        )
         for n in range(len(config["compress_ratios"]) - config["num_hidden_layers"]):
             at = f"mtp.{n}."
             streams = self.layer(streams, at, context=context)
@@ -153,7 +160,7 @@ class DeepseekV4(Network):
         return np.hstack([confidence, logits + self.linear(markov, at + "markov_head.markov_w2")])
 
     def drafts(self, tokens: list[int], fed: int, depth: int) -> Array:
-        """[depth, vocabulary]: the head's logits after `fed` tokens, each draft being replaced by the true token.
+        """[depth, vocabulary]: the head's logits after `fed` tokens, given the true ones as drafts.
 
         DSpark's confidence is one more column, in front.
         """
@@ -161,7 +168,9 @@ class DeepseekV4(Network):
             return self.dspark(tokens, fed, depth)
         streams = self.layer_outputs(tokens[:fed])[-1]
         for _ in range(depth):
-            token = self.linear(self.norm(self.embed(tokens[1 : len(streams) + 1]), "mtp.0.enorm"), "mtp.0.e_proj")
+            token = self.linear(
+                self.norm(self.embed(tokens[1 : len(streams) + 1]), "mtp.0.enorm"), "mtp.0.e_proj"
+            )
             mixed = token + self.linear(self.norm(streams, "mtp.0.hnorm"), "mtp.0.h_proj")
             streams = np.concatenate([streams, self.layer(mixed, "mtp.0.")[-1:]])
         return self.output(streams[fed:], "mtp.0.")[1]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Write tests/fixtures/drafts/NAME.npy: what each kind of draft head predicts at a few places of one text.
 
-The checkpoint is `spillway synth CONFIG --draft-head --seed 1`; tests/engine/draft_test.cpp has the same places.
+The checkpoint is `spillway synth CONFIG --draft-head --seed 1`; draft_test.cpp has the same places.
 """
 
 import json

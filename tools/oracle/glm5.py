@@ -113,7 +113,7 @@ class Glm5(Network):
         return self.linear(self.hidden(tokens), "lm_head")
 
     def drafts(self, tokens: list[int], fed: int, depth: int) -> Array:
-        """[depth, vocabulary]: the head's logits after `fed` tokens, each draft being replaced by the true token."""
+        """[depth, vocabulary]: the head's logits after `fed` tokens, given the true ones as drafts."""
         layer = self.config["num_hidden_layers"]
         at, g = f"model.layers.{layer}.", self.hidden(tokens[:fed])
         for _ in range(depth):

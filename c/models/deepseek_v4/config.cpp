@@ -53,11 +53,10 @@ Config read_config(const Fields& f) {
 
 // The config's num_nextn_predict_layers does not count its layers.
 DsparkConfig read_dspark(const Fields& f, const Config& c) {
-    const DsparkConfig d = {std::ssize(c.ratios) - c.layers,
-                            integer(f, "dspark_block_size", 1, kShortSpanRows - 1),
-                            integer(f, "dspark_markov_rank", 1, kMaxWidth / 2),
-                            int32_t(integer(f, "dspark_noise_token_id", 0, c.vocab - 1)),
-                            integers(f, "dspark_target_layer_ids", 0, c.layers - 1)};
+    DsparkConfig d = {std::ssize(c.ratios) - c.layers, integer(f, "dspark_block_size", 1, kShortSpanRows - 1),
+                      integer(f, "dspark_markov_rank", 1, kMaxWidth / 2),
+                      int32_t(integer(f, "dspark_noise_token_id", 0, c.vocab - 1)),
+                      integers(f, "dspark_target_layer_ids", 0, c.layers - 1)};
     expect(f, d.layers > 0 && d.layers <= kMaxLayers, "compress_ratios",
            "must have an entry for each draft block");
     expect(f, !d.targets.empty() && std::ssize(d.targets) <= kMaxStreams, "dspark_target_layer_ids",
