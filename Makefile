@@ -38,10 +38,11 @@ HOST_FLAGS := -std=c++20 $(OPT) -ffp-contract=off -fno-math-errno -fPIC -fvisibi
               $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all) $(CXXFLAGS)
 PACKAGE_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))
 VULKAN_FLAGS = -Ishaders $(shell pkg-config --cflags vulkan)
-TEST_FLAGS = -Itests $(shell pkg-config --cflags cpp-httplib)
+HTTP_FLAGS = $(shell pkg-config --cflags cpp-httplib)
+TEST_FLAGS = -Itests $(HTTP_FLAGS)
 # libc precedes Oniguruma, whose regcomp would otherwise stand in for the one that GPU drivers expect.
 LIBS = -Wl,--push-state,--no-as-needed $(if $(SANITIZE),,-lmimalloc) -Wl,-lc,--pop-state \
-       $(shell pkg-config --libs $(PACKAGES)) -ldl $(LDFLAGS)
+       $(shell pkg-config --libs $(PACKAGES) cpp-httplib) -ldl $(LDFLAGS)
 
 # g++ 12 takes the undefined operands of its own AVX-512 intrinsics for mistakes.
 ISA_avx2 := -mavx2 -mfma -mf16c
@@ -90,7 +91,7 @@ FAMILIES := kimi_k3 glm5 deepseek_v4
 
 # ---- Targets
 
-.PHONY: all chat test-c test-wide test-gpu-kernels test-vulkan dist clean format lint $(FAMILIES) FORCE
+.PHONY: all chat grammar test-c test-wide test-gpu-kernels test-vulkan dist clean format lint $(FAMILIES) FORCE
 
 all: $(BIN)/spillway $(LIBRARIES)
 	@rm -f $(filter-out $(LIBRARIES),$(wildcard $(BIN)/libspillway-*.so))
@@ -101,6 +102,10 @@ $(FAMILIES): all
 
 chat: $(BUILD)/ready all
 	@$(BIN)/spillway chat $(MODEL)
+
+grammar: $(BIN)/libllguidance.so
+$(BIN)/libllguidance.so: tools/grammar.sh
+	@tools/grammar.sh $(BIN)
 
 test-c: $(BUILD)/ready all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite-exclude=wide
@@ -155,7 +160,8 @@ $(BUILD)/host/tests/%.o: tests/%.cpp $(BUILD)/host/flags
 	@$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(LIGHT) -MMD -MP -c $< -o $@
 
 # Code that is never hot compiles several times faster this way.
-$(BUILD)/host/c/app/%.o $(BUILD)/host/c/hub/%.o $(BUILD)/host/tests/%.o: LIGHT := -O1
+$(BUILD)/host/c/app/%.o $(BUILD)/host/c/hub/%.o $(BUILD)/host/c/server/%.o $(BUILD)/host/tests/%.o: LIGHT := -O1
+$(BUILD)/host/c/server/http.o: private PACKAGE_FLAGS += $(HTTP_FLAGS)
 
 $(BUILD)/host/c/models/manifest.o: $(BUILD)/generated/manifests.inc
 $(BUILD)/generated/manifests.inc: models $(wildcard models/*.json) | $(SETUP)
@@ -168,7 +174,7 @@ $(BIN)/spillway: $(OBJECTS)
 
 $(BIN)/spillway-tests: $(TEST_OBJECTS) $(filter-out %/app/main.o,$(OBJECTS))
 	@mkdir -p $(@D)
-	@$(CXX) $(HOST_FLAGS) $^ $(LIBS) $(shell pkg-config --libs cpp-httplib) -o $@
+	@$(CXX) $(HOST_FLAGS) $^ $(LIBS) -o $@
 
 define gpu_rules
 $(BUILD)/$1/flags: FORCE | $(SETUP)

@@ -1,5 +1,7 @@
 #include "app/answer.h"
 
+#include <sys/stat.h>
+
 #include <nlohmann/json.hpp>
 
 #include <random>
@@ -50,24 +52,23 @@ static Status plain_format(const ModelConfig& config, ChatFormat* format) {
     return status;
 }
 
-static PrefixStore store_of(LastPrompt& last_prompt) {
-    return {.context = &last_prompt,
-            .restore =
-                [](void* context, const Request& request, Sequence& sequence, std::vector<float>* logits) {
-                    LastPrompt& last = *static_cast<LastPrompt*>(context);
-                    const std::vector<int32_t>& tokens = last.sequence.tokens;
-                    if (std::ranges::mismatch(tokens, request.prompt).in1 != tokens.end())
-                        sequence_rewind(last.sequence, 0);  // frees its pages
-                    if (tokens.size() > sequence.tokens.size()) sequence_copy(sequence, last.sequence);
-                    *logits = last.logits;
-                },
-            .offer =
-                [](void* context, const Request&, const Sequence& sequence, std::span<const float> logits) {
-                    LastPrompt& last = *static_cast<LastPrompt*>(context);
-                    if (logits.empty()) return;
-                    sequence_copy(last.sequence, sequence);
-                    last.logits.assign(logits.begin(), logits.end());
-                }};
+static std::string stamp(const std::string& path) {
+    struct stat info = {};
+    stat(path.c_str(), &info);
+    return strf("\n%lu %ld %ld.%ld", info.st_ino, info.st_size, info.st_ctim.tv_sec, info.st_ctim.tv_nsec);
+}
+
+// Hashing the weights would take minutes, and a file cannot change without its stamp doing so.
+static PrefixSettings prefix_settings(const App& app, const ModelConfig& config, const LoadedModel& loaded) {
+    if (!app.options.save) return {};
+    std::string identity = dump_json(*config.json) + stamp("/proc/self/exe");
+    for (const Shard& shard : loaded.model.checkpoint.shards) identity += stamp(shard.file.path);
+    for (const Device& device : loaded.machine.devices) identity += '\n' + device.description;
+    const PlanSettings& plan = app.options.plan;
+    for (const std::optional<Format>& format : {plan.formats.dense, plan.formats.experts})
+        identity += format ? strf("\n%d", int(*format)) : "\nnative";
+    identity += plan.exact ? "\nexact" : "";
+    return {cache_folder(app.environment) + "/prefixes", app.options.prefix_disk_bytes, identity};
 }
 
 Status speaker_open(App& app, Talk talk, Speaker* speaker) {
@@ -80,12 +81,29 @@ Status speaker_open(App& app, Talk talk, Speaker* speaker) {
     TRY(choose_sampling(app.options, folder, config, &speaker->sampling));
 
     PlanSettings settings = app.options.plan;
-    settings.checkpoints = talk == Talk::conversation ? 1 : 0;
+    // A turn leaves up to three forks, and a system prompt one more.
+    if (talk == Talk::conversation) settings.checkpoints = kReservedCheckpoints + 3;
+    if (talk == Talk::serving) {
+        settings.sequences = app.options.parallel;
+        settings.checkpoints = kReservedCheckpoints + 4 + 2 * settings.sequences;
+    }
     TRY(load_model(app, config, folder, settings, &speaker->loaded));
     Engine& engine = speaker->loaded.engine;
-    if (talk != Talk::conversation) return scheduler_open(engine, {}, &speaker->scheduler);
-    TRY(sequence_open(engine.pages, &speaker->last_prompt.sequence));
-    return scheduler_open(engine, store_of(speaker->last_prompt), &speaker->scheduler);
+    if (settings.checkpoints == 0) return scheduler_open(engine, {}, &speaker->scheduler);
+    TRY(prefixes_open(engine, prefix_settings(app, config, speaker->loaded), &speaker->prefixes));
+    return scheduler_open(engine, prefixes_store(speaker->prefixes), &speaker->scheduler);
+}
+
+std::string describe(const Speaker& speaker) {
+    const LoadedModel& loaded = speaker.loaded;
+    std::string devices;
+    for (const Tier& tier : loaded.engine.chain.tiers)
+        devices += strf("%s%s (%s)", devices.empty() ? "" : ", ", backend_name(tier.device->backend),
+                        tier.device->description.c_str());
+    return strf("%s%s, %s, context %ld, on %s, %d threads", loaded.model.is_synthetic ? "synthetic " : "",
+                loaded.model.model_type.c_str(),
+                human_bytes(checkpoint_bytes(loaded.model.checkpoint)).c_str(), loaded.engine.pages.context,
+                devices.c_str(), pool_threads(loaded.machine.pool));
 }
 
 ChatRequest new_request(const Options& options) {
@@ -110,17 +128,17 @@ static Status hear(Listener& listener, const ReplyPiece& piece) {
     return console_content(listener.app.console, piece.content);
 }
 
-Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, bool thinking,
-                   Answer* answer) {
+Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, bool thinking, Answer* answer) {
     Listener listener = {app, *answer, reply_begin(speaker.format, speaker.tokenizer, thinking),
                          speaker.loaded.engine};
     Request request = {
-        .prompt = {prompt.begin(), prompt.end()},
+        .prompt = prompt.ids,
         .sampling = speaker.sampling,
         .max_tokens = app.options.max_tokens,
         .vocab = token_count(speaker.tokenizer),
         .stop_ids = app.options.ignore_eos ? std::vector<int32_t>() : speaker.format.stop_ids,
-        .checkpoints = {std::ssize(prompt)},
+        .checkpoints = choose_checkpoints(speaker.loaded.engine, std::ssize(prompt.ids),
+                                          {prompt.system_end, prompt.turns_end}),
         .context = &listener,
         .on_token =
             [](void* context, const Token& token, bool*) {
@@ -132,8 +150,9 @@ Status give_answer(App& app, Speaker& speaker, std::span<const int32_t> prompt, 
     };
     Status status = generate(speaker.scheduler, request);
     answer->statistics = request.statistics;
-    speaker.last_text = std::move(request.prompt);
-    speaker.last_text.insert(speaker.last_text.end(), answer->tokens.begin(), answer->tokens.end());
+    if (request.status.outcome == Outcome::failed && request.statistics.cached_tokens > 0 &&
+        answer->tokens.empty())
+        prefixes_forget(speaker.prefixes, prompt.ids);
     console_clear(app.console);
     TRY(hear(listener, reply_finish(listener.parser)));
     TRY(console_end_answer(app.console));

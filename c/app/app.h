@@ -24,6 +24,7 @@ struct App {
 
 Status chat_command(App& app);
 Status run_command(App& app);
+Status serve_command(App& app);
 Status pull_command(App& app);
 Status plan_command(App& app);
 Status logits_command(App& app);

@@ -1,4 +1,7 @@
+#include <filesystem>
+
 #include "app/answer.h"
+#include "app/conversations.h"
 #include "terminal/editor.h"
 #include "text/respell.h"
 
@@ -6,76 +9,111 @@ namespace spillway {
 
 constexpr const char* kHelp =
     "/clear starts over, /think on|off switches thinking, /exit or Ctrl-D leaves. Ctrl-C stops an answer.\n"
+    "/list shows the saved conversations, and /resume ID goes on with one.\n"
     "End a line with \\ or press Alt-Enter to go on in a new one.";
 
-static std::string describe(const Speaker& speaker) {
-    const LoadedModel& loaded = speaker.loaded;
-    std::string devices;
-    for (const Tier& tier : loaded.engine.chain.tiers)
-        devices += strf("%s%s (%s)", devices.empty() ? "" : ", ", backend_name(tier.device->backend),
-                        tier.device->description.c_str());
-    return strf("%s%s, %s, context %ld, on %s, %d threads. /help lists the commands.",
-                loaded.model.is_synthetic ? "synthetic " : "", loaded.model.model_type.c_str(),
-                human_bytes(checkpoint_bytes(loaded.model.checkpoint)).c_str(), loaded.engine.pages.context,
-                devices.c_str(), pool_threads(loaded.machine.pool));
+static std::string conversations_folder(const App& app) {
+    const char *data = app.environment("XDG_DATA_HOME"), *home = app.environment("HOME");
+    return (data && *data ? std::string(data) : strf("%s/.local/share", home ? home : "")) +
+           "/spillway/conversations";
 }
 
-static std::string summary(const Statistics& s) {
-    return strf("%ld tokens at %.1f tok/s; prompt: %ld new at %.1f tok/s, %ld cached", s.generated_tokens,
-                decode_rate(s), s.prompt_tokens - s.cached_tokens, prefill_rate(s), s.cached_tokens);
+static void save(App& app, Conversation& conversation) {
+    if (!app.options.save) return;
+    const std::string& model = app.options.model;
+    conversation.model = is_folder(model) ? std::filesystem::absolute(model).string() : model;
+    const std::string id = conversation.id;
+    if (const Status status = conversation_save(conversations_folder(app), conversation); !status.ok())
+        console_note(app.console, "the conversation was not saved: " + status.message);
+    if (conversation.id != id) console_note(app.console, "saved as " + conversation.id);
 }
 
-// An answer that was interrupted stays in the history as far as it got; a turn that failed leaves none.
-static Status take_turn(App& app, Speaker& speaker, ChatRequest& history, const std::string& text) {
-    ChatRequest request = history;
-    request.messages.push_back({"user", {text}});
-    Prompt prompt;
-    TRY(chat_render(speaker.format, speaker.tokenizer, request, &prompt));
-
-    Answer answer;
-    Status status = give_answer(app, speaker, respell(speaker.tokenizer, speaker.last_text, prompt.ids),
-                                request.thinking, &answer);
-    const bool interrupted = status.outcome == Outcome::cancelled && !app.signals.terminate;
-    if (!status.ok() && !interrupted) return status;
-    if (interrupted) console_note(app.console, "interrupted");
-    if (answer.tokens.empty()) return {};
-    console_note(app.console, summary(answer.statistics));
-    request.messages.push_back({"assistant", {answer.content}, answer.reasoning});
-    history = std::move(request);
+static Status resume(App& app, const std::string& name, Conversation* conversation) {
+    TRY(conversation_load(conversations_folder(app), name, conversation));
+    conversation->request.thinking &= app.options.think;
+    console_note(app.console, strf("resuming %s: %zu messages, %zu tokens", conversation->id.c_str(),
+                                   conversation->request.messages.size(), conversation->tokens.size()));
     return {};
 }
 
+static Status list_conversations(App& app) {
+    const std::string lines = conversation_list(conversations_folder(app));
+    if (!lines.empty()) return print_line(app, lines);
+    console_note(app.console, "no conversation has been saved");
+    return {};
+}
+
+// Spells the earlier answers as the model did, so that their state is reused.
+static Status render_turn(const Speaker& speaker, const Conversation& conversation,
+                          const ChatRequest& request, Prompt* prompt) {
+    TRY(chat_render(speaker.format, speaker.tokenizer, request, prompt));
+    const int64_t canonical_tokens = std::ssize(prompt->ids);
+    prompt->ids = respell(speaker.tokenizer, conversation.tokens, prompt->ids);
+    if (prompt->turns_end > 0) prompt->turns_end += std::ssize(prompt->ids) - canonical_tokens;
+    return {};
+}
+
+// An answer that was interrupted stays in the history as far as it got; a turn that failed leaves none.
+static Status take_turn(App& app, Speaker& speaker, Conversation& conversation, const std::string& text) {
+    ChatRequest request = conversation.request;
+    request.messages.push_back({"user", {text}});
+    Prompt prompt;
+    TRY(render_turn(speaker, conversation, request, &prompt));
+
+    Answer answer;
+    Status status = give_answer(app, speaker, prompt, request.thinking, &answer);
+    if (status.outcome == Outcome::failed) return status;
+    if (!status.ok()) console_note(app.console, "interrupted");
+    if (!answer.tokens.empty()) {
+        request.messages.push_back({"assistant", {answer.content}, answer.reasoning});
+        conversation.request = std::move(request);
+        conversation.tokens = std::move(prompt.ids);
+        conversation.tokens.insert(conversation.tokens.end(), answer.tokens.begin(), answer.tokens.end());
+        save(app, conversation);
+        console_note(app.console, summarise(answer.statistics));
+    }
+    prefixes_save_all(speaker.prefixes);
+    return app.signals.terminate ? status : Status{};
+}
+
 // Anything else that starts with a slash, such as a path, is a message.
-static bool obey(App& app, ChatRequest& history, const std::string& line) {
+static Status take_line(App& app, Speaker& speaker, Conversation& conversation, const std::string& line) {
+    if (line == "/list") return list_conversations(app);
+    if (line == "/resume") return resume(app, "last", &conversation);
+    if (line.starts_with("/resume ")) return resume(app, line.substr(line.rfind(' ') + 1), &conversation);
     if (line == "/help") {
         console_note(app.console, kHelp);
     } else if (line == "/clear") {
-        history.messages = new_request(app.options).messages;
+        conversation = {.request = {new_request(app.options).messages, conversation.request.thinking}};
         console_note(app.console, "a new conversation");
     } else if (line == "/think on" || line == "/think off") {
-        history.thinking = line == "/think on";
+        conversation.request.thinking = line == "/think on";
     } else {
-        return false;
+        return take_turn(app, speaker, conversation, line);
     }
-    return true;
+    return {};
 }
 
 Status chat_command(App& app) {
+    if (app.options.list) return list_conversations(app);
+    Conversation conversation = {.request = new_request(app.options)};
+    if (app.options.resume) TRY(resume(app, *app.options.resume, &conversation));
+    if (app.options.model.empty()) app.options.model = conversation.model;
+
     Speaker speaker;
     TRY(speaker_open(app, Talk::conversation, &speaker));
     Editor editor;
     TRY(editor_open(&editor));
-    console_note(app.console, describe(speaker));
+    console_note(app.console, describe(speaker) + ". /help lists the commands.");
 
     const bool interactive = isatty(STDIN_FILENO) == 1 && app.console.out.is_terminal;
-    ChatRequest history = new_request(app.options);
     for (std::string line; !app.signals.terminate && (interactive || !app.signals.cancel);) {
         if (interactive) console_note(app.console, "");
         const Input input = editor_read(editor, "> ", &line);
         if (input == Input::end || line == "/exit" || line == "/quit") return {};
-        if (input == Input::interrupted || line.empty() || obey(app, history, line)) continue;
+        if (input == Input::interrupted || line.empty()) continue;
         app.signals.cancel = app.signals.terminate.load();
-        const Status status = take_turn(app, speaker, history, line);
+        const Status status = take_line(app, speaker, conversation, line);
         if (!interactive || app.signals.terminate) TRY(status);
         if (!status.ok()) console_error(app.console, status.message);
     }

@@ -32,6 +32,7 @@ static Status dispatch(App& app) {
         case Command::none: return print_line(app, app.options.message);
         case Command::chat: return chat_command(app);
         case Command::run: return run_command(app);
+        case Command::serve: return serve_command(app);
         case Command::pull: return pull_command(app);
         case Command::plan: return plan_command(app);
         case Command::logits: return logits_command(app);

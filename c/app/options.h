@@ -11,7 +11,7 @@
 
 namespace spillway {
 
-enum class Command { none, chat, run, pull, plan, logits, perplexity, tokenize, synth, bench };
+enum class Command { none, chat, run, serve, pull, plan, logits, perplexity, tokenize, synth, bench };
 
 using Environment = const char* (*)(const char* name);  // a variable's value, or null
 
@@ -33,6 +33,13 @@ struct Options {
     int64_t max_tokens = INT64_MAX;
     bool ignore_eos = false;
     bool stats = false;
+
+    bool save = true, list = false;
+    int64_t prefix_disk_bytes = int64_t(32) << 30;
+    std::optional<std::string> resume;
+    std::string host = "127.0.0.1", api_key;
+    int port = 8080;
+    int64_t parallel = 2;
 
     std::string tokens_file, out_file;
     bool json = false, jsonl = false, chat = false, generation = false;

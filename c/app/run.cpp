@@ -25,7 +25,7 @@ Status run_command(App& app) {
             : chat_render(speaker.format, speaker.tokenizer, request, &prompt));
 
     Answer answer;
-    TRY(give_answer(app, speaker, prompt.ids, request.thinking && !raw, &answer));
+    TRY(give_answer(app, speaker, prompt, request.thinking && !raw, &answer));
     if (!options.json) return {};
     Json report = statistics_json(answer.statistics, speaker.loaded.engine);
     report["reasoning"] = answer.reasoning;

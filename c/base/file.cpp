@@ -110,10 +110,29 @@ Status make_folders(const std::string& path) {
     return error ? fail("cannot create %s: %s", path.c_str(), error.message().c_str()) : Status{};
 }
 
-Status check_space(const std::string& folder, int64_t need_bytes) {
+Status make_private_folder(const std::string& path) {
+    TRY(make_folders(path));
+    return chmod(path.c_str(), 0700) == 0 ? Status{} : cannot("protect", path);
+}
+
+std::vector<std::string> list_folder(const std::string& path) {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (std::filesystem::directory_iterator entry(path, error), end; entry != end; entry.increment(error))
+        names.push_back(entry->path().filename());
+    return names;
+}
+
+Status free_space(const std::string& folder, int64_t* bytes) {
     struct statvfs info;
     if (statvfs(folder.c_str(), &info) != 0) return cannot("read", folder);
-    const auto free_bytes = int64_t(info.f_bavail * info.f_frsize);
+    *bytes = int64_t(info.f_bavail * info.f_frsize);
+    return {};
+}
+
+Status check_space(const std::string& folder, int64_t need_bytes) {
+    int64_t free_bytes = 0;
+    TRY(free_space(folder, &free_bytes));
     if (need_bytes <= free_bytes) return {};
     return fail("%s has %s free, but %s are needed", folder.c_str(), human_bytes(free_bytes).c_str(),
                 human_bytes(need_bytes).c_str());

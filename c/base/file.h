@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "base/status.h"
 
@@ -37,6 +38,11 @@ Status write_file(const std::string& path, std::string_view data);
 Status replace_file(const std::string& path, const std::function<Status(const File&)>& write);
 Status rename_file(const std::string& from, const std::string& to);
 Status make_folders(const std::string& path);
+// As make_folders, but only the user may enter the last one.
+Status make_private_folder(const std::string& path);
+// The names in a folder, in no order; none if it cannot be read.
+std::vector<std::string> list_folder(const std::string& path);
+Status free_space(const std::string& folder, int64_t* bytes);
 // Fails, with both figures, unless the filesystem of `folder` has room for `need_bytes`.
 Status check_space(const std::string& folder, int64_t need_bytes);
 

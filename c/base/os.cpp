@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <csignal>
 #include <filesystem>
 #include <set>
 
@@ -85,6 +86,14 @@ int64_t available_ram_bytes() {
 }
 
 int64_t disk_read_bytes() { return leading_number(after(kernel_file("/proc/self/io"), "\nread_bytes:")); }
+
+void leave_signals_to_main_thread() {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGINT);
+    sigaddset(&signals, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
 
 std::string cpu_name() { return after(kernel_file("/proc/cpuinfo"), "model name\t: "); }
 

@@ -19,6 +19,9 @@ int64_t available_ram_bytes();
 // What this process has had to read from drives, the page cache aside.
 int64_t disk_read_bytes();
 
+// For this thread and those it starts: SIGINT and SIGTERM should interrupt the main thread's reads.
+void leave_signals_to_main_thread();
+
 std::string cpu_name();
 std::string executable_folder();
 

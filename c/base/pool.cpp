@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <cmath>
-#include <csignal>
 #include <system_error>
 
 #include "base/os.h"
@@ -37,11 +36,7 @@ static void drain(Pool& pool) {
 }
 
 static void work(Pool* pool, int core) {
-    sigset_t signals;  // these should interrupt the main thread's reads, so they must go to it
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGINT);
-    sigaddset(&signals, SIGTERM);
-    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    leave_signals_to_main_thread();
     if (core >= 0) {
         cpu_set_t set;
         CPU_ZERO(&set);

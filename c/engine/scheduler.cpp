@@ -50,6 +50,11 @@ double prefill_rate(const Statistics& s) {
 }
 double decode_rate(const Statistics& s) { return rate(s.generated_tokens - 1, s.decode_seconds); }
 
+std::string summarise(const Statistics& s) {
+    return strf("%ld tokens at %.1f tok/s; prompt: %ld new at %.1f tok/s, %ld cached", s.generated_tokens,
+                decode_rate(s), s.prompt_tokens - s.cached_tokens, prefill_rate(s), s.cached_tokens);
+}
+
 static int64_t length(const Slot& slot) { return std::ssize(slot.sequence.tokens); }
 static int64_t unread(const Slot& slot) { return std::ssize(slot.request->prompt) - length(slot); }
 

@@ -18,6 +18,7 @@ struct Statistics {
 
 double prefill_rate(const Statistics& statistics);  // tokens a second
 double decode_rate(const Statistics& statistics);
+std::string summarise(const Statistics& statistics);  // a line for people
 
 struct Token {
     int32_t id;

@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "app/conversations.h"
 #include "app/options.h"
 #include "base/os.h"
 #include "support.h"
@@ -16,8 +17,8 @@ struct Shell : TempFolder {
     // `spillway` and `kimi_k3` are on the path, and the folder is the current one. Returns the exit status.
     int operator()(const std::string& command) {
         const std::string script = strf(
-            "F=\"$PWD/tests/fixtures\" PATH='%s':\"%s:$PATH\"; cd '%s'; export XDG_CACHE_HOME=cache; (%s) "
-            ">out 2>err </dev/null",
+            "F=\"$PWD/tests/fixtures\" PATH='%s':\"%s:$PATH\"; cd '%s'; export XDG_CACHE_HOME=\"$PWD/cache\" "
+            "XDG_DATA_HOME=\"$PWD/data\"; (%s) >out 2>err </dev/null",
             executable_folder().c_str(), path.c_str(), path.c_str(), command.c_str());
         const int status = system(script.c_str());
         REQUIRE_OK(read_file(path + "/out", &out));
@@ -61,6 +62,41 @@ TEST_CASE("chat does not recompute earlier turns, and fails when a piped turn do
     CHECK(sh.err.find(" cached") != sh.err.rfind(" cached"));
     CHECK((sh("echo one | kimi_k3 m --context 8") == 1 && sh.said("the context holds 8")));
     CHECK((sh("spillway synth \"$F/llama\" l && kimi_k3 l") == 1 && sh.said("is a llama model")));
+}
+
+TEST_CASE("chat saves a conversation, starts fresh unless asked, and resumes it as if it had never stopped") {
+    Shell sh;
+    const std::string chat = "spillway chat --exact --temperature 0 --max-tokens 6 --think off ";
+    REQUIRE(sh("spillway synth \"$F/kimi_k3\" m") == 0);
+    REQUIRE(sh("printf 'one\\ntwo\\n' | " + chat + "m --save off") == 0);
+    const std::string unbroken = sh.out;
+    CHECK((!path_exists(sh.path + "/data") && !path_exists(sh.path + "/cache/spillway/prefixes")));
+
+    REQUIRE((sh("echo one | " + chat + "m") == 0 && sh.said("saved as ")));
+    const std::string first = sh.out;
+    REQUIRE((sh("cd cache && echo two | " + chat + "--resume last") == 0 && sh.said(": 2 messages")));
+    CHECK((first + sh.out == unbroken && !sh.said(" 0 cached")));
+    REQUIRE((sh("echo three | " + chat + "m") == 0 && !sh.said("resuming")));
+    REQUIRE(sh("spillway chat --list | awk '{print $2, $NF}'") == 0);
+    CHECK(sh.out == "4 one\n2 three\n");
+    CHECK((sh("spillway chat --resume ../x") == 1 && sh.said("--list")));
+    CHECK((sh("echo one | XDG_DATA_HOME=m/config.json " + chat + "m") == 0 && sh.said("was not saved")));
+}
+
+TEST_CASE("a conversation of the first format opens, and two chats that go on from it both keep theirs") {
+    const TempFolder folder;
+    REQUIRE_OK(
+        write_file(folder.path + "/a.json", R"({"version":1,"model":"m","thinking":false,"tokens":[1,2],
+        "messages":[{"role":"user","content":"Hi"},{"role":"assistant","content":"Yes?","reasoning_content":"Hm."}]})"));
+    Conversation first, second, found;
+    REQUIRE_OK(conversation_load(folder.path, "a", &first));
+    (second = first).request.messages.pop_back();
+    REQUIRE_OK(conversation_save(folder.path, first));
+    REQUIRE_OK(conversation_save(folder.path, second));
+    REQUIRE_OK(conversation_load(folder.path, "a", &found));
+    CHECK((found.request.messages.at(1).reasoning == "Hm." && !found.request.thinking &&
+           found.tokens.size() == 2));
+    CHECK((second.id != "a" && list_folder(folder.path).size() == 2));
 }
 
 TEST_CASE("plan needs only a config, and what does not fit is a result there and a refusal elsewhere") {

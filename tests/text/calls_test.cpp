@@ -7,6 +7,7 @@
 #include "text/chat_support.h"
 #include "text/grammar.h"
 #include "text/reply_grammar.h"
+#include "text/stops.h"
 
 namespace spillway::chat_tests {
 namespace {
@@ -151,6 +152,20 @@ TEST_CASE(
         CHECK(std::equal(first.ids.begin(), first.ids.begin() + shared, later.ids.begin()));
         CHECK(std::equal(first.ids.begin(), first.ids.begin() + first.system_end, other.ids.begin()));
     });
+}
+
+TEST_CASE("a stop string ends the text at the same place however that is split") {
+    const std::string text = "aab abab abc!";
+    for (size_t size = 1; size <= text.size(); size++) {
+        StopFilter stopped = {{"b abc!", "abc"}}, passed = {{"abd", "!?"}};
+        std::string before, all;
+        for (size_t at = 0; at < text.size(); at += size) {
+            before += stop_filter(stopped, text.substr(at, size), false);
+            all += stop_filter(passed, text.substr(at, size), false);
+        }
+        CHECK((before == "aab abab " && stopped.found == "abc"));
+        CHECK(all + stop_filter(passed, "", true) == text);
+    }
 }
 
 // ---- Grammars, after `make grammar`

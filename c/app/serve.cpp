@@ -1,0 +1,51 @@
+#include <filesystem>
+
+#include "app/answer.h"
+#include "server/server.h"
+
+namespace spillway {
+
+constexpr int kSpareThreads = 32;  // for health checks and refusals while the queue is full
+
+// A folder goes by its own name, so that no reply shows a path.
+static std::string served_name(const std::string& model) {
+    if (!is_folder(model)) return model;
+    const std::filesystem::path path = std::filesystem::absolute(model).lexically_normal();
+    return (path.has_filename() ? path : path.parent_path()).filename();
+}
+
+Status serve_command(App& app) {
+    const Options& options = app.options;
+    const bool loopback = is_loopback(options.host);
+    if (!loopback && options.api_key.empty())
+        return wrong_usage("--host %s lets other machines connect; give --api-key too", options.host.c_str());
+
+    Speaker speaker;
+    Server server = {speaker.tokenizer,          speaker.format,  speaker.loaded.engine,
+                     served_name(options.model), options.api_key, loopback};
+    HttpServer http;  // bound first, so that a port in use is not found after minutes of loading
+    TRY(http_bind(options.host, options.port, &http));
+    TRY(speaker_open(app, Talk::serving, &speaker));
+
+    const bool must_think = speaker.format.style == ChatStyle::glm53;
+    server.defaults = {.chat = {.thinking = options.think},
+                       .must_think = must_think,
+                       .sampling = speaker.sampling,
+                       .max_tokens = options.max_tokens};
+    server.default_system = options.system;
+    server.keeps_seed = options.seed.has_value();
+    server.started = time(nullptr);
+    server.worker.slots = options.parallel;
+    http_start(http, int(options.parallel + kMaxWaiting) + kSpareThreads,
+               [&](const HttpRequest& request) { return server_handle(server, request); });
+
+    const std::string host =
+        options.host.find(':') == std::string::npos ? options.host : '[' + options.host + ']';
+    console_note(app.console, describe(speaker));
+    console_note(app.console,
+                 strf("serving %s at http://%s:%d", server.model.c_str(), host.c_str(), http.port));
+    worker_run(server.worker, speaker.scheduler, speaker.prefixes, app.monitor);
+    return {};
+}
+
+}  // namespace spillway

@@ -1,0 +1,135 @@
+#include "server/server.h"
+
+#include <arpa/inet.h>
+#include <openssl/crypto.h>
+#include <strings.h>
+#include <nlohmann/json.hpp>
+
+#include "server/exchange.h"
+
+namespace spillway {
+
+constexpr int64_t kFailuresOfADeadEngine = 3;
+
+bool is_loopback(const std::string& host) {
+    in_addr v4;
+    in6_addr v6;
+    if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == 127;
+    if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
+    return strcasecmp(host.c_str(), "localhost") == 0;
+}
+
+// HOST, HOST:PORT or [ADDRESS]:PORT.
+static bool names_loopback(const std::string& authority) {
+    const size_t colon = authority.find_last_not_of("0123456789");
+    const std::string host =
+        colon != authority.npos && authority[colon] == ':' ? authority.substr(0, colon) : authority;
+    return is_loopback(host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host);
+}
+
+// A web page can send requests to any port, and by rebinding its own name can read the replies too.
+static std::optional<Refusal> check_sender(const Server& server, const HttpRequest& request) {
+    if (server.is_loopback && !names_loopback(request.header("Host")))
+        return Refusal{403, "the Host header must be localhost or a loopback address"};
+    const std::string origin = request.header("Origin");
+    const bool is_web = origin.starts_with("http://") || origin.starts_with("https://");
+    if (!origin.empty() && !(is_web && names_loopback(origin.substr(origin.find('/') + 2))))
+        return Refusal{403, "the Origin header names a web page that may not use this server"};
+    return {};
+}
+
+static bool has_key(const Server& server, const HttpRequest& request) {
+    const auto is_key = [&](std::string_view given) {
+        return given.size() == server.api_key.size() &&
+               CRYPTO_memcmp(given.data(), server.api_key.data(), given.size()) == 0;
+    };
+    const std::string authorization = request.header("Authorization");
+    return server.api_key.empty() || is_key(request.header("x-api-key")) ||
+           (strncasecmp(authorization.c_str(), "Bearer ", 7) == 0 && is_key(authorization.substr(7)));
+}
+
+static HttpResponse health(Server& server, const Api&, const HttpRequest&) {
+    const bool is_well = worker_totals(server.worker).failed_in_a_row < kFailuresOfADeadEngine;
+    return {.status = is_well ? 200 : 503, .body = dump_json({{"status", is_well ? "ok" : "failing"}})};
+}
+
+static HttpResponse metrics(Server& server, const Api&, const HttpRequest&) {
+    const Totals t = worker_totals(server.worker);
+    const int64_t running = std::min(t.unfinished, server.worker.slots);
+    std::string text;
+    const auto add = [&](const char* name, const char* help, double value) {
+        const char* type = std::string_view(name).ends_with("_total") ? "counter" : "gauge";
+        text += strf("# HELP spillway_%s %s\n# TYPE spillway_%s %s\nspillway_%s %.15g\n", name, help, name,
+                     type, name, value);
+    };
+    add("requests_running", "Requests that have a slot.", double(running));
+    add("requests_waiting", "Requests that wait for a slot.", double(t.unfinished - running));
+    add("requests_completed_total", "Requests that were answered.", double(t.completed));
+    add("requests_cancelled_total", "Requests whose client left.", double(t.cancelled));
+    add("requests_failed_total", "Requests that failed in the engine.", double(t.failed));
+    add("requests_refused_total", "Requests that got a 4xx status.", double(server.refused));
+    add("prompt_tokens_total", "Tokens of prompts, cached or not.", double(t.sum.prompt_tokens));
+    add("cached_tokens_total", "Tokens of prompts that were not recomputed.", double(t.sum.cached_tokens));
+    add("generated_tokens_total", "Tokens of answers.", double(t.sum.generated_tokens));
+    add("prefill_seconds_total", "Time that requests spent on their prompts.", t.sum.prefill_seconds);
+    add("decode_seconds_total", "Time that requests spent on their answers.", t.sum.decode_seconds);
+    return {.type = "text/plain; version=0.0.4", .body = text};
+}
+
+// With the fields of both vendors.
+static Json model_json(const Server& server) {
+    const time_t started = server.started;
+    tm parts = {};
+    char date[32];
+    strftime(date, sizeof date, "%FT%TZ", gmtime_r(&started, &parts));
+    const int64_t context = server.engine.pages.context;
+    return {{"id", server.model},        {"object", "model"},
+            {"created", server.started}, {"owned_by", "spillway"},
+            {"type", "model"},           {"display_name", server.model},
+            {"created_at", date},        {"max_input_tokens", context},
+            {"max_model_len", context}};
+}
+
+static HttpResponse models(Server& server, const Api&, const HttpRequest& request) {
+    if (request.path != "/v1/models") return {.body = dump_json(model_json(server))};
+    return {.body = dump_json({{"object", "list"},
+                               {"data", Json::array({model_json(server)})},
+                               {"has_more", false},
+                               {"first_id", server.model},
+                               {"last_id", server.model}})};
+}
+
+struct Route {
+    std::string_view method, path;
+    const Api* api;
+    HttpResponse (*handle)(Server&, const Api&, const HttpRequest&);
+};
+
+constexpr Route kRoutes[] = {
+    {"POST", "/v1/chat/completions", &kOpenAiChat, answer},
+    {"POST", "/v1/completions", &kOpenAiCompletions, answer},
+    {"POST", "/v1/messages", &kAnthropicMessages, answer},
+    {"POST", "/v1/messages/count_tokens", &kAnthropicMessages, count_tokens},
+    {"GET", "/v1/models", nullptr, models},
+    {"GET", "/health", nullptr, health},
+    {"GET", "/metrics", nullptr, metrics},
+};
+
+HttpResponse server_handle(Server& server, const HttpRequest& request) {
+    const std::string path = request.path == "/v1/models/" + server.model ? "/v1/models" : request.path;
+    const Route* route = std::ranges::find(kRoutes, path, &Route::path);
+    const bool is_known = route != std::end(kRoutes);
+    const Api& api = is_known && route->api                        ? *route->api
+                     : request.header("anthropic-version").empty() ? kOpenAiChat
+                                                                   : kAnthropicMessages;
+    if (const std::optional<Refusal> refusal = check_sender(server, request))
+        return refuse(server, api, *refusal);
+    if (path != "/health" && !has_key(server, request))
+        return refuse(server, api, {401, "the API key is missing or wrong", "invalid_api_key"});
+    if (!is_known) return refuse(server, api, {404, strf("there is nothing at %.100s", path.c_str())});
+    if ((request.method == "HEAD" ? "GET" : request.method) != route->method)
+        return refuse(server, api, {405, strf("%s takes only %s", path.c_str(), route->method.data())});
+    return route->handle(server, api, request);
+}
+
+}  // namespace spillway

@@ -1,0 +1,182 @@
+#!/usr/bin/env python3
+"""The server's benchmarks, on a tiny synthetic model unless --model is given."""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from harness import PROGRAM, Json, Server, computed, events, private_environment, synthesise, user
+
+
+def prose(seed: int, characters: int) -> str:
+    return "".join(random.Random(seed).choices("etaoinshrdlu ", k=characters))
+
+
+def follow_up(model: Path, home: Path, arguments: argparse.Namespace) -> None:
+    """A long conversation, with a side request between turns and its reasoning left out of the history."""
+    history: list[Json] = []
+
+    def turn(server: Server, label: str) -> None:
+        history.append(user(prose(len(history), 50)))
+        start = time.monotonic()
+        reply = server.chat(history, max_tokens=32)
+        seconds = time.monotonic() - start
+        print(
+            f"  {label}: computed {computed(reply)} of {reply['usage']['prompt_tokens']} in {seconds:.2f} s"
+        )
+        assert label == "cold" or computed(reply) < 250
+        history.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
+        server.chat([user("Give this conversation a title.")], max_tokens=8)
+
+    with Server(model, home) as server:
+        while True:
+            history += [
+                user(prose(len(history), 400)),
+                {"role": "assistant", "content": prose(-len(history), 400)},
+            ]
+            counted = server.fetch("/v1/messages/count_tokens", {"messages": history[:-1]})[1]
+            if json.loads(counted)["input_tokens"] >= arguments.tokens:
+                break
+        turn(server, "cold")
+        turn(server, "follow-up")
+    with Server(model, home) as server:
+        turn(server, "after a restart")
+
+
+def soak(model: Path, home: Path, arguments: argparse.Namespace) -> None:
+    """Every reply must be the one that its request gets alone, from a server with no saved state."""
+    system = {"role": "system", "content": prose(0, 200)}
+    asked = [[system, user(prose(i + 1, 20 + 3 * i))] for i in range(96)]
+
+    def text(message: Json) -> str:
+        return message.get("reasoning_content", "") + (message.get("content") or "")
+
+    with Server(model, home, "--exact", "--save", "off") as server:
+        alone = [text(server.chat(messages, max_tokens=64)["choices"][0]["message"]) for messages in asked]
+
+    def client(seed: int) -> list[str]:
+        chance, outcomes = random.Random(seed), []
+        while time.monotonic() < deadline:
+            time.sleep(chance.uniform(0, 2 * arguments.think_seconds))
+            i, hangs_up = chance.randrange(len(asked)), chance.random() < 0.2
+            body = {"messages": asked[i], "temperature": 0, "max_tokens": 64, "stream": True}
+            with server.send("/v1/chat/completions", body).getresponse() as response:
+                said = ""
+                for count, event in enumerate(events(response)):
+                    said += text(event["choices"][0]["delta"])
+                    if hangs_up and count >= i % 8:
+                        break
+            is_right = alone[i].startswith(said) if hangs_up else said == alone[i]
+            outcomes.append("wrong" if not is_right else "hung up" if hangs_up else "right")
+        return outcomes
+
+    options = ["--exact", "--parallel", "4", "--context", "4096", "--prefix-disk", "8M"]
+    with Server(model, home, *options) as server, ThreadPoolExecutor(32) as clients:
+        deadline = time.monotonic() + arguments.seconds
+        results = clients.map(client, range(32))
+        megabytes = []
+        for _ in range(10):
+            time.sleep(arguments.seconds / 10)
+            megabytes.append(round(server.resident_bytes() / 1e6))
+        outcomes = [outcome for result in results for outcome in result]
+        print(f"  {server.metric('requests_cancelled_total'):.0f} requests were stopped by a hang-up")
+    print(" ", {kind: outcomes.count(kind) for kind in ("right", "hung up", "wrong")})
+    print(f"  resident MB after each tenth: {megabytes}")
+    assert "wrong" not in outcomes
+
+
+def kill(model: Path, home: Path, arguments: argparse.Namespace) -> None:
+    """Kills a chat that saves turn after turn. Each saved turn must be there, and the state must be sound."""
+    command = [PROGRAM, "chat", str(model), "--exact", "--temperature", "0", "--max-tokens", "2"]
+    environment, chance = private_environment(home), random.Random(0)
+    folder = home / "data/spillway/conversations"
+    saved: dict[Path, list[Json]] = {}
+    for attempt in range(arguments.kills):
+        resume = ["--resume", "last"] if attempt % 5 else []
+        before = len(saved[max(saved, key=lambda path: path.stat().st_mtime_ns)]) if resume else 0
+        with subprocess.Popen(
+            command + resume,
+            env=environment,
+            text=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            errors="replace",
+        ) as chat:
+            assert chat.stdin and chat.stderr
+            chat.stdin.write("".join(prose(100 * attempt + i, 30) + ".\n" for i in range(100)))
+            chat.stdin.flush()
+            assert any(" cached" in line for line in chat.stderr)  # a turn's summary follows its save
+            time.sleep(chance.uniform(0, 0.03))
+            chat.kill()
+            turns = 1 + chat.stderr.read().count(" cached")
+        now = {path: json.loads(path.read_text())["messages"] for path in folder.glob("*.json")}
+        assert all(now[path][: len(messages)] == messages for path, messages in saved.items())
+        assert len(now[max(now, key=lambda path: path.stat().st_mtime_ns)]) >= before + 2 * turns
+        saved = now
+
+    for path in saved:
+        resumed = [
+            subprocess.run(
+                [*command, "--resume", path.stem, "--max-tokens", "16", "--save", save],
+                env=environment,
+                input=b"And then?\n",
+                capture_output=True,
+                check=True,
+            ).stdout
+            for save in ("off", "on")
+        ]
+        assert resumed[0] == resumed[1]
+    torn = len(list(home.rglob("*.tmp")))
+    print(f"  {arguments.kills} kills, {torn} within a write: no turn of {len(saved)} conversations was lost")
+
+
+def speed(model: Path, home: Path, arguments: argparse.Namespace) -> None:
+    """Decode rates in turns, the server's by the client's clock."""
+    ratios = []
+    with Server(model, home) as server:
+        for i in range(arguments.rounds):
+            prompt, tokens = prose(i, 100), arguments.decode_tokens
+            command = [PROGRAM, "run", str(model), prompt, "--temperature", "0", "--ignore-eos", "--json"]
+            report = subprocess.run([*command, "--max-tokens", str(tokens)], capture_output=True, check=True)
+            body = {"messages": [user(prompt)], "temperature": 0, "max_tokens": tokens, "ignore_eos": True}
+            with server.send("/v1/chat/completions", body | {"stream": True}).getresponse() as response:
+                times = [time.monotonic() for e in events(response) if e["choices"][0]["delta"]]
+            served, run = (tokens - 1) / (times[-1] - times[1]), json.loads(report.stdout)["decode_tok_s"]
+            ratios.append(served / run)
+            print(f"  run {run:.1f} tok/s, served {served:.1f}")
+    print(f"  served / run, the median: {statistics.median(ratios):.3f}")
+
+
+BENCHMARKS = {"follow-up": follow_up, "soak": soak, "kill": kill, "speed": speed}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=BENCHMARKS)
+    parser.add_argument("--model", type=Path, help="a checkpoint folder")
+    parser.add_argument(
+        "--fixture", default="kimi_k3", help="the synthetic model's shape, from tests/fixtures"
+    )
+    parser.add_argument("--tokens", type=int, default=20000, help="follow-up: the conversation's length")
+    parser.add_argument("--seconds", type=float, default=600, help="soak: its length")
+    parser.add_argument("--think-seconds", type=float, default=4, help="soak: a client's mean pause")
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=7, help="speed: pairs of answers")
+    parser.add_argument("--decode-tokens", type=int, default=256, help="speed: an answer's length")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        home = Path(folder)
+        model = arguments.model or synthesise(arguments.fixture, home, max_position_embeddings=32768)
+        print(f"{arguments.benchmark}, {model.name}{'' if arguments.model else ' (synthetic)'}")
+        BENCHMARKS[arguments.benchmark](model, home, arguments)
+
+
+if __name__ == "__main__":
+    main()
