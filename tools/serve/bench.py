@@ -92,12 +92,14 @@ def soak(model: Path, home: Path, arguments: argparse.Namespace) -> None:
 
 
 def kill(model: Path, home: Path, arguments: argparse.Namespace) -> None:
-    """Kills a chat that saves turn after turn. Each saved turn must be there, and the state must be sound."""
+    """Kills chats as they write a conversation or state. Each saved turn must stay, and state be sound."""
     command = [PROGRAM, "chat", str(model), "--exact", "--temperature", "0", "--max-tokens", "2"]
-    environment, chance = private_environment(home), random.Random(0)
+    environment = private_environment(home)
     folder = home / "data/spillway/conversations"
     saved: dict[Path, list[Json]] = {}
-    for attempt in range(arguments.kills):
+    attempt = torn = 0
+    while torn < arguments.kills:
+        watched = home / "cache/spillway/prefixes" if torn % 2 else folder
         resume = ["--resume", "last"] if attempt % 5 else []
         before = len(saved[max(saved, key=lambda path: path.stat().st_mtime_ns)]) if resume else 0
         with subprocess.Popen(
@@ -110,16 +112,19 @@ def kill(model: Path, home: Path, arguments: argparse.Namespace) -> None:
             errors="replace",
         ) as chat:
             assert chat.stdin and chat.stderr
-            chat.stdin.write("".join(prose(100 * attempt + i, 30) + ".\n" for i in range(100)))
+            chat.stdin.write("".join(prose(100 * attempt + i, 30) + ".\n" for i in range(20)))
             chat.stdin.flush()
             assert any(" cached" in line for line in chat.stderr)  # a turn's summary follows its save
-            time.sleep(chance.uniform(0, 0.03))
+            while chat.poll() is None and not any(watched.glob(f"*.{chat.pid}.tmp")):
+                pass
             chat.kill()
             turns = 1 + chat.stderr.read().count(" cached")
         now = {path: json.loads(path.read_text())["messages"] for path in folder.glob("*.json")}
         assert all(now[path][: len(messages)] == messages for path, messages in saved.items())
         assert len(now[max(now, key=lambda path: path.stat().st_mtime_ns)]) >= before + 2 * turns
         saved = now
+        attempt += 1
+        torn += any(watched.glob(f"*.{chat.pid}.tmp"))
 
     for path in saved:
         resumed = [
@@ -132,9 +137,8 @@ def kill(model: Path, home: Path, arguments: argparse.Namespace) -> None:
             ).stdout
             for save in ("off", "on")
         ]
-        assert resumed[0] == resumed[1]
-    torn = len(list(home.rglob("*.tmp")))
-    print(f"  {arguments.kills} kills, {torn} within a write: no turn of {len(saved)} conversations was lost")
+        assert resumed[0] == resumed[1], "the saved state gave another answer than a cold run"
+    print(f"  {attempt} kills, {torn} within a write: no turn of {len(saved)} conversations was lost")
 
 
 def speed(model: Path, home: Path, arguments: argparse.Namespace) -> None:
