@@ -136,6 +136,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph);
 
 inline cudaError_t cudaHostAlloc(void** p, size_t bytes, int) { return cudaMalloc(p, bytes); }
 inline cudaError_t cudaFreeHost(void* p) { return cudaFree(p); }
+inline cudaError_t cudaHostRegister(void*, size_t, int) { return cudaSuccess; }
+inline cudaError_t cudaHostUnregister(void*) { return cudaSuccess; }
 inline cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
 inline cudaError_t cudaMemsetAsync(void* p, int byte, size_t bytes, cudaStream_t) {
     return memset(p, byte, bytes), cudaSuccess;

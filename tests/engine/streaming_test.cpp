@@ -1,27 +1,12 @@
 // Whole models whose weights are not mapped, or are re-encoded, and files that fail under them.
 #include "engine/asking.h"
-#include "experts/supply.h"
+#include "engine/streamed.h"
 #include "format/quantize.h"
-#include "runner.h"
 #include "store/scattered.h"
 
 namespace spillway {
 
 constexpr const char* kMixtures[] = {"kimi_k3", "glm5", "deepseek_v4", "granitemoe", "llama"};
-
-// These models are too small for any --ram to matter, so their plans are told the room. `share` is of the way
-// from the least that will do to enough for everything.
-static void stream(Runner& runner, double share) {
-    Plan plan = runner.engine.plan;
-    Streaming& s = plan.streaming;
-    const int64_t all_bytes = s.fixed_bytes + s.sizes.kept_bytes.back() + s.most_slots * s.slot_bytes;
-    s.is_used = true;
-    s.step_bytes = std::min(s.step_bytes, all_bytes / 8);
-    s.room_bytes = least_room_bytes(s) + int64_t(share * double(all_bytes - least_room_bytes(s)));
-    std::destroy_at(&runner.engine);
-    std::construct_at(&runner.engine);
-    REQUIRE_OK(engine_open(runner.machine, runner.model, plan, {}, &runner.engine));
-}
 
 TEST_CASE(
     "logits do not depend on how much of a model is in RAM, even as steps and state take turns with it") {

@@ -96,6 +96,7 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
         .submit = submit_job,
         .wait = await_job,
         .home = &kGpuHome,
+        .share = [](void* self, Bytes memory) { return share(gpu_of(self).bus, memory); },
     };
     int count = 0;
     TRY(checked(GPU(GetDeviceCount)(&count), "no usable GPU"));

@@ -58,6 +58,7 @@ struct Workspace {
 
     DeviceMemory memory;
     std::span<uint8_t> scratch, transit;
+    bool job_signals = false;  // the last job does; a home's is seldom waited for, and does not
 };
 
 struct Gpu {

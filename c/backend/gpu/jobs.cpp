@@ -123,6 +123,7 @@ static Inputs add_inputs(Gpu& gpu, Builder& b, const ExpertJob& job, int32_t til
     note(footprint, access_of(b.scratch.base, host.used_bytes, true));
     if (job.home_y.data) {
         in.x = at_home(gpu, job.x), in.y = at_home(gpu, job.home_y);
+        if (job.continues) in.y = {take<float>(b.scratch, rows * cols), rows, cols, cols};  // in x's room
     } else {
         parallel_rows(*gpu.bus.pool, rows, cols,
                       [&](int64_t row) { std::copy_n(row_of(job.x, row), cols, w.host_x + row * cols); });
@@ -132,6 +133,14 @@ static Inputs add_inputs(Gpu& gpu, Builder& b, const ExpertJob& job, int32_t til
     }
     add_launch(gpu.schedule, footprint, move_words(moves));
     return in;
+}
+
+static void add_to_earlier_sum(Gpu& gpu, const ExpertJob& job, const Tensor& sum) {
+    const ScaleOp op = {at_home(gpu, job.home_y), sum, 1, true};
+    Footprint footprint;
+    note(footprint, op.y, true);
+    note(footprint, op.x, false);
+    add_row_op(gpu.schedule, footprint, op.y.rows, op);
 }
 
 static Status enqueue(Gpu& gpu, const ExpertJob& job) {
@@ -166,6 +175,7 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
     end_wave();
     add_expert_sum(b, {in.y, work.outputs, in.tables.pairs.number_of, in.tables.weights, int(job.top_k)},
                    in.table_access);
+    if (job.home_y.data && job.continues) add_to_earlier_sum(gpu, job, in.y);
     return checked(
         launch_all(gpu.schedule, gpu.bus.queue, nullptr, job.home_y.data ? Signal{} : next_signal(gpu.bus)),
         "launching experts");
@@ -178,6 +188,7 @@ Status submit_job(void* self, const ExpertJob& job, Fence* fence) {
         gpu.schedule = {};
         (void)GPU(StreamSynchronize)(gpu.bus.queue.stream);  // the next job reuses the pinned memory
     }
+    gpu.work.job_signals = !job.home_y.data;
     *fence = gpu.bus.last_fence;
     return status;
 }
@@ -185,7 +196,8 @@ Status submit_job(void* self, const ExpertJob& job, Fence* fence) {
 Status await_job(void* self, Fence fence, const float** sum) {
     const Gpu& gpu = gpu_of(self);
     *sum = gpu.work.host_sum;
-    return await_signal(gpu.bus, fence);
+    if (gpu.work.job_signals) return await_signal(gpu.bus, fence);
+    return checked(GPU(StreamSynchronize)(gpu.bus.queue.stream), "running experts");
 }
 
 }  // namespace spillway

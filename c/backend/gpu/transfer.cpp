@@ -68,7 +68,36 @@ static void gather(uint8_t* to, int64_t begin, int64_t end, std::initializer_lis
     }
 }
 
+Status share(Bus& bus, std::span<uint8_t> memory) {
+    if (!bus.shared.empty()) {
+        (void)GPU(StreamSynchronize)(bus.queue.stream);
+        (void)GPU(HostUnregister)(std::exchange(bus.shared, {}).data());
+    }
+    if (memory.empty()) return {};
+    TRY(checked(GPU(HostRegister)(memory.data(), memory.size(), 0), "pinning the RAM's cache"));
+    bus.shared = memory;
+    return {};
+}
+
+static bool is_shared(const Bus& bus, const uint8_t* from, int64_t bytes) {
+    return from >= bus.shared.data() && from + bytes <= bus.shared.data() + bus.shared.size();
+}
+
+// Copied FP8 scales lie elsewhere, and go through the ring.
+static Status upload_shared(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices) {
+    for (const Weight& w : matrices) {
+        for (const auto& [from, bytes] : {std::pair(w.codes, code_bytes(w)), {w.scales, scale_bytes(w)}}) {
+            TRY(bytes > 0 && is_shared(bus, from, bytes)
+                    ? checked(copying(bus, slot)(from, 0, bytes), "uploading")
+                    : upload(bus, slot, {from, size_t(bytes)}));
+            slot += round_up(bytes, kSlotAlignBytes);
+        }
+    }
+    return {};
+}
+
 Status upload(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices) {
+    if (is_shared(bus, matrices.begin()->codes, 1)) return upload_shared(bus, slot, matrices);
     int64_t bytes = 0;
     for (const Weight& w : matrices) bytes += slot_bytes(w);
     const auto fill = [&](uint8_t* to, int64_t first, int64_t end) { gather(to, first, end, matrices); };

@@ -26,9 +26,14 @@ struct Bus {
     Words* words = nullptr;  // after the ring
     DeviceMemory finished_blocks;
     uint32_t last_fence = 0;
+    std::span<uint8_t> shared;
 };
 
 Status bus_open(Pool* pool, const Queue& queue, Bus* bus);
+
+// Pins this memory in place of what was shared before. What lies there crosses without the ring or the
+// threads, and is read after `upload` has returned.
+Status share(Bus& bus, std::span<uint8_t> memory);
 
 // Lays the matrices out one after another, as a slot holds them.
 Status upload(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices);
