@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
 #include <cstring>
 
 #include "base/os.h"
@@ -59,9 +58,7 @@ static Extent take_piece(Drive& drive, Read& read) {
 }
 
 static void serve(Reader* reader, Drive* drive) {
-    sigset_t signals;  // they are for the main thread
-    sigfillset(&signals);
-    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    leave_signals_to_main_thread();
     Lock lock(reader->mutex);
     while (true) {
         drive->has_work.wait(lock, [&] { return reader->stopping || has_work(*drive); });
