@@ -63,6 +63,7 @@ inline void __syncthreads() { emulator::meet_block(false); }
 inline int __syncthreads_or(int vote) { return emulator::meet_block(vote); }
 inline void __threadfence() {}
 inline void __threadfence_system() {}
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline unsigned atomicInc(unsigned* p, unsigned last) { return std::exchange(*p, *p >= last ? 0 : *p + 1); }

@@ -106,6 +106,12 @@ static auto with_codec(Format format, bool aligned, const Choose& choose) {
     return choose(AlignedCodec<Format::q4>{});
 }
 
+DEVICE float activate(float g, float u, const Activation& activation) {
+    const auto soft_cap = [](float x, float cap) { return cap == 0 ? x : cap * tanhf(x / cap); };
+    apply_limit(g, u, activation.limit);
+    return soft_cap(g, activation.gate_cap) * sigmoid(g) * soft_cap(u, activation.up_cap);
+}
+
 // `splits` threads, a whole number of teams, walk R rows together for T tokens. Gated, half are up's.
 template <class Codec, int T, int R>
 static __global__ __launch_bounds__(kThreads) void multiply(const IN_PLACE Products p) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/gpu/shim.h"
+#include "format/encode.h"
 
 #define DEVICE static __device__ __forceinline__
 
@@ -15,6 +16,7 @@ namespace spillway {
 DEVICE void let_next_kernel_start() {}
 DEVICE void await_previous_kernel() {}
 DEVICE void prefetch(const void*) {}
+DEVICE uint bf16_pair(float low, float high) { return to_bf16(low) | uint(to_bf16(high)) << 16; }
 DEVICE uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 #endif
 

@@ -130,15 +130,19 @@ DEVICE void run(const StageOp& op, const H& here) {
     const Staging staging = op.staging;
     auto* y = reinterpret_cast<uint16_t*>(op.y.data + here.row * op.y.stride_bytes);
     const auto store = [&](int at, Eight values) {
+        float2 rests[4];
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const float* neighbours = values.half[j / 2].v + j % 2 * 2;
+            rests[j] = staging.nibbles ? float2{values.half[0].v[j], values.half[1].v[j]} : float2{neighbours[0], neighbours[1]};
+        }
         for (int term = op.terms - 1; term >= 0; term--) {
-            uint bits[8], pairs[4];
+            uint pairs[4];
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                values.half[i / 4].v[i % 4] -= bf16(bits[i] = to_bf16(values.half[i / 4].v[i % 4]));
-#pragma unroll
-            for (int j = 0; j < 4; j++)
-                pairs[j] =
-                    staging.nibbles ? bits[j] | bits[j + 4] << 16 : bits[2 * j] | bits[2 * j + 1] << 16;
+            for (int j = 0; j < 4; j++) {
+                pairs[j] = bf16_pair(rests[j].x, rests[j].y);
+                rests[j] = {rests[j].x - bf16(pairs[j]), rests[j].y - bf16(pairs[j] >> 16)};
+            }
             auto* to = reinterpret_cast<uint*>(y + term * x.count + staged_column(staging, at));
             if (staging.tiled)
                 to[0] = pairs[0], to[4] = pairs[1], to[8] = pairs[2], to[12] = pairs[3];

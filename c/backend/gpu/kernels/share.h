@@ -51,13 +51,10 @@ DEVICE WeightRow weight_row(const Products& p, const Share& s, Format format, bo
             m.scales + s.slot + scale_row(format, m.phase, at) * int(scale_bytes(format, p.cols))};
 }
 
-DEVICE float soft_cap(float x, float cap) { return cap == 0 ? x : cap * tanhf(x / cap); }
-
-DEVICE float activate(float g, float u, const Activation& activation) {
-    const float bound = activation.limit == 0 ? INFINITY : activation.limit;
+DEVICE void apply_limit(float& g, float& u, float limit) {
+    const float bound = limit == 0 ? INFINITY : limit;
     g = g > bound ? bound : g;
     u = u > bound ? bound : u < -bound ? -bound : u;
-    return soft_cap(g, activation.gate_cap) * sigmoid(g) * soft_cap(u, activation.up_cap);
 }
 
 DEVICE uint8_t* result_row(const Products& p, const Share& s, int token) {
@@ -69,7 +66,7 @@ DEVICE void store_result(const Products& p, const Share& s, int token, int row, 
     if (token >= s.count || row >= p.matrices[s.matrix].rows) return;
     if (p.y_staging.lane_cols)
         reinterpret_cast<uint16_t*>(result_row(p, s, token))[staged_column(p.y_staging, row)] =
-            to_bf16(value);
+            uint16_t(bf16_pair(value, 0));
     else
         reinterpret_cast<float*>(result_row(p, s, token))[row] = value;
 }

@@ -24,7 +24,8 @@ struct Bf16Codec {
     static constexpr int kLaneCols = 8;
     static constexpr bool kHasRest = false;
 
-    DEVICE uint scale(const uint8_t*, int, int) { return 0; }
+    DEVICE uint scale_offset(uint) { return 0; }
+DEVICE uint scale(const uint8_t*) { return 0; }
     DEVICE uint factor(uint) { return 0; }
     DEVICE uint pair(const uint4& codes, uint, int j) { return word_of(codes, j); }
 };
@@ -34,9 +35,8 @@ struct Fp8Codec {
     static constexpr int kLaneCols = 16;
     static constexpr bool kHasRest = true;
 
-    DEVICE uint scale(const uint8_t* scales, int step, int) {
-        return reinterpret_cast<const uint*>(scales)[step / 2];
-    }
+DEVICE uint scale_offset(uint step) { return step / 2 * 4; }
+DEVICE uint scale(const uint8_t* p) { return *reinterpret_cast<const uint*>(p); }
 
     // The biased exponent of the scale, up to what still fits beside 2^120.
     DEVICE uint exponent(uint scale) { return min(scale >> 23 & 255, 134U); }
@@ -58,7 +58,8 @@ struct Mxfp4Codec {
     static constexpr int kLaneCols = kGroupCols;
     static constexpr bool kHasRest = false;
 
-    DEVICE uint scale(const uint8_t* scales, int step, int quarter) { return scales[4 * step + quarter]; }
+DEVICE uint scale_offset(uint step) { return step * 4; }
+DEVICE uint scale(const uint8_t* p) { return *p; }
     DEVICE uint factor(uint scale) { return both_halves(scale << 7); }
 
     // One multiplication lays a nibble down twice: once for its magnitude, and once for its sign.
@@ -69,18 +70,23 @@ struct Mxfp4Codec {
     }
 };
 
+// A row's pointers are kept at the lane's part of a step, so that constant offsets reach the next ones.
+// For FP8, whose scales cover two steps, that must be an even step unless i is 0.
 template <class Codec>
-DEVICE Packed load_step(const WeightRow& row, int step) {
-    const int quarter = threadIdx.x % 4;
-    return {load_once(row.codes + step * 64 + quarter * 16), Codec::scale(row.scales, step, quarter)};
+DEVICE Packed load_step(const WeightRow& row, int i) {
+    return {load_once(row.codes + i * 64), Codec::scale(row.scales + Codec::scale_offset(i))};
+}
+
+template <class Codec>
+DEVICE WeightRow at_step(const WeightRow& row, uint step) {
+    return {row.codes + step * 64, row.scales + Codec::scale_offset(step)};
 }
 
 // The k-th A fragment of a step, from its rows g and g + 8.
 template <class Codec>
-DEVICE void unpack(uint (&a)[4], const Packed (&rows)[2], int k) {
+DEVICE void unpack(uint (&a)[4], const Packed (&rows)[2], const uint (&factors)[2], int k) {
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-        a[i] = Codec::pair(rows[i % 2].codes, Codec::factor(rows[i % 2].scale), 2 * k + i / 2);
+    for (int i = 0; i < 4; i++) a[i] = Codec::pair(rows[i % 2].codes, factors[i % 2], 2 * k + i / 2);
 }
 
 // The rows that a lane has of a fragment that starts at `first_row`. Gated, the lower half is up's.
@@ -89,7 +95,26 @@ DEVICE void find_rows(WeightRow (&rows)[2], const Products& p, const Share& s, i
     const int row = first_row + threadIdx.x % kTeam / 4;
     rows[0] = weight_row(p, s, Codec::kFormat, false, row);
     rows[1] = weight_row(p, s, Codec::kFormat, p.gated, p.gated ? row : row + 8);
+    for (WeightRow& r : rows) r.codes += threadIdx.x % 4 * 16, r.scales += has_groups(Codec::kFormat) ? threadIdx.x % 4 : 0;
 }
+
+// Without a branch, and no more exactly than the rounding to BF16 that follows calls for.
+struct QuickActivation {
+    Activation given;
+    float gate_rate, up_rate;
+
+    __device__ explicit QuickActivation(const Activation& a)
+        : given(a), gate_rate(2 * kLog2E / a.gate_cap), up_rate(2 * kLog2E / a.up_cap) {}
+
+    __device__ float operator()(float g, float u) const {
+        const auto soft_cap = [](float x, float cap, float rate) {
+            const float capped = fmaf(-2 * cap, quick_logistic(x * rate), cap);
+            return cap == 0 ? x : capped;
+        };
+        apply_limit(g, u, given.limit);
+        return soft_cap(g, given.gate_cap, gate_rate) * quick_logistic(g * -kLog2E) * soft_cap(u, given.up_cap, up_rate);
+    }
+};
 
 // choose(codec) for the codec of this format.
 template <class Choose>

@@ -22,6 +22,8 @@ DEVICE void await_previous_kernel() {
 
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
+DEVICE void prefetch_near(const void* p) { asm volatile("prefetch.global.L1 [%0];" ::"l"(p)); }
+
 // For weights, which are read once and should not push the inputs out of the L1 cache.
 DEVICE uint4 load_once(const uint8_t* p) {
     uint4 v;
@@ -48,6 +50,18 @@ DEVICE uint f16_pair(float low, float high) {
     uint pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+DEVICE uint bf16_pair(float low, float high) {
+    uint pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// 1 / (1 + 2^x), to about a millionth.
+DEVICE float quick_logistic(float x) {
+    asm("{ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;}" : "+f"(x));
+    return x;
 }
 
 // C += A B^T

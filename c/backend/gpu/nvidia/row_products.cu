@@ -7,25 +7,23 @@ namespace spillway {
 
 constexpr int kWarps = 8, kBatchSteps = 4;
 
+// An FP8 scale is simply applied to the step's sums.
 template <class Codec>
-DEVICE void multiply_step(float (&sums)[4], const Packed (&w)[2], const uint8_t* x, bool has_token) {
+DEVICE void multiply_step(float (&sums)[4], const Packed (&w)[2], const uint8_t* x) {
+    const auto factor = [&](int i) { return Codec::factor(Codec::kHasRest ? __float_as_uint(1) : w[i].scale); };
+    const uint factors[] = {factor(0), factor(1)};
     float part[4] = {};
 #pragma unroll
     for (int i = 0; i < Codec::kLaneCols / 8; i++) {
-        const uint4 b = has_token ? reinterpret_cast<const uint4*>(x)[i] : uint4{};
+        const uint4 b = reinterpret_cast<const uint4*>(x)[i];
         uint a[4];
-        unpack<Codec>(a, w, 2 * i);
-        mma_bf16(part, a, b.x, b.y);
-        unpack<Codec>(a, w, 2 * i + 1);
-        mma_bf16(part, a, b.z, b.w);
+        unpack<Codec>(a, w, factors, 2 * i);
+        mma_bf16(Codec::kHasRest ? part : sums, a, b.x, b.y);
+        unpack<Codec>(a, w, factors, 2 * i + 1);
+        mma_bf16(Codec::kHasRest ? part : sums, a, b.z, b.w);
     }
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        if constexpr (Codec::kHasRest)
-            sums[i] = fmaf(part[i], Codec::rest(w[i / 2].scale), sums[i]);
-        else
-            sums[i] += part[i];
-    }
+    for (int i = 0; i < 4 * Codec::kHasRest; i++) sums[i] = fmaf(part[i], uintBitsToFloat(w[i / 2].scale), sums[i]);
 }
 
 template <class Codec>
@@ -37,35 +35,43 @@ static __global__ __launch_bounds__(kWarps* kTeam, 3) void multiply_rows(const I
     const Share s = locate(p);
     if (s.count == 0) return;
     const int warp = threadIdx.x / kTeam, lane = threadIdx.x % kTeam, split = warp & (p.splits - 1);
-    const int first_row = s.first_row + warp / p.splits * (p.gated ? 8 : 16), steps = p.cols / kStepCols;
+    const int first_row = s.first_row + (warp >> __popc(p.splits - 1)) * (p.gated ? 8 : 16);
+    
     WeightRow rows[2];
     find_rows<Codec>(rows, p, s, first_row);
-
-    // As soon as a step has been used, its registers are loaded again for the warp's next batch.
-    Packed w[kBatchSteps][2] = {};
-    const auto load = [&](int i, int step) {
-        if (step < steps)
-            w[i][0] = load_step<Codec>(rows[0], step), w[i][1] = load_step<Codec>(rows[1], step);
-    };
-#pragma unroll
-    for (int i = 0; i < kBatchSteps; i++) load(i, split * kBatchSteps + i);
     const uint8_t* x = input_row(p, s, lane / 4) + lane % 4 * Codec::kLaneCols * 2;
-    turn.await();
+    const auto skip = [&](uint batches) {
+        for (WeightRow& row : rows) row = at_step<Codec>(row, batches * kBatchSteps);
+        x += batches * kBatchSteps * kStepCols * 2;
+    };
+    skip(split);
+
     float sums[4] = {};
+    bool has_waited = false;
 #pragma unroll 1
-    for (int first = split * kBatchSteps; first < steps; first += p.splits * kBatchSteps) {
+    for (int left = p.cols / kStepCols - split * kBatchSteps; left > 0; left -= p.splits * kBatchSteps) {
+        Packed w[kBatchSteps][2];
+#pragma unroll
+        for (int i = 0; i < 2 * kBatchSteps; i++)
+            if (i / 2 < left) w[i / 2][i % 2] = load_step<Codec>(rows[i % 2], i / 2);
+        if (!has_waited) turn.await();
+        has_waited = true;
+#pragma unroll
+        for (int at = 0; at < kBatchSteps * kStepCols * 2; at += 128)  // or each step would wait for its own
+            if (at < left * kStepCols * 2) prefetch_near(x + at + lane % 4 * (32 - Codec::kLaneCols * 2));
 #pragma unroll
         for (int i = 0; i < kBatchSteps; i++) {
-            multiply_step<Codec>(sums, w[i], x + (first + i) * kStepCols * 2,
-                                 lane / 4 < s.count && first + i < steps);
-            load(i, first + p.splits * kBatchSteps + i);
+            if (i >= left) break;
+            multiply_step<Codec>(sums, w[i], x + i * kStepCols * 2);
         }
+        skip(p.splits);
     }
 
     partials[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
     __syncthreads();
     if (split > 0) return;
-    for (int other = 1; other < p.splits; other++) {
+    #pragma unroll 1
+ for (int other = 1; other < p.splits; other++) {
         const float4 more = partials[warp + other][lane];
         sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
     }
@@ -73,7 +79,7 @@ static __global__ __launch_bounds__(kWarps* kTeam, 3) void multiply_rows(const I
     for (int i = 0; i < 2; i++) {
         const int token = lane % 4 * 2 + i, row = first_row + lane / 4;
         if (token >= s.count) return;
-        store_result(p, s, token, row, p.gated ? activate(sums[i], sums[2 + i], p.activation) : sums[i]);
+        store_result(p, s, token, row, p.gated ? QuickActivation(p.activation)(sums[i], sums[2 + i]) : sums[i]);
         if (!p.gated) store_result(p, s, token, row + 8, sums[2 + i]);
     }
 }

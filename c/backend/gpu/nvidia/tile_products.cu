@@ -68,7 +68,7 @@ DEVICE void change_unit(float (&sums)[N / 8][4], int half, float& unit, float ne
 template <int N>
 DEVICE void store_fragment(const Products& p, const Share& s, int first_row, const float (&sums)[N / 8][4]) {
     const int lane = threadIdx.x % kTeam, row = first_row + lane / 4, rows = p.matrices[s.matrix].rows;
-    const int64_t stride_bytes = p.matrices[s.matrix].y.stride_bytes;
+    const auto stride_bytes = uint(p.matrices[s.matrix].y.stride_bytes);
     uint8_t* const y = result_row(p, s, lane % 4 * 2);
     const int tokens = row < rows ? s.count - lane % 4 * 2 : 0;
     if (!p.gated) {
@@ -81,13 +81,13 @@ DEVICE void store_fragment(const Products& p, const Share& s, int first_row, con
         }
         return;
     }
-    const int column = staged_column(p.y_staging, row);
+    const QuickActivation activate(p.activation);
+    uint8_t* const first = y + 2 * staged_column(p.y_staging, row);
 #pragma unroll
     for (int i = 0; i < N / 4; i++) {
         const int token = i / 2 * 8 + i % 2;
-        if (token >= tokens) return;
-        reinterpret_cast<uint16_t*>(y + token * stride_bytes)[column] =
-            to_bf16(activate(sums[i / 2][i % 2], sums[i / 2][2 + i % 2], p.activation));
+        const auto h = uint16_t(bf16_pair(activate(sums[i / 2][i % 2], sums[i / 2][2 + i % 2]), 0));
+        if (token < tokens) *reinterpret_cast<uint16_t*>(first + token * stride_bytes) = h;
     }
 }
 
@@ -121,9 +121,10 @@ static __global__ __launch_bounds__(kTileThreads,
     Packed w[S::kSteps][kFragments][2];
     const auto fetch_weights = [&](int stage) {
 #pragma unroll
-        for (int i = 0; i < S::kSteps * kFragments * 2; i++)
-            w[i % S::kSteps][i / S::kSteps / 2][i / S::kSteps % 2] = load_step<Codec>(
-                rows[i / S::kSteps / 2][i / S::kSteps % 2], stage * S::kSteps + i % S::kSteps);
+        for (int i = 0; i < S::kSteps * kFragments * 2; i++) {
+            const int step = i % S::kSteps, f = i / S::kSteps / 2, half = i / S::kSteps % 2;
+            w[step][f][half] = load_step<Codec>(at_step<Codec>(rows[f][half], stage * S::kSteps), step);
+        }
     };
 
     fetch_weights(0);
@@ -136,7 +137,8 @@ static __global__ __launch_bounds__(kTileThreads,
 #pragma unroll
         for (int i = 0; i < S::kCols / 16 * kFragments; i++) {
             const int k = i / kFragments, f = i % kFragments;
-            unpack<Codec>(a[k / 4][k % 4][f], w[k * 16 / S::kStepCols][f], k % (S::kStepCols / 16));
+            const Packed(&step)[2] = w[k * 16 / S::kStepCols][f];
+            unpack<Codec>(a[k / 4][k % 4][f], step, {Codec::factor(step[0].scale), Codec::factor(step[1].scale)}, k % (S::kStepCols / 16));
         }
         if constexpr (Codec::kHasRest) {
 #pragma unroll

@@ -6,6 +6,7 @@ namespace spillway {
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 inline void prefetch(const void*) {}
+inline void prefetch_near(const void*) {}
 inline uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 
 inline uint pick_bytes(uint a, uint b, uint selector) {
@@ -22,6 +23,10 @@ inline uint multiply_bf16_pairs(uint a, uint b) {
 }
 
 inline uint f16_pair(float low, float high) { return to_f16(low) | uint(to_f16(high)) << 16; }
+
+inline uint bf16_pair(float low, float high) { return to_bf16(low) | uint(to_bf16(high)) << 16; }
+
+inline float quick_logistic(float x) { return 1 / (1 + exp2f(x)); }
 
 void mma_bf16(float (&c)[4], const uint (&a)[4], uint b0, uint b1);
 void mma_f16(float (&c)[4], const uint (&a)[4], uint b0, uint b1);
