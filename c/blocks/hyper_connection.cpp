@@ -16,8 +16,8 @@ HyperConnection bind_hyper_connection(Binder& b, const std::string& name, const 
 }
 
 StreamsRead hyper_read(Step& s, const Tensor& streams, const HyperConnection& w, const HyperConfig& c) {
-    const Tensor mix = exact_linear(s, rms(s, streams, streams.cols, c.norm_eps), w.project);
-    return {read_streams(s, {{}, streams, mix, w.base, w.scale, c.sinkhorn_rounds, c.eps},
+    const Tensor mix = exact_linear(s, streams, w.project);
+    return {read_streams(s, {{}, streams, mix, w.base, w.scale, c.sinkhorn_rounds, c.eps, c.norm_eps},
                          streams.cols / c.streams),
             mix};
 }

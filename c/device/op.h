@@ -118,7 +118,8 @@ struct MixResidualsOp {
     float eps;
 };
 
-// Hyper-connections: the residual is M streams, side by side. From `mix`, [M + M + M M]:
+// Hyper-connections: the residual is M streams, side by side. `mix`, [M + M + M M], is first divided by
+// sqrt(mean(streams^2) + norm_eps), as if it had been projected from normed streams. Then:
 //   pre = sigmoid(mix scale[0] + base) + eps;  post = 2 sigmoid(mix scale[1] + base)
 //   C = softmax of each row of (mix scale[2] + base) + eps, then its columns and rows normalised in turn
 // y = sum of pre[j] * streams[j], and mix becomes [pre, post, C]. A mix of M columns has only pre.
@@ -126,7 +127,7 @@ struct ReadStreamsOp {
     Tensor y, streams, mix;
     Vector base, scale;
     int64_t sinkhorn_rounds;
-    float eps;
+    float eps, norm_eps;
 };
 
 // In place: streams[k] = post[k] * x + sum over j of C[j, k] * streams[j].

@@ -79,6 +79,14 @@ T __shfl_xor_sync(unsigned, T value, int mask) {
     return value;
 }
 
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+    memcpy(&value, emulator::meet_warp(&value, sizeof value)[lane], sizeof value);
+    return value;
+}
+
+inline void __syncwarp() { __shfl_sync(0, 0, 0); }
+
 enum cudaError_t {
     cudaSuccess,
     cudaErrorNotReady,

@@ -31,10 +31,10 @@ static void streams(Script& t, int64_t m, int64_t width) {
     t.record = [=, &t](Step& s) {
         const Tensor all = t.input(s, m * width), mix = t.input(s, m * (m + 2), 3),
                      only_pre = t.input(s, m, 3);
-        const Tensor x = read_streams(s, {{}, all, mix, base, scale, 7, 1e-6f}, width);
+        const Tensor x = read_streams(s, {{}, all, mix, base, scale, 7, 1e-6f, 0.1f}, width);
         write_streams(s, all, x, mix);
         for (const Tensor& result :
-             {x, mix, all, read_streams(s, {{}, all, only_pre, base, scale, 7, 1e-6f}, width)})
+             {x, mix, all, read_streams(s, {{}, all, only_pre, base, scale, 7, 1e-6f, 0.1f}, width)})
             t.expect(result);
     };
 }
@@ -45,10 +45,11 @@ static void products(Script& t, Format format, int64_t cols, int64_t rows) {
     const Weight table = t.lab.weight(format, Stage::kVocab, cols),
                  by_head = t.lab.weight(format, 3 * 50, cols);
     t.record = [=, &t](Step& s) {
-        const Tensor x = t.input(s, cols), heads = t.input(s, 3 * cols), short_heads = t.input(s, 3 * 18);
-        for (const Tensor& result : {linear(s, x, a), linear(s, x, b), exact_linear(s, x, b),
-                                     embed(s, table, 2), head_linear(s, heads, {by_head, 3, 13, 37}),
-                                     head_linear_transposed(s, short_heads, {by_head, 3, 0, 13}, 5)})
+        const Tensor x = t.input(s, cols), heads = t.input(s, 3 * cols), short_heads = t.input(s, 3 * 38);
+        for (const Tensor& result :
+             {linear(s, x, a), linear(s, x, b), exact_linear(s, x, b), embed(s, table, 2),
+              head_linear(s, heads, {by_head, 3, 13, 37}),
+              head_linear_transposed(s, short_heads, {by_head, 3, 5, cols % 2 ? 13 : 32}, 6)})
             t.expect(result);
     };
 }
@@ -166,14 +167,15 @@ static std::vector<OpCase> op_cases() {
         cases.push_back(
             {strf("%s %zu", name, cases.size()), [=](Script& t) { write(t, shape...); }, first_rows});
     };
-    for (const int64_t width : {77, 2500}) add("norms", 19, norms, width);
-    add("streams", 19, streams, 4, 2100), add("streams", 19, streams, 3, 33),
-        add("streams", 19, streams, 7, 12);
+    for (const int64_t width : {77, 512, 2500}) add("norms", 19, norms, width);
+    add("streams", 19, streams, 4, 2100), add("streams", 19, streams, 4, 1024),
+        add("streams", 19, streams, 3, 33), add("streams", 19, streams, 7, 12);
     for (const Format format : kAllFormats) {
         add("products", 19, products, format, 91, 7), add("products", 35, products, format, 384, 70);
         add("experts", 19, experts, format, 33, 37);
     }
     add("products", 19, products, Format::f32, 4104, 5), add("products", 19, products, Format::bf16, 1216, 5);
+    add("products", 19, products, Format::mxfp4, 1536, 5), add("experts", 19, experts, Format::fp8, 1024, 64);
     add("products", 131, products, Format::fp8, 64, 261);
     for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4})
         add("experts", 19, experts, format, 128, 256);
@@ -193,7 +195,7 @@ static std::vector<OpCase> op_cases() {
     add("indexer", 131, indexer, 3, 10, 100), add("indexer", 50, indexer, 64, 128, 37),
         add("indexer", 19, indexer, 19, 128, 5);
     add("recurrence", 41, recurrence, 128, 4, -5.0f), add("recurrence", 19, recurrence, 35, 3, 0.0f);
-    add("recurrence", 19, recurrence, 130, 2, -5.0f);
+    add("recurrence", 19, recurrence, 256, 2, -5.0f);
     return cases;
 }
 

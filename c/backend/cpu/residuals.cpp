@@ -45,8 +45,11 @@ void run(const Cpu& cpu, const Batch&, const ReadStreamsOp& op) {
     const int64_t width = op.y.cols, m = op.streams.cols / width;
     parallel_rows(cpu.pool, op.y.rows, op.streams.cols, [&](int64_t row) {
         float* mix = row_of(op.mix, row);
+        const float* all = row_of(op.streams, row);
+        const float size =
+            std::sqrt(cpu.kernels.dot(all, all, op.streams.cols) / float(op.streams.cols) + op.norm_eps);
         for (int64_t i = 0; i < op.mix.cols; i++)
-            mix[i] = mix[i] * op.scale[std::min<int64_t>(i / m, 2)] + op.base[i];
+            mix[i] = mix[i] / size * op.scale[std::min<int64_t>(i / m, 2)] + op.base[i];
         cpu.kernels.sigmoid(mix, std::min(2 * m, op.mix.cols));
         for (int64_t j = 0; j < m; j++) mix[j] += op.eps;
         cpu.kernels.blend({row_of(op.y, row), 0, nullptr, mix, 0, 1, 1,

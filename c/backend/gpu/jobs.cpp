@@ -21,7 +21,7 @@ static Tables take_tables(Arena& arena, int64_t tiles, int64_t pairs) {
 
 static void lay_out(Workspace& w, const JobLimits& limits, Arena& host, Arena& device) {
     Arena tables;
-    take_tables(tables, limits.tasks + limits.pairs / kFewTileTokens, limits.pairs);
+    take_tables(tables, limits.tasks + limits.pairs / kFewestTileTokens, limits.pairs);
     w.host_tables = take_bytes(host, tables.peak_bytes);
     w.host_x = take<float>(host, limits.row_values);
     w.host_sum = take<float>(host, limits.row_values);

@@ -90,7 +90,11 @@ static const uint8_t* kept(Lowering& l, std::span<const uint8_t> bytes) {
 }
 
 static Vector kept(Lowering& l, Vector v) {
-    return {reinterpret_cast<const float*>(kept(l, bytes_of(v.data(), std::ssize(v)))), v.size()};
+    const Vector copy = {reinterpret_cast<const float*>(kept(l, bytes_of(v.data(), std::ssize(v)))),
+                         v.size()};
+    if (l.footprint.vector_count < Footprint::kMostVectors && !v.empty())
+        l.footprint.vectors[l.footprint.vector_count++] = copy;
+    return copy;
 }
 
 static Rotation kept(Lowering& l, Rotation rotation) {
@@ -110,6 +114,11 @@ static void add(Lowering& l, const SomeOp& op) {
     add(l, op.y.rows, op);
 }
 
+// The next row op treats each run of `unit_cols` of its `cols` columns alone.
+static void allow_split(Lowering& l, int64_t cols, int64_t unit_cols = 1) {
+    if (l.pass().is_short && kPartCols % unit_cols == 0) l.footprint.split_cols = cols;
+}
+
 static Builder& builder_for(Lowering& l, const Tensor& x) {
     // The head of a long pass often has only a row for each span.
     l.builder.many_tokens = !l.runs() || (!l.pass().is_short && x.rows > std::ssize(l.pass().spans));
@@ -127,12 +136,17 @@ static void lower(Lowering& l, const PickOutputsOp& op) {
 }
 
 static void lower(Lowering& l, const ScaleOp& op) {
+    allow_split(l, op.y.cols);
     add(l, ScaleOp{out(l, op.y), in(l, op.x), op.scale, op.add});
 }
 
-static void lower(Lowering& l, const GateOp& op) { add(l, GateOp{out(l, op.y), in(l, op.gate)}); }
+static void lower(Lowering& l, const GateOp& op) {
+    allow_split(l, op.y.cols);
+    add(l, GateOp{out(l, op.y), in(l, op.gate)});
+}
 
 static void lower(Lowering& l, const RmsNormOp& op) {
+    allow_split(l, op.x.cols, op.width);
     l.footprint.aligned = op.width % 4 == 0;
     add(l, RmsNormOp{out(l, op.y), in(l, op.x), op.width, kept(l, op.gain), op.eps});
 }
@@ -151,26 +165,21 @@ static void lower(Lowering& l, const MixResidualsOp& op) {
 }
 
 static void lower(Lowering& l, const ReadStreamsOp& op) {
+    add(l, ReadStreamsOp{out(l, op.y), in(l, op.streams), out(l, op.mix), kept(l, op.base), kept(l, op.scale),
+                         op.sinkhorn_rounds, op.eps, op.norm_eps});
     const int64_t m = op.streams.cols / op.y.cols;
-    const ReadStreamsOp read = {out(l, op.y),
-                                in(l, op.streams),
-                                placed(l, op.mix),
-                                kept(l, op.base),
-                                kept(l, op.scale),
-                                op.sinkhorn_rounds,
-                                op.eps};
-    out(l, columns(op.mix, 0, m));
-    add(l, read);
     if (op.mix.cols == m) return;
-    out(l, columns(op.mix, m, op.mix.cols - m));
-    add(l, op.y.rows, BalanceOp{read});
+    l.footprint.can_wait = l.pass().is_short;
+    add(l, op.y.rows, BalanceOp{out(l, op.mix), int(m), int(op.sinkhorn_rounds), op.eps});
 }
 
 static void lower(Lowering& l, const WriteStreamsOp& op) {
+    allow_split(l, op.x.cols);
     add(l, op.x.rows, WriteStreamsOp{out(l, op.streams), in(l, op.x), in(l, op.mix)});
 }
 
 static void lower(Lowering& l, const RopeOp& op) {
+    allow_split(l, op.x.cols, op.rotation.head_cols);
     add(l, op.x.rows, RopeOp{out(l, op.x), kept(l, op.rotation), op.backwards});
 }
 
@@ -179,6 +188,7 @@ static void lower(Lowering& l, const AppendOp& op) {
 }
 
 static void lower(Lowering& l, const RememberOp& op) {
+    allow_split(l, op.recent.x.cols);
     use_state(l, &HomeNeeds::first_fixed_byte, op.recent.ring.offset_bytes, true);
     add(l, op.recent.x.rows, RememberOp{{in(l, op.recent.x), op.recent.ring}});
 }
@@ -192,6 +202,7 @@ static void lower(Lowering& l, const CompressOp& op) {
 }
 
 static void lower(Lowering& l, const ShortConvOp& op) {
+    allow_split(l, op.y.cols);
     add(l, ShortConvOp{out(l, op.y), in(l, op.input), kept(l, op.taps)});
 }
 
@@ -233,35 +244,56 @@ static void lower(Lowering& l, ExpertsOp op) {
 
 // ---- Attention
 
-static Launch attention_launch(const Attention& a) {
-    if constexpr (kHasNvidiaKernels)
-        if (tensor_cores_can_attend(a)) return tensor_attention(a);
-    return float_attention(a);
+// `operands` are all but the window.
+static void add_attention_rows(Lowering& l, const Attention& a, Footprint operands, const Footprint& window) {
+    Schedule& schedule = l.gpu.schedule;
+    if constexpr (kHasNvidiaKernels) {
+        if (tensor_cores_can_attend(a)) {
+            if (a.window_rows > 0) {
+                const int64_t bytes =
+                    narrow_window_rows(a.rows, a.window_rows, a.window_step) * a.key_cols * 2;
+                Footprint copying = window;
+                note(copying, access_of(a.narrow_window, bytes, true));
+                note(operands, access_of(a.narrow_window, bytes, false));
+                add_launch(schedule, copying, copy_window(a));
+            }
+            return add_launch(schedule, operands, tensor_attention(a));
+        }
+    }
+    for (const Access& access : std::span(window.accesses, window.count)) note(operands, access);
+    add_launch(schedule, operands, float_attention(a));
 }
 
-// Short spans are taken a few rows at a time, which bounds their partial sums.
+// Long spans are taken one by one, and short ones a few rows at a time, which bounds their partial sums.
 static void add_attention(Lowering& l, Attention a) {
     constexpr int64_t kWaveRows = 16;
-    const Footprint whole = std::exchange(l.footprint, {});
-    const int64_t floats =
-        std::min(a.q.rows, kWaveRows) * a.heads * kMaxChunks * partial_floats(a.value_cols);
-    if (!l.runs() || l.pass().is_short) a.partials = take<float>(l.builder.scratch, floats);
+    Footprint operands = std::exchange(l.footprint, {});
+    a.window = in(l, a.window);
+    const Footprint window = std::exchange(l.footprint, {});
+    const int64_t wave_rows = std::min(a.q.rows, kWaveRows),
+                  floats = wave_rows * a.heads * kMaxChunks * partial_floats(a.value_cols);
+    if (a.window_rows > 0)
+        a.narrow_window =
+            take_bytes(l.builder.scratch, (wave_rows * a.window_rows + a.q.rows) * a.key_cols * 2);
+    const bool in_waves = !l.runs() || l.pass().is_short || a.sees_span;
+    if (in_waves) a.partials = take<float>(l.builder.scratch, floats);
     if (!l.runs()) return;
     a.batch = l.pass().rows;
-    if (!a.partials) {
+    a.window_step = in_waves ? a.window_rows : 1;
+    if (!in_waves) {
         for (const Span& span : l.pass().spans) {
             a.first_row = int(span.first_row), a.rows = int(span.rows);
-            add_launch(l.gpu.schedule, whole, attention_launch(a));
+            add_attention_rows(l, a, operands, window);
         }
         return;
     }
-    Footprint splitting = whole, merging;
-    note(splitting, access_of(a.partials, floats * int64_t(sizeof(float)), true));
+    Footprint merging;
+    note(operands, access_of(a.partials, floats * int64_t(sizeof(float)), true));
     note(merging, access_of(a.partials, floats * int64_t(sizeof(float)), false));
     note(merging, a.y, true);
     for (a.first_row = 0; a.first_row < a.q.rows; a.first_row += kWaveRows) {
         a.rows = int(std::min(kWaveRows, a.q.rows - a.first_row));
-        add_launch(l.gpu.schedule, splitting, attention_launch(a));
+        add_attention_rows(l, a, operands, window);
         add_launch(l.gpu.schedule, merging, merge_chunks(a));
     }
 }
@@ -294,7 +326,7 @@ static void lower(Lowering& l, const SparseAttentionOp& op) {
                       .keys = cache,
                       .values = cache,
                       .selection = use(l, op.selection, op.q.rows, false),
-                      .window = in(l, op.window),
+                      .window = op.window,
                       .window_rows = int(op.window_rows),
                       .sees_span = op.sees_span,
                       .sinks = kept(l, op.sinks).data(),

@@ -25,7 +25,7 @@ static Staging staging_for(const Builder& b, const Weight& w, bool exact) {
 
 static int tile_tokens_for(const Staging& staging, int64_t usual_tokens) {
     if constexpr (kHasNvidiaKernels)
-        if (staging.tiled) return tensor_tile_tokens(usual_tokens);
+        if (staging.lane_cols > 0) return tensor_tile_tokens(staging, usual_tokens);
     return kFewTileTokens;
 }
 
@@ -38,7 +38,7 @@ static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms
             return old.rows;
     const Rows rows = take_rows(b, x.rows, terms * x.cols * kBf16Bytes);
     if (!b.schedule) return rows;
-    Footprint footprint;
+    Footprint footprint = {.split_cols = b.many_tokens ? 0 : x.cols};
     note(footprint, x, false);
     note(footprint, access_of(rows, x.rows, true));
     b.staged[b.stagings++ % b.staged.size()] = {x, staging, terms, rows, b.schedule->tasks.size()};
@@ -84,12 +84,19 @@ void add_matmul(Builder& b, const MatmulOp& op) {
     add_dense(b, footprint, p, op.x, staging_for(b, op.w[0], op.exact), op.exact);
 }
 
+static Launch transposed_launch(const Builder& b, const HeadMatmulOp& op) {
+    if constexpr (kHasNvidiaKernels)
+        if (b.many_tokens && !op.exact && tensor_cores_can_transpose(op))
+            return tensor_transposed_products(op);
+    return transposed_products(op, b.many_tokens);
+}
+
 void add_head_matmul(Builder& b, const HeadMatmulOp& op) {
     Footprint footprint;
     note(footprint, op.y, true);
     if (op.transposed) {
         note(footprint, op.x, false);
-        if (b.schedule) add_launch(*b.schedule, footprint, transposed_products(op, b.many_tokens));
+        if (b.schedule) add_launch(*b.schedule, footprint, transposed_launch(b, op));
         return;
     }
     Products p = {};
@@ -108,8 +115,9 @@ static bool uses_tensor_cores(const Builder& b, const Expert& e, bool exact) {
 }
 
 int expert_tile_tokens(const Builder& b, const Expert& e, bool exact, int64_t usual_tokens) {
-    return uses_tensor_cores(b, e, exact) ? tile_tokens_for(staging_for(b, e.gate, false), usual_tokens)
-                                          : kFewTileTokens;
+    if (!uses_tensor_cores(b, e, exact)) return kFewTileTokens;
+    return std::min(tile_tokens_for(staging_for(b, e.gate, false), usual_tokens),
+                    tile_tokens_for(staging_for(b, e.down, false), usual_tokens));
 }
 
 ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Activation activation, bool exact,
@@ -156,7 +164,7 @@ void add_expert_products(Builder& b, const ExpertWork& work, ExpertTiles tiles, 
 }
 
 void add_expert_sum(Builder& b, const SumOp& op, const Access& tables) {
-    Footprint footprint;
+    Footprint footprint = {.split_cols = b.many_tokens ? 0 : op.y.cols};
     note(footprint, op.y, true);
     note(footprint, op.outputs, false, false);
     note(footprint, tables);

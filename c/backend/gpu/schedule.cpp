@@ -5,6 +5,7 @@
 namespace spillway {
 
 constexpr size_t kTasksLookedAt = 64;
+constexpr int64_t kHeavyBytes = 96 << 10;  // one block takes longer over these than another level would
 
 static Access access_of(const Tensor& t, bool writes, bool by_row) {
     constexpr auto kBytes = int64_t(sizeof(float));
@@ -87,6 +88,49 @@ static int feeding_program(Schedule& s, const Footprint& footprint, int level, i
                                                                                                  : -1;
 }
 
+static Schedule::Chain chain_of(const Footprint& footprint, int64_t rows) {
+    const int64_t cols = footprint.split_cols;
+    Schedule::Chain chain = {cols % kPartCols == 0 && cols / kPartCols <= UINT8_MAX ? cols : 0, 0};
+    for (const Access& a : std::span(footprint.accesses, footprint.count))
+        chain.bytes += a.rows * a.row_bytes / rows;
+    return chain;
+}
+
+// Whether a part of one can meet only the same part of the other. State counts as one byte.
+static bool meet_by_part(const Footprint& first, const Footprint& second, int64_t cols) {
+    const auto row_bytes = uintptr_t(cols) * sizeof(float);
+    const auto is_whole = [&](const Access& a) {
+        return a.row_bytes == 1 || (a.by_row && a.row_bytes % row_bytes == 0);
+    };
+    for (const Access& a : std::span(first.accesses, first.count))
+        for (const Access& b : std::span(second.accesses, second.count))
+            if ((a.writes || b.writes) && overlap(a, b) &&
+                !(is_whole(a) && is_whole(b) && a.begin % row_bytes == b.begin % row_bytes))
+                return false;
+    return true;
+}
+
+// The op's chain once it has joined those that it must follow. False if heavy work could then not be split.
+static bool join(Schedule& s, const Footprint& footprint, int program, Schedule::Chain* chain) {
+    const auto is_heavy = [](const Schedule::Chain& c) { return c.split_cols > 0 && c.bytes > kHeavyBytes; };
+    Schedule::Chain joined = *chain;
+    bool wants_parts = is_heavy(joined);
+    uint32_t counted = 0;
+    for (const Schedule::Task& task : recent_tasks(s)) {
+        if (task.program != program || conflict(task.footprint, footprint) == Conflict::none) continue;
+        const Schedule::Chain& other = s.programs[program].chains[task.chain];
+        wants_parts |= is_heavy(other);
+        if (!(std::exchange(counted, counted | 1U << task.chain) >> task.chain & 1))
+            joined.bytes += other.bytes;
+        if (joined.split_cols && (other.split_cols != joined.split_cols ||
+                                  !meet_by_part(task.footprint, footprint, joined.split_cols)))
+            joined.split_cols = 0;
+    }
+    if (wants_parts && joined.split_cols == 0) return false;
+    *chain = joined;
+    return true;
+}
+
 // The chains that the op must follow become one with its own.
 static void merge_chains(Schedule& s, const Footprint& footprint, int program, int chain) {
     RowProgram& code = s.programs[program].code;
@@ -103,7 +147,7 @@ static void merge_chains(Schedule& s, const Footprint& footprint, int program, i
 static int program_at(Schedule& s, int level, int64_t rows, int words) {
     for (int i = int(s.programs.size()) - 1; i >= 0; i--)
         if (s.programs[i].level == level && has_room(s.programs[i], rows, words)) return i;
-    s.programs.push_back({level, rows, true, {}});
+    s.programs.push_back({level, rows, true, {}, {}});
     return int(s.programs.size()) - 1;
 }
 
@@ -111,14 +155,18 @@ void add_row_op(Schedule& s, const Footprint& footprint, int64_t rows, const Row
     const auto bytes = std::visit([](const auto& some) { return std::as_bytes(std::span(&some, 1)); }, op);
     const int words = int(ceil_div(std::ssize(bytes), sizeof(uint64_t))),
               level = first_free_level(s, footprint);
-    int index = feeding_program(s, footprint, level - 1, rows, words);
-    if (index < 0) index = program_at(s, level, rows, words);
+    Schedule::Chain joined = chain_of(footprint, rows);
+    int index = footprint.can_wait ? -1 : feeding_program(s, footprint, level - 1, rows, words);
+    if (index < 0 || !join(s, footprint, index, &joined)) index = program_at(s, level, rows, words);
     Schedule::Program& program = s.programs[index];
     RowProgram& code = program.code;
     const int chain = code.ops;
     merge_chains(s, footprint, index, chain);
+    program.chains[chain] = joined;
     program.aligned &= footprint.aligned;
-    code.entries[code.ops++] = {uint8_t(op.index()), uint8_t(chain), uint16_t(code.words)};
+    for (const Vector& v : std::span(footprint.vectors, footprint.vector_count))
+        if (code.vector_count < RowProgram::kMaxVectors) code.vectors[code.vector_count++] = v;
+    code.entries[code.ops++] = {uint8_t(op.index()), uint8_t(chain), uint8_t(code.words), 0};
     memcpy(code.code + std::exchange(code.words, code.words + words), bytes.data(), bytes.size());
     s.tasks.push_back({footprint, program.level, index, chain});
 }
@@ -132,9 +180,11 @@ bool is_overwritten(const Schedule& s, size_t first_task, const Tensor& t) {
 }
 
 // Numbers the chains from 0, and returns how many there are.
-static int number_chains(RowProgram& code) {
+static int number_chains(Schedule::Program& program) {
+    RowProgram& code = program.code;
     int numbers[RowProgram::kMaxOps] = {}, chains = 0;  // plus one
     for (RowProgram::Entry& entry : std::span(code.entries, code.ops)) {
+        entry.parts = uint8_t(program.chains[entry.chain].split_cols / kPartCols);
         if (numbers[entry.chain] == 0) numbers[entry.chain] = ++chains;
         entry.chain = uint8_t(numbers[entry.chain] - 1);
     }
@@ -146,7 +196,7 @@ GPU(Error_t) launch_all(Schedule& s, const Queue& queue, const BatchRow* batch, 
     if (signal.word) s.programs[s.tasks.back().program].code.signal = signal;
     for (Schedule::Program& program : s.programs) {
         program.code.batch = batch;
-        const int chains = number_chains(program.code);
+        const int chains = number_chains(program);
         s.launches.emplace_back(program.level,
                                 row_program(program.code, program.rows, chains, program.aligned));
     }

@@ -17,9 +17,16 @@ struct Access {
 
 struct Footprint {
     static constexpr int kMost = 2 + MatmulOp::kMaxMatrices;
-    Access accesses[kMost];
+    static constexpr int kMostVectors = 3;
+    Access accesses[kMost] = {};
     int count = 0;
-    bool aligned = true;  // as row_program wants it
+
+    // Of a row op.
+    bool aligned = true;     // as row_program wants it
+    int64_t split_cols = 0;  // its width, if it can be run in parts
+    bool can_wait = false;   // it should not hold up the chain that feeds it
+    Vector vectors[kMostVectors] = {};
+    int vector_count = 0;
 };
 
 void note(Footprint& footprint, const Access& access);
@@ -30,11 +37,15 @@ struct Schedule {
         Footprint footprint;
         int level, program, chain;  // the program is -1 for a launch of its own
     };
+    struct Chain {
+        int64_t split_cols, bytes;  // for each row
+    };
     struct Program {
         int level;
         int64_t rows;
         bool aligned;
         RowProgram code;
+        Chain chains[RowProgram::kMaxOps];
     };
 
     std::vector<Task> tasks;

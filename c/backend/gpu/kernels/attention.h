@@ -26,6 +26,10 @@ struct Attention {
     int first_row, rows;  // of this launch; unless they are split, they belong to one span
     // If not null: [rows, heads, kMaxChunks] of value_cols sums, their softmax's top, and its total.
     float* partials;
+    // Tensor cores read the window from a copy in 16 bits, where each row's starts this many rows after the
+    // last's.
+    uint8_t* narrow_window;
+    int window_step;
     int row_queries;  // a launch's queries are numbered row by row, with this many for each
 };
 
@@ -46,9 +50,8 @@ SHARED_FUNCTION Keys keys_of(const Attention& a, const BatchRow& batch_row, int 
 }
 
 SHARED_FUNCTION int chunk_keys(const Attention& a, int count) {
-    constexpr int kLeast = 64, kTile = 32;
-    const int even = ((count + kMaxChunks - 1) / kMaxChunks + kTile - 1) / kTile * kTile;
-    return !a.partials ? count : even < kLeast ? kLeast : even;
+    constexpr int kTile = 32;
+    return a.partials ? ((count + kMaxChunks - 1) / kMaxChunks + kTile - 1) / kTile * kTile : count;
 }
 
 // Key or value i, which is float32 if it lies in the window.
@@ -66,10 +69,15 @@ SHARED_FUNCTION float* partial_of(const Attention& a, int row, int head, int chu
                             partial_floats(a.value_cols);
 }
 
+SHARED_CONSTEXPR int64_t narrow_window_rows(int64_t rows, int64_t window_rows, int64_t step) {
+    return (rows - 1) * step + window_rows;
+}
+
 Launch float_attention(const Attention& a);
 Launch merge_chunks(const Attention& a);
 // For caches of 16 bits, and the widths of the published models.
 bool tensor_cores_can_attend(const Attention& a);
 Launch tensor_attention(Attention a);
+Launch copy_window(const Attention& a);
 
 }  // namespace spillway

@@ -22,7 +22,7 @@ template <class H>
 DEVICE void run(const RememberOp& op, const H& here) {
     const Ring& ring = op.recent.ring;
     if (here.span().first_row + here.span().rows - here.row <= ring.rows)
-        fill(here.floats(ring_row(ring, here.span(), here.position()), ring.width), here(op.recent.x));
+        fill(here.part(ring_row(ring, here.span(), here.position()), ring.width), here(op.recent.x));
 }
 
 template <class H>
@@ -73,10 +73,11 @@ DEVICE void run(const ShortConvOp& op, const H& here) {
     const auto silu = [](const Four& x) { return each([&](int i) { return x.v[i] * sigmoid(x.v[i]); }); };
     if (n == 4 && first >= 0) {  // a channel's taps are one load
         fill<1>(here(op.y), [&](int at) {
-            const Four x[] = {here.floats(inputs[0], cols)(at), here.floats(inputs[1], cols)(at),
-                              here.floats(inputs[2], cols)(at), here.floats(inputs[3], cols)(at)};
+            const Four x[] = {here.part(inputs[0], cols)(at), here.part(inputs[1], cols)(at),
+                              here.part(inputs[2], cols)(at), here.part(inputs[3], cols)(at)};
             return silu(each([&](int i) {
-                return dot(taps(4 * (at + i)), {{x[0].v[i], x[1].v[i], x[2].v[i], x[3].v[i]}}, 0);
+                return dot(taps(4 * (here.first_col() + at + i)),
+                           {{x[0].v[i], x[1].v[i], x[2].v[i], x[3].v[i]}}, 0);
             }));
         });
         return;
@@ -84,9 +85,10 @@ DEVICE void run(const ShortConvOp& op, const H& here) {
     fill<1>(here(op.y), [&](int at) {
         Four sum = {};
         for (int j = max(0, -first); j < n; j++) {
-            const Four x = here.floats(inputs[j], cols)(at);
-            sum =
-                each([&](int i) { return fmaf(taps.data[min(at + i, cols - 1) * n + j], x.v[i], sum.v[i]); });
+            const Four x = here.part(inputs[j], cols)(at);
+            sum = each([&](int i) {
+                return fmaf(taps.data[min(here.first_col() + at + i, cols - 1) * n + j], x.v[i], sum.v[i]);
+            });
         }
         return silu(sum);
     });

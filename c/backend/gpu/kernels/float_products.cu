@@ -138,13 +138,14 @@ static __global__ __launch_bounds__(kThreads) void multiply(const IN_PLACE Produ
     for (int t = 0; t < T; t++) x[t] = input_row(p, s, t);
 
     struct Units {
-        Unit w[R];
+        Unit w[R], first_token;
     };
     float sums[T][R] = {};
     const auto load = [&](int unit) {
         Units u;
 #pragma unroll
         for (int r = 0; r < R; r++) u.w[r] = Codec::weights(format, rows[r], unit, p.cols);
+        u.first_token = Codec::inputs(x[0], unit, p.cols);
         return u;
     };
     in_batches<(T > 1 || std::is_same_v<Codec, AnyCodec> ? 1
@@ -153,7 +154,7 @@ static __global__ __launch_bounds__(kThreads) void multiply(const IN_PLACE Produ
         part, (p.cols + kUnitCols - 1) / kUnitCols, p.splits, load, [&](int unit, const Units& u) {
 #pragma unroll
             for (int t = 0; t < T; t++) {
-                const Unit inputs = Codec::inputs(x[t], unit, p.cols);
+                const Unit inputs = t == 0 ? u.first_token : Codec::inputs(x[t], unit, p.cols);
 #pragma unroll
                 for (int i = 0; i < R * kUnitCols; i++)
                     sums[t][i % R] = fmaf(u.w[i % R].values[i / R], inputs.values[i / R], sums[t][i % R]);

@@ -1,6 +1,7 @@
 // Rows of floats, four values at a time.
 #pragma once
 
+#include "backend/gpu/kernels/rows.h"
 #include "backend/gpu/kernels/team.h"
 
 namespace spillway {
@@ -78,17 +79,22 @@ DEVICE float sum_of_squares(const Row& x, const Crew& crew = whole_block()) {
     return crew_sum(crew, sum);
 }
 
-// The row that a block works on.
+// The row that a block works on, or its part of it.
 template <bool kAligned>
 struct Here {
     static constexpr int kScratchFloats = kMaxExperts * 3 / 2;
 
     const BatchRow* batch;
     int row;
+    int part_col;    // -1 for the whole
     float* scratch;  // in shared memory
 
+    __device__ int first_col() const { return max(part_col, 0); }
+    __device__ Floats<kAligned> part(const float* values, int64_t count) const {
+        return {values + first_col(), part_col < 0 ? count : kPartCols};
+    }
     __device__ Floats<kAligned> floats(const float* values, int64_t count) const { return {values, count}; }
-    __device__ Floats<kAligned> operator()(const Tensor& t) const { return {row_of(t, row), t.cols}; }
+    __device__ Floats<kAligned> operator()(const Tensor& t) const { return part(row_of(t, row), t.cols); }
     __device__ Floats<kAligned> operator()(Vector v) const { return {v.data(), int64_t(v.size())}; }
     __device__ const Span& span() const { return batch[row].span; }
     __device__ int position() const { return position_of(batch[row], row); }

@@ -76,22 +76,25 @@ struct Products {
     int tile_group_bits =
         0;  // neighbouring blocks take the same rows for this many tiles, to share the cache
     int block_rows = 0, splits = 0;
+    int lead = 0;  // how many batches ahead weights are asked into the L2 cache
 };
 
 // Sets the matrices' first blocks, once `tile_tokens`, `tiles` and `block_rows` are known.
 dim3 divide_grid(Products& p);
 
 // A token's sums depend only on the weights' shape and the kind of kernel.
-constexpr int kFewTileTokens = 8;
+constexpr int kFewTileTokens = 8, kFewestTileTokens = 2;
 Launch float_products(Products p, bool many_tokens);
 // Null staging if tensor cores cannot take the matrix.
 Staging tensor_staging(const Weight& w, bool many_tokens);
-int tensor_tile_tokens(int64_t usual_tokens);
+int tensor_tile_tokens(const Staging& staging, int64_t usual_tokens);
 Launch tensor_row_products(Products p);
 Launch tensor_tile_products(Products p);
 
 // The transposed form of HeadMatmulOp.
 Launch transposed_products(const HeadMatmulOp& op, bool many_tokens);
+bool tensor_cores_can_transpose(const HeadMatmulOp& op);
+Launch tensor_transposed_products(const HeadMatmulOp& op);
 
 // Sorts the pairs into tiles by expert. Tiles left over are empty, and an id of -1 is in none.
 struct Grouping {

@@ -60,16 +60,16 @@ DEVICE void run(const MixResidualsOp& op, const H& here) {
     blend(here(op.y), count, source, [&](int b) { return expf(scores[b] - top) / total; });
 }
 
-DEVICE float mix_logit(const ReadStreamsOp& op, int row, int i, int part) {
-    return row_of(op.mix, row)[i] * op.scale.data()[part] + op.base.data()[i];
-}
-
+// It leaves C as logits, for BalanceOp.
 template <class H>
 DEVICE void run(const ReadStreamsOp& op, const H& here) {
-    const int width = int(op.y.cols), m = int(op.streams.cols) / width;
-    if (threadIdx.x < m)
-        row_of(op.mix, here.row)[threadIdx.x] = here.scratch[threadIdx.x] =
-            sigmoid(mix_logit(op, here.row, threadIdx.x, 0)) + op.eps;
+    const int width = int(op.y.cols), m = int(op.streams.cols) / width,
+              i = min(int(threadIdx.x), int(op.mix.cols) - 1);
+    float* const mix = row_of(op.mix, here.row);
+    const float raw = mix[i] * op.scale.data()[min(i / m, 2)], base = op.base.data()[i];
+    const float logit = raw / sqrtf(sum_of_squares(here(op.streams)) / float(m * width) + op.norm_eps) + base;
+    if (threadIdx.x < op.mix.cols)
+        mix[i] = here.scratch[i] = i < m ? sigmoid(logit) + op.eps : i < 2 * m ? 2 * sigmoid(logit) : logit;
     __syncthreads();
     blend(
         here(op.y), m, [&](int j) { return here.floats(row_of(op.streams, here.row) + j * width, width); },
@@ -78,22 +78,21 @@ DEVICE void run(const ReadStreamsOp& op, const H& here) {
 
 // One team, of which lane j holds row j of C. M is a power of two, and at least m.
 template <int M>
-DEVICE void balance(const ReadStreamsOp& op, int row, int m) {
-    const int j = threadIdx.x;
+DEVICE void balance(const BalanceOp& op, int row) {
+    const int j = threadIdx.x, m = op.streams;
     const float eps = op.eps;
     float* const mix = row_of(op.mix, row);
     float c[M], top = -INFINITY, total = 0;
 #pragma unroll
-    for (int k = 0; k < M; k++)
-        top = fmaxf(top, c[k] = j < m && k < m ? mix_logit(op, row, (2 + j) * m + k, 2) : -INFINITY);
-    if (j < m) mix[m + j] = 2 * sigmoid(mix_logit(op, row, m + j, 1));
+    for (int k = 0; k < M; k++) top = fmaxf(top, c[k] = j < m && k < m ? mix[(2 + j) * m + k] : -INFINITY);
+
 #pragma unroll
     for (int k = 0; k < M; k++) total += c[k] = expf(c[k] - top);
 #pragma unroll
     for (int k = 0; k < M; k++) c[k] = j < m && k < m ? c[k] / total + eps : 0;
     // What pads the matrix stays zero, even if eps is.
     const auto inverse = [&](float sum) { return __fdividef(1, fmaxf(sum + eps, 1e-37f)); };
-    for (int round = 0, rounds = int(op.sinkhorn_rounds); round < rounds; round++) {
+    for (int round = 0, rounds = op.rounds; round < rounds; round++) {
         total = 0;
 #pragma unroll
         for (int k = 0; k < M; k++) total += c[k];
@@ -107,10 +106,8 @@ DEVICE void balance(const ReadStreamsOp& op, int row, int m) {
 }
 
 template <class H>
-DEVICE void run(const BalanceOp& half, const H& here) {
-    const int m = int(half.op.streams.cols) / int(half.op.y.cols);
-    if (threadIdx.x >= kTeam) return;
-    m <= 4 ? balance<4>(half.op, here.row, m) : balance<kMaxStreams>(half.op, here.row, m);
+DEVICE void run(const BalanceOp& op, const H& here) {
+    if (threadIdx.x < kTeam) op.streams <= 4 ? balance<4>(op, here.row) : balance<kMaxStreams>(op, here.row);
 }
 
 // A thread holds all the streams' values at its columns, since they are rewritten in place.
@@ -118,7 +115,7 @@ template <int M, class H>
 DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
     const auto x = here(op.x);
     const auto stream = [&](int j) {
-        return here.floats(row_of(op.streams, here.row) + min(j, m - 1) * x.count, x.count);
+        return here.part(row_of(op.streams, here.row) + min(j, m - 1) * int(op.x.cols), x.count);
     };
     const float *post = row_of(op.mix, here.row) + m, *c = post + m;
     struct Column {
@@ -131,7 +128,7 @@ DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
         for (int j = 0; j < M; j++) v.streams[j] = stream(j)(at);
         return v;
     };
-    if (threadIdx.x < m + m * m) here.scratch[threadIdx.x] = post[threadIdx.x];
+    for (int i = threadIdx.x; i < m + m * m; i += blockDim.x) here.scratch[i] = post[i];
     post = here.scratch, c = post + m;
     __syncthreads();
     in_batches<(M <= 4 ? 2 : 1)>(4 * threadIdx.x, x.count, 4 * blockDim.x, load,

@@ -97,7 +97,7 @@ DEVICE void run(const SumOp& op, const H& here) {
         Four sum = {};
         const auto load = [&](int pair) {
             const int number = number_of(pair);
-            return Term{here.floats(row_of(op.outputs, max(number, 0)), y.count)(at), op.weights[pair],
+            return Term{here.part(row_of(op.outputs, max(number, 0)), y.count)(at), op.weights[pair],
                         number >= 0};
         };
         in_batches<8>(first, first + op.top_k, 1, load, [&](int, const Term& term) {

@@ -17,24 +17,39 @@ DEVICE void run_kind(int kind, const uint64_t* code, const H& here, std::index_s
 template <bool kAligned>
 static __global__ __launch_bounds__(kRowThreads, 2) void run_rows(const IN_PLACE RowProgram program) {
     __shared__ uint64_t code[RowProgram::kMaxWords];
+    __shared__ RowProgram::Entry entries[RowProgram::kMaxOps];
     __shared__ Four scratch[Here<kAligned>::kScratchFloats / 4];
     const TakeTurn turn(program.turn);
-    if (threadIdx.x < program.words) code[threadIdx.x] = program.code[threadIdx.x];
-    const Here<kAligned> here = {program.batch, int(blockIdx.x), reinterpret_cast<float*>(scratch)};
+    int count = 0, parts = 0;
+    for (const RowProgram::Entry& entry : std::span(program.entries, program.ops)) {
+        if (entry.chain != blockIdx.y) continue;
+        if (threadIdx.x == 0) entries[count] = entry;
+        count++, parts = entry.parts;
+    }
+    if (blockIdx.z >= max(parts, 1)) return raise(program.signal);
+    for (int i = threadIdx.x; i < program.words; i += blockDim.x) code[i] = program.code[i];
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
+        for (const Vector& v : std::span(program.vectors, program.vector_count))
+            for (size_t at = threadIdx.x * 32; at < v.size(); at += blockDim.x * 32) prefetch(v.data() + at);
+    const Here<kAligned> here = {program.batch, int(blockIdx.x), parts > 0 ? int(blockIdx.z) * kPartCols : -1,
+                                 reinterpret_cast<float*>(scratch)};
     turn.await();
 #pragma unroll 1
-    for (int i = 0; i < program.ops; i++) {
-        const RowProgram::Entry entry = program.entries[i];
-        if (entry.chain != blockIdx.y) continue;
+    for (int i = 0; i < count; i++) {
         __syncthreads();
-        run_kind(entry.kind, code + entry.first_word, here,
+        run_kind(entries[i].kind, code + entries[i].first_word, here,
                  std::make_index_sequence<std::variant_size_v<RowOp>>());
     }
     raise(program.signal);
 }
 
 Launch row_program(const RowProgram& program, int64_t rows, int chains, bool aligned) {
-    return launch_of(aligned ? run_rows<true> : run_rows<false>, {blocks_of(rows, chains), kRowThreads},
+    int parts = 1, threads = kPartCols / 4;
+    for (const RowProgram::Entry& entry : std::span(program.entries, program.ops)) {
+        parts = std::max<int>(parts, entry.parts);
+        if (entry.parts == 0) threads = kRowThreads;
+    }
+    return launch_of(aligned ? run_rows<true> : run_rows<false>, {blocks_of(rows, chains, parts), threads},
                      program);
 }
 

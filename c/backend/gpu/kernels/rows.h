@@ -14,9 +14,11 @@ struct StageOp {
     int terms;
 };
 
-// ReadStreamsOp in two halves, which do not depend on each other: `pre` with y, and `post` with C.
+// The end of ReadStreamsOp, which is slow and not needed soon: C from its logits.
 struct BalanceOp {
-    ReadStreamsOp op;
+    Tensor mix;
+    int streams, rounds;
+    float eps;
 };
 
 // y[t] = sum over rank of weights[t, rank] * outputs[number of the pair]
@@ -34,18 +36,23 @@ using RowOp = std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, L
                            MixResidualsOp, ReadStreamsOp, BalanceOp, WriteStreamsOp, RopeOp, AppendOp,
                            RememberOp, PreviousOp, CompressOp, ShortConvOp, RouteOp, StageOp, SumOp>;
 
+// A wide chain whose ops treat their columns alone is split further, with a block for each part.
+constexpr int kPartCols = 512;
+
 struct RowProgram {
-    static constexpr int kMaxWords = 256, kMaxOps = 24;
+    static constexpr int kMaxWords = 224, kMaxOps = 24, kMaxVectors = 12;
     struct Entry {
         uint8_t kind, chain;  // the kind is an index of RowOp
-        uint16_t first_word;
+        uint8_t first_word;
+        uint8_t parts;  // 0: the whole row
     };
 
     Turn turn;
     const BatchRow* batch = nullptr;
     Signal signal;
-    int ops = 0, words = 0;
+    int ops = 0, words = 0, vector_count = 0;
     Entry entries[kMaxOps];
+    Vector vectors[kMaxVectors];  // weights to ask for early
     uint64_t code[kMaxWords];
 };
 

@@ -54,12 +54,12 @@ DEVICE void run(const GateOp& op, const H& here) {
 
 template <class H>
 DEVICE void run(const RmsNormOp& op, const H& here) {
-    const int width = int(op.width), cols = int(op.x.cols);
-    const Crew crew = width == cols ? whole_block() : own_team();
-    const auto gain = here(op.gain);
-    for (int col = threadIdx.x / crew.size * width; col < cols; col += blockDim.x / crew.size * width) {
-        const auto x = here.floats(row_of(op.x, here.row) + col, width),
-                   y = here.floats(row_of(op.y, here.row) + col, width);
+    const int width = int(op.width);
+    const Crew crew = width == op.x.cols && width > kPartCols ? whole_block() : own_team();
+    const int crews = crew.size == kTeam ? blockDim.x / kTeam : 1;
+    const auto gain = here(op.gain), xs = here(op.x), ys = here(op.y);
+    for (int col = crews > 1 ? threadIdx.x / kTeam * width : 0; col < xs.count; col += crews * width) {
+        const auto x = here.floats(xs.data + col, width), y = here.floats(ys.data + col, width);
         const float scale = 1 / sqrtf(sum_of_squares(x, crew) / float(width) + op.eps);
         if (gain.count == 0)
             fill<8>(
@@ -117,8 +117,8 @@ DEVICE void rotate(float* x, int cols, const Rotation& rotation, int position, f
 
 template <class H>
 DEVICE void run(const RopeOp& op, const H& here) {
-    rotate(row_of(op.x, here.row), int(op.x.cols), op.rotation,
-           op.backwards ? -here.position() : here.position(), here.scratch);
+    rotate(here(op.x).data, here(op.x).count, op.rotation, op.backwards ? -here.position() : here.position(),
+           here.scratch);
 }
 
 template <class H>
@@ -134,7 +134,8 @@ DEVICE void run(const StageOp& op, const H& here) {
 #pragma unroll
         for (int j = 0; j < 4; j++) {
             const float* neighbours = values.half[j / 2].v + j % 2 * 2;
-            rests[j] = staging.nibbles ? float2{values.half[0].v[j], values.half[1].v[j]} : float2{neighbours[0], neighbours[1]};
+            rests[j] = staging.nibbles ? float2{values.half[0].v[j], values.half[1].v[j]}
+                                       : float2{neighbours[0], neighbours[1]};
         }
         for (int term = op.terms - 1; term >= 0; term--) {
             uint pairs[4];
@@ -143,7 +144,8 @@ DEVICE void run(const StageOp& op, const H& here) {
                 pairs[j] = bf16_pair(rests[j].x, rests[j].y);
                 rests[j] = {rests[j].x - bf16(pairs[j]), rests[j].y - bf16(pairs[j] >> 16)};
             }
-            auto* to = reinterpret_cast<uint*>(y + term * x.count + staged_column(staging, at));
+            auto* to = reinterpret_cast<uint*>(y + term * int(op.x.cols) +
+                                               staged_column(staging, here.first_col() + at));
             if (staging.tiled)
                 to[0] = pairs[0], to[4] = pairs[1], to[8] = pairs[2], to[12] = pairs[3];
             else

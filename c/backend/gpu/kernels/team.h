@@ -95,7 +95,7 @@ DEVICE void raise(const Signal& signal) {
     __syncthreads();
     if (threadIdx.x > 0) return;
     __threadfence_system();  // this block's results reach the host before it counts as finished
-    const unsigned last = gridDim.x * gridDim.y - 1;
+    const unsigned last = gridDim.x * gridDim.y * gridDim.z - 1;
     if (last > 0 && atomicInc(signal.finished_blocks, last) < last) return;
     __threadfence();
     *signal.word = signal.value;

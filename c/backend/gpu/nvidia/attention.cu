@@ -21,33 +21,47 @@ struct Shape {
     static constexpr int kSharedBytes = 2 * kStageBytes + (Slices > 1 ? kThreads * 16 * sizeof(float) : 0);
 };
 
-// Eight threads for each row. Rows past the end are zeros.
+// A block for each row of the copy.
+static __global__ void narrow(const IN_PLACE Attention a) {
+    const TakeTurn turn(a.turn);
+    const int owner = min(int(blockIdx.x) / a.window_step, a.rows - 1), row = a.first_row + owner;
+    const int position =
+        keys_of(a, a.batch[row], row).last - (a.window_rows - 1 - (int(blockIdx.x) - owner * a.window_step));
+    if (position < 0) return;
+    const float* from = recent_row(a.window, a.batch[row].span, position);
+    turn.await();
+    const float2 pair = reinterpret_cast<const float2*>(from)[threadIdx.x];
+    reinterpret_cast<uint*>(a.narrow_window)[blockIdx.x * blockDim.x + threadIdx.x] =
+        f16_pair(pair.x, pair.y);
+}
+
+Launch copy_window(const Attention& a) {
+    return launch_of(
+        narrow, {blocks_of(narrow_window_rows(a.rows, a.window_rows, a.window_step)), a.key_cols / 2}, a);
+}
+
+// Where key i of a row lies. Each lane finds one of a tile's, a tile before it is needed.
+DEVICE const uint8_t* find_key(const Attention& a, const Keys& keys, int row, int i) {
+    if (i >= keys.in_window) return key_row(a, a.keys, a.batch[row].span, keys, row, blockIdx.y, i);
+    return a.narrow_window +
+           int64_t((row - a.first_row) * a.window_step + a.window_rows - 1 - i) * a.key_cols * 2;
+}
+
+// Eight threads for each row.
 template <class S>
-DEVICE void fetch_rows(uint8_t* tile, const Attention& a, const Paged& cache, const Keys& keys, int row,
-                       int first, int end) {
-    constexpr int kPieces = S::kKeyCols / 64;
-#pragma unroll 1
-    for (int k = threadIdx.x / 8; k < kTileKeys; k += S::kThreads / 8) {
-        uint8_t* to = tile + k * S::kRowBytes + threadIdx.x % 8 * 16;
-        const uint8_t* from =
-            key_row(a, cache, a.batch[row].span, keys, row, blockIdx.y, min(first + k, end - 1));
-        if (first + k >= end) {
-            for (int i = 0; i < kPieces; i++) *reinterpret_cast<uint4*>(to + i * 128) = {};
-        } else if (first + k >= keys.in_window) {
+DEVICE void fetch_tile(uint8_t* tile, const Attention& a, const uint8_t* lanes_key) {
 #pragma unroll
-            for (int i = 0; i < kPieces; i++) start_copy(to + i * 128, from + threadIdx.x % 8 * 16 + i * 128);
-        } else {
-            struct Eight {
-                float4 low, high;
-            };
-            in_batches<(S::kSlices > 2 ? 8 : 2)>(
-                0, kPieces, 1,
-                [&](int i) { return reinterpret_cast<const Eight*>(from)[i * 8 + threadIdx.x % 8]; },
-                [&](int i, const Eight& v) {
-                    *reinterpret_cast<uint4*>(to + i * 128) = {
-                        f16_pair(v.low.x, v.low.y), f16_pair(v.low.z, v.low.w), f16_pair(v.high.x, v.high.y),
-                        f16_pair(v.high.z, v.high.w)};
-                });
+    for (int i = 0; i < kTileKeys * 8 / S::kThreads; i++) {
+        const int k = i * S::kThreads / 8 + threadIdx.x / 8, piece = threadIdx.x % 8 * 16;
+        const auto* from = reinterpret_cast<const uint8_t*>(
+                               __shfl_sync(0xffffffff, reinterpret_cast<uintptr_t>(lanes_key), k)) +
+                           piece;
+        uint8_t* to = tile + k * S::kRowBytes + piece;
+#pragma unroll
+        for (int at = 0; at < 2 * S::kKeyCols; at += 128) {
+            start_copy(to + at, from + at);
+            if (!S::kIsLatent)
+                start_copy(to + S::kValuesAt + at, from + (a.values.offset_bytes - a.keys.offset_bytes) + at);
         }
     }
 }
@@ -174,11 +188,13 @@ static __global__ __launch_bounds__(S::kThreads) void attend(const IN_PLACE Atte
     const auto tile_of = [&](int key) {
         return shared_memory() + (key - first) / kTileKeys % 2 * S::kStageBytes;
     };
+    // Past the end it is the last key again, which is masked.
+    const auto find = [&](int key) { return find_key(a, keys, last_row, min(key + lane, end - 1)); };
+    const uint8_t* found = find(first);
     const auto fetch = [&](int key) {
-        if (key < end) fetch_rows<S>(tile_of(key), a, a.keys, keys, last_row, key, end);
-        if (key < end && !S::kIsLatent)
-            fetch_rows<S>(tile_of(key) + S::kValuesAt, a, a.values, keys, last_row, key, end);
+        if (key < end) fetch_tile<S>(tile_of(key), a, found);
         commit_copies();
+        if (key + kTileKeys < end) found = find(key + kTileKeys);
     };
     fetch(first);
     uint q[S::kKeySteps][4];

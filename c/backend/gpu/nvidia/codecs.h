@@ -1,8 +1,8 @@
 // Weights as BF16 pairs for the tensor cores, exactly. A lane loads 16 bytes of a row, and four lanes make a
 // step. Staging in kernels/products.h says which columns pair up.
 //
-// The bits of a small float are moved to where a BF16 has its lowest exponent bits. That reads a power of
-// two too small, subnormals included, which a multiplication undoes.
+// `pair` moves the bits of a small float to where a BF16 has its lowest exponent bits. That reads 2^kShrink
+// too small, subnormals included, and each kernel undoes it in its own way.
 #pragma once
 
 #include "backend/gpu/kernels/share.h"
@@ -16,65 +16,50 @@ struct Packed {
 
 DEVICE uint word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
-DEVICE uint both_halves(uint bits) { return bits * 0x10001; }
+// Two BF16s with this biased exponent.
+DEVICE uint powers_of_two(uint exponent) { return exponent * 0x00800080; }
 
-// `factor` is the part of a scale that goes into the weights, and `rest` what is left for the sums.
 struct Bf16Codec {
     static constexpr Format kFormat = Format::bf16;
-    static constexpr int kLaneCols = 8;
-    static constexpr bool kHasRest = false;
+    static constexpr int kLaneCols = 8, kShrink = 0;
 
     DEVICE uint scale_offset(uint) { return 0; }
-DEVICE uint scale(const uint8_t*) { return 0; }
-    DEVICE uint factor(uint) { return 0; }
-    DEVICE uint pair(const uint4& codes, uint, int j) { return word_of(codes, j); }
+    DEVICE uint pair(const uint4& codes, int j) { return word_of(codes, j); }
 };
 
 struct Fp8Codec {
     static constexpr Format kFormat = Format::fp8;
-    static constexpr int kLaneCols = 16;
-    static constexpr bool kHasRest = true;
+    static constexpr int kLaneCols = 16, kShrink = 120;
 
-DEVICE uint scale_offset(uint step) { return step / 2 * 4; }
-DEVICE uint scale(const uint8_t* p) { return *reinterpret_cast<const uint*>(p); }
+    DEVICE uint scale_offset(uint step) { return step / 2 * 4; }
 
-    // The biased exponent of the scale, up to what still fits beside 2^120.
-    DEVICE uint exponent(uint scale) { return min(scale >> 23 & 255, 134U); }
-    DEVICE uint factor(uint scale) {
-        return exponent(scale) == 0 ? 0 : both_halves((exponent(scale) + 120) << 7);
-    }
-    DEVICE float rest(uint scale) {
-        return exponent(scale) == 0 ? 1 : uintBitsToFloat(scale) * e8m0(254 - exponent(scale));
-    }
-
-    DEVICE uint pair(const uint4& codes, uint factor, int j) {
-        const uint extended = pick_bytes(word_of(codes, j / 2), 0, j % 2 ? 0xb3a2 : 0x9180);
-        return multiply_bf16_pairs(extended << 4 & 0x87f087f0, factor);
+    DEVICE uint pair(const uint4& codes, int j) {
+        return pick_bytes(word_of(codes, j / 2), 0, j % 2 ? 0xb3a2 : 0x9180) << 4 & 0x87f087f0;
     }
 };
 
 struct Mxfp4Codec {
     static constexpr Format kFormat = Format::mxfp4;
-    static constexpr int kLaneCols = kGroupCols;
-    static constexpr bool kHasRest = false;
+    static constexpr int kLaneCols = kGroupCols, kShrink = 126;
 
-DEVICE uint scale_offset(uint step) { return step * 4; }
-DEVICE uint scale(const uint8_t* p) { return *p; }
-    DEVICE uint factor(uint scale) { return both_halves(scale << 7); }
+    DEVICE uint scale_offset(uint step) { return step * 4; }
 
     // One multiplication lays a nibble down twice: once for its magnitude, and once for its sign.
-    DEVICE uint pair(const uint4& codes, uint factor, int j) {
+    DEVICE uint pair(const uint4& codes, int j) {
         const uint word = word_of(codes, j / 4) >> (j & 2) * 4;
-        const uint twice = j % 2 ? (word & 0x00f000f0) * 0x104 : (word & 0x000f000f) * 0x1040;
-        return multiply_bf16_pairs(multiply_bf16_pairs(twice & 0x81c081c0, both_halves(253 << 7)), factor);
+        return (j % 2 ? (word & 0x00f000f0) * 0x104 : (word & 0x000f000f) * 0x1040) & 0x81c081c0;
     }
 };
 
 // A row's pointers are kept at the lane's part of a step, so that constant offsets reach the next ones.
 // For FP8, whose scales cover two steps, that must be an even step unless i is 0.
-template <class Codec>
+template <class Codec, bool kOnce>
 DEVICE Packed load_step(const WeightRow& row, int i) {
-    return {load_once(row.codes + i * 64), Codec::scale(row.scales + Codec::scale_offset(i))};
+    const uint8_t *codes = row.codes + i * 64, *scale = row.scales + Codec::scale_offset(i);
+    Packed w = {kOnce ? load_once(codes) : load_past_l1(codes), 0};
+    if (Codec::kFormat == Format::fp8) w.scale = *reinterpret_cast<const uint*>(scale);
+    if (Codec::kFormat == Format::mxfp4) w.scale = kOnce ? load_byte_once(scale) : *scale;
+    return w;
 }
 
 template <class Codec>
@@ -84,9 +69,9 @@ DEVICE WeightRow at_step(const WeightRow& row, uint step) {
 
 // The k-th A fragment of a step, from its rows g and g + 8.
 template <class Codec>
-DEVICE void unpack(uint (&a)[4], const Packed (&rows)[2], const uint (&factors)[2], int k) {
+DEVICE void unpack(uint (&a)[4], const Packed (&rows)[2], int k) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) a[i] = Codec::pair(rows[i % 2].codes, factors[i % 2], 2 * k + i / 2);
+    for (int i = 0; i < 4; i++) a[i] = Codec::pair(rows[i % 2].codes, 2 * k + i / 2);
 }
 
 // The rows that a lane has of a fragment that starts at `first_row`. Gated, the lower half is up's.
@@ -95,7 +80,8 @@ DEVICE void find_rows(WeightRow (&rows)[2], const Products& p, const Share& s, i
     const int row = first_row + threadIdx.x % kTeam / 4;
     rows[0] = weight_row(p, s, Codec::kFormat, false, row);
     rows[1] = weight_row(p, s, Codec::kFormat, p.gated, p.gated ? row : row + 8);
-    for (WeightRow& r : rows) r.codes += threadIdx.x % 4 * 16, r.scales += has_groups(Codec::kFormat) ? threadIdx.x % 4 : 0;
+    for (WeightRow& r : rows)
+        r.codes += threadIdx.x % 4 * 16, r.scales += has_groups(Codec::kFormat) ? threadIdx.x % 4 : 0;
 }
 
 // Without a branch, and no more exactly than the rounding to BF16 that follows calls for.
@@ -112,7 +98,8 @@ struct QuickActivation {
             return cap == 0 ? x : capped;
         };
         apply_limit(g, u, given.limit);
-        return soft_cap(g, given.gate_cap, gate_rate) * quick_logistic(g * -kLog2E) * soft_cap(u, given.up_cap, up_rate);
+        return soft_cap(g, given.gate_cap, gate_rate) * quick_logistic(g * -kLog2E) *
+               soft_cap(u, given.up_cap, up_rate);
     }
 };
 

@@ -22,14 +22,34 @@ DEVICE void await_previous_kernel() {
 
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
-DEVICE void prefetch_near(const void* p) { asm volatile("prefetch.global.L1 [%0];" ::"l"(p)); }
-
-// For weights, which are read once and should not push the inputs out of the L1 cache.
-DEVICE uint4 load_once(const uint8_t* p) {
+// For weights that other blocks read too, but no other warp of this one.
+DEVICE uint4 load_past_l1(const uint8_t* p) {
     uint4 v;
     asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(p));
+    return v;
+}
+
+// For weights that are read once. They are the first to leave the L2 cache, or else they would push out
+// the code and the activations of the small kernels, which would then wait for memory at every step.
+DEVICE uint64_t leaving_first() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE uint4 load_once(const uint8_t* p) {
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(p), "l"(leaving_first()));
+    return v;
+}
+
+DEVICE uint load_byte_once(const uint8_t* p) {
+    uint v;
+    asm volatile("ld.global.nc.L2::cache_hint.u8 %0, [%1], %2;" : "=r"(v) : "l"(p), "l"(leaving_first()));
     return v;
 }
 
@@ -104,6 +124,11 @@ DEVICE uint4 load_transposed_matrices(const uint8_t* row) {
 // 16 bytes to shared memory, in the background. Copies are awaited in the groups that `commit_copies` ends.
 DEVICE void start_copy(uint8_t* to, const uint8_t* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// The same through the L1 cache, for what every block reads.
+DEVICE void start_cached_copy(uint8_t* to, const uint8_t* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -18,6 +18,29 @@ struct Stages {
     static constexpr int kCount = kAtoms == 1 ? 4 : 3;  // within the 99 kB of a GeForce card
 };
 
+// An FP8 scale is split. Its exponent, up to what still fits beside 2^120, goes into the weights, which that
+// leaves exact; the rest goes into the sums.
+DEVICE uint exponent_of(uint scale) { return min(scale >> 23 & 255, 134U); }
+
+DEVICE float rest_of(uint scale) {
+    return exponent_of(scale) == 0 ? 1 : uintBitsToFloat(scale) * e8m0(254 - exponent_of(scale));
+}
+
+template <class Codec>
+DEVICE void unpack_scaled(uint (&a)[4], const Packed (&rows)[2], int k) {
+    unpack<Codec>(a, rows, k);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const uint scale = rows[i % 2].scale;
+        if (Codec::kFormat == Format::mxfp4)
+            a[i] = multiply_bf16_pairs(multiply_bf16_pairs(a[i], powers_of_two(127 + Codec::kShrink)),
+                                       powers_of_two(scale));
+        if (Codec::kFormat == Format::fp8)
+            a[i] = multiply_bf16_pairs(
+                a[i], exponent_of(scale) == 0 ? 0 : powers_of_two(exponent_of(scale) + Codec::kShrink));
+    }
+}
+
 // sums += a x^T over one atom, for the first `tokens` at least.
 template <int N>
 DEVICE void multiply_atom(float (&sums)[kFragments][N / 8][4], uint (&a)[4][kFragments][4],
@@ -123,7 +146,8 @@ static __global__ __launch_bounds__(kTileThreads,
 #pragma unroll
         for (int i = 0; i < S::kSteps * kFragments * 2; i++) {
             const int step = i % S::kSteps, f = i / S::kSteps / 2, half = i / S::kSteps % 2;
-            w[step][f][half] = load_step<Codec>(at_step<Codec>(rows[f][half], stage * S::kSteps), step);
+            w[step][f][half] =
+                load_step<Codec, false>(at_step<Codec>(rows[f][half], stage * S::kSteps), step);
         }
     };
 
@@ -137,14 +161,12 @@ static __global__ __launch_bounds__(kTileThreads,
 #pragma unroll
         for (int i = 0; i < S::kCols / 16 * kFragments; i++) {
             const int k = i / kFragments, f = i % kFragments;
-            const Packed(&step)[2] = w[k * 16 / S::kStepCols][f];
-            unpack<Codec>(a[k / 4][k % 4][f], step, {Codec::factor(step[0].scale), Codec::factor(step[1].scale)}, k % (S::kStepCols / 16));
+            unpack_scaled<Codec>(a[k / 4][k % 4][f], w[k * 16 / S::kStepCols][f], k % (S::kStepCols / 16));
         }
-        if constexpr (Codec::kHasRest) {
+        if constexpr (Codec::kFormat == Format::fp8) {
 #pragma unroll
             for (int i = 0; i < 2 * kFragments; i++)
-                change_unit<N>(sums[i / 2], i % 2, units[i / 2][i % 2],
-                               Codec::rest(w[0][i / 2][i % 2].scale));
+                change_unit<N>(sums[i / 2], i % 2, units[i / 2][i % 2], rest_of(w[0][i / 2][i % 2].scale));
         }
         weight_stage = weight_stage + 1 == term_stages ? 0 : weight_stage + 1;
         fetch_weights(weight_stage);
@@ -160,13 +182,14 @@ static __global__ __launch_bounds__(kTileThreads,
     }
 #pragma unroll
     for (int f = 0; f < kFragments; f++) {
-        if constexpr (Codec::kHasRest)
+        if constexpr (Codec::kFormat == Format::fp8)
             change_unit<N>(sums[f], 0, units[f][0], 1), change_unit<N>(sums[f], 1, units[f][1], 1);
         store_fragment<N>(p, s, first_row + f * fragment_rows, sums[f]);
     }
 }
 
-int tensor_tile_tokens(int64_t usual_tokens) {
+int tensor_tile_tokens(const Staging& staging, int64_t usual_tokens) {
+    if (!staging.tiled) return staging.nibbles ? kFewestTileTokens : kFewTileTokens;
     return usual_tokens <= 3 * kFewTokens / 2 ? kFewTokens : kManyTokens;
 }
 

@@ -6,7 +6,8 @@ namespace spillway {
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 inline void prefetch(const void*) {}
-inline void prefetch_near(const void*) {}
+inline uint load_byte_once(const uint8_t* p) { return *p; }
+inline uint4 load_past_l1(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 inline uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 
 inline uint pick_bytes(uint a, uint b, uint selector) {
@@ -34,6 +35,8 @@ uint4 load_matrices(const uint8_t* row);
 uint4 load_transposed_matrices(const uint8_t* row);
 
 using emulator::commit_copies, emulator::shared_memory, emulator::start_copy;
+
+inline void start_cached_copy(uint8_t* to, const uint8_t* from) { start_copy(to, from); }
 
 template <int kGroupsLeft>
 void await_copies() {
