@@ -51,7 +51,7 @@ bool meet_block(bool vote);
 uint8_t* shared_memory();
 
 // Background copies are made as late as they may be.
-void start_copy(uint8_t* to, const uint8_t* from);
+void start_copy(uint8_t* to, const uint8_t* from, size_t bytes = 16);
 void commit_copies();
 void await_copies(int groups_left);
 
@@ -63,6 +63,9 @@ inline void __syncthreads() { emulator::meet_block(false); }
 inline int __syncthreads_or(int vote) { return emulator::meet_block(vote); }
 inline void __threadfence() {}
 inline void __threadfence_system() {}
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+#define __sincosf sincosf
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }

@@ -23,6 +23,7 @@ enum class Wait { none, warp, block, finished };
 struct Copy {
     uint8_t* to;
     const uint8_t* from;
+    size_t bytes;
     int group;
 };
 
@@ -137,17 +138,17 @@ bool meet_block(bool vote) {
 
 uint8_t* shared_memory() { return machine.shared; }
 
-void start_copy(uint8_t* to, const uint8_t* from) {
-    assert((uintptr_t(to) | uintptr_t(from)) % 16 == 0);
-    memset(to, 0xff, 16);
-    current().copies.push_back({to, from, current().groups});
+void start_copy(uint8_t* to, const uint8_t* from, size_t bytes) {
+    assert((uintptr_t(to) | uintptr_t(from)) % bytes == 0);
+    memset(to, 0xff, bytes);
+    current().copies.push_back({to, from, bytes, current().groups});
 }
 
 void commit_copies() { current().groups++; }
 
 void await_copies(int groups_left) {
     std::erase_if(current().copies, [&](const Copy& copy) {
-        return copy.group < current().groups - groups_left && memcpy(copy.to, copy.from, 16);
+        return copy.group < current().groups - groups_left && memcpy(copy.to, copy.from, copy.bytes);
     });
 }
 

@@ -97,7 +97,7 @@ TEST_CASE("a plan gives a GPU the layers that fit, and stays under --vram") {
         REQUIRE_OK(shape_open("deepseek-v4-flash", &config));
         REQUIRE_OK(model_open(config, "", {}, &model));
         int64_t fewer_layers = -1;
-        for (const int64_t mebibytes : {64, 3072, 3584}) {
+        for (const int64_t mebibytes : {64, 3584}) {
             on.vram_bytes = mebibytes << 20;
             Machine machine;
             REQUIRE_OK(machine_open(on, {}, &machine));

@@ -171,15 +171,15 @@ static std::vector<OpCase> op_cases() {
     add("streams", 19, streams, 4, 2100), add("streams", 19, streams, 4, 1024),
         add("streams", 19, streams, 3, 33), add("streams", 19, streams, 7, 12);
     for (const Format format : kAllFormats) {
-        add("products", 19, products, format, 91, 7), add("products", 35, products, format, 384, 70);
+        add("products", 19, products, format, 91, 7), add("products", 35, products, format, 256, 70);
         add("experts", 19, experts, format, 33, 37);
     }
-    add("products", 19, products, Format::f32, 4104, 5), add("products", 19, products, Format::bf16, 1216, 5);
-    add("products", 19, products, Format::mxfp4, 1536, 5), add("experts", 19, experts, Format::fp8, 1024, 64);
-    add("products", 131, products, Format::fp8, 64, 261);
+    add("products", 19, products, Format::f32, 4104, 5), add("products", 19, products, Format::bf16, 2112, 5);
+    add("products", 19, products, Format::mxfp4, 7168, 5), add("experts", 19, experts, Format::fp8, 1024, 64);
+    add("products", 131, products, Format::fp8, 128, 261);
     for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4})
-        add("experts", 19, experts, format, 128, 256);
-    add("experts", 131, experts, Format::mxfp4, 128, 128);
+        add("experts", 19, experts, format, 256, 256);
+    add("experts", 131, experts, Format::fp8, 128, 128);
     add("routing", 19, routing, 701, Routing{Scoring::sigmoid, 16, true, 2.5f}, false);
     add("routing", 19, routing, 30, Routing{Scoring::sigmoid, 3, true, 1, 5, 2}, false);
     add("routing", 19, routing, 7, Routing{Scoring::softmax, 2, false, 1}, false);

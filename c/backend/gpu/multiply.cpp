@@ -46,8 +46,10 @@ static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms
     return rows;
 }
 
-static void add_products(Builder& b, const Footprint& footprint, const Products& p, const Staging& staging) {
+static void add_products(Builder& b, Footprint footprint, const Products& p, const Staging& staging) {
     if (!b.schedule) return;
+    for (const Matrix& m : std::span(p.matrices, p.matrix_count))
+        footprint.weight_bytes += m.rows * code_bytes(p.format, p.cols) * p.heads;
     if constexpr (kHasNvidiaKernels)
         if (staging.lane_cols > 0)
             return add_launch(*b.schedule, footprint,

@@ -65,7 +65,7 @@ static int first_free_level(Schedule& s, const Footprint& footprint) {
 void add_launch(Schedule& s, const Footprint& footprint, const Launch& launch) {
     const int level = first_free_level(s, footprint);
     s.tasks.push_back({footprint, level, -1, 0});
-    s.launches.emplace_back(level, launch);
+    s.launches.push_back({level, footprint.weight_bytes, launch});
 }
 
 static bool has_room(const Schedule::Program& program, int64_t rows, int words) {
@@ -154,7 +154,7 @@ static int program_at(Schedule& s, int level, int64_t rows, int words) {
 void add_row_op(Schedule& s, const Footprint& footprint, int64_t rows, const RowOp& op) {
     const auto bytes = std::visit([](const auto& some) { return std::as_bytes(std::span(&some, 1)); }, op);
     const int words = int(ceil_div(std::ssize(bytes), sizeof(uint64_t))),
-              level = first_free_level(s, footprint);
+              level = first_free_level(s, footprint) + footprint.can_wait;
     Schedule::Chain joined = chain_of(footprint, rows);
     int index = footprint.can_wait ? -1 : feeding_program(s, footprint, level - 1, rows, words);
     if (index < 0 || !join(s, footprint, index, &joined)) index = program_at(s, level, rows, words);
@@ -191,21 +191,22 @@ static int number_chains(Schedule::Program& program) {
     return chains;
 }
 
-// Row programs come last in their level: its first launch is the one that can fetch weights early.
+// The launch with the most weights comes first in its level, for only the first can fetch them early.
 GPU(Error_t) launch_all(Schedule& s, const Queue& queue, const BatchRow* batch, const Signal& signal) {
     if (signal.word) s.programs[s.tasks.back().program].code.signal = signal;
     for (Schedule::Program& program : s.programs) {
         program.code.batch = batch;
         const int chains = number_chains(program);
-        s.launches.emplace_back(program.level,
-                                row_program(program.code, program.rows, chains, program.aligned));
+        s.launches.push_back(
+            {program.level, 0, row_program(program.code, program.rows, chains, program.aligned)});
     }
     GPU(Error_t) error = GPU(Success);
     s.order.resize(s.launches.size());
     std::iota(s.order.begin(), s.order.end(), 0);
-    std::ranges::sort(s.order, {}, [&](int i) { return std::pair(s.launches[i].first, i); });
+    std::ranges::sort(s.order, {},
+                      [&](int i) { return std::tuple(s.launches[i].level, -s.launches[i].weight_bytes, i); });
     for (int last_level = -1; const int i : s.order) {
-        const auto& [level, launch] = s.launches[i];
+        const auto& [level, weight_bytes, launch] = s.launches[i];
         const Turn turn = {level != std::exchange(last_level, level)};
         if (error == GPU(Success)) error = launch.start(queue, launch, turn);
     }

@@ -20,11 +20,12 @@ struct Footprint {
     static constexpr int kMostVectors = 3;
     Access accesses[kMost] = {};
     int count = 0;
+    int64_t weight_bytes = 0;
 
     // Of a row op.
     bool aligned = true;     // as row_program wants it
     int64_t split_cols = 0;  // its width, if it can be run in parts
-    bool can_wait = false;   // it should not hold up the chain that feeds it
+    bool can_wait = false;   // it skips a level, to run beside the next row ops
     Vector vectors[kMostVectors] = {};
     int vector_count = 0;
 };
@@ -36,6 +37,11 @@ struct Schedule {
     struct Task {
         Footprint footprint;
         int level, program, chain;  // the program is -1 for a launch of its own
+    };
+    struct Placed {
+        int level;
+        int64_t weight_bytes;
+        Launch launch;
     };
     struct Chain {
         int64_t split_cols, bytes;  // for each row
@@ -49,7 +55,7 @@ struct Schedule {
     };
 
     std::vector<Task> tasks;
-    std::vector<std::pair<int, Launch>> launches;  // with their levels
+    std::vector<Placed> launches;
     std::vector<Program> programs;
     std::vector<int> order;
     int lowest_level = 0;  // that is safe from tasks too old to be looked at

@@ -11,7 +11,7 @@ DEVICE void run(const AppendOp& op, const H& here) {
     const int64_t head_bytes = kPageRows * code_bytes(op.cache.format, width);
     uint8_t* const first_head = cached_row(op.cache, here.span(), 0, here.position());
     const float* x = row_of(op.x, here.row);
-    in_batches(
+    in_batches<2>(
         threadIdx.x, int(op.x.cols), blockDim.x, [&](int col) { return x[col]; },
         [&](int col, float value) {
             set_cached_value(first_head + col / width * head_bytes, op.cache.format, col % width, value);
@@ -38,28 +38,39 @@ DEVICE void run(const CompressOp& op, const H& here) {
     const int end = here.position() + 1, start = end - ratio;
     if (end % ratio != 0) return;
     float* const pooled = here.scratch + kMaxKeyWidth;
+    struct Source {
+        const float *gates, *bias, *values;
+    };
+    auto* const sources = reinterpret_cast<Source*>(pooled + kMaxKeyWidth);
+    const int first = cols > width && start > 0 ? start - ratio : start;
+    if (const int position = first + threadIdx.x; position < end) {
+        const int col = position < start ? 0 : cols - width;
+        sources[threadIdx.x] = {recent_row(op.gates, here.span(), position) + col,
+                                op.position_bias.data() + position % ratio * cols + col,
+                                recent_row(op.values, here.span(), position) + col};
+    }
+    __syncthreads();
     float squares = 0;
-    for (int c = threadIdx.x; c < width; c += blockDim.x) {
-        const auto load = [&](int position) {
-            const int col = position < start ? c : cols - width + c;
-            return float2{recent_row(op.gates, here.span(), position)[col] +
-                              op.position_bias.data()[position % ratio * cols + col],
-                          recent_row(op.values, here.span(), position)[col]};
+    ROLLED for (int c = threadIdx.x; c < width; c += blockDim.x) {
+        const auto load = [&](int i) {
+            return float2{sources[i].gates[c] + sources[i].bias[c], sources[i].values[c]};
         };
         float top = -INFINITY, total = 0, sum = 0;
-        in_batches<8>(cols > width && start > 0 ? start - ratio : start, end, 1, load, [&](int, float2 v) {
+        in_batches<8>(0, end - first, 1, load, [&](int, float2 v) {
             const float higher = fmaxf(top, v.x), keep = expf(top - higher), share = expf(v.x - higher);
             total = total * keep + share, sum = sum * keep + share * v.y, top = higher;
         });
-        pooled[c] = sum / total;
+        pooled[c] = __fdividef(sum, total);
         squares += pooled[c] * pooled[c];
     }
-    const float scale = 1 / sqrtf(block_sum(squares) / float(width) + op.eps);
-    for (int c = threadIdx.x; c < width; c += blockDim.x) pooled[c] = op.gain.data()[c] * (pooled[c] * scale);
+    const float scale = inverse_size(block_sum(squares), width, op.eps);
+    ROLLED for (int c = threadIdx.x; c < width; c += blockDim.x) pooled[c] =
+        op.gain.data()[c] * (pooled[c] * scale);
     rotate(pooled, width, op.rotation, start, here.scratch);
     __syncthreads();
     uint8_t* const to = cached_row(op.cache, here.span(), 0, start / ratio);
-    for (int c = threadIdx.x; c < width; c += blockDim.x) set_cached_value(to, op.cache.format, c, pooled[c]);
+    ROLLED for (int c = threadIdx.x; c < width; c += blockDim.x)
+        set_cached_value(to, op.cache.format, c, pooled[c]);
 }
 
 template <class H>
@@ -84,7 +95,7 @@ DEVICE void run(const ShortConvOp& op, const H& here) {
     }
     fill<1>(here(op.y), [&](int at) {
         Four sum = {};
-        for (int j = max(0, -first); j < n; j++) {
+        ROLLED for (int j = max(0, -first); j < n; j++) {
             const Four x = here.part(inputs[j], cols)(at);
             sum = each([&](int i) {
                 return fmaf(taps.data[min(here.first_col() + at + i, cols - 1) * n + j], x.v[i], sum.v[i]);

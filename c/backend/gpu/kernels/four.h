@@ -74,9 +74,13 @@ DEVICE void fill(const Row& y, const Value& value, const Crew& crew = whole_bloc
 template <class Row>
 DEVICE float sum_of_squares(const Row& x, const Crew& crew = whole_block()) {
     float sum = 0;
-    in_batches<8>(4 * crew.index, x.count, 4 * crew.size, x,
-                  [&](int, const Four& v) { sum = dot(v, v, sum); });
+    in_batches(4 * crew.index, x.count, 4 * crew.size, x, [&](int, const Four& v) { sum = dot(v, v, sum); });
     return crew_sum(crew, sum);
+}
+
+// 1 / sqrt(mean + eps)
+DEVICE float inverse_size(float squares, int count, float eps) {
+    return rsqrtf(__fdividef(squares, float(count)) + eps);
 }
 
 // The row that a block works on, or its part of it.
@@ -84,7 +88,7 @@ template <bool kAligned>
 struct Here {
     static constexpr int kScratchFloats = kMaxExperts * 3 / 2;
 
-    const BatchRow* batch;
+    const BatchRow& about;
     int row;
     int part_col;    // -1 for the whole
     float* scratch;  // in shared memory
@@ -96,8 +100,8 @@ struct Here {
     __device__ Floats<kAligned> floats(const float* values, int64_t count) const { return {values, count}; }
     __device__ Floats<kAligned> operator()(const Tensor& t) const { return part(row_of(t, row), t.cols); }
     __device__ Floats<kAligned> operator()(Vector v) const { return {v.data(), int64_t(v.size())}; }
-    __device__ const Span& span() const { return batch[row].span; }
-    __device__ int position() const { return position_of(batch[row], row); }
+    __device__ const Span& span() const { return about.span; }
+    __device__ int position() const { return position_of(about, row); }
 };
 
 }  // namespace spillway

@@ -6,6 +6,9 @@
 
 #define DEVICE static __device__ __forceinline__
 
+// For loops that seldom go round twice: a kernel that runs once waits for every instruction that it has.
+#define ROLLED _Pragma("unroll 1")
+
 #if SPILLWAY_NVIDIA
 #include "backend/gpu/nvidia/ptx.h"
 #endif
@@ -15,6 +18,7 @@ namespace spillway {
 #if !SPILLWAY_NVIDIA
 DEVICE void let_next_kernel_start() {}
 DEVICE void await_previous_kernel() {}
+DEVICE void pin(uint&) {}
 DEVICE void prefetch(const void*) {}
 DEVICE uint bf16_pair(float low, float high) { return to_bf16(low) | uint(to_bf16(high)) << 16; }
 DEVICE uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }

@@ -17,6 +17,14 @@ struct Staging {
     bool operator==(const Staging&) const = default;
 };
 
+// Few tokens meet packed weights that read far too small, and make up most of it. That leaves room up to
+// 2^31.
+constexpr float kStagedGrowth = 0x1p96f;
+
+SHARED_FUNCTION float staged_growth(const Staging& s) {
+    return !s.tiled && s.lane_cols > 8 ? kStagedGrowth : 1;
+}
+
 SHARED_FUNCTION int staged_column(const Staging& s, int col) {
     const int i = col & (s.lane_cols - 1), step = col & ~(4 * s.lane_cols - 1);
     const int pair = s.nibbles ? i / 8 * 4 + i % 4 : i / 2, half = s.nibbles ? i / 4 % 2 : i % 2;

@@ -9,23 +9,13 @@ namespace spillway {
 // y = sum over j of share(j) * source(j)
 template <class Row, class Source, class Share>
 DEVICE void blend(const Row& y, int count, const Source& source, const Share& share) {
-    for (int at = 4 * threadIdx.x; at < y.count; at += 8 * blockDim.x) {
-        const int next = at + 4 * int(blockDim.x) < y.count ? at + 4 * int(blockDim.x) : at;
-        struct Both {
-            Four first, second;
-        } sums = {};
+    fill<1>(y, [&](int at) {
+        Four sum = {};
         in_batches(
-            0, count, 1,
-            [&](int j) {
-                return Both{source(j)(at), source(j)(next)};
-            },
-            [&](int j, const Both& v) {
-                sums = {multiply_add(v.first, share(j), sums.first),
-                        multiply_add(v.second, share(j), sums.second)};
-            });
-        y.set(at, sums.first);
-        y.set(next, sums.second);
-    }
+            0, count, 1, [&](int j) { return source(j)(at); },
+            [&](int j, const Four& v) { sum = multiply_add(v, share(j), sum); });
+        return sum;
+    });
 }
 
 template <class H>
@@ -37,7 +27,7 @@ DEVICE void run(const MixResidualsOp& op, const H& here) {
     };
     const auto gain = here(op.gain), query = here(op.query);
     float* const scores = here.scratch;
-    for (int b = 0; b < count; b++) {
+    ROLLED for (int b = 0; b < count; b++) {
         struct Both {
             Four value, weight;
         };
@@ -50,14 +40,14 @@ DEVICE void run(const MixResidualsOp& op, const H& here) {
             [&](int, const Both& v) {
                 squares = dot(v.value, v.value, squares), score = dot(v.value, v.weight, score);
             });
-        score = block_sum(score) / sqrtf(block_sum(squares) / float(width) + op.eps);
+        score = block_sum(score) * inverse_size(block_sum(squares), width, op.eps);
         if (threadIdx.x == 0) scores[b] = score;
     }
     __syncthreads();
     float top = -INFINITY, total = 0;
-    for (int b = 0; b < count; b++) top = fmaxf(top, scores[b]);
-    for (int b = 0; b < count; b++) total += expf(scores[b] - top);
-    blend(here(op.y), count, source, [&](int b) { return expf(scores[b] - top) / total; });
+    ROLLED for (int b = 0; b < count; b++) top = fmaxf(top, scores[b]);
+    ROLLED for (int b = 0; b < count; b++) total += expf(scores[b] - top);
+    blend(here(op.y), count, source, [&](int b) { return __fdividef(expf(scores[b] - top), total); });
 }
 
 // It leaves C as logits, for BalanceOp.
@@ -67,7 +57,7 @@ DEVICE void run(const ReadStreamsOp& op, const H& here) {
               i = min(int(threadIdx.x), int(op.mix.cols) - 1);
     float* const mix = row_of(op.mix, here.row);
     const float raw = mix[i] * op.scale.data()[min(i / m, 2)], base = op.base.data()[i];
-    const float logit = raw / sqrtf(sum_of_squares(here(op.streams)) / float(m * width) + op.norm_eps) + base;
+    const float logit = raw * inverse_size(sum_of_squares(here(op.streams)), m * width, op.norm_eps) + base;
     if (threadIdx.x < op.mix.cols)
         mix[i] = here.scratch[i] = i < m ? sigmoid(logit) + op.eps : i < 2 * m ? 2 * sigmoid(logit) : logit;
     __syncthreads();
@@ -89,9 +79,10 @@ DEVICE void balance(const BalanceOp& op, int row) {
 #pragma unroll
     for (int k = 0; k < M; k++) total += c[k] = expf(c[k] - top);
 #pragma unroll
-    for (int k = 0; k < M; k++) c[k] = j < m && k < m ? c[k] / total + eps : 0;
+    for (int k = 0; k < M; k++) c[k] = j < m && k < m ? __fdividef(c[k], total) + eps : 0;
     // What pads the matrix stays zero, even if eps is.
     const auto inverse = [&](float sum) { return __fdividef(1, fmaxf(sum + eps, 1e-37f)); };
+#pragma unroll 1
     for (int round = 0, rounds = op.rounds; round < rounds; round++) {
         total = 0;
 #pragma unroll
@@ -128,19 +119,19 @@ DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
         for (int j = 0; j < M; j++) v.streams[j] = stream(j)(at);
         return v;
     };
-    for (int i = threadIdx.x; i < m + m * m; i += blockDim.x) here.scratch[i] = post[i];
+    ROLLED for (int i = threadIdx.x; i < m + m * m; i += blockDim.x) here.scratch[i] = post[i];
     post = here.scratch, c = post + m;
     __syncthreads();
-    in_batches<(M <= 4 ? 2 : 1)>(4 * threadIdx.x, x.count, 4 * blockDim.x, load,
-                                 [&](int at, const Column& v) {
-                                     for (int k = 0; k < m; k++) {
-                                         Four sum = v.x * post[k];
+    in_batches<1>(4 * threadIdx.x, x.count, 4 * blockDim.x, load, [&](int at, const Column& v) {
+#pragma unroll 1
+        for (int k = 0; k < m; k++) {
+            Four sum = v.x * post[k];
 #pragma unroll(M <= 4 ? M : 1)
-                                         for (int j = 0; j < M; j++)
-                                             if (j < m) sum = multiply_add(v.streams[j], c[j * m + k], sum);
-                                         stream(k).set(at, sum);
-                                     }
-                                 });
+            for (int j = 0; j < M; j++)
+                if (j < m) sum = multiply_add(v.streams[j], c[j * m + k], sum);
+            stream(k).set(at, sum);
+        }
+    });
 }
 
 template <class H>

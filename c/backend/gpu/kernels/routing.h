@@ -23,15 +23,17 @@ DEVICE int rank_of(const float* values, int count, int i, int enough) {
 
 DEVICE void drop_groups(float* biased, int experts, const Routing& routing, float* merits) {
     const int groups = int(routing.groups), size = experts / groups;
-    for (int g = threadIdx.x; g < round_up(groups, 4); g += blockDim.x) {
+    ROLLED for (int g = threadIdx.x; g < round_up(groups, 4); g += blockDim.x) {
         float best = -INFINITY, second = -INFINITY;
-        for (int e = g * size; e < (g + 1) * size && g < groups; e++)
-            second = fmaxf(second, fminf(best, biased[e])), best = fmaxf(best, biased[e]);
+        ROLLED for (int e = g * size; e < (g + 1) * size && g < groups; e++) second =
+            fmaxf(second, fminf(best, biased[e])),
+                                                                             best = fmaxf(best, biased[e]);
         merits[g] = best + second;
     }
     __syncthreads();
-    for (int e = threadIdx.x; e < experts; e += blockDim.x)
-        if (rank_of(merits, groups, e / size, groups) >= routing.kept_groups) biased[e] = -INFINITY;
+    ROLLED for (int e = threadIdx.x; e < experts;
+                e += blockDim.x) if (rank_of(merits, groups, e / size, groups) >= routing.kept_groups)
+        biased[e] = -INFINITY;
     __syncthreads();
 }
 
@@ -42,22 +44,22 @@ DEVICE void run(const RouteOp& op, const H& here) {
     const Scoring scoring = op.routing.scoring;
     float top = -INFINITY, total = 0;
     if (scoring == Scoring::softmax) {
-        for (int e = threadIdx.x; e < experts; e += blockDim.x) top = fmaxf(top, logits[e]);
+        ROLLED for (int e = threadIdx.x; e < experts; e += blockDim.x) top = fmaxf(top, logits[e]);
         top = block_max(top);
-        for (int e = threadIdx.x; e < experts; e += blockDim.x) total += expf(logits[e] - top);
+        ROLLED for (int e = threadIdx.x; e < experts; e += blockDim.x) total += expf(logits[e] - top);
         total = block_sum(total);
     }
     const auto score = [&](int e) {
         const float x = logits[e];
         return scoring == Scoring::sigmoid   ? sigmoid(x)
-               : scoring == Scoring::softmax ? expf(x - top) / total
+               : scoring == Scoring::softmax ? __fdividef(expf(x - top), total)
                                              : sqrtf(softplus(x));
     };
     const auto* table =
-        reinterpret_cast<const int64_t*>(op.table) + (op.table ? here.batch[here.row].token * top_k : 0);
+        reinterpret_cast<const int64_t*>(op.table) + (op.table ? here.about.token * top_k : 0);
     float* const biased = here.scratch;
     bool bad = false;
-    for (int e = threadIdx.x; e < round_up(experts, 4); e += blockDim.x) {
+    ROLLED for (int e = threadIdx.x; e < round_up(experts, 4); e += blockDim.x) {
         biased[e] = e < experts ? score(e) + (op.bias.empty() ? 0 : op.bias.data()[e]) : -INFINITY;
         bad |= e < experts && !(fabsf(logits[e]) < INFINITY && fabsf(biased[e]) < INFINITY);
         bad |= op.table && e < top_k && (table[e] < 0 || table[e] >= experts);
@@ -65,43 +67,40 @@ DEVICE void run(const RouteOp& op, const H& here) {
     int32_t* const ids = op.ids + here.row * top_k;
     float* const weights = op.weights + here.row * top_k;
     if (__syncthreads_or(bad)) {
-        for (int i = threadIdx.x; i < top_k; i += blockDim.x) ids[i] = -1;
+        ROLLED for (int i = threadIdx.x; i < top_k; i += blockDim.x) ids[i] = -1;
         return;
     }
     if (op.routing.groups > 1) drop_groups(biased, experts, op.routing, biased + kMaxExperts);
     float chosen = 0;
-    for (int e = threadIdx.x; e < (op.table ? top_k : experts); e += blockDim.x) {
+    ROLLED for (int e = threadIdx.x; e < (op.table ? top_k : experts); e += blockDim.x) {
         const int rank = op.table ? e : rank_of(biased, experts, e, top_k), id = op.table ? int(table[e]) : e;
         if (rank < top_k) ids[rank] = id, chosen += weights[rank] = score(id);
     }
     chosen = block_sum(chosen) + 1e-20f;
-    for (int i = threadIdx.x; i < top_k; i += blockDim.x)
-        weights[i] = weights[i] / (op.routing.normalize ? chosen : 1) * op.routing.scale;
+    ROLLED for (int i = threadIdx.x; i < top_k; i += blockDim.x) weights[i] =
+        weights[i] / (op.routing.normalize ? chosen : 1) * op.routing.scale;
 }
 
+// A pair that is left out reads some other output, and is passed over.
 template <class H>
 DEVICE void run(const SumOp& op, const H& here) {
-    const auto y = here(op.y);
-    const int first = here.row * op.top_k;
-    const auto number_of = [&](int pair) { return op.number_of ? op.number_of[pair] : pair; };
-    if (op.ids && op.ids[first] < 0) {
-        if (threadIdx.x == 0 && *op.damaged_layer < 0) *op.damaged_layer = op.layer;
-        return fill(y, [](int) { return Four{}; });
-    }
-    struct Term {
-        Four output;
-        float weight;
-        bool counts;
-    };
+    const auto y = here(op.y), outputs = here.part(op.outputs.data, op.y.cols);
+    const int first = here.row * op.top_k, top_k = op.top_k;
+    const auto stride = uint(op.outputs.stride);
+    const int32_t* const numbers = op.number_of;
+    const auto number_of = [&](int rank) { return numbers ? numbers[first + rank] : first + rank; };
+    const bool is_damaged = op.ids && op.ids[first] < 0;
+    ROLLED for (int rank = threadIdx.x; rank < top_k; rank += blockDim.x) here.scratch[rank] =
+        op.weights[first + rank];
+    if (is_damaged && threadIdx.x == 0 && *op.damaged_layer < 0) *op.damaged_layer = op.layer;
+    __syncthreads();
     fill<1>(y, [&](int at) {
         Four sum = {};
-        const auto load = [&](int pair) {
-            const int number = number_of(pair);
-            return Term{here.part(row_of(op.outputs, max(number, 0)), y.count)(at), op.weights[pair],
-                        number >= 0};
+        const auto load = [&](int rank) {
+            return here.floats(outputs.data + size_t(max(number_of(rank), 0)) * stride, y.count)(at);
         };
-        in_batches<8>(first, first + op.top_k, 1, load, [&](int, const Term& term) {
-            if (term.counts) sum = multiply_add(term.output, term.weight, sum);
+        in_batches<6>(0, is_damaged ? 0 : top_k, 1, load, [&](int rank, const Four& output) {
+            if (number_of(rank) >= 0) sum = multiply_add(output, here.scratch[rank], sum);
         });
         return sum;
     });

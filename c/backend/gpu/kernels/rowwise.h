@@ -9,21 +9,22 @@ namespace spillway {
 
 template <class H>
 DEVICE void run(const EmbedOp& op, const H& here) {
-    const Weight w = weight_rows(op.table, here.batch[here.row].token, 1);
-    const auto value = [&](int col) { return weight_at(w, 0, col); };
+    const Weight w = weight_rows(op.table, here.about.token, 1);
+    float* const y = row_of(op.y, here.row);
     if (w.format == Format::bf16)  // the usual case, without a branch between the loads
         in_batches<8>(
             threadIdx.x, int(w.cols), blockDim.x,
-            [&](int col) { return reinterpret_cast<const uint16_t*>(w.codes)[col]; },
-            [&](int col, uint bits) { row_of(op.y, here.row)[col] = op.scale * bf16(bits); });
+            [&](int col) { return uint(reinterpret_cast<const uint16_t*>(w.codes)[col]); },
+            [&](int col, uint bits) { y[col] = op.scale * bf16(bits); });
     else
-        in_batches<1>(threadIdx.x, int(w.cols), blockDim.x, value,
-                      [&](int col, float v) { row_of(op.y, here.row)[col] = op.scale * v; });
+        in_batches<1>(
+            threadIdx.x, int(w.cols), blockDim.x, [&](int col) { return weight_at(w, 0, col); },
+            [&](int col, float v) { y[col] = op.scale * v; });
 }
 
 template <class H>
 DEVICE void run(const PickOutputsOp& op, const H& here) {
-    fill(here(op.y), here.floats(row_of(op.x, here.batch[here.row].output_row), op.x.cols));
+    fill(here(op.y), here.floats(row_of(op.x, here.about.output_row), op.x.cols));
 }
 
 template <class H>
@@ -60,9 +61,9 @@ DEVICE void run(const RmsNormOp& op, const H& here) {
     const auto gain = here(op.gain), xs = here(op.x), ys = here(op.y);
     for (int col = crews > 1 ? threadIdx.x / kTeam * width : 0; col < xs.count; col += crews * width) {
         const auto x = here.floats(xs.data + col, width), y = here.floats(ys.data + col, width);
-        const float scale = 1 / sqrtf(sum_of_squares(x, crew) / float(width) + op.eps);
+        const float scale = inverse_size(sum_of_squares(x, crew), width, op.eps);
         if (gain.count == 0)
-            fill<8>(
+            fill(
                 y, [&](int at) { return x(at) * scale; }, crew);
         else
             fill(
@@ -75,12 +76,13 @@ DEVICE void run(const LayerNormOp& op, const H& here) {
     const float* x = row_of(op.x, here.row);
     const int cols = int(op.x.cols);
     float sum = 0, squares = 0;
-    for (int col = threadIdx.x; col < cols; col += blockDim.x) sum += x[col];
+    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) sum += x[col];
     const float mean = block_sum(sum) / float(cols);
-    for (int col = threadIdx.x; col < cols; col += blockDim.x) squares += (x[col] - mean) * (x[col] - mean);
-    const float scale = 1 / sqrtf(block_sum(squares) / float(cols) + op.eps);
-    for (int col = threadIdx.x; col < cols; col += blockDim.x)
-        row_of(op.y, here.row)[col] = op.gain.data()[col] * ((x[col] - mean) * scale) + op.bias.data()[col];
+    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) squares +=
+        (x[col] - mean) * (x[col] - mean);
+    const float scale = inverse_size(block_sum(squares), cols, op.eps);
+    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) row_of(op.y, here.row)[col] =
+        op.gain.data()[col] * ((x[col] - mean) * scale) + op.bias.data()[col];
 }
 
 template <class H>
@@ -89,7 +91,7 @@ DEVICE void run(const CopyHeadTailsOp& op, const H& here) {
               y_cols = int(op.y.cols) / heads;
     const float* x = row_of(op.x, here.row) + x_cols - width;
     float* y = row_of(op.y, here.row) + y_cols - width;
-    in_batches<8>(
+    in_batches<1>(
         threadIdx.x, heads * width, blockDim.x, [&](int i) { return x[i / width * x_cols + i % width]; },
         [&](int i, float value) { y[i / width * y_cols + i % width] = value; });
 }
@@ -98,21 +100,24 @@ DEVICE void run(const CopyHeadTailsOp& op, const H& here) {
 DEVICE void rotate(float* x, int cols, const Rotation& rotation, int position, float* turns) {
     const int n = int(rotation.frequencies.size()), head_cols = int(rotation.head_cols);
     const int step = rotation.interleaved ? 2 : 1, partner = rotation.interleaved ? 1 : n;
-    for (int i = threadIdx.x; i < n; i += blockDim.x)
-        sincosf(float(position) * rotation.frequencies.data()[i], turns + n + i, turns + i);
+    ROLLED for (int i = threadIdx.x; i < n; i += blockDim.x) {
+        constexpr double kTurn = 6.283185307179586;
+        const double angle = float(position) * rotation.frequencies.data()[i];
+        __sincosf(float(fma(rint(angle * (1 / kTurn)), -kTurn, angle)), turns + n + i, turns + i);
+    }
     __syncthreads();
-    x += rotation.first_col;
-    const auto first_of = [&](int pair) { return x + pair / n * head_cols + pair % n * step; };
-    in_batches(
-        threadIdx.x, cols / head_cols * n, blockDim.x,
-        [&](int pair) {
-            return float2{*first_of(pair), first_of(pair)[partner]};
-        },
-        [&](int pair, float2 v) {
-            const float cosine = turns[pair % n], sine = turns[n + pair % n];
-            *first_of(pair) = v.x * cosine - v.y * sine;
-            first_of(pair)[partner] = v.y * cosine + v.x * sine;
-        });
+    struct Pair {
+        float first, second;
+        int col, i;
+    };
+    const auto load = [&](uint pair) {
+        const int i = pair % n, col = pair / n * head_cols + int(rotation.first_col) + i * step;
+        return Pair{x[col], x[col + partner], col, i};
+    };
+    in_batches<2>(threadIdx.x, cols / head_cols * n, blockDim.x, load, [&](int, const Pair& v) {
+        x[v.col] = v.first * turns[v.i] - v.second * turns[n + v.i];
+        x[v.col + partner] = v.second * turns[v.i] + v.first * turns[n + v.i];
+    });
 }
 
 template <class H>
@@ -128,6 +133,7 @@ DEVICE void run(const StageOp& op, const H& here) {
     };
     const auto x = here(op.x);
     const Staging staging = op.staging;
+    const float growth = staged_growth(staging);
     auto* y = reinterpret_cast<uint16_t*>(op.y.data + here.row * op.y.stride_bytes);
     const auto store = [&](int at, Eight values) {
         float2 rests[4];
@@ -137,6 +143,7 @@ DEVICE void run(const StageOp& op, const H& here) {
             rests[j] = staging.nibbles ? float2{values.half[0].v[j], values.half[1].v[j]}
                                        : float2{neighbours[0], neighbours[1]};
         }
+#pragma unroll 1
         for (int term = op.terms - 1; term >= 0; term--) {
             uint pairs[4];
 #pragma unroll
@@ -152,10 +159,10 @@ DEVICE void run(const StageOp& op, const H& here) {
                 *reinterpret_cast<uint4*>(to) = {pairs[0], pairs[1], pairs[2], pairs[3]};
         }
     };
-    in_batches(
+    in_batches<2>(
         8 * threadIdx.x, x.count, 8 * blockDim.x,
         [&](int at) {
-            return Eight{{x(at), x(at + 4)}};
+            return Eight{{x(at) * growth, x(at + 4) * growth}};
         },
         store);
 }

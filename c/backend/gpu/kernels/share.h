@@ -66,7 +66,7 @@ DEVICE void store_result(const Products& p, const Share& s, int token, int row, 
     if (token >= s.count || row >= p.matrices[s.matrix].rows) return;
     if (p.y_staging.lane_cols)
         reinterpret_cast<uint16_t*>(result_row(p, s, token))[staged_column(p.y_staging, row)] =
-            uint16_t(bf16_pair(value, 0));
+            uint16_t(bf16_pair(value * staged_growth(p.y_staging), 0));
     else
         reinterpret_cast<float*>(result_row(p, s, token))[row] = value;
 }

@@ -84,6 +84,15 @@ DEVICE void in_batches(int first, int end, int step, const Load& load, const Use
 #pragma unroll
         for (int b = 0; b < kBatch; b++) values[b] = load(first + b * step < end ? first + b * step : first);
 #pragma unroll
+        for (int b = 0; b < kBatch; b++) {  // or the compiler would move each load to its use
+            uint word;
+#pragma unroll
+            for (size_t at = 0; at < sizeof values[b] / 4 * 4 && kBatch > 1; at += 4) {
+                memcpy(&word, reinterpret_cast<uint8_t*>(&values[b]) + at, 4);
+                pin(word);
+            }
+        }
+#pragma unroll
         for (int b = 0; b < kBatch; b++)
             if (first + b * step < end) use(first + b * step, values[b]);
     }
@@ -101,7 +110,7 @@ DEVICE void raise(const Signal& signal) {
     *signal.word = signal.value;
 }
 
-DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 DEVICE float from_f16(uint bits) { return __half2float(__ushort_as_half(uint16_t(bits))); }
 

@@ -23,7 +23,7 @@ struct Bf16Codec {
     static constexpr Format kFormat = Format::bf16;
     static constexpr int kLaneCols = 8, kShrink = 0;
 
-    DEVICE uint scale_offset(uint) { return 0; }
+    static constexpr uint scale_offset(uint) { return 0; }
     DEVICE uint pair(const uint4& codes, int j) { return word_of(codes, j); }
 };
 
@@ -31,7 +31,7 @@ struct Fp8Codec {
     static constexpr Format kFormat = Format::fp8;
     static constexpr int kLaneCols = 16, kShrink = 120;
 
-    DEVICE uint scale_offset(uint step) { return step / 2 * 4; }
+    static constexpr uint scale_offset(uint step) { return step / 2 * 4; }
 
     DEVICE uint pair(const uint4& codes, int j) {
         return pick_bytes(word_of(codes, j / 2), 0, j % 2 ? 0xb3a2 : 0x9180) << 4 & 0x87f087f0;
@@ -42,7 +42,7 @@ struct Mxfp4Codec {
     static constexpr Format kFormat = Format::mxfp4;
     static constexpr int kLaneCols = kGroupCols, kShrink = 126;
 
-    DEVICE uint scale_offset(uint step) { return step * 4; }
+    static constexpr uint scale_offset(uint step) { return step * 4; }
 
     // One multiplication lays a nibble down twice: once for its magnitude, and once for its sign.
     DEVICE uint pair(const uint4& codes, int j) {
@@ -51,37 +51,11 @@ struct Mxfp4Codec {
     }
 };
 
-// A row's pointers are kept at the lane's part of a step, so that constant offsets reach the next ones.
-// For FP8, whose scales cover two steps, that must be an even step unless i is 0.
-template <class Codec, bool kOnce>
-DEVICE Packed load_step(const WeightRow& row, int i) {
-    const uint8_t *codes = row.codes + i * 64, *scale = row.scales + Codec::scale_offset(i);
-    Packed w = {kOnce ? load_once(codes) : load_past_l1(codes), 0};
-    if (Codec::kFormat == Format::fp8) w.scale = *reinterpret_cast<const uint*>(scale);
-    if (Codec::kFormat == Format::mxfp4) w.scale = kOnce ? load_byte_once(scale) : *scale;
-    return w;
-}
-
-template <class Codec>
-DEVICE WeightRow at_step(const WeightRow& row, uint step) {
-    return {row.codes + step * 64, row.scales + Codec::scale_offset(step)};
-}
-
 // The k-th A fragment of a step, from its rows g and g + 8.
 template <class Codec>
 DEVICE void unpack(uint (&a)[4], const Packed (&rows)[2], int k) {
 #pragma unroll
     for (int i = 0; i < 4; i++) a[i] = Codec::pair(rows[i % 2].codes, 2 * k + i / 2);
-}
-
-// The rows that a lane has of a fragment that starts at `first_row`. Gated, the lower half is up's.
-template <class Codec>
-DEVICE void find_rows(WeightRow (&rows)[2], const Products& p, const Share& s, int first_row) {
-    const int row = first_row + threadIdx.x % kTeam / 4;
-    rows[0] = weight_row(p, s, Codec::kFormat, false, row);
-    rows[1] = weight_row(p, s, Codec::kFormat, p.gated, p.gated ? row : row + 8);
-    for (WeightRow& r : rows)
-        r.codes += threadIdx.x % 4 * 16, r.scales += has_groups(Codec::kFormat) ? threadIdx.x % 4 : 0;
 }
 
 // Without a branch, and no more exactly than the rounding to BF16 that follows calls for.

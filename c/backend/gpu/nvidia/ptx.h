@@ -20,6 +20,9 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The value must have been computed by here.
+DEVICE void pin(uint& value) { asm volatile("" : "+r"(value)); }
+
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 // For weights that other blocks read too, but no other warp of this one.
@@ -41,15 +44,9 @@ DEVICE uint64_t leaving_first() {
 
 DEVICE uint4 load_once(const uint8_t* p) {
     uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(p), "l"(leaving_first()));
-    return v;
-}
-
-DEVICE uint load_byte_once(const uint8_t* p) {
-    uint v;
-    asm volatile("ld.global.nc.L2::cache_hint.u8 %0, [%1], %2;" : "=r"(v) : "l"(p), "l"(leaving_first()));
     return v;
 }
 
@@ -126,6 +123,18 @@ DEVICE void start_copy(uint8_t* to, const uint8_t* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+DEVICE void start_copy_once(uint8_t* to, const uint8_t* from) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "l"(leaving_first())
+                 : "memory");
+}
+
+DEVICE void start_word_copy_once(uint8_t* to, const uint8_t* from) {
+    asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "l"(leaving_first())
+                 : "memory");
+}
+
 // The same through the L1 cache, for what every block reads.
 DEVICE void start_cached_copy(uint8_t* to, const uint8_t* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
@@ -154,7 +163,6 @@ DEVICE void await_warpgroup_products() {
 
 // Keeps the compiler from moving the use of a register across the calls above.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(uint& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // B's rows lie 128 bytes apart, from a multiple of 1024, with their 16-byte pieces at piece ^ row % 8.
 DEVICE uint64_t swizzled_matrix(const uint8_t* first) {

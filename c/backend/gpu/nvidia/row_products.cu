@@ -1,158 +1,194 @@
 // Products for a few tokens at a time, which the tensor cores take at the price of one. Warps split the
-// columns of 16 rows between them. A block asks for its first weights before it waits for its inputs, so
-// memory stays busy while the small kernels before it run.
+// columns of 16 rows between them, and each streams its share through a ring in shared memory. It fills the
+// ring before it waits for its inputs, so memory stays busy while the small kernels before it run.
 //
-// Weights go in as they are unpacked: too small, and without their scales. The inputs are made larger
+// Weights go in as they are unpacked: too small, and without their scales. The inputs are staged larger
 // instead, and each step's sums are scaled. The four lanes of an MXFP4 row have four scales, so each meets
 // the inputs in its own two columns of B and zeros in the others, which leaves room for two tokens.
 #include "backend/gpu/nvidia/codecs.h"
 
 namespace spillway {
 
-constexpr int kWarps = 8, kBatchSteps = 4;
-constexpr int kGrowth = 96;  // leaves inputs room up to 2^31
+constexpr int kWarps = 8, kRingSlots = 3;
+constexpr int kLineBytes = 128;  // of each row in a slot: two steps
 
+// A slot has 16 lines of weights, their scales, and the same columns of each token. In odd rows and tokens,
+// 16-byte pieces trade places so that neighbours use other banks.
 template <class Codec>
-struct Inputs {  // of a batch, in a warp's share of the shared memory
-    static constexpr int kStepBytes = 8 * Codec::kLaneCols, kBytes = kBatchSteps * kStepBytes;
-    static constexpr int kStrideBytes = kBytes + (Codec::kLaneCols == 8 ? 64 : 16);  // spreads the banks
+struct Slot {
+    static constexpr int kScalesAt = 16 * kLineBytes, kScaleBytes = Codec::scale_offset(2);
+    static constexpr int kInputsAt = kScalesAt + 16 * kScaleBytes, kTokenBytes = 16 * Codec::kLaneCols;
+    static constexpr int kWeightSwap = 64, kInputSwap = Codec::kLaneCols == 8 ? 64 : 16;
+
+    static constexpr int bytes(const Products& p) {
+        return kInputsAt + std::min(p.tokens, p.tile_tokens) * kTokenBytes;
+    }
 };
 
 template <class Codec>
-DEVICE void fetch_inputs(uint8_t* to, const Products& p, const Share& s, int first_step, int steps) {
-    using I = Inputs<Codec>;
-    const auto for_pieces = [&](const auto& body) {
-#pragma unroll 1
-        for (int token = 0; token < s.count; token++)
+struct Feeder {  // a lane's share of the copies
+    using S = Slot<Codec>;
+    const uint8_t *codes[4], *scales, *first_token;
+
+    __device__ Feeder(const Products& p, const Share& s, int first_row) {
+        const int lane = threadIdx.x % kTeam;
+        const auto row = [&](int i) {
+            return weight_row(p, s, Codec::kFormat, p.gated && i >= 8, first_row + (p.gated ? i % 8 : i));
+        };
 #pragma unroll
-            for (int i = 0, at = threadIdx.x % kTeam * 16; i < I::kBytes; i += kTeam * 16, at += kTeam * 16)
-                if (at < min(steps, +kBatchSteps) * I::kStepBytes)
-                    body(to + token * I::kStrideBytes + at, token, at);
-    };
-    __syncwarp();
-    for_pieces([&](uint8_t* piece, int token, int at) {
-        start_cached_copy(piece, input_row(p, s, token) + first_step * I::kStepBytes + at);
-    });
-    commit_copies();
-    await_copies<0>();
-    if (Codec::kShrink > 0)
-        for_pieces([](uint8_t* piece, int, int) {
-            const auto grow = [](uint pair) {
-                return multiply_bf16_pairs(pair, powers_of_two(127 + kGrowth));
-            };
-            uint4& v = *reinterpret_cast<uint4*>(piece);
-            v = {grow(v.x), grow(v.y), grow(v.z), grow(v.w)};
-        });
-    __syncwarp();
-}
+        for (int i = 0; i < 4; i++) codes[i] = row(4 * i + lane / 8).codes + lane % 8 * 16;
+        scales = row(lane % 16).scales + lane / 16 * 4;
+        first_token = input_row(p, s, 0);
+    }
+
+    __device__ void fetch_weights(uint8_t* slot, uint line) const {
+        const int lane = threadIdx.x % kTeam;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            start_copy_once(slot + i * 4 * kLineBytes + (lane * 16 ^ lane / 8 % 2 * S::kWeightSwap),
+                            codes[i] + line * kLineBytes);
+        if (lane < 4 * S::kScaleBytes)
+            start_word_copy_once(slot + S::kScalesAt + lane * 4, scales + line * S::kScaleBytes);
+    }
+
+    __device__ void fetch_inputs(uint8_t* slot, uint line, const Products& p, const Share& s) const {
+        const uint at = threadIdx.x % kTeam * 16;
+        if (at >= S::kTokenBytes) return;
+        start_cached_copy(slot + S::kInputsAt + at, first_token + line * S::kTokenBytes + at);
+#pragma unroll 1
+        for (int token = 1; token < s.count; token++)
+            start_cached_copy(slot + S::kInputsAt + token * S::kTokenBytes + (at ^ token % 2 * S::kInputSwap),
+                              input_row(p, s, token) + line * S::kTokenBytes + at);
+    }
+};
 
 template <class Codec>
-DEVICE void multiply_step(float (&sums)[4], const Packed (&w)[2], const uint8_t* x, bool meets_inputs) {
-    float part[4] = {};
+DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
+    using S = Slot<Codec>;
+    constexpr bool kByLane = Codec::kFormat == Format::mxfp4;
+    const int g = threadIdx.x % kTeam / 4, q = threadIdx.x % 4, token = min(kByLane ? g % 2 : g, tokens - 1);
     uint4 b = {};
 #pragma unroll
-    for (int i = 0; i < Codec::kLaneCols / 8; i++) {
-        if (meets_inputs) b = reinterpret_cast<const uint4*>(x)[i];
-        uint a[4];
-        unpack<Codec>(a, w, 2 * i);
-        mma_bf16(Codec::kShrink > 0 ? part : sums, a, b.x, b.y);
-        unpack<Codec>(a, w, 2 * i + 1);
-        mma_bf16(Codec::kShrink > 0 ? part : sums, a, b.z, b.w);
-    }
+    for (int step = 0; step < 2; step++) {
+        Packed w[2];
 #pragma unroll
-    for (int i = 0; i < (Codec::kShrink > 0 ? 4 : 0); i++)
-        sums[i] = fmaf(part[i],
-                       Codec::kFormat == Format::fp8 ? uintBitsToFloat(w[i / 2].scale) : e8m0(w[i / 2].scale),
-                       sums[i]);
-}
-
-// The sums of the warp's batches: every `splits`-th, from its own.
-template <class Codec>
-DEVICE void multiply_batches(float (&sums)[4], const Products& p, const Share& s, WeightRow (&rows)[2],
-                             int split, const TakeTurn& turn) {
-    using I = Inputs<Codec>;
-    constexpr bool kByLane = Codec::kFormat == Format::mxfp4;
-    const int g = threadIdx.x % kTeam / 4, q = threadIdx.x % 4, steps = p.cols / (4 * Codec::kLaneCols),
-              stride = p.splits * kBatchSteps;
-    uint8_t* const inputs =
-        shared_memory() + threadIdx.x / kTeam * min(p.tokens, p.tile_tokens) * I::kStrideBytes;
-    const uint8_t* x =
-        inputs + min(kByLane ? g % 2 : g, s.count - 1) * I::kStrideBytes + q * 2 * Codec::kLaneCols;
-    for (WeightRow& row : rows) row = at_step<Codec>(row, split * kBatchSteps);
-    bool is_first = true;
-#pragma unroll 1
-    for (int first = split * kBatchSteps; first < steps; first += stride, is_first = false) {
-        Packed w[kBatchSteps][2];
-#pragma unroll
-        for (int i = 0; i < 2 * kBatchSteps; i++)
-            if (first + i / 2 < steps) w[i / 2][i % 2] = load_step<Codec, true>(rows[i % 2], i / 2);
-#pragma unroll 1
-        for (int ahead = (is_first ? 1 : max(p.lead, 1)) * stride;
-             ahead <= p.lead * stride && first + ahead + q % 2 * 2 < steps; ahead += stride)
-            prefetch((q < 2 ? rows[0].codes : rows[1].codes) + ahead * 64 + q % 2 * 128);
-        if (is_first) turn.await();
-        fetch_inputs<Codec>(inputs, p, s, first, steps - first);
-#pragma unroll
-        for (int i = 0; i < kBatchSteps; i++) {
-            if (first + i >= steps) break;
-            multiply_step<Codec>(sums, w[i], x + i * I::kStepBytes, !kByLane || g / 2 == q);
+        for (int half = 0, row = g; half < 2; half++, row += 8) {
+            w[half].codes = *reinterpret_cast<const uint4*>(slot + row * kLineBytes +
+                                                            ((step * 64 + q * 16) ^ g % 2 * S::kWeightSwap));
+            const uint8_t* scale = slot + S::kScalesAt + row * 4;
+            w[half].scale = kByLane          ? scale[step * 64 + q] << 23
+                            : Codec::kShrink ? *reinterpret_cast<const uint*>(scale)
+                                             : 0x3f800000;
         }
-        for (WeightRow& row : rows) row = at_step<Codec>(row, stride);
-    }
+        float part[4] = {};
 #pragma unroll
-    for (float& sum : sums)
-        sum = (kByLane ? team_sum(sum, 4) : sum) * e8m0(127 + max(Codec::kShrink - kGrowth, 0));
+        for (int i = 0; i < Codec::kLaneCols / 8; i++) {
+            const int at = (4 * step + q) * 2 * Codec::kLaneCols + i * 16;
+            if (!kByLane || g / 2 == q)
+                b = *reinterpret_cast<const uint4*>(slot + S::kInputsAt + token * S::kTokenBytes +
+                                                    (at ^ token % 2 * S::kInputSwap));
+            uint a[4];
+            unpack<Codec>(a, w, 2 * i);
+            mma_bf16(part, a, b.x, b.y);
+            unpack<Codec>(a, w, 2 * i + 1);
+            mma_bf16(part, a, b.z, b.w);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) sums[i] = fmaf(part[i], uintBitsToFloat(w[i / 2].scale), sums[i]);
+    }
+}
+
+// The sums of the warp's lines: every `splits`-th, from its own.
+template <class Codec>
+DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Products& p, const Share& s, int first_row,
+                           const TakeTurn& turn) {
+    const Feeder<Codec> feeder(p, s, first_row);
+    const int slot_bytes = Slot<Codec>::bytes(p), lines = p.cols / (8 * Codec::kLaneCols),
+              split = threadIdx.x / kTeam & (p.splits - 1);
+#pragma unroll 1
+    for (int i = 0, line = split; i < kRingSlots && line < lines; i++, line += p.splits) {
+        if (p.lead && turn.waits && !p.experts.are_fresh) commit_copies(), await_copies<0>();
+        feeder.fetch_weights(ring + i * slot_bytes, line);
+    }
+    turn.await();
+#pragma unroll 1
+    for (int i = 0, line = split; i < kRingSlots && line < lines; i++, line += p.splits)
+        feeder.fetch_inputs(ring + i * slot_bytes, line, p, s);
+    commit_copies();
+    await_copies<0>();
+#pragma unroll 1
+    for (int i = 0, line = split; line < lines; i = i + 1 == kRingSlots ? 0 : i + 1, line += p.splits) {
+        uint8_t* const slot = ring + i * slot_bytes;
+        await_copies<kRingSlots - 1>();
+        __syncwarp();
+        multiply_slot<Codec>(sums, slot, s.count);
+        __syncwarp();
+        if (const int next = line + kRingSlots * p.splits; next < lines)
+            feeder.fetch_weights(slot, next), feeder.fetch_inputs(slot, next, p, s);
+        commit_copies();
+    }
+    const float unit = Codec::kShrink ? e8m0(127 + Codec::kShrink) / kStagedGrowth : 1;
+#pragma unroll
+    for (float& sum : sums) sum = (Codec::kFormat == Format::mxfp4 ? team_sum(sum, 4) : sum) * unit;
 }
 
 template <class Codec>
-static __global__ __launch_bounds__(kWarps* kTeam, 3) void multiply_rows(const IN_PLACE Products p) {
-    __shared__ float4 partials[kWarps][kTeam];
+static __global__ __launch_bounds__(kWarps* kTeam, 4) void multiply_rows(const IN_PLACE Products p) {
     const TakeTurn turn(p.turn);
     if (p.experts.are_fresh) turn.await();
     const Share s = locate(p);
     if (s.count == 0) return;
-    const int warp = threadIdx.x / kTeam, lane = threadIdx.x % kTeam, split = warp & (p.splits - 1);
+    const int warp = threadIdx.x / kTeam, lane = threadIdx.x % kTeam,
+              ring_bytes = kRingSlots * Slot<Codec>::bytes(p);
     const int first_row = s.first_row + (warp >> __popc(p.splits - 1)) * (p.gated ? 8 : 16);
-    WeightRow rows[2];
-    find_rows<Codec>(rows, p, s, first_row);
+    uint8_t* const ring = shared_memory() + warp * ring_bytes;
     float sums[4] = {};
-    multiply_batches<Codec>(sums, p, s, rows, split, turn);
+    multiply_lines<Codec>(sums, ring, p, s, first_row, turn);
 
-    partials[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
+    reinterpret_cast<float4*>(ring)[lane] = {sums[0], sums[1], sums[2], sums[3]};
     __syncthreads();
-    if (split > 0) return;
+    if (warp & (p.splits - 1)) return;
 #pragma unroll 1
     for (int other = 1; other < p.splits; other++) {
-        const float4 more = partials[warp + other][lane];
+        const float4 more = reinterpret_cast<const float4*>(ring + other * ring_bytes)[lane];
         sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
     }
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        const int token = lane % 4 * 2 + i, row = first_row + lane / 4;
-        if (token >= s.count) return;
-        store_result(p, s, token, row,
-                     p.gated ? QuickActivation(p.activation)(sums[i], sums[2 + i]) : sums[i]);
-        if (!p.gated) store_result(p, s, token, row + 8, sums[2 + i]);
+#pragma unroll 1
+    for (int token = lane % 4 * 2; token < min(s.count, lane % 4 * 2 + 2); token++) {
+        const float upper = token % 2 ? sums[1] : sums[0], lower = token % 2 ? sums[3] : sums[2];
+        store_result(p, s, token, first_row + lane / 4,
+                     p.gated ? QuickActivation(p.activation)(upper, lower) : upper);
+        if (!p.gated) store_result(p, s, token, first_row + lane / 4 + 8, lower);
     }
 }
 
 Staging tensor_staging(const Weight& w, bool many_tokens) {
     if (w.format != Format::bf16 && w.format != Format::fp8 && w.format != Format::mxfp4) return {};
+    if (code_bytes(w.format, w.cols) % kLineBytes != 0 || w.cols % 2 != 0) return {};
     const int lane_cols = with_tensor_codec(w.format, []<class Codec>(Codec) { return Codec::kLaneCols; });
-    if (w.cols % std::max(64, 4 * lane_cols) != 0) return {};
     return {lane_cols, w.format == Format::mxfp4, many_tokens};
 }
 
+// Warps want long runs of lines, but a small matrix must still be spread over the whole device.
+static int splits_for(const Products& p) {
+    constexpr int64_t kBusyWarps = 3200, kLongRun = 6;
+    const int64_t lines = code_bytes(p.format, p.cols) / kLineBytes;
+    int64_t rows = 0;
+    for (const Matrix& m : std::span(p.matrices, p.matrix_count)) rows += m.rows * p.heads;
+    const bool is_routed = p.experts.ids || p.experts.tiles;
+    int splits = kWarps;
+    while (splits > 1 && lines < splits * (is_routed || rows / 16 * splits > kBusyWarps ? kLongRun : 1))
+        splits /= 2;
+    return splits;
+}
+
 Launch tensor_row_products(Products p) {
-    const int64_t batches = ceil_div(code_bytes(p.format, p.cols), 64 * kBatchSteps);
-    p.splits = kWarps;  // and fewer if that would leave many of them idle
-    while (8 * batches < 7 * round_up(batches, p.splits)) p.splits /= 2;
+    p.splits = splits_for(p);
     p.block_rows = kWarps / p.splits * (p.gated ? 8 : 16);
-    p.lead = 1;
     const dim3 blocks = divide_grid(p);
     return with_tensor_codec(p.format, [&]<class Codec>(Codec) {
-        const int shared_bytes = kWarps * std::min(p.tokens, p.tile_tokens) * Inputs<Codec>::kStrideBytes;
-        return launch_of(multiply_rows<Codec>, {blocks, kWarps * kTeam, shared_bytes}, p);
+        return launch_of(multiply_rows<Codec>,
+                         {blocks, kWarps * kTeam, kWarps * kRingSlots * Slot<Codec>::bytes(p)}, p);
     });
 }
 

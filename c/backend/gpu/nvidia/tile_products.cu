@@ -18,6 +18,32 @@ struct Stages {
     static constexpr int kCount = kAtoms == 1 ? 4 : 3;  // within the 99 kB of a GeForce card
 };
 
+// A row's pointers are kept at the lane's part of a step, so that constant offsets reach the next ones.
+// For FP8, whose scales cover two steps, that must be an even step unless i is 0.
+template <class Codec>
+DEVICE Packed load_step(const WeightRow& row, int i) {
+    const uint8_t *codes = row.codes + i * 64, *scale = row.scales + Codec::scale_offset(i);
+    Packed w = {load_past_l1(codes), 0};
+    if (Codec::kFormat == Format::fp8) w.scale = *reinterpret_cast<const uint*>(scale);
+    if (Codec::kFormat == Format::mxfp4) w.scale = *scale;
+    return w;
+}
+
+template <class Codec>
+DEVICE WeightRow at_step(const WeightRow& row, uint step) {
+    return {row.codes + step * 64, row.scales + Codec::scale_offset(step)};
+}
+
+// The rows that a lane has of a fragment that starts at `first_row`. Gated, the lower half is up's.
+template <class Codec>
+DEVICE void find_rows(WeightRow (&rows)[2], const Products& p, const Share& s, int first_row) {
+    const int row = first_row + threadIdx.x % kTeam / 4;
+    rows[0] = weight_row(p, s, Codec::kFormat, false, row);
+    rows[1] = weight_row(p, s, Codec::kFormat, p.gated, p.gated ? row : row + 8);
+    for (WeightRow& r : rows)
+        r.codes += threadIdx.x % 4 * 16, r.scales += has_groups(Codec::kFormat) ? threadIdx.x % 4 : 0;
+}
+
 // An FP8 scale is split. Its exponent, up to what still fits beside 2^120, goes into the weights, which that
 // leaves exact; the rest goes into the sums.
 DEVICE uint exponent_of(uint scale) { return min(scale >> 23 & 255, 134U); }
@@ -146,8 +172,7 @@ static __global__ __launch_bounds__(kTileThreads,
 #pragma unroll
         for (int i = 0; i < S::kSteps * kFragments * 2; i++) {
             const int step = i % S::kSteps, f = i / S::kSteps / 2, half = i / S::kSteps % 2;
-            w[step][f][half] =
-                load_step<Codec, false>(at_step<Codec>(rows[f][half], stage * S::kSteps), step);
+            w[step][f][half] = load_step<Codec>(at_step<Codec>(rows[f][half], stage * S::kSteps), step);
         }
     };
 

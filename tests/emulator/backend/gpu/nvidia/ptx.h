@@ -6,7 +6,7 @@ namespace spillway {
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 inline void prefetch(const void*) {}
-inline uint load_byte_once(const uint8_t* p) { return *p; }
+inline void pin(uint&) {}
 inline uint4 load_past_l1(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 inline uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 
@@ -36,6 +36,8 @@ uint4 load_transposed_matrices(const uint8_t* row);
 
 using emulator::commit_copies, emulator::shared_memory, emulator::start_copy;
 
+inline void start_copy_once(uint8_t* to, const uint8_t* from) { start_copy(to, from); }
+inline void start_word_copy_once(uint8_t* to, const uint8_t* from) { start_copy(to, from, 4); }
 inline void start_cached_copy(uint8_t* to, const uint8_t* from) { start_copy(to, from); }
 
 template <int kGroupsLeft>
