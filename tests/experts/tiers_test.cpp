@@ -222,7 +222,8 @@ TEST_CASE("the caches together serve at least as many experts as an LRU of their
         Tiers tiers(vram_slots, ram_slots);
         tiers.looks_ahead = false;
         tiers.run(400);
-        INFO(vram_slots, " and ", ram_slots, " slots");
+        const std::string slots = strf("%ld and %ld slots", vram_slots, ram_slots);
+        INFO(slots);
         CHECK(1 - tiers.share(&Traffic::drive) >= lru_share(vram_slots + ram_slots, 400));
     }
 }
