@@ -95,6 +95,24 @@ TEST_CASE("paged, ring and recurrent state resume after side requests and restar
     }
 }
 
+TEST_CASE("a prompt that is cancelled halfway goes on from there, even after a restart") {
+    const Synthetic model(fixture("kimi_k3"));
+    const TempFolder disk;
+    const Tokens prompt = random_tokens(1, 200);
+    {
+        Life life(model, {disk.path, 1 << 30});
+        Request request = {.prompt = prompt, .on_progress = [](void* context, int64_t done, int64_t) {
+                               static_cast<Request*>(context)->cancel = done >= 128;
+                           }};
+        request.context = &request;
+        CHECK(generate(life.scheduler, request).outcome == Outcome::cancelled);
+        prefixes_save_all(life.prefixes);
+    }
+    const Result retried = Life(model, {disk.path, 1 << 30}).ask(prompt);
+    CHECK(retried.cached == 128);
+    check_same(retried, Life(model, {}).ask(prompt));
+}
+
 TEST_CASE("whichever saved file is damaged or gone, the answer is that of a cold run") {
     const Synthetic model(fixture("kimi_k3"), {.layers = 4, .seed = 1});
     const TempFolder disk;
