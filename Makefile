@@ -91,7 +91,7 @@ FAMILIES := kimi_k3 glm5 deepseek_v4
 
 # ---- Targets
 
-.PHONY: all chat grammar test-c test-wide test-gpu-kernels test-vulkan dist clean format lint $(FAMILIES) FORCE
+.PHONY: all chat grammar test-c test-wide test-gpu-kernels test-faults test-vulkan dist clean format lint $(FAMILIES) FORCE
 
 all: $(BIN)/spillway $(LIBRARIES)
 	@rm -f $(filter-out $(LIBRARIES),$(wildcard $(BIN)/libspillway-*.so))
@@ -108,14 +108,18 @@ $(BIN)/libllguidance.so: tools/grammar.sh
 	@tools/grammar.sh $(BIN)
 
 test-c: $(BUILD)/ready all $(BIN)/spillway-tests
-	$(BIN)/spillway-tests --test-suite-exclude=wide
+	$(BIN)/spillway-tests --test-suite-exclude=wide,faults
 
 test-wide: $(BUILD)/ready all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite=wide
 
 test-gpu-kernels: $(EMULATED)/libspillway-cuda.so $(BIN)/spillway $(BIN)/spillway-tests
 	@ln -f $(BIN)/spillway $(BIN)/spillway-tests $(EMULATED)
-	$(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' $(ONLY)
+	$(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' --test-suite-exclude=faults $(ONLY)
+
+test-faults: all $(BIN)/spillway-tests
+	$(BIN)/spillway-tests --test-suite=faults --test-case='out of memory*'
+	$(BIN)/spillway-tests --test-suite=faults --test-case='a kernel fault*'
 
 test-vulkan: $(BIN)/spillway $(BIN)/libspillway-vulkan.so $(BIN)/spillway-tests
 	SPILLWAY_TEST_VULKAN=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/chain_test.cpp,*/vulkan_test.cpp'

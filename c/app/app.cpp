@@ -137,7 +137,7 @@ Status load_model(App& app, const ModelConfig& config, const std::string& folder
         TRY(calibrate(loaded->machine, loaded->model, plan, cache_folder(app.environment),
                       is_bench ? Recall::afresh : Recall::remembered, app.monitor, &loaded->rates));
     TRY(engine_open(loaded->machine, loaded->model, plan, app.monitor, &loaded->engine));
-    if (plan.streaming.is_used) start_warm(app, cache, *loaded);
+    if (loaded->engine.plan.streaming.is_used) start_warm(app, cache, *loaded);
     return engine_preload(loaded->engine);
 }
 

@@ -95,7 +95,7 @@ struct DeviceSettings {
     std::string cpu_kernels;  // empty: the best that this processor runs
     int gpu_index = 0;
     bool named = false;           // by the user; otherwise a device that is unlikely to help is refused
-    double timeout_seconds = 30;  // of a wait for a Vulkan job
+    double timeout_seconds = 30;  // of a wait for a GPU; CUDA and HIP give a prefill longer
 };
 
 // The message of a failure says why the backend is not usable here.

@@ -58,7 +58,8 @@ inline int64_t home_bytes(const HomeLayout& l) {
            l.weight_bytes + l.score_bytes + batch_table_bytes(l) + kRoundingBytes;
 }
 
-// Calls without a Status only queue their work. If that fails, so does every later `fetch`.
+// Calls without a Status only queue their work. If that or a job fails, the home is lost, and every later
+// `fetch` fails too.
 struct HomeTable {
     // Adds what the ops need. It reads no weight.
     void (*measure)(void* self, std::span<const Op> ops, HomeNeeds* needs);

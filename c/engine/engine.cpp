@@ -69,22 +69,22 @@ static Status start_streaming(Engine& e) {
     return supply_open(e.plan.streaming, lent_bytes(e), e.model->checkpoint, e.chain, &e.supply);
 }
 
-Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
-                   Engine* engine) {
-    TRY(plan.fits);
+static Status blame_gpu(Engine& e, Status status) {
+    if (status.outcome == Outcome::failed) e.loss = status;
+    return status;
+}
+
+// Takes all that e.plan names, but for the page pool.
+static Status follow_plan(Engine& e) {
+    Machine& machine = *e.machine;
+    const Model& model = *e.model;
+    const Plan& plan = e.plan;
     const PlanSettings& settings = plan.settings;
-    Engine& e = *engine;
-    e.model = &model;
-    e.plan = plan;
-    e.monitor = monitor;
     TRY(map_memory(plan.activation_bytes, &e.activations));
     TRY(map_memory(plan.logit_bytes, &e.logits));
     TRY(map_memory(plan.score_bytes, &e.scores));
     TRY(map_memory(plan.key_bytes, &e.keys));
     TRY(map_memory(plan.draft_mass_bytes, &e.draft_masses));
-    TRY(page_pool_open(model.state, settings.context,
-                       page_count(settings.context, settings.sequences, settings.checkpoints),
-                       settings.sequences + settings.checkpoints, &e.pages));
     e.tokens.reserve(settings.step_rows);
     e.output_rows.reserve(settings.step_rows);
     e.spans.reserve(settings.sequences);
@@ -92,18 +92,85 @@ Status engine_open(Machine& machine, const Model& model, const Plan& plan, const
 
     e.step = {.cpu = &machine.devices.back(), .placement = plan.placement};
     e.step.arena = {e.activations.get(), plan.activation_bytes};
-    if (gpu_layers(model, plan) > 0) TRY(settle_gpu(e, *home_gpu(machine)));
+    if (gpu_layers(model, plan) > 0) TRY(blame_gpu(e, settle_gpu(e, *home_gpu(machine))));
     record_largest_step(model.network, settings, e.chain, e.step);
-    TRY(std::exchange(e.step.status, {}));
+    TRY(blame_gpu(e, std::exchange(e.step.status, {})));
     if (std::exchange(e.step.loading, false))
-        progress(monitor, "loading the GPU", plan.home.weight_bytes, plan.home.weight_bytes, Unit::bytes);
+        progress(e.monitor, "loading the GPU", plan.home.weight_bytes, plan.home.weight_bytes, Unit::bytes);
     e.chain.limits.scratch_bytes = plan.home.scratch_bytes;
     e.chain.max_resident_bytes = plan.slot_bytes;
-    e.chain.monitor = monitor;
-    e.chain.short_handed = machine.lacks_named_backend;
+    e.chain.monitor = e.monitor;
+    e.chain.home = e.step.gpu;
+    e.chain.short_handed = machine.is_short_handed;
     TRY(checkpoint_check(model.checkpoint));
-    TRY(chain_reserve(e.chain, machine.devices));
+    if (Status status = chain_reserve(e.chain, machine.devices); !status.ok()) {
+        const auto is_home = [&](const Tier& tier) { return tier.device == e.step.gpu; };
+        return e.step.gpu && std::ranges::none_of(e.chain.tiers, is_home) ? blame_gpu(e, status) : status;
+    }
     return plan.streaming.is_used ? start_streaming(e) : Status{};
+}
+
+// Gives back what follow_plan took, so that the next plan finds it free, and closes the GPU that is lost.
+static void give_up_plan(Engine& e) {
+    e.chain = {.counts = e.chain.counts};
+    std::destroy_at(&e.supply);
+    std::construct_at(&e.supply);
+    for (Mapping* memory : {&e.activations, &e.logits, &e.scores, &e.keys, &e.draft_masses}) memory->reset();
+    page_pool_clear(e.pages);
+    const Device* gpu = std::exchange(e.step, {}).gpu;
+    if (!gpu) return;
+    notice(e.monitor, strf("going on without %s: %s", backend_name(gpu->backend), e.loss.message.c_str()));
+    e.machine->devices.erase(e.machine->devices.begin() + (gpu - e.machine->devices.data()));
+    e.machine->is_short_handed = true;
+}
+
+static Status plan_again(const Engine& e, const PlanSettings& settings, Plan* plan) {
+    TRY(make_plan(*e.model, *e.machine, settings, plan));
+    return plan->fits.ok() ? Status{} : fail("without the GPU, %s", plan->fits.message.c_str());
+}
+
+Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
+                   Engine* engine) {
+    TRY(plan.fits);
+    const PlanSettings& settings = plan.settings;
+    Engine& e = *engine;
+    e.model = &model;
+    e.machine = &machine;
+    e.plan = plan;
+    e.monitor = monitor;
+    TRY(page_pool_open(model.state, settings.context,
+                       page_count(settings.context, settings.sequences, settings.checkpoints),
+                       settings.sequences + settings.checkpoints, &e.pages));
+    if (Status status = follow_plan(e); e.loss.ok()) return status;
+    give_up_plan(e);
+    e.pages = {};
+    e.loss = {};
+    Plan without;
+    TRY(plan_again(e, plan.given, &without));
+    return engine_open(machine, model, without, monitor, engine);
+}
+
+bool engine_has_lost_gpu(Engine& e) {
+    if (e.loss.ok()) e.loss = page_pool_check(e.pages);
+    return !e.loss.ok();
+}
+
+Status engine_recover(Engine& e) {
+    give_up_plan(e);
+    PlanSettings settings = e.plan.given;
+    settings.context = e.pages.context;
+    settings.max_gpu_layers = 0;
+    Plan plan;
+    TRY(plan_again(e, settings, &plan));
+    settings.step_rows =
+        std::min(settings.sequences, e.plan.settings.step_rows);  // each has been promised a row
+    if (plan.settings.step_rows < settings.step_rows) TRY(plan_again(e, settings, &plan));
+    e.plan = plan;
+    const ExpertCounts counts = e.chain.counts;
+    Status status = follow_plan(e);
+    e.chain.counts = counts;
+    if (status.ok()) e.loss = {};
+    return status;
 }
 
 Status engine_preload(const Engine& e) {

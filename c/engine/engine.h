@@ -14,6 +14,7 @@ struct PassCounts {
 
 struct Engine {
     const Model* model = nullptr;  // borrowed, as is the machine
+    Machine* machine = nullptr;
     Plan plan;
     Monitor monitor;
     PagePool pages;
@@ -23,6 +24,7 @@ struct Engine {
     Mapping activations, logits, scores, keys, draft_masses;
     Step step;
     PassCounts counts;
+    Status loss;  // why the GPU that was home to layers is lost, until the engine has recovered
 
     std::vector<Span> spans;  // of the step in progress
     std::vector<PassRequest> requests;
@@ -33,9 +35,17 @@ struct Engine {
     int64_t carried_bytes = 0, depth = 0;  // of the arena; the drafts so far
 };
 
-// Refuses a plan that does not fit.
+// Refuses a plan that does not fit. If the plan's GPU fails or runs out of memory, that leaves the machine,
+// and the engine makes a plan of its own.
 Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
                    Engine* engine);
+
+// After a failure: whether the cause is that the GPU has been lost, and with it the state of every sequence.
+bool engine_has_lost_gpu(Engine& engine);
+
+// Then takes that GPU out of the machine and plans anew, for the same context. Every sequence must be empty,
+// and stays open. After a failure nothing can run, but it may be tried again.
+Status engine_recover(Engine& engine);
 
 // Reads in what a plan that maps the weights leaves in RAM, if that much is free.
 Status engine_preload(const Engine& engine);

@@ -22,7 +22,7 @@ Status machine_open(const MachineSettings& settings, const Monitor& monitor, Mac
             machine->devices.push_back(std::move(device));
         } else if (named) {
             notice(monitor, strf("not using %s: %s", backend_name(backend), status.message.c_str()));
-            machine->lacks_named_backend = true;
+            machine->is_short_handed = true;
         }
     }
     return device_open(Backend::cpu, device_settings, &machine->devices.emplace_back());

@@ -21,8 +21,8 @@ struct MachineSettings {
 
 struct Machine {
     Pool pool;
-    std::vector<Device> devices;  // the chain; the CPU is last
-    bool lacks_named_backend = false;
+    std::vector<Device> devices;   // the chain; the CPU is last
+    bool is_short_handed = false;  // a backend was named and is not usable, or a GPU has been lost
 };
 
 // The first GPU of the chain that can be a home to layers, or null.

@@ -391,7 +391,9 @@ Status make_plan(const Model& model, const Machine& machine, const PlanSettings&
     const int64_t limit = model.network.max_context;
     if (given.context > limit)
         return fail("--context %ld is more than this model's limit of %ld", given.context, limit);
-    *plan = {.settings = given, .budget = {.ram = given.ram_bytes ? given.ram_bytes : available_ram_bytes()}};
+    *plan = {.given = given,
+             .settings = given,
+             .budget = {.ram = given.ram_bytes ? given.ram_bytes : available_ram_bytes()}};
     PlanSettings& s = plan->settings;
     s.context = given.context ? given.context : std::min(kDefaultContext, limit);
     s.workspace_factor = workspace_factor(given.workspace_factor, s.context);

@@ -44,6 +44,7 @@ struct Placed {  // bytes
 };
 
 struct Plan {
+    PlanSettings given;
     PlanSettings settings;  // with the context, the step and the factor filled in
     Status fits;            // if the minimum does not: the figures, and what would help
     Placed budget;

@@ -168,7 +168,7 @@ static void end_save(Store& s, const Status& status) {
     if (status.ok()) {
         add_summary(s, b.record_name, b.record);
         b.fork->page_names = b.record.pages;
-    } else if (!std::exchange(s.has_complained, true)) {
+    } else if (page_pool_check(s.engine.pages).ok() && !std::exchange(s.has_complained, true)) {
         notice(s.engine.monitor, "a prompt's state was not saved: " + status.message);
     }
     std::exchange(b.fork, nullptr)->is_unsaved = false;
@@ -312,8 +312,8 @@ static Fork& best_fork(Store& s, Ids prompt) {
     return *std::ranges::max_element(s.forks, {}, [&](const Fork& fork) { return usable(s, fork, prompt); });
 }
 
-// Loads the best record, if it beats what is in memory. One that fails is dropped, and the next best is
-// tried.
+// Loads the best record, if it beats what is in memory. One that fails is dropped, unless the GPU was at
+// fault, and the next best is tried.
 static void load_best(Store& s, Ids prompt, Sequence& sequence) {
     const std::vector<uint64_t> hashes = prefix_hashes(prompt);
     const auto merit = [&](const Summary& summary) { return usable(s, summary, hashes); };
@@ -323,7 +323,7 @@ static void load_best(Store& s, Ids prompt, Sequence& sequence) {
             return;
         const std::string name = best.name;
         const Status status = load(s, name, prompt, sequence);
-        if (status.outcome != Outcome::failed) return;
+        if (status.outcome != Outcome::failed || !page_pool_check(s.engine.pages).ok()) return;
         drop_file(s.folder, name);
         std::erase_if(s.summaries, [&](const Summary& summary) { return summary.name == name; });
     }

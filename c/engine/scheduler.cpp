@@ -9,11 +9,12 @@
 namespace spillway {
 
 struct Slot {
-    Sequence sequence;           // an idle slot keeps it, for a prompt that begins alike
-    Request* request = nullptr;  // null while idle
-    std::vector<int32_t> text;   // the prompt and the answer so far, whose last token is not yet fed
-    double start_seconds = 0;    // of the prefill, and then of the decoding
-    int64_t turn = 0;            // when it was last admitted to
+    Sequence sequence;                   // an idle slot keeps it, for a prompt that begins alike
+    Request* request = nullptr;          // null while idle
+    std::vector<int32_t> text;           // the prompt and the answer so far, whose last token is not yet fed
+    int64_t read_from = 0, read_to = 0;  // the part of it that prefill has to compute
+    double start_seconds = 0;            // of the prefill, and then of the decoding
+    int64_t turn = 0;                    // when it was last admitted to
 
     // Its part in the step in progress.
     int64_t position = 0, rows = 0;
@@ -56,7 +57,8 @@ std::string summarise(const Statistics& s) {
 }
 
 static int64_t length(const Slot& slot) { return std::ssize(slot.sequence.tokens); }
-static int64_t unread(const Slot& slot) { return std::ssize(slot.request->prompt) - length(slot); }
+static int64_t unread(const Slot& slot) { return slot.read_to - length(slot); }
+static bool has_answered(const Slot& slot) { return slot.request->statistics.generated_tokens > 0; }
 
 static int64_t usable_vocab(const State& s, const Request& request) {
     return std::min(request.vocab, s.engine.model->network.vocab);
@@ -77,8 +79,9 @@ static void finish(State& s, Slot& slot, Status status) {
     finish(request, std::move(status));
 }
 
-// For a failure that the state may have caused.
+// For a failure that the state may have caused. After the loss of a GPU the request waits for `recover`.
 static void abandon(State& s, Slot& slot, Status status) {
+    if (engine_has_lost_gpu(s.engine)) return;
     sequence_rewind(slot.sequence, 0);
     finish(s, slot, std::move(status));
 }
@@ -199,21 +202,23 @@ static void empty_idle_slots(State& s, int64_t wanted_pages) {
 static void report_progress(const Slot& slot, int64_t read_tokens) {
     const Request& request = *slot.request;
     const Statistics& statistics = request.statistics;
-    if (request.on_progress)
+    if (request.on_progress && !has_answered(slot))
         request.on_progress(request.context, read_tokens - statistics.cached_tokens,
                             statistics.prompt_tokens - statistics.cached_tokens);
 }
 
-static void admit(State& s, Slot& slot, Request& request) {
-    slot.request = &request;
-    slot.turn = ++s.turns;
-    slot.text = request.prompt;
+// Takes what the store has of the prompt. An answer in progress is then read as a prompt is, up to the token
+// that it was about to feed.
+static void start_reading(State& s, Slot& slot) {
+    Request& request = *slot.request;
     slot.draft = {};
-    sequence_rewind(slot.sequence, reusable_tokens(slot, request.prompt));
+    slot.read_to = std::ssize(slot.text) - has_answered(slot);
     if (s.store.restore) {
         empty_idle_slots(s, sequence_new_pages(slot.sequence, unread(slot)));
         s.store.restore(s.store.context, request, slot.sequence, &s.restored_logits);
     }
+    slot.read_from = length(slot);
+    if (has_answered(slot)) return;
     request.statistics.cached_tokens = length(slot);
     slot.start_seconds = now_seconds();
     report_progress(slot, length(slot));
@@ -221,6 +226,27 @@ static void admit(State& s, Slot& slot, Request& request) {
     assert(std::ssize(s.restored_logits) == s.engine.model->network.vocab);
     begin_answer(s, slot, {s.restored_logits.data(), 1, std::ssize(s.restored_logits)});
     choose_tokens(s, *s.engine.step.cpu);
+}
+
+static void admit(State& s, Slot& slot, Request& request) {
+    slot.request = &request;
+    slot.turn = ++s.turns;
+    slot.text = request.prompt;
+    sequence_rewind(slot.sequence, reusable_tokens(slot, request.prompt));
+    start_reading(s, slot);
+}
+
+// All state in memory went with the GPU. Without a plan that fits, every request fails.
+static void recover(State& s) {
+    for (Slot& slot : s.slots) sequence_rewind(slot.sequence, 0);
+    while (s.store.release && s.store.release(s.store.context)) {
+    }
+    s.drafter = {};
+    const Status status = engine_recover(s.engine);
+    for (Slot& slot : s.slots)
+        if (slot.request) status.ok() ? start_reading(s, slot) : finish(s, slot, status);
+    if (status.ok()) return;
+    for (Request* request : std::exchange(s.waiting, {})) finish(*request, status);
 }
 
 // The idle slot that saves the most, or else has been idle longest.
@@ -319,17 +345,18 @@ static PrefillProgress add_prefills(State& s, std::vector<Slot*>& readers, int64
         const int64_t rows = end - length(*slot);
         if (rows > free_rows) continue;
         free_rows -= rows;
-        const bool wants_logits = rows == unread(*slot) || is_checkpoint(s, request, end);
+        const bool wants_logits =
+            (rows == unread(*slot) && !has_answered(*slot)) || is_checkpoint(s, request, end);
         add_member(s, *slot,
-                   {&slot->sequence, std::span(request.prompt).subspan(length(*slot), rows),
+                   {&slot->sequence, std::span(slot->text).subspan(length(*slot), rows),
                     wants_logits ? Outputs::last : Outputs::none});
-        prefill.done_tokens += slot->position - request.statistics.cached_tokens;
-        prefill.total_tokens += request.statistics.prompt_tokens - request.statistics.cached_tokens;
+        prefill.done_tokens += slot->position - slot->read_from;
+        prefill.total_tokens += slot->read_to - slot->read_from;
     }
     return prefill;
 }
 
-static bool reads_prompt(const Slot& slot) { return slot.position < std::ssize(slot.request->prompt); }
+static bool reads_prompt(const Slot& slot) { return slot.position < slot.read_to; }
 
 static bool between_layers(void* context, double share_done) {
     const State& s = *static_cast<State*>(context);
@@ -363,11 +390,11 @@ static void take_outputs(State& s, Tensor logits) {
         Request& request = *slot.request;
         logits.rows = s.feeds[i].outputs == Outputs::all ? slot.rows : s.feeds[i].outputs == Outputs::last;
         if (reads_prompt(slot)) {
-            request.statistics.prefill_seconds = now_seconds() - slot.start_seconds;
+            if (!has_answered(slot)) request.statistics.prefill_seconds = now_seconds() - slot.start_seconds;
             report_progress(slot, length(slot));
             if (is_checkpoint(s, request, length(slot)))
                 s.store.offer(s.store.context, request, slot.sequence, {logits.data, size_t(logits.cols)});
-            if (unread(slot) == 0) begin_answer(s, slot, logits);
+            if (unread(slot) == 0 && !has_answered(slot)) begin_answer(s, slot, logits);
         } else {
             add_chooser(s, slot, logits);
         }
@@ -449,8 +476,13 @@ Load scheduler_load(const Scheduler& scheduler) {
 bool scheduler_step(Scheduler& scheduler) {
     const Load load = scheduler_load(scheduler);
     if (load.running + load.waiting == 0) return false;
-    admit_requests(*scheduler.state);
-    take_step(*scheduler.state, scheduler_load(scheduler).running);
+    State& s = *scheduler.state;
+    if (!s.engine.loss.ok()) {
+        recover(s);
+    } else {
+        admit_requests(s);
+        take_step(s, scheduler_load(scheduler).running);
+    }
     return true;
 }
 

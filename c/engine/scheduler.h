@@ -93,7 +93,7 @@ Status scheduler_open(Engine& engine, const PrefixStore& store, Scheduler* sched
 Status scheduler_submit(Scheduler& scheduler, Request& request);
 
 // Ends the cancelled requests, admits what fits and takes one step. False if there was nothing to do. The
-// engine's monitor cancels every request.
+// engine's monitor cancels every request. If a GPU is lost with their state, the requests go on without it.
 bool scheduler_step(Scheduler& scheduler);
 
 struct Load {

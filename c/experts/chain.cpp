@@ -30,7 +30,7 @@ Status chain_reserve(Chain& chain, std::span<Device> devices) {
         std::span<uint8_t> slots;
         if (Status status = device.table->reserve(device.self(), chain.limits, wanted_bytes, &slots);
             !status.ok()) {
-            if (is_cpu(tier)) return status;
+            if (is_cpu(tier) || &device == chain.home) return status;
             notice(chain.monitor,
                    strf("not using %s: %s", backend_name(device.backend), status.message.c_str()));
             chain.short_handed = true;
@@ -116,7 +116,7 @@ static void fall_back(const Turn& t, Tier& tier, const Status& why) {
     }
     tier.tasks.clear();
     tier.failed = true;
-    if (++tier.failures < kMaxFailures) return;
+    if (++tier.failures < kMaxFailures || tier.device == chain.home) return;
     notice(chain.monitor,
            strf("no longer using %s: %s", backend_name(tier.device->backend), why.message.c_str()));
 }

@@ -74,8 +74,9 @@ struct Chain {
     int64_t max_resident_bytes = INT64_MAX;  // on each device
     bool short_handed = false;  // a device is missing, so all that the CPU computes counts as a fallback
     Monitor monitor;
-    Supply* supply = nullptr;  // borrowed; null while the weights are mapped
-    Replay* replay = nullptr;  // borrowed; if set, it chooses in the routers' place
+    const Device* home = nullptr;  // of some layers; the chain neither leaves it out nor reports its failures
+    Supply* supply = nullptr;      // borrowed; null while the weights are mapped
+    Replay* replay = nullptr;      // borrowed; if set, it chooses in the routers' place
     bool learns_paces = true;
     std::array<Pace, 2> cpu_pace = {kFirstCpuPace, kFirstCpuPace};  // for long spans and for short ones
     std::vector<Tier> tiers;

@@ -29,6 +29,16 @@ Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages,
     return {};
 }
 
+void page_pool_clear(PagePool& pool) {
+    assert(pool.free_pages.size() == pool.references.size());
+    release_from(pool.memory, 0);
+    release_from(pool.fixed_memory, 0);
+    pool.untouched_pages = std::ssize(pool.free_pages);
+    pool.on_growth = nullptr;
+    pool.gpu = nullptr;
+    for (Mirror* mirror : {&pool.page_mirror, &pool.fixed_mirror}) mirror->first_byte = mirror->stride_bytes;
+}
+
 // The GPU's part is only queued, and a failure of it shows when the GPU is next waited for.
 static void start_copy(const PagePool& pool, const Mirror& mirror, uint8_t* to, const uint8_t* from) {
     memcpy(to, from, size_t(mirror.first_byte));
@@ -39,6 +49,11 @@ static void start_copy(const PagePool& pool, const Mirror& mirror, uint8_t* to, 
 
 static Status finish_copies(const PagePool& pool) {
     return pool.gpu ? pool.gpu->table->home->fetch(pool.gpu->self(), {}) : Status{};
+}
+
+// A damaged router is reported once, and a lost GPU for ever.
+Status page_pool_check(const PagePool& pool) {
+    return finish_copies(pool).ok() ? Status{} : finish_copies(pool);
 }
 
 Status copy_page(const PagePool& pool, uint8_t* to, const uint8_t* from) {

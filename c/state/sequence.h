@@ -35,6 +35,13 @@ constexpr int64_t page_count(int64_t context, int64_t sequences, int64_t checkpo
 Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, int64_t blocks,
                       PagePool* pool);
 
+// Gives back the memory of all the state, and from then on keeps it on the host. Every sequence must be
+// empty.
+void page_pool_clear(PagePool& pool);
+
+// Waits for the pool's GPU, if it has one, and says why that is lost, if it is.
+Status page_pool_check(const PagePool& pool);
+
 // A checkpoint is a sequence too: a fork that is not extended.
 struct Sequence {
     PagePool* pool = nullptr;  // borrowed

@@ -176,7 +176,7 @@ constexpr auto succeed = [](auto...) { return cudaSuccess; };
 constexpr auto create = [](auto* handle, int) { return *handle = nullptr, cudaSuccess; };
 constexpr auto cudaSetDevice = succeed, cudaGetDeviceProperties = succeed, cudaGetLastError = succeed,
                cudaFuncGetAttributes = succeed, cudaFuncSetAttribute = succeed, cudaStreamDestroy = succeed,
-               cudaStreamQuery = succeed, cudaStreamSynchronize = succeed, cudaEventDestroy = succeed,
-               cudaEventRecord = succeed, cudaEventSynchronize = succeed;
+               cudaStreamQuery = succeed, cudaEventDestroy = succeed, cudaEventRecord = succeed,
+               cudaEventQuery = succeed;
 constexpr auto cudaStreamCreateWithFlags = create, cudaEventCreateWithFlags = create;
 // NOLINTEND

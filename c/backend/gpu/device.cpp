@@ -26,7 +26,7 @@ Status usable_bytes(const Gpu& gpu, int64_t* bytes) {
 
 static Status read_rate(void* self, int64_t, double* rate) {
     constexpr int kPasses = 8;
-    const Gpu& gpu = gpu_of(self);
+    Gpu& gpu = gpu_of(self);
     const Queue& queue = gpu.bus.queue;
     int64_t bytes;
     TRY(usable_bytes(gpu, &bytes));
@@ -40,7 +40,7 @@ static Status read_rate(void* self, int64_t, double* rate) {
         const double start = now_seconds();
         for (int pass = 0; pass < kPasses; pass++)
             TRY(checked(launch.start(queue, launch, {}), "reading memory"));
-        TRY(checked(GPU(StreamSynchronize)(queue.stream), "reading memory"));
+        TRY(drain(gpu.bus, "reading memory"));
         *rate = std::max(*rate, double(kPasses * bytes) / (now_seconds() - start));
     }
     return {};
@@ -78,10 +78,11 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
     return {};
 }
 
-// Queued kernels may still use its memory.
+// Queued kernels may still use its memory, so a GPU that hangs keeps that.
 static void close(void* self) {
-    (void)GPU(StreamSynchronize)(gpu_of(self).stream.get());
-    delete &gpu_of(self);
+    Gpu& gpu = gpu_of(self);
+    if (gpu.bus.queue.stream) std::ignore = drain(gpu.bus, "closing");
+    if (!gpu.bus.is_hung) delete &gpu;
 }
 
 static Status gpu_open(const DeviceSettings& settings, Device* device) {
@@ -115,6 +116,7 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
                            : INT64_MAX;
     TRY(checked(GPU(StreamCreateWithFlags)(&queue.stream, GPU(StreamNonBlocking)), "creating a stream"));
     gpu.stream.reset(queue.stream);
+    gpu.bus.timeout_seconds = settings.timeout_seconds;
     return bus_open(settings.pool, queue, &gpu.bus);
 }
 

@@ -70,7 +70,7 @@ struct Gpu {
     Home home;
     Workspace work;
     DeviceMemory slots;
-    Status failure;  // of work that was only queued
+    Status failure;  // of work that was only queued, or of a home's job; it sticks
 };
 
 // Also makes it the calling thread's device.

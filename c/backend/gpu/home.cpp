@@ -98,6 +98,7 @@ static Status capture(Gpu& gpu, std::span<const Op> ops, Graph* graph) {
 static Status run_ops(Gpu& gpu, std::span<const Op> ops) {
     Home& home = gpu.home;
     home.pass.key[0]++;
+    gpu.bus.has_long_work |= !home.pass.is_short;
     if (!home.pass.is_short) return launch_ops(gpu, ops);
     if (home.graphs.size() > kMaxGraphs) home.graphs.clear();
     const auto [entry, is_new] = home.graphs.try_emplace(home.pass.key);

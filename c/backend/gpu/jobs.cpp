@@ -183,10 +183,13 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
 
 Status submit_job(void* self, const ExpertJob& job, Fence* fence) {
     Gpu& gpu = gpu_of(self);
+    TRY(gpu.failure);
+    gpu.bus.has_long_work |= !job.short_spans;
     Status status = enqueue(gpu, job);
     if (!status.ok()) {
         gpu.schedule = {};
-        (void)GPU(StreamSynchronize)(gpu.bus.queue.stream);  // the next job reuses the pinned memory
+        const Status drained = drain(gpu.bus, "running experts");  // the next job reuses the pinned memory
+        if (gpu.home.memory || !drained.ok()) gpu.failure = status;
     }
     gpu.work.job_signals = !job.home_y.data;
     *fence = gpu.bus.last_fence;
@@ -194,10 +197,11 @@ Status submit_job(void* self, const ExpertJob& job, Fence* fence) {
 }
 
 Status await_job(void* self, Fence fence, const float** sum) {
-    const Gpu& gpu = gpu_of(self);
+    Gpu& gpu = gpu_of(self);
     *sum = gpu.work.host_sum;
-    if (gpu.work.job_signals) return await_signal(gpu.bus, fence);
-    return checked(GPU(StreamSynchronize)(gpu.bus.queue.stream), "running experts");
+    TRY(gpu.failure);
+    return gpu.failure =
+               gpu.work.job_signals ? await_signal(gpu.bus, fence) : drain(gpu.bus, "running experts");
 }
 
 }  // namespace spillway

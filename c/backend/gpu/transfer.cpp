@@ -1,6 +1,7 @@
 #include "backend/gpu/transfer.h"
 
 #include "backend/gpu/kernels/move.h"
+#include "base/os.h"
 
 namespace spillway {
 
@@ -19,6 +20,25 @@ Status bus_open(Pool* pool, const Queue& queue, Bus* bus) {
                    "clearing memory");
 }
 
+// Asks until the answer is other than "not ready", or the time is up.
+template <class Query>
+static Status await(Bus& bus, const char* doing, const Query& query) {
+    constexpr double kLongWorkFactor = 20;
+    const double seconds = bus.timeout_seconds * (bus.has_long_work ? kLongWorkFactor : 1),
+                 end_seconds = now_seconds() + seconds;
+    while (!bus.is_hung) {
+        const bool is_late = now_seconds() > end_seconds;  // first, as the process may be stopped for a while
+        if (const GPU(Error_t) state = query(); state != GPU(ErrorNotReady)) return checked(state, doing);
+        (void)GPU(GetLastError)();
+        bus.is_hung = is_late;
+    }
+    return fail("%s: the GPU has not answered for %g seconds", doing, seconds);
+}
+
+Status drain(Bus& bus, const char* doing) {
+    return await(bus, doing, [&] { return GPU(StreamQuery)(bus.queue.stream); });
+}
+
 // copy(first, end) over [0, bytes), on as many threads as pay.
 template <class Copy>
 static void in_pieces(const Bus& bus, int64_t bytes, const Copy& copy) {
@@ -34,7 +54,7 @@ static Status through_ring(Bus& bus, int64_t total_bytes, const Fill& fill, cons
     for (int64_t begin = 0; begin < total_bytes; begin += Bus::kBufferBytes) {
         const int64_t bytes = std::min(Bus::kBufferBytes, total_bytes - begin);
         uint8_t* buffer = bus.ring.get() + bus.next * Bus::kBufferBytes;
-        TRY(checked(GPU(EventSynchronize)(bus.drained[bus.next].get()), "uploading"));
+        TRY(await(bus, "uploading", [&] { return GPU(EventQuery)(bus.drained[bus.next].get()); }));
         in_pieces(bus, bytes,
                   [&](int64_t first, int64_t end) { fill(buffer + first, begin + first, begin + end); });
         TRY(checked(pass(buffer, begin, bytes), "uploading"));
@@ -70,8 +90,9 @@ static void gather(uint8_t* to, int64_t begin, int64_t end, std::initializer_lis
 
 Status share(Bus& bus, std::span<uint8_t> memory) {
     if (!bus.shared.empty()) {
-        (void)GPU(StreamSynchronize)(bus.queue.stream);
-        (void)GPU(HostUnregister)(std::exchange(bus.shared, {}).data());
+        std::ignore = drain(bus, "uploading");
+        if (!bus.is_hung) (void)GPU(HostUnregister)(bus.shared.data());
+        bus.shared = {};
     }
     if (memory.empty()) return {};
     TRY(checked(GPU(HostRegister)(memory.data(), memory.size(), 0), "pinning the RAM's cache"));
@@ -150,11 +171,13 @@ Signal next_signal(Bus& bus) {
     return {&bus.words->fence, ++bus.last_fence, reinterpret_cast<unsigned*>(bus.finished_blocks.get())};
 }
 
-Status await_signal(const Bus& bus, uint32_t value) {
-    while (!spin_until([&] { return int32_t(bus.words->fence - value) >= 0; }, 1e-3)) {
+Status await_signal(Bus& bus, uint32_t value) {
+    TRY(await(bus, "running kernels", [&] {
+        if (spin_until([&] { return int32_t(bus.words->fence - value) >= 0; }, 1e-3)) return GPU(Success);
         const GPU(Error_t) state = GPU(StreamQuery)(bus.queue.stream);
-        if (state != GPU(ErrorNotReady)) TRY(checked(state, "running kernels"));
-    }
+        return state == GPU(Success) ? GPU(ErrorNotReady) : state;
+    }));
+    bus.has_long_work = false;
     std::atomic_thread_fence(std::memory_order_acquire);
     return {};
 }

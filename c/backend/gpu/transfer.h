@@ -27,6 +27,9 @@ struct Bus {
     DeviceMemory finished_blocks;
     uint32_t last_fence = 0;
     std::span<uint8_t> shared;
+    double timeout_seconds = 0;  // of a wait
+    bool has_long_work = false;  // a prefill is queued, which gets much longer
+    bool is_hung = false;  // a wait has timed out; calls that would block, such as freeing, must not be made
 };
 
 Status bus_open(Pool* pool, const Queue& queue, Bus* bus);
@@ -50,6 +53,8 @@ Status send(Bus& bus, const Transfer& transfer, bool add);
 Status fetch(Bus& bus, std::span<Transfer> transfers);
 
 Signal next_signal(Bus& bus);
-Status await_signal(const Bus& bus, uint32_t value);
+Status await_signal(Bus& bus, uint32_t value);
+// Waits for all that was queued.
+Status drain(Bus& bus, const char* doing);
 
 }  // namespace spillway

@@ -1,0 +1,164 @@
+// Answers outlive the GPU that they began on.
+#include "engine/asking.h"
+#include "engine/fake_home.h"
+#include "engine/prefixes.h"
+
+namespace spillway {
+namespace {
+
+struct Opened {
+    Synthetic files;
+    Model model;
+    PlanSettings settings;
+
+    Opened(const std::string& name, const PlanSettings& how)
+        : files(fixture(name), {.layers = 2, .seed = 1, .draft_head = how.drafts > 0}), settings(how) {
+        ModelConfig config;
+        REQUIRE_OK(config_open(files.path, &config));
+        REQUIRE_OK(model_open(config, files.path, state_for(settings), &model));
+    }
+};
+
+// An engine with a fake home, which keeps only some of the experts unless all layers are there.
+struct Rig {
+    FakeHome gpu;
+    std::vector<std::string> notices;
+    Machine machine;
+    Engine engine;
+    Prefixes prefixes;
+    Scheduler scheduler;
+
+    Rig(const Opened& opened, FakeHome fake, const std::string& folder = "") : gpu(std::move(fake)) {
+        const Monitor monitor = {.context = &notices, .on_notice = [](void* lines, std::string_view line) {
+                                     static_cast<std::vector<std::string>*>(lines)->emplace_back(line);
+                                 }};
+        REQUIRE_OK(machine_open({.threads = 1}, monitor, &machine));
+        add_fake_home(gpu, machine.pool, machine.devices);
+        Plan plan;
+        REQUIRE_OK(make_plan(opened.model, machine, opened.settings, &plan));
+        gpu.slot_bytes = plan.experts.vram * 3 / 4;
+        REQUIRE_OK(engine_open(machine, opened.model, plan, monitor, &engine));
+        engine.chain.upload_tokens = INT64_MAX;  // so that no call depends on a timing
+        const bool has_store = opened.settings.checkpoints > 0;
+        if (has_store) REQUIRE_OK(prefixes_open(engine, {folder, 1 << 30, "test"}, &prefixes));
+        REQUIRE_OK(scheduler_open(engine, has_store ? prefixes_store(prefixes) : PrefixStore{}, &scheduler));
+    }
+
+    void lose_gpu() { gpu.fault = Fault::home_lost, gpu.faulty_call = std::ssize(gpu.calls); }
+
+    // The second request arrives when the first has begun its answer.
+    std::pair<Tokens, Tokens> two_answers() {
+        Asked greedy(random_tokens(1, 3), 3), sampled(random_tokens(2, 2), 2, {.temperature = 1});
+        greedy.checkpoints = {3};
+        REQUIRE_OK(scheduler_submit(scheduler, greedy));
+        scheduler_step(scheduler);
+        REQUIRE_OK(generate(scheduler, sampled));
+        REQUIRE_OK(greedy.status);
+        CHECK((greedy.finishes == 1 && sampled.finishes == 1));
+        return {greedy.answer, sampled.answer};
+    }
+};
+
+constexpr PlanSettings kSmall = {
+    .exact = true, .context = 32, .step_rows = 8, .sequences = 2, .checkpoints = 4, .ram_bytes = 1 << 30};
+
+void sweep(const Opened& opened) {
+    Rig sound(opened, {});
+    const auto want = sound.two_answers();
+    REQUIRE((sound.notices.empty() && sound.engine.chain.counts.fallbacks == 0));
+    REQUIRE(gpu_layers(opened.model, sound.engine.plan) == opened.settings.max_gpu_layers);
+    const std::vector<Call>& calls = sound.gpu.calls;
+    const int64_t last_fetch = calls.rend() - std::find(calls.rbegin(), calls.rend(), Call::fetches) - 1;
+    for (const Fault fault :
+         {Fault::declined, Fault::failed, Fault::timed_out, Fault::out_of_memory, Fault::home_lost}) {
+        for (int64_t call = 0; call < std::ssize(calls); call++) {
+            if (!can_befall(fault, calls[call])) continue;
+            INFO("fault ", int(fault), " at call ", call);
+            Rig rig(opened, {fault, call});
+            CHECK((rig.two_answers() == want));
+            if (call > last_fetch) continue;  // nothing needed the GPU again
+            CHECK(rig.engine.chain.counts.fallbacks > 0);
+            CHECK(rig.gpu.is_closed == (fault != Fault::declined));
+            CHECK(rig.notices.size() == size_t(rig.gpu.is_closed));
+        }
+    }
+}
+
+}  // namespace
+
+TEST_CASE("any fault at any call of a home leaves every family's answers as they were") {
+    for (const std::string name : {"deepseek_v32", "deepseek_v4", "glm4_moe_lite", "glm5", "granitemoe",
+                                   "kimi_k3", "llama", "qwen3", "qwen3_moe"}) {
+        Opened opened(name, kSmall);
+        for (const int64_t layers : {1, 2}) {
+            INFO(name, " with ", layers, " layers on the GPU");
+            opened.settings.max_gpu_layers = layers;
+            sweep(opened);
+        }
+    }
+}
+
+TEST_CASE("any fault while a head drafts leaves the answers as they were") {
+    PlanSettings settings = kSmall;
+    settings.drafts = 1;
+    settings.max_gpu_layers = 2;
+    sweep(Opened("deepseek_v4", settings));
+}
+
+TEST_CASE("after the loss of a GPU, a prompt comes back from the disk, and its files stay") {
+    const Opened opened("kimi_k3", {.exact = true, .context = 128, .step_rows = 16, .checkpoints = 4});
+    const TempFolder folder;
+    const auto ask = [](Rig& rig, size_t tokens_before_loss) {
+        Asked request(random_tokens(1, 80), 6);
+        request.checkpoints = {80};
+        REQUIRE_OK(scheduler_submit(rig.scheduler, request));
+        while (request.answer.size() < tokens_before_loss) scheduler_step(rig.scheduler);
+        prefixes_save_all(rig.prefixes);
+        rig.lose_gpu();
+        const int64_t passes = rig.engine.counts.prefill;
+        while (scheduler_step(rig.scheduler)) {
+        }
+        REQUIRE_OK(request.status);
+        CHECK(rig.engine.counts.prefill - passes == 1);  // the whole prompt takes five
+        CHECK(rig.notices == std::vector<std::string>{"going on without cuda: injected fault"});
+        return request.answer;
+    };
+    Rig sound(opened, {}), first(opened, {}, folder.path);
+    Asked request(random_tokens(1, 80), 6);
+    REQUIRE_OK(generate(sound.scheduler, request));
+    CHECK(ask(first, 3) == request.answer);
+    Rig second(opened, {}, folder.path);
+    CHECK(ask(second, 0) == request.answer);
+}
+
+TEST_CASE("requests fail with the reason while the plan without the GPU does not fit") {
+    const Opened opened("glm5", kSmall);
+    Rig rig(opened, {});
+    const auto want = rig.two_answers();
+    rig.engine.plan.given.ram_bytes = 1 << 20;
+    rig.lose_gpu();
+    for (int round = 0; round < 2; round++) {
+        Asked request(random_tokens(3, 4), 2);
+        CHECK_FAILS(generate(rig.scheduler, request), "without the GPU, this needs at least");
+        CHECK(request.finishes == 1);
+    }
+    rig.engine.plan.given = kSmall;
+    CHECK((rig.two_answers() == want));
+    CHECK(rig.notices.size() == 1);
+}
+
+TEST_CASE("a failure that does not stick is no loss of the GPU") {
+    const Opened opened("glm5", kSmall);
+    Rig rig(opened, {});
+    const int64_t opening_calls = std::ssize(rig.gpu.calls);
+    rig.two_answers();
+    const auto& calls = rig.gpu.calls;
+    Rig damaged(opened,
+                {Fault::damaged,
+                 std::find(calls.begin() + opening_calls, calls.end(), Call::fetches) - calls.begin()});
+    Asked request(random_tokens(1, 3), 3);
+    CHECK_FAILS(generate(damaged.scheduler, request), "injected fault");
+    CHECK((damaged.notices.empty() && !damaged.gpu.is_closed));
+}
+
+}  // namespace spillway
