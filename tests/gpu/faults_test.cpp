@@ -1,0 +1,101 @@
+// Real faults of a real GPU. A kernel fault spoils the GPU for the rest of its process, and one case takes
+// all the VRAM, so `make test-faults` runs those two, each by itself.
+#include "engine/asking.h"
+#include "gpu/script.h"
+
+namespace spillway {
+namespace {
+
+constexpr PlanSettings kSettings = {.exact = true, .context = 64};
+
+struct Trial {
+    Synthetic files{fixture("kimi_k3"), {.layers = 2, .seed = 1}};
+    MachineSettings on;
+    Asked request{random_tokens(1, 5), 8};
+    Tokens want;
+    int notices = 0;
+    Monitor monitor = {.context = &notices, .on_notice = [](void* count, std::string_view line) {
+                           MESSAGE(std::string(line));
+                           ++*static_cast<int*>(count);
+                       }};
+
+    Trial() {
+        const std::vector<MachineSettings> machines = home_machines();
+        REQUIRE_MESSAGE(!machines.empty(), "this needs a GPU");
+        on = machines[0];
+        Runner sound(files.path, kSettings, on);
+        REQUIRE(sound.engine.step.gpu);
+        want = answer_alone(sound.engine, request);
+        request.answer.clear();
+    }
+
+    void check(const Engine& engine) const {
+        CHECK(request.answer == want);
+        CHECK(notices == 1);
+        CHECK(!engine.step.gpu);
+        CHECK(engine.chain.counts.fallbacks > 0);
+    }
+
+    // `spoil` gets the home between two tokens.
+    void answer_despite(void (*spoil)(const Engine&, const Device& gpu)) {
+        Runner runner(files.path, kSettings, on, monitor);
+        Scheduler scheduler;
+        REQUIRE_OK(scheduler_open(runner.engine, {}, &scheduler));
+        REQUIRE_OK(scheduler_submit(scheduler, request));
+        while (request.answer.size() < 4) scheduler_step(scheduler);
+        spoil(runner.engine, *runner.engine.step.gpu);
+        while (scheduler_step(scheduler)) {
+        }
+        REQUIRE_OK(request.status);
+        check(runner.engine);
+    }
+};
+
+// Rivals ask to be homes of ever smaller arenas, until not a megabyte is left.
+std::vector<Device> take_all_vram(Backend backend, Pool& pool) {
+    constexpr int kLargestBits = 39, kSmallestBits = 20;
+    std::vector<Device> rivals(kLargestBits - kSmallestBits + 1);
+    for (Device& rival : rivals) REQUIRE_OK(device_open(backend, {&pool}, &rival));
+    for (int bits = kLargestBits; const Device& rival : rivals)
+        std::ignore =
+            rival.table->home->settle(rival.self(), {.arena = {nullptr, 1, int64_t(1) << bits--, 0}});
+    return rivals;
+}
+
+}  // namespace
+
+TEST_CASE("an answer goes on after a launch has failed") {
+    if (home_machines().empty()) return;
+    Trial().answer_despite([](const Engine& engine, const Device& gpu) {
+        const Tensor x = {reinterpret_cast<float*>(engine.activations.get()), 1, 4, 4};
+        const float unplanned_gain[4] = {};
+        const Op op = RmsNormOp{x, x, 4, unplanned_gain, 1};
+        gpu.table->home->run(gpu.self(), {&op, 1});
+    });
+}
+
+TEST_CASE("out of memory between the plan and the engine" * doctest::test_suite("faults")) {
+    Trial trial;
+    Runner runner(trial.files.path, kSettings, {.threads = 2});
+    Machine machine;
+    REQUIRE_OK(machine_open(trial.on, {}, &machine));
+    Plan plan;
+    REQUIRE_OK(make_plan(runner.model, machine, kSettings, &plan));
+    REQUIRE(gpu_layers(runner.model, plan) > 0);
+    const std::vector<Device> rivals = take_all_vram(trial.on.gpus[0].backend, runner.machine.pool);
+    Engine engine;
+    REQUIRE_OK(engine_open(machine, runner.model, plan, trial.monitor, &engine));
+    answer_alone(engine, trial.request);
+    trial.check(engine);
+}
+
+TEST_CASE("a kernel fault in the middle of an answer" * doctest::test_suite("faults")) {
+    Trial().answer_despite([](const Engine& engine, const Device& gpu) {
+        constexpr uintptr_t kFarBytes = uintptr_t(1) << 44;  // from the arena: beyond any memory
+        const Tensor x = {reinterpret_cast<float*>(engine.activations.get()), 1, 4, 4};
+        const Op op = ScaleOp{{x.data + kFarBytes / sizeof(float), 1, 4, 4}, x, 1, false};
+        gpu.table->home->run(gpu.self(), {&op, 1});
+    });
+}
+
+}  // namespace spillway
