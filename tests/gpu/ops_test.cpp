@@ -101,6 +101,8 @@ static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ra
     const Ring ring = declare_ring(t.state, window - 1, width),
                open_values = declare_ring(t.state, 2 * ratio, cols),
                open_gates = declare_ring(t.state, 2 * ratio, cols);
+    const Weight by_head = t.lab.weight(Format::fp8, heads * 64, width),
+                 out = t.lab.weight(Format::bf16, 40, heads * 64);
     const Vector sinks = t.lab.vector(heads), bias = t.lab.vector(std::max<int64_t>(ratio, 1) * cols),
                  gain = t.lab.vector(width), frequencies = t.lab.vector(3);
     t.record = [=, &t](Step& s) {
@@ -126,7 +128,10 @@ static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ra
         SparseAttentionOp op = {
             {},        q, heads, cache, selection, {recent, ring}, window, sinks, 3 / std::sqrt(float(width)),
             ratio == 0};
-        t.expect(attend_sparsely(s, op, width));
+        const Tensor y = attend_sparsely(s, op, width);
+        unrope(s, y, {frequencies, width, width - 6, true});
+        t.expect(y);
+        t.expect(linear(s, head_linear(s, y, {by_head, heads, 0, 64}), out));
         if (op.sees_span) s.ops.emplace_back(RememberOp{op.window});
     };
 }

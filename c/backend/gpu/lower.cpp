@@ -178,9 +178,23 @@ static void lower(Lowering& l, const WriteStreamsOp& op) {
     add(l, op.x.rows, WriteStreamsOp{out(l, op.streams), in(l, op.x), in(l, op.mix)});
 }
 
+// Attention can turn its own results, if nothing has read them yet.
+static bool attention_turns(Lowering& l, const RopeOp& op) {
+    Builder::Producer& producer = l.builder.producer;
+    auto* a = std::get_if<Attention>(&producer.arguments);
+    const Rotation& r = op.rotation;
+    if (!a || !is_produced(l.builder, op.x) || !a->rotation.frequencies.empty() || !r.interleaved ||
+        r.first_col % 2 != 0 || r.head_cols != a->value_cols ||
+        is_touched(l.gpu.schedule, producer.task + 1, op.x, true))
+        return false;
+    a->rotation = r, a->backwards = op.backwards;
+    return amend_launch(l.gpu.schedule, producer.task, {}, merge_chunks(*a));
+}
+
 static void lower(Lowering& l, const RopeOp& op) {
     allow_split(l, op.x.cols, op.rotation.head_cols);
-    add(l, op.x.rows, RopeOp{out(l, op.x), kept(l, op.rotation), op.backwards});
+    const RopeOp placed_op = {out(l, op.x), kept(l, op.rotation), op.backwards};
+    add(l, attention_turns(l, placed_op) ? 0 : op.x.rows, placed_op);
 }
 
 static void lower(Lowering& l, const AppendOp& op) {
@@ -295,6 +309,8 @@ static void add_attention(Lowering& l, Attention a) {
         a.rows = int(std::min(kWaveRows, a.q.rows - a.first_row));
         add_attention_rows(l, a, operands, window);
         add_launch(l.gpu.schedule, merging, merge_chunks(a));
+        if (a.rows == a.q.rows && l.pass().is_short)
+            l.builder.producer = {a.y, l.gpu.schedule.tasks.size() - 1, {}, a};
     }
 }
 

@@ -29,15 +29,37 @@ static int tile_tokens_for(const Staging& staging, int64_t usual_tokens) {
     return kFewTileTokens;
 }
 
+static Launch products_launch(const Builder& b, const Products& p, const Staging& staging) {
+    if constexpr (kHasNvidiaKernels)
+        if (staging.lane_cols > 0) return staging.tiled ? tensor_tile_products(p) : tensor_row_products(p);
+    return float_products(p, b.many_tokens);
+}
+
+bool is_produced(const Builder& b, const Tensor& t) {
+    const Tensor& y = b.producer.y;
+    return y.data && y.data == t.data && y.cols == t.cols && y.rows == t.rows &&
+           !is_touched(*b.schedule, b.producer.task + 1, t, false);
+}
+
+static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& results) {
+    if (!is_produced(b, x)) return false;
+    Builder::Producer producer = std::exchange(b.producer, {});
+    std::visit([&](auto& arguments) { arguments.staged = results; }, producer.arguments);
+    const auto* p = std::get_if<Products>(&producer.arguments);
+    return amend_launch(*b.schedule, producer.task, access_of(results.rows, x.rows, true),
+                        p ? products_launch(b, *p, producer.input_staging)
+                          : merge_chunks(std::get<Attention>(producer.arguments)));
+}
+
 // x as a product reads it.
 static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms) {
     if (staging.lane_cols == 0) return rows_of(x);
     for (const Builder::Staged& old : b.staged)
         if (b.schedule && old.x.data == x.data && old.x.cols == x.cols && old.x.rows == x.rows &&
-            old.staging == staging && old.terms == terms && !is_overwritten(*b.schedule, old.task, x))
+            old.staging == staging && old.terms == terms && !is_touched(*b.schedule, old.task, x, false))
             return old.rows;
     const Rows rows = take_rows(b, x.rows, terms * x.cols * kBf16Bytes);
-    if (!b.schedule) return rows;
+    if (!b.schedule || producer_stages(b, x, {rows, staging})) return rows;
     Footprint footprint = {.split_cols = b.many_tokens ? 0 : x.cols};
     note(footprint, x, false);
     note(footprint, access_of(rows, x.rows, true));
@@ -50,11 +72,13 @@ static void add_products(Builder& b, Footprint footprint, const Products& p, con
     if (!b.schedule) return;
     for (const Matrix& m : std::span(p.matrices, p.matrix_count))
         footprint.weight_bytes += m.rows * code_bytes(p.format, p.cols) * p.heads;
-    if constexpr (kHasNvidiaKernels)
-        if (staging.lane_cols > 0)
-            return add_launch(*b.schedule, footprint,
-                              staging.tiled ? tensor_tile_products(p) : tensor_row_products(p));
-    add_launch(*b.schedule, footprint, float_products(p, b.many_tokens));
+    add_launch(*b.schedule, footprint, products_launch(b, p, staging));
+}
+
+// After the launch of p, if y is its one result.
+static void offer_to_stage(Builder& b, const Tensor& y, const Products& p, const Staging& staging) {
+    if (b.schedule && !b.many_tokens && p.matrix_count == 1)
+        b.producer = {y, b.schedule->tasks.size() - 1, staging, p};
 }
 
 static void add_matrix(Products& p, const Weight& w, const Rows& y) {
@@ -83,7 +107,9 @@ void add_matmul(Builder& b, const MatmulOp& op) {
         add_matrix(p, op.w[i], rows_of(op.y[i]));
         note(footprint, op.y[i], true);
     }
-    add_dense(b, footprint, p, op.x, staging_for(b, op.w[0], op.exact), op.exact);
+    const Staging staging = staging_for(b, op.w[0], op.exact);
+    add_dense(b, footprint, p, op.x, staging, op.exact);
+    offer_to_stage(b, op.y[0], p, staging);
 }
 
 static Launch transposed_launch(const Builder& b, const HeadMatmulOp& op) {
@@ -107,8 +133,9 @@ void add_head_matmul(Builder& b, const HeadMatmulOp& op) {
     p.head_rows = int(op.w.rows / op.heads);
     p.y_head_bytes = op.y.cols / op.heads * kFloatBytes;
     const bool uses_whole_slices = op.x.cols == op.heads * op.w.cols;
-    add_dense(b, footprint, p, op.x, uses_whole_slices && !op.exact ? staging_for(b, op.w, false) : Staging{},
-              false);
+    const Staging staging = uses_whole_slices && !op.exact ? staging_for(b, op.w, false) : Staging{};
+    add_dense(b, footprint, p, op.x, staging, false);
+    if (op.y.cols == op.heads * op.rows) offer_to_stage(b, op.y, p, staging);
 }
 
 static bool uses_tensor_cores(const Builder& b, const Expert& e, bool exact) {
@@ -150,11 +177,12 @@ void add_expert_products(Builder& b, const ExpertWork& work, ExpertTiles tiles, 
     Products up = {.x = work.x,
                    .gated = true,
                    .activation = work.activation,
-                   .y_staging = work.hidden_staging,
+
                    .experts = tiles};
     up.experts.are_fresh = tiles.tiles || tiles.ids;
-    add_matrix(up, work.expert.gate, work.hidden);
-    add_matrix(up, work.expert.up, work.hidden);
+    if (work.hidden_staging.lane_cols > 0) up.staged = {work.hidden, work.hidden_staging};
+    for (const Weight& w : {work.expert.gate, work.expert.up})
+        add_matrix(up, w, up.staged.rows.data ? Rows{} : work.hidden);
     add(up, access_of(work.x, work.tokens, false), access_of(work.hidden, work.pairs, true),
         work.input_staging);
 

@@ -1,6 +1,7 @@
 // The tasks that make up a product or a layer of experts. All addresses here are the device's.
 #pragma once
 
+#include "backend/gpu/kernels/attention.h"
 #include "backend/gpu/schedule.h"
 
 namespace spillway {
@@ -14,12 +15,23 @@ struct Builder {
         size_t task;
     };
 
+    struct Producer {  // the last launch that could stage its results itself
+        Tensor y;
+        size_t task;
+        Staging input_staging;
+        std::variant<Products, Attention> arguments;
+    };
+
     Schedule* schedule = nullptr;  // null: only the scratch is measured
     Arena scratch;
     bool many_tokens = false;  // the arithmetic for long spans
     std::array<Staged, 4> staged = {};
     size_t stagings = 0;
+    Producer producer = {};
 };
+
+// Whether t is all of what the producer writes, and as it wrote it.
+bool is_produced(const Builder& b, const Tensor& t);
 
 void add_matmul(Builder& b, const MatmulOp& op);
 void add_head_matmul(Builder& b, const HeadMatmulOp& op);

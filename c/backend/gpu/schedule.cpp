@@ -5,7 +5,8 @@
 namespace spillway {
 
 constexpr size_t kTasksLookedAt = 64;
-constexpr int64_t kHeavyBytes = 96 << 10;  // one block takes longer over these than another level would
+constexpr int64_t kFewWeightBytes = 14 << 20;  // take about as long to read as a row program runs
+constexpr int64_t kHeavyBytes = 96 << 10;      // one block takes longer over these than another level would
 
 static Access access_of(const Tensor& t, bool writes, bool by_row) {
     constexpr auto kBytes = int64_t(sizeof(float));
@@ -64,8 +65,18 @@ static int first_free_level(Schedule& s, const Footprint& footprint) {
 
 void add_launch(Schedule& s, const Footprint& footprint, const Launch& launch) {
     const int level = first_free_level(s, footprint);
-    s.tasks.push_back({footprint, level, -1, 0});
+    s.tasks.push_back({footprint, level, -1, int(s.launches.size())});
     s.launches.push_back({level, footprint.weight_bytes, launch});
+}
+
+bool amend_launch(Schedule& s, size_t index, const Access& more, const Launch& launch) {
+    Schedule::Task& task = s.tasks[index];
+    Footprint added;
+    note(added, more);
+    if (first_free_level(s, added) > task.level) return false;
+    note(task.footprint, more);
+    s.launches[task.place].launch = launch;
+    return true;
 }
 
 static bool has_room(const Schedule::Program& program, int64_t rows, int words) {
@@ -118,9 +129,9 @@ static bool join(Schedule& s, const Footprint& footprint, int program, Schedule:
     uint32_t counted = 0;
     for (const Schedule::Task& task : recent_tasks(s)) {
         if (task.program != program || conflict(task.footprint, footprint) == Conflict::none) continue;
-        const Schedule::Chain& other = s.programs[program].chains[task.chain];
+        const Schedule::Chain& other = s.programs[program].chains[task.place];
         wants_parts |= is_heavy(other);
-        if (!(std::exchange(counted, counted | 1U << task.chain) >> task.chain & 1))
+        if (!(std::exchange(counted, counted | 1U << task.place) >> task.place & 1))
             joined.bytes += other.bytes;
         if (joined.split_cols && (other.split_cols != joined.split_cols ||
                                   !meet_by_part(task.footprint, footprint, joined.split_cols)))
@@ -136,11 +147,11 @@ static void merge_chains(Schedule& s, const Footprint& footprint, int program, i
     RowProgram& code = s.programs[program].code;
     for (const Schedule::Task& task : recent_tasks(s)) {
         if (task.program != program || conflict(task.footprint, footprint) == Conflict::none) continue;
-        const int old_chain = task.chain;
+        const int old_chain = task.place;
         for (RowProgram::Entry& entry : std::span(code.entries, code.ops))
             if (entry.chain == old_chain) entry.chain = uint8_t(chain);
         for (Schedule::Task& other : recent_tasks(s))
-            if (other.program == program && other.chain == old_chain) other.chain = chain;
+            if (other.program == program && other.place == old_chain) other.place = chain;
     }
 }
 
@@ -171,11 +182,11 @@ void add_row_op(Schedule& s, const Footprint& footprint, int64_t rows, const Row
     s.tasks.push_back({footprint, program.level, index, chain});
 }
 
-bool is_overwritten(const Schedule& s, size_t first_task, const Tensor& t) {
-    Footprint reading;
-    note(reading, t, false);
+bool is_touched(const Schedule& s, size_t first_task, const Tensor& t, bool or_read) {
+    Footprint use;
+    note(use, t, or_read);
     return std::any_of(s.tasks.begin() + int64_t(first_task), s.tasks.end(), [&](const Schedule::Task& task) {
-        return conflict(task.footprint, reading) != Conflict::none;
+        return conflict(task.footprint, use) != Conflict::none;
     });
 }
 
@@ -191,14 +202,14 @@ static int number_chains(Schedule::Program& program) {
     return chains;
 }
 
-// The launch with the most weights comes first in its level, for only the first can fetch them early.
+// The longest launch comes first in its level, for only the first can start early.
 GPU(Error_t) launch_all(Schedule& s, const Queue& queue, const BatchRow* batch, const Signal& signal) {
     if (signal.word) s.programs[s.tasks.back().program].code.signal = signal;
     for (Schedule::Program& program : s.programs) {
         program.code.batch = batch;
         const int chains = number_chains(program);
-        s.launches.push_back(
-            {program.level, 0, row_program(program.code, program.rows, chains, program.aligned)});
+        s.launches.push_back({program.level, kFewWeightBytes,
+                              row_program(program.code, program.rows, chains, program.aligned)});
     }
     GPU(Error_t) error = GPU(Success);
     s.order.resize(s.launches.size());

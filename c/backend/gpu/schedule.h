@@ -36,7 +36,8 @@ void note(Footprint& footprint, const Tensor& t, bool writes, bool by_row = true
 struct Schedule {
     struct Task {
         Footprint footprint;
-        int level, program, chain;  // the program is -1 for a launch of its own
+        int level, program;  // the program is -1 for a launch of its own
+        int place;           // its chain, or the index of that launch
     };
     struct Placed {
         int level;
@@ -64,8 +65,11 @@ struct Schedule {
 void add_launch(Schedule& schedule, const Footprint& footprint, const Launch& launch);
 void add_row_op(Schedule& schedule, const Footprint& footprint, int64_t rows, const RowOp& op);
 
-// Whether a task from `first_task` on writes any of t.
-bool is_overwritten(const Schedule& schedule, size_t first_task, const Tensor& t);
+// Replaces a task's launch with one that also writes `more`. False if that cannot be done in its level.
+bool amend_launch(Schedule& schedule, size_t task, const Access& more, const Launch& launch);
+
+// Whether a task from `first_task` on writes any of t, or if `or_read`, reads it.
+bool is_touched(const Schedule& schedule, size_t first_task, const Tensor& t, bool or_read);
 
 // Empties the schedule. If there is a signal, the last task must be a row op.
 GPU(Error_t)

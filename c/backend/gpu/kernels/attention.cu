@@ -1,6 +1,6 @@
 // Attention in float32, for any width: a team for each query. Scores are in units of log 2.
 #include "backend/gpu/kernels/attention.h"
-#include "backend/gpu/kernels/team.h"
+#include "backend/gpu/kernels/share.h"
 
 namespace spillway {
 
@@ -65,6 +65,12 @@ static __global__ __launch_bounds__(kAttentionThreads) void merge(const IN_PLACE
     const int col = blockIdx.x * kAttentionThreads + threadIdx.x, stride = partial_floats(a.value_cols);
     const float* partials = partial_of(a, row, head, 0);
     const float sink = a.sinks ? a.sinks[head] * kLog2E : -INFINITY;
+    const int position = position_of(a.batch[row], row);
+    const uint pair = uint(col - a.rotation.first_col) / 2;
+    const float2 turned =
+        pair < a.rotation.frequencies.size()
+            ? cosine_and_sine(a.backwards ? -position : position, a.rotation.frequencies.data()[pair])
+            : float2{};
     turn.await();
     float values[kMaxChunks];
 #pragma unroll
@@ -78,7 +84,12 @@ static __global__ __launch_bounds__(kAttentionThreads) void merge(const IN_PLACE
     float sum = 0;
 #pragma unroll
     for (int c = 0; c < kMaxChunks; c++) sum = fmaf(values[c], shares[c], sum);
-    if (col < a.value_cols) row_of(a.y, row)[head * a.value_cols + col] = sum;
+    const float partner = exchange(sum, 1);
+    if (pair < a.rotation.frequencies.size())
+        sum = sum * turned.x + (col % 2 ? partner : -partner) * turned.y;
+    if (col >= a.value_cols) return;
+    row_of(a.y, row)[head * a.value_cols + col] = sum;
+    store_staged(a.staged, row, head * a.value_cols + col, sum);
 }
 
 Launch merge_chunks(const Attention& a) {

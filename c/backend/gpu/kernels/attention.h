@@ -3,7 +3,7 @@
 // whose results a second kernel merges. How a row is split depends on that row alone.
 #pragma once
 
-#include "backend/gpu/kernels/launch.h"
+#include "backend/gpu/kernels/products.h"
 
 namespace spillway {
 
@@ -31,6 +31,11 @@ struct Attention {
     uint8_t* narrow_window;
     int window_step;
     int row_queries;  // a launch's queries are numbered row by row, with this many for each
+
+    // What follows the merging of chunks at no cost: turning y's neighbouring pairs, and staging it.
+    Rotation rotation;
+    bool backwards;
+    StagedResults staged;
 };
 
 SHARED_CONSTEXPR int partial_floats(int value_cols) { return (value_cols + 2 + 3) / 4 * 4; }

@@ -196,7 +196,7 @@ static bool is_aligned(const void* p, int64_t stride_bytes) {
 }
 
 Launch float_products(Products p, bool many_tokens) {
-    constexpr int kRows = 4, kBusyThreads = 1 << 16, kFewRows = 512;
+    constexpr int kRows = 4, kBusyThreads = 1 << 15, kFewRows = 256;
     int64_t rows = 0;
     for (const Matrix& m : std::span(p.matrices, p.matrix_count)) rows += m.rows * p.heads;
     p.splits = kTeam;  // and more for a matrix that would leave the device idle
@@ -215,6 +215,8 @@ Launch float_products(Products p, bool many_tokens) {
     return launch_of(kernel, {blocks, kThreads}, p);
 }
 
+constexpr int kRowSplits = 16;
+
 struct Transposed {
     Turn turn;
     HeadMatmulOp op;
@@ -231,10 +233,12 @@ static __global__ __launch_bounds__(kThreads) void multiply_transposed(const IN_
     const int index = int(blockIdx.y * kThreads + threadIdx.x) / a.splits, part = threadIdx.x % a.splits;
     const int head = min(index, all_units - 1) / units, unit = index % units, first = blockIdx.x * T;
     const int64_t first_row = head * (op.w.rows / op.heads) + op.first_row;
-    const auto row_at = [&](int row) {
-        return WeightRow{
-            op.w.codes + (first_row + row) * code_bytes(format, cols),
-            op.w.scales + scale_row(format, op.w.phase, first_row + row) * scale_bytes(format, cols)};
+    Weight all = op.w;
+    all.format = format;
+    const Weight w = weight_rows(all, first_row, op.rows);
+    const auto row_at = [&](uint row) {
+        return WeightRow{w.codes + row * uint(code_bytes(format, cols)),
+                         w.scales + uint(scale_row(format, w.phase, row)) * uint(scale_bytes(format, cols))};
     };
     for (int row = part; T == 1 && unit % 8 == 0 && row < op.rows; row += a.splits)
         prefetch(row_at(row).codes + code_bytes(format, unit * kUnitCols));
@@ -244,29 +248,37 @@ static __global__ __launch_bounds__(kThreads) void multiply_transposed(const IN_
     for (int t = 0; t < T; t++)
         x[t] = row_of(op.x, min(first + t, int(op.x.rows) - 1)) + head * (op.x.cols / op.heads);
     float sums[T][kUnitCols] = {};
+    struct Term {
+        Unit w;
+        float x[T];
+    };
+    const auto load = [&](int row) {
+        Term term = {Codec::weights(format, row_at(row), unit, cols), {}};
+#pragma unroll
+        for (int t = 0; t < T; t++) term.x[t] = x[t][row];
+        return term;
+    };
     in_batches<(std::is_same_v<Codec, AnyCodec> ? 1
                 : T > 1                         ? 2
-                                                : 8)>(
-        part, int(op.rows), a.splits,
-        [&](int row) { return Codec::weights(format, row_at(row), unit, cols); },
-        [&](int row, const Unit& w) {
+                        : 6)>(part, int(op.rows), a.splits, load, [&](int, const Term& term) {
 #pragma unroll
-            for (int i = 0; i < T * kUnitCols; i++)
-                sums[i / kUnitCols][i % kUnitCols] =
-                    fmaf(w.values[i % kUnitCols], x[i / kUnitCols][row], sums[i / kUnitCols][i % kUnitCols]);
-        });
+        for (int i = 0; i < T * kUnitCols; i++) {
+            float& sum = sums[i / kUnitCols][i % kUnitCols];
+            sum = fmaf(term.w.values[i % kUnitCols], term.x[i / kUnitCols], sum);
+        }
+    });
     float* y = row_of(op.y, first) + head * (op.y.cols / op.heads) + unit * kUnitCols;
 #pragma unroll
     for (int i = 0; i < T * kUnitCols; i++) {
         const int t = i / kUnitCols, col = i % kUnitCols;
-        const float sum = a.splits > 1 ? team_sum(sums[t][col], 8) : sums[t][col];
+        const float sum = a.splits > 1 ? team_sum(sums[t][col], kRowSplits) : sums[t][col];
         if (part == 0 && index < all_units && first + t < op.y.rows && unit * kUnitCols + col < cols)
             y[t * op.y.stride + col] = sum;
     }
 }
 
 Launch transposed_products(const HeadMatmulOp& op, bool many_tokens) {
-    const int splits = many_tokens ? 1 : 8;
+    const int splits = many_tokens ? 1 : kRowSplits;
     const auto kernel = with_codec(op.w.format, op.w.cols % kUnitCols == 0, [&]<class Codec>(Codec) {
         return op.x.rows == 1 ? multiply_transposed<Codec, 1> : multiply_transposed<Codec, kFewTileTokens>;
     });

@@ -3,7 +3,7 @@
 
 namespace spillway {
 
-constexpr int kScoreThreads = 128, kSelectThreads = 1024;
+constexpr int kScoreThreads = 128, kSelectThreads = 512;
 
 // A thread for each key.
 static __global__ __launch_bounds__(kScoreThreads) void score(const IN_PLACE Indexing a) {
@@ -44,6 +44,19 @@ DEVICE uint merit_of(float score) {
     return bits >> 31 ? ~bits : bits | 1U << 31;
 }
 
+// use(key, its merit) for four keys at `first`, and at each `step` from there.
+template <class Use>
+DEVICE void for_merits(const float* scores, int first, int end, int step, const Use& use) {
+    in_batches(
+        first, end, step, [&](int k) { return *reinterpret_cast<const float4*>(scores + k); },
+        [&](int k, float4 v) {
+            const float four[] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (k + i < end) use(k + i, merit_of(four[i]));
+        });
+}
+
 struct Bar {  // all merits above it are chosen, and the first `ties` that equal it
     uint merit;
     int ties;
@@ -51,23 +64,23 @@ struct Bar {  // all merits above it are chosen, and the first `ties` that equal
 
 // A radix selection: each pass counts the next 11 bits of the merits that match the bar so far.
 DEVICE Bar find_bar(const float* scores, int count, int top_k) {
-    constexpr int kBins = 2 * kSelectThreads;
+    constexpr int kThreadBins = 4, kBins = kThreadBins * kSelectThreads;
     __shared__ int bins[kBins];
     __shared__ Bar found;
     Bar bar = {0, top_k};
     for (int known = 32; known > 0;) {
-        const int shift = max(known - 11, 0), high = kBins - 1 - 2 * threadIdx.x;
-        bins[high] = bins[high - 1] = 0;
+        const int shift = max(known - 11, 0), high = kBins - 1 - kThreadBins * threadIdx.x;
+        for (int i = 0; i < kThreadBins; i++) bins[high - i] = 0;
         __syncthreads();
-        in_batches<8>(
-            threadIdx.x, count, kSelectThreads, [&](int k) { return scores[k]; },
-            [&](int, float score) {
-                const uint offset = (merit_of(score) - bar.merit) >> shift;
-                if (offset < 1U << (known - shift)) atomicAdd(bins + offset, 1);
-            });
+        for_merits(scores, 4 * threadIdx.x, count, 4 * kSelectThreads, [&](int, uint merit) {
+            const uint offset = (merit - bar.merit) >> shift;
+            if (offset < 1U << (known - shift)) atomicAdd(bins + offset, 1);
+        });
         __syncthreads();
-        int above = block_sum_before(bins[high] + bins[high - 1]);
-        for (int bin = high; bin >= high - 1; above += bins[bin--])
+        int mine = 0;
+        for (int i = 0; i < kThreadBins; i++) mine += bins[high - i];
+        int above = block_sum_before(mine);
+        for (int bin = high; bin > high - kThreadBins; above += bins[bin--])
             if (above < bar.ties && above + bins[bin] >= bar.ties)
                 found = {bar.merit | uint(bin) << shift, bar.ties - above};
         __syncthreads();
@@ -90,21 +103,12 @@ static __global__ __launch_bounds__(kSelectThreads) void select(const IN_PLACE I
     }
     const Bar bar = find_bar(scores, count, top_k);
     const int run = (count + 4 * kSelectThreads - 1) / (4 * kSelectThreads) * 4, first = threadIdx.x * run;
-    const auto for_merits = [&](const auto& use) {
-        in_batches(
-            first, min(count, first + run), 4,
-            [&](int k) { return *reinterpret_cast<const float4*>(scores + k); },
-            [&](int k, float4 v) {
-                const float four[] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    if (k + i < count) use(k + i, merit_of(four[i]));
-            });
-    };
+    const int end = min(count, first + run);
     int above = 0, ties = 0;
-    for_merits([&](int, uint merit) { above += merit > bar.merit, ties += merit == bar.merit; });
+    for_merits(scores, first, end, 4,
+               [&](int, uint merit) { above += merit > bar.merit, ties += merit == bar.merit; });
     above = block_sum_before(above), ties = block_sum_before(ties);
-    for_merits([&](int k, uint merit) {
+    for_merits(scores, first, end, 4, [&](int k, uint merit) {
         if (merit > bar.merit || (merit == bar.merit && ties < bar.ties))
             chosen[above + min(ties, bar.ties)] = k;
         above += merit > bar.merit, ties += merit == bar.merit;

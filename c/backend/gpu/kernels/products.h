@@ -37,6 +37,12 @@ struct Rows {  // of inputs or results
     int64_t stride_bytes;
 };
 
+// A kernel that makes a product's input may stage it too, which saves a level.
+struct StagedResults {
+    Rows rows = {};  // null for none
+    Staging staging;
+};
+
 struct Matrix {
     const uint8_t *codes, *scales;  // for experts, offsets within a slot
     Rows y;
@@ -76,7 +82,7 @@ struct Products {
 
     bool gated = false;
     Activation activation;
-    Staging y_staging;
+    StagedResults staged;  // of the only matrix, whose y may then be null
     ExpertTiles experts;
 
     // How the grid is divided.
@@ -84,7 +90,6 @@ struct Products {
     int tile_group_bits =
         0;  // neighbouring blocks take the same rows for this many tiles, to share the cache
     int block_rows = 0, splits = 0;
-    int lead = 0;  // how many batches ahead weights are asked into the L2 cache
 };
 
 // Sets the matrices' first blocks, once `tile_tokens`, `tiles` and `block_rows` are known.

@@ -101,9 +101,8 @@ DEVICE void rotate(float* x, int cols, const Rotation& rotation, int position, f
     const int n = int(rotation.frequencies.size()), head_cols = int(rotation.head_cols);
     const int step = rotation.interleaved ? 2 : 1, partner = rotation.interleaved ? 1 : n;
     ROLLED for (int i = threadIdx.x; i < n; i += blockDim.x) {
-        constexpr double kTurn = 6.283185307179586;
-        const double angle = float(position) * rotation.frequencies.data()[i];
-        __sincosf(float(fma(rint(angle * (1 / kTurn)), -kTurn, angle)), turns + n + i, turns + i);
+        const float2 turned = cosine_and_sine(position, rotation.frequencies.data()[i]);
+        turns[i] = turned.x, turns[n + i] = turned.y;
     }
     __syncthreads();
     struct Pair {

@@ -62,13 +62,17 @@ DEVICE uint8_t* result_row(const Products& p, const Share& s, int token) {
     return y.data + (s.first + token) * y.stride_bytes + blockIdx.z * p.y_head_bytes;
 }
 
+DEVICE void store_staged(const StagedResults& to, int token, int col, float value) {
+    if (!to.rows.data) return;
+    auto* row = reinterpret_cast<uint16_t*>(to.rows.data + token * to.rows.stride_bytes);
+    row[staged_column(to.staging, col)] = uint16_t(bf16_pair(value * staged_growth(to.staging), 0));
+}
+
 DEVICE void store_result(const Products& p, const Share& s, int token, int row, float value) {
-    if (token >= s.count || row >= p.matrices[s.matrix].rows) return;
-    if (p.y_staging.lane_cols)
-        reinterpret_cast<uint16_t*>(result_row(p, s, token))[staged_column(p.y_staging, row)] =
-            uint16_t(bf16_pair(value * staged_growth(p.y_staging), 0));
-    else
-        reinterpret_cast<float*>(result_row(p, s, token))[row] = value;
+    const Matrix& m = p.matrices[s.matrix];
+    if (token >= s.count || row >= m.rows) return;
+    store_staged(p.staged, s.first + token, blockIdx.z * m.rows + row, value);
+    if (m.y.data) reinterpret_cast<float*>(result_row(p, s, token))[row] = value;
 }
 
 }  // namespace spillway

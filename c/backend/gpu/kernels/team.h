@@ -114,6 +114,15 @@ DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 DEVICE float from_f16(uint bits) { return __half2float(__ushort_as_half(uint16_t(bits))); }
 
+// The angle is a float, as on the CPU, but whole turns are taken off it in doubles.
+DEVICE float2 cosine_and_sine(int position, float frequency) {
+    constexpr double kTurn = 6.283185307179586;
+    const double angle = float(position) * frequency;
+    float2 both;
+    __sincosf(float(fma(rint(angle * (1 / kTurn)), -kTurn, angle)), &both.y, &both.x);
+    return both;
+}
+
 // Caches hold floats of 32 or 16 bits.
 DEVICE float cached_value(const uint8_t* row, Format format, int col) {
     return format == Format::f32 ? reinterpret_cast<const float*>(row)[col]

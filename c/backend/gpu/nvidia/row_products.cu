@@ -10,7 +10,8 @@
 namespace spillway {
 
 constexpr int kWarps = 8, kRingSlots = 3;
-constexpr int kLineBytes = 128;  // of each row in a slot: two steps
+constexpr int kBusyWarps = 3200;  // as many as the largest cards hold at once
+constexpr int kLineBytes = 128;   // of each row in a slot: two steps
 
 // A slot has 16 lines of weights, their scales, and the same columns of each token. In odd rows and tokens,
 // 16-byte pieces trade places so that neighbours use other banks.
@@ -103,11 +104,13 @@ template <class Codec>
 DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Products& p, const Share& s, int first_row,
                            const TakeTurn& turn) {
     const Feeder<Codec> feeder(p, s, first_row);
+    const bool is_early =
+        turn.waits && !p.experts.are_fresh && gridDim.x * gridDim.y * gridDim.z <= kBusyWarps / kWarps;
     const int slot_bytes = Slot<Codec>::bytes(p), lines = p.cols / (8 * Codec::kLaneCols),
               split = threadIdx.x / kTeam & (p.splits - 1);
 #pragma unroll 1
     for (int i = 0, line = split; i < kRingSlots && line < lines; i++, line += p.splits) {
-        if (p.lead && turn.waits && !p.experts.are_fresh) commit_copies(), await_copies<0>();
+        if (is_early) commit_copies(), await_copies<0>();  // a full queue would slow the kernels before
         feeder.fetch_weights(ring + i * slot_bytes, line);
     }
     turn.await();
@@ -171,7 +174,7 @@ Staging tensor_staging(const Weight& w, bool many_tokens) {
 
 // Warps want long runs of lines, but a small matrix must still be spread over the whole device.
 static int splits_for(const Products& p) {
-    constexpr int64_t kBusyWarps = 3200, kLongRun = 6;
+    constexpr int64_t kLongRun = 6;
     const int64_t lines = code_bytes(p.format, p.cols) / kLineBytes;
     int64_t rows = 0;
     for (const Matrix& m : std::span(p.matrices, p.matrix_count)) rows += m.rows * p.heads;
@@ -179,7 +182,7 @@ static int splits_for(const Products& p) {
     int splits = kWarps;
     while (splits > 1 && lines < splits * (is_routed || rows / 16 * splits > kBusyWarps ? kLongRun : 1))
         splits /= 2;
-    return splits;
+    return std::max(splits, is_routed && lines >= kLongRun ? 2 : 1);
 }
 
 Launch tensor_row_products(Products p) {

@@ -117,10 +117,11 @@ DEVICE void change_unit(float (&sums)[N / 8][4], int half, float& unit, float ne
 template <int N>
 DEVICE void store_fragment(const Products& p, const Share& s, int first_row, const float (&sums)[N / 8][4]) {
     const int lane = threadIdx.x % kTeam, row = first_row + lane / 4, rows = p.matrices[s.matrix].rows;
-    const auto stride_bytes = uint(p.matrices[s.matrix].y.stride_bytes);
-    uint8_t* const y = result_row(p, s, lane % 4 * 2);
+    const auto stride_bytes = uint((p.gated ? p.staged.rows : p.matrices[s.matrix].y).stride_bytes);
+
     const int tokens = row < rows ? s.count - lane % 4 * 2 : 0;
     if (!p.gated) {
+        uint8_t* const y = result_row(p, s, lane % 4 * 2);
 #pragma unroll
         for (int i = 0; i < N / 4; i++) {
             const int token = i / 2 * 8 + i % 2;
@@ -131,7 +132,8 @@ DEVICE void store_fragment(const Products& p, const Share& s, int first_row, con
         return;
     }
     const QuickActivation activate(p.activation);
-    uint8_t* const first = y + 2 * staged_column(p.y_staging, row);
+    uint8_t* const first = p.staged.rows.data + size_t(s.first + lane % 4 * 2) * stride_bytes +
+                           2 * staged_column(p.staged.staging, row);
 #pragma unroll
     for (int i = 0; i < N / 4; i++) {
         const int token = i / 2 * 8 + i % 2;
