@@ -105,6 +105,7 @@ enum {
     cudaMemcpyDefault,
     cudaStreamCaptureModeThreadLocal,
     cudaFuncAttributeMaxDynamicSharedMemorySize,
+    cudaFuncAttributePreferredSharedMemoryCarveout,
     cudaLaunchAttributeProgrammaticStreamSerialization
 };
 

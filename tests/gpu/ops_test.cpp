@@ -45,7 +45,8 @@ static void products(Script& t, Format format, int64_t cols, int64_t rows) {
     const Weight table = t.lab.weight(format, Stage::kVocab, cols),
                  by_head = t.lab.weight(format, 3 * 50, cols);
     t.record = [=, &t](Step& s) {
-        const Tensor x = t.input(s, cols), heads = t.input(s, 3 * cols), short_heads = t.input(s, 3 * 38);
+        const Tensor x = t.input(s, cols), raw = t.input(s, 3 * cols), short_heads = t.input(s, 3 * 38),
+                     heads = rms(s, raw, cols, 0.1f);
         for (const Tensor& result :
              {linear(s, x, a), linear(s, x, b), exact_linear(s, x, b), embed(s, table, 2),
               head_linear(s, heads, {by_head, 3, 13, 37}),
@@ -59,7 +60,7 @@ static void experts(Script& t, Format format, int64_t width, int64_t hidden) {
     while (all->size() < 5) all->push_back(t.lab.expert(format, width, hidden));
     const Weight router = t.lab.weight(Format::f32, 4, width);
     t.record = [=, &t](Step& s) {
-        const Tensor x = t.input(s, width, 3);
+        const Tensor x = rms(s, t.input(s, width), width, 0.1f);
         t.expect(run_experts(s, x, std::span(*all).first(4), {4, 25, 5},
                              route(s, x, router, {}, {Scoring::softmax, 2, true, 1})));
         t.expect(mlp(s, x, all->back(), {}));

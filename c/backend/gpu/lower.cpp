@@ -148,7 +148,9 @@ static void lower(Lowering& l, const GateOp& op) {
 static void lower(Lowering& l, const RmsNormOp& op) {
     allow_split(l, op.x.cols, op.width);
     l.footprint.aligned = op.width % 4 == 0;
-    add(l, RmsNormOp{out(l, op.y), in(l, op.x), op.width, kept(l, op.gain), op.eps});
+    const StagingNormOp placed_op = {{out(l, op.y), in(l, op.x), op.width, kept(l, op.gain), op.eps}};
+    add(l, op.y.rows, placed_op);
+    if (op.width % 8 == 0 && op.y.rows > 0) offer_to_stage(builder_for(l, op.y), placed_op.norm.y, placed_op);
 }
 
 static void lower(Lowering& l, const LayerNormOp& op) {
@@ -180,15 +182,14 @@ static void lower(Lowering& l, const WriteStreamsOp& op) {
 
 // Attention can turn its own results, if nothing has read them yet.
 static bool attention_turns(Lowering& l, const RopeOp& op) {
-    Builder::Producer& producer = l.builder.producer;
-    auto* a = std::get_if<Attention>(&producer.arguments);
+    Builder::Producer* producer = producer_of(l.builder, op.x);
+    auto* a = producer ? std::get_if<Attention>(&producer->arguments) : nullptr;
     const Rotation& r = op.rotation;
-    if (!a || !is_produced(l.builder, op.x) || !a->rotation.frequencies.empty() || !r.interleaved ||
-        r.first_col % 2 != 0 || r.head_cols != a->value_cols ||
-        is_touched(l.gpu.schedule, producer.task + 1, op.x, true))
+    if (!a || !a->rotation.frequencies.empty() || !r.interleaved || r.first_col % 2 != 0 ||
+        r.head_cols != a->value_cols || is_touched(l.gpu.schedule, producer->task + 1, op.x, true))
         return false;
     a->rotation = r, a->backwards = op.backwards;
-    return amend_launch(l.gpu.schedule, producer.task, {}, merge_chunks(*a));
+    return amend_launch(l.gpu.schedule, producer->task, {}, merge_chunks(*a));
 }
 
 static void lower(Lowering& l, const RopeOp& op) {
@@ -309,8 +310,7 @@ static void add_attention(Lowering& l, Attention a) {
         a.rows = int(std::min(kWaveRows, a.q.rows - a.first_row));
         add_attention_rows(l, a, operands, window);
         add_launch(l.gpu.schedule, merging, merge_chunks(a));
-        if (a.rows == a.q.rows && l.pass().is_short)
-            l.builder.producer = {a.y, l.gpu.schedule.tasks.size() - 1, {}, a};
+        if (a.rows == a.q.rows && l.pass().is_short) offer_to_stage(builder_for(l, a.y), a.y, a);
     }
 }
 

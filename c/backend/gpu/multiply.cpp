@@ -35,36 +35,50 @@ static Launch products_launch(const Builder& b, const Products& p, const Staging
     return float_products(p, b.many_tokens);
 }
 
-bool is_produced(const Builder& b, const Tensor& t) {
-    const Tensor& y = b.producer.y;
-    return y.data && y.data == t.data && y.cols == t.cols && y.rows == t.rows &&
-           !is_touched(*b.schedule, b.producer.task + 1, t, false);
+void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Producer::arguments)& arguments,
+                    const Staging& input_staging) {
+    if (b.schedule && !b.many_tokens)
+        b.producers[b.offers++ % b.producers.size()] = {y, b.schedule->tasks.size() - 1, input_staging,
+                                                        arguments};
 }
 
-static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& results) {
-    if (!is_produced(b, x)) return false;
-    Builder::Producer producer = std::exchange(b.producer, {});
+Builder::Producer* producer_of(Builder& b, const Tensor& t) {
+    for (Builder::Producer& p : b.producers)
+        if (p.y.data && p.y.data == t.data && p.y.cols == t.cols && p.y.rows == t.rows &&
+            !is_touched(*b.schedule, p.task + 1, t, false))
+            return &p;
+    return nullptr;
+}
+
+static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& results, bool can_wait) {
+    Builder::Producer* found = b.many_tokens ? nullptr : producer_of(b, x);
+    if (!found || (can_wait && std::holds_alternative<StagingNormOp>(found->arguments))) return false;
+    Builder::Producer producer = std::exchange(*found, {});
     std::visit([&](auto& arguments) { arguments.staged = results; }, producer.arguments);
+    const Access written = access_of(results.rows, x.rows, true);
+    if (const auto* norm = std::get_if<StagingNormOp>(&producer.arguments))
+        return amend_row_op(*b.schedule, producer.task, written, *norm);
     const auto* p = std::get_if<Products>(&producer.arguments);
-    return amend_launch(*b.schedule, producer.task, access_of(results.rows, x.rows, true),
+    return amend_launch(*b.schedule, producer.task, written,
                         p ? products_launch(b, *p, producer.input_staging)
                           : merge_chunks(std::get<Attention>(producer.arguments)));
 }
 
-// x as a product reads it.
-static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms) {
+// x as a product reads it. One that has to be routed first `can_wait`.
+static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms, bool can_wait = false) {
     if (staging.lane_cols == 0) return rows_of(x);
     for (const Builder::Staged& old : b.staged)
         if (b.schedule && old.x.data == x.data && old.x.cols == x.cols && old.x.rows == x.rows &&
             old.staging == staging && old.terms == terms && !is_touched(*b.schedule, old.task, x, false))
             return old.rows;
     const Rows rows = take_rows(b, x.rows, terms * x.cols * kBf16Bytes);
-    if (!b.schedule || producer_stages(b, x, {rows, staging})) return rows;
-    Footprint footprint = {.split_cols = b.many_tokens ? 0 : x.cols};
+    if (!b.schedule) return rows;
+    Footprint footprint = {.split_cols = b.many_tokens ? 0 : x.cols, .can_wait = can_wait && !b.many_tokens};
     note(footprint, x, false);
     note(footprint, access_of(rows, x.rows, true));
     b.staged[b.stagings++ % b.staged.size()] = {x, staging, terms, rows, b.schedule->tasks.size()};
-    add_row_op(*b.schedule, footprint, x.rows, StageOp{rows, x, staging, terms});
+    if (!producer_stages(b, x, {rows, staging}, can_wait))
+        add_row_op(*b.schedule, footprint, x.rows, StageOp{rows, x, staging, terms});
     return rows;
 }
 
@@ -73,12 +87,6 @@ static void add_products(Builder& b, Footprint footprint, const Products& p, con
     for (const Matrix& m : std::span(p.matrices, p.matrix_count))
         footprint.weight_bytes += m.rows * code_bytes(p.format, p.cols) * p.heads;
     add_launch(*b.schedule, footprint, products_launch(b, p, staging));
-}
-
-// After the launch of p, if y is its one result.
-static void offer_to_stage(Builder& b, const Tensor& y, const Products& p, const Staging& staging) {
-    if (b.schedule && !b.many_tokens && p.matrix_count == 1)
-        b.producer = {y, b.schedule->tasks.size() - 1, staging, p};
 }
 
 static void add_matrix(Products& p, const Weight& w, const Rows& y) {
@@ -109,7 +117,7 @@ void add_matmul(Builder& b, const MatmulOp& op) {
     }
     const Staging staging = staging_for(b, op.w[0], op.exact);
     add_dense(b, footprint, p, op.x, staging, op.exact);
-    offer_to_stage(b, op.y[0], p, staging);
+    if (op.matrices == 1) offer_to_stage(b, op.y[0], p, staging);
 }
 
 static Launch transposed_launch(const Builder& b, const HeadMatmulOp& op) {
@@ -160,7 +168,7 @@ ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Acti
     if (staged)
         work.input_staging = staging_for(b, expert.gate, false),
         work.hidden_staging = staging_for(b, expert.down, false);
-    work.x = stage(b, x, work.input_staging, 1);
+    work.x = stage(b, x, work.input_staging, 1, !outputs.data);
     work.hidden = take_rows(b, work.pairs, expert.gate.rows * (staged ? kBf16Bytes : kFloatBytes));
     work.outputs = outputs.data ? outputs : take_tensor(b.scratch, work.pairs, x.cols);
     return work;

@@ -15,23 +15,26 @@ struct Builder {
         size_t task;
     };
 
-    struct Producer {  // the last launch that could stage its results itself
+    struct Producer {  // a task that could stage its results itself
         Tensor y;
         size_t task;
         Staging input_staging;
-        std::variant<Products, Attention> arguments;
+        std::variant<Products, Attention, StagingNormOp> arguments;
     };
 
     Schedule* schedule = nullptr;  // null: only the scratch is measured
     Arena scratch;
     bool many_tokens = false;  // the arithmetic for long spans
     std::array<Staged, 4> staged = {};
-    size_t stagings = 0;
-    Producer producer = {};
+    std::array<Producer, 3> producers = {};
+    size_t stagings = 0, offers = 0;
 };
 
-// Whether t is all of what the producer writes, and as it wrote it.
-bool is_produced(const Builder& b, const Tensor& t);
+// The schedule's last task has written y.
+void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Producer::arguments)& arguments,
+                    const Staging& input_staging = {});
+// The one that wrote just t, if t is still as it wrote it; or null.
+Builder::Producer* producer_of(Builder& b, const Tensor& t);
 
 void add_matmul(Builder& b, const MatmulOp& op);
 void add_head_matmul(Builder& b, const HeadMatmulOp& op);

@@ -69,13 +69,28 @@ void add_launch(Schedule& s, const Footprint& footprint, const Launch& launch) {
     s.launches.push_back({level, footprint.weight_bytes, launch});
 }
 
-bool amend_launch(Schedule& s, size_t index, const Access& more, const Launch& launch) {
-    Schedule::Task& task = s.tasks[index];
+static bool amend_footprint(Schedule& s, Schedule::Task& task, const Access& more) {
     Footprint added;
     note(added, more);
     if (first_free_level(s, added) > task.level) return false;
     note(task.footprint, more);
-    s.launches[task.place].launch = launch;
+    return true;
+}
+
+bool amend_launch(Schedule& s, size_t task, const Access& more, const Launch& launch) {
+    if (!amend_footprint(s, s.tasks[task], more)) return false;
+    s.launches[s.tasks[task].place].launch = launch;
+    return true;
+}
+
+static std::span<const std::byte> bytes_of(const RowOp& op) {
+    return std::visit([](const auto& some) { return std::as_bytes(std::span(&some, 1)); }, op);
+}
+
+bool amend_row_op(Schedule& s, size_t task, const Access& more, const RowOp& op) {
+    if (!amend_footprint(s, s.tasks[task], more)) return false;
+    memcpy(s.programs[s.tasks[task].program].code.code + s.tasks[task].first_word, bytes_of(op).data(),
+           bytes_of(op).size());
     return true;
 }
 
@@ -163,7 +178,7 @@ static int program_at(Schedule& s, int level, int64_t rows, int words) {
 }
 
 void add_row_op(Schedule& s, const Footprint& footprint, int64_t rows, const RowOp& op) {
-    const auto bytes = std::visit([](const auto& some) { return std::as_bytes(std::span(&some, 1)); }, op);
+    const std::span bytes = bytes_of(op);
     const int words = int(ceil_div(std::ssize(bytes), sizeof(uint64_t))),
               level = first_free_level(s, footprint) + footprint.can_wait;
     Schedule::Chain joined = chain_of(footprint, rows);
@@ -179,7 +194,7 @@ void add_row_op(Schedule& s, const Footprint& footprint, int64_t rows, const Row
         if (code.vector_count < RowProgram::kMaxVectors) code.vectors[code.vector_count++] = v;
     code.entries[code.ops++] = {uint8_t(op.index()), uint8_t(chain), uint8_t(code.words), 0};
     memcpy(code.code + std::exchange(code.words, code.words + words), bytes.data(), bytes.size());
-    s.tasks.push_back({footprint, program.level, index, chain});
+    s.tasks.push_back({footprint, program.level, index, chain, code.words - words});
 }
 
 bool is_touched(const Schedule& s, size_t first_task, const Tensor& t, bool or_read) {

@@ -38,6 +38,7 @@ struct Schedule {
         Footprint footprint;
         int level, program;  // the program is -1 for a launch of its own
         int place;           // its chain, or the index of that launch
+        int first_word = 0;
     };
     struct Placed {
         int level;
@@ -65,7 +66,8 @@ struct Schedule {
 void add_launch(Schedule& schedule, const Footprint& footprint, const Launch& launch);
 void add_row_op(Schedule& schedule, const Footprint& footprint, int64_t rows, const RowOp& op);
 
-// Replaces a task's launch with one that also writes `more`. False if that cannot be done in its level.
+// Replace what a task runs with something that also writes `more`. False if that cannot be done in its level.
+bool amend_row_op(Schedule& schedule, size_t task, const Access& more, const RowOp& op);
 bool amend_launch(Schedule& schedule, size_t task, const Access& more, const Launch& launch);
 
 // Whether a task from `first_task` on writes any of t, or if `or_read`, reads it.

@@ -48,6 +48,9 @@ struct Grid {
     dim3 blocks;
     int threads;
     int shared_bytes = 0;  // only in nvidia/
+    // It runs just before kernels that take all the shared memory. Those can start beside it only if it asks
+    // for the same small L1 cache.
+    bool leaves_room = false;
 };
 
 template <class Arguments>
@@ -59,6 +62,8 @@ start_kernel(const Queue& queue, void (*kernel)(Arguments), const Grid& grid, co
 #else
     if (grid.shared_bytes > 0)  // if this fails, so does the launch
         (void)cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
+    if (grid.leaves_room)
+        (void)cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
     cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config = {grid.blocks,  dim3(grid.threads), size_t(grid.shared_bytes),

@@ -94,7 +94,9 @@ static __global__ __launch_bounds__(kAttentionThreads) void merge(const IN_PLACE
 
 Launch merge_chunks(const Attention& a) {
     return launch_of(
-        merge, {blocks_of(ceil_div(a.value_cols, kAttentionThreads), a.heads, a.rows), kAttentionThreads}, a);
+        merge,
+        {blocks_of(ceil_div(a.value_cols, kAttentionThreads), a.heads, a.rows), kAttentionThreads, 0, true},
+        a);
 }
 
 }  // namespace spillway

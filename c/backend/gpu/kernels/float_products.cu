@@ -212,7 +212,7 @@ Launch float_products(Products p, bool many_tokens) {
                            : multiply<Codec, kFewTileTokens, kRows>;
     });
     const dim3 blocks = divide_grid(p);
-    return launch_of(kernel, {blocks, kThreads}, p);
+    return launch_of(kernel, {blocks, kThreads, 0, one_token && p.splits > kTeam}, p);
 }
 
 constexpr int kRowSplits = 16;

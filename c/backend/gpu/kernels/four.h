@@ -38,7 +38,9 @@ struct Floats {
     float* data;
     int count;
 
-    __device__ Floats(const float* values, int64_t n) : data(const_cast<float*>(values)), count(int(n)) {}
+    __device__ Floats(const float* values, int64_t n) : data(const_cast<float*>(values)), count(int(n)) {
+        is_global(data);
+    }
 
     __device__ Four operator()(int at) const {
         if (kAligned) return *reinterpret_cast<const Four*>(data + at);
@@ -71,10 +73,11 @@ DEVICE void fill(const Row& y, const Value& value, const Crew& crew = whole_bloc
                        [&](int at, const Four& v) { y.set(at, v); });
 }
 
-template <class Row>
+template <int kBatch = 4, class Row>
 DEVICE float sum_of_squares(const Row& x, const Crew& crew = whole_block()) {
     float sum = 0;
-    in_batches(4 * crew.index, x.count, 4 * crew.size, x, [&](int, const Four& v) { sum = dot(v, v, sum); });
+    in_batches<kBatch>(4 * crew.index, x.count, 4 * crew.size, x,
+                       [&](int, const Four& v) { sum = dot(v, v, sum); });
     return crew_sum(crew, sum);
 }
 

@@ -18,6 +18,7 @@ namespace spillway {
 #if !SPILLWAY_NVIDIA
 DEVICE void let_next_kernel_start() {}
 DEVICE void await_previous_kernel() {}
+DEVICE void is_global(const void*) {}
 DEVICE void pin(uint&) {}
 DEVICE void prefetch(const void*) {}
 DEVICE uint bf16_pair(float low, float high) { return to_bf16(low) | uint(to_bf16(high)) << 16; }

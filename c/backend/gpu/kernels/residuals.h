@@ -57,7 +57,8 @@ DEVICE void run(const ReadStreamsOp& op, const H& here) {
               i = min(int(threadIdx.x), int(op.mix.cols) - 1);
     float* const mix = row_of(op.mix, here.row);
     const float raw = mix[i] * op.scale.data()[min(i / m, 2)], base = op.base.data()[i];
-    const float logit = raw * inverse_size(sum_of_squares(here(op.streams)), m * width, op.norm_eps) + base;
+    const float logit =
+        raw * inverse_size(sum_of_squares<8>(here(op.streams)), m * width, op.norm_eps) + base;
     if (threadIdx.x < op.mix.cols)
         mix[i] = here.scratch[i] = i < m ? sigmoid(logit) + op.eps : i < 2 * m ? 2 * sigmoid(logit) : logit;
     __syncthreads();
@@ -119,10 +120,12 @@ DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
         for (int j = 0; j < M; j++) v.streams[j] = stream(j)(at);
         return v;
     };
+    Column v = load(min(4 * int(threadIdx.x), (x.count - 1) / 4 * 4));  // on its way with the mix
     ROLLED for (int i = threadIdx.x; i < m + m * m; i += blockDim.x) here.scratch[i] = post[i];
     post = here.scratch, c = post + m;
     __syncthreads();
-    in_batches<1>(4 * threadIdx.x, x.count, 4 * blockDim.x, load, [&](int at, const Column& v) {
+    ROLLED for (int at = 4 * threadIdx.x; at < x.count; at += 4 * blockDim.x) {
+        if (at > 4 * threadIdx.x) v = load(at);
 #pragma unroll 1
         for (int k = 0; k < m; k++) {
             Four sum = v.x * post[k];
@@ -131,7 +134,7 @@ DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
                 if (j < m) sum = multiply_add(v.streams[j], c[j * m + k], sum);
             stream(k).set(at, sum);
         }
-    });
+    }
 }
 
 template <class H>

@@ -89,21 +89,24 @@ DEVICE void run(const SumOp& op, const H& here) {
     const auto stride = uint(op.outputs.stride);
     const int32_t* const numbers = op.number_of;
     const auto number_of = [&](int rank) { return numbers ? numbers[first + rank] : first + rank; };
-    const bool is_damaged = op.ids && op.ids[first] < 0;
-    ROLLED for (int rank = threadIdx.x; rank < top_k; rank += blockDim.x) here.scratch[rank] =
-        op.weights[first + rank];
-    if (is_damaged && threadIdx.x == 0 && *op.damaged_layer < 0) *op.damaged_layer = op.layer;
-    __syncthreads();
+    const int32_t first_id = op.ids ? op.ids[first] : 0;
+    const float* const weights = op.weights + first;
+    struct Term {
+        Four output;
+        float weight;
+    };
     fill<1>(y, [&](int at) {
         Four sum = {};
         const auto load = [&](int rank) {
-            return here.floats(outputs.data + size_t(max(number_of(rank), 0)) * stride, y.count)(at);
+            return Term{here.floats(outputs.data + size_t(max(number_of(rank), 0)) * stride, y.count)(at),
+                        weights[rank]};
         };
-        in_batches<6>(0, is_damaged ? 0 : top_k, 1, load, [&](int rank, const Four& output) {
-            if (number_of(rank) >= 0) sum = multiply_add(output, here.scratch[rank], sum);
+        in_batches<6>(0, top_k, 1, load, [&](int rank, const Term& term) {
+            if (number_of(rank) >= 0 && first_id >= 0) sum = multiply_add(term.output, term.weight, sum);
         });
         return sum;
     });
+    if (first_id < 0 && threadIdx.x == 0 && *op.damaged_layer < 0) *op.damaged_layer = op.layer;
 }
 
 }  // namespace spillway

@@ -14,35 +14,31 @@ DEVICE void run_kind(int kind, const uint64_t* code, const H& here, std::index_s
      ...);
 }
 
-// With the ops' arguments and small weights, while the previous level is still running.
-DEVICE void warm_caches(const RowProgram& program) {
-    uint seen = 0;
-    if (const int word = threadIdx.x * 8; word < program.words) seen = uint(program.code[word]);
-    if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
-        ROLLED for (const Vector& v : std::span(program.vectors, program.vector_count))
-            ROLLED for (size_t at = threadIdx.x * 32; at < v.size(); at += blockDim.x * 32)
-                prefetch(v.data() + at);
-    if (seen == 0x7fffffff) prefetch(program.batch);  // only so that the load is made
-}
-
 template <bool kAligned>
 static __global__ __launch_bounds__(kRowThreads, 2) void run_rows(const IN_PLACE RowProgram program) {
     __shared__ Four scratch[Here<kAligned>::kScratchFloats / 4];
     __shared__ BatchRow about;
+    __shared__ uint64_t code[RowProgram::kMaxWords];  // constant memory would miss at each op
+    __shared__ RowProgram::Entry entries[RowProgram::kMaxOps];
     const TakeTurn turn(program.turn);
     uint mine = 0, parts = 0;  // a bit for each op
     ROLLED for (int i = 0; i < program.ops; i++) if (program.entries[i].chain == blockIdx.y) mine |= 1U << i,
         parts = program.entries[i].parts;
     if (blockIdx.z >= max(parts, 1U)) return raise(program.signal);
     if (threadIdx.x == 0 && program.batch) about = program.batch[blockIdx.x];
-    warm_caches(program);
+    if (threadIdx.x < program.ops) entries[threadIdx.x] = program.entries[threadIdx.x];
+    ROLLED for (int i = threadIdx.x; i < program.words; i += blockDim.x) code[i] = program.code[i];
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
+        ROLLED for (const Vector& v : std::span(program.vectors, program.vector_count))
+            ROLLED for (size_t at = threadIdx.x * 32; at < v.size(); at += blockDim.x * 32)
+                prefetch(v.data() + at);
     const Here<kAligned> here = {about, int(blockIdx.x), parts > 0 ? int(blockIdx.z) * kPartCols : -1,
                                  reinterpret_cast<float*>(scratch)};
     turn.await();
     ROLLED for (; mine != 0; mine &= mine - 1) {
-        const RowProgram::Entry entry = program.entries[__ffs(int(mine)) - 1];
         __syncthreads();
-        run_kind(entry.kind, program.code + entry.first_word, here,
+        const RowProgram::Entry entry = entries[__ffs(int(mine)) - 1];
+        run_kind(entry.kind, code + entry.first_word, here,
                  std::make_index_sequence<std::variant_size_v<RowOp>>());
     }
     raise(program.signal);

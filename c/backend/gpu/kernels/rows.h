@@ -14,6 +14,11 @@ struct StageOp {
     int terms;
 };
 
+struct StagingNormOp {
+    RmsNormOp norm;
+    StagedResults staged;
+};
+
 // The end of ReadStreamsOp, which is slow and not needed soon: C from its logits.
 struct BalanceOp {
     Tensor mix;
@@ -32,9 +37,10 @@ struct SumOp {
     int32_t layer;
 };
 
-using RowOp = std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, CopyHeadTailsOp,
-                           MixResidualsOp, ReadStreamsOp, BalanceOp, WriteStreamsOp, RopeOp, AppendOp,
-                           RememberOp, PreviousOp, CompressOp, ShortConvOp, RouteOp, StageOp, SumOp>;
+using RowOp =
+    std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, StagingNormOp, LayerNormOp, CopyHeadTailsOp,
+                 MixResidualsOp, ReadStreamsOp, BalanceOp, WriteStreamsOp, RopeOp, AppendOp, RememberOp,
+                 PreviousOp, CompressOp, ShortConvOp, RouteOp, StageOp, SumOp>;
 
 // A wide chain whose ops treat their columns alone is split further, with a block for each part.
 constexpr int kPartCols = 512;

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/four.h"
-#include "backend/gpu/kernels/rows.h"
-#include "format/encode.h"
+#include "backend/gpu/kernels/share.h"
 
 namespace spillway {
 
@@ -53,21 +52,43 @@ DEVICE void run(const GateOp& op, const H& here) {
         });
 }
 
+// Only for few tokens, whose staged pairs lie one after another.
+DEVICE void store_staged(const StagedResults& to, int token, int col, const Four& values) {
+    if (!to.rows.data) return;
+    const Four grown = values * staged_growth(to.staging);
+    const uint pairs[] = {bf16_pair(grown.v[0], grown.v[1]), bf16_pair(grown.v[2], grown.v[3])};
+    auto* first = reinterpret_cast<uint16_t*>(to.rows.data + token * to.rows.stride_bytes) +
+                  (to.staging.nibbles ? col / 8 * 8 + col / 4 % 2 : col);
+    is_global(first);
+    if (to.staging.nibbles)
+        first[0] = uint16_t(pairs[0]), first[2] = uint16_t(pairs[0] >> 16), first[4] = uint16_t(pairs[1]),
+        first[6] = uint16_t(pairs[1] >> 16);
+    else
+        *reinterpret_cast<uint2*>(first) = {pairs[0], pairs[1]};
+}
+
 template <class H>
-DEVICE void run(const RmsNormOp& op, const H& here) {
+DEVICE void run(const StagingNormOp& both, const H& here) {
+    const RmsNormOp& op = both.norm;
     const int width = int(op.width);
     const Crew crew = width == op.x.cols && width > kPartCols ? whole_block() : own_team();
     const int crews = crew.size == kTeam ? blockDim.x / kTeam : 1;
     const auto gain = here(op.gain), xs = here(op.x), ys = here(op.y);
     for (int col = crews > 1 ? threadIdx.x / kTeam * width : 0; col < xs.count; col += crews * width) {
         const auto x = here.floats(xs.data + col, width), y = here.floats(ys.data + col, width);
+        struct Both {
+            Four x, gain;
+        };
+        const auto load = [&](int at) { return Both{x(at), gain.count ? gain(at) : Four{{1, 1, 1, 1}}}; };
+        const Both first = load(min(4 * crew.index, (width - 1) / 4 * 4));  // on its way during the sum
         const float scale = inverse_size(sum_of_squares(x, crew), width, op.eps);
-        if (gain.count == 0)
-            fill(
-                y, [&](int at) { return x(at) * scale; }, crew);
-        else
-            fill(
-                y, [&](int at) { return gain(at) * (x(at) * scale); }, crew);
+        const auto store = [&](int at, const Both& v) {
+            const Four normed = v.gain * (v.x * scale);
+            y.set(at, normed);
+            store_staged(both.staged, here.row, here.first_col() + col + at, normed);
+        };
+        if (4 * crew.index < width) store(4 * crew.index, first);
+        in_batches<3>(4 * (crew.index + crew.size), width, 4 * crew.size, load, store);
     }
 }
 
@@ -132,6 +153,7 @@ DEVICE void run(const StageOp& op, const H& here) {
     };
     const auto x = here(op.x);
     const Staging staging = op.staging;
+    const int terms = op.terms, cols = int(op.x.cols);
     const float growth = staged_growth(staging);
     auto* y = reinterpret_cast<uint16_t*>(op.y.data + here.row * op.y.stride_bytes);
     const auto store = [&](int at, Eight values) {
@@ -143,15 +165,15 @@ DEVICE void run(const StageOp& op, const H& here) {
                                        : float2{neighbours[0], neighbours[1]};
         }
 #pragma unroll 1
-        for (int term = op.terms - 1; term >= 0; term--) {
+        for (int term = terms - 1; term >= 0; term--) {
             uint pairs[4];
 #pragma unroll
             for (int j = 0; j < 4; j++) {
                 pairs[j] = bf16_pair(rests[j].x, rests[j].y);
                 rests[j] = {rests[j].x - bf16(pairs[j]), rests[j].y - bf16(pairs[j] >> 16)};
             }
-            auto* to = reinterpret_cast<uint*>(y + term * int(op.x.cols) +
-                                               staged_column(staging, here.first_col() + at));
+            auto* to =
+                reinterpret_cast<uint*>(y + term * cols + staged_column(staging, here.first_col() + at));
             if (staging.tiled)
                 to[0] = pairs[0], to[4] = pairs[1], to[8] = pairs[2], to[12] = pairs[3];
             else

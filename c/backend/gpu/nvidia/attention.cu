@@ -240,7 +240,7 @@ static Launch launch_shape(Attention& a) {
     a.row_queries = spans_rows ? a.group : int(round_up(a.group, S::kQueries));
     const dim3 blocks = blocks_of(ceil_div(int64_t(a.rows) * a.row_queries, S::kQueries), a.heads / a.group,
                                   a.partials ? kMaxChunks : 1);
-    return launch_of(attend<S>, {blocks, S::kThreads, S::kSharedBytes}, a);
+    return launch_of(attend<S>, {blocks, S::kThreads, S::kSharedBytes, true}, a);
 }
 
 template <int KeyCols>

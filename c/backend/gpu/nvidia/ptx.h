@@ -20,6 +20,9 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// Spares the compiler the thought that a store through p might change shared memory.
+DEVICE void is_global(const void* p) { __builtin_assume(__isGlobal(p)); }
+
 // The value must have been computed by here.
 DEVICE void pin(uint& value) { asm volatile("" : "+r"(value)); }
 

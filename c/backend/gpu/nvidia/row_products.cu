@@ -191,7 +191,7 @@ Launch tensor_row_products(Products p) {
     const dim3 blocks = divide_grid(p);
     return with_tensor_codec(p.format, [&]<class Codec>(Codec) {
         return launch_of(multiply_rows<Codec>,
-                         {blocks, kWarps * kTeam, kWarps * kRingSlots * Slot<Codec>::bytes(p)}, p);
+                         {blocks, kWarps * kTeam, kWarps * kRingSlots * Slot<Codec>::bytes(p), true}, p);
     });
 }
 

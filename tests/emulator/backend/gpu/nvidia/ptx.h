@@ -6,6 +6,7 @@ namespace spillway {
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 inline void prefetch(const void*) {}
+inline void is_global(const void*) {}
 inline void pin(uint&) {}
 inline uint4 load_past_l1(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 inline uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
