@@ -59,10 +59,12 @@ COMPILE_cuda = "$(NVCC)" -std=c++20 -O3 -Ic -lineinfo -fmad=false --expt-relaxed
                $(if $(PORTABLE),-DSPILLWAY_PORTABLE) $(GPUFLAGS)
 LINK_cuda = "$(NVCC)" -shared -cudart static -Wno-deprecated-gpu-targets
 LINK_hip = HIP_PLATFORM=amd "$(HIPCC)" -shared $(HIP_ARCHS:%=--offload-arch=%)
-COMPILE_hip = HIP_PLATFORM=amd "$(HIPCC)" -x hip -std=c++20 -O3 -ffp-contract=off -Ic -fPIC -fvisibility=hidden \
+COMPILE_hip = HIP_PLATFORM=amd "$(HIPCC)" -x hip -DSPILLWAY_HIP -std=c++20 -O3 -ffp-contract=off -Ic -fPIC -fvisibility=hidden \
               $(HIP_ARCHS:%=--offload-arch=%) $(GPUFLAGS)
 
-HOST_ONLY_hip := --cuda-host-only
+# Files without kernels go to the host's compiler, which is quicker, and which std::map does not crash.
+COMPILE_HOST_hip = $(CXX) $(HOST_FLAGS) -DSPILLWAY_HIP -D__HIP_PLATFORM_AMD__ -D__HIP_PLATFORM_HCC__ \
+                   -idirafter "$(dir $(HIPCC))../include"
 # tests/emulator stands in for the CUDA toolkit. Its fibers jump between stacks, which fortified code refuses.
 EMULATED := $(BUILD)/emulated/bin
 EMULATOR_FLAGS := -Itests/emulator -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-sign-compare
@@ -186,7 +188,7 @@ $(BUILD)/$1/flags: FORCE | $(SETUP)
 
 $(BUILD)/$1/%.o: % $(BUILD)/$1/flags
 	@mkdir -p $$(@D); echo "compiling $$< for $1"
-	@$$(COMPILE_$1) $$(if $$(filter %.cpp,$$<),$$(HOST_ONLY_$1)) -MMD -MP -c $$< -o $$@
+	@$$(or $$(and $$(filter %.cpp,$$<),$$(COMPILE_HOST_$1)),$$(COMPILE_$1)) -MMD -MP -c $$< -o $$@
 
 $2: $(SOURCES_$1:%=$(BUILD)/$1/%.o) $(BASE_OBJECTS)
 	@mkdir -p $$(@D)

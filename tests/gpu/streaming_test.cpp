@@ -21,7 +21,7 @@ TEST_CASE("a model gives the CPU's logits when a GPU's experts come through both
             Runner cpu(model.path, settings);
             const Logits want = run(cpu);
 
-            machine.vram_bytes = 256 << 20;
+            machine.vram_bytes = 1 << 30;
             const Survey& survey = cpu.engine.step.survey;
             machine.vram_bytes -= Runner(model.path, settings, machine).engine.plan.slot_bytes +
                                   survey.embedding_slot_bytes + survey.routed_slot_bytes * 3 / 4;

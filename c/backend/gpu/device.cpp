@@ -6,21 +6,14 @@
 namespace spillway {
 
 constexpr int64_t kSpareBytes = 512 << 20;  // of free VRAM, left to the runtime and the desktop
-// What --vram leaves to the runtime: its context, which the card's use so far bounds, and then kernels,
-// graphs and the rounding of allocations.
-constexpr int64_t kMostContextBytes = 640 << 20, kGrowthBytes = 128 << 20;
-
-static Status free_bytes(int64_t* free, int64_t* used) {
-    size_t free_now, total;
-    TRY(checked(GPU(MemGetInfo)(&free_now, &total), "asking for the free VRAM"));
-    *free = int64_t(free_now), *used = int64_t(total - free_now);
-    return {};
-}
+constexpr int64_t kRuntimeBytes = 768
+                                  << 20;  // of --vram: the context, the kernels and their stacks, and graphs
 
 Status usable_bytes(const Gpu& gpu, int64_t* bytes) {
-    int64_t free, used;
-    TRY(free_bytes(&free, &used));
-    *bytes = std::max<int64_t>(0, std::min(free - kSpareBytes, gpu.budget_bytes - gpu.home.bytes));
+    size_t free_bytes, total_bytes;
+    TRY(checked(GPU(MemGetInfo)(&free_bytes, &total_bytes), "asking for the free VRAM"));
+    *bytes =
+        std::max<int64_t>(0, std::min(int64_t(free_bytes) - kSpareBytes, gpu.budget_bytes - gpu.home.bytes));
     return {};
 }
 
@@ -109,11 +102,8 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
     Gpu& gpu = gpu_of(device->self());
     Queue queue;
     TRY(checked(probe_kernels(&queue), properties.name));
-    int64_t free, used;
-    TRY(free_bytes(&free, &used));
-    gpu.budget_bytes = settings.vram_bytes
-                           ? settings.vram_bytes - std::min(used, kMostContextBytes) - kGrowthBytes
-                           : INT64_MAX;
+
+    gpu.budget_bytes = settings.vram_bytes ? settings.vram_bytes - kRuntimeBytes : INT64_MAX;
     TRY(checked(GPU(StreamCreateWithFlags)(&queue.stream, GPU(StreamNonBlocking)), "creating a stream"));
     gpu.stream.reset(queue.stream);
     gpu.bus.timeout_seconds = settings.timeout_seconds;

@@ -1,6 +1,7 @@
 // The GPU backend, as its own files see it. All its state is here, so a process can have several.
 #pragma once
 
+#include <compare>
 #include <map>
 
 #include "backend/gpu/multiply.h"
@@ -26,11 +27,17 @@ inline uint8_t* on_device(const Mirrored& m, const void* address) {
            (offset - (m.host.first_byte ? offset / m.host.stride_bytes + 1 : 0) * m.host.first_byte);
 }
 
+struct ListKey {  // all that decides a list of ops, and their launches
+    int64_t index, kind, rows, spans, output_rows, slice_rows;
+
+    auto operator<=>(const ListKey&) const = default;
+};
+
 struct Pass {  // the one in progress
     std::span<const Span> spans;
     bool is_short, has_single_rows;
     int64_t slice_rows;
-    std::array<int64_t, 6> key;  // all that decides its next list of ops, and their launches
+    ListKey key;
 
     const int64_t* score_stride;  // these three on the device
     const BatchRow* rows;
@@ -48,7 +55,7 @@ struct Home {
 
     Pass pass = {};
     std::vector<uint8_t> batch_image;
-    std::map<decltype(Pass::key), Graph> graphs;  // null for a list that has run only once
+    std::map<ListKey, Graph> graphs;  // null for a list that has run only once
 };
 
 struct Workspace {

@@ -97,7 +97,7 @@ static Status capture(Gpu& gpu, std::span<const Op> ops, Graph* graph) {
 // A list is recorded when it comes a second time.
 static Status run_ops(Gpu& gpu, std::span<const Op> ops) {
     Home& home = gpu.home;
-    home.pass.key[0]++;
+    home.pass.key.index++;
     gpu.bus.has_long_work |= !home.pass.is_short;
     if (!home.pass.is_short) return launch_ops(gpu, ops);
     if (home.graphs.size() > kMaxGraphs) home.graphs.clear();

@@ -6,9 +6,8 @@
 
 #include "format/decode.h"
 
-#ifdef __HIPCC__
-#include <hip/hip_fp16.h>
-#include <hip/hip_runtime.h>
+#ifdef SPILLWAY_HIP
+#include <hip/hip_runtime_api.h>
 #define GPU(name) hip##name
 #define GPU_BACKEND Backend::hip
 using GpuProperties = hipDeviceProp_t;
@@ -17,7 +16,6 @@ using GpuProperties = hipDeviceProp_t;
 #define gpu_instantiate(executable, graph) hipGraphInstantiate(executable, graph, nullptr, nullptr, 0)
 #define IN_PLACE
 #else
-#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 #define GPU(name) cuda##name
 #define GPU_BACKEND Backend::cuda
@@ -29,7 +27,7 @@ using GpuProperties = cudaDeviceProp;
 #endif
 
 // A CUDA build can take the branches that HIP takes, so that they can be tested on an NVIDIA card.
-#if !defined(__HIPCC__) && !defined(SPILLWAY_PORTABLE)
+#if !defined(SPILLWAY_HIP) && !defined(SPILLWAY_PORTABLE)
 #define SPILLWAY_NVIDIA 1
 #else
 #define SPILLWAY_NVIDIA 0
@@ -56,9 +54,10 @@ struct Grid {
 template <class Arguments>
 GPU(Error_t)
 start_kernel(const Queue& queue, void (*kernel)(Arguments), const Grid& grid, const Arguments& arguments) {
-#ifdef __HIPCC__
-    hipLaunchKernelGGL(kernel, grid.blocks, dim3(grid.threads), 0, queue.stream, arguments);
-    return hipGetLastError();
+#ifdef SPILLWAY_HIP
+    void* pointers[] = {const_cast<Arguments*>(&arguments)};
+    return hipLaunchKernel(reinterpret_cast<const void*>(kernel), grid.blocks, dim3(grid.threads), pointers,
+                           0, queue.stream);
 #else
     if (grid.shared_bytes > 0)  // if this fails, so does the launch
         (void)cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);

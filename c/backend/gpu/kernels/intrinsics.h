@@ -4,6 +4,13 @@
 #include "backend/gpu/shim.h"
 #include "format/encode.h"
 
+#ifdef SPILLWAY_HIP
+#include <hip/hip_fp16.h>
+#include <hip/hip_runtime.h>
+#else
+#include <cuda_fp16.h>
+#endif
+
 #define DEVICE static __device__ __forceinline__
 
 // For loops that seldom go round twice: a kernel that runs once waits for every instruction that it has.
@@ -29,7 +36,7 @@ DEVICE uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*
 // The whole team must call it.
 template <class T>
 DEVICE T exchange(T value, int mask) {
-#ifdef __HIPCC__
+#ifdef SPILLWAY_HIP
     return __shfl_xor(value, mask);
 #else
     return __shfl_xor_sync(0xffffffff, value, mask);
