@@ -127,7 +127,11 @@ static Inputs add_inputs(Gpu& gpu, Builder& b, const ExpertJob& job, int32_t til
     } else {
         parallel_rows(*gpu.bus.pool, rows, cols,
                       [&](int64_t row) { std::copy_n(row_of(job.x, row), cols, w.host_x + row * cols); });
-        in.x = {take<float>(b.scratch, rows * cols), rows, cols, cols}, in.y = {w.host_sum, rows, cols, cols};
+        in.x = {w.host_x, rows, cols, cols}, in.y = {w.host_sum, rows, cols, cols};
+    }
+    if (in.x.data == w.host_x &&
+        !uses_tensor_cores(b, *job.tasks[0].expert, job.exact)) {  // staging reads it only once
+        in.x.data = take<float>(b.scratch, rows * cols);
         moves.moves[moves.count++] = move_of(in.x.data, w.host_x, rows * cols * kFloatBytes);
         note(footprint, in.x, true);
     }

@@ -146,7 +146,7 @@ void add_head_matmul(Builder& b, const HeadMatmulOp& op) {
     if (op.y.cols == op.heads * op.rows) offer_to_stage(b, op.y, p, staging);
 }
 
-static bool uses_tensor_cores(const Builder& b, const Expert& e, bool exact) {
+bool uses_tensor_cores(const Builder& b, const Expert& e, bool exact) {
     return !exact && staging_for(b, e.gate, false).lane_cols > 0 &&
            staging_for(b, e.down, false).lane_cols > 0;
 }
@@ -158,7 +158,7 @@ int expert_tile_tokens(const Builder& b, const Expert& e, bool exact, int64_t us
 }
 
 ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Activation activation, bool exact,
-                         int tile_tokens, Tensor outputs) {
+                         int tile_tokens, Tensor outputs, bool awaits_router) {
     ExpertWork work = {.expert = expert,
                        .activation = activation,
                        .tile_tokens = tile_tokens,
@@ -168,7 +168,7 @@ ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Acti
     if (staged)
         work.input_staging = staging_for(b, expert.gate, false),
         work.hidden_staging = staging_for(b, expert.down, false);
-    work.x = stage(b, x, work.input_staging, 1, !outputs.data);
+    work.x = stage(b, x, work.input_staging, 1, awaits_router);
     work.hidden = take_rows(b, work.pairs, expert.gate.rows * (staged ? kBf16Bytes : kFloatBytes));
     work.outputs = outputs.data ? outputs : take_tensor(b.scratch, work.pairs, x.cols);
     return work;
@@ -215,8 +215,9 @@ void add_experts(Builder& b, const ExpertsOp& op, const uint8_t* slots, int32_t*
     const int64_t pairs = op.x.rows * op.top_k, experts = std::ssize(op.experts);
     const Expert& first = op.experts[0];
     const int tile_tokens = expert_tile_tokens(b, first, op.exact, pairs / experts);
-    const ExpertWork work = begin_experts(b, op.x, in_slot(first, op.ids ? nullptr : slots), op.activation,
-                                          op.exact, tile_tokens, op.ids ? Tensor{nullptr, pairs} : op.y);
+    const ExpertWork work =
+        begin_experts(b, op.x, in_slot(first, op.ids ? nullptr : slots), op.activation, op.exact, tile_tokens,
+                      op.ids ? Tensor{nullptr, pairs} : op.y, op.ids != nullptr);
     if (!op.ids) return add_expert_products(b, work, {}, {}, ceil_div(pairs, tile_tokens), pairs);
 
     SumOp sum = {op.y,          work.outputs, nullptr,       op.weights,

@@ -50,11 +50,12 @@ struct ExpertWork {
     Tensor outputs;  // a row for each pair
 };
 
+bool uses_tensor_cores(const Builder& b, const Expert& expert, bool exact);
 // How many of an expert's tokens make a tile, if it usually has that many.
 int expert_tile_tokens(const Builder& b, const Expert& expert, bool exact, int64_t usual_tokens);
 // If `outputs` has no data, they are taken from the scratch.
 ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Activation activation, bool exact,
-                         int tile_tokens, Tensor outputs);
+                         int tile_tokens, Tensor outputs, bool awaits_router = false);
 // `tables` is where `tiles` points, for the schedule.
 void add_expert_products(Builder& b, const ExpertWork& work, ExpertTiles tiles, const Access& tables,
                          int64_t tile_count, int64_t largest_count);

@@ -105,6 +105,7 @@ DEVICE void run(const BalanceOp& op, const H& here) {
 // A thread holds all the streams' values at its columns, since they are rewritten in place.
 template <int M, class H>
 DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
+    [[maybe_unused]] constexpr int kUnrolled = M <= 4 ? M : 1;
     const auto x = here(op.x);
     const auto stream = [&](int j) {
         return here.part(row_of(op.streams, here.row) + min(j, m - 1) * int(op.x.cols), x.count);
@@ -116,7 +117,7 @@ DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
     const auto load = [&](int at) {
         Column v;
         v.x = x(at);
-#pragma unroll(M <= 4 ? M : 1)
+#pragma unroll kUnrolled
         for (int j = 0; j < M; j++) v.streams[j] = stream(j)(at);
         return v;
     };
@@ -129,7 +130,7 @@ DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
 #pragma unroll 1
         for (int k = 0; k < m; k++) {
             Four sum = v.x * post[k];
-#pragma unroll(M <= 4 ? M : 1)
+#pragma unroll kUnrolled
             for (int j = 0; j < M; j++)
                 if (j < m) sum = multiply_add(v.streams[j], c[j * m + k], sum);
             stream(k).set(at, sum);

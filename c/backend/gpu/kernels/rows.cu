@@ -14,6 +14,14 @@ DEVICE void run_kind(int kind, const uint64_t* code, const H& here, std::index_s
      ...);
 }
 
+DEVICE void prefetch_vectors(const RowProgram& program) {
+    ROLLED for (int i = 0; i < program.vector_count; i++) {
+        const Vector v = program.vectors[i];
+        ROLLED for (size_t at = threadIdx.x * 32; at < v.size(); at += blockDim.x * 32)
+            prefetch(v.data() + at);
+    }
+}
+
 template <bool kAligned>
 static __global__ __launch_bounds__(kRowThreads, 2) void run_rows(const IN_PLACE RowProgram program) {
     __shared__ Four scratch[Here<kAligned>::kScratchFloats / 4];
@@ -28,10 +36,7 @@ static __global__ __launch_bounds__(kRowThreads, 2) void run_rows(const IN_PLACE
     if (threadIdx.x == 0 && program.batch) about = program.batch[blockIdx.x];
     if (threadIdx.x < program.ops) entries[threadIdx.x] = program.entries[threadIdx.x];
     ROLLED for (int i = threadIdx.x; i < program.words; i += blockDim.x) code[i] = program.code[i];
-    if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
-        ROLLED for (const Vector& v : std::span(program.vectors, program.vector_count))
-            ROLLED for (size_t at = threadIdx.x * 32; at < v.size(); at += blockDim.x * 32)
-                prefetch(v.data() + at);
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) prefetch_vectors(program);
     const Here<kAligned> here = {about, int(blockIdx.x), parts > 0 ? int(blockIdx.z) * kPartCols : -1,
                                  reinterpret_cast<float*>(scratch)};
     turn.await();
