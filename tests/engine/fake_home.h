@@ -45,7 +45,7 @@ inline bool can_befall(Fault fault, Call call) {
 inline Status enter(FakeHome& f, Call call) {
     f.calls.push_back(call);
     if (std::ssize(f.calls) - 1 != f.faulty_call) return f.failure;
-    const Status injected = fail("injected fault");
+    Status injected = fail("injected fault");
     if (f.fault == Fault::failed || f.fault == Fault::timed_out || f.fault == Fault::home_lost)
         f.failure = injected;
     if (f.fault != Fault::home_lost) return injected;
