@@ -1,6 +1,7 @@
 // Kimi Delta Attention. A block holds one head's state in its registers for a whole span, so the state
-// crosses memory once. Rows come in chunks: the teams normalise a row each, and then all threads take the
-// chunk's rows in order. Eight neighbouring threads share some columns of the state, and split its keys.
+// crosses memory once. Eight neighbouring threads share some columns of the state, and split its keys.
+// Short spans take the plain recurrence row by row. Long ones take a chunk of rows at a time, by the
+// equations in cpu/delta_rule.cpp.
 #include "backend/gpu/kernels/delta_rule.h"
 #include "backend/gpu/kernels/four.h"
 
@@ -13,6 +14,10 @@ struct Chunk {  // zeros pad the dimension to D
     static constexpr int kRows = 2048 / D;
     Four decay[kRows][D / 4], k[kRows][D / 4], q[kRows][D / 4];
     float v[kRows][D], beta[kRows];
+
+    // For long spans.
+    float key_overlap[kRows][kRows], query_overlap[kRows][kRows], recalled[kRows][D];
+    Four whole_decay[D / 4];
 };
 
 template <int D>
@@ -92,6 +97,114 @@ DEVICE void advance(State<D>& state, const Chunk<D>& chunk, int i, int dim, floa
     }
 }
 
+// Over each kWidth neighbours: the lower half of them get the sum of a, and the upper half that of b.
+template <int kWidth>
+DEVICE float sum_both(float a, float b) {
+    const bool is_upper = threadIdx.x & kWidth / 2;
+    return team_sum((is_upper ? b : a) + exchange(is_upper ? a : b, kWidth / 2), kWidth / 2);
+}
+
+// Team j follows key j through the later rows. Afterwards k and q are decayed from the chunk's start to their
+// row, and `decay` holds each key decayed to the chunk's end.
+template <int D>
+DEVICE void find_overlaps(Chunk<D>& chunk, int count) {
+    constexpr int kFours = D / 4 / kTeam;
+    const int j = threadIdx.x / kTeam, first = threadIdx.x % kTeam * kFours;
+    Four key[kFours], so_far[kFours];
+#pragma unroll
+    for (int f = 0; f < kFours && j < count; f++) {
+        key[f] = chunk.k[j][first + f], so_far[f] = chunk.decay[0][first + f];
+        for (int i = 1; i <= j; i++) so_far[f] = so_far[f] * chunk.decay[i][first + f];
+    }
+#pragma unroll 2
+    for (int i = j; i < count; i++) {
+        float with_key = 0, with_query = 0;
+#pragma unroll
+        for (int f = 0; f < kFours; f++) {
+            if (i > j) key[f] = key[f] * chunk.decay[i][first + f];
+            with_key = dot(key[f], chunk.k[i][first + f], with_key),
+            with_query = dot(key[f], chunk.q[i][first + f], with_query);
+        }
+        const float overlap = sum_both<kTeam>(with_key, with_query);
+        if (threadIdx.x % (kTeam / 2) == 0)
+            (threadIdx.x % kTeam ? chunk.query_overlap : chunk.key_overlap)[i][j] = overlap;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int f = 0, at = first; f < kFours && j < count; f++, at++) {
+        chunk.k[j][at] = chunk.k[j][at] * so_far[f], chunk.q[j][at] = chunk.q[j][at] * so_far[f];
+        chunk.decay[j][at] = key[f];
+        if (j + 1 == count) chunk.whole_decay[at] = so_far[f];
+    }
+}
+
+// What the state gives for each row's key is taken off its v, and what it gives for its query is kept.
+template <int D>
+DEVICE void recall(const State<D>& state, Chunk<D>& chunk, int count) {
+    constexpr int kFours = State<D>::kFours, kCols = State<D>::kCols;
+    const int part = threadIdx.x % kParts;
+#pragma unroll 2
+    for (int i = 0; i < count; i++) {
+        float of_key[kCols] = {}, of_query[kCols] = {};
+#pragma unroll
+        for (int f = 0; f < kFours; f++) {
+            const Four k = chunk.k[i][f * kParts + part], q = chunk.q[i][f * kParts + part];
+#pragma unroll
+            for (int c = 0; c < kCols; c++)
+                of_key[c] = dot(state.s[c][f], k, of_key[c]),
+                of_query[c] = dot(state.s[c][f], q, of_query[c]);
+        }
+#pragma unroll
+        for (int c = 0, col = threadIdx.x / kParts * kCols; c < kCols; c++, col++) {
+            const float sum = sum_both<kParts>(of_key[c], of_query[c]);
+            if (part == 0) chunk.v[i][col] -= sum;
+            if (part == kParts / 2) chunk.recalled[i][col] = sum;
+        }
+    }
+}
+
+// A thread for each column turns v into u, and writes y.
+template <int D>
+DEVICE void solve(Chunk<D>& chunk, int count, const Tensor& y) {
+    const int col = threadIdx.x;
+    if (col >= y.cols) return;
+    float u[Chunk<D>::kRows];
+#pragma unroll
+    for (int i = 0; i < Chunk<D>::kRows; i++) {
+        if (i >= count) return;
+        float left = chunk.v[i][col], out = chunk.recalled[i][col];
+#pragma unroll
+        for (int j = 0; j < i; j++)
+            left = fmaf(-chunk.key_overlap[i][j], u[j], left),
+            out = fmaf(chunk.query_overlap[i][j], u[j], out);
+        chunk.v[i][col] = u[i] = chunk.beta[i] * left;
+        row_of(y, i)[col] = fmaf(chunk.query_overlap[i][i], u[i], out);
+    }
+}
+
+template <int D>
+DEVICE void advance_chunk(State<D>& state, Chunk<D>& chunk, int count, const Tensor& y) {
+    constexpr int kFours = State<D>::kFours, kCols = State<D>::kCols;
+    find_overlaps(chunk, count);
+    __syncthreads();
+    recall(state, chunk, count);
+    __syncthreads();
+    solve(chunk, count, y);
+    __syncthreads();
+    const int part = threadIdx.x % kParts, first_col = threadIdx.x / kParts * kCols;
+#pragma unroll
+    for (int i = 0; i < kFours * kCols; i++)
+        state.s[i % kCols][i / kCols] =
+            state.s[i % kCols][i / kCols] * chunk.whole_decay[i / kCols * kParts + part];
+#pragma unroll 2
+    for (int j = 0; j < count; j++)
+#pragma unroll
+        for (int i = 0; i < kFours * kCols; i++) {
+            Four& s = state.s[i % kCols][i / kCols];
+            s = multiply_add(chunk.decay[j][i / kCols * kParts + part], chunk.v[j][first_col + i % kCols], s);
+        }
+}
+
 template <int D>
 static __global__ __launch_bounds__(kDeltaThreads) void recur(const IN_PLACE DeltaRule a) {
     __shared__ Chunk<D> chunk;
@@ -123,8 +236,10 @@ static __global__ __launch_bounds__(kDeltaThreads) void recur(const IN_PLACE Del
         __syncthreads();
         if (const int i = threadIdx.x / kTeam; i < count) prepare_row(chunk, i, a.op, row + i, head);
         __syncthreads();
-        for (int i = 0; i < count; i++)
-            advance(state, chunk, i, dim, row_of(a.op.y, row + i) + head * dim,
+        const Tensor y = {row_of(a.op.y, row) + head * dim, count, dim, a.op.y.stride};
+        if (rows > kShortSpanRows) advance_chunk(state, chunk, count, y);
+        for (int i = 0; i < count && rows <= kShortSpanRows; i++)
+            advance(state, chunk, i, dim, row_of(y, i),
                     span.tentative ? logged(span.position + first + i) : nullptr);
     }
     if (!span.tentative) store();
