@@ -10,6 +10,7 @@ struct Opened {
     Synthetic files;
     Model model;
     PlanSettings settings;
+    bool streams = false;  // with the least room that will do, until the GPU is lost
 
     Opened(const std::string& name, const PlanSettings& how)
         : files(fixture(name), {.layers = 2, .seed = 1, .draft_head = how.drafts > 0}), settings(how) {
@@ -36,6 +37,8 @@ struct Rig {
         add_fake_home(gpu, machine.pool, machine.devices);
         Plan plan;
         REQUIRE_OK(make_plan(opened.model, machine, opened.settings, &plan));
+        plan.streaming.is_used = opened.streams;
+        plan.streaming.room_bytes = least_room_bytes(plan.streaming);
         gpu.slot_bytes = plan.experts.vram * 3 / 4;
         REQUIRE_OK(engine_open(machine, opened.model, plan, monitor, &engine));
         engine.chain.upload_tokens = INT64_MAX;  // so that no call depends on a timing
@@ -103,6 +106,16 @@ TEST_CASE("any fault while a head drafts leaves the answers as they were") {
     settings.drafts = 1;
     settings.max_gpu_layers = 2;
     sweep(Opened("deepseek_v4", settings));
+}
+
+TEST_CASE("the loss of a GPU while the weights stream leaves the answers as they were") {
+    Opened opened("glm5", kSmall);
+    opened.streams = true;
+    opened.settings.max_gpu_layers = 1;
+    Rig sound(opened, {});
+    const auto want = sound.two_answers();
+    for (int64_t call = 0; call < std::ssize(sound.gpu.calls); call++)
+        CHECK((Rig(opened, {Fault::home_lost, call}).two_answers() == want));
 }
 
 TEST_CASE("after the loss of a GPU, a prompt comes back from the disk, and its files stay") {
