@@ -33,6 +33,7 @@ Status tokenize_command(App& app);
 Status synth_command(App& app);
 Status bench_command(App& app);
 Status bench_generation(App& app);
+Status report_sampler(const App& app, const Device& device, Json& json, std::string& text);
 
 // The folder of MODEL, downloaded if need be, and its config.
 Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* config);

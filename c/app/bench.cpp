@@ -93,6 +93,8 @@ static Status report_experts(App& app, Report& report) {
             strf("%-8s %6ld %10.3f %9.3f%s\n", backend_name(t.backend), t.tokens, t.upload_seconds * 1e3,
                  t.cpu_seconds * 1e3, t.upload_seconds < t.cpu_seconds ? "  upload wins" : "");
     }
+    for (const Device& device : machine.devices)
+        if (device.table->home) TRY(report_sampler(app, device, report.json, report.text));
     return {};
 }
 

@@ -19,19 +19,29 @@ constexpr const char* kRewriting =
     "expect the work to be noisy, and we are sorry for any trouble that it causes to our neighbours on Marsh "
     "Lane.";
 
-static Status report_sampler(App& app, Json& json, std::string& text) {
-    Machine machine;
-    TRY(machine_open(app.options.machine, app.monitor, &machine));
-    const Device& cpu = machine.devices.back();
+Status report_sampler(const App& app, const Device& device, Json& json, std::string& text) {
     std::vector<SamplerTiming> timings;
-    TRY(bench_sampler(cpu, app.monitor, &timings));
-    text = strf("Top-p 0.95 of %ld logits: %s kernels, a thread for each row, up to %d\n", kSampledVocab,
-                cpu.description.c_str(), pool_threads(machine.pool));
+    TRY(bench_sampler(device, app.monitor, &timings));
+    const char* backend = backend_name(device.backend);
+    text += strf("\nTop-p 0.95 of %ld logits on %s (%s), medians\n", kSampledVocab, backend,
+                 device.description.c_str());
     text += "logits                     rows        us\n";
     for (const SamplerTiming& t : timings) {
-        json["sampler"].push_back({{"logits", t.logits}, {"rows", t.rows}, {"median_s", t.seconds}});
+        json["sampler"].push_back(
+            {{"backend", backend}, {"logits", t.logits}, {"rows", t.rows}, {"median_s", t.seconds}});
         text += strf("%-26s %4ld %9.1f\n", t.logits, t.rows, t.seconds * 1e6);
     }
+    return {};
+}
+
+static Status report_samplers(App& app, Json& json, std::string& text) {
+    MachineSettings settings = app.options.machine;
+    TRY(choose_gpus(app.options, app.environment, &kKimiK3, true, &settings.gpus));
+    Machine machine;
+    TRY(machine_open(settings, app.monitor, &machine));
+    text = strf("The CPU has a thread for each row, up to %d\n", pool_threads(machine.pool));
+    for (const Device& device : machine.devices)
+        if (device.table->sample) TRY(report_sampler(app, device, json, text));
     return {};
 }
 
@@ -99,7 +109,7 @@ static Status report_model(App& app, Json& json, std::string& text) {
 Status bench_generation(App& app) {
     Json json;
     std::string text;
-    TRY(app.options.model.empty() ? report_sampler(app, json, text) : report_model(app, json, text));
+    TRY(app.options.model.empty() ? report_samplers(app, json, text) : report_model(app, json, text));
     return print_line(app, app.options.json ? dump_json(json) : text);
 }
 

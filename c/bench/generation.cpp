@@ -5,6 +5,7 @@
 
 #include "base/random.h"
 #include "bench/timing.h"
+#include "device/home_sampler.h"
 
 namespace spillway {
 
@@ -21,13 +22,21 @@ constexpr SamplerCase kSamplerCases[] = {
     {"peaked", 3, 25, 8, 3, 2},           {"peaked, of 48 candidates", 3, 25, 8, 3, 5},
 };
 
-static std::vector<float> make_logits(const SamplerCase& c) {
-    std::vector<float> logits(c.requests * c.rows * kSampledVocab);
-    for (size_t i = 0; i < logits.size(); i++) {
+static void append_logits(const SamplerCase& c, std::vector<float>& logits) {
+    for (int64_t i = 0; i < c.requests * c.rows * kSampledVocab; i++) {
         const double noise = 2 * (random_unit(1, i) + random_unit(2, i) + random_unit(3, i)) - 3;
-        logits[i] = float(c.spread * noise + (i % kSampledVocab % 50000 == 100 ? c.peak : 0));
+        logits.push_back(float(c.spread * noise + (i % kSampledVocab % 50000 == 100 ? c.peak : 0)));
     }
-    return logits;
+}
+
+// The logits become the arena of a home without layers.
+static Status make_resident(const Device& gpu, Bytes logits) {
+    const JobLimits limits = {.scratch_bytes = sample_scratch_bytes(kSampledTogether, kSampledVocab)};
+    std::span<uint8_t> no_slots;
+    TRY(gpu.table->home->settle(gpu.self(), {.arena = {logits.data(), 1, std::ssize(logits), 0}}));
+    TRY(gpu.table->reserve(gpu.self(), limits, 0, &no_slots));
+    gpu.table->home->send(gpu.self(), logits, false);
+    return {};
 }
 
 Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<SamplerTiming>* timings) {
@@ -35,18 +44,20 @@ Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<S
     const std::vector<int32_t> ids(kShortSpanRows);
     Sampling sampling = {.temperature = 1, .top_p = 0.95};
     Sampler sampler;
-    std::vector<std::vector<float>> logits;
-    for (const SamplerCase& c : kSamplerCases) logits.push_back(make_logits(c));
-    std::vector<std::vector<double>> times(logits.size());
+    std::vector<float> logits;
+    for (const SamplerCase& c : kSamplerCases) append_logits(c, logits);
+    if (device.table->home) TRY(make_resident(device, bytes_of(logits.data(), std::ssize(logits))));
+    std::vector<std::vector<double>> times(std::size(kSamplerCases));
     for (int turn = 0; turn < kTurns && !is_cancelled(monitor); turn++) {
-        for (size_t i = 0; i < logits.size(); i++) {
+        float* next = logits.data();
+        for (size_t i = 0; i < times.size(); i++) {
             const SamplerCase& c = kSamplerCases[i];
             std::vector<Candidates> requests(c.requests);
-            for (int64_t r = 0; r < c.requests; r++)
+            for (int64_t r = 0; r < c.requests; r++, next += c.rows * kSampledVocab)
                 requests[r] = {&sampling,
                                ids,
                                1,
-                               {&logits[i][r * c.rows * kSampledVocab], c.rows, kSampledVocab, kSampledVocab},
+                               {next, c.rows, kSampledVocab, kSampledVocab},
                                std::span(ids).first(c.drafts)};
             sampling.seed = turn;
             TRY(verify(device, sampler, requests));  // a step leaves its logits in the caches too

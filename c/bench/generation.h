@@ -13,7 +13,8 @@ struct SamplerTiming {
     double seconds;
 };
 
-// Top-p 0.95 through `verify`, on logits in host memory. The cases take turns, and the medians count.
+// Top-p 0.95 through `verify`, on logits in the device's own memory. The cases take turns, and the medians
+// count. A GPU gives up what it had as a home.
 Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<SamplerTiming>* timings);
 
 struct DraftTiming {

@@ -217,6 +217,10 @@ static Batch batch_of(Engine& e, std::span<const Span> spans) {
     return batch;
 }
 
+static int64_t output_count(const Feed& feed) {
+    return feed.outputs == Outputs::all ? std::ssize(feed.tokens) : feed.outputs == Outputs::last;
+}
+
 static Batch make_batch(Engine& e, std::span<const Feed> feeds, std::span<Span> spans) {
     e.tokens.clear();
     e.output_rows.clear();
@@ -224,10 +228,7 @@ static Batch make_batch(Engine& e, std::span<const Feed> feeds, std::span<Span> 
         const Feed& feed = feeds[i];
         spans[i].first_row = std::ssize(e.tokens);
         e.tokens.insert(e.tokens.end(), feed.tokens.begin(), feed.tokens.end());
-        const int64_t wanted = feed.outputs == Outputs::all    ? spans[i].rows
-                               : feed.outputs == Outputs::last ? 1
-                                                               : 0;
-        for (int64_t row = std::ssize(e.tokens) - wanted; row < std::ssize(e.tokens); row++)
+        for (int64_t row = std::ssize(e.tokens) - output_count(feed); row < std::ssize(e.tokens); row++)
             e.output_rows.push_back(int32_t(row));
     }
     return batch_of(e, spans);
@@ -301,26 +302,41 @@ static Status follow_with_head(Engine& e, std::span<const Span> spans) {
     });
 }
 
-static Status run_pass(Engine& e, const Batch& batch, Tensor* logits, PrefillProgress prefill) {
+Status damaged_logits(const Engine& e) {
+    return fail("the logits after layer %ld are not finite; the checkpoint is probably damaged",
+                e.model->network.layers - 1);
+}
+
+// From the first row that the host reads to the last.
+static Tensor rows_to_read(const Engine& e, std::span<const Feed> feeds, Tensor logits) {
+    if (&engine_sampler(e) == e.step.cpu || logits.rows == 0) return logits;
+    for (; !feeds.empty() && feeds.back().only_sampled; feeds = feeds.first(feeds.size() - 1))
+        logits.rows -= output_count(feeds.back());
+    for (; !feeds.empty() && feeds[0].only_sampled; feeds = feeds.subspan(1))
+        logits.data = row_of(logits, output_count(feeds[0])), logits.rows -= output_count(feeds[0]);
+    return logits;
+}
+
+static Status run_pass(Engine& e, std::span<const Feed> feeds, const Batch& batch, Tensor* logits,
+                       PrefillProgress prefill) {
     const Network& network = e.model->network;
+    Tensor read;
     e.counts.all++;
     e.counts.prefill += prefill.total_tokens > 0;
     TRY(run_recorded(e, batch, prefill, [&](Step& s, const void* weights) {
         begin_pass(s, &batch, kForward);
         *logits = network.forward(s, weights);
-        to_host(s, {bytes_of(*logits)});
+        read = rows_to_read(e, feeds, *logits);
+        to_host(s, {bytes_of(read)});
         if (Status files = checkpoint_check(e.model->checkpoint); !files.ok()) {
             chain_forget(e.chain);
             s.status = std::move(files);
         }
     }));
     int not_finite = 0;
-    for (int64_t row = 0; row < logits->rows; row++)
-        for (const float logit : std::span(row_of(*logits, row), logits->cols))
-            not_finite |= !std::isfinite(logit);
-    if (not_finite)
-        return fail("the logits after layer %ld are not finite; the checkpoint is probably damaged",
-                    network.layers - 1);
+    for (int64_t row = 0; row < read.rows; row++)
+        for (const float logit : std::span(row_of(read, row), read.cols)) not_finite |= !std::isfinite(logit);
+    if (not_finite) return damaged_logits(e);
     return network.head.follow ? follow_with_head(e, batch.spans) : Status{};
 }
 
@@ -342,9 +358,10 @@ static Status run_passes(Engine& e, std::span<const Feed> feeds, Tensor* logits,
     for (size_t first = 0, count = 0; first < feeds.size(); first += count) {
         TRY(next_pass(std::span(e.requests).subspan(first, spans_of_one_kind(e, first)),
                       e.plan.workspace_rows, &count));
-        TRY(run_pass(e, make_batch(e, feeds.subspan(first, count), std::span(e.spans).subspan(first, count)),
-                     logits, prefill));
-        if (count == feeds.size()) return {};
+        const std::span<const Feed> fed = feeds.subspan(first, count);
+        e.has_collected = count < feeds.size();
+        TRY(run_pass(e, fed, make_batch(e, fed, std::span(e.spans).subspan(first, count)), logits, prefill));
+        if (!e.has_collected) return {};
         for (int64_t row = 0; row < logits->rows; row++)
             std::copy_n(row_of(*logits, row), vocab, row_of(collected, collected.rows++));
     }
@@ -423,12 +440,14 @@ Status engine_next_drafts(Engine& e, std::span<const int32_t> tokens, Drafted* d
         e.output_rows.push_back(int32_t(block_rows ? span.first_row * block_rows + e.depth : span.first_row));
     }
     e.depth++;
+    e.has_collected = false;
     const Batch batch = batch_of(e, e.head_spans);
     return run_recorded(e, batch, {}, [&](Step& s, const void* weights) {
         s.arena.used_bytes = e.carried_bytes;
         begin_head_pass(s, &batch, kNextDrafts, network.layers);
         *drafted = network.head.next(s, weights, e.carried);
-        to_host(s, {bytes_of(drafted->logits), bytes_of(drafted->confidence)});
+        const bool on_cpu = &engine_sampler(e) == s.cpu;
+        to_host(s, {on_cpu ? bytes_of(drafted->logits) : Bytes(), bytes_of(drafted->confidence)});
     });
 }
 

@@ -29,6 +29,7 @@ struct Engine {
     std::vector<Span> spans;  // of the step in progress
     std::vector<PassRequest> requests;
     std::vector<int32_t> tokens, output_rows;  // of the pass in progress
+    bool has_collected = false;                // the last logits are those of several passes, on the host
 
     std::vector<Span> head_spans;  // of the draft head's pass
     Carried carried;
@@ -60,6 +61,8 @@ struct Feed {
     std::span<const int32_t> tokens;
     Outputs outputs = Outputs::last;
     bool tentative = false;
+    bool only_sampled =
+        false;  // its logits may stay with engine_sampler, which also checks that they are finite
 };
 
 // The place of a step in a longer prefill, for reporting progress layer by layer.
@@ -75,8 +78,12 @@ struct PrefillProgress {
 // it was if its state can go back, and else empty.
 Status engine_step(Engine& engine, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill = {});
 
-// The device that samples the logits of steps and of drafts.
-inline const Device& engine_sampler(const Engine& engine) { return *engine.step.cpu; }
+// The device that has the last logits, of a step or of drafts, and samples them.
+inline const Device& engine_sampler(const Engine& e) {
+    return e.step.gpu && e.step.gpu->table->sample && !e.has_collected ? *e.step.gpu : *e.step.cpu;
+}
+
+Status damaged_logits(const Engine& engine);
 
 // ---- The draft head: begin, next for each draft, and end. The sequences are then as they were.
 
@@ -90,7 +97,8 @@ bool can_draft(const Engine& engine, const Sequence& sequence);
 int64_t drafting_pages(const Engine& engine, const Sequence& sequence);
 
 Status engine_begin_drafts(Engine& engine, std::span<const Anchor> anchors);
-// `tokens` are the anchors, and then the last drafts. The result lasts until the next call.
+// `tokens` are the anchors, and then the last drafts. The result lasts until the next call, and its logits
+// stay with engine_sampler.
 Status engine_next_drafts(Engine& engine, std::span<const int32_t> tokens, Drafted* drafted);
 void engine_end_drafts(std::span<const Anchor> anchors);
 

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/os.h"
+#include "device/home_sampler.h"
 #include "experts/replay.h"
 #include "state/sequence.h"
 
@@ -84,6 +85,9 @@ static Status measure_step(const Model& model, const Machine& machine, const Pla
     record_largest_step(model.network, settings, chain, step);
     for (const HomeNeeds& layer : step.survey.layer_needs)
         chain.limits.scratch_bytes = std::max(chain.limits.scratch_bytes, layer.scratch_bytes);
+    if (gpu)
+        chain.limits.scratch_bytes =
+            std::max(chain.limits.scratch_bytes, sample_scratch_bytes(step.output_rows, model.network.vocab));
     *cost = {step.survey, chain.limits, step.arena.peak_bytes};
     if ((step.survey.indexer_keys.width || gpu) && settings.sequences > 1)
         cost->logit_bytes = step.output_rows * padded_stride(model.network.vocab) * kFloatBytes;

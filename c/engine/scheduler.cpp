@@ -119,7 +119,7 @@ static void add_chooser(State& s, Slot& slot, Tensor logits) {
 static Status emit(const State& s, Slot& slot, int32_t id, std::span<const float> logits,
                    std::optional<Finish>* end) {
     Request& request = *slot.request;
-    if (id == kNotFinite) return fail("the logits are not finite; the checkpoint is probably damaged");
+    if (id == kNotFinite) return damaged_logits(s.engine);
     if (id == kNothingAllowed) return fail("the token mask allows no token");
     Statistics& statistics = request.statistics;
     if (statistics.generated_tokens++ == 0) slot.start_seconds = now_seconds();
@@ -322,7 +322,9 @@ static void add_decodes(State& s, int64_t spare_rows) {
             slot.fed.assign(1, slot.text.back());
             slot.fed.insert(slot.fed.end(), slot.draft.tokens.begin(),
                             slot.draft.tokens.begin() + slot.draft.verified);
-            add_member(s, slot, {&slot.sequence, slot.fed, Outputs::all, slot.draft.verified > 0});
+            add_member(
+                s, slot,
+                {&slot.sequence, slot.fed, Outputs::all, slot.draft.verified > 0, !slot.request->logprobs});
         }
     }
 }
@@ -349,7 +351,8 @@ static PrefillProgress add_prefills(State& s, std::vector<Slot*>& readers, int64
             (rows == unread(*slot) && !has_answered(*slot)) || is_checkpoint(s, request, end);
         add_member(s, *slot,
                    {&slot->sequence, std::span(slot->text).subspan(length(*slot), rows),
-                    wants_logits ? Outputs::last : Outputs::none});
+                    wants_logits ? Outputs::last : Outputs::none, false,
+                    !request.logprobs && !is_checkpoint(s, request, end)});
         prefill.done_tokens += slot->position - slot->read_from;
         prefill.total_tokens += slot->read_to - slot->read_from;
     }

@@ -66,6 +66,8 @@ inline void __threadfence_system() {}
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 #define __sincosf sincosf
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __clz(int bits) { return std::countl_zero(unsigned(bits)); }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return uint64_t(__uint128_t(a) * b >> 64); }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }

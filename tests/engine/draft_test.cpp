@@ -26,6 +26,8 @@ static std::vector<Logits> head_rows(Engine& engine, std::span<Sequence* const> 
         for (const Tokens& own : next) tokens.push_back(own[depth]);
         Drafted drafted;
         REQUIRE_OK(engine_next_drafts(engine, tokens, &drafted));
+        if (const Device* gpu = engine.step.gpu)
+            REQUIRE_OK(gpu->table->home->fetch(gpu->self(), {bytes_of(drafted.logits)}));
         for (int64_t i = 0; i < std::ssize(rows); i++) {
             Doubles& row = rows[i].emplace_back(doubles(drafted.logits, i));
             if (drafted.confidence.data) row.insert(row.begin(), *row_of(drafted.confidence, i));

@@ -91,6 +91,7 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
         .wait = await_job,
         .home = &kGpuHome,
         .share = [](void* self, Bytes memory) { return share(gpu_of(self).bus, memory); },
+        .sample = sample_rows,
     };
     int count = 0;
     TRY(checked(GPU(GetDeviceCount)(&count), "no usable GPU"));

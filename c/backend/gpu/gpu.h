@@ -98,6 +98,9 @@ Status launch_ops(Gpu& gpu, std::span<const Op> ops);
 // home.cpp
 extern const HomeTable kGpuHome;
 
+// sample.cpp
+Status sample_rows(void* self, std::span<const SampleRow> rows, int32_t* tokens);
+
 // jobs.cpp
 Status survey_jobs(void* self, const JobLimits& limits, Capacity* capacity);
 Status reserve_jobs(void* self, const JobLimits& limits, int64_t wanted_bytes, std::span<uint8_t>* slots);

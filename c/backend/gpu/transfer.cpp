@@ -171,9 +171,9 @@ Signal next_signal(Bus& bus) {
     return {&bus.words->fence, ++bus.last_fence, reinterpret_cast<unsigned*>(bus.finished_blocks.get())};
 }
 
-Status await_signal(Bus& bus, uint32_t value) {
+Status await_word(Bus& bus, const volatile uint32_t& word, uint32_t value) {
     TRY(await(bus, "running kernels", [&] {
-        if (spin_until([&] { return int32_t(bus.words->fence - value) >= 0; }, 1e-3)) return GPU(Success);
+        if (spin_until([&] { return int32_t(word - value) >= 0; }, 1e-3)) return GPU(Success);
         const GPU(Error_t) state = GPU(StreamQuery)(bus.queue.stream);
         return state == GPU(Success) ? GPU(ErrorNotReady) : state;
     }));

@@ -6,6 +6,7 @@
 #include "backend/gpu/kernels/launch.h"
 #include "backend/gpu/runtime.h"
 #include "base/pool.h"
+#include "device/home_sampler.h"
 
 namespace spillway {
 
@@ -16,6 +17,7 @@ struct Bus {
     struct Words {  // that kernels write for the host
         volatile uint32_t fence;
         int32_t damaged_layer;  // -1 for none
+        volatile uint32_t tokens[kSampledTogether];
     };
 
     Pool* pool = nullptr;
@@ -53,7 +55,9 @@ Status send(Bus& bus, const Transfer& transfer, bool add);
 Status fetch(Bus& bus, std::span<Transfer> transfers);
 
 Signal next_signal(Bus& bus);
-Status await_signal(Bus& bus, uint32_t value);
+// Until a kernel has brought a word in pinned memory to `value`, or past it.
+Status await_word(Bus& bus, const volatile uint32_t& word, uint32_t value);
+inline Status await_signal(Bus& bus, uint32_t value) { return await_word(bus, bus.words->fence, value); }
 // Waits for all that was queued.
 Status drain(Bus& bus, const char* doing);
 
