@@ -54,9 +54,11 @@ static Status report_drafts(Engine& engine, const char* work, Request& request, 
                               {"tok_s", t.draft_tok_s},
                               {"speedup", t.speedup},
                               {"drafted", t.drafted},
-                              {"accepted", t.accepted}});
-    text += strf("%-16s %8.2f tok/s without drafts, %8.2f with: %.2fx, %ld of %ld accepted\n", work,
-                 t.off_tok_s, t.draft_tok_s, t.speedup, t.accepted, t.drafted);
+                              {"accepted", t.accepted},
+                              {"drafting_share", t.drafting_share}});
+    text +=
+        strf("%-16s %8.2f tok/s without drafts, %8.2f with: %.2fx, %ld of %ld accepted, %.1f%% drafting\n",
+             work, t.off_tok_s, t.draft_tok_s, t.speedup, t.accepted, t.drafted, 100 * t.drafting_share);
     return {};
 }
 

@@ -96,8 +96,9 @@ Status bench_drafts(Engine& engine, Request& request, DraftTiming* timing) {
         on.push_back(decode_rate(request.statistics));
         speedups.push_back(off.back() > 0 ? on.back() / off.back() : 0);
     }
-    *timing = {median(off), median(on), median(speedups), request.statistics.drafted,
-               request.statistics.accepted};
+    const Statistics& s = request.statistics;
+    *timing = {median(off), median(on), median(speedups),
+               s.drafted,   s.accepted, s.decode_seconds > 0 ? s.draft_seconds / s.decode_seconds : 0};
     return {};
 }
 

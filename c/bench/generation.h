@@ -20,6 +20,7 @@ Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<S
 struct DraftTiming {
     double off_tok_s, draft_tok_s, speedup;
     int64_t drafted, accepted;
+    double drafting_share;  // of the decoding's time; unlike the speedup, it does not drift with the machine
 };
 
 // Answers with the engine's drafts and without any, in turns, each time by a scheduler that has learnt

@@ -35,8 +35,9 @@ struct Drafter {
     StepCosts costs;
 
     double begin_seconds = 0, next_seconds = 0;  // of the head's passes
-    // A head that does not pay is tried again: a few times at first, and then for a small share of the time.
-    int64_t free_probes = 2;
+    // A head that is not known to pay is tried once, again while its first drafts are right, and then for a
+    // small share of the time.
+    int64_t free_probes = 1;
     double probe_seconds = 0;
 
     // These only save allocations.

@@ -311,9 +311,12 @@ static void add_decodes(State& s, int64_t spare_rows) {
         pages += drafting_pages(s.engine, slot.sequence);
     }
     make_room(s, pages);
+    const double start_seconds = now_seconds();
     const Status drafted = drafter_propose(s.drafter, s.engine, s.drafts, spare_rows);
+    const double seconds = now_seconds() - start_seconds;
     for (Slot& slot : s.slots) {
         if (!decodes(slot)) continue;
+        slot.request->statistics.draft_seconds += seconds;
         if (!drafted.ok()) {
             abandon(s, slot, drafted);
         } else if (Status status = prepare_rows(s, slot); !status.ok()) {

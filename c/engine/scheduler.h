@@ -13,6 +13,7 @@ struct Statistics {
     int64_t prompt_tokens = 0, cached_tokens = 0, generated_tokens = 0;
     int64_t drafted = 0, accepted = 0;
     double prefill_seconds = 0, decode_seconds = 0;  // the first token counts with the prompt
+    double draft_seconds = 0;                        // the part of the decoding that made drafts
     Finish finish = Finish::length;
 };
 
