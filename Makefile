@@ -31,7 +31,8 @@ BACKENDS := $(strip $(KERNEL_BACKENDS) $(call backend,vulkan,VK,GLSLANG, or pkg-
 # ---- Flags
 
 PACKAGES := simdjson oniguruma libutf8proc libcurl libcrypto libedit
-WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+# g++ 12 sees overlaps that are not there in "text" + string.
+WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers $(if $(findstring clang,$(CXX)),,-Wno-restrict)
 # Contraction is off so that a sum's bits do not depend on how the compiler unrolled it.
 HOST_FLAGS := -std=c++20 $(OPT) -ffp-contract=off -fno-math-errno -fPIC -fvisibility=hidden -pthread -Ic \
               -I$(BUILD)/generated -DSPILLWAY_VERSION=\"$(VERSION)\" $(WARNINGS) \

@@ -121,6 +121,7 @@ struct cudaDeviceProp {
 };
 struct cudaFuncAttributes {
     int ptxVersion;
+    size_t sharedSizeBytes;
 };
 struct cudaLaunchAttribute {
     int id;

@@ -135,7 +135,10 @@ static Inputs add_inputs(Gpu& gpu, Builder& b, const ExpertJob& job, int32_t til
         moves.moves[moves.count++] = move_of(in.x.data, w.host_x, rows * cols * kFloatBytes);
         note(footprint, in.x, true);
     }
-    add_launch(gpu.schedule, footprint, move_words(moves));
+    if (const Moves::Move& tables = moves.moves[0]; rows == 1 && moves.count == 1)
+        add_row_op(gpu.schedule, footprint, 1, WordsOp{tables.to, tables.from, int(tables.words)});
+    else
+        add_launch(gpu.schedule, footprint, move_words(moves));
     return in;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <unordered_set>
 
 #include "format/decode.h"
 
@@ -39,7 +40,8 @@ constexpr bool kHasNvidiaKernels = SPILLWAY_NVIDIA;
 
 struct Queue {
     GPU(Stream_t) stream = nullptr;
-    bool overlaps = false;  // a kernel may start while the one before it runs
+    bool overlaps = false;                                  // a kernel may start while the one before it runs
+    mutable std::unordered_set<const void*> prepared = {};  // kernels
 };
 
 struct Grid {
@@ -51,6 +53,19 @@ struct Grid {
     bool leaves_room = false;
 };
 
+#ifndef SPILLWAY_HIP
+// Allows it all the shared memory that every card has. If that fails, so does the launch.
+inline void prepare_kernel(const void* kernel, const Grid& grid) {
+    constexpr int kMostSharedBytes = 99 << 10;
+    cudaFuncAttributes attributes = {};
+    (void)cudaFuncGetAttributes(&attributes, kernel);
+    (void)cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kMostSharedBytes - int(attributes.sharedSizeBytes));
+    if (grid.leaves_room)
+        (void)cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
+}
+#endif
+
 template <class Arguments>
 GPU(Error_t)
 start_kernel(const Queue& queue, void (*kernel)(Arguments), const Grid& grid, const Arguments& arguments) {
@@ -59,10 +74,9 @@ start_kernel(const Queue& queue, void (*kernel)(Arguments), const Grid& grid, co
     return hipLaunchKernel(reinterpret_cast<const void*>(kernel), grid.blocks, dim3(grid.threads), pointers,
                            0, queue.stream);
 #else
-    if (grid.shared_bytes > 0)  // if this fails, so does the launch
-        (void)cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
-    if (grid.leaves_room)
-        (void)cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
+    const auto* address = reinterpret_cast<const void*>(kernel);
+    if ((grid.shared_bytes > 0 || grid.leaves_room) && queue.prepared.insert(address).second)
+        prepare_kernel(address, grid);
     cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config = {grid.blocks,  dim3(grid.threads), size_t(grid.shared_bytes),

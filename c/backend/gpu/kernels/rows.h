@@ -26,6 +26,13 @@ struct BalanceOp {
     float eps;
 };
 
+// A few words, such as a job's tables, which saves a launch. Only for a program of one row.
+struct WordsOp {
+    uint32_t* to;
+    const uint32_t* from;
+    int words;
+};
+
 // y[t] = sum over rank of weights[t, rank] * outputs[number of the pair]
 struct SumOp {
     Tensor y, outputs;
@@ -40,7 +47,7 @@ struct SumOp {
 using RowOp =
     std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, StagingNormOp, LayerNormOp, CopyHeadTailsOp,
                  MixResidualsOp, ReadStreamsOp, BalanceOp, WriteStreamsOp, RopeOp, AppendOp, RememberOp,
-                 PreviousOp, CompressOp, ShortConvOp, RouteOp, StageOp, SumOp>;
+                 PreviousOp, CompressOp, ShortConvOp, RouteOp, StageOp, WordsOp, SumOp>;
 
 // A wide chain whose ops treat their columns alone is split further, with a block for each part.
 constexpr int kPartCols = 512;

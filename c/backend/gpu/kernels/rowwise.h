@@ -37,6 +37,11 @@ DEVICE void run(const ScaleOp& op, const H& here) {
 }
 
 template <class H>
+DEVICE void run(const WordsOp& op, const H&) {
+    ROLLED for (int i = threadIdx.x; i < op.words; i += blockDim.x) op.to[i] = op.from[i];
+}
+
+template <class H>
 DEVICE void run(const GateOp& op, const H& here) {
     const auto gate = here(op.gate), y = here(op.y);
     struct Both {
