@@ -7,7 +7,7 @@
 
 namespace spillway {
 
-enum class Mode { measure, keep, run };
+enum class Mode { measure, keep, rehearse, run };  // a rehearsal measures for the pass in progress
 
 struct Lowering {
     Gpu& gpu;
@@ -67,7 +67,7 @@ static Recent in(Lowering& l, const Recent& recent) {
 template <class Write>
 static const uint8_t* kept(Lowering& l, const void* address, int64_t bytes, const Write& write) {
     l.needs.weight_bytes += bytes;
-    if (l.mode == Mode::measure || bytes == 0 || !l.status.ok()) return nullptr;
+    if (l.mode == Mode::measure || l.mode == Mode::rehearse || bytes == 0 || !l.status.ok()) return nullptr;
     Home& home = l.gpu.home;
     if (const auto found = home.kept.find({address, bytes}); found != home.kept.end()) return found->second;
     if (l.runs() || home.weights.used_bytes + bytes > home.weights.capacity_bytes) {
@@ -121,7 +121,8 @@ static void allow_split(Lowering& l, int64_t cols, int64_t unit_cols = 1) {
 
 static Builder& builder_for(Lowering& l, const Tensor& x) {
     // The head of a long pass often has only a row for each span.
-    l.builder.many_tokens = !l.runs() || (!l.pass().is_short && x.rows > std::ssize(l.pass().spans));
+    l.builder.many_tokens =
+        l.mode < Mode::rehearse || (!l.pass().is_short && x.rows > std::ssize(l.pass().spans));
     return l.builder;
 }
 
@@ -290,7 +291,7 @@ static void add_attention(Lowering& l, Attention a) {
     if (a.window_rows > 0)
         a.narrow_window =
             take_bytes(l.builder.scratch, (wave_rows * a.window_rows + a.q.rows) * a.key_cols * 2);
-    const bool in_waves = !l.runs() || l.pass().is_short || a.sees_span;
+    const bool in_waves = l.mode < Mode::rehearse || l.pass().is_short || a.sees_span;
     if (in_waves) a.partials = take<float>(l.builder.scratch, floats);
     if (!l.runs()) return;
     a.batch = l.pass().rows;
@@ -415,7 +416,7 @@ Status launch_ops(Gpu& gpu, std::span<const Op> ops) {
     const Arena empty = {gpu.work.scratch.data(), std::ssize(gpu.work.scratch)};
     const int64_t turn_bytes =
         std::min(empty.capacity_bytes, gpu.home.pass.is_short ? kShortScratchBytes : INT64_MAX);
-    Lowering l = {gpu, Mode::run, {&gpu.schedule, empty}}, trial = {gpu, Mode::measure};
+    Lowering l = {gpu, Mode::run, {&gpu.schedule, empty}}, trial = {gpu, Mode::rehearse};
     for (const Op& op : ops) {
         if (l.builder.scratch.used_bytes + lower_any(trial, op) > turn_bytes)
             l.builder = {&gpu.schedule, empty};
