@@ -118,7 +118,7 @@ test-wide: $(BUILD)/ready all $(BIN)/spillway-tests
 
 test-gpu-kernels: $(EMULATED)/libspillway-cuda.so $(BIN)/spillway $(BIN)/spillway-tests
 	@ln -f $(BIN)/spillway $(BIN)/spillway-tests $(EMULATED)
-	$(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' --test-suite-exclude=faults $(ONLY)
+	$(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' --test-suite-exclude=wide,faults
 
 test-faults: all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite=faults --test-case='out of memory*'

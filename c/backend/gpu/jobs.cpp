@@ -164,6 +164,10 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
     ExpertTiles wave = {in.tables.pairs.tiles, in.tables.pairs.token_of};
     int64_t tiles = 0, largest_count = 0;
     const auto end_wave = [&] {
+        const Tile* on_host =
+            reinterpret_cast<const Tile*>(w.host_tables) + (wave.tiles - in.tables.pairs.tiles);
+        wave.are_carried = job.x.rows == 1 && job.top_k <= ExpertTiles::kMostCarried;
+        if (wave.are_carried) std::copy_n(on_host, tiles, wave.carried), wave.token_of = nullptr;
         add_expert_products(b, work, wave, in.table_access, tiles, std::exchange(largest_count, 0));
         wave.tiles += std::exchange(tiles, 0);
     };

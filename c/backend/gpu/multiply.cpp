@@ -187,7 +187,7 @@ void add_expert_products(Builder& b, const ExpertWork& work, ExpertTiles tiles, 
                    .activation = work.activation,
 
                    .experts = tiles};
-    up.experts.are_fresh = tiles.tiles || tiles.ids;
+    up.experts.are_fresh = (tiles.tiles || tiles.ids) && !tiles.are_carried;
     if (work.hidden_staging.lane_cols > 0) up.staged = {work.hidden, work.hidden_staging};
     for (const Weight& w : {work.expert.gate, work.expert.up})
         add_matrix(up, w, up.staged.rows.data ? Rows{} : work.hidden);

@@ -203,7 +203,11 @@ Launch float_products(Products p, bool many_tokens) {
     while (!many_tokens && !p.experts.tiles && !p.experts.ids && p.splits < kThreads &&
            rows / kRows * p.splits < kBusyThreads && 2 * p.splits * kUnitCols <= p.cols)
         p.splits *= 2;
-    const bool one_token = p.tokens == 1, one_row = one_token && !p.gated && rows <= kFewRows;
+    // A small matrix is read again for each token, from the cache, rather than by few blocks for all.
+    if (!many_tokens && !p.gated && !p.experts.tiles && !p.experts.ids && rows <= kFewRows)
+        p.tiles = p.tokens, p.tile_tokens = 1;
+    const bool one_token = p.tokens == 1 || p.tile_tokens == 1,
+               one_row = one_token && !p.gated && rows <= kFewRows;
     p.block_rows = kThreads / p.splits * (one_row ? 1 : p.gated ? kRows / 2 : kRows);
     const bool aligned = p.cols % kUnitCols == 0 && is_aligned(p.x.data, p.x.stride_bytes | p.x_head_bytes);
     const auto kernel = with_codec(p.format, aligned, [&]<class Codec>(Codec) {

@@ -64,6 +64,10 @@ struct ExpertTiles {
     const uint8_t* slots = nullptr;
     int64_t slot_bytes = 0;
     bool are_fresh = false;  // the level before wrote them
+    // A single token's job repeats its tiles here, where they can be read before that level ends.
+    static constexpr int kMostCarried = 16;
+    bool are_carried = false;
+    Tile carried[kMostCarried] = {};
 };
 
 // y = x w^T for each matrix, or if `gated`, y = act(x w[0]^T, x w[1]^T).

@@ -13,9 +13,18 @@ constexpr uint kRankSlack = 64;  // far more than rounding lets a lower logit ou
 template <int kTerm>
 constexpr float kSeriesTerm = kHalvingSeries[kTerm];  // kernels cannot address the array
 
+DEVICE float depth_of(const Row& row, float best, float logit) {
+    return fminf((best - logit) * row.scale, kMaxDepth);
+}
+
+// A quick test that spares most logits the series: each whole step of depth is 2^23 ranks.
+DEVICE bool is_too_deep(const Row& row, const Search& search, float logit) {
+    return depth_of(row, search.best, logit) >= float((search.last >> 23) + 1);
+}
+
 // How many floats a logit's weight lies below the top one: under 2^29.
 DEVICE uint rank_of(const Row& row, float best, float logit) {
-    const float depth = fminf((best - logit) * row.scale, kMaxDepth);
+    const float depth = depth_of(row, best, logit);
     const int whole = int(depth);
     const float f = depth - float(whole);
     const float head = (kSeriesTerm<0> * f + kSeriesTerm<1>)*f + kSeriesTerm<2>;
@@ -27,6 +36,7 @@ DEVICE float weight_of(uint rank) { return uintBitsToFloat(kTopWeight - rank); }
 DEVICE int32_t mass_of(float weight) { return int32_t(weight + 0.5f); }
 
 DEVICE int32_t kept_mass(const Row& row, const Search& search, float logit) {
+    if (is_too_deep(row, search, logit)) return 0;
     const uint rank = rank_of(row, search.best, logit);
     return rank <= search.last && weight_of(rank) >= row.least_weight ? mass_of(weight_of(rank)) : 0;
 }
@@ -201,6 +211,7 @@ static __global__ __launch_bounds__(kSampleThreads) void tally(const IN_PLACE Sa
     };
     if (is_in_reach(row, search, highest))
         for_run(row, row.logits, [&](int, float logit) {
+            if (is_too_deep(row, search, logit)) return;
             const uint rank = rank_of(row, search.best, logit), offset = rank - search.first;
             const uint amount = a.stage < kTopPStage ? 1 : mass_of(weight_of(rank));
             if (offset > search.last - search.first || amount == 0) return;

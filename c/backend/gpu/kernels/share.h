@@ -22,7 +22,7 @@ DEVICE Share locate(const Products& p) {
     if (tile >= p.tiles) return s;
     const ExpertTiles& e = p.experts;
     if (e.tiles) {
-        const Tile t = e.tiles[tile];
+        const Tile t = e.are_carried ? e.carried[tile] : e.tiles[tile];
         s.first = t.first, s.count = t.count, s.slot = reinterpret_cast<uintptr_t>(t.slot);
     } else if (e.ids) {
         const int id = e.ids[tile];
@@ -36,7 +36,9 @@ DEVICE Share locate(const Products& p) {
 // Past the end, these give the last one again.
 DEVICE const uint8_t* input_row(const Products& p, const Share& s, int token) {
     const int number = s.first + min(token, s.count - 1);
-    const int row = p.experts.token_of ? p.experts.token_of[number] : p.experts.ids && p.gated ? 0 : number;
+    const int row = p.experts.token_of                                    ? p.experts.token_of[number]
+                    : (p.experts.ids || p.experts.are_carried) && p.gated ? 0
+                                                                          : number;
     return p.x.data + row * p.x.stride_bytes + blockIdx.z * p.x_head_bytes;
 }
 

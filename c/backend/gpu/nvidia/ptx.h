@@ -28,10 +28,10 @@ DEVICE void pin(uint& value) { asm volatile("" : "+r"(value)); }
 
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
-// For weights that other blocks read too, but no other warp of this one.
-DEVICE uint4 load_past_l1(const uint8_t* p) {
+// For weights whose neighbours are needed next.
+DEVICE uint4 load_ahead(const uint8_t* p) {
     uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(p));
     return v;
@@ -127,20 +127,17 @@ DEVICE void start_copy(uint8_t* to, const uint8_t* from) {
 }
 
 DEVICE void start_copy_once(uint8_t* to, const uint8_t* from) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "l"(leaving_first())
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+        "l"(from), "l"(leaving_first())
+        : "memory");
 }
 
-DEVICE void start_word_copy_once(uint8_t* to, const uint8_t* from) {
-    asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "l"(leaving_first())
-                 : "memory");
-}
-
-// The same through the L1 cache, for what every block reads.
+// Through the L1 cache, for what other warps read too.
+template <int kBytes>
 DEVICE void start_cached_copy(uint8_t* to, const uint8_t* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(kBytes)
+                 : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

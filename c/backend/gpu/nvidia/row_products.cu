@@ -49,17 +49,18 @@ struct Feeder {  // a lane's share of the copies
             start_copy_once(slot + i * 4 * kLineBytes + (lane * 16 ^ lane / 8 % 2 * S::kWeightSwap),
                             codes[i] + line * kLineBytes);
         if (lane < 4 * S::kScaleBytes)
-            start_word_copy_once(slot + S::kScalesAt + lane * 4, scales + line * S::kScaleBytes);
+            start_cached_copy<4>(slot + S::kScalesAt + lane * 4, scales + line * S::kScaleBytes);
     }
 
     __device__ void fetch_inputs(uint8_t* slot, uint line, const Products& p, const Share& s) const {
         const uint at = threadIdx.x % kTeam * 16;
         if (at >= S::kTokenBytes) return;
-        start_cached_copy(slot + S::kInputsAt + at, first_token + line * S::kTokenBytes + at);
+        start_cached_copy<16>(slot + S::kInputsAt + at, first_token + line * S::kTokenBytes + at);
 #pragma unroll 1
         for (int token = 1; token < s.count; token++)
-            start_cached_copy(slot + S::kInputsAt + token * S::kTokenBytes + (at ^ token % 2 * S::kInputSwap),
-                              input_row(p, s, token) + line * S::kTokenBytes + at);
+            start_cached_copy<16>(
+                slot + S::kInputsAt + token * S::kTokenBytes + (at ^ token % 2 * S::kInputSwap),
+                input_row(p, s, token) + line * S::kTokenBytes + at);
     }
 };
 

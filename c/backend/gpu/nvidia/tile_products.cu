@@ -23,7 +23,7 @@ struct Stages {
 template <class Codec>
 DEVICE Packed load_step(const WeightRow& row, int i) {
     const uint8_t *codes = row.codes + i * 64, *scale = row.scales + Codec::scale_offset(i);
-    Packed w = {load_past_l1(codes), 0};
+    Packed w = {load_ahead(codes), 0};
     if (Codec::kFormat == Format::fp8) w.scale = *reinterpret_cast<const uint*>(scale);
     if (Codec::kFormat == Format::mxfp4) w.scale = *scale;
     return w;

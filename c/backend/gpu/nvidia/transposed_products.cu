@@ -25,7 +25,7 @@ DEVICE void widen_columns(const Weight& w, int first_col, uint8_t* tile, float* 
             const auto pair = [](uint two) { return bf16_pair(e4m3(two), e4m3(two >> 8)); };
             to = {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
         } else {
-            to = load_past_l1(r.codes + 2 * (first_col + col));
+            to = load_ahead(r.codes + 2 * (first_col + col));
         }
         if (col == 0)
             scales[row] = is_fp8 ? reinterpret_cast<const float*>(r.scales)[first_col / kBlockSide] : 1;

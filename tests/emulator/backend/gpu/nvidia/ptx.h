@@ -8,7 +8,7 @@ inline void await_previous_kernel() {}
 inline void prefetch(const void*) {}
 inline void is_global(const void*) {}
 inline void pin(uint&) {}
-inline uint4 load_past_l1(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
+inline uint4 load_ahead(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 inline uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 
 inline uint pick_bytes(uint a, uint b, uint selector) {
@@ -38,8 +38,10 @@ uint4 load_transposed_matrices(const uint8_t* row);
 using emulator::commit_copies, emulator::shared_memory, emulator::start_copy;
 
 inline void start_copy_once(uint8_t* to, const uint8_t* from) { start_copy(to, from); }
-inline void start_word_copy_once(uint8_t* to, const uint8_t* from) { start_copy(to, from, 4); }
-inline void start_cached_copy(uint8_t* to, const uint8_t* from) { start_copy(to, from); }
+template <int kBytes>
+void start_cached_copy(uint8_t* to, const uint8_t* from) {
+    start_copy(to, from, kBytes);
+}
 
 template <int kGroupsLeft>
 void await_copies() {
