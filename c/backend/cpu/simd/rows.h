@@ -22,7 +22,8 @@ INLINE Exponential exponential(Floats x) {
     constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f};
     Floats series = splat(1.0f / 5040);
     UNROLLED (i, 6) series = fused(series, r, splat(kTaylor[i]));
-    return {Floats(shift_left(Ints(rounded) + 127, 23) & ~vanishes), series * r};
+    const Ints exponent = (Ints(rounded) & 0x1ff) + 127;  // unmasked, a NaN would overflow
+    return {Floats(shift_left(exponent, 23) & ~vanishes), series * r};
 }
 
 INLINE Floats exp_lanes(Floats x) {
