@@ -80,7 +80,7 @@ SOURCES := $(filter-out $(VULKAN_SOURCES) c/backend/gpu/%,$(sort $(shell find c 
 ifeq ($(findstring x86_64,$(shell $(CXX) -dumpmachine 2>/dev/null || uname -m)),)
 SOURCES := $(filter-out c/backend/cpu/simd/avx%,$(SOURCES))
 endif
-TEST_SOURCES := $(filter-out tests/emulator/%,$(sort $(shell find tests -name '*.cpp')))
+TEST_SOURCES := $(filter-out tests/emulator/% tests/fuzz/main.cpp,$(sort $(shell find tests -name '*.cpp')))
 NVIDIA_SOURCES := $(wildcard c/backend/gpu/nvidia/*.cu)
 SOURCES_hip := $(wildcard c/backend/gpu/*.cpp c/backend/gpu/kernels/*.cu)
 SOURCES_cuda := $(SOURCES_hip) $(if $(PORTABLE),,$(NVIDIA_SOURCES))
@@ -213,5 +213,7 @@ tidy/c/backend/vulkan/%: TEST_FLAGS = $(VULKAN_FLAGS)
 $(BIN)/libspillway-vulkan.so: $(VULKAN_OBJECTS) $(BASE_OBJECTS)
 	@mkdir -p $(@D)
 	@$(CXX) $(HOST_FLAGS) -shared $^ $(shell pkg-config --libs vulkan) $(LDFLAGS) -o $@
+
+include tests/fuzz/fuzz.mk
 
 -include $(shell find $(BUILD)/host $(BUILD)/emulated $(BACKENDS:%=$(BUILD)/%) -name '*.d' 2>/dev/null)
