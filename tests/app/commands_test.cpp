@@ -1,32 +1,12 @@
 // The command line, through the program itself.
-#include <sys/wait.h>
-
 #include <nlohmann/json.hpp>
 
 #include "app/conversations.h"
 #include "app/options.h"
-#include "base/os.h"
-#include "support.h"
+#include "app/shell.h"
 #include "text/respell.h"
 
 namespace spillway {
-
-struct Shell : TempFolder {
-    std::string out, err;
-
-    // `spillway` and `kimi_k3` are on the path, and the folder is the current one. Returns the exit status.
-    int operator()(const std::string& command) {
-        const std::string script = strf(
-            "F=\"$PWD/tests/fixtures\" PATH='%s':\"%s:$PATH\"; cd '%s'; export XDG_CACHE_HOME=\"$PWD/cache\" "
-            "XDG_DATA_HOME=\"$PWD/data\"; (%s) >out 2>err </dev/null",
-            executable_folder().c_str(), path.c_str(), path.c_str(), command.c_str());
-        const int status = system(script.c_str());
-        REQUIRE_OK(read_file(path + "/out", &out));
-        REQUIRE_OK(read_file(path + "/err", &err));
-        return WEXITSTATUS(status);
-    }
-    bool said(const char* words) const { return err.find(words) != std::string::npos; }
-};
 
 TEST_CASE("synth, tokenize, run and logits agree with each other") {
     Shell sh;
