@@ -27,9 +27,9 @@ Status serve_command(App& app) {
     TRY(http_bind(options.host, options.port, &http));
     TRY(speaker_open(app, Talk::serving, &speaker));
 
-    const bool must_think = speaker.format.style == ChatStyle::glm53;
-    server.defaults = {.chat = {.thinking = options.think},
-                       .must_think = must_think,
+    const ChatStyle style = speaker.format.style;
+    server.defaults = {.chat = {.thinking = options.think || must_think(style)},
+                       .style = style,
                        .sampling = speaker.sampling,
                        .max_tokens = options.max_tokens};
     server.default_system = options.system;

@@ -48,7 +48,9 @@ static void read_message(const Fields& f, std::vector<Message>& messages) {
                 {text(block, "id"), text(block, "name"), input ? dump_json(*input) : "{}"});
         } else if (type == "tool_result" && !is_assistant) {
             messages.push_back(read_text(block, "content", "tool"));
-            messages.back().tool_call_id = text(block, "tool_use_id");
+            Message& result = messages.back();
+            result.tool_call_id = text(block, "tool_use_id");
+            if (boolean(block, "is_error", false)) result.content.insert(result.content.begin(), "Error: ");
         } else if (type != "redacted_thinking") {  // which only its maker can read
             refuse_block(block);
         }
@@ -61,9 +63,14 @@ static std::string read_tools(const Fields& f) {
     Json tools;
     for (const Fields& tool : objects(f, "tools")) {
         if (text(tool, "type", "custom") != "custom") refuse_block(tool);
+        refuse_others(tool, {"type", "name", "description", "input_schema", "input_examples", "strict",
+                             "cache_control", "eager_input_streaming", "defer_loading"});
+        expect(tool, !boolean(tool, "defer_loading", false), "defer_loading",
+               "is not supported; leave it out");
         Json function = {{"name", text(tool, "name")}};
         if (has(tool, "description")) function["description"] = text(tool, "description");
         if (const Json* schema = section(tool, "input_schema").object) function["parameters"] = *schema;
+        if (has(tool, "input_examples")) function["input_examples"] = (*tool.object)["input_examples"];
         if (boolean(tool, "strict", false)) function["strict"] = true;
         tools.push_back({{"type", "function"}, {"function", std::move(function)}});
     }
@@ -83,6 +90,7 @@ static void read_tool_choice(const Fields& f, Query* query) {
 }
 
 static void read_output_config(const Fields& f, ChatRequest& chat) {
+    refuse_others(f, {"effort", "format"});
     const std::string effort = text(f, "effort", "high");
     if (effort != "high") chat.reasoning_effort = effort;  // the API defines high as what is done unasked
     if (!has(f, "format")) return;
@@ -94,10 +102,34 @@ static void read_output_config(const Fields& f, ChatRequest& chat) {
     if (schema) chat.response_schema = dump_json(*schema);
 }
 
+// Drops the reasoning of all but the last `turns` answers. An answer goes on through the results of its
+// calls.
+static void clear_reasoning(std::vector<Message>& messages, int64_t turns) {
+    bool is_counted = false;
+    for (auto message = messages.rbegin(); message != messages.rend(); ++message) {
+        if (message->role == "user") is_counted = false;
+        if (message->role != "assistant") continue;
+        if (!std::exchange(is_counted, true)) turns--;
+        if (turns < 0) message->reasoning.clear();
+    }
+}
+
+static void read_context_management(const Fields& f, Query* query) {
+    refuse_others(f, {"edits"});
+    for (const Fields& edit : objects(f, "edits")) {
+        if (text(edit, "type") != "clear_thinking_20251015") refuse_block(edit);
+        if (is_glm(query->style)) query->chat.clear_thinking = false;  // this edit decides instead
+        if (!has(edit, "keep"))
+            clear_reasoning(query->chat.messages, 1);
+        else if ((*edit.object)["keep"] != "all" && text(section(edit, "keep"), "type") != "all")
+            clear_reasoning(query->chat.messages, integer(section(edit, "keep"), "value", 1, INT32_MAX));
+    }
+}
+
 static void read_request(const Fields& f, Query* query) {
     read_common(f, "stop_sequences",
-                {"messages", "system", "tools", "tool_choice", "thinking", "output_config", "max_tokens",
-                 "context_management"},
+                {"messages", "stop_sequences", "system", "tools", "tool_choice", "thinking", "output_config",
+                 "max_tokens", "context_management"},
                 query);
     ChatRequest& chat = query->chat;
     if (has(f, "system")) chat.messages = {read_text(f, "system", "system")};
@@ -109,8 +141,9 @@ static void read_request(const Fields& f, Query* query) {
     chat.tools = read_tools(f);
     read_tool_choice(section(f, "tool_choice"), query);
     read_output_config(section(f, "output_config"), chat);
-    chat.thinking =
-        has(f, "thinking") ? text(section(f, "thinking"), "type") != "disabled" : query->must_think;
+    read_context_management(section(f, "context_management"), query);
+    chat.thinking = must_think(query->style);
+    if (has(f, "thinking")) read_thinking(section(f, "thinking"), query);
     query->max_tokens = std::min(query->max_tokens, integer(f, "max_tokens", 1, INT64_MAX, INT64_MAX));
 }
 

@@ -26,8 +26,17 @@ static void read_sampling(const Fields& f, Sampling& s) {
     s.repetition_penalty = number(f, "repetition_penalty", 0.01, 100, s.repetition_penalty);
 }
 
-void read_common(const Fields& f, const char* stop_key, std::initializer_list<std::string_view> others,
-                 Query* query) {
+void refuse_others(const Fields& f, Keys known, std::span<const std::string_view> more) {
+    if (!f.object) return;
+    for (const auto& field : f.object->items()) {
+        const std::string& key = field.key();
+        const bool is_known = std::ranges::count(known, key) + std::ranges::count(more, key) > 0;
+        expect(f, is_known || field.value().is_null(), key.substr(0, 80).c_str(),
+               "is not supported; leave it out");
+    }
+}
+
+void read_common(const Fields& f, const char* stop_key, Keys others, Query* query) {
     read_sampling(f, query->sampling);
     query->stream = boolean(f, "stream", false);
     query->ignore_eos = boolean(f, "ignore_eos", false);
@@ -35,13 +44,22 @@ void read_common(const Fields& f, const char* stop_key, std::initializer_list<st
     const auto fits = [](const std::string& stop) { return !stop.empty() && stop.size() <= kMaxStopBytes; };
     expect(f, query->stops.size() <= kMaxStops && std::ranges::all_of(query->stops, fits), stop_key,
            strf("must be at most %zu strings of 1 to %zu bytes", kMaxStops, kMaxStopBytes));
-    for (const auto& field : f.object->items()) {
-        const std::string& key = field.key();
-        const bool is_known =
-            key == stop_key || std::ranges::count(kCommonFields, key) + std::ranges::count(others, key) > 0;
-        expect(f, is_known || field.value().is_null(), key.substr(0, 80).c_str(),
-               "is not supported; leave it out");
-    }
+    refuse_others(f, others, kCommonFields);
+}
+
+void read_thinking(const Fields& thinking, Query* query) {
+    refuse_others(thinking, {"type", "budget_tokens", "display", "clear_thinking"});
+    const std::string type = text(thinking, "type"), display = text(thinking, "display", "summarized");
+    expect(thinking, type == "enabled" || type == "adaptive" || type == "disabled", "type",
+           "must be enabled, adaptive or disabled");
+    expect(thinking, display == "summarized" || display == "omitted", "display",
+           "must be summarized or omitted");
+    query->chat.thinking = type != "disabled";
+    query->hides_reasoning = display == "omitted";
+    if (has(thinking, "budget_tokens"))
+        query->reasoning_budget = integer(thinking, "budget_tokens", 0, INT64_MAX);
+    if (has(thinking, "clear_thinking"))
+        query->chat.clear_thinking = boolean(thinking, "clear_thinking", false);
 }
 
 void drop_billing_line(ChatRequest& chat) {

@@ -8,13 +8,15 @@ namespace spillway {
 // It holds the server's defaults until a request is read into it.
 struct Query {
     ChatRequest chat;
-    bool must_think = false;  // the model has no other mode
-    bool is_raw = false;      // no chat, but text or ids to continue
+    ChatStyle style = {};  // the model's
+    bool is_raw = false;   // no chat, but text or ids to continue
     std::string raw_text = {};
     std::vector<int32_t> raw_ids = {};
 
     Sampling sampling = {};
     int64_t max_tokens = INT64_MAX, max_calls = INT64_MAX;
+    std::optional<int64_t> reasoning_budget = {};  // tokens
+    bool hides_reasoning = false;
     std::vector<std::string> stops = {};
     bool ignore_eos = false;
     bool stream = false, stream_usage = false;
@@ -61,10 +63,17 @@ extern const Api kOpenAiChat, kOpenAiCompletions, kAnthropicMessages;
 
 // ---- What they share
 
+using Keys = std::initializer_list<std::string_view>;
+
+// Refuses, by its name, any field that is not among these.
+void refuse_others(const Fields& f, Keys known, std::span<const std::string_view> more = {});
+
 // Reads temperature and its kin, the extensions top_k, min_p and ignore_eos, `stream`, and the stop strings
-// at `stop_key`. Then refuses any field that is not one of those or of `others`.
-void read_common(const Fields& f, const char* stop_key, std::initializer_list<std::string_view> others,
-                 Query* query);
+// at `stop_key`. Then refuses any field that is neither common nor among `others`, which include that key.
+void read_common(const Fields& f, const char* stop_key, Keys others, Query* query);
+
+// The object `thinking`, which both APIs take.
+void read_thinking(const Fields& thinking, Query* query);
 
 // Claude Code opens its system prompt with a line that changes in every request, and is not meant for the
 // model.

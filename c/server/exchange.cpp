@@ -45,6 +45,18 @@ static uint64_t random_number() {
     return uint64_t(device()) << 32 | device();
 }
 
+// What a vendor's template would pass over in silence.
+static Status check_switches(const Query& query) {
+    const ChatRequest& chat = query.chat;
+    if (!chat.thinking && must_think(query.style))
+        return fail("thinking cannot be switched off in this model; leave it on");
+    if (chat.clear_thinking && !is_glm(query.style))
+        return fail("clear_thinking is a switch of GLM's alone; leave it out");
+    if (chat.thinking && chat.reasoning_effort == "low" && query.style == ChatStyle::glm52)
+        return fail("reasoning_effort is \"low\"; this model takes high or max");
+    return {};
+}
+
 static Status read_query(Exchange& x, const std::string& body) {
     const Server& server = x.server;
     Json json;
@@ -60,6 +72,7 @@ static Status read_query(Exchange& x, const std::string& body) {
         x.prompt.ids = std::move(x.query.raw_ids);
         return encode(server.tokenizer, x.query.raw_text, &x.prompt.ids);
     }
+    TRY(check_switches(x.query));
     std::vector<Message>& messages = x.query.chat.messages;
     if (server.default_system && !messages.empty() && messages[0].role != "system")
         messages.insert(messages.begin(), {"system", {*server.default_system}});
@@ -117,6 +130,9 @@ static Status prepare_job(Exchange& x) {
     if (!query.is_raw)
         job.parser = reply_begin(server.format, server.tokenizer, query.chat.thinking,
                                  may_call ? query.chat.tools : "");
+    if (query.reasoning_budget && server.format.can_think)
+        TRY(budget_open(server.format, server.tokenizer, *query.reasoning_budget, &job.budget.emplace()));
+    job.hides_reasoning = query.hides_reasoning;
     job.tokenizer = &server.tokenizer;
     job.stops = {query.stops};
     job.calls_left = may_call ? query.max_calls : 0;

@@ -16,6 +16,7 @@ static ReplyPiece parse(Job& job, int32_t id) {
 // True if the answer is to end here. Stop strings apply to the content alone.
 static bool deliver(Job& job, Delta delta, bool last) {
     ReplyPiece& piece = delta.piece;
+    if (job.hides_reasoning) piece.reasoning.clear();
     piece.content = stop_filter(job.stops, piece.content, last || !piece.calls.empty());
     piece.calls.resize(job.stops.found ? 0 : std::min(std::ssize(piece.calls), job.calls_left));
     job.calls_left -= std::ssize(piece.calls);
@@ -39,6 +40,7 @@ static Status on_token(void* context, const Token& token, bool* stop) {
     Job& job = *static_cast<Job*>(context);
     if (std::ranges::count(job.request.stop_ids, token.id) > 0) return {};
     if (job.matcher.state) TRY(job_blame_grammar(job, matcher_accept(job.matcher, token.id)));
+    if (job.budget) budget_spend(*job.budget, *job.parser, token.id);
     Delta delta = {parse(job, token.id)};
     const bool is_content =
         !job.parser || (job.parser->channel == ReplyChannel::content &&
@@ -51,14 +53,20 @@ static Status on_token(void* context, const Token& token, bool* stop) {
 
 static Status fill_mask(void* context, std::span<const int32_t> drafts, std::span<uint32_t> allowed) {
     Job& job = *static_cast<Job*>(context);
-    return job_blame_grammar(job, matcher_fill(job.matcher, drafts, allowed));
+    const int32_t demanded = job.budget ? budget_demand(*job.budget, *job.parser, drafts) : kNoToken;
+    if (demanded != kNoToken) {  // every grammar lets the reasoning end
+        std::ranges::fill(allowed, 0);
+        allowed[demanded / 32] = 1U << demanded % 32;
+        return {};
+    }
+    return job.matcher.state ? job_blame_grammar(job, matcher_fill(job.matcher, drafts, allowed)) : Status{};
 }
 
 void job_connect(Job& job) {
     job.request.context = &job;
     job.request.on_token = on_token;
     job.request.on_finish = [](void* context) { std::exchange(static_cast<Job*>(context)->on_finish, {})(); };
-    if (job.matcher.state) job.request.fill_mask = fill_mask;
+    if (job.matcher.state || job.budget) job.request.fill_mask = fill_mask;
 }
 
 void job_finish(Job& job) {

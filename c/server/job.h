@@ -8,6 +8,7 @@
 #include "engine/scheduler.h"
 #include "text/chat.h"
 #include "text/grammar.h"
+#include "text/reasoning_budget.h"
 #include "text/stops.h"
 
 namespace spillway {
@@ -31,6 +32,8 @@ struct Job {
     int64_t calls_left = 0;  // the answer ends with the last; with none to begin with, calls are dropped
     Matcher matcher;         // if it has a state
     std::string grammar_source;
+    std::optional<ReasoningBudget> budget;
+    bool hides_reasoning = false;
     bool is_streamed = false;
     bool grammar_failed = false;
     std::function<void()> on_finish;  // the worker's

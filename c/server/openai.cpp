@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "server/api.h"
+#include "text/json_list.h"
 
 namespace spillway {
 
@@ -25,33 +26,44 @@ static void read_bias(const Fields& f, Sampling& sampling) {
 static void read_shared(const Fields& f, Query* query) {
     read_bias(f, query->sampling);
     integer(f, "n", 1, 1, 1);
-    query->stream_usage = boolean(section(f, "stream_options"), "include_usage", false);
+    const Fields options = section(f, "stream_options");
+    refuse_others(options, {"include_usage", "include_obfuscation"});
+    expect(options, !boolean(options, "include_obfuscation", false), "include_obfuscation",
+           "is not supported; leave it out");
+    query->stream_usage = boolean(options, "include_usage", false);
 }
 
 // Each vendor of an open model has given the switch another name.
-static bool read_thinking(const Fields& f, bool thinking) {
+static void read_thinking_switches(const Fields& f, bool by_default, Query* query) {
+    ChatRequest& chat = query->chat;
     const Fields arguments = section(f, "chat_template_kwargs");
-    if (arguments.object)
-        for (const auto& argument : arguments.object->items())
-            expect(arguments, argument.key() == "enable_thinking" || argument.key() == "thinking",
-                   argument.key().substr(0, 80).c_str(), "is not supported; leave it out");
-    thinking = boolean(arguments, "enable_thinking", boolean(arguments, "thinking", thinking));
-    if (!has(f, "thinking") || !(*f.object)["thinking"].is_object()) return boolean(f, "thinking", thinking);
-    return text(section(f, "thinking"), "type") != "disabled";
+    refuse_others(arguments, {"enable_thinking", "thinking"});
+    by_default |= !chat.reasoning_effort.empty();
+    chat.thinking = boolean(arguments, "enable_thinking", boolean(arguments, "thinking", by_default));
+    if (has(f, "thinking") && (*f.object)["thinking"].is_object())
+        read_thinking(section(f, "thinking"), query);
+    else
+        chat.thinking = boolean(f, "thinking", chat.thinking);
+    if (chat.reasoning_effort != "none") return;
+    chat.thinking = false;
+    chat.reasoning_effort.clear();
 }
 
 static void read_chat(const Fields& f, Query* query) {
-    read_common(
-        f, "stop",
-        {"messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort",
-         "thinking", "clear_thinking", "chat_template_kwargs", "max_tokens", "max_completion_tokens",
-         "logprobs", "top_logprobs", "logit_bias", "n", "stream_options", "modalities", "prediction"},
-        query);
+    read_common(f, "stop",
+                {"messages", "stop", "tools", "tool_choice", "parallel_tool_calls", "response_format",
+                 "reasoning_effort", "thinking", "clear_thinking", "chat_template_kwargs", "max_tokens",
+                 "max_completion_tokens", "logprobs", "top_logprobs", "logit_bias", "n", "stream_options",
+                 "modalities", "prediction"},
+                query);
     read_shared(f, query);
-    const bool thinking = read_thinking(f, query->chat.thinking);
+    const bool thinks_by_default = query->chat.thinking;
     ChatRequest& chat = query->chat = chat_request_read(f);
-    chat.thinking = thinking && chat.reasoning_effort != "none";
-    if (chat.reasoning_effort == "none") chat.reasoning_effort.clear();
+    read_thinking_switches(f, thinks_by_default, query);
+    for (const Fields& message : objects(f, "messages"))  // two ways to prefill an answer, and a retired call
+        for (const char* key : {"prefix", "partial", "function_call"})
+            expect(message, !has(message, key) || (*message.object)[key] == false, key,
+                   "is not supported; leave it out");
     for (Message& message : chat.messages)
         if (message.role == "developer") message.role = "system";
     drop_billing_line(chat);
@@ -67,9 +79,10 @@ static void read_chat(const Fields& f, Query* query) {
 }
 
 static void read_completion(const Fields& f, Query* query) {
-    read_common(f, "stop",
-                {"prompt", "max_tokens", "logprobs", "logit_bias", "n", "best_of", "echo", "stream_options"},
-                query);
+    read_common(
+        f, "stop",
+        {"prompt", "stop", "max_tokens", "logprobs", "logit_bias", "n", "best_of", "echo", "stream_options"},
+        query);
     read_shared(f, query);
     query->is_raw = true;
     query->max_tokens = std::min(query->max_tokens, integer(f, "max_tokens", 1, INT64_MAX, 16));

@@ -72,6 +72,10 @@ inline bool is_chatml(ChatStyle style) {
     return style >= ChatStyle::chatml && style <= ChatStyle::qwen3_thinking;
 }
 
+inline bool must_think(ChatStyle style) {
+    return style == ChatStyle::glm53 || style == ChatStyle::qwen3_thinking;
+}
+
 struct ChatFormat {
     ChatStyle style = ChatStyle::chatml;
     bool can_think = false;

@@ -6,6 +6,7 @@
 #include "base/os.h"
 #include "text/chat_support.h"
 #include "text/grammar.h"
+#include "text/reasoning_budget.h"
 #include "text/reply_grammar.h"
 #include "text/stops.h"
 
@@ -264,6 +265,40 @@ TEST_CASE("whatever a model says within a grammar fits the schema" * doctest::sk
                    arguments.value("spans", Json::array()).is_array()));
             REQUIRE_OK(model.start(json));
             CHECK(Json::parse(model.babble(random).content).at(1).is_boolean());
+        }
+    });
+}
+
+TEST_CASE("reasoning ends at its budget, between characters, as drafts foresee and a grammar allows") {
+    for_each_format([](const Chat& chat) {
+        if (!chat.format.can_think) return;
+        ChatRequest request = question();
+        request.response_format = ResponseFormat::json_object;
+        const Ids wanted = generated(chat, {.role = "assistant", .reasoning = "ab想cd, and on and on."});
+        for (int64_t tokens = 1; tokens < 10; tokens++) {
+            ReasoningBudget start;
+            REQUIRE_OK(budget_open(chat.format, chat.tokenizer, tokens, &start));
+            const ReplyParser fresh = reply_begin(chat.format, chat.tokenizer, true);
+            ReasoningBudget budget = start;
+            ReplyParser parser = fresh;
+            Ids reply;
+            std::string reasoning;
+            while (reply.size() < start.ending.size() ||
+                   !std::equal(start.ending.rbegin(), start.ending.rend(), reply.rbegin())) {
+                const int32_t demanded = budget_demand(budget, parser);
+                REQUIRE(demanded == budget_demand(start, fresh, reply));
+                reply.push_back(demanded == kNoToken ? wanted.at(reply.size()) : demanded);
+                budget_spend(budget, parser, reply.back());
+                reasoning += reply_feed(parser, reply.back()).reasoning;
+            }
+            CHECK((parser.channel == ReplyChannel::content && budget_demand(budget, parser) == kNoToken));
+            CHECK((std::string("ab想cd, and on and on.").starts_with(reasoning) && budget.tokens_left <= 0 &&
+                   budget.tokens_left >= -2));
+            if (kNoLibrary) continue;
+            REQUIRE_OK(encode(chat.tokenizer, is_chatml(chat.format.style) ? "\n\n{}" : "{}", &reply));
+            Constrained model(chat);
+            REQUIRE_OK(model.start(request));
+            for (const int32_t id : reply) REQUIRE_OK(matcher_accept(model.matcher, id));
         }
     });
 }

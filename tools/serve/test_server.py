@@ -164,6 +164,55 @@ def test_reasoning_is_the_same_in_both_apis(family):
     )
 
 
+def test_reasoning_ends_at_its_budget(family):
+    letters = {"logit_bias": {"65": 100}}  # which lookups draft
+    for budget in (0, 21):
+        thinking = {"type": "enabled", "budget_tokens": budget}
+        reply = both_ways_openai(
+            family, messages=HI, max_tokens=50, extra_body={"thinking": thinking}, **letters
+        )
+        message = reply.choices[0].message
+        can_think = reply.model != "llama"
+        assert getattr(message, "reasoning_content", "") == "A" * budget * can_think
+        assert set(message.content) == {"A"}
+
+    asked = {
+        "messages": HI,
+        "max_tokens": 200,
+        "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
+    }
+    shown = both_ways_anthropic(family, thinking={"type": "enabled", "budget_tokens": 5}, **asked)
+    assert [block.type for block in shown.content] == ["thinking"] * can_think + ["text"]
+    assert fits_schema(json.loads(shown.content[-1].text))
+    hidden = both_ways_anthropic(
+        family, thinking={"type": "enabled", "budget_tokens": 5, "display": "omitted"}, **asked
+    )
+    assert hidden.content == shown.content[-1:]
+
+
+def test_history_is_edited_as_asked(tmp_path):
+    def answer(thought):
+        blocks = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "So."}]
+        return {"role": "assistant", "content": blocks}
+
+    def count(messages, **fields):
+        status, text = glm.fetch("/v1/messages/count_tokens", {"messages": messages} | fields)
+        assert status == 200, text
+        return json.loads(text)["input_tokens"]
+
+    def kept(**keep):
+        edits = [{"type": "clear_thinking_20251015"} | keep]
+        history = [*HI, answer("x" * 1000), *HI, answer("x" * 100), *HI]
+        return (count(history, context_management={"edits": edits}) - count(history)) // 100
+
+    def result(**flag):
+        return [user([{"type": "tool_result", "tool_use_id": "a", "content": "No."} | flag])]
+
+    with Server(make_model("glm5", tmp_path), tmp_path) as glm:
+        assert kept(keep="all") == kept(keep={"type": "thinking_turns", "value": 2}) == 11 and kept() == 1
+        assert count(result(is_error=True)) > count(result())
+
+
 def test_a_follow_up_survives_a_side_request_and_a_changing_billing_line(family):
     def system(nonce):
         return {
@@ -236,6 +285,10 @@ def test_completions_agree_with_run(server, model, tmp_path):
         ({"max_tokens": 2**64}, "max_tokens"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
         ({"stop": [""]}, "stop"),
+        ({"stream_options": {"continuous_usage_stats": True}}, "continuous_usage_stats"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "budget_tokens"),
+        ({"clear_thinking": True}, "clear_thinking"),
+        ({"messages": [*HI, {"role": "assistant", "content": "So", "prefix": True}]}, "prefix"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"messages": [user("x" * 70000)]}, "65536 maximum"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
@@ -247,6 +300,20 @@ def test_completions_agree_with_run(server, model, tmp_path):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(server, fields, named):
     status, text = server.fetch(CHAT, {"messages": HI, "stream": True} | fields)
+    assert status == 400 and named in json.loads(text)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "clear_tool_uses"),
+        ({"output_config": {"task_budget": {"total": 1}}}, "task_budget"),
+        ({"tools": [{"name": "f", "defer_loading": True}]}, "defer_loading"),
+        ({"thinking": {"type": "sometimes"}}, "thinking.type"),
+    ],
+)
+def test_messages_refuse_by_name_too(server, fields, named):
+    status, text = server.fetch("/v1/messages", {"messages": HI} | fields)
     assert status == 400 and named in json.loads(text)["error"]["message"]
 
 
