@@ -16,6 +16,8 @@ FUZZED := $(filter-out %/forward.cpp %/synthetic.cpp %/manifest.cpp %/grammar.cp
 UNFUZZED := $(filter-out $(FUZZED) $(addprefix c/,app/% bench/% hub/% server/% terminal/%),$(SOURCES))
 FUZZ_OBJECTS := $(patsubst %.cpp,$(FUZZ)/objects/%.o,$(FUZZED) $(filter-out %_test.cpp,$(wildcard tests/fuzz/*.cpp)))
 
+lint: tidy/tests/fuzz/main.cpp
+
 .PHONY: fuzz
 fuzz: $(FUZZ)/spillway-fuzz
 	@set -e; for t in $(FUZZ_TARGETS); do \
