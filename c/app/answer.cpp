@@ -71,15 +71,18 @@ static PrefixSettings prefix_settings(const App& app, const ModelConfig& config,
     return {cache_folder(app.environment) + "/prefixes", app.options.prefix_disk_bytes, identity};
 }
 
-Status speaker_open(App& app, Talk talk, Speaker* speaker) {
-    std::string folder;
-    ModelConfig config;
+Status speaker_read(App& app, Talk talk, Speaker* speaker) {
+    std::string& folder = speaker->folder;
+    ModelConfig& config = speaker->config;
     TRY(find_model(app, Fetch::everything, &folder, &config));
-    TRY(tokenizer_load(folder, &speaker->tokenizer));
+    if (talk != Talk::raw_tokens || has_tokenizer(folder)) TRY(tokenizer_load(folder, &speaker->tokenizer));
     Status status = chat_format_load(folder, config.model_type, speaker->tokenizer, &speaker->format);
     TRY(!status.ok() && talk == Talk::raw_tokens ? plain_format(config, &speaker->format) : status);
-    TRY(choose_sampling(app.options, folder, config, &speaker->sampling));
+    return choose_sampling(app.options, folder, config, &speaker->sampling);
+}
 
+Status speaker_load(App& app, Talk talk, std::span<const int32_t> prompt, Speaker* speaker) {
+    const ModelConfig& config = speaker->config;
     PlanSettings settings = app.options.plan;
     // A turn leaves up to three forks, and a system prompt one more.
     if (talk == Talk::conversation) settings.checkpoints = kReservedCheckpoints + 3;
@@ -87,11 +90,16 @@ Status speaker_open(App& app, Talk talk, Speaker* speaker) {
         settings.sequences = app.options.parallel;
         settings.checkpoints = kReservedCheckpoints + 4 + 2 * settings.sequences;
     }
-    TRY(load_model(app, config, folder, settings, &speaker->loaded));
+    TRY(load_model(app, config, speaker->folder, settings, &speaker->loaded, prompt));
     Engine& engine = speaker->loaded.engine;
     if (settings.checkpoints == 0) return scheduler_open(engine, {}, &speaker->scheduler);
     TRY(prefixes_open(engine, prefix_settings(app, config, speaker->loaded), &speaker->prefixes));
     return scheduler_open(engine, prefixes_store(speaker->prefixes), &speaker->scheduler);
+}
+
+Status speaker_open(App& app, Talk talk, Speaker* speaker) {
+    TRY(speaker_read(app, talk, speaker));
+    return speaker_load(app, talk, {}, speaker);
 }
 
 std::string describe(const Speaker& speaker) {
@@ -135,7 +143,7 @@ Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, bool thinki
         .prompt = prompt.ids,
         .sampling = speaker.sampling,
         .max_tokens = app.options.max_tokens,
-        .vocab = token_count(speaker.tokenizer),
+        .vocab = speaker.tokenizer.tables ? token_count(speaker.tokenizer) : INT64_MAX,
         .stop_ids = app.options.ignore_eos ? std::vector<int32_t>() : speaker.format.stop_ids,
         .checkpoints = choose_checkpoints(speaker.loaded.engine, std::ssize(prompt.ids),
                                           {prompt.system_end, prompt.turns_end}),
@@ -145,7 +153,8 @@ Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, bool thinki
                 Listener& l = *static_cast<Listener*>(context);
                 if (l.answer.tokens.empty()) l.after_prompt = tier_counts(l.engine);
                 l.answer.tokens.push_back(token.id);
-                return hear(l, reply_feed(l.parser, token.id));
+                if (l.parser.tokenizer->tables) return hear(l, reply_feed(l.parser, token.id));
+                return hear(l, {.content = strf(l.answer.content.empty() ? "%d" : " %d", token.id)});
             },
     };
     Status status = generate(speaker.scheduler, request);

@@ -8,7 +8,9 @@
 namespace spillway {
 
 struct Speaker {
-    Tokenizer tokenizer;
+    std::string folder;
+    ModelConfig config;
+    Tokenizer tokenizer;  // raw tokens can do without
     ChatFormat format;
     Sampling sampling;
     LoadedModel loaded;
@@ -19,6 +21,9 @@ struct Speaker {
 enum class Talk { conversation, serving, one_turn, raw_tokens };
 
 Status speaker_open(App& app, Talk talk, Speaker* speaker);
+// Its two halves, the quick and the slow, for a caller whose prompt can be refused between them.
+Status speaker_read(App& app, Talk talk, Speaker* speaker);
+Status speaker_load(App& app, Talk talk, std::span<const int32_t> prompt, Speaker* speaker);
 // The model and what it runs on.
 std::string describe(const Speaker& speaker);
 

@@ -6,6 +6,7 @@
 
 #include "base/os.h"
 #include "base/random.h"
+#include "base/text_file.h"
 #include "bench/tiers.h"
 #include "models/manifest.h"
 
@@ -75,7 +76,7 @@ Status plan_model(App& app, const ModelConfig& config, const std::string& folder
 
 std::string cache_folder(Environment environment) {
     const char *cache = environment("XDG_CACHE_HOME"), *home = environment("HOME");
-    return (cache && *cache ? std::string(cache) : strf("%s/.cache", home ? home : "")) + "/spillway";
+    return (cache && *cache ? expand_home(cache, home) : strf("%s/.cache", home ? home : "")) + "/spillway";
 }
 
 // Where what is derived from the checkpoint in `folder` is kept.
@@ -125,11 +126,12 @@ LoadedModel::~LoadedModel() {
 }
 
 Status load_model(App& app, const ModelConfig& config, const std::string& folder,
-                  const PlanSettings& settings, LoadedModel* loaded) {
+                  const PlanSettings& settings, LoadedModel* loaded, std::span<const int32_t> prompt) {
     Plan plan;
     TRY(plan_model(app, config, folder, settings, loaded, &plan));
     TRY(keep_to_free_ram(app, settings, *loaded, &plan));
     TRY(plan.fits);
+    if (!prompt.empty()) TRY(check_prompt(loaded->model.network, plan.settings.context, prompt));
     const std::string cache = model_cache(app, loaded->model, folder);
     TRY(open_formats(app, cache, *loaded));
     if (const bool is_bench = app.options.command == Command::bench;
@@ -139,20 +141,6 @@ Status load_model(App& app, const ModelConfig& config, const std::string& folder
     TRY(engine_open(loaded->machine, loaded->model, plan, app.monitor, &loaded->engine));
     if (loaded->engine.plan.streaming.is_used) start_warm(app, cache, *loaded);
     return engine_preload(loaded->engine);
-}
-
-Status read_token_file(const std::string& path, std::vector<int32_t>* tokens) {
-    Json list;
-    TRY(read_json(path, &list));
-    if (!list.is_array() || list.empty())
-        return fail("%s must hold a JSON array of one or more token ids", path.c_str());
-    for (const Json& id : list) {
-        if (!id.is_number_unsigned() || id.get<uint64_t>() >= kMaxVocab)
-            return fail("%s: entry %zu is %.40s, which is no token id", path.c_str(), tokens->size() + 1,
-                        dump_json(id).c_str());
-        tokens->push_back(id.get<int32_t>());
-    }
-    return {};
 }
 
 Json statistics_json(const Statistics& s, const Engine& engine) {

@@ -57,12 +57,11 @@ std::string cache_folder(Environment environment);
 // Everything short of taking memory: the model, as model_open gives it, its machine and its plan.
 Status plan_model(App& app, const ModelConfig& config, const std::string& folder,
                   const PlanSettings& settings, LoadedModel* loaded, Plan* plan);
+// A prompt that is known already is checked against the plan, before any weight is read.
 Status load_model(App& app, const ModelConfig& config, const std::string& folder,
-                  const PlanSettings& settings, LoadedModel* loaded);
+                  const PlanSettings& settings, LoadedModel* loaded, std::span<const int32_t> prompt = {});
 // Fails if this program, by its name, is for another family.
 Status check_family(const App& app, const ModelConfig& config);
-
-Status read_token_file(const std::string& path, std::vector<int32_t>* tokens);
 
 // The statistics object of docs/commands.md.
 Json statistics_json(const Statistics& statistics, const Engine& engine);

@@ -2,6 +2,7 @@
 
 #include "app/answer.h"
 #include "app/conversations.h"
+#include "base/text_file.h"
 #include "terminal/editor.h"
 #include "text/respell.h"
 
@@ -14,7 +15,7 @@ constexpr const char* kHelp =
 
 static std::string conversations_folder(const App& app) {
     const char *data = app.environment("XDG_DATA_HOME"), *home = app.environment("HOME");
-    return (data && *data ? std::string(data) : strf("%s/.local/share", home ? home : "")) +
+    return (data && *data ? expand_home(data, home) : strf("%s/.local/share", home ? home : "")) +
            "/spillway/conversations";
 }
 

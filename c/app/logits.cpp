@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/app.h"
+#include "app/inputs.h"
 
 namespace spillway {
 
@@ -44,19 +45,18 @@ Status logits_command(App& app) {
     const Options& options = app.options;
     if (options.tokens_file.empty() || options.out_file.empty())
         return wrong_usage("logits needs --tokens FILE and --out FILE");
+    std::vector<int32_t> tokens;
+    TRY(read_token_file(options.tokens_file, &tokens));
     std::string folder;
     ModelConfig config;
     TRY(find_model(app, Fetch::everything, &folder, &config));
-    std::vector<int32_t> tokens;
-    TRY(read_token_file(options.tokens_file, &tokens));
 
     PlanSettings settings = options.plan;
     settings.all_logits = true;
     settings.drafts = 0;
     settings.step_rows = std::min(settings.step_rows, std::ssize(tokens));
     LoadedModel loaded;
-    TRY(load_model(app, config, folder, settings, &loaded));
-    TRY(check_prompt(loaded.engine, tokens));
+    TRY(load_model(app, config, folder, settings, &loaded, tokens));
 
     Statistics statistics = {.prompt_tokens = std::ssize(tokens)};
     TRY(replace_file(options.out_file, [&](const File& file) {

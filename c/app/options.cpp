@@ -5,6 +5,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/text_file.h"
+
 namespace spillway {
 
 using Text = const std::string&;
@@ -256,11 +258,18 @@ static Status apply_options(const CLI::App& command, Environment environment, Op
         if (!(option.commands & bit(options.command))) continue;
         const std::string flag = std::string("--") + option.name,
                           variable = variable_name("spillway", option.name);
+        std::string value = environment(variable.c_str()) ? environment(variable.c_str()) : "";
+        if (value.ends_with('\r')) value.pop_back();  // from a file of variables with CRLF
         if (const CLI::Option* given = command.get_option(flag); given->count() > 0)
             TRY(named(flag + " ", given->results().back(), option.set(given->results().back(), options)));
-        else if (const char* value = environment(variable.c_str()); value && *value)
+        else if (!value.empty())
             TRY(named(variable + "=", value, option.set(value, options)));
     }
+    const char* home = environment("HOME");
+    for (std::string* path : {&options.model, &options.tokens_file, &options.out_file})
+        *path = expand_home(*path, home);
+    if (options.operand && (bit(options.command) & (kPerplexity | kSynth)))
+        options.operand = expand_home(*options.operand, home);
     return {};
 }
 

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "app/app.h"
+#include "app/inputs.h"
 #include "text/tokenizer.h"
 
 namespace spillway {
@@ -96,7 +97,7 @@ static Status measure(App& app, const ModelConfig& config, const std::string& fo
 
 static Status read_text(const std::string& folder, const std::string& path, std::vector<int32_t>* tokens) {
     std::string text;
-    TRY(read_file(path, &text));
+    TRY(read_prose(path, &text));
     Tokenizer tokenizer;
     TRY(tokenizer_load(folder, &tokenizer));
     TRY(encode(tokenizer, text, tokens));

@@ -8,6 +8,9 @@ Status synth_command(App& app) {
     const std::string folder = options.operand.value_or("");
     ModelConfig config;
     TRY(shape_open(options.model, &config));
+    Model shapes;
+    TRY(model_open(config, "", {}, &shapes));
+    TRY(check_synthetic_vocab(config.model_type, shapes.network.vocab));
     Machine machine;
     TRY(machine_open(options.machine, app.monitor, &machine));
     SyntheticSettings settings = options.synth;

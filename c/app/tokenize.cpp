@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/app.h"
+#include "app/inputs.h"
 #include "text/chat.h"
 
 namespace spillway {
@@ -38,7 +39,7 @@ Status tokenize_command(App& app) {
     ChatFormat format;
     if (options.chat) TRY(chat_format_load(folder, config.model_type, tokenizer, &format));
     std::string input = options.operand.value_or("");
-    if (!options.operand) TRY(file_read_to_end(STDIN_FILENO, "standard input", &input));
+    if (!options.operand) TRY(read_input({}, &input));
 
     if (!options.jsonl && !options.chat) {
         std::vector<int32_t> ids;

@@ -64,13 +64,21 @@ Status file_write_at(const File& file, int64_t offset_bytes, std::string_view da
     return {};
 }
 
+static Status check_size(const std::string& name, int64_t bytes) {
+    if (bytes <= kMaxReadBytes) return {};
+    return fail("%s is over the limit of %s", name.c_str(), human_bytes(kMaxReadBytes).c_str());
+}
+
 Status file_read_to_end(int fd, const std::string& name, std::string* data) {
     data->clear();
+    if (struct stat info; fstat(fd, &info) == 0 && S_ISREG(info.st_mode)) {
+        TRY(check_size(name, info.st_size));
+        data->reserve(size_t(info.st_size));
+    }
     char buffer[1 << 16];
     while (const ssize_t got = read(fd, buffer, sizeof buffer)) {
         if (got < 0) return errno == EINTR ? cancelled() : cannot("read", name);
-        if (std::ssize(*data) + got > kMaxReadBytes)
-            return fail("%s is over the limit of %s", name.c_str(), human_bytes(kMaxReadBytes).c_str());
+        TRY(check_size(name, std::ssize(*data) + got));
         data->append(buffer, size_t(got));
     }
     return {};

@@ -2,9 +2,12 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/file.h"
+#include "base/text_file.h"
 
 namespace spillway {
+
+// Whatever the caller allows. A tokenizer_config.json may name thousands of added tokens.
+constexpr int64_t kMaxMembers = 32768;
 
 // Copying and printing a document recurse, so its depth is bounded. The parser's own hook for that would
 // take time quadratic in the length of an array of objects.
@@ -28,7 +31,7 @@ static Status check_shape(std::string_view text, const std::string& source, int6
 }
 
 Status parse_json(std::string_view text, const std::string& source, Json* json, int64_t max_members) {
-    TRY(check_shape(text, source, max_members));
+    TRY(check_shape(text, source, std::min(max_members, kMaxMembers)));
     try {
         *json = Json::parse(text);
     } catch (const std::exception& error) {
@@ -41,7 +44,7 @@ Status parse_json(std::string_view text, const std::string& source, Json* json, 
 
 Status read_json(const std::string& path, Json* json) {
     std::string data;
-    TRY(read_file(path, &data));
+    TRY(read_text_file(path, &data));
     return parse_json(data, path, json);
 }
 
@@ -68,6 +71,7 @@ static const Json* find(const Fields& f, const char* key, bool required) {
 }
 
 static void reject(const Fields& f, const char* key, const Json& value, const std::string& wanted) {
+    if (!f.status->ok()) return;  // spelling out each item of a long list would be slow
     expect(f, false, key, strf("is %.60s; it must be %s", dump_json(value).c_str(), wanted.c_str()));
 }
 
@@ -117,22 +121,29 @@ std::string text(const Fields& f, const char* key, const char* fallback) {
     return fallback ? fallback : "";
 }
 
+// Iterating a lone number or string yields that value.
+static const Json* find_list(const Fields& f, const char* key) {
+    const Json* value = find(f, key, false);
+    if (value && value->is_object()) reject(f, key, *value, "a list");
+    return value;
+}
+
 std::vector<int64_t> integers(const Fields& f, const char* key, int64_t low, int64_t high) {
     std::vector<int64_t> list;
-    if (const Json* value = find(f, key, false))  // iterating a lone number yields that number
+    if (const Json* value = find_list(f, key))
         for (const Json& item : *value) list.push_back(checked_integer(f, key, item, low, high));
     return list;
 }
 
 std::vector<std::string> texts(const Fields& f, const char* key) {
     std::vector<std::string> list;
-    const Json* value = find(f, key, false);
+    const Json* value = find_list(f, key);
     if (!value) return list;
     for (const Json& item : *value) {
         if (item.is_string())
             list.push_back(item.get<std::string>());
         else
-            reject(f, key, *value, "a list of strings");
+            reject(f, key, item, "a string");
     }
     return list;
 }

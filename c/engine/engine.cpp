@@ -187,12 +187,11 @@ Status engine_preload(const Engine& e) {
     return checkpoint_preload(e.model->checkpoint, parcels, e.monitor);
 }
 
-Status check_prompt(const Engine& engine, std::span<const int32_t> tokens) {
-    const Network& network = engine.model->network;
+Status check_prompt(const Network& network, int64_t context, std::span<const int32_t> tokens) {
     if (tokens.empty()) return fail("the prompt has no tokens");
-    if (std::ssize(tokens) > engine.pages.context)
+    if (std::ssize(tokens) > context)
         return fail("the prompt has %zu tokens, but the context holds %ld (--context; this model allows %ld)",
-                    tokens.size(), engine.pages.context, network.max_context);
+                    tokens.size(), context, network.max_context);
     for (const int32_t id : tokens)
         if (id < 0 || id >= network.vocab)
             return fail("token id %d is outside the model's vocabulary of %ld", id, network.vocab);

@@ -52,7 +52,10 @@ Status engine_recover(Engine& engine);
 Status engine_preload(const Engine& engine);
 
 // Fails unless the tokens are in the vocabulary and fit the context. Steps take that for granted.
-Status check_prompt(const Engine& engine, std::span<const int32_t> tokens);
+Status check_prompt(const Network& network, int64_t context, std::span<const int32_t> tokens);
+inline Status check_prompt(const Engine& engine, std::span<const int32_t> tokens) {
+    return check_prompt(engine.model->network, engine.pages.context, tokens);
+}
 
 enum class Outputs { none, last, all };
 

@@ -8,6 +8,8 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "base/text_file.h"
+
 namespace spillway {
 
 namespace fs = std::filesystem;
@@ -54,17 +56,15 @@ Status set_main(const CachedModel& model, const std::string& commit) {
     return write_file(model.folder + "/refs/main", commit);
 }
 
-static std::vector<fs::path> folder_entries(const std::string& folder) {
+static std::vector<fs::path> folder_entries(const fs::path& folder) {
     std::vector<fs::path> paths;
-    std::error_code error;
-    for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error))
-        paths.push_back(it->path());
+    for (const std::string& name : list_folder(folder)) paths.push_back(folder / name);
     return paths;
 }
 
 std::string find_snapshot(const std::string& model_folder) {
     std::string commit;
-    if (read_file(model_folder + "/refs/main", &commit).ok()) {
+    if (read_text_file(model_folder + "/refs/main", &commit).ok()) {
         commit = commit.substr(0, commit.find('\n'));
         std::string snapshot = model_folder + "/snapshots/" + commit;
         if (is_commit(commit) && is_folder(snapshot)) return snapshot;
@@ -90,7 +90,8 @@ bool has_small_files(const std::string& snapshot) {
 bool has_weights(const std::string& snapshot) {
     std::string index;
     if (!read_file(snapshot + "/model.safetensors.index.json", &index).ok())
-        return path_exists(snapshot + "/model.safetensors");
+        return path_exists(snapshot + "/model.safetensors") ||
+               path_exists(snapshot + "/model-00001-of-00001.safetensors");
     constexpr std::string_view kEnding = ".safetensors\"";
     std::vector<std::string_view> found;
     for (size_t at = index.find(kEnding); at != std::string::npos; at = index.find(kEnding, at + 1)) {

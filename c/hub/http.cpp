@@ -14,7 +14,7 @@ namespace spillway {
 constexpr int kMaxRetries = 5;  // in a row, without a new byte
 constexpr int kCancelPollMs = 100;
 constexpr double kMaxPauseSeconds = 300;
-constexpr int64_t kMaxTextBytes = 64 << 20;
+constexpr int64_t kMaxReplyBytes = 64 << 20;
 
 namespace {
 
@@ -182,7 +182,7 @@ Status http_get(Http& http, const std::string& url, const std::string& what, int
 Status http_get_text(Http& http, const std::string& url, const std::string& what, std::string* text) {
     text->clear();
     const auto take = [](void* context, int64_t offset_bytes, std::string_view data) {
-        if (offset_bytes > kMaxTextBytes) return fail("the hub's reply is too long to be a listing");
+        if (offset_bytes > kMaxReplyBytes) return fail("the hub's reply is too long to be a listing");
         static_cast<std::string*>(context)->erase(size_t(offset_bytes)).append(data);
         return Status{};
     };

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/text_file.h"
 #include "hub/blob.h"
 #include "hub/cache.h"
 
@@ -144,12 +145,15 @@ static Status resolve_folder(const std::string& path, std::string* folder) {
         *folder = candidate;
         return {};
     }
-    return fail("%s has no config.json, so it is not a checkpoint folder", path.c_str());
+    TRY(refuse_gguf(path));
+    return fail("%s is not a checkpoint folder: its config.json %s", path.c_str(),
+                why_missing(path + "/config.json").c_str());
 }
 
 Status resolve_model(const HubSettings& settings, const std::string& model, Fetch fetch,
                      const Monitor& monitor, std::string* folder) {
     if (is_folder(model)) return resolve_folder(model, folder);
+    TRY(refuse_stand_in(model));
     if (path_exists(model)) return fail("%s is a file; give the checkpoint's folder", model.c_str());
     if (!is_hub_id(model))
         return fail("there is no folder \"%s\", nor is that a hub id such as moonshotai/Kimi-K3",

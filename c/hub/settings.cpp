@@ -2,6 +2,7 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/text_file.h"
 #include "hub/hub.h"
 
 namespace spillway {
@@ -17,13 +18,13 @@ static std::string variable(Lookup lookup, const char* name, const std::string& 
 static std::string path_variable(Lookup lookup, const char* name, const std::string& fallback,
                                  const char* below) {
     const std::string path = variable(lookup, name, fallback.empty() ? "" : fallback + below);
-    return path.starts_with("~/") ? variable(lookup, "HOME", "~") + path.substr(1) : path;
+    return expand_home(path, lookup("HOME"));
 }
 
 static std::string find_token(Lookup lookup, const std::string& hub_home) {
     std::string token = variable(lookup, "HF_TOKEN");
     const std::string path = path_variable(lookup, "HF_TOKEN_PATH", hub_home, "/token");
-    if (token.empty() && !read_file(path, &token).ok()) return "";
+    if (token.empty() && !read_text_file(path, &token).ok()) return "";
     std::erase_if(token, [](unsigned char c) { return c <= ' '; });  // a line break would end its header
     return token;
 }

@@ -4,8 +4,9 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <set>
+
+#include "base/text_file.h"
 
 namespace spillway {
 
@@ -20,10 +21,9 @@ struct Index {
 
 static Status read_index(Index& index) {
     std::string data;
-    TRY(read_file(index.path, &data));
-    const size_t start = data.starts_with("\xef\xbb\xbf") ? 3 : 0;
+    TRY(read_text_file(index.path, &data));
     simdjson::dom::object map;
-    if (index.parser.parse(data.data() + start, data.size() - start)["weight_map"].get(map))
+    if (index.parser.parse(data)["weight_map"].get(map))
         return fail("%s is not JSON with a weight_map; download it again", index.path.c_str());
     for (const auto [name, value] : map) {
         std::string_view file;
@@ -42,7 +42,7 @@ static Status open_shards(const std::set<std::string_view>& files, Checkpoint& c
     for (const std::string_view file : files) {
         const std::string path = checkpoint.folder + "/" + std::string(file);
         if (!path_exists(path)) {
-            incomplete += strf("%s is missing; ", path.c_str());
+            incomplete += strf("%s %s; ", path.c_str(), why_missing(path).c_str());
             continue;
         }
         Shard& shard = checkpoint.shards.emplace_back();
@@ -55,24 +55,30 @@ static Status open_shards(const std::set<std::string_view>& files, Checkpoint& c
                 incomplete.c_str());
 }
 
-bool has_shards(const std::string& folder) {
-    std::error_code ignored;
-    return std::ranges::any_of(std::filesystem::directory_iterator(folder, ignored), [](const auto& entry) {
-        return entry.path().extension() == ".safetensors" &&
-               entry.path().filename().string().starts_with("model");
-    });
+// For a folder without an index.
+static std::vector<std::string> find_shards(const std::string& folder) {
+    std::vector<std::string> names = list_folder(folder);
+    if (std::ranges::count(names, kSingleFile) > 0) return {kSingleFile};
+    std::erase_if(
+        names, [](const std::string& n) { return !n.starts_with("model") || !n.ends_with(".safetensors"); });
+    return names;
 }
+
+bool has_shards(const std::string& folder) { return !find_shards(folder).empty(); }
 
 Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint) {
     checkpoint->folder = folder;
     Index index;
     index.path = folder + "/" + kIndexFile;
+    const std::vector<std::string> found = find_shards(folder);
     if (path_exists(index.path))
         TRY(read_index(index));
-    else if (path_exists(folder + "/" + kSingleFile))
-        index.files = {kSingleFile};
     else
-        return fail("%s has no weights: both %s and %s are missing", folder.c_str(), kSingleFile, kIndexFile);
+        index.files = {found.begin(), found.end()};
+    if (index.files.empty()) {
+        TRY(refuse_gguf(folder));
+        return fail("%s has no weights: they must be in files named model*.safetensors", folder.c_str());
+    }
     TRY(open_shards(index.files, *checkpoint));
 
     checkpoint->by_name.reserve(index.tensors.size());

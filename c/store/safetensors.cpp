@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/text_file.h"
+
 namespace spillway {
 
 struct Dtype {
@@ -103,21 +105,20 @@ Status has_shrunk(const Shard& shard) {
 }
 
 Status shard_open(const std::string& path, Shard* shard) {
+    TRY(refuse_stand_in(path));
     TRY(file_open(path, O_RDONLY, &shard->file));
     TRY(file_size(shard->file, &shard->file_bytes));
     shard->need_bytes = kLengthBytes;
     if (shard->file_bytes < shard->need_bytes) return {};
     std::string contents;
-    TRY(file_read_at(shard->file, 0, std::min<int64_t>(shard->file_bytes, 32), &contents));
+    TRY(file_read_at(shard->file, 0, kLengthBytes, &contents));
     TRY(map_file(shard->file, shard->file_bytes, &shard->mapping));
     TRY(guard_mapping(shard->mapping, &shard->guard));
-    if (contents.starts_with("version https://git-lfs"))
-        return fail("%s is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
-                    path.c_str());
     uint64_t header_bytes;
     memcpy(&header_bytes, contents.data(), sizeof header_bytes);
     if (header_bytes > kMaxHeaderBytes)
-        return damaged(*shard, strf("it claims a header of %lu bytes", header_bytes));
+        return damaged(*shard, strf("it claims a header of %lu bytes, and the limit is %s", header_bytes,
+                                    human_bytes(kMaxHeaderBytes).c_str()));
     shard->need_bytes += int64_t(header_bytes);
     return shard->file_bytes < shard->need_bytes ? Status{} : read_header(*shard, int64_t(header_bytes));
 }

@@ -48,7 +48,8 @@ static bool write_all(const Console& console, const ConsoleStream& stream, std::
 // Each piece resets its own style, so that the terminal is left plain however the program ends.
 static bool put(const Console& console, ConsoleStream& stream, std::string_view text,
                 const char* style = nullptr) {
-    std::string shown = stream.is_terminal ? printable(text) : std::string(text);
+    const bool is_exact = &stream == &console.out && !stream.is_terminal;
+    std::string shown = is_exact ? std::string(text) : printable(text);
     if (shown.empty()) return true;
     stream.mid_line = shown.back() != '\n';
     if (style && console.colour && stream.is_terminal) shown = style + shown + "\033[0m";

@@ -55,7 +55,7 @@ void console_error(Console& console, std::string_view text);  // "error: TEXT"
 
 // Without anything that a terminal would obey: C0 and C1 controls and DEL are dropped, except newline
 // and tab, and bytes that are not UTF-8 become U+FFFD. The console applies it to all that it sends to
-// a terminal; pipes and files get the exact bytes.
+// a terminal or to standard error, whose log someone will look at. Answers reach pipes and files exactly.
 std::string printable(std::string_view text);
 
 }  // namespace spillway

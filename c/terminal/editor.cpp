@@ -11,6 +11,8 @@
 #include <cstring>
 #include <vector>
 
+#include "base/text_file.h"
+
 namespace spillway {
 
 constexpr wchar_t kCtrlC = 3;
@@ -221,12 +223,14 @@ static Input read_plain(EditorState& s, std::string* text) {
         if (got < 0 && errno == EINTR) return Input::interrupted;
         if (got <= 0 && s.unread.empty()) return Input::end;
         const size_t searched = s.unread.size();
-        s.unread += got > 0 ? std::string_view(buffer, size_t(got)) : "\n";
+        s.unread.append(buffer, size_t(std::max<ssize_t>(got, 0)));
+        if (got <= 0 || std::ssize(s.unread) > kMaxTextBytes) s.unread += '\n';  // too long to be encoded
         end = s.unread.find('\n', searched);
     }
     *text = s.unread.substr(0, end);
     s.unread.erase(0, end + 1);
     if (text->ends_with('\r')) text->pop_back();
+    if (text->starts_with("\uFEFF")) text->erase(0, 3);
     return Input::line;
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "base/file.h"
+#include "base/text_file.h"
 #include "text/json_list.h"
 
 namespace spillway {
@@ -157,7 +158,7 @@ static Status read_config_template(const std::string& path, std::string* source)
 static Status read_template(const std::string& folder, std::string* path, std::string* source) {
     *path = folder + "/chat_template.jinja";
     if (path_exists(*path)) {
-        TRY(read_file(*path, source));
+        TRY(read_text_file(*path, source));
     } else {
         *path = folder + "/tokenizer_config.json";
         if (path_exists(*path)) TRY(read_config_template(*path, source));

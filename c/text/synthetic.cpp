@@ -104,14 +104,22 @@ static Status write_bpe(const std::string& folder, const Dialect& dialect, int64
     return write_file(folder + "/tokenizer_config.json", dump_json(config, 2));
 }
 
+static int64_t control_count(std::string_view model_type) {
+    return model_type == "kimi_k3" ? kTiktokenControls : std::ssize(dialect_of(model_type).controls);
+}
+
+Status check_synthetic_vocab(std::string_view model_type, int64_t vocab_size) {
+    const int64_t fewest = 256 + control_count(model_type);
+    if (vocab_size >= fewest && vocab_size <= kMaxTokens) return {};
+    return fail("vocab_size is %ld; a synthetic %s tokenizer needs from %ld to %ld", vocab_size,
+                std::string(model_type).c_str(), fewest, kMaxTokens);
+}
+
 Status write_synthetic_tokenizer(const std::string& folder, std::string_view model_type, int64_t vocab_size) {
+    TRY(check_synthetic_vocab(model_type, vocab_size));
     const bool kimi = model_type == "kimi_k3";
     const Dialect dialect = dialect_of(model_type);
-    const int64_t controls = kimi ? kTiktokenControls : std::ssize(dialect.controls);
-    if (vocab_size < 256 + controls || vocab_size > kMaxTokens)
-        return fail("vocab_size is %ld; a synthetic %s tokenizer needs from %ld to %ld", vocab_size,
-                    std::string(model_type).c_str(), 256 + controls, kMaxTokens);
-    const int64_t text_tokens = vocab_size - controls;
+    const int64_t text_tokens = vocab_size - control_count(model_type);
     TRY(kimi ? write_kimi(folder, text_tokens) : write_bpe(folder, dialect, text_tokens));
     Json stops = Json::array();
     for (const int64_t stop : dialect.stops) stops.push_back(text_tokens + stop);

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "base/file.h"
 #include "base/json.h"
+#include "base/text_file.h"
 #include "text/spelling.h"
 #include "text/tokenizer_tables.h"
 
@@ -29,13 +29,13 @@ static bool parse_id(std::string_view digits, int64_t* id) {
 
 static Status load_ranks(const std::string& path, Vocabulary* vocabulary) {
     std::string data;
-    TRY(read_file(path, &data));
+    TRY(read_text_file(path, &data));
     vocabulary->text_ids.reserve(std::min<int64_t>(std::count(data.begin(), data.end(), '\n'), kMaxTokens));
     std::string_view rest = data;
     for (int64_t number = 1; !rest.empty(); number++) {
         std::string_view line = rest.substr(0, rest.find('\n'));
         rest.remove_prefix(std::min(line.size() + 1, rest.size()));
-        if (line.ends_with('\r')) line.remove_suffix(1);
+        line = line.substr(0, line.find_last_not_of(' ') + 1);
         if (line.empty()) continue;
 
         const size_t space = line.find(' ');

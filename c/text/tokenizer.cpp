@@ -1,24 +1,29 @@
 #include "text/tokenizer.h"
 
 #include "base/file.h"
+#include "base/text_file.h"
 #include "text/tokenizer_tables.h"
 #include "text/unicode.h"
 
 namespace spillway {
 
-constexpr size_t kMaxTextBytes = 1 << 29;  // offsets are 32-bit, and NFC can triple a text
+static_assert(3 * kMaxTextBytes < INT32_MAX);  // offsets are 32-bit, and NFC can triple a text
 
 void FreeTokenizerTables::operator()(TokenizerTables* tables) const { delete tables; }
 
+bool has_tokenizer(const std::string& folder) {
+    return path_exists(folder + "/tiktoken.model") || path_exists(folder + "/tokenizer.json");
+}
+
 Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer) {
+    if (!has_tokenizer(folder))
+        return fail("%s has neither tokenizer.json nor tiktoken.model", folder.c_str());
     Tokenizer loaded;
     loaded.tables.reset(new TokenizerTables);
     if (path_exists(folder + "/tiktoken.model"))
         TRY(load_tiktoken(folder, loaded.tables.get()));
-    else if (path_exists(folder + "/tokenizer.json"))
-        TRY(load_tokenizer_json(folder + "/tokenizer.json", loaded.tables.get()));
     else
-        return fail("%s has neither tokenizer.json nor tiktoken.model", folder.c_str());
+        TRY(load_tokenizer_json(folder + "/tokenizer.json", loaded.tables.get()));
     *tokenizer = std::move(loaded);
     return {};
 }
@@ -26,8 +31,8 @@ Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer) {
 Status encode(const Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>* ids) {
     if (!tokenizer.tables) return fail("no tokenizer is loaded");
     const TokenizerTables& tables = *tokenizer.tables;
-    if (text.size() > kMaxTextBytes)
-        return fail("the text has %zu bytes; the most is %zu", text.size(), kMaxTextBytes);
+    if (std::ssize(text) > kMaxTextBytes)
+        return fail("the text is over the limit of %s", human_bytes(kMaxTextBytes).c_str());
     if (const size_t valid = valid_utf8_bytes(text); valid < text.size())
         return fail("the text is not UTF-8: byte 0x%02X at offset %zu", uint8_t(text[valid]), valid);
 

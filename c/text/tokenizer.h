@@ -24,6 +24,7 @@ struct Tokenizer {
     std::unique_ptr<TokenizerTables, FreeTokenizerTables> tables;  // null until loaded
 };
 
+bool has_tokenizer(const std::string& folder);
 // Reads tiktoken.model and tokenizer_config.json if the folder has the former, else tokenizer.json.
 Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer);
 

@@ -2,7 +2,7 @@
 // is refused by name. The post-processor is not read: chat formats add their own first token.
 #include <simdjson.h>
 
-#include "base/file.h"
+#include "base/text_file.h"
 #include "text/json_list.h"
 #include "text/spelling.h"
 #include "text/tokenizer_tables.h"
@@ -164,7 +164,7 @@ static Status read_merges(dom::array merges, const std::string& path, Vocabulary
 
 Status load_tokenizer_json(const std::string& path, TokenizerTables* tables) {
     std::string data;
-    TRY(read_file(path, &data));
+    TRY(read_text_file(path, &data));
     dom::parser parser;
     dom::object root;
     if (const simdjson::error_code error = parser.parse(data).get(root))

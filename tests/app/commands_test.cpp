@@ -145,7 +145,7 @@ TEST_CASE("perplexity measures how far the settings move a model, and a format i
     const auto divergence = [&](const std::string& options) {
         REQUIRE(sh("spillway perplexity m text --json --context 64 --step 20 " + options) == 0);
         const Json report = Json::parse(sh.out);
-        CHECK((report["predicted_tokens"] == 141 - 3 && report["exact_perplexity"] > 100));
+        CHECK((report["predicted_tokens"] == 140 - 3 && report["exact_perplexity"] > 100));
         return report["kl_divergence"].get<double>();
     };
     CHECK(divergence("--exact") == 0);

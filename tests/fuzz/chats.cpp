@@ -161,7 +161,7 @@ static Seeds request_seeds(const std::string&) {
     const std::string plain = strf(
         R"({"messages":[{"role":"developer","content":"Be brief."},{"role":"user","content":[{"type":"text",)"
         R"("text":"Hi é"}]}],"temperature":0.5,"seed":-3,"stop":["x"],"logit_bias":{"5":-1},"logprobs":true,)"
-        R"("top_logprobs":2,"max_tokens":9,"chat_template_kwargs":{"enable_thinking":false},"stream":true,)"
+        R"("top_logprobs":2,"max_tokens":9,"chat_template_kwargs":{"enable_thinking":true},"stream":true,)"
         R"("response_format":{"type":"json_schema","json_schema":{"schema":%s}}})",
         kSchema);
     const std::string calling = strf(

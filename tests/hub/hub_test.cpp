@@ -240,6 +240,10 @@ TEST_CASE_FIXTURE(Hub, "a download that fails says why and leaves no shard") {
     SUBCASE("gated") { fault = Fault::gated, words = "accept its terms"; }
     SUBCASE("private") { settings.token = "", words = "set HF_TOKEN"; }
     SUBCASE("no config") { files.erase("config.json"), words = "no config.json"; }
+    SUBCASE("GGUF") {
+        std::erase_if(files, [](const auto& file) { return file.first.ends_with(".safetensors"); });
+        extra_entries = entry("Q4/tiny.gguf", 1, '0'), words = "holds GGUF files";
+    }
     SUBCASE("no room") {
         for (int i = 0; i < 1000; i++) extra_entries += entry("x.safetensors", int64_t(1) << 45, '0');
         words = "are needed";
@@ -299,7 +303,7 @@ TEST_CASE_FIXTURE(Hub, "a mistyped model is named for what it is") {
     for (const char* path : {"./tiny", "tiny", "a/b/c", "../tiny", ""})
         CHECK_FAILS(resolve(path), "nor is that a hub id");
     CHECK_FAILS(resolve("org/tinny"), "no folder \"org/tinny\"");
-    CHECK_FAILS(resolve(cache.path), "no config.json");
+    CHECK_FAILS(resolve(cache.path), "config.json is missing");
     CHECK(hub_pull(settings, "org/..", Fetch::everything, monitor, &folder).outcome == Outcome::wrong_usage);
     CHECK(std::filesystem::is_empty(cache.path));
 }

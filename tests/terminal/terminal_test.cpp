@@ -1,58 +1,15 @@
-#include <fcntl.h>
-#include <poll.h>
 #include <termios.h>
 
 #include <csignal>
 #include <functional>
 #include <thread>
 
-#include "base/file.h"
-#include "support.h"
+#include "terminal/channel.h"
 #include "terminal/console.h"
 #include "terminal/editor.h"
 
 namespace spillway {
 namespace {
-
-struct Channel {  // what is written to `program` is read from `user`; on a terminal, the reverse too
-    File user, program;
-};
-
-Channel open_terminal() {
-    Channel c;
-    REQUIRE_OK(file_open("/dev/ptmx", O_RDWR | O_NOCTTY, &c.user));
-    REQUIRE(unlockpt(c.user.fd) == 0);
-    REQUIRE_OK(file_open(ptsname(c.user.fd), O_RDWR | O_NOCTTY, &c.program));
-    return c;
-}
-
-Channel open_pipe() {
-    int ends[2];
-    REQUIRE(pipe(ends) == 0);
-    Channel c;
-    c.user.fd = ends[0];
-    c.program.fd = ends[1];
-    return c;
-}
-
-void send(const File& file, std::string_view data) {
-    CHECK(write(file.fd, data.data(), data.size()) == data.size());
-}
-
-std::string read_until(const Channel& c, std::string_view mark) {
-    std::string seen;
-    pollfd waiting{c.user.fd, POLLIN, 0};
-    for (char byte = 0; !seen.ends_with(mark) && poll(&waiting, 1, 20'000) == 1; seen += byte)
-        if (read(c.user.fd, &byte, 1) != 1) break;
-    return seen;
-}
-
-// All that was written since the last call.
-std::string output(const Channel& c) {
-    send(c.program, "$");
-    const std::string seen = read_until(c, "$");
-    return seen.substr(0, seen.size() - 1);
-}
 
 template <int seconds>
 double clock_at() {
@@ -105,7 +62,7 @@ TEST_CASE("a pipe gets the exact answer and nothing else, until it closes") {
     Channel out = open_pipe();
     const Channel err = open_pipe();
     Console console{.out{out.program.fd}, .err{err.program.fd}};
-    console_reasoning(console, "hm");
+    console_reasoning(console, "h\033m");
     REQUIRE_OK(console_content(console, "\033[1m\r\xff"));
     CHECK(output(out) == "\033[1m\r\xff");
     CHECK(output(err) == "[thinking]\nhm\n[end of thinking]\n\n");
@@ -172,7 +129,7 @@ TEST_CASE("a signal interrupts the editor") {
 
 TEST_CASE("input that is no terminal is read as plain lines") {
     Channel input = open_pipe();
-    send(input.program, "one\\\r\n\nlast");
+    send(input.program, "\uFEFFone\\\r\n\nlast");
     input.program = File();
     Editor editor;
     REQUIRE_OK(editor_open(&editor, input.user.fd));

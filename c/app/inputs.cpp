@@ -1,0 +1,47 @@
+#include "app/inputs.h"
+
+#include <unistd.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "base/text_file.h"
+#include "models/family.h"
+#include "text/unicode.h"
+
+namespace spillway {
+
+Status read_input(const std::optional<std::string>& path, std::string* text) {
+    const std::string name = path.value_or("standard input");
+    TRY(path ? read_file(name, text) : file_read_to_end(STDIN_FILENO, name, text));
+    TRY(drop_byte_order_mark(name, text));
+    const size_t valid = valid_utf8_bytes(*text);
+    if (valid == text->size()) return {};
+    return fail("%s is not UTF-8: line %ld has the byte 0x%02X; save it as UTF-8", name.c_str(),
+                1 + std::count(text->data(), text->data() + valid, '\n'), uint8_t((*text)[valid]));
+}
+
+Status read_prose(const std::optional<std::string>& path, std::string* text) {
+    TRY(read_input(path, text));
+    drop_carriage_returns(text);
+    if (text->ends_with('\n')) text->pop_back();
+    return {};
+}
+
+Status read_token_file(const std::string& path, std::vector<int32_t>* tokens) {
+    std::string text;
+    TRY(read_text_file(path, &text));
+    Json list;
+    if (text.find('[') != text.npos) TRY(parse_json(text, path, &list));
+    if (!list.is_array() || list.empty())
+        return fail("%s must hold a JSON array of one or more token ids, such as [1, 2, 3]", path.c_str());
+    for (const Json& id : list) {
+        if (!id.is_number_unsigned() || id.get<uint64_t>() >= kMaxVocab)
+            return fail("%s: entry %zu is %.40s, which is no token id", path.c_str(), tokens->size() + 1,
+                        dump_json(id).c_str());
+        tokens->push_back(id.get<int32_t>());
+    }
+    return {};
+}
+
+}  // namespace spillway

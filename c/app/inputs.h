@@ -1,0 +1,20 @@
+// What the user gives a command to read. No path means standard input.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+
+namespace spillway {
+
+// UTF-8, exactly as it is but for a byte-order mark.
+Status read_input(const std::optional<std::string>& path, std::string* text);
+// The same whichever editor saved it: also with LF for CRLF, and without the newline that ends its last line.
+Status read_prose(const std::optional<std::string>& path, std::string* text);
+
+Status read_token_file(const std::string& path, std::vector<int32_t>* tokens);
+
+}  // namespace spillway

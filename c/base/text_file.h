@@ -1,0 +1,33 @@
+// Files and paths as people save and type them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/status.h"
+
+namespace spillway {
+
+constexpr int64_t kMaxTextBytes = 100'000'000;  // of a prompt; a million tokens take about 4 MB
+
+// Fails, saying what the file is instead, if it stands in for a model's file: a Git LFS pointer, a GGUF file
+// or a web page. Whatever cannot be read at an offset, such as a pipe, passes.
+Status refuse_stand_in(const std::string& path);
+// The same of each *.gguf in a folder that has turned out to hold no checkpoint.
+Status refuse_gguf(const std::string& folder);
+
+// A config, an index, a tokenizer file or the like, without a byte-order mark and with LF for CRLF.
+Status read_text_file(const std::string& path, std::string* text);
+
+// Fails if the mark is that of UTF-16.
+Status drop_byte_order_mark(const std::string& name, std::string* text);
+void drop_carriage_returns(std::string* text);  // those before a newline
+
+// To follow the name of a path that does not exist: "is missing", unless there is more to say.
+std::string why_missing(const std::string& path);
+
+// The shell leaves ~ alone in quotes, after --flag=, and in files of variables. `home` may be null.
+std::string expand_home(const std::string& path, const char* home);
+
+}  // namespace spillway
