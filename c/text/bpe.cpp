@@ -36,11 +36,11 @@ struct Symbol {  // a token so far, stored at the offset of its first byte
     Merge merge;  // with the next symbol
 };
 
-using Candidate = std::pair<int32_t, int32_t>;  // rank, offset: the leftmost wins a tie
+using Candidate = uint64_t;  // pair_key(rank, offset): the leftmost wins a tie
 
 struct Merger {
     const Vocabulary& vocabulary;
-    std::string_view piece = {};
+    std::string_view window = {};
     std::vector<Symbol> symbols = {};
     // A candidate that a neighbouring merge has overtaken stays queued, and is known by its rank.
     std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> queue = {};
@@ -50,26 +50,27 @@ struct Merger {
 
 static Merge find_merge(const Merger& m, int32_t at) {
     const Symbol& left = m.symbols[at];
-    if (size_t(left.next) == m.piece.size()) return kNoMerge;
+    if (size_t(left.next) == m.window.size()) return kNoMerge;
     const Symbol& right = m.symbols[left.next];
     if (m.vocabulary.listed_merges) {
         const auto found = m.vocabulary.merges.find(pair_key(left.id, right.id));
         return found == m.vocabulary.merges.end() ? kNoMerge : found->second;
     }
-    const int32_t id = find_text_token(m.vocabulary, m.piece.substr(at, right.next - at));
+    const int32_t id = find_text_token(m.vocabulary, m.window.substr(at, right.next - at));
     return id == kNoToken ? kNoMerge : Merge{.rank = id, .id = id};
 }
 
 static void propose(Merger& m, int32_t at) {
     const Merge merge = m.symbols[at].merge = find_merge(m, at);
-    if (merge.id != kNoToken) m.queue.emplace(merge.rank, at);
+    if (merge.id != kNoToken) m.queue.push(pair_key(merge.rank, at));
 }
 
-static Status merge_piece(Merger& m, std::vector<int32_t>* ids) {
-    const auto end = int32_t(m.piece.size());
+static Status merge_window(Merger& m, std::string_view window, std::vector<int32_t>* ids) {
+    m.window = window;
+    const auto end = int32_t(window.size());
     m.symbols.clear();
     for (int32_t at = 0; at < end; at++) {
-        const auto byte = uint8_t(m.piece[at]);
+        const auto byte = uint8_t(window[at]);
         const int32_t id = m.vocabulary.byte_ids[byte];
         if (id == kNoToken)
             return fail("the text holds byte 0x%02X, for which this model has no token; remove it", byte);
@@ -78,7 +79,7 @@ static Status merge_piece(Merger& m, std::vector<int32_t>* ids) {
     for (int32_t at = 0; at < end; at++) propose(m, at);
 
     while (!m.queue.empty()) {
-        const auto [rank, at] = m.queue.top();
+        const auto rank = int32_t(m.queue.top() >> 32), at = int32_t(m.queue.top());
         m.queue.pop();
         Symbol& left = m.symbols[at];
         if (left.merge.rank != rank) continue;
@@ -94,17 +95,39 @@ static Status merge_piece(Merger& m, std::vector<int32_t>* ids) {
     return {};
 }
 
+// Tokens are their text's encoding exactly if each two neighbours are theirs: the first merge across a
+// boundary would happen to those two alone as well. So a long piece can be merged a window at a time, which
+// keeps the queue short. Each window takes back the last tokens of the one before, and fits if it finds the
+// first of them again. Otherwise the next reaches further back.
+static Status merge_piece(Merger& m, std::string_view piece, std::vector<int32_t>* ids) {
+    constexpr size_t kOverlapsInWindow = 16;
+    size_t overlap_bytes = 128, start = 0, end = 0;  // *ids spell the piece up to `start`
+    while (start < piece.size()) {
+        int32_t taken_back = kNoToken;
+        for (const size_t from = start; start > 0 && from - start < overlap_bytes; ids->pop_back())
+            start -= m.vocabulary.tokens[taken_back = ids->back()].bytes.size();
+        end = std::min(piece.size(), end + kOverlapsInWindow * overlap_bytes);
+        const size_t seam = ids->size();
+        TRY(merge_window(m, piece.substr(start, end - start), ids));
+        if (start == 0 || (*ids)[seam] == taken_back) {
+            start = end;
+        } else {
+            ids->resize(seam);
+            overlap_bytes *= 2;
+        }
+    }
+    return {};
+}
+
 Status bpe_encode(const Vocabulary& vocabulary, std::span<const std::string_view> pieces,
                   std::vector<int32_t>* ids) {
     Merger merger = {.vocabulary = vocabulary};
     for (const std::string_view piece : pieces) {
         const int32_t whole = vocabulary.whole_pieces ? find_text_token(vocabulary, piece) : kNoToken;
-        if (whole != kNoToken) {
+        if (whole != kNoToken)
             ids->push_back(whole);
-            continue;
-        }
-        merger.piece = piece;
-        TRY(merge_piece(merger, ids));
+        else
+            TRY(merge_piece(merger, piece, ids));
     }
     return {};
 }

@@ -50,7 +50,7 @@ Status add_token(Vocabulary* vocabulary, int64_t id, Token token, const std::str
 // kNoToken if there is none.
 int32_t find_text_token(const Vocabulary& vocabulary, std::string_view bytes);
 
-// Appends each piece's ids, in O(n log n) of its bytes. Fails on a byte that has no token.
+// Appends each piece's ids, in time linear in its bytes. Fails on a byte that has no token.
 Status bpe_encode(const Vocabulary& vocabulary, std::span<const std::string_view> pieces,
                   std::vector<int32_t>* ids);
 

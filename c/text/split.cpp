@@ -33,8 +33,20 @@ struct FreeRegion {
     void operator()(OnigRegion* region) const { onig_region_free(region, 1); }
 };
 
+using Limits = std::unique_ptr<OnigMatchParam, decltype(&onig_free_match_param)>;
+
+// Oniguruma's own limit is a fixed one, which a long run of spaces passes, and holds for each starting point.
+static Limits backtracking_limits(size_t text_bytes) {
+    const size_t retries = 100'000 + 64 * text_bytes;
+    Limits limits(onig_new_match_param(), onig_free_match_param);
+    onig_set_retry_limit_in_match_of_match_param(limits.get(), retries);
+    onig_set_retry_limit_in_search_of_match_param(limits.get(), retries);
+    return limits;
+}
+
 Status pattern_split(const Pattern& pattern, std::string_view text, std::vector<std::string_view>* pieces) {
     const std::unique_ptr<OnigRegion, FreeRegion> match(onig_region_new());
+    const Limits limits = backtracking_limits(text.size());
     const auto* begin = reinterpret_cast<const OnigUChar*>(text.data());
     const auto* end = begin + text.size();
     size_t done = 0;
@@ -43,8 +55,8 @@ Status pattern_split(const Pattern& pattern, std::string_view text, std::vector<
         done = at;
     };
     for (size_t from = 0; from < text.size();) {
-        const int found =
-            onig_search(pattern.get(), begin, end, begin + from, end, match.get(), ONIG_OPTION_NONE);
+        const int found = onig_search_with_param(pattern.get(), begin, end, begin + from, end, match.get(),
+                                                 ONIG_OPTION_NONE, limits.get());
         if (found == ONIG_MISMATCH) break;
         if (found < 0)
             return fail("cannot split the text into words: %s", error_text(found, nullptr).c_str());

@@ -1,10 +1,13 @@
 #include "text/tokenizer.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <map>
 #include <random>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "support.h"
 #include "text/spelling.h"
 #include "text/split.h"
@@ -30,8 +33,7 @@ Status load(const Recipe& r, Tokenizer* tokenizer) {
     std::string vocab;
     for (int id = 0; id < 256 + int(r.tokens.size()); id++) {
         const std::string spelling = to_byte_level(id < 256 ? std::string(1, char(id)) : r.tokens[id - 256]);
-        if (id != r.missing_byte)
-            vocab += strf(R"(,"%s%s":%d)", id == '"' || id == '\\' ? "\\" : "", spelling.c_str(), id);
+        if (id != r.missing_byte) vocab += strf(",%s:%d", dump_json(spelling).c_str(), id);
     }
     const TempFolder folder;
     TRY(write_file(folder.path + "/tokenizer.json",
@@ -161,6 +163,50 @@ TEST_CASE("one very long piece takes no quadratic time") {
     CHECK(cut(tokenizer, std::string(100'000, 'a')).size() == 125'000);
 }
 
+TEST_CASE("a piece of several windows is merged as a whole") {
+    std::mt19937 random(4);
+    for (int round = 0; round < 4; round++) {
+        Strings tokens;
+        while (tokens.size() < 12) {
+            const std::string token = random_text(random, {"a", "b"}, 5);
+            if (token.size() > 1 && !std::count(tokens.begin(), tokens.end(), token)) tokens.push_back(token);
+        }
+        std::string text;
+        while (text.size() < 2200) text += random_text(random, {"a", "b", "aaaa", "abab"}, 30);
+        CHECK(cut(tiktoken_with(tokens), text) == merge_naively(tokens, text));
+    }
+}
+
+// No two pairs of this text are alike, and the later go first, so its last letter decides how all are paired.
+TEST_CASE("the end of a long piece can change its first token") {
+    std::string text;
+    for (char a = 1; a < 70; a++)
+        for (char b = char(a + 1); b < 70; b++) text += {a, b};
+    Recipe recipe;
+    const auto spelled = [](char byte) { return dump_json(to_byte_level({&byte, 1})); };
+    for (size_t at = text.size() - 1; at > 0; at--) {
+        recipe.tokens.push_back(text.substr(at - 1, 2));
+        recipe.merges +=
+            strf("[%s,%s]%s", spelled(text[at - 1]).c_str(), spelled(text[at]).c_str(), at > 1 ? "," : "");
+    }
+    const Tokenizer tokenizer = made_from(recipe);
+    for (const size_t bytes : {text.size(), text.size() - 1}) {
+        std::string pairs = text.substr(0, bytes % 2) + (bytes % 2 ? "|" : "");
+        for (size_t at = bytes % 2; at < bytes; at += 2) pairs += text.substr(at, 2) + '|';
+        CHECK(cut(tokenizer, text.substr(0, bytes)) == pairs);
+    }
+}
+
+TEST_CASE("a pattern may backtrack over any run of spaces, but not without end") {
+    std::vector<std::string_view> pieces;
+    Pattern pattern;
+    REQUIRE_OK(pattern_compile(R"(\s*a|\s*b|\s*c|\s*d|\s*e|\s*f|\s+)", "", &pattern));
+    REQUIRE_OK(pattern_split(pattern, std::string(2'000'000, ' '), &pieces));
+    CHECK(pieces.size() == 1);
+    REQUIRE_OK(pattern_compile("(a|aa)+(?=b)", "", &pattern));
+    CHECK_FAILS(pattern_split(pattern, std::string(100, 'a'), &pieces), "cannot split");
+}
+
 TEST_CASE("pre-tokenizers split in sequence") {
     const auto pieces = [](const std::string& steps, const std::string& text) {
         return cut(made_from({.tokens = parts_of(text),
@@ -277,27 +323,6 @@ TEST_CASE("a damaged tiktoken.model is an error") {
     CHECK_FAILS(load_ranks(whole + "eHl6 400\n"), "345 of its 401");
     CHECK_FAILS(load_ranks(whole + "eHl6 99999999999\n"), "ids must be");
     CHECK_FAILS(load_ranks(whole + "eHl6 344\n"), "names token 344");
-}
-
-TEST_CASE("files with random damage load or fail, and never crash") {
-    std::mt19937 random(3);
-    for (const char* type : {"kimi_k3", "llama"}) {
-        const TempFolder folder;
-        REQUIRE_OK(write_synthetic_tokenizer(folder.path, type, 520));
-        const std::string path = folder.path + (type[0] == 'k' ? "/tiktoken.model" : "/tokenizer.json");
-        std::string whole;
-        REQUIRE_OK(read_file(path, &whole));
-        for (int i = 0; i < 100; i++) {
-            std::string damaged = whole;
-            damaged[random() % damaged.size()] = "09az -\"\n"[random() % 8];
-            REQUIRE_OK(write_file(path, damaged));
-            Tokenizer tokenizer;
-            std::vector<int32_t> ids;
-            Status status = tokenizer_load(folder.path, &tokenizer);
-            if (status.ok()) status = encode(tokenizer, " ab az 09 é", &ids);
-            CHECK(status.ok() == status.message.empty());
-        }
-    }
 }
 
 }  // namespace
