@@ -1,15 +1,11 @@
 // Files and paths as people save and type them.
 #pragma once
 
-#include <cstdint>
 #include <string>
-#include <string_view>
 
 #include "base/status.h"
 
 namespace spillway {
-
-constexpr int64_t kMaxTextBytes = 100'000'000;  // of a prompt; a million tokens take about 4 MB
 
 // Fails, saying what the file is instead, if it stands in for a model's file: a Git LFS pointer, a GGUF file
 // or a web page. Whatever cannot be read at an offset, such as a pipe, passes.

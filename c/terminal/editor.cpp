@@ -11,7 +11,7 @@
 #include <cstring>
 #include <vector>
 
-#include "base/text_file.h"
+#include "base/file.h"
 
 namespace spillway {
 
@@ -224,7 +224,7 @@ static Input read_plain(EditorState& s, std::string* text) {
         if (got <= 0 && s.unread.empty()) return Input::end;
         const size_t searched = s.unread.size();
         s.unread.append(buffer, size_t(std::max<ssize_t>(got, 0)));
-        if (got <= 0 || std::ssize(s.unread) > kMaxTextBytes) s.unread += '\n';  // too long to be encoded
+        if (got <= 0 || std::ssize(s.unread) > kMaxReadBytes) s.unread += '\n';  // too long to be encoded
         end = s.unread.find('\n', searched);
     }
     *text = s.unread.substr(0, end);

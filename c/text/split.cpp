@@ -33,6 +33,9 @@ struct FreeRegion {
     void operator()(OnigRegion* region) const { onig_region_free(region, 1); }
 };
 
+// A match keeps about 32 bytes for each character, in case it has to give that back.
+constexpr unsigned kMaxPieceCharacters = 20'000'000;
+
 using Limits = std::unique_ptr<OnigMatchParam, decltype(&onig_free_match_param)>;
 
 // Oniguruma's own limit is a fixed one, which a long run of spaces passes, and holds for each starting point.
@@ -41,6 +44,7 @@ static Limits backtracking_limits(size_t text_bytes) {
     Limits limits(onig_new_match_param(), onig_free_match_param);
     onig_set_retry_limit_in_match_of_match_param(limits.get(), retries);
     onig_set_retry_limit_in_search_of_match_param(limits.get(), retries);
+    onig_set_match_stack_limit_size_of_match_param(limits.get(), kMaxPieceCharacters);
     return limits;
 }
 
@@ -58,6 +62,8 @@ Status pattern_split(const Pattern& pattern, std::string_view text, std::vector<
         const int found = onig_search_with_param(pattern.get(), begin, end, begin + from, end, match.get(),
                                                  ONIG_OPTION_NONE, limits.get());
         if (found == ONIG_MISMATCH) break;
+        if (found == ONIGERR_MATCH_STACK_LIMIT_OVER)
+            return fail("the text has a word or a run of spaces of over %u characters", kMaxPieceCharacters);
         if (found < 0)
             return fail("cannot split the text into words: %s", error_text(found, nullptr).c_str());
         cut_at(found);

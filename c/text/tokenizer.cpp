@@ -1,13 +1,12 @@
 #include "text/tokenizer.h"
 
 #include "base/file.h"
-#include "base/text_file.h"
 #include "text/tokenizer_tables.h"
 #include "text/unicode.h"
 
 namespace spillway {
 
-static_assert(3 * kMaxTextBytes < INT32_MAX);  // offsets are 32-bit, and NFC can triple a text
+static_assert(3 * kMaxReadBytes < INT32_MAX);  // offsets are 32-bit, and NFC can triple a text
 
 void FreeTokenizerTables::operator()(TokenizerTables* tables) const { delete tables; }
 
@@ -31,8 +30,8 @@ Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer) {
 Status encode(const Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>* ids) {
     if (!tokenizer.tables) return fail("no tokenizer is loaded");
     const TokenizerTables& tables = *tokenizer.tables;
-    if (std::ssize(text) > kMaxTextBytes)
-        return fail("the text is over the limit of %s", human_bytes(kMaxTextBytes).c_str());
+    if (std::ssize(text) > kMaxReadBytes)
+        return fail("the text is over the limit of %s", human_bytes(kMaxReadBytes).c_str());
     if (const size_t valid = valid_utf8_bytes(text); valid < text.size())
         return fail("the text is not UTF-8: byte 0x%02X at offset %zu", uint8_t(text[valid]), valid);
 

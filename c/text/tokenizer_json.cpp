@@ -168,7 +168,8 @@ Status load_tokenizer_json(const std::string& path, TokenizerTables* tables) {
     dom::parser parser;
     dom::object root;
     if (const simdjson::error_code error = parser.parse(data).get(root))
-        return fail("%s is not a valid JSON object: %s", path.c_str(), simdjson::error_message(error));
+        return fail("%s is not a valid JSON object (%s); download it again", path.c_str(),
+                    simdjson::error_message(error));
 
     Json settings;
     TRY(parse_json(without_lists(root, true), path, &settings));

@@ -140,7 +140,7 @@ TEST_CASE("each limit is refused by name") {
     CHECK(refuses('{' + members.substr(1) + '}', "over 32768 members"));
     CHECK(refuses(std::string(129, '['), "over 128 deep"));
     CHECK((sh("truncate -s 501MB c; spillway plan c") == 1 && sh.said("limit of 500 MB")));
-    CHECK((sh("truncate -s 101MB c; spillway perplexity m c") == 1 && sh.said("limit of 100 MB")));
+    CHECK((sh("spillway run m <c") == 1 && sh.said("standard input is over the limit")));
     CHECK((sh(R"(printf '\1\341\365\5\0\0\0\0' >$(ls m/model-00001*); spillway plan m)") == 1 &&
            sh.said("100000001 bytes, and the limit is 100 MB")));
 }
