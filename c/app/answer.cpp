@@ -71,6 +71,17 @@ static PrefixSettings prefix_settings(const App& app, const ModelConfig& config,
     return {cache_folder(app.environment) + "/prefixes", app.options.prefix_disk_bytes, identity};
 }
 
+PlanSettings plan_settings(const Options& options, Talk talk) {
+    PlanSettings settings = options.plan;
+    // A turn leaves up to three forks, and a system prompt one more.
+    if (talk == Talk::conversation) settings.checkpoints = kReservedCheckpoints + 3;
+    if (talk == Talk::serving) {
+        settings.sequences = options.parallel.value_or(kDefaultParallel);
+        settings.checkpoints = kReservedCheckpoints + 4 + 2 * settings.sequences;
+    }
+    return settings;
+}
+
 Status speaker_read(App& app, Talk talk, Speaker* speaker) {
     std::string& folder = speaker->folder;
     ModelConfig& config = speaker->config;
@@ -83,13 +94,7 @@ Status speaker_read(App& app, Talk talk, Speaker* speaker) {
 
 Status speaker_load(App& app, Talk talk, std::span<const int32_t> prompt, Speaker* speaker) {
     const ModelConfig& config = speaker->config;
-    PlanSettings settings = app.options.plan;
-    // A turn leaves up to three forks, and a system prompt one more.
-    if (talk == Talk::conversation) settings.checkpoints = kReservedCheckpoints + 3;
-    if (talk == Talk::serving) {
-        settings.sequences = app.options.parallel;
-        settings.checkpoints = kReservedCheckpoints + 4 + 2 * settings.sequences;
-    }
+    const PlanSettings settings = plan_settings(app.options, talk);
     TRY(load_model(app, config, speaker->folder, settings, &speaker->loaded, prompt));
     Engine& engine = speaker->loaded.engine;
     if (settings.checkpoints == 0) return scheduler_open(engine, {}, &speaker->scheduler);
@@ -159,9 +164,6 @@ Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, bool thinki
     };
     Status status = generate(speaker.scheduler, request);
     answer->statistics = request.statistics;
-    if (request.status.outcome == Outcome::failed && request.statistics.cached_tokens > 0 &&
-        answer->tokens.empty())
-        prefixes_forget(speaker.prefixes, prompt.ids);
     console_clear(app.console);
     TRY(hear(listener, reply_finish(listener.parser)));
     TRY(console_end_answer(app.console));

@@ -168,7 +168,7 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_count(t, 0, 65535, &o.port); }},
     {"api-key", "KEY", kServe, "the key that clients must send",
      [](Text t, Options& o) { return assign(t, &o.api_key); }},
-    {"parallel", "N", kServe, "requests that are answered at once (default: 2)",
+    {"parallel", "N", kServe | kPlan, "requests that serve answers at once (default: 2; without it, plan is for chat)",
      [](Text t, Options& o) { return parse_count(t, 1, 256, &o.parallel); }},
     {"tokens", "FILE", kRun | kLogits, "a JSON array of token ids, used as it is",
      [](Text t, Options& o) { return assign(t, &o.tokens_file); }},

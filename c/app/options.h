@@ -39,7 +39,7 @@ struct Options {
     std::optional<std::string> resume;
     std::string host = "127.0.0.1", api_key;
     int port = 8080;
-    int64_t parallel = 2;
+    std::optional<int64_t> parallel;
 
     std::string tokens_file, out_file;
     bool json = false, jsonl = false, chat = false, generation = false;

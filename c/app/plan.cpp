@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include "app/app.h"
+#include "app/answer.h"
 #include "bench/calibration.h"
 #include "models/manifest.h"
 
@@ -82,6 +82,8 @@ static Json plan_json(const Model& model, const Plan& plan, const Rates& rates) 
                  {"vram_budget_bytes", plan.budget.vram},
                  {"context", plan.settings.context},
                  {"step", plan.settings.step_rows},
+                 {"sequences", plan.settings.sequences},
+                 {"checkpoints", plan.settings.checkpoints},
                  {"gpu_layers", gpu_layers(model, plan)},
                  {"prefill_workspace_factor", plan.settings.workspace_factor},
                  {"prefill_workspace_rows", plan.workspace_rows.attention},
@@ -169,8 +171,8 @@ Status plan_command(App& app) {
     std::string folder;
     ModelConfig config;
     TRY(find_shapes(app, &folder, &config));
-    PlanSettings settings = app.options.plan;
-    settings.checkpoints = 1;  // as for chat
+    const PlanSettings settings =
+        plan_settings(app.options, app.options.parallel ? Talk::serving : Talk::conversation);
     LoadedModel loaded;
     Plan plan;
     TRY(plan_model(app, config, folder, settings, &loaded, &plan));

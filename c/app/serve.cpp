@@ -35,8 +35,8 @@ Status serve_command(App& app) {
     server.default_system = options.system;
     server.keeps_seed = options.seed.has_value();
     server.started = time(nullptr);
-    server.worker.slots = options.parallel;
-    http_start(http, int(options.parallel + kMaxWaiting) + kSpareThreads,
+    server.worker.slots = speaker.loaded.engine.plan.settings.sequences;
+    http_start(http, int(server.worker.slots + kMaxWaiting) + kSpareThreads,
                [&](const HttpRequest& request) { return server_handle(server, request); });
 
     const std::string host =

@@ -20,8 +20,10 @@ static Placed state_bytes(const StateLayout& state, const Plan& plan, int64_t co
     const int64_t blocks = s.sequences + s.checkpoints,
                   pages = page_count(context, s.sequences, s.checkpoints);
     const int64_t on_host = blocks * plan.home.first_fixed_byte + pages * plan.home.first_page_byte;
+    // Saved state passes through RAM, even the GPU's part of it.
+    const int64_t passing = s.checkpoints > 0 ? state.fixed_bytes - plan.home.first_fixed_byte : 0;
     return {blocks * state.fixed_bytes + pages * state.page_bytes - on_host,
-            on_host + blocks * context * int64_t(sizeof(int32_t))};
+            on_host + passing + blocks * context * int64_t(sizeof(int32_t))};
 }
 
 int64_t gpu_layers(const Model& model, const Plan& plan) {

@@ -99,6 +99,26 @@ TEST_CASE("plan needs only a config, and what does not fit is a result there and
     CHECK((sh("spillway plan m --prefill-workspace-factor 1") == 2 && sh.said("from 2")));
 }
 
+TEST_CASE("plan counts the state that chat and serve keep") {
+    Shell sh;
+    REQUIRE(
+        sh(R"(sed 's/"max_position_embeddings": [0-9]*/"max_position_embeddings": 131072/' "$F/kimi_k3/config.json" >c &&
+                  spillway synth c m)") == 0);
+    // What does not fit is refused with all its figures.
+    const std::string tight = " m --ram 64M --backends cpu";
+    const auto refusal = [&](const std::string& options) {
+        REQUIRE(sh("spillway plan --json" + tight + options) == 0);
+        return std::pair(Json::parse(sh.out)["reason"].get<std::string>(),
+                         Json::parse(sh.out)["state"]["ram_bytes"]);
+    };
+    const auto chat = refusal(" --context 131072"), serve = refusal(" --context 131072 --parallel 3");
+    CHECK((sh("spillway chat --context 131072" + tight) == 1 && sh.said(chat.first.c_str())));
+    CHECK((sh("spillway serve --context 131072 --parallel 3 --port 0" + tight) == 1 &&
+           sh.said(serve.first.c_str())));
+    CHECK((sh("spillway run --context 131072" + tight + " hi") == 1 && !sh.said(chat.first.c_str())));
+    CHECK(serve.second > chat.second);
+}
+
 TEST_CASE("synth writes a draft head if asked, and run drafts with it") {
     Shell sh;
     REQUIRE(sh("spillway synth \"$F/drafts/dspark.json\" m --layers 2 --draft-head") == 0);
