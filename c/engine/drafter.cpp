@@ -101,12 +101,33 @@ static int64_t paying_depth(Drafter& d, int64_t requests, int64_t most) {
     return best_depth;
 }
 
-static bool takes_probe(Drafter& d) {
+// Until the head has been timed, each of its rows is taken to cost what a token does in as many of the
+// model's layers. That is so when experts come from a drive, and too much otherwise.
+static bool takes_probe(Drafter& d, const Engine& engine) {
     if (d.free_probes > 0) return d.free_probes--, true;
-    const double seconds = d.begin_seconds + d.next_seconds;
-    if (d.probe_seconds < seconds) return false;
+    const DraftHead& head = head_of(engine);
+    const double share =
+        double(head.layers * std::max<int64_t>(1, head.block_rows)) / double(engine.model->network.layers);
+    const double seconds =
+        d.next_seconds > 0 ? d.begin_seconds + d.next_seconds : share * d.last_step_seconds;
+    if (d.probe_seconds <= seconds) return false;
     d.probe_seconds = 0;
     return true;
+}
+
+// The layers share the RAM's cache evenly, so the head's would keep their part of it while they do nothing.
+// They are the last.
+static void give_up_head_experts(Engine& engine) {
+    if (!engine.plan.streaming.is_used) return;
+    std::vector<ExpertLayer>& layers = engine.chain.layers;
+    RamCache& cache = engine.supply.experts;
+    for (int64_t l = std::ssize(layers) - 1, left = head_of(engine).layers; l >= 0 && left > 0; l--) {
+        if (!is_routed(layers[l])) continue;
+        left--;
+        std::ranges::fill(layers[l].heat, 0);
+        for (RamSlot* slot : cache.held[l].slot_of)
+            if (slot) set_spare(cache, *slot, true);
+    }
 }
 
 // Runs the head, if it pays, for the requests whose lookups promise less.
@@ -126,11 +147,19 @@ static Status consult_head(Drafter& d, Engine& engine, std::span<Draft* const> d
     int64_t count = std::min(head.max_drafts, most_drafts(engine.plan.settings));
     if (is_auto(engine)) {
         const int64_t depth = paying_depth(d, std::ssize(drafts), count);
-        if (depth == 0 && !takes_probe(d)) return {};
+        const bool was_resting = std::exchange(d.head_rests, depth == 0 && !takes_probe(d, engine));
+        if (d.head_rests && !was_resting) give_up_head_experts(engine);
+        if (d.head_rests) return {};
         // A block has paid for all its drafts, and their confidences will choose.
         if (depth == 0 || head.block_rows == 0) count = std::max<int64_t>(depth, 1);
     }
-    return predict(d, engine, count);
+    Status status = predict(d, engine, count);
+    if (status.outcome != Outcome::failed || engine_has_lost_gpu(engine)) return status;
+    // No answer needs the head, and what is wrong with one request's own state shows in its next step.
+    for (Draft* draft : d.by_head) draft->predicted = {};
+    if (!std::exchange(d.head_has_failed, true))
+        notice(engine.monitor, "the draft head failed: " + status.message);
+    return {};
 }
 
 // The likeliest drafts of all the requests get rows, as many as pay.
@@ -196,6 +225,7 @@ void drafter_note_step(Drafter& d, int64_t rows, double seconds) {
     constexpr double kProbeShare = 0.01;
     note_step(d.costs, rows, seconds);
     d.probe_seconds += kProbeShare * seconds;
+    d.last_step_seconds = seconds;
 }
 
 }  // namespace spillway

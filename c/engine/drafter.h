@@ -35,10 +35,11 @@ struct Drafter {
     StepCosts costs;
 
     double begin_seconds = 0, next_seconds = 0;  // of the head's passes
-    // A head that is not known to pay is tried once, again while its first drafts are right, and then for a
-    // small share of the time.
-    int64_t free_probes = 1;
-    double probe_seconds = 0;
+    // A head that is not known to pay is tried for a small share of the time, and again at once while its
+    // first drafts are right.
+    int64_t free_probes = 0;
+    double probe_seconds = 0, last_step_seconds = 0;
+    bool head_rests = false, head_has_failed = false;
 
     // These only save allocations.
     std::vector<Draft*> by_head;

@@ -248,8 +248,7 @@ static Status between_layers(void* context, int64_t layer) {
     if (prefill.total_tokens > 0)
         progress(e.monitor, "reading the prompt", prefill.done_tokens + e.step.rows * layer / layers,
                  prefill.total_tokens, Unit::tokens);
-    const bool is_wanted =
-        !prefill.goes_on || prefill.goes_on(prefill.context, double(layer) / double(layers));
+    const bool is_wanted = !prefill.goes_on || prefill.goes_on(prefill.context);
     // Stopping halfway can cost a sequence its state, so a quick step is left to finish.
     const bool stops = (!is_wanted || is_cancelled(e.monitor)) && now_seconds() - running.start_seconds > 0.5;
     return stops ? cancelled() : Status{};
@@ -316,26 +315,33 @@ static Tensor rows_to_read(const Engine& e, std::span<const Feed> feeds, Tensor 
     return logits;
 }
 
+// Rows that are only sampled are left to the sampler, which fails no request but their own.
+static Status check_logits(const Engine& e, std::span<const Feed> feeds, const Tensor& logits) {
+    int not_finite = 0;
+    for (int64_t first = 0; const Feed& feed : feeds) {
+        for (int64_t row = first; row < first + output_count(feed) && !feed.only_sampled; row++)
+            for (const float logit : std::span(row_of(logits, row), logits.cols))
+                not_finite |= !std::isfinite(logit);
+        first += output_count(feed);
+    }
+    return not_finite ? damaged_logits(e) : Status{};
+}
+
 static Status run_pass(Engine& e, std::span<const Feed> feeds, const Batch& batch, Tensor* logits,
                        PrefillProgress prefill) {
     const Network& network = e.model->network;
-    Tensor read;
     e.counts.all++;
     e.counts.prefill += prefill.total_tokens > 0;
     TRY(run_recorded(e, batch, prefill, [&](Step& s, const void* weights) {
         begin_pass(s, &batch, kForward);
         *logits = network.forward(s, weights);
-        read = rows_to_read(e, feeds, *logits);
-        to_host(s, {bytes_of(read)});
+        to_host(s, {bytes_of(rows_to_read(e, feeds, *logits))});
         if (Status files = checkpoint_check(e.model->checkpoint); !files.ok()) {
             chain_forget(e.chain);
             s.status = std::move(files);
         }
     }));
-    int not_finite = 0;
-    for (int64_t row = 0; row < read.rows; row++)
-        for (const float logit : std::span(row_of(read, row), read.cols)) not_finite |= !std::isfinite(logit);
-    if (not_finite) return damaged_logits(e);
+    TRY(check_logits(e, feeds, *logits));
     return network.head.follow ? follow_with_head(e, batch.spans) : Status{};
 }
 

@@ -72,7 +72,7 @@ struct Feed {
 struct PrefillProgress {
     int64_t done_tokens = 0, total_tokens = 0;
     // Called as each layer begins. A long step is cancelled if it returns false.
-    bool (*goes_on)(void* context, double share_done) = nullptr;
+    bool (*goes_on)(void* context) = nullptr;
     void* context = nullptr;
 };
 

@@ -341,15 +341,20 @@ static void restore(void* context, const Request& request, Sequence& sequence, s
     if (length == std::ssize(request.prompt)) *logits = fork.logits;
 }
 
-void prefixes_forget(Prefixes& prefixes, Ids prompt) {
-    Store& s = *prefixes.state;
+// Drops the checkpoints that the request may have resumed from, and those that it added. A summary can
+// understate what it shares by up to a stride.
+static void forget(void* context, const Request& request) {
+    Store& s = *static_cast<Store*>(context);
+    const int64_t harmless_tokens = std::max<int64_t>(0, request.statistics.cached_tokens - kHashStride);
     for (Fork& fork : s.forks)
-        if (usable(s, fork, prompt) > 0) empty_fork(s, fork);
-    const std::vector<uint64_t> hashes = prefix_hashes(prompt);
-    const auto is_used = [&](const Summary& summary) { return usable(s, summary, hashes) > 0; };
+        if (usable(s, fork, request.prompt) > harmless_tokens) empty_fork(s, fork);
+    const std::vector<uint64_t> hashes = prefix_hashes(request.prompt);
+    const auto is_suspect = [&](const Summary& summary) {
+        return usable(s, summary, hashes) > harmless_tokens;
+    };
     for (const Summary& summary : s.summaries)
-        if (is_used(summary)) drop_file(s.folder, summary.name);
-    std::erase_if(s.summaries, is_used);
+        if (is_suspect(summary)) drop_file(s.folder, summary.name);
+    std::erase_if(s.summaries, is_suspect);
 }
 
 // ---- Opening
@@ -382,7 +387,9 @@ Status prefixes_open(Engine& engine, const PrefixSettings& settings, Prefixes* p
     return {};
 }
 
-PrefixStore prefixes_store(Prefixes& prefixes) { return {prefixes.state.get(), restore, offer, release}; }
+PrefixStore prefixes_store(Prefixes& prefixes) {
+    return {prefixes.state.get(), restore, offer, release, forget};
+}
 
 // Paged state can go back to any position. Other state needs a checkpoint, which costs a pass over the
 // weights.

@@ -37,7 +37,4 @@ bool prefixes_save_some(Prefixes& prefixes);
 void prefixes_wait(Prefixes& prefixes);
 void prefixes_save_all(Prefixes& prefixes);
 
-// Drops every checkpoint that `prompt` could resume from, because it failed after one of them.
-void prefixes_forget(Prefixes& prefixes, std::span<const int32_t> prompt);
-
 }  // namespace spillway

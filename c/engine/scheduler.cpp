@@ -16,6 +16,8 @@ struct Slot {
     double start_seconds = 0;            // of the prefill, and then of the decoding
     int64_t turn = 0;                    // when it was last admitted to
 
+    int64_t alone_until = 0;  // a length: up to it, a step that failed is tried again without company
+
     // Its part in the step in progress.
     int64_t position = 0, rows = 0;
     Draft draft;
@@ -83,6 +85,8 @@ static void finish(State& s, Slot& slot, Status status) {
 static void abandon(State& s, Slot& slot, Status status) {
     if (engine_has_lost_gpu(s.engine)) return;
     sequence_rewind(slot.sequence, 0);
+    if (s.store.forget && slot.request->statistics.cached_tokens > 0)
+        s.store.forget(s.store.context, *slot.request);
     finish(s, slot, std::move(status));
 }
 
@@ -157,7 +161,7 @@ static void settle(State& s, Slot& slot, const Tensor& logits, const Verdict& ve
     statistics.accepted += std::min(row, verdict.correct_len);
     drafter_learn(s.drafter, slot.draft, std::span(slot.text).subspan(before));
     if (end) statistics.finish = *end;
-    if (verdict.bonus == kNotFinite) sequence_rewind(slot.sequence, 0);
+    if (verdict.bonus == kNotFinite && !end) return abandon(s, slot, std::move(status));
     if (end || !status.ok()) finish(s, slot, std::move(status));
 }
 
@@ -199,14 +203,6 @@ static void empty_idle_slots(State& s, int64_t wanted_pages) {
         if (!slot.request && !has_pages(s, wanted_pages)) sequence_rewind(slot.sequence, 0);
 }
 
-static void report_progress(const Slot& slot, int64_t read_tokens) {
-    const Request& request = *slot.request;
-    const Statistics& statistics = request.statistics;
-    if (request.on_progress && !has_answered(slot))
-        request.on_progress(request.context, read_tokens - statistics.cached_tokens,
-                            statistics.prompt_tokens - statistics.cached_tokens);
-}
-
 // Takes what the store has of the prompt. An answer in progress is then read as a prompt is, up to the token
 // that it was about to feed.
 static void start_reading(State& s, Slot& slot) {
@@ -221,7 +217,6 @@ static void start_reading(State& s, Slot& slot) {
     if (has_answered(slot)) return;
     request.statistics.cached_tokens = length(slot);
     slot.start_seconds = now_seconds();
-    report_progress(slot, length(slot));
     if (unread(slot) > 0) return;
     assert(std::ssize(s.restored_logits) == s.engine.model->network.vocab);
     begin_answer(s, slot, {s.restored_logits.data(), 1, std::ssize(s.restored_logits)});
@@ -231,6 +226,7 @@ static void start_reading(State& s, Slot& slot) {
 static void admit(State& s, Slot& slot, Request& request) {
     slot.request = &request;
     slot.turn = ++s.turns;
+    slot.alone_until = 0;
     slot.text = request.prompt;
     sequence_rewind(slot.sequence, reusable_tokens(slot, request.prompt));
     start_reading(s, slot);
@@ -297,12 +293,11 @@ static void add_member(State& s, Slot& slot, const Feed& feed) {
     s.feeds.push_back(feed);
 }
 
-static void add_decodes(State& s, int64_t spare_rows) {
-    const auto decodes = [](const Slot& slot) { return slot.request && unread(slot) <= 0; };
+static void add_decodes(State& s, std::span<Slot* const> decoders, int64_t spare_rows) {
     s.drafts.clear();
     int64_t pages = 0;
-    for (Slot& slot : s.slots) {
-        if (!decodes(slot)) continue;
+    for (Slot* decoder : decoders) {
+        Slot& slot = *decoder;
         const Request& request = *slot.request;
         const int64_t room = std::min(request.max_tokens - request.statistics.generated_tokens,
                                       s.engine.pages.context - length(slot));
@@ -314,8 +309,8 @@ static void add_decodes(State& s, int64_t spare_rows) {
     const double start_seconds = now_seconds();
     const Status drafted = drafter_propose(s.drafter, s.engine, s.drafts, spare_rows);
     const double seconds = now_seconds() - start_seconds;
-    for (Slot& slot : s.slots) {
-        if (!decodes(slot)) continue;
+    for (Slot* decoder : decoders) {
+        Slot& slot = *decoder;
         slot.request->statistics.draft_seconds += seconds;
         if (!drafted.ok()) {
             abandon(s, slot, drafted);
@@ -364,11 +359,8 @@ static PrefillProgress add_prefills(State& s, std::vector<Slot*>& readers, int64
 
 static bool reads_prompt(const Slot& slot) { return slot.position < slot.read_to; }
 
-static bool between_layers(void* context, double share_done) {
+static bool is_wanted(void* context) {
     const State& s = *static_cast<State*>(context);
-    for (const Slot* slot : s.members)
-        if (reads_prompt(*slot))
-            report_progress(*slot, slot->position + int64_t(share_done * double(slot->rows)));
     return std::ranges::any_of(s.members, [](const Slot* slot) { return !slot->request->cancel; });
 }
 
@@ -383,7 +375,7 @@ static Status run_step(State& s, PrefillProgress prefill, Tensor* logits) {
     make_room(s, pages);
 
     prefill.context = &s;
-    prefill.goes_on = between_layers;
+    prefill.goes_on = is_wanted;
     Status status = engine_step(s.engine, s.feeds, logits, prefill);
     if (keeps_undo && status.outcome == Outcome::cancelled) sequence_copy(last.sequence, s.undo);
     if (keeps_undo) sequence_rewind(s.undo, 0);
@@ -397,7 +389,6 @@ static void take_outputs(State& s, Tensor logits) {
         logits.rows = s.feeds[i].outputs == Outputs::all ? slot.rows : s.feeds[i].outputs == Outputs::last;
         if (reads_prompt(slot)) {
             if (!has_answered(slot)) request.statistics.prefill_seconds = now_seconds() - slot.start_seconds;
-            report_progress(slot, length(slot));
             if (is_checkpoint(s, request, length(slot)))
                 s.store.offer(s.store.context, request, slot.sequence, {logits.data, size_t(logits.cols)});
             if (unread(slot) == 0 && !has_answered(slot)) begin_answer(s, slot, logits);
@@ -422,14 +413,34 @@ static int64_t member_rows(const State& s) {
     return rows;
 }
 
-static void take_step(State& s, int64_t running) {
+// One request's rows can fail a whole step, for instance with router scores that are not finite. So each
+// member of a shared step runs it again alone, after recomputing what its state has lost.
+static void fail_step(State& s, const Status& status) {
+    if (status.outcome != Outcome::cancelled && engine_has_lost_gpu(s.engine)) return;
+    for (Slot* slot : s.members) {
+        if (status.outcome == Outcome::cancelled) {
+            finish(s, *slot, status);
+        } else if (s.members.size() == 1) {
+            abandon(s, *slot, status);
+        } else {
+            slot->alone_until = slot->position + (reads_prompt(*slot) ? slot->rows : 1);
+            start_reading(s, *slot);
+        }
+    }
+}
+
+static void take_step(State& s) {
     s.members.clear();
     s.feeds.clear();
-    std::vector<Slot*> readers;
+    const auto suspect = std::ranges::find_if(
+        s.slots, [](const Slot& slot) { return slot.request && length(slot) < slot.alone_until; });
+    std::vector<Slot*> decoders, readers;
     for (Slot& slot : s.slots)
-        if (slot.request && unread(slot) > 0) readers.push_back(&slot);
+        if (slot.request && (suspect == s.slots.end() || &slot == &*suspect))
+            (unread(slot) > 0 ? readers : decoders).push_back(&slot);
     const int64_t step_rows = s.engine.plan.settings.step_rows;
-    add_decodes(s, (step_rows - running) / (readers.empty() ? 1 : 2));
+    const int64_t spare_rows = step_rows - std::ssize(decoders) - std::ssize(readers);
+    add_decodes(s, decoders, spare_rows / (readers.empty() ? 1 : 2));
     const int64_t decode_rows = member_rows(s);
     const PrefillProgress prefill =
         add_prefills(s, readers, decode_rows ? std::min(s.shared_rows, step_rows - decode_rows) : step_rows);
@@ -438,11 +449,7 @@ static void take_step(State& s, int64_t running) {
 
     const double start_seconds = now_seconds();
     Tensor logits;
-    if (const Status status = run_step(s, prefill, &logits); !status.ok()) {
-        for (Slot* slot : s.members)
-            status.outcome == Outcome::cancelled ? finish(s, *slot, status) : abandon(s, *slot, status);
-        return;
-    }
+    if (const Status status = run_step(s, prefill, &logits); !status.ok()) return fail_step(s, status);
     if (prompt_rows > 0)
         progress(s.engine.monitor, "reading the prompt", prefill.done_tokens + prompt_rows,
                  prefill.total_tokens, Unit::tokens);
@@ -487,7 +494,7 @@ bool scheduler_step(Scheduler& scheduler) {
         recover(s);
     } else {
         admit_requests(s);
-        take_step(s, scheduler_load(scheduler).running);
+        take_step(s);
     }
     return true;
 }

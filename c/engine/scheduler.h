@@ -41,8 +41,6 @@ struct Request {
         checkpoints;  // ascending lengths of the prompt at which the store is offered the state
 
     void* context = nullptr;
-    // After admission, and at each layer of the prompt's steps. Cached tokens are not counted.
-    void (*on_progress)(void* context, int64_t done_tokens, int64_t total_tokens) = nullptr;
     // Gets every generated token, the stop token too. Setting `stop` ends the answer as a stop token does.
     Status (*on_token)(void* context, const Token& token, bool* stop) = nullptr;
     // Says which ids may follow those that on_token has had and then `drafts`, and forgets the drafts. Id i
@@ -72,6 +70,8 @@ struct PrefixStore {
                   std::span<const float> logits) = nullptr;
     // A step needs pages that the store's forks hold: drops one of those forks. False if it has none.
     bool (*release)(void* context) = nullptr;
+    // The request has failed, perhaps because of the state that it resumed from.
+    void (*forget)(void* context, const Request&) = nullptr;
 };
 
 // Whether the scheduler takes one of the plan's checkpoints, to keep a prompt's finished steps if the next is

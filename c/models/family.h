@@ -32,6 +32,7 @@ struct Drafted {  // a row for each sequence
 struct DraftHead {
     int64_t max_drafts = 0;  // 0: there is no head
     int64_t block_rows = 0;  // 0 for MTP
+    int64_t layers = 1;
     int32_t filler = 0;
     void (*follow)(Step& s, const void* weights, const Tensor& hidden) = nullptr;
     Carried (*begin)(Step& s, const void* weights) = nullptr;

@@ -35,11 +35,8 @@ static void count(Totals& totals, const Job& job) {
     totals.sum.decode_seconds += s.decode_seconds;
 }
 
-static void end_job(Worker& worker, Prefixes& prefixes, const Monitor& monitor, Job& job) {
+static void end_job(Worker& worker, const Monitor& monitor, Job& job) {
     const Request& request = job.request;
-    if (request.status.outcome == Outcome::failed && !job.grammar_failed &&
-        request.statistics.cached_tokens > 0)
-        prefixes_forget(prefixes, request.prompt);
     notice(monitor, request.status.ok()  ? summarise(request.statistics)
                     : job.grammar_failed ? "a request's grammar could not be enforced"
                                          : "a request ended early: " + request.status.message);
@@ -61,9 +58,9 @@ void worker_run(Worker& worker, Scheduler& scheduler, Prefixes& prefixes, const 
     for (bool is_busy = false, is_saving = false; is_busy || !worker.is_closed;) {
         if (!is_busy && is_saving) prefixes_wait(prefixes);
         for (Job* job : take_inbox(worker, monitor, !is_busy && !is_saving)) {
-            job->on_finish = [&, job] { end_job(worker, prefixes, monitor, *job); };
+            job->on_finish = [&, job] { end_job(worker, monitor, *job); };
             job->request.status = scheduler_submit(scheduler, job->request);
-            if (!job->request.status.ok()) end_job(worker, prefixes, monitor, *job);
+            if (!job->request.status.ok()) end_job(worker, monitor, *job);
         }
         is_busy = scheduler_step(scheduler);
         is_saving = prefixes_save_some(prefixes);

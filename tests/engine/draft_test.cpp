@@ -4,6 +4,8 @@
 
 #include "engine/asking.h"
 #include "engine/drafter.h"
+#include "engine/poison.h"
+#include "engine/streamed.h"
 
 namespace spillway {
 
@@ -137,6 +139,60 @@ TEST_CASE("a head's drawn drafts keep the distribution of whole answers") {
         chi_square += std::pow(seen[answer] - want[answer], 2) / want[answer];
     CHECK(chi_square < 24.3);  // one in a thousand
     CHECK((accepted > kAnswers / 10 && accepted < kAnswers));
+}
+
+TEST_CASE("no choice of keys in a head's layer changes an answer, nor does a head that fails") {
+    const Synthetic model = with_head("glm5");
+    Runner off(model.path);
+    Asked request(random_tokens(1, 60), 30);
+    request.vocab = 3;
+    const Tokens want = answer_alone(off.engine, request);
+    const auto drafts = [&] {
+        Runner on(model.path, {.drafts = 3});
+        CHECK(answer_alone(on.engine, request) == want);
+        Sequence sequence;
+        REQUIRE_OK(sequence_open(on.engine.pages, &sequence));
+        on.feed(sequence, request.prompt, 60);
+        Sequence* const one[] = {&sequence};
+        return head_rows(on.engine, one, {{1, 2}});
+    };
+    const std::vector<Logits> before = drafts();
+    fill_rows(model, "model.layers.4.self_attn.indexer.weights_proj.weight", 0);  // all scores tie
+    CHECK((drafts() != before));
+
+    fill_rows(model, "model.layers.4.mlp.gate.weight", '\xff');
+    Runner broken(model.path, {.drafts = 3});
+    CHECK((answer_alone(broken.engine, request) == want));
+}
+
+TEST_CASE("a head is first tried once that is a small share of the time, and then leaves the cache") {
+    const Synthetic model = with_head("dspark");
+    Runner runner(model.path, {.context = kPageRows, .drafts = kAutoDrafts});
+    stream(runner, 1);
+    Sequence sequence;
+    REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
+    const Tokens text = {1, 2, 3};
+    runner.feed(sequence, std::span(text).first(2), 2);
+    const Sampling greedy;
+    Draft draft = {.of = {&sequence, text, &greedy, model.vocab, 7}};
+    Draft* const one[] = {&draft};
+    Drafter drafter;
+    int64_t steps = 0;
+    for (; draft.predicted.tokens.empty() && steps < 1000; steps++) {
+        drafter_note_step(drafter, 1, 1);
+        REQUIRE_OK(drafter_propose(drafter, runner.engine, one, 7));
+    }
+    const Network& network = runner.model.network;
+    CHECK(std::abs(steps - 100 * network.head.layers * network.head.block_rows / network.layers) <= 1);
+
+    const RamCache& cache = runner.engine.supply.experts;
+    const auto kept_experts = [&] {
+        return std::ranges::count_if(cache.slots,
+                                     [](const RamSlot& slot) { return slot.layer >= 0 && !slot.spare; });
+    };
+    const int64_t with_the_heads = kept_experts();
+    REQUIRE_OK(drafter_propose(drafter, runner.engine, one, 7));
+    CHECK((kept_experts() <= with_the_heads - network.head.layers && kept_experts() >= network.layers));
 }
 
 TEST_CASE("a checkpoint that lacks its draft head runs without it") {

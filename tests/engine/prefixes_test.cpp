@@ -101,11 +101,10 @@ TEST_CASE("a prompt that is cancelled halfway goes on from there, even after a r
     const Tokens prompt = random_tokens(1, 200);
     {
         Life life(model, {disk.path, 1 << 30});
-        Request request = {.prompt = prompt, .on_progress = [](void* context, int64_t done, int64_t) {
-                               static_cast<Request*>(context)->cancel = done >= 128;
-                           }};
-        request.context = &request;
-        CHECK(generate(life.scheduler, request).outcome == Outcome::cancelled);
+        Request request = {.prompt = prompt};
+        REQUIRE_OK(scheduler_submit(life.scheduler, request));
+        for (int steps = 0; scheduler_step(life.scheduler);) request.cancel = ++steps >= 2;
+        CHECK(request.status.outcome == Outcome::cancelled);
         prefixes_save_all(life.prefixes);
     }
     const Result retried = Life(model, {disk.path, 1 << 30}).ask(prompt);
@@ -167,8 +166,23 @@ TEST_CASE("conversations that take turns in a pool with room for one come back f
     life.ask(b);
     const Result again = life.ask(a);
     CHECK((again.cached == 1000 && again.logprobs == first.logprobs));
-    prefixes_forget(life.prefixes, b);
-    CHECK(life.ask(b).cached == 0);
+}
+
+TEST_CASE("a request that fails after a restore takes that checkpoint with it, and no other") {
+    const Synthetic model(fixture("llama"));
+    const TempFolder disk;
+    Life life(model, {disk.path, 1 << 30});
+    const Tokens system = random_tokens(1, 20), a = joined(system, random_tokens(2, 200)),
+                 b = joined(system, random_tokens(3, 200));
+    life.ask(b);
+    const Result cold = life.ask(a);
+    PagePool& pool = life.runner.engine.pages;
+    memset(pool.memory.get(), 0xFF, pool.references.size() * pool.layout.page_bytes);
+    Request failing = {.prompt = joined(a, {1})};
+    CHECK_FAILS(generate(life.scheduler, failing), "not finite");
+    Life later(model, {disk.path, 1 << 30});
+    const Result retry = later.ask(a);
+    CHECK((retry.cached <= 20 && retry.answer == cold.answer && later.ask(b).cached == 220));
 }
 
 TEST_CASE("a folder that cannot be written costs only the saving") {

@@ -2,6 +2,7 @@
 #include <list>
 
 #include "engine/asking.h"
+#include "engine/poison.h"
 
 namespace spillway {
 
@@ -37,22 +38,19 @@ TEST_CASE("a stream goes on beside a long prompt, whose progress is reported") {
     Runner runner(model.path, {.sequences = 2});
     Scheduler scheduler;
     REQUIRE_OK(scheduler_open(runner.engine, {}, &scheduler));
-    struct Watched : Asked {
-        using Asked::Asked;
-        std::vector<int64_t> done;
-    };
-    Watched stream(random_tokens(1, 4), 100), reader(random_tokens(2, 300), 1);
-    reader.on_progress = [](void* self, int64_t done, int64_t) {
-        static_cast<Watched&>(Asked::of(self)).done.push_back(done);
-    };
+    Asked stream(random_tokens(1, 4), 100), reader(random_tokens(2, 300), 1);
     REQUIRE_OK(scheduler_submit(scheduler, stream));
     scheduler_step(scheduler);
+    std::vector<int64_t> done;
+    runner.engine.monitor = {.context = &done,
+                             .on_progress = [](void* list, std::string_view, int64_t tokens, int64_t, Unit) {
+                                 static_cast<std::vector<int64_t>*>(list)->push_back(tokens);
+                             }};
     REQUIRE_OK(scheduler_submit(scheduler, reader));
     size_t steps = 0;
     for (; reader.finishes == 0; steps++) scheduler_step(scheduler);
     CHECK((steps >= 3 && stream.answer.size() == 1 + steps));
-    CHECK(
-        (std::ranges::is_sorted(reader.done) && reader.done.size() > 2 * steps && reader.done.back() == 300));
+    CHECK((std::ranges::is_sorted(done) && done.size() > 2 * steps && done.back() == 300));
 }
 
 TEST_CASE("generation ends at a stop token, a callback's word or a full context, and never cuts a prompt") {
@@ -108,6 +106,10 @@ TEST_CASE("a request that fails or is cancelled leaves the others alone") {
     CHECK((queued.status.outcome == Outcome::cancelled && queued.answer.empty() && queued.finishes == 1));
     CHECK_FAILS(broken.status, "the pipe broke");
     CHECK_FAILS(cornered.status, "allows no token");
+}
+
+TEST_CASE("numbers that are not finite fail only the request that has them") {
+    for (const char* name : {"llama", "kimi_k3", "glm5", "deepseek_v4"}) check_poison_stays_put(name, {});
 }
 
 TEST_CASE("a mask holds for drafted rows, and log-probabilities are the model's") {
@@ -235,7 +237,8 @@ TEST_CASE("a prompt that is cancelled within a slow step keeps the steps before 
     Runner runner(model.path, {.step_rows = 32, .checkpoints = 2});
     Asked request(random_tokens(1, 80), 4), retry(request.prompt, 4);
     const Tokens want = answer_alone(runner.engine, request);
-    request.on_progress = [](void* self, int64_t done, int64_t) {
+    runner.engine.monitor.context = &request;
+    runner.engine.monitor.on_progress = [](void* self, std::string_view, int64_t done, int64_t, Unit) {
         if (done <= 32 || Asked::of(self).cancel.exchange(true)) return;
         std::this_thread::sleep_for(std::chrono::milliseconds(550));
     };

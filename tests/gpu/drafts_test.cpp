@@ -1,5 +1,5 @@
 // Draft heads whose home is a GPU.
-#include "engine/asking.h"
+#include "engine/poison.h"
 #include "gpu/script.h"
 
 namespace spillway {
@@ -30,6 +30,11 @@ TEST_CASE("a head on a GPU makes the CPU's drafts, for two requests at once") {
             CHECK((outcome(name == "deepseek_v4" ? 2 : 1, machine) == outcome(0, {})));
         }
     }
+}
+
+TEST_CASE("on a GPU too, numbers that are not finite fail only the request that has them") {
+    for (const MachineSettings& machine : home_machines())
+        for (const char* name : {"llama", "deepseek_v4"}) check_poison_stays_put(name, machine);
 }
 
 }  // namespace spillway

@@ -174,6 +174,7 @@ static Drafted dspark_next(Step& s, const Weights& w, const Carried& block) {
 DraftHead dspark_head(const DsparkConfig& c) {
     return {.max_drafts = c.block_rows,
             .block_rows = c.block_rows,
+            .layers = c.layers,
             .filler = c.noise_token,
             .begin = kOfWeights<Weights, dspark_begin>,
             .next = kOfWeights<Weights, dspark_next>};
