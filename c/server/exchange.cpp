@@ -46,7 +46,7 @@ static uint64_t random_number() {
 }
 
 // What a vendor's template would pass over in silence.
-static Status check_switches(const Query& query) {
+static Status check_chat(const Query& query) {
     const ChatRequest& chat = query.chat;
     if (!chat.thinking && must_think(query.style))
         return fail("thinking cannot be switched off in this model; leave it on");
@@ -54,6 +54,9 @@ static Status check_switches(const Query& query) {
         return fail("clear_thinking is a switch of GLM's alone; leave it out");
     if (chat.thinking && chat.reasoning_effort == "low" && query.style == ChatStyle::glm52)
         return fail("reasoning_effort is \"low\"; this model takes high or max");
+    const std::string last_role = chat.messages.empty() ? "" : chat.messages.back().role;
+    if (is_deepseek(query.style) && (last_role == "system" || last_role == "assistant"))
+        return fail("messages must end with the user's or a tool's; nothing else opens this model's turn");
     return {};
 }
 
@@ -72,7 +75,7 @@ static Status read_query(Exchange& x, const std::string& body) {
         x.prompt.ids = std::move(x.query.raw_ids);
         return encode(server.tokenizer, x.query.raw_text, &x.prompt.ids);
     }
-    TRY(check_switches(x.query));
+    TRY(check_chat(x.query));
     std::vector<Message>& messages = x.query.chat.messages;
     if (server.default_system && !messages.empty() && messages[0].role != "system")
         messages.insert(messages.begin(), {"system", {*server.default_system}});
@@ -184,8 +187,8 @@ static HttpResponse reply_whole(Exchange& x, const HttpRequest& request) {
 }
 
 HttpResponse answer(Server& server, const Api& api, const HttpRequest& request) {
-    Foreign owned = {new Exchange{server, api},
-                     [](void* exchange) { delete static_cast<Exchange*>(exchange); }};
+    HttpResponse::Owned owned = {new Exchange{server, api},
+                                 [](void* exchange) { delete static_cast<Exchange*>(exchange); }};
     Exchange& x = *static_cast<Exchange*>(owned.get());
     if (const std::optional<Refusal> refusal = read_prompt(x, request)) return refuse(server, api, *refusal);
     // Clients know these words and this code, and answer them by compacting the conversation.

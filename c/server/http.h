@@ -24,11 +24,13 @@ struct HttpRequest {
 using Send = std::function<bool(std::string_view bytes)>;  // false once the client has left
 
 struct HttpResponse {
+    using Owned = std::unique_ptr<void, void (*)(void*)>;
+
     int status = 200;
     const char* type = "application/json";
     std::string body = {};
     std::function<void(const Send&)> stream = {};  // instead of a body; it is called after the head is sent
-    std::unique_ptr<void, void (*)(void*)> owned = {nullptr, nullptr};  // what `stream` uses
+    Owned owned = {nullptr, nullptr};              // what `stream` uses
 };
 
 struct HttpState;

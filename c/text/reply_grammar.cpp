@@ -118,6 +118,8 @@ static std::string argument(Writer& w, Text key, const Variant& variant) {
 // In the order of the schema, and no others.
 static std::string arguments(Writer& w, const Tool& tool) {
     std::vector<Parameter> parameters;
+    if (w.status.ok() && w.rules.size() > kMaxExpandedBytes)
+        w.status = fail("the tools' branches are too large");
     if (w.status.ok()) w.status = read_parameters(tool, &parameters);
     std::string all;
     for (const Parameter& parameter : parameters) {

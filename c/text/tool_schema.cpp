@@ -25,27 +25,38 @@ Status read_tools(const std::string& json, std::vector<Tool>* tools) {
 
 static std::string type_name(const Json& value) { return json_type(dump_json(value)); }
 
-// Adds `schema` narrowed to one type, unless its list of values has none of that type.
-static void add_variant(const Json& root, Json schema, const std::string& type, Parameter& parameter) {
+// Adds `schema` narrowed to one type, unless its list of values has none of that type. Returns about the
+// bytes that this took.
+static size_t add_variant(const Json& root, Json schema, const std::string& type, Parameter& parameter) {
     const std::string kind = type == "integer" ? "number" : type;
     if (schema.contains("const")) schema["enum"] = Json::array({schema["const"]});
     if (schema.contains("enum")) {
         Json values = Json::array();
         for (const Json& value : schema["enum"])
             if (type_name(value) == kind) values.push_back(value);
-        if (values.empty()) return;
+        if (values.empty()) return dump_json(schema).size();
         schema["enum"] = values;
     }
     schema["type"] = type;
     if (dump_json(schema).find("\"$ref\"") != std::string::npos)
         for (const char* key : {"$defs", "definitions"})
             if (root.contains(key)) schema[key] = root[key];
-    parameter.variants.push_back({kind, dump_json(schema)});
+    return parameter.variants.emplace_back(Variant{kind, dump_json(schema)}).schema.size();
 }
 
+namespace {
+
+struct Spent {
+    int branches = 0;  // on this argument
+    size_t bytes = 0;  // on all of the tool's
+};
+
+}  // namespace
+
 // Throws what the JSON library does at a schema of the wrong shape.
-static void add_variants(const Json& root, Json schema, int& branches, Parameter& parameter) {
-    if (++branches > kMaxBranches) throw std::length_error(strf("it has over %d branches", kMaxBranches));
+static void add_variants(const Json& root, Json schema, Spent& spent, Parameter& parameter) {
+    if (++spent.branches > kMaxBranches)
+        throw std::length_error(strf("it has over %d branches", kMaxBranches));
     if (schema == true) schema = Json::object();
     for (const std::string key : {"$ref", "anyOf", "oneOf", "allOf"}) {
         if (!schema.contains(key) || (key == "allOf" && schema[key].size() != 1)) continue;
@@ -57,13 +68,16 @@ static void add_variants(const Json& root, Json schema, int& branches, Parameter
         for (const Json& choice : choices) {
             Json merged = schema;
             merged.update(choice);
-            add_variants(root, merged, branches, parameter);
+            add_variants(root, merged, spent, parameter);
         }
         return;
     }
     const Json types = schema.value("type", Json{"string", "number", "boolean", "null", "object", "array"});
     if (types.size() > kMaxBranches) throw std::length_error("it has too many types");
-    for (const Json& type : types) add_variant(root, schema, type.get<std::string>(), parameter);
+    for (const Json& type : types) {
+        spent.bytes += add_variant(root, schema, type.get<std::string>(), parameter);
+        if (spent.bytes > kMaxExpandedBytes) throw std::length_error("its branches are too large");
+    }
 }
 
 Status read_parameters(const Tool& tool, std::vector<Parameter>* parameters) {
@@ -73,11 +87,12 @@ Status read_parameters(const Tool& tool, std::vector<Parameter>* parameters) {
         Json properties = root.value("properties", Json::object());
         if (required.size() > kMaxRequestMembers) throw std::length_error("it requires too many arguments");
         for (const Json& key : required) properties.emplace(key.get<std::string>(), true);
+        Spent spent;
         for (const auto& property : properties.items()) {
             Parameter parameter = {property.key(),
                                    std::count(required.begin(), required.end(), property.key()) > 0};
-            int branches = 0;
-            if (property.value() != false) add_variants(root, property.value(), branches, parameter);
+            spent.branches = 0;
+            if (property.value() != false) add_variants(root, property.value(), spent, parameter);
             parameters->push_back(std::move(parameter));
         }
         for (const char* key :

@@ -20,6 +20,9 @@ struct Parameter {
     std::vector<Variant> variants = {};
 };
 
+// Each branch of an argument takes a copy of the definitions, so a small schema could fill the memory.
+constexpr size_t kMaxExpandedBytes = 8 << 20;
+
 struct Tool {
     std::string name;
     bool strict = false;

@@ -316,6 +316,10 @@ TEST_CASE("a schema that cannot be enforced, or not within bounds, is refused" *
                     "a": {"anyOf": [{"$ref": "#/properties/a"}, {"$ref": "#/properties/a"}]}}}}}])",
                .tool_choice = ToolChoice::required};
     CHECK_FAILS(model.start(request), "branches");
+    Json wide = {{"$defs", {{"long", {{"description", std::string(20000, 'x')}}}}}};
+    for (int i = 0; i < 1000; i++) wide["properties"][std::to_string(i)]["items"]["$ref"] = "#/$defs/long";
+    request.tools = R"([{"function": {"name": "f", "parameters": )" + wide.dump() + "}}]";
+    CHECK_FAILS(model.start(request), "too large");
     request.required_tool = "g";
     CHECK_FAILS(model.start(request), "tool_choice");
 }

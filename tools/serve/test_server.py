@@ -190,6 +190,13 @@ def test_reasoning_ends_at_its_budget(family):
     assert hidden.content == shown.content[-1:]
 
 
+def test_a_last_system_message_is_refused_where_it_would_open_no_turn(family):
+    status, text = family.fetch(
+        CHAT, {"messages": [*HI, {"role": "system", "content": "So"}], "max_tokens": 1}
+    )
+    assert "must end with" in text if "deepseek" in family.fetch("/v1/models")[1] else status == 200
+
+
 def test_history_is_edited_as_asked(tmp_path):
     def answer(thought):
         blocks = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "So."}]
