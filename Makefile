@@ -4,6 +4,7 @@ VERSION := 0.1.0
 BUILD ?= build
 BIN := $(BUILD)/bin
 OPT ?= -O3
+PREFIX ?= /usr/local
 MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL)),-j$(shell nproc))
 .DELETE_ON_ERROR:
 
@@ -30,13 +31,16 @@ BACKENDS := $(strip $(KERNEL_BACKENDS) $(call backend,vulkan,VK,GLSLANG, or pkg-
 
 # ---- Flags
 
+ARCH := $(firstword $(subst -, ,$(shell $(CXX) -dumpmachine 2>/dev/null || uname -m)))
 PACKAGES := simdjson oniguruma libutf8proc libcurl libcrypto libedit
+GCC := $(if $(findstring clang,$(shell $(CXX) --version 2>/dev/null)),,yes)
 # g++ 12 sees overlaps that are not there in "text" + string.
-WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers $(if $(findstring clang,$(CXX)),,-Wno-restrict)
+WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers $(if $(GCC),-Wno-restrict)
 # Contraction is off so that a sum's bits do not depend on how the compiler unrolled it.
 HOST_FLAGS := -std=c++20 $(OPT) -ffp-contract=off -fno-math-errno -fPIC -fvisibility=hidden -pthread -Ic \
               -I$(BUILD)/generated -DSPILLWAY_VERSION=\"$(VERSION)\" $(WARNINGS) \
-              $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all) $(CXXFLAGS)
+              $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all) \
+              $(if $(filter-out x86_64,$(ARCH)),-fsigned-char) $(CXXFLAGS)
 PACKAGE_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))
 VULKAN_FLAGS = -Ishaders $(shell pkg-config --cflags vulkan)
 HTTP_FLAGS = $(shell pkg-config --cflags cpp-httplib)
@@ -48,8 +52,9 @@ LIBS = -Wl,--push-state,--no-as-needed $(if $(SANITIZE),,-lmimalloc) -Wl,-lc,--p
 # g++ 12 takes the undefined operands of its own AVX-512 intrinsics for mistakes.
 ISA_avx2 := -mavx2 -mfma -mf16c
 ISA_avx512 := $(ISA_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -Wno-uninitialized \
-              $(if $(findstring clang,$(CXX)),,-Wno-maybe-uninitialized)
+              $(if $(GCC),-Wno-maybe-uninitialized)
 ISA_avx512_bf16 := $(ISA_avx512) -mavx512bf16 -mavx512vbmi
+ISA_neon := -march=armv8.2-a+dotprod
 
 # Code for 8.0 runs on all of 8.x. The last architecture is also kept as PTX, which newer cards compile when
 # they load it. PORTABLE=1 builds for CUDA only what HIP builds.
@@ -76,10 +81,10 @@ LINK_emulated = $(CXX) $(HOST_FLAGS) -shared
 
 VULKAN_SOURCES := $(wildcard c/backend/vulkan/*.cpp)
 SHADERS := $(basename $(notdir $(wildcard shaders/*.comp)))
-SOURCES := $(filter-out $(VULKAN_SOURCES) c/backend/gpu/%,$(sort $(shell find c -name '*.cpp')))
-ifeq ($(findstring x86_64,$(shell $(CXX) -dumpmachine 2>/dev/null || uname -m)),)
-SOURCES := $(filter-out c/backend/cpu/simd/avx%,$(SOURCES))
-endif
+SIMD_x86_64 := $(wildcard c/backend/cpu/simd/avx*.cpp)
+SIMD_aarch64 := c/backend/cpu/simd/neon.cpp
+SOURCES := $(sort $(SIMD_$(ARCH)) $(filter-out $(SIMD_x86_64) $(SIMD_aarch64) $(VULKAN_SOURCES) c/backend/gpu/%,\
+           $(shell find c -name '*.cpp')))
 TEST_SOURCES := $(filter-out tests/emulator/% tests/fuzz/main.cpp,$(sort $(shell find tests -name '*.cpp')))
 NVIDIA_SOURCES := $(wildcard c/backend/gpu/nvidia/*.cu)
 SOURCES_hip := $(wildcard c/backend/gpu/*.cpp c/backend/gpu/kernels/*.cu)
@@ -94,7 +99,11 @@ FAMILIES := kimi_k3 glm5 deepseek_v4
 
 # ---- Targets
 
-.PHONY: all chat grammar test-c test-wide test-gpu-kernels test-faults test-vulkan dist clean format lint $(FAMILIES) FORCE
+.PHONY: all chat grammar test-c test-wide test-gpu-kernels test-faults test-vulkan test-arm \
+        install uninstall dist clean format lint $(FAMILIES) FORCE
+
+# The goals that may install system packages do so before anything else is compiled.
+SETUP := $(if $(filter chat test-c test-wide install dist,$(MAKECMDGOALS)),$(BUILD)/ready)
 
 all: $(BIN)/spillway $(LIBRARIES)
 	@rm -f $(filter-out $(LIBRARIES),$(wildcard $(BIN)/libspillway-*.so))
@@ -107,7 +116,7 @@ chat: $(BUILD)/ready all
 	@$(BIN)/spillway chat $(MODEL)
 
 grammar: $(BIN)/libllguidance.so
-$(BIN)/libllguidance.so: tools/grammar.sh
+$(BIN)/libllguidance.so: tools/grammar.sh | $(SETUP)
 	@tools/grammar.sh $(BIN)
 
 test-c: $(BUILD)/ready all $(BIN)/spillway-tests
@@ -127,8 +136,19 @@ test-faults: all $(BIN)/spillway-tests
 test-vulkan: $(BIN)/spillway $(BIN)/libspillway-vulkan.so $(BIN)/spillway-tests
 	SPILLWAY_TEST_VULKAN=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/chain_test.cpp,*/vulkan_test.cpp'
 
-dist: all $(FAMILIES)
-	@tools/dist.sh $(BUILD) $(BUILD)/spillway-$(VERSION)-linux-$(shell uname -m).tar.gz
+test-arm:
+	+@tools/test-arm.sh $(BUILD)/arm
+
+# Under sudo it takes what the user built: root may have neither that build's variables nor its GPU compilers.
+install: $(if $(and $(SUDO_USER),$(wildcard $(BIN)/spillway)),,$(BUILD)/ready all) $(filter grammar,$(MAKECMDGOALS))
+	@tools/install.sh $(BIN) "$(DESTDIR)$(PREFIX)"
+	@echo "installed $(DESTDIR)$(PREFIX)/bin/spillway"
+
+uninstall:
+	@tools/install.sh --remove "$(DESTDIR)$(PREFIX)"
+
+dist: $(BUILD)/ready all grammar
+	@tools/dist.sh $(BIN) $(BUILD)/spillway-$(VERSION)-linux-$(ARCH).tar.gz
 
 clean:
 	rm -rf $(BUILD)
@@ -138,17 +158,16 @@ FORMATTED = $(shell find c shaders tests tools -name '*.cpp' -o -name '*.h' -o -
 format:
 	@clang-format -i $(FORMATTED)
 
-lint: $(addprefix tidy/,$(SOURCES) $(TEST_SOURCES) $(if $(filter vulkan,$(BACKENDS)),$(VULKAN_SOURCES)))
+lint: $(addprefix tidy/,$(SOURCES) $(SIMD_aarch64) $(TEST_SOURCES) $(if $(filter vulkan,$(BACKENDS)),$(VULKAN_SOURCES)))
 	@clang-format --dry-run --Werror $(FORMATTED)
 
+tidy/$(SIMD_aarch64): TEST_FLAGS = --target=aarch64-linux-gnu
 tidy/%: $(BUILD)/generated/manifests.inc FORCE
 	@clang-tidy --quiet $* -- $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(ISA_$(basename $(notdir $*))) \
 	    -Wno-unknown-warning-option -fno-caret-diagnostics
 
 # ---- Rules
 
-# The goals that may install system packages do so before anything else is compiled.
-SETUP := $(if $(filter chat test-c test-wide,$(MAKECMDGOALS)),$(BUILD)/ready)
 $(BUILD)/ready: FORCE
 	@tools/setup.sh build
 

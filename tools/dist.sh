@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Packs the programs and the libraries they need into an archive that runs wherever it is unpacked,
+# Packs an installed tree and the libraries that it needs into an archive that runs wherever it is unpacked,
 # on any Linux whose glibc and libstdc++ are no older than this one's.
-#   tools/dist.sh BUILD_FOLDER ARCHIVE.tar.gz
+#   tools/dist.sh BIN_FOLDER ARCHIVE.tar.gz
 set -euo pipefail
 shopt -s nullglob
 
@@ -15,8 +15,6 @@ die() {
     exit 1
 }
 
-is_elf() { [[ ! -L $1 && -f $1 ]] && cmp -s -n 4 "$1" <(printf '\177ELF'); }
-
 # Debian records some libraries under /lib and others under /usr/lib, which are one folder.
 copy_licence() {
     local library name package
@@ -24,7 +22,7 @@ copy_licence() {
     package=$(dpkg-query -S "$library" 2>/dev/null || dpkg-query -S "${library#/usr}" 2>/dev/null || true)
     name=${package%%:*}
     if [[ -f /usr/share/doc/$name/copyright ]]; then
-        cp "/usr/share/doc/$name/copyright" "$top/licences/$name"
+        cp "/usr/share/doc/$name/copyright" "$licences/$name"
     else
         echo "warning: no licence file was found for $library" >&2
     fi
@@ -35,42 +33,38 @@ copy_libraries() {
     local found name path
     found=$(ldd "$1")
     for name in $(patchelf --print-needed "$1"); do
-        [[ $name =~ $host_libraries || -e $top/lib/$name ]] && continue
+        [[ $name =~ $host_libraries || -e $home/$name ]] && continue
         path=$(sed -n "s|^\s*$name => \(.*\) (0x.*|\1|p" <<<"$found")
         [[ -f $path ]] || die "$1 needs $name, which is not installed"
-        install -m 644 "$path" "$top/lib/$name"
-        patchelf --set-rpath "\$ORIGIN" "$top/lib/$name"
+        install -m 644 "$path" "$home/$name"
+        patchelf --set-rpath "\$ORIGIN" "$home/$name"
         copy_licence "$path"
         copy_libraries "$path"
     done
 }
 
 if (($# != 2)); then
-    echo "usage: $0 BUILD_FOLDER ARCHIVE.tar.gz" >&2
+    echo "usage: $0 BIN_FOLDER ARCHIVE.tar.gz" >&2
     exit 2
 fi
-build=$1 archive=$2
-source_folder=$(dirname "$(realpath "$0")")/..
-[[ -x $build/bin/spillway ]] || die "$build/bin/spillway is missing; run make first"
+bin=$1 archive=$2
 command -v patchelf >/dev/null || die "patchelf is missing; run tools/setup.sh"
 
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 top=$stage/$(basename "${archive%.tgz}" .tar.gz)
-mkdir -p "$top"/{bin,lib,licences}
-cp -RP "$build"/bin/* "$top/bin/"
-rm -f "$top/bin/spillway-tests"
-cp -R "$source_folder"/{README.md,docs} "$source_folder"/LICEN[CS]E* "$top/"
+home=$top/lib/spillway licences=$top/share/doc/spillway/licences
+"$(dirname "$0")/install.sh" "$bin" "$top"
+mkdir "$licences"
 
-for program in "$build"/bin/*; do
-    is_elf "$top/bin/${program##*/}" || continue
+for program in "$home"/{spillway,*.so}; do
     copy_libraries "$program"
-    patchelf --set-rpath "\$ORIGIN/../lib" "$top/bin/${program##*/}"
+    patchelf --set-rpath "\$ORIGIN" "$program"
 done
 # These libraries are compiled in, and the packages' files refer to the common texts.
 copy_licence /usr/include/nlohmann/json.hpp
 copy_licence /usr/include/CLI/CLI.hpp
-[[ ! -d /usr/share/common-licenses ]] || cp -RL /usr/share/common-licenses "$top/licences/"
+[[ ! -d /usr/share/common-licenses ]] || cp -RL /usr/share/common-licenses "$licences/"
 
 mkdir -p "$(dirname "$archive")"
 tar -C "$stage" --sort=name --owner=0 --group=0 -czf "$stage/.archive" "${top##*/}"

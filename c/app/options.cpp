@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "app/manual.h"
 #include "base/text_file.h"
 
 namespace spillway {
@@ -88,21 +89,12 @@ static Status assign(Text text, auto* target) {
     return {};
 }
 
-constexpr unsigned bit(Command command) { return 1U << int(command); }
 constexpr unsigned kPlan = bit(Command::plan), kChat = bit(Command::chat), kRun = bit(Command::run),
                    kLogits = bit(Command::logits), kTokenize = bit(Command::tokenize),
                    kSynth = bit(Command::synth), kBench = bit(Command::bench),
                    kPerplexity = bit(Command::perplexity), kServe = bit(Command::serve);
 constexpr unsigned kGenerates = kChat | kRun | kServe,
                    kRunsModel = kGenerates | kPlan | kLogits | kPerplexity | kBench;
-
-struct Option {
-    const char* name;   // --name, and SPILLWAY_NAME
-    const char* value;  // null for a flag
-    unsigned commands;
-    const char* help;
-    Status (*set)(Text, Options&);
-};
 
 // clang-format off
 constexpr Option kOptions[] = {
@@ -117,7 +109,7 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_count(t, 0, kMaxLayers, &o.plan.max_gpu_layers); }},
     {"threads", "N", kRunsModel | kSynth, "worker threads (default: the physical cores)",
      [](Text t, Options& o) { return parse_count(t, 1, 1024, &o.machine.threads); }},
-    {"cpu-kernels", "NAME", kRunsModel, "avx512-bf16, avx512, avx2 or portable (default: the best here)",
+    {"cpu-kernels", "NAME", kRunsModel, "avx512-bf16, avx512, avx2, neon-dotprod or portable (default: the best here)",
      [](Text t, Options& o) { return assign(t, &o.machine.cpu_kernels); }},
     {"context", "N", kRunsModel, "longest sequence (default: 131072, or the model's limit if lower)",
      [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.plan.context); }},
@@ -125,22 +117,22 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_count(t, 1, 65536, &o.plan.step_rows); }},
     {"exact", nullptr, kRunsModel, "float32 activations and caches throughout",
      [](Text t, Options& o) { return parse_switch(t, &o.plan.exact); }},
-    {"dense-format", "F", kRunsModel, "native, or q8 or q4: a smaller, lossy copy of what every token reads",
+    {"dense-format", "native|q8|q4", kRunsModel, "q8 and q4 are smaller, lossy copies of what every token reads",
      [](Text t, Options& o) { return parse_format(t, &o.plan.formats.dense); }},
-    {"expert-format", "F", kRunsModel, "the same for the routed experts",
+    {"expert-format", "native|q8|q4", kRunsModel, "q8 and q4 are smaller, lossy copies of the routed experts",
      [](Text t, Options& o) { return parse_format(t, &o.plan.formats.experts); }},
     {"prefill-workspace-factor", "N", kRunsModel, "contexts in one prefill pass (default: 5, or 2 above 262144)",
      [](Text t, Options& o) { return parse_count(t, kMinWorkspaceFactor, 1024, &o.plan.workspace_factor); }},
     {"indexer-budget-fraction", "F", kRunsModel, "share of free memory for indexer scores (default: 0.2)",
      [](Text t, Options& o) { return parse_number(t, 1e-300, 1.0, &o.plan.indexer_fraction); }},
     {"draft", "auto|off|N", kRunsModel, "guessed tokens to verify in a step (default: auto, as many as pay)", parse_drafts},
-    {"temperature", "T", kGenerates, "0 is greedy (default: the vendor's, as for the next three)",
+    {"temperature", "T", kGenerates, "0 is greedy (default: the vendor's)",
      [](Text t, Options& o) { return parse_number(t, 0.0, 100.0, &o.temperature); }},
-    {"top-k", "N", kGenerates, "keep the N likeliest tokens; 0 keeps all",
+    {"top-k", "N", kGenerates, "keep the N likeliest tokens; 0 keeps all (default: the vendor's)",
      [](Text t, Options& o) { return parse_count(t, 0, kMaxVocab, &o.top_k); }},
-    {"top-p", "P", kGenerates, "keep the likeliest tokens that add up to P",
+    {"top-p", "P", kGenerates, "keep the likeliest tokens that add up to P (default: the vendor's)",
      [](Text t, Options& o) { return parse_number(t, 0.0, 1.0, &o.top_p); }},
-    {"min-p", "P", kGenerates, "keep tokens at least P times as likely as the best",
+    {"min-p", "P", kGenerates, "keep tokens at least P times as likely as the best (default: the vendor's)",
      [](Text t, Options& o) { return parse_number(t, 0.0, 1.0, &o.min_p); }},
     {"seed", "N", kGenerates | kSynth, "seed of the random numbers (default: a new one; 0 for synth)",
      [](Text t, Options& o) { return parse_count(t, 0, INT64_MAX, &o.seed); }},
@@ -197,13 +189,6 @@ constexpr Option kOptions[] = {
 };
 // clang-format on
 
-struct CommandForm {
-    Command command;
-    const char *name, *help;
-    const char *first, *second;  // the operands; null if it has none
-    int required;                // how many of them must be given
-};
-
 constexpr CommandForm kCommands[] = {
     {Command::chat, "chat", "Chat in the terminal; without MODEL, with a small starter model", "MODEL",
      nullptr, 0},
@@ -222,6 +207,9 @@ constexpr CommandForm kCommands[] = {
     {Command::synth, "synth", "Write a random checkpoint shaped like a known model or a config.json", "SHAPE",
      "DIR", 2},
 };
+
+std::span<const Option> all_options() { return kOptions; }
+std::span<const CommandForm> all_commands() { return kCommands; }
 
 static std::string variable_name(Text prefix, Text name) {
     std::string variable = prefix + "_" + name;
@@ -286,19 +274,26 @@ Status parse_options(std::span<const char* const> arguments, Environment environ
                       first = words.size() > 1 ? words[1] : "";
     for (const Family* family : kFamilies)
         if (family->toggle && program == family->name) options->only_family = family;
-    const bool asks_about_program = first == "--help" || first == "-h" || first == "--version";
+    const bool asks_about_program =
+        first == "--help" || first == "-h" || first == "--version" || first.starts_with("--generate");
     if (options->only_family && !asks_about_program &&
         std::ranges::find(kCommands, first, &CommandForm::name) == std::end(kCommands))
         words.insert(words.begin() + 1, "chat");
 
-    CLI::App app("Runs mixture-of-experts models straight from their published checkpoints.", program);
+    CLI::App app(kSummary, program);
     try {
         app.require_subcommand(0, 1);
         app.set_version_flag("--version", version_text);
+        const CLI::Option* generate = app.add_option("--generate")
+                                          ->description("Print the man page or a shell's completion")
+                                          ->type_name("man|bash|zsh|fish");
         app.footer(
-            "MODEL is a checkpoint folder or a hub id. Every option is also a variable: SPILLWAY_THREADS=8.");
+            "MODEL is a checkpoint folder, a hub id, or a name such as deepseek-v4-flash.\n"
+            "Every option is also a variable: SPILLWAY_THREADS=8.");
         declare_commands(app, *options);
         app.parse(int(words.size()), words.data());
+        if (const std::string kind = generate->as<std::string>(); generate->count() > 0)
+            return named("--generate ", kind, generate_manual(kind, &options->message));
         if (app.get_subcommands().empty())
             return wrong_usage("no command was given\n\n%s", app.help().c_str());
         const CLI::App& command = *app.get_subcommands().front();

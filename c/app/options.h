@@ -1,4 +1,4 @@
-// The command line. One table in options.cpp feeds the flags, the help and the environment variables.
+// The command line. One table in options.cpp feeds the flags, the variables, the help and app/manual.h.
 #pragma once
 
 #include <optional>
@@ -17,7 +17,7 @@ using Environment = const char* (*)(const char* name);  // a variable's value, o
 
 struct Options {
     Command command = Command::none;  // none: `message` is all there is to do
-    std::string message;              // the help, or the version
+    std::string message;              // the help, the version, or what --generate asks for
     const Family* only_family = nullptr;
     std::string model;                   // or SHAPE, or HUB_ID
     std::optional<std::string> operand;  // PROMPT, FILE or DIR

@@ -5,6 +5,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace spillway {
@@ -21,6 +23,8 @@ static std::vector<const Kernels*> usable_kernels() {
         usable.push_back(&kAvx512Bf16Kernels);
     if (avx512) usable.push_back(&kAvx512Kernels);
     if (avx2) usable.push_back(&kAvx2Kernels);
+#elif defined(__aarch64__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&kNeonKernels);
 #endif
     usable.push_back(&kPortableKernels);
     return usable;

@@ -69,6 +69,6 @@ struct Kernels {
     int64_t (*keep_between)(float* kept, const float* x, int64_t n, float low, float high);
 };
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kNeonKernels;
 
 }  // namespace spillway

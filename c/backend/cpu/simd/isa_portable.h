@@ -65,9 +65,9 @@ inline Ints zip_high(Ints a, Ints b) { return __builtin_shufflevector(a, b, 2, 6
 // The sum of every four lanes.
 inline Quad fold_quads(Floats x) { return x; }
 
-// Adds to each lane the dot product of its four unsigned and four signed bytes. The running sum has a form
-// of its own, which byte_dot_total turns into one integer a lane: here two wrapping 16-bit halves.
-// It is right while each half of the products adds up to at most half of kMaxByteDot.
+// Adds to each lane the dot product of u's four bytes, from 0 to 127, and s's four signed ones. The running
+// sum has a form of its own, which byte_dot_total turns into one integer a lane: here two wrapping 16-bit
+// halves. It is right while each half of the products adds up to at most half of kMaxByteDot.
 constexpr int64_t kMaxByteDot = 2 * INT16_MAX;
 
 using Halves = uint16_t __attribute__((vector_size(16)));
