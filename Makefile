@@ -185,8 +185,19 @@ $(BUILD)/host/tests/%.o: tests/%.cpp $(BUILD)/host/flags
 	@mkdir -p $(@D); echo "compiling $<"
 	@$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(LIGHT) -MMD -MP -c $< -o $@
 
-# Code that is never hot compiles several times faster this way.
-$(BUILD)/host/c/app/%.o $(BUILD)/host/c/hub/%.o $(BUILD)/host/c/server/%.o $(BUILD)/host/tests/%.o: LIGHT := -O1
+# Code that is never hot compiles several times faster when it is optimised less, calls ASan's checks instead of
+# inlining them, and has its libraries' headers precompiled, which ccache would not cache.
+COLD_OBJECTS := $(filter $(addprefix $(BUILD)/host/,c/app/% c/hub/% c/server/%),$(OBJECTS)) \
+                $(filter-out $(BUILD)/host/tests/backend/%,$(TEST_OBJECTS))
+COLD_FLAGS := $(if $(and $(GCC),$(SANITIZE)),-Og --param asan-instrumentation-with-call-threshold=0,-O1)
+COLD_HEADER := $(if $(findstring ccache,$(CXX)),,$(if $(GCC),$(BUILD)/host/libraries.h))
+$(BUILD)/host/tests/backend/%.o: LIGHT := -O1
+$(COLD_OBJECTS): LIGHT := $(COLD_FLAGS) $(COLD_HEADER:%=-include %)
+$(COLD_OBJECTS): $(COLD_HEADER:=.gch)
+$(BUILD)/host/libraries.h.gch: $(BUILD)/host/flags
+	@printf '#include <%s>\n' atomic deque filesystem span thread variant nlohmann/json.hpp > $(basename $@)
+	@$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(COLD_FLAGS) -x c++-header $(basename $@) -o $@
+
 $(BUILD)/host/c/server/http.o: private PACKAGE_FLAGS += $(HTTP_FLAGS)
 
 $(BUILD)/host/c/models/manifest.o: $(BUILD)/generated/manifests.inc
