@@ -94,8 +94,8 @@ struct Encoder {
     int64_t total_bytes, done_bytes = 0;
     Mapping input = {};
     std::string codes = {}, scales = {};
-    Read read = {};
-    Reader reader = {};
+    Read read = Read();  // with braces, g++ 12 warns of members that it has not made
+    Reader reader = Reader();
 };
 
 static Status encode_slice(Encoder& e, const Weight& from, const Weight& to, const RecodedFile& file,
