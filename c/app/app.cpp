@@ -30,8 +30,7 @@ static std::string expand_name(const std::string& model) {
 
 Status pull_command(App& app) {
     std::string folder;
-    TRY(hub_pull(hub_settings(app.environment), expand_name(app.options.model), Fetch::everything,
-                 app.monitor, &folder));
+    TRY(hub_pull(hub_settings(app.environment), expand_name(app.options.model), app.monitor, &folder));
     return print_line(app, folder);
 }
 

@@ -101,9 +101,13 @@ Status replace_file(const std::string& path, const std::function<Status(const Fi
         TRY(file_open(path, O_WRONLY, &file));
         return write(file);
     }
-    TRY(file_open(strf("%s.%d.tmp", path.c_str(), getpid()), O_WRONLY | O_CREAT | O_TRUNC, &file));
+    std::error_code is_new;  // a link stays, and what it leads to is replaced
+    std::string target = std::filesystem::canonical(path, is_new);
+    if (is_new) target = path;
+    if (!file_open(strf("%s.%d.tmp", target.c_str(), getpid()), O_WRONLY | O_CREAT | O_TRUNC, &file).ok())
+        return cannot("write", path);
     Status status = write(file);
-    if (status.ok()) status = rename_file(file.path, path);
+    if (status.ok()) status = rename_file(file.path, target);
     if (!status.ok()) unlink(file.path.c_str());
     return status;
 }

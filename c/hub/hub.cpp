@@ -130,13 +130,13 @@ static Status download(Pull& p, Fetch fetch, Trust trust, std::string* folder) {
     return {};
 }
 
-Status hub_pull(const HubSettings& settings, const std::string& hub_id, Fetch fetch, const Monitor& monitor,
+Status hub_pull(const HubSettings& settings, const std::string& hub_id, const Monitor& monitor,
                 std::string* folder) {
     if (!is_hub_id(hub_id))
         return wrong_usage("\"%s\" is not a hub id, which looks like moonshotai/Kimi-K3", hub_id.c_str());
     Pull pull{{settings, monitor}, hub_id};
     TRY(list(pull));
-    return download(pull, fetch, Trust::hashes, folder);
+    return download(pull, Fetch::everything, Trust::hashes, folder);
 }
 
 static Status resolve_folder(const std::string& path, std::string* folder) {

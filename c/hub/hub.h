@@ -31,7 +31,7 @@ enum class Fetch { everything, no_weights };
 
 // Brings the cache up to the hub's main branch and gives the snapshot's folder. Files already there
 // are checked against their hashes, and fetched again if damaged.
-Status hub_pull(const HubSettings& settings, const std::string& hub_id, Fetch fetch, const Monitor& monitor,
+Status hub_pull(const HubSettings& settings, const std::string& hub_id, const Monitor& monitor,
                 std::string* folder);
 
 // Gives the folder with the config.json of `model`: a checkpoint folder, a cache folder

@@ -166,6 +166,14 @@ TEST_CASE("run takes token ids without a tokenizer, and then prints ids") {
     CHECK((sh("spillway run m Hi") == 1 && sh.said("neither tokenizer.json")));
 }
 
+TEST_CASE("a file is written through a link, and a failure names the path that was given") {
+    Shell sh;
+    REQUIRE(sh("touch file && ln -s file link") == 0);
+    REQUIRE_OK(write_file(sh.path + "/link", "new"));
+    CHECK((sh("test -L link && cat file") == 0 && sh.out == "new"));
+    CHECK_FAILS(write_file(sh.path + "/no/file", ""), "/no/file: No such");
+}
+
 TEST_CASE("synth writes nothing for a vocabulary that is too small for its tokenizer") {
     Shell sh;
     CHECK(

@@ -124,6 +124,7 @@ static Seeds reply_seeds(const std::string& folder) {
 }
 
 static int32_t take_token(const Tokenizer& tokenizer, View* text) {
+    if (View("<[\xef").find(text->front()) == View::npos) return take_byte(text);  // how markers begin
     for (int32_t id = kFirstMarker; id < token_count(tokenizer); id++) {
         if (!text->starts_with(token_bytes(tokenizer, id))) continue;
         text->remove_prefix(token_bytes(tokenizer, id).size());

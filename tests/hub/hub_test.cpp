@@ -98,9 +98,7 @@ struct Hub {
     void redirect(const Request& request, Response& reply);
     void send_lfs(const Request& request, Response& reply);
 
-    Status pull(Fetch fetch = Fetch::everything) {
-        return hub_pull(settings, "org/tiny", fetch, monitor, &folder);
-    }
+    Status pull() { return hub_pull(settings, "org/tiny", monitor, &folder); }
     Status resolve(const std::string& name = "org/tiny", Fetch fetch = Fetch::everything) {
         return resolve_model(settings, name, fetch, monitor, &folder);
     }
@@ -267,7 +265,9 @@ TEST_CASE_FIXTURE(Hub, "a pull fetches only what is damaged or new") {
         CHECK(shard_is_right());
     }
     commit = std::string(40, 'b');
-    REQUIRE_OK(pull(Fetch::no_weights));
+    std::filesystem::remove(folder + "/tokenizer.json");
+    REQUIRE_OK(resolve("org/tiny", Fetch::no_weights));
+    CHECK(folder.ends_with(commit));
     CHECK(contents(model + "/refs/main") != commit);
     REQUIRE_OK(pull());
     CHECK(contents(model + "/refs/main") == commit);
@@ -304,7 +304,7 @@ TEST_CASE_FIXTURE(Hub, "a mistyped model is named for what it is") {
         CHECK_FAILS(resolve(path), "nor is that a hub id");
     CHECK_FAILS(resolve("org/tinny"), "no folder \"org/tinny\"");
     CHECK_FAILS(resolve(cache.path), "config.json is missing");
-    CHECK(hub_pull(settings, "org/..", Fetch::everything, monitor, &folder).outcome == Outcome::wrong_usage);
+    CHECK(hub_pull(settings, "org/..", monitor, &folder).outcome == Outcome::wrong_usage);
     CHECK(std::filesystem::is_empty(cache.path));
 }
 
