@@ -161,7 +161,7 @@ format:
 lint: $(addprefix tidy/,$(SOURCES) $(SIMD_aarch64) $(TEST_SOURCES) $(if $(filter vulkan,$(BACKENDS)),$(VULKAN_SOURCES)))
 	@clang-format --dry-run --Werror $(FORMATTED)
 
-tidy/$(SIMD_aarch64): TEST_FLAGS = --target=aarch64-linux-gnu
+tidy/$(SIMD_aarch64): PACKAGE_FLAGS = --target=aarch64-linux-gnu
 tidy/%: $(BUILD)/generated/manifests.inc FORCE
 	@clang-tidy --quiet $* -- $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(ISA_$(basename $(notdir $*))) \
 	    -Wno-unknown-warning-option -fno-caret-diagnostics
