@@ -95,7 +95,10 @@ void leave_signals_to_main_thread() {
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
-std::string cpu_name() { return after(kernel_file("/proc/cpuinfo"), "model name\t: "); }
+std::string cpu_name() {
+    const std::string info = kernel_file("/proc/cpuinfo"), name = after(info, "model name\t: ");
+    return name.empty() ? "Arm part " + after(info, "CPU part\t: ") : name;
+}
 
 std::string executable_folder() {
     std::error_code ignored;
