@@ -59,6 +59,28 @@ Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* confi
     return only ? resolve_model(hub_of(app), name, fetch, app.monitor, folder) : Status{};
 }
 
+// A head takes memory from the weights even while it rests, and `--draft auto` must not lose. Only the rates'
+// proportions matter here, and fixed ones give the same choice in every run.
+static Status weigh_draft_head(const App& app, const ModelConfig& config, const std::string& folder,
+                               LoadedModel& loaded, Plan* plan) {
+    constexpr Rates kUsualRates = {.vram = 1000e9, .ram = 60e9, .disk = 3e9};
+    constexpr double kLeastSpeedKept = 0.98;
+    StateLayout state = state_for(plan->given);
+    state.with_draft_head = false;
+    Model model;
+    Plan without;
+    TRY(model_open(config, folder, state, &model, plan->given.formats));
+    TRY(make_plan(model, loaded.machine, plan->given, &without));
+    if (!without.fits.ok()) return {};
+    if (plan->fits.ok() && expected_decode_rate(*plan, kUsualRates) >=
+                               kLeastSpeedKept * expected_decode_rate(without, kUsualRates))
+        return {};
+    notice(app.monitor, "the draft head is left out, as the weights need its memory; --draft N would use it");
+    loaded.model = std::move(model);
+    *plan = std::move(without);
+    return {};
+}
+
 Status plan_model(App& app, const ModelConfig& config, const std::string& folder,
                   const PlanSettings& settings, LoadedModel* loaded, Plan* plan) {
     Model& model = loaded->model;
@@ -70,7 +92,11 @@ Status plan_model(App& app, const ModelConfig& config, const std::string& folder
     MachineSettings machine = app.options.machine;
     TRY(choose_gpus(app.options, app.environment, model.family, gpu_is_worthwhile, &machine.gpus));
     TRY(machine_open(machine, app.monitor, &loaded->machine));
-    return make_plan(model, loaded->machine, settings, plan);
+    TRY(make_plan(model, loaded->machine, settings, plan));
+    const bool may_leave_head = settings.drafts == kAutoDrafts && model.network.head.max_drafts > 0;
+    return may_leave_head && (!plan->fits.ok() || is_tiered(*plan))
+               ? weigh_draft_head(app, config, folder, *loaded, plan)
+               : Status{};
 }
 
 std::string cache_folder(Environment environment) {

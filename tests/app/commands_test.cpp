@@ -119,6 +119,18 @@ TEST_CASE("plan counts the state that chat and serve keep") {
     CHECK(serve.second > chat.second);
 }
 
+TEST_CASE("under --draft auto, a head is left out where the weights need its memory") {
+    Shell sh;
+    const auto drive_bytes = [&](const std::string& options) {
+        REQUIRE(sh("spillway plan deepseek-v4-flash-0731 --backends cpu --json " + options) == 0);
+        return Json::parse(sh.out)["read_per_token"]["disk_bytes"].get<double>();
+    };
+    const double off = drive_bytes("--ram 12G --draft off");
+    CHECK((drive_bytes("--ram 12G") < 1.01 * off && sh.said("the draft head is left out")));
+    CHECK((drive_bytes("--ram 12G --draft 2") > 1.03 * off && !sh.said("draft head")));
+    CHECK((drive_bytes("--ram 160G") < off && !sh.said("draft head")));
+}
+
 TEST_CASE("synth writes a draft head if asked, and run drafts with it") {
     Shell sh;
     REQUIRE(sh("spillway synth \"$F/drafts/dspark.json\" m --layers 2 --draft-head") == 0);
