@@ -2,7 +2,8 @@
 
     python tools/tokenizing.py PROSE_FILE MODEL_FOLDER...
 
-Ours is the whole command, less its time on an empty text. Theirs is the call alone, without offsets.
+Ours is the whole command, less its time on an empty text. Theirs is the call alone, without offsets;
+nan means that it gave up.
 """
 
 import json
@@ -39,7 +40,12 @@ def ours(folder: Path, text: str) -> Timed:
 
 def theirs(tokenizer: Any, text: str) -> Timed:
     before = time.process_time()
-    encoding = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0]
+    try:
+        encoding = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0]
+    except BaseException as error:  # a panic is no Exception
+        if "retry-limit" not in str(error):
+            raise
+        return float("nan"), []
     return time.process_time() - before, encoding.ids
 
 

@@ -197,7 +197,7 @@ static Status answer_request(const Api& api, const ChatFormat& format, const Tok
     Status status;
     const Fields f = fields_of(json, "the request", &status);
     TRY(status);
-    Query query;
+    Query query = {.style = format.style};
     api.read(f, &query);
     TRY(status);
     TRY(check_sampling(query.sampling, token_count(tokenizer)));
