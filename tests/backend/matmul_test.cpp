@@ -166,7 +166,7 @@ TEST_CASE("matmuls match the scalar reference on small and awkward shapes") {
     const std::vector<Device> devices = lab.devices();
     const int64_t shapes[][3] = {{1, 64, 32},   {4, 128, 64}, {1, 2048, 16}, {1, 96, 8},
                                  {1, 80, 8},    {2, 1, 1},    {3, 37, 5},    {7, 530, 19},
-                                 {13, 4700, 7}, {2, 4700, 3}, {200, 96, 33}};
+                                 {13, 4700, 7}, {2, 4700, 3}, {200, 96, 33}, {19, 768, 9}};
     for (const Format format : kAllFormats)
         for (const auto& [tokens, cols, rows] : shapes)
             check_against_reference(lab, devices, roundable(lab, tokens, cols),

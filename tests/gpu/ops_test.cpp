@@ -183,8 +183,9 @@ static std::vector<OpCase> op_cases() {
     add("products", 19, products, Format::f32, 4104, 5), add("products", 19, products, Format::bf16, 2112, 5);
     add("products", 19, products, Format::mxfp4, 7168, 5), add("experts", 19, experts, Format::fp8, 1024, 64);
     add("products", 131, products, Format::fp8, 128, 261);
-    for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4})
+    for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4, Format::q8, Format::q4})
         add("experts", 19, experts, format, 256, 256);
+    add("products", 131, products, Format::q8, 1152, 5), add("products", 131, products, Format::q4, 2304, 5);
     add("experts", 131, experts, Format::fp8, 128, 128);
     add("routing", 19, routing, 701, Routing{Scoring::sigmoid, 16, true, 2.5f}, false);
     add("routing", 19, routing, 30, Routing{Scoring::sigmoid, 3, true, 1, 5, 2}, false);
@@ -228,7 +229,8 @@ TEST_CASE("every op gives the CPU's results on every backend, and writes nothing
     std::vector<MachineSettings> machines = home_machines();
     for (const std::string& kernels : cpu_kernel_names())
         machines.push_back({.threads = 2, .cpu_kernels = kernels});
-    for (const OpCase& c : op_cases()) {
+    for (int number = 0; const OpCase& c : op_cases()) {
+        SUBCASE(strf("%s %d", c.name.c_str(), number++).c_str())
         for (const MachineSettings& machine : machines) {
             for (const bool exact : {true, false}) {
                 PlanSettings settings = {

@@ -10,9 +10,10 @@ namespace spillway {
 // Tensor cores get weights in the order in which they are cheapest to unpack, so their inputs are staged as
 // BF16 in that order too. Four lanes share a row of weights, each loading 16 bytes: `lane_cols` columns.
 struct Staging {
-    int lane_cols = 0;     // 0: plain floats
-    bool nibbles = false;  // columns i and i + 4 of eight make a pair, rather than neighbours
-    bool tiled = false;    // the lanes' pairs alternate, rather than lying lane by lane
+    int lane_cols = 0;       // 0: plain floats
+    bool nibbles = false;    // columns i and i + 4 of eight make a pair, rather than neighbours
+    bool tiled = false;      // the lanes' pairs alternate, rather than lying lane by lane
+    uint8_t few_tokens = 0;  // in a tile, unless tiled
 
     bool operator==(const Staging&) const = default;
 };

@@ -2,7 +2,8 @@
 // step. Staging in kernels/products.h says which columns pair up.
 //
 // `pair` moves the bits of a small float to where a BF16 has its lowest exponent bits. That reads 2^kShrink
-// too small, subnormals included, and each kernel undoes it in its own way.
+// too small, subnormals included, and each kernel undoes it in its own way. Whole numbers become the
+// mantissa of 128, which is then taken off.
 #pragma once
 
 #include "backend/gpu/kernels/share.h"
@@ -19,9 +20,14 @@ DEVICE uint word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y 
 // Two BF16s with this biased exponent.
 DEVICE uint powers_of_two(uint exponent) { return exponent * 0x00800080; }
 
+constexpr uint kSignBits = 0x80008000, kOnes = 0x3f803f80;
+
+DEVICE uint multiply_bf16_pairs(uint a, uint b) { return fma_bf16_pairs(a, b, kSignBits); }
+
+// kStepScales is how many scales a row's step has, and scale_offset where a step's begin.
 struct Bf16Codec {
     static constexpr Format kFormat = Format::bf16;
-    static constexpr int kLaneCols = 8, kShrink = 0;
+    static constexpr int kLaneCols = 8, kShrink = 0, kStepScales = 1;
 
     static constexpr uint scale_offset(uint) { return 0; }
     DEVICE uint pair(const uint4& codes, int j) { return word_of(codes, j); }
@@ -29,7 +35,7 @@ struct Bf16Codec {
 
 struct Fp8Codec {
     static constexpr Format kFormat = Format::fp8;
-    static constexpr int kLaneCols = 16, kShrink = 120;
+    static constexpr int kLaneCols = 16, kShrink = 120, kStepScales = 1;
 
     static constexpr uint scale_offset(uint step) { return step / 2 * 4; }
 
@@ -40,7 +46,7 @@ struct Fp8Codec {
 
 struct Mxfp4Codec {
     static constexpr Format kFormat = Format::mxfp4;
-    static constexpr int kLaneCols = kGroupCols, kShrink = 126;
+    static constexpr int kLaneCols = kGroupCols, kShrink = 126, kStepScales = 4;
 
     static constexpr uint scale_offset(uint step) { return step * 4; }
 
@@ -50,6 +56,59 @@ struct Mxfp4Codec {
         return (j % 2 ? (word & 0x00f000f0) * 0x104 : (word & 0x000f000f) * 0x1040) & 0x81c081c0;
     }
 };
+
+struct Q8Codec {
+    static constexpr Format kFormat = Format::q8;
+    static constexpr int kLaneCols = 16, kShrink = 0, kStepScales = 2;
+
+    static constexpr uint scale_offset(uint step) { return step * 4; }
+
+    // The sign bit turns the -128 into -256.
+    DEVICE uint pair(const uint4& codes, int j) {
+        const uint bytes = pick_bytes(word_of(codes, j / 2), 0x43, j % 2 ? 0x4342 : 0x4140);
+        return fma_bf16_pairs(bytes & 0xff7fff7f, kOnes, (bytes & 0x00800080) | 0xc300c300);
+    }
+};
+
+struct Q4Codec {
+    static constexpr Format kFormat = Format::q4;
+    static constexpr int kLaneCols = kGroupCols, kShrink = 0, kStepScales = 4;
+
+    static constexpr uint scale_offset(uint step) { return step * 8; }
+
+    // Four levels from `first` on, each 32 too high.
+    static constexpr uint levels(uint first) {
+        uint bytes = 0;
+        for (uint i = 0; i < 4; i++) bytes |= uint(q4_level(first + i) + 32) << 8 * i;
+        return bytes;
+    }
+
+    // Two pairs share the lookup of their four nibbles.
+    DEVICE uint pair(const uint4& codes, int j) {
+        constexpr uint kLevels[] = {levels(0), levels(4), levels(8), levels(12)}, kMinus160 = 0xc320c320;
+        const uint word = word_of(codes, j / 4), shift = (j & 2) * 8, low_bits = (word & 0x77777777) >> shift;
+        const uint four =
+            pick_bytes(pick_bytes(kLevels[0], kLevels[1], low_bits),
+                       pick_bytes(kLevels[2], kLevels[3], low_bits), (word >> (shift + 1) & 0x4444) | 0x3210);
+        return fma_bf16_pairs(pick_bytes(four, 0x43, j % 2 ? 0x4342 : 0x4140), kOnes, kMinus160);
+    }
+};
+
+template <class Codec>
+constexpr bool kHasBf16Scales = Codec::kFormat == Format::q8 || Codec::kFormat == Format::q4;
+
+// Of the scale of a lane's columns, within its step.
+template <class Codec>
+DEVICE uint lane_scale_offset() {
+    return threadIdx.x % 4 / (4 / Codec::kStepScales) * (kHasBf16Scales<Codec> ? 2 : 1);
+}
+
+template <class Codec>
+DEVICE uint load_scale(const uint8_t* scale) {
+    if (Codec::kFormat == Format::fp8) return *reinterpret_cast<const uint*>(scale);
+    if (kHasBf16Scales<Codec>) return *reinterpret_cast<const uint16_t*>(scale);
+    return Codec::kFormat == Format::mxfp4 ? *scale : 0;
+}
 
 // The k-th A fragment of a step, from its rows g and g + 8.
 template <class Codec>
@@ -82,6 +141,8 @@ template <class Choose>
 static auto with_tensor_codec(Format format, const Choose& choose) {
     if (format == Format::bf16) return choose(Bf16Codec{});
     if (format == Format::fp8) return choose(Fp8Codec{});
+    if (format == Format::q8) return choose(Q8Codec{});
+    if (format == Format::q4) return choose(Q4Codec{});
     return choose(Mxfp4Codec{});
 }
 

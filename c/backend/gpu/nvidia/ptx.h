@@ -60,10 +60,11 @@ DEVICE uint pick_bytes(uint a, uint b, uint selector) {
     return picked;
 }
 
-DEVICE uint multiply_bf16_pairs(uint a, uint b) {
-    uint product;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
-    return product;
+// a b + c, rounded once.
+DEVICE uint fma_bf16_pairs(uint a, uint b, uint c) {
+    uint result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
 }
 
 DEVICE uint f16_pair(float low, float high) {

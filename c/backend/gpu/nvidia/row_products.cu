@@ -3,8 +3,8 @@
 // ring before it waits for its inputs, so memory stays busy while the small kernels before it run.
 //
 // Weights go in as they are unpacked: too small, and without their scales. The inputs are staged larger
-// instead, and each step's sums are scaled. The four lanes of an MXFP4 row have four scales, so each meets
-// the inputs in its own two columns of B and zeros in the others, which leaves room for two tokens.
+// instead, and each step's sums are scaled. Where a step has several scales, the lanes of each meet the
+// inputs in their own columns of B and zeros in the others, which leaves room for fewer tokens.
 #include "backend/gpu/nvidia/codecs.h"
 
 namespace spillway {
@@ -13,8 +13,8 @@ constexpr int kWarps = 8, kRingSlots = 3;
 constexpr int kBusyWarps = 3200;  // as many as the largest cards hold at once
 constexpr int kLineBytes = 128;   // of each row in a slot: two steps
 
-// A slot has 16 lines of weights, their scales, and the same columns of each token. In odd rows and tokens,
-// 16-byte pieces trade places so that neighbours use other banks.
+// A slot has 16 lines of weights, their scales word by word, and the same columns of each token. In odd rows
+// and tokens, 16-byte pieces trade places so that neighbours use other banks.
 template <class Codec>
 struct Slot {
     static constexpr int kScalesAt = 16 * kLineBytes, kScaleBytes = Codec::scale_offset(2);
@@ -48,8 +48,11 @@ struct Feeder {  // a lane's share of the copies
         for (int i = 0; i < 4; i++)
             start_copy_once(slot + i * 4 * kLineBytes + (lane * 16 ^ lane / 8 % 2 * S::kWeightSwap),
                             codes[i] + line * kLineBytes);
-        if (lane < 4 * S::kScaleBytes)
-            start_cached_copy<4>(slot + S::kScalesAt + lane * 4, scales + line * S::kScaleBytes);
+#pragma unroll
+        for (int at = 0; at < S::kScaleBytes; at += 8)
+            if (lane < 4 * S::kScaleBytes)
+                start_cached_copy<4>(slot + S::kScalesAt + 16 * at + lane * 4,
+                                     scales + line * S::kScaleBytes + at);
     }
 
     __device__ void fetch_inputs(uint8_t* slot, uint line, const Products& p, const Share& s) const {
@@ -65,10 +68,18 @@ struct Feeder {  // a lane's share of the copies
 };
 
 template <class Codec>
+DEVICE float scale_value(uint stored) {
+    if (Codec::kFormat == Format::bf16) return 1;
+    return Codec::kFormat == Format::mxfp4 ? e8m0(stored)
+           : kHasBf16Scales<Codec>         ? bf16(stored)
+                                           : uintBitsToFloat(stored);
+}
+
+template <class Codec>
 DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
     using S = Slot<Codec>;
-    constexpr bool kByLane = Codec::kFormat == Format::mxfp4;
-    const int g = threadIdx.x % kTeam / 4, q = threadIdx.x % 4, token = min(kByLane ? g % 2 : g, tokens - 1);
+    constexpr int kTokens = kFewTileTokens / Codec::kStepScales;
+    const int g = threadIdx.x % kTeam / 4, q = threadIdx.x % 4, token = min(g % kTokens, tokens - 1);
     uint4 b = {};
 #pragma unroll
     for (int step = 0; step < 2; step++) {
@@ -77,16 +88,14 @@ DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
         for (int half = 0, row = g; half < 2; half++, row += 8) {
             w[half].codes = *reinterpret_cast<const uint4*>(slot + row * kLineBytes +
                                                             ((step * 64 + q * 16) ^ g % 2 * S::kWeightSwap));
-            const uint8_t* scale = slot + S::kScalesAt + row * 4;
-            w[half].scale = kByLane          ? scale[step * 64 + q] << 23
-                            : Codec::kShrink ? *reinterpret_cast<const uint*>(scale)
-                                             : 0x3f800000;
+            const uint at = Codec::scale_offset(step) + lane_scale_offset<Codec>();
+            w[half].scale = load_scale<Codec>(slot + S::kScalesAt + at / 4 * 64 + row * 4 + at % 4);
         }
         float part[4] = {};
 #pragma unroll
         for (int i = 0; i < Codec::kLaneCols / 8; i++) {
             const int at = (4 * step + q) * 2 * Codec::kLaneCols + i * 16;
-            if (!kByLane || g / 2 == q)
+            if (Codec::kStepScales == 1 || g / kTokens == 2 * q / kTokens)
                 b = *reinterpret_cast<const uint4*>(slot + S::kInputsAt + token * S::kTokenBytes +
                                                     (at ^ token % 2 * S::kInputSwap));
             uint a[4];
@@ -96,7 +105,7 @@ DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
             mma_bf16(part, a, b.z, b.w);
         }
 #pragma unroll
-        for (int i = 0; i < 4; i++) sums[i] = fmaf(part[i], uintBitsToFloat(w[i / 2].scale), sums[i]);
+        for (int i = 0; i < 4; i++) sums[i] = fmaf(part[i], scale_value<Codec>(w[i / 2].scale), sums[i]);
     }
 }
 
@@ -131,9 +140,13 @@ DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Products& p, c
             feeder.fetch_weights(slot, next), feeder.fetch_inputs(slot, next, p, s);
         commit_copies();
     }
-    const float unit = Codec::kShrink ? e8m0(127 + Codec::kShrink) / kStagedGrowth : 1;
+    const float unit = e8m0(127 + Codec::kShrink) / staged_growth({Codec::kLaneCols});
 #pragma unroll
-    for (float& sum : sums) sum = (Codec::kFormat == Format::mxfp4 ? team_sum(sum, 4) : sum) * unit;
+    for (float& sum : sums) {
+        if (Codec::kStepScales > 1) sum += exchange(sum, 2);
+        if (Codec::kStepScales > 2) sum += exchange(sum, 1);
+        sum *= unit;
+    }
 }
 
 template <class Codec>
@@ -167,10 +180,12 @@ static __global__ __launch_bounds__(kWarps* kTeam, 4) void multiply_rows(const I
 }
 
 Staging tensor_staging(const Weight& w, bool many_tokens) {
-    if (w.format != Format::bf16 && w.format != Format::fp8 && w.format != Format::mxfp4) return {};
+    if (w.format == Format::f32 || w.format == Format::f16) return {};
     if (code_bytes(w.format, w.cols) % kLineBytes != 0 || w.cols % 2 != 0) return {};
-    const int lane_cols = with_tensor_codec(w.format, []<class Codec>(Codec) { return Codec::kLaneCols; });
-    return {lane_cols, w.format == Format::mxfp4, many_tokens};
+    return with_tensor_codec(w.format, [&]<class Codec>(Codec) {
+        return Staging{Codec::kLaneCols, w.format == Format::mxfp4, many_tokens,
+                       kFewTileTokens / Codec::kStepScales};
+    });
 }
 
 // Warps want long runs of lines, but a small matrix must still be spread over the whole device.

@@ -22,11 +22,7 @@ struct Stages {
 // For FP8, whose scales cover two steps, that must be an even step unless i is 0.
 template <class Codec>
 DEVICE Packed load_step(const WeightRow& row, int i) {
-    const uint8_t *codes = row.codes + i * 64, *scale = row.scales + Codec::scale_offset(i);
-    Packed w = {load_ahead(codes), 0};
-    if (Codec::kFormat == Format::fp8) w.scale = *reinterpret_cast<const uint*>(scale);
-    if (Codec::kFormat == Format::mxfp4) w.scale = *scale;
-    return w;
+    return {load_ahead(row.codes + i * 64), load_scale<Codec>(row.scales + Codec::scale_offset(i))};
 }
 
 template <class Codec>
@@ -40,8 +36,7 @@ DEVICE void find_rows(WeightRow (&rows)[2], const Products& p, const Share& s, i
     const int row = first_row + threadIdx.x % kTeam / 4;
     rows[0] = weight_row(p, s, Codec::kFormat, false, row);
     rows[1] = weight_row(p, s, Codec::kFormat, p.gated, p.gated ? row : row + 8);
-    for (WeightRow& r : rows)
-        r.codes += threadIdx.x % 4 * 16, r.scales += has_groups(Codec::kFormat) ? threadIdx.x % 4 : 0;
+    for (WeightRow& r : rows) r.codes += threadIdx.x % 4 * 16, r.scales += lane_scale_offset<Codec>();
 }
 
 // An FP8 scale is split. Its exponent, up to what still fits beside 2^120, goes into the weights, which that
@@ -52,12 +47,16 @@ DEVICE float rest_of(uint scale) {
     return exponent_of(scale) == 0 ? 1 : uintBitsToFloat(scale) * e8m0(254 - exponent_of(scale));
 }
 
+// A level times a BF16 scale has too many bits for one BF16, so it takes two stages: the rounded product, and
+// what `is_rest` of it.
 template <class Codec>
-DEVICE void unpack_scaled(uint (&a)[4], const Packed (&rows)[2], int k) {
+DEVICE void unpack_scaled(uint (&a)[4], const Packed (&rows)[2], int k, bool is_rest) {
     unpack<Codec>(a, rows, k);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         const uint scale = rows[i % 2].scale;
+        if (const uint both = scale * 0x10001; kHasBf16Scales<Codec>)
+            a[i] = fma_bf16_pairs(a[i], both, multiply_bf16_pairs(a[i], is_rest ? both ^ kSignBits : 0));
         if (Codec::kFormat == Format::mxfp4)
             a[i] = multiply_bf16_pairs(multiply_bf16_pairs(a[i], powers_of_two(127 + Codec::kShrink)),
                                        powers_of_two(scale));
@@ -152,7 +151,8 @@ static __global__ __launch_bounds__(kTileThreads,
     if (s.count == 0) return;
     const int fragment_rows = p.gated ? 8 : 16,
               first_row = s.first_row + threadIdx.x / kTeam * kFragments * fragment_rows;
-    const int term_stages = p.cols / S::kCols, stages = p.terms * term_stages;
+    constexpr int kRepeats = kHasBf16Scales<Codec> ? 2 : 1;
+    const int term_stages = p.cols / S::kCols * kRepeats, stages = p.terms * term_stages;
 
     const uint8_t* x[N / 32];
 #pragma unroll
@@ -163,7 +163,8 @@ static __global__ __launch_bounds__(kTileThreads,
 #pragma unroll
         for (int i = 0; i < S::kAtoms * N / 32; i++)
             if (stage < stages)
-                start_copy(to + i * 32 * 128, x[i % (N / 32)] + (stage * S::kAtoms + i / (N / 32)) * 128);
+                start_copy(to + i * 32 * 128,
+                           x[i % (N / 32)] + (stage / kRepeats * S::kAtoms + i / (N / 32)) * 128);
         commit_copies();
     };
     WeightRow rows[kFragments][2];
@@ -188,7 +189,8 @@ static __global__ __launch_bounds__(kTileThreads,
 #pragma unroll
         for (int i = 0; i < S::kCols / 16 * kFragments; i++) {
             const int k = i / kFragments, f = i % kFragments;
-            unpack_scaled<Codec>(a[k / 4][k % 4][f], w[k * 16 / S::kStepCols][f], k % (S::kStepCols / 16));
+            unpack_scaled<Codec>(a[k / 4][k % 4][f], w[k * 16 / S::kStepCols][f], k % (S::kStepCols / 16),
+                                 stage % kRepeats);
         }
         if constexpr (Codec::kFormat == Format::fp8) {
 #pragma unroll
@@ -196,7 +198,7 @@ static __global__ __launch_bounds__(kTileThreads,
                 change_unit<N>(sums[i / 2], i % 2, units[i / 2][i % 2], rest_of(w[0][i / 2][i % 2].scale));
         }
         weight_stage = weight_stage + 1 == term_stages ? 0 : weight_stage + 1;
-        fetch_weights(weight_stage);
+        if (weight_stage % kRepeats == 0) fetch_weights(weight_stage / kRepeats);
         await_copies<S::kCount - 2>();
 #ifdef SPILLWAY_WARPGROUPS
         publish_shared();
@@ -216,7 +218,7 @@ static __global__ __launch_bounds__(kTileThreads,
 }
 
 int tensor_tile_tokens(const Staging& staging, int64_t usual_tokens) {
-    if (!staging.tiled) return staging.nibbles ? kFewestTileTokens : kFewTileTokens;
+    if (!staging.tiled) return staging.few_tokens;
     return usual_tokens <= 3 * kFewTokens / 2 ? kFewTokens : kManyTokens;
 }
 

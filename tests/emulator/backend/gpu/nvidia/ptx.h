@@ -20,8 +20,9 @@ inline uint pick_bytes(uint a, uint b, uint selector) {
     return picked;
 }
 
-inline uint multiply_bf16_pairs(uint a, uint b) {
-    return to_bf16(bf16(a) * bf16(b)) | uint(to_bf16(bf16(a >> 16) * bf16(b >> 16))) << 16;
+inline uint fma_bf16_pairs(uint a, uint b, uint c) {
+    const auto half = [&](int bit) { return to_bf16(fmaf(bf16(a >> bit), bf16(b >> bit), bf16(c >> bit))); };
+    return half(0) | uint(half(16)) << 16;
 }
 
 inline uint f16_pair(float low, float high) { return to_f16(low) | uint(to_f16(high)) << 16; }
