@@ -29,11 +29,12 @@ static std::string after(const std::string& lines, std::string_view label) {
 static int64_t leading_number(const std::string& text) { return strtoll(text.c_str(), nullptr, 10); }
 
 // Our cgroup's and its ancestors', each ending in a slash.
-static std::vector<std::string> cgroup_folders(const std::string& mount, std::string_view label) {
+static std::vector<std::string> cgroup_folders(const std::string& root, const char* mount,
+                                               std::string_view label) {
     std::vector<std::string> folders;
-    for (std::string group = after(kernel_file("/proc/self/cgroup"), label);;
+    for (std::string group = after(kernel_file(root + "/proc/self/cgroup"), label);;
          group.resize(group.rfind('/'))) {
-        folders.push_back(mount + group + "/");
+        folders.push_back(strf("%s%s%s/", root.c_str(), mount, group.c_str()));
         if (group.find('/') == std::string::npos) return folders;
     }
 }
@@ -42,7 +43,7 @@ double now_seconds() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-std::vector<int> physical_cores() {
+std::vector<int> physical_cores(const std::string& root) {
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return {0};
     std::vector<int> cores;
@@ -50,15 +51,15 @@ std::vector<int> physical_cores() {
     for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
         if (!CPU_ISSET(cpu, &allowed)) continue;
         const std::string siblings =
-            kernel_file(strf("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu));
+            kernel_file(root + strf("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu));
         if (siblings.empty() || seen.insert(siblings).second) cores.push_back(cpu);
     }
     return cores;
 }
 
-int default_threads() {
-    auto threads = int64_t(physical_cores().size());
-    for (const std::string& folder : cgroup_folders("/sys/fs/cgroup", "0::")) {
+int default_threads(const std::string& root) {
+    auto threads = int64_t(physical_cores(root).size());
+    for (const std::string& folder : cgroup_folders(root, "/sys/fs/cgroup", "0::")) {
         const std::string line = kernel_file(folder + "cpu.max");
         if (const int64_t quota = leading_number(line); quota > 0)
             threads = std::clamp<int64_t>(quota / std::max<int64_t>(1, leading_number(after(line, " "))), 1,
@@ -68,21 +69,21 @@ int default_threads() {
 }
 
 // What the tightest of our cgroups leaves beyond its processes' own memory; their page cache can be had.
-static int64_t cgroup_room_bytes(const std::string& mount, std::string_view label, const char* file,
-                                 std::string_view used_label) {
+static int64_t cgroup_room_bytes(const std::string& root, const char* mount, std::string_view label,
+                                 const char* file, std::string_view used_label) {
     int64_t least = INT64_MAX;
-    for (const std::string& folder : cgroup_folders(mount, label))
+    for (const std::string& folder : cgroup_folders(root, mount, label))
         if (const int64_t limit = leading_number(kernel_file(folder + file)); limit > 0)
             least = std::min(
                 least, limit - leading_number(after("\n" + kernel_file(folder + "memory.stat"), used_label)));
     return least;
 }
 
-int64_t available_ram_bytes() {
-    return std::min(
-        {1024 * leading_number(after(kernel_file("/proc/meminfo"), "MemAvailable:")),
-         cgroup_room_bytes("/sys/fs/cgroup", "0::", "memory.max", "\nanon "),
-         cgroup_room_bytes("/sys/fs/cgroup/memory", ":memory:", "memory.limit_in_bytes", "\ntotal_rss ")});
+int64_t available_ram_bytes(const std::string& root) {
+    return std::min({1024 * leading_number(after(kernel_file(root + "/proc/meminfo"), "MemAvailable:")),
+                     cgroup_room_bytes(root, "/sys/fs/cgroup", "0::", "memory.max", "\nanon "),
+                     cgroup_room_bytes(root, "/sys/fs/cgroup/memory", ":memory:", "memory.limit_in_bytes",
+                                       "\ntotal_rss ")});
 }
 
 int64_t disk_read_bytes() { return leading_number(after(kernel_file("/proc/self/io"), "\nread_bytes:")); }

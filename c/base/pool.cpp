@@ -1,7 +1,11 @@
 #include "base/pool.h"
 
+#include <linux/futex.h>
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <climits>
 #include <cmath>
 #include <system_error>
 
@@ -27,15 +31,28 @@ bool spin_until(bool (*done)(const void*), const void* context, double seconds) 
     }
 }
 
-// A claimed task keeps its loop open, so the loop's description is safe to read only after a claim.
-static void drain(Pool& pool) {
-    for (int64_t left; (left = pool.unclaimed.fetch_sub(1, std::memory_order_acquire)) > 0;) {
-        pool.body(pool.context, pool.tasks - left);
-        pool.unfinished.fetch_sub(1, std::memory_order_release);
-    }
+// Not atomic::wait: that counts its sleepers in a table of which each shared object has its own, so a GPU
+// backend's loops would wake nobody.
+static void sleep_through(Pool& pool, uint32_t epoch) {
+    pool.sleepers++;
+    syscall(SYS_futex, &pool.epoch, FUTEX_WAIT_PRIVATE, epoch, nullptr);
+    pool.sleepers--;
 }
 
-static void work(Pool* pool, int core) {
+static void wake(Pool& pool) {
+    pool.epoch++;
+    if (pool.sleepers > 0) syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
+
+// A claimed task keeps its loop open, so the loop's description is safe to read only after a claim.
+static void drain(Pool& pool) {
+    int64_t done = 0;
+    for (int64_t left; (left = pool.unclaimed.fetch_sub(1, std::memory_order_acquire)) > 0; done++)
+        pool.body(pool.context, pool.tasks - left);
+    if (done > 0) pool.unfinished.fetch_sub(done, std::memory_order_release);
+}
+
+static void work(Pool* pool, int core, bool runs_errands) {
     leave_signals_to_main_thread();
     if (core >= 0) {
         cpu_set_t set;
@@ -44,8 +61,11 @@ static void work(Pool* pool, int core) {
         pthread_setaffinity_np(pthread_self(), sizeof set, &set);
     }
     for (uint32_t seen = 0; !pool->stopping; drain(*pool)) {
-        if (!spin_until([&] { return pool->epoch != seen; }, kIdleSpinSeconds)) pool->epoch.wait(seen);
+        if (!spin_until([&] { return pool->epoch != seen; }, kIdleSpinSeconds)) sleep_through(*pool, seen);
         seen = pool->epoch;
+        if (!runs_errands || !pool->has_errand) continue;
+        pool->errand(pool->errand_context);
+        pool->has_errand = false;
     }
 }
 
@@ -53,7 +73,7 @@ Status pool_start(Pool& pool, int threads) {
     const std::vector<int> cores = physical_cores();
     try {
         for (size_t i = 1; i < size_t(threads); i++)
-            pool.workers.emplace_back(work, &pool, size_t(threads) == cores.size() ? cores[i] : -1);
+            pool.workers.emplace_back(work, &pool, size_t(threads) == cores.size() ? cores[i] : -1, i == 1);
     } catch (const std::system_error& error) {
         return fail("cannot start %d threads: %s; lower --threads", threads, error.what());
     }
@@ -70,16 +90,26 @@ void pool_run(Pool& pool, int64_t tasks, void (*body)(const void*, int64_t), con
     pool.tasks = tasks;
     pool.unfinished.store(tasks, std::memory_order_relaxed);
     pool.unclaimed.store(tasks, std::memory_order_release);
-    pool.epoch++;
-    pool.epoch.notify_all();
+    wake(pool);
     drain(pool);
     spin_until([&] { return pool.unfinished.load(std::memory_order_acquire) == 0; }, INFINITY);
 }
 
+void pool_send(Pool& pool, void (*errand)(const void*), const void* context) {
+    if (pool.workers.empty()) return errand(context);
+    pool.errand = errand;
+    pool.errand_context = context;
+    pool.has_errand = true;
+    wake(pool);
+}
+
+void pool_await_errand(Pool& pool) {
+    spin_until([&] { return !pool.has_errand; }, INFINITY);
+}
+
 Pool::~Pool() {
     stopping = true;
-    epoch++;
-    epoch.notify_all();
+    wake(*this);
     for (std::thread& worker : workers) worker.join();
 }
 

@@ -19,7 +19,11 @@ struct Pool {
     alignas(64) std::atomic<int64_t> unclaimed = 0;
     alignas(64) std::atomic<int64_t> unfinished = 0;
     alignas(64) std::atomic<uint32_t> epoch = 0;  // idle workers sleep on it
+    std::atomic<int> sleepers = 0;
     std::atomic<bool> stopping = false;
+    void (*errand)(const void* context) = nullptr;
+    const void* errand_context = nullptr;
+    std::atomic<bool> has_errand = false;
 
     ~Pool();
 };
@@ -34,6 +38,18 @@ template <class Body>
 void parallel_for(Pool& pool, int64_t tasks, const Body& body) {
     const auto call = [](const void* context, int64_t task) { (*static_cast<const Body*>(context))(task); };
     pool_run(pool, tasks, call, &body);
+}
+
+void pool_send(Pool& pool, void (*errand)(const void*), const void* context);
+void pool_await_errand(Pool& pool);
+
+// One worker runs errand(), which must start no loop, and then joins the loops of the caller's work().
+template <class Errand, class Work>
+void side_by_side(Pool& pool, const Errand& errand, const Work& work) {
+    pool_send(
+        pool, [](const void* context) { (*static_cast<const Errand*>(context))(); }, &errand);
+    work();
+    pool_await_errand(pool);
 }
 
 // body(begin, end) over ranges that cover [0, units). They shrink towards the end: long ranges stream
