@@ -122,28 +122,34 @@ static Status report_tiered(App& app, LoadedModel& loaded, Report& report) {
 
     const double prefill_tok_s = double(options.prompt_tokens) / t.prefill_seconds,
                  decode_tok_s = 1 / t.decode_token_seconds;
-    const double drive_seconds = rates.disk > 0 ? double(t.prefill_read_bytes) / rates.disk : 0;
+
     const double expected_tok_s = expected_decode_rate(loaded.engine.plan, rates);
     report.json["model"] = {{"synthetic", loaded.model.is_synthetic},
                             {"replayed_routing", replay},
                             {"prefill_tok_s", prefill_tok_s},
                             {"prefill_s", t.prefill_seconds},
-                            {"prefill_drive_s", drive_seconds},
+                            {"prefill_drive_s", t.drive_seconds},
+                            {"prefill_bus_s", t.bus_seconds},
+                            {"prefill_gpu_s", t.gpu_seconds},
                             {"prefill_read_bytes", t.prefill_read_bytes},
                             {"prefill_upload_bytes", t.prefill_upload_bytes},
                             {"decode_tok_s", decode_tok_s},
                             {"expected_decode_tok_s", expected_tok_s},
                             {"tiers", tiers_json(t.decode, rates)}};
+    if (replay) report.json["model"]["tiers"]["lru_hit_rate"] = t.lru_share;
     if (rates.disk > 0) report.text += strf("the drive reads at %.2f GB/s\n", rates.disk / 1e9);
     report.text += strf("\n%s with %s weights and %s routing\n", loaded.model.model_type.c_str(),
                         loaded.model.is_synthetic ? "synthetic" : "its own", replay ? "replayed" : "its own");
-    report.text += strf(
-        "prefill %6ld tokens %9.2f tok/s, cold: %.2f s, with %s read (%.2f s for the drive alone) and %s "
-        "uploaded\n",
-        options.prompt_tokens, prefill_tok_s, t.prefill_seconds, human_bytes(t.prefill_read_bytes).c_str(),
-        drive_seconds, human_bytes(t.prefill_upload_bytes).c_str());
-    report.text += strf("decode  %6ld tokens %9.2f tok/s; the plan expects %.2f\n%s\n", options.decode_tokens,
-                        decode_tok_s, expected_tok_s, tiers_text(loaded.engine, t.decode).c_str());
+    report.text +=
+        strf("prefill %6ld tokens %9.2f tok/s, cold: %.2f s, with %s read and %s uploaded",
+             options.prompt_tokens, prefill_tok_s, t.prefill_seconds,
+             human_bytes(t.prefill_read_bytes).c_str(), human_bytes(t.prefill_upload_bytes).c_str());
+    for (const auto& [name, seconds] :
+         {std::pair("drive", t.drive_seconds), {"bus", t.bus_seconds}, {"GPU", t.gpu_seconds}})
+        if (seconds > 0) report.text += strf("; the %s alone %.2f s", name, seconds);
+    report.text +=
+        strf("\ndecode  %6ld tokens %9.2f tok/s; the plan expects %.2f\n%s\n", options.decode_tokens,
+             decode_tok_s, expected_tok_s, tiers_text(loaded.engine, t.decode).c_str());
     return {};
 }
 

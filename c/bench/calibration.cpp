@@ -13,7 +13,11 @@
 namespace spillway {
 
 constexpr int64_t kProbeBytes = 128 << 20, kReadBytes = 8 << 20;
-constexpr double kReachedShare = 0.8;  // of a memory's read rate, by whole models; docs/performance.md
+
+// What whole models reach, from docs/performance.md: shares of the read rates, and for each layer on a GPU
+// the time that its kernels wait for one another, and for the host if that has experts.
+constexpr Rates kReachedShare = {.vram = 0.9, .ram = 0.8, .disk = 0.9};
+constexpr double kLayerSeconds = 40e-6, kRoutingSeconds = 40e-6, kRoundTripSeconds = 80e-6;
 
 // A sparse file's holes are read without a drive.
 static bool is_worth_probing(const Shard& shard) {
@@ -132,8 +136,12 @@ double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& r)
 }
 
 double expected_decode_rate(const Plan& plan, const Rates& rates) {
-    return 1 / limit_seconds(plan.token_trunk, plan.token_experts,
-                             {kReachedShare * rates.vram, kReachedShare * rates.ram, rates.disk});
+    const Rates reached = {kReachedShare.vram * rates.vram, kReachedShare.ram * rates.ram,
+                           kReachedShare.disk * rates.disk};
+    const auto on_gpu = double(std::max<int64_t>(0, plan.layers - plan.placement.first_gpu_layer));
+    const double routed_seconds = kRoutingSeconds + (plan.placement.experts ? 0 : kRoundTripSeconds);
+    return 1 / (limit_seconds(plan.token_trunk, plan.token_experts, reached) + on_gpu * kLayerSeconds +
+                std::min(on_gpu, double(plan.routed_layers)) * routed_seconds);
 }
 
 }  // namespace spillway

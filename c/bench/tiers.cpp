@@ -58,24 +58,81 @@ std::string tiers_text(const Engine& engine, const TierReport& r) {
     return text + strf("%.0f%% of the limit", 100 * r.share_of_limit);
 }
 
-static Status time_tiers(Engine& engine, const Rates& rates, std::span<const int32_t> prompt,
-                         std::span<const int32_t> answer, TieredTiming* timing) {
+static Status time_prompt(Engine& engine, std::span<const int32_t> prompt, double* seconds) {
+    Chain& chain = engine.chain;
+    const int64_t rows = engine.plan.settings.step_rows;
+    for (int64_t layer = 0; chain.replay && layer < std::ssize(chain.layers); layer++)  // drawn off the clock
+        if (is_routed(chain.layers[layer]))
+            replay_guess(*chain.replay, layer, std::ssize(chain.layers[layer].experts),
+                         engine.step.survey.top_k, std::min(rows, std::ssize(prompt)));
     Sequence sequence;
     TRY(sequence_open(engine.pages, &sequence));
-    const int64_t loaded_bytes = tier_counts(engine).reads.bytes;
-    TRY(time_steps(engine, sequence, prompt, engine.plan.settings.step_rows, &timing->prefill_seconds));
-    timing->prefill_read_bytes = tier_counts(engine).reads.bytes - loaded_bytes;
-    timing->prefill_upload_bytes = engine.chain.counts.uploaded_bytes;
+    return time_steps(engine, sequence, prompt, rows, seconds);
+}
 
+// With so few experts that it soon has them all. The first time also loads its kernels.
+static Status time_gpu_alone(Engine& engine, std::span<const int32_t> prompt, double* seconds) {
+    Chain& chain = engine.chain;
+    Replay narrow = {.is_narrow = true};
+    Replay* const routing = std::exchange(chain.replay, &narrow);
+    Status status;
+    for (int run = 0; run < 2 && status.ok(); run++) status = time_prompt(engine, prompt, seconds);
+    chain.replay = routing;
+    chain_forget(chain);
+    if (chain.supply) ram_cache_clear(chain.supply->experts);
+    for (ExpertLayer& layer : chain.layers) clear_heat(layer);
+    return status;
+}
+
+static Status time_cold_prompt(Engine& engine, const Rates& rates, std::span<const int32_t> prompt,
+                               TieredTiming* t) {
+    const Device* gpu = engine.plan.placement.first_gpu_layer == 0 ? engine.step.gpu : nullptr;
+    double bus_rate = 0;
+    if (gpu) TRY(gpu->table->home->bus_rate(gpu->self(), &bus_rate));
+    if (gpu) TRY(time_gpu_alone(engine, prompt, &t->gpu_seconds));
+    const ReadCounts before = tier_counts(engine).reads;
+    const ExpertCounts counted = engine.chain.counts;
+    TRY(time_prompt(engine, prompt, &t->prefill_seconds));
+    const ReadCounts after = tier_counts(engine).reads;
+    t->prefill_read_bytes = after.bytes - before.bytes;
+    t->prefill_upload_bytes = engine.chain.counts.uploaded_bytes - counted.uploaded_bytes;
+    const int64_t chosen_bytes = engine.chain.counts.chosen_bytes - counted.chosen_bytes,
+                  trunk_bytes = engine.plan.token_trunk.disk *
+                                ceil_div(std::ssize(prompt), engine.plan.settings.step_rows);
+    const double drive_rate = ratio(double(t->prefill_read_bytes), after.busy_seconds - before.busy_seconds);
+    t->drive_seconds = ratio(double(std::min(t->prefill_read_bytes, chosen_bytes + trunk_bytes)),
+                             std::max(rates.disk, drive_rate));
+    t->bus_seconds = ratio(double(chosen_bytes), bus_rate);
+    return {};
+}
+
+// Of the last `tokens` that were replayed.
+static double lru_share(const Chain& chain, int64_t tokens) {
+    double slots = chain.supply ? double(chain.supply->experts.slots.size()) : 0, share = 0;
+    const auto layers = double(std::ranges::count_if(chain.layers, is_routed));
+    for (const Tier& tier : chain.tiers)
+        for (size_t i = 0; i < tier.layers.size(); i++)
+            slots += is_routed(chain.layers[i]) ? double(tier.layers[i].slots) : 0;
+    for (const Replay::Layer& layer : chain.replay->layers)
+        if (const RoutingWalk& r = layer.routing; r.experts > 0)
+            share += lru_hit_rate({r.experts, r.top_k, r.seed}, r.tokens - tokens, tokens, slots / layers) /
+                     layers;
+    return share;
+}
+
+static Status time_decode(Engine& engine, const Rates& rates, std::span<const int32_t> answer,
+                          TieredTiming* t) {
+    Sequence sequence;
+    TRY(sequence_open(engine.pages, &sequence));
     double seconds;
-    sequence_rewind(sequence, 0);
-    TRY(time_steps(engine, sequence, answer.first(answer.size() / 4), 1,
-                   &seconds));  // for the paces to settle
+    TRY(time_steps(engine, sequence, answer.first(answer.size() / 2), 1,
+                   &seconds));  // for the caches to settle
     sequence_rewind(sequence, 0);
     const TierCounts before = tier_counts(engine);
     TRY(time_steps(engine, sequence, answer, 1, &seconds));
-    timing->decode_token_seconds = seconds / double(answer.size());
-    timing->decode = report_tiers(engine.plan, before, tier_counts(engine), seconds, rates);
+    t->decode_token_seconds = seconds / double(answer.size());
+    t->decode = report_tiers(engine.plan, before, tier_counts(engine), seconds, rates);
+    if (engine.chain.replay) t->lru_share = lru_share(engine.chain, std::ssize(answer));
     return {};
 }
 
@@ -89,7 +146,9 @@ Status bench_tiers(Engine& engine, const Rates& rates, bool replay, int64_t prom
     TRY(check_prompt(engine, prompt_tokens > decode_tokens ? prompt : answer));
     Replay routing;
     engine.chain.replay = replay ? &routing : nullptr;
-    Status status = time_tiers(engine, rates, prompt, answer, timing);
+    *timing = {};
+    Status status = time_cold_prompt(engine, rates, prompt, timing);
+    if (status.ok()) status = time_decode(engine, rates, answer, timing);
     engine.chain.replay = nullptr;
     return status;
 }

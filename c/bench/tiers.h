@@ -34,8 +34,12 @@ std::string tiers_text(const Engine& engine, const TierReport& report);
 struct TieredTiming {
     double prefill_seconds;  // with empty caches
     int64_t prefill_read_bytes, prefill_upload_bytes;
+    // The prompt's time for each alone, or 0: the drives and the bus for its experts, and a GPU that had
+    // them.
+    double drive_seconds, bus_seconds, gpu_seconds;
     double decode_token_seconds;
     TierReport decode;
+    double lru_share;  // what an LRU for each layer, as large as the caches, would serve of replayed decoding
 };
 
 // A cold prompt, and then decoding with the caches as they have become. With `replay`, the routing is that of

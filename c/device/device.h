@@ -62,6 +62,8 @@ struct DeviceTable {
     // Lets it address this host memory, anonymous and page-aligned, so that experts which lie there need no
     // staging. It replaces what was shared before, and an empty span shares nothing. Failure is harmless.
     Status (*share)(void* self, Bytes memory) = nullptr;
+    // The same for whole pages of read-only file mappings, in rising order.
+    Status (*share_files)(void* self, std::span<const Bytes> ranges) = nullptr;
 
     // How long the last job took by the device's own clock, or 0 if it cannot tell.
     double (*job_seconds)(void* self) = nullptr;

@@ -21,6 +21,13 @@ inline Bytes bytes_of(const Tensor& t) {
     return bytes_of(t.data, t.rows ? (t.rows - 1) * t.stride + t.cols : 0);
 }
 
+// Of ranges in rising order.
+inline bool any_holds(std::span<const Bytes> ranges, const uint8_t* address) {
+    const auto after = std::ranges::upper_bound(ranges, address, {},
+                                                [](Bytes range) -> const uint8_t* { return range.data(); });
+    return after != ranges.begin() && address < after[-1].data() + after[-1].size();
+}
+
 // `count` blocks of host memory, of which the home keeps the bytes from `first_byte` on.
 struct Mirror {
     uint8_t* base;
@@ -83,6 +90,16 @@ struct HomeTable {
 
     // Each side is either in the home's share of the state, or plain memory that lasts until a `fetch`.
     void (*copy)(void* self, uint8_t* to, const uint8_t* from, int64_t bytes);
+
+    // Once the last job has run, uploads these experts from shared memory to their slots, beside the ops that
+    // follow. The next job, or a `wait`, waits for them.
+    void (*fill)(void* self, std::span<const ExpertTask> tasks);
+
+    // How long the last job's uploads took, by the device's clock; 0 until they have ended.
+    double (*upload_seconds)(void* self);
+
+    // The limit of those: bytes a second from pinned memory.
+    Status (*bus_rate)(void* self, double* rate);
 };
 
 inline Status damaged_router(int64_t layer) {

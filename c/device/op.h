@@ -268,6 +268,12 @@ struct RouteOp {
     int64_t vocab;
 };
 
+inline int64_t table_entry(const uint8_t* table, int64_t index) {  // it may be unaligned
+    int64_t id;
+    __builtin_memcpy(&id, table + index * sizeof id, sizeof id);
+    return id;
+}
+
 // y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t]), by a home that keeps all of
 // `experts`. Otherwise they go through the chain, which is the only way to the CPU.
 struct ExpertsOp {

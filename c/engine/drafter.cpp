@@ -124,7 +124,7 @@ static void give_up_head_experts(Engine& engine) {
     for (int64_t l = std::ssize(layers) - 1, left = head_of(engine).layers; l >= 0 && left > 0; l--) {
         if (!is_routed(layers[l])) continue;
         left--;
-        std::ranges::fill(layers[l].heat, 0);
+        clear_heat(layers[l]);
         for (RamSlot* slot : cache.held[l].slot_of)
             if (slot) set_spare(cache, *slot, true);
     }

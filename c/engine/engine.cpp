@@ -63,7 +63,6 @@ static Status lend_workspace(Engine& e, std::span<const Feed> feeds) {
 
 static Status start_streaming(Engine& e) {
     e.short_steps = kStepsBeforeLending;
-    e.step.foreseen_layers = e.plan.placement.experts ? 0 : e.model->network.layers;
     e.pages.owner = &e;
     e.pages.on_growth = resize_supply;
     return supply_open(e.plan.streaming, lent_bytes(e), e.model->checkpoint, e.chain, &e.supply);
@@ -101,6 +100,8 @@ static Status follow_plan(Engine& e) {
     e.chain.max_resident_bytes = plan.slot_bytes;
     e.chain.monitor = e.monitor;
     e.chain.home = e.step.gpu;
+    e.chain.pool = &machine.pool;
+    e.step.foreseen_layers = plan.placement.experts ? 0 : model.network.layers;
     e.chain.short_handed = machine.is_short_handed;
     TRY(checkpoint_check(model.checkpoint));
     if (Status status = chain_reserve(e.chain, machine.devices); !status.ok()) {
@@ -173,7 +174,7 @@ Status engine_recover(Engine& e) {
     return status;
 }
 
-Status engine_preload(const Engine& e) {
+Status engine_preload(Engine& e) {
     if (e.plan.streaming.is_used || e.plan.placement.experts || e.plan.mapped_bytes > available_ram_bytes())
         return {};
     std::vector<Parcel> parcels = e.plan.streaming.trunk;
@@ -184,7 +185,9 @@ Status engine_preload(const Engine& e) {
     parcels.erase(std::unique(parcels.begin(), parcels.end(),
                               [](const Parcel& a, const Parcel& b) { return key_of(a) == key_of(b); }),
                   parcels.end());
-    return checkpoint_preload(e.model->checkpoint, parcels, e.monitor);
+    TRY(checkpoint_preload(e.model->checkpoint, parcels, e.monitor));
+    if (e.plan.mapped_bytes <= e.plan.streaming.room_bytes) chain_share_files(e.chain, e.model->checkpoint);
+    return {};
 }
 
 Status check_prompt(const Network& network, int64_t context, std::span<const int32_t> tokens) {
@@ -334,10 +337,12 @@ static Status run_pass(Engine& e, std::span<const Feed> feeds, const Batch& batc
     e.counts.prefill += prefill.total_tokens > 0;
     TRY(run_recorded(e, batch, prefill, [&](Step& s, const void* weights) {
         begin_pass(s, &batch, kForward);
+        foresee_first_layer(s);
         *logits = network.forward(s, weights);
         to_host(s, {bytes_of(rows_to_read(e, feeds, *logits))});
         if (Status files = checkpoint_check(e.model->checkpoint); !files.ok()) {
             chain_forget(e.chain);
+            if (!e.chain.supply) chain_unshare(e.chain);
             s.status = std::move(files);
         }
     }));

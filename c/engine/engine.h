@@ -48,8 +48,9 @@ bool engine_has_lost_gpu(Engine& engine);
 // and stays open. After a failure nothing can run, but it may be tried again.
 Status engine_recover(Engine& engine);
 
-// Reads in what a plan that maps the weights leaves in RAM, if that much is free.
-Status engine_preload(const Engine& engine);
+// Reads in what a plan that maps the weights leaves in RAM, if that much is free. If the state will never
+// need that RAM, a GPU may then read the experts in place.
+Status engine_preload(Engine& engine);
 
 // Fails unless the tokens are in the vocabulary and fit the context. Steps take that for granted.
 Status check_prompt(const Network& network, int64_t context, std::span<const int32_t> tokens);

@@ -12,7 +12,8 @@ namespace spillway {
 constexpr int64_t kProgramBytes = 96 << 20;  // code, stacks, the tokenizer and tables of tensors
 constexpr int64_t kMinContext = 1024;        // the lowest that the plan chooses by itself
 constexpr int64_t kMinStepRows = 32, kUsualStepRows = 512, kMaxStepRows = 4096;
-constexpr int64_t kStreamingStepRows = 8192;  // each step then reads nearly every expert from a drive
+constexpr int64_t kSpillingStepRows =
+    8192;  // when each step takes nearly every expert from a drive or over the bus
 constexpr auto kFloatBytes = int64_t(sizeof(float));
 
 static Placed state_bytes(const StateLayout& state, const Plan& plan, int64_t context) {
@@ -110,6 +111,12 @@ static void place_rest(const Model& model, const StepCost& cost, Plan& plan) {
     plan.slot_bytes = cost.devices.vram ? plan.budget.vram - cost.devices.vram - bytes : 0;
     plan.workspace.vram = cost.devices.vram +
                           (bytes ? bytes - plan.home.weight_bytes - plan.state.vram - plan.indexer.vram : 0);
+    if (!cost.gpu || p.experts) return;
+    constexpr int64_t kPinnedBytesPerTableByte = 512;  // the GPU's page tables for experts in RAM
+    const int64_t table_bytes = std::clamp<int64_t>(
+        plan.slot_bytes, 0, std::min(cost.survey.routed_bytes, plan.budget.ram) / kPinnedBytesPerTableByte);
+    plan.slot_bytes -= table_bytes;
+    plan.workspace.vram += table_bytes;
 }
 
 static int64_t ram_left_for_weights(const Plan& plan) {
@@ -121,16 +128,17 @@ static int64_t lendable_bytes(const Model& model, const Plan& plan) {
     return plan.state.ram - state_bytes(model.state, plan, std::min(kPageRows, plan.settings.context)).ram;
 }
 
-static int64_t least_weight_bytes(const Plan& plan) {
-    return std::min(plan.mapped_bytes, least_room_bytes(plan.streaming));
-}
-
 // A GPU's layers are loaded through the mapping, one at a time.
 static int64_t loading_bytes(const Model& model, const Survey& survey, const Plan& plan) {
     int64_t bytes = 0;
     for (int64_t layer = plan.placement.first_gpu_layer; layer < std::ssize(survey.layer_needs); layer++)
         bytes = std::max(bytes, survey.layer_needs[layer].weight_bytes);
     return bytes + (plan.placement.experts ? survey.routed_bytes / model.network.layers : 0);
+}
+
+static int64_t least_weight_bytes(const Model& model, const Survey& survey, const Plan& plan) {
+    return std::max(std::min(plan.mapped_bytes, least_room_bytes(plan.streaming)),
+                    plan.settings.ram_bytes > 0 ? loading_bytes(model, survey, plan) : 0);
 }
 
 // Maps the weights if they fit, and returns the RAM that is left beyond their minimum. Without --ram, mapped
@@ -208,8 +216,10 @@ static Status fit(const Model& model, const Machine& machine, const PlanSettings
     s.step_rows = 1;
     TRY(measure_step(model, machine, s, &cost));
     size_buffers(model, cost, plan);
-    TRY(fit_step(model, machine, given, plan.streaming.is_used ? kStreamingStepRows : paying_step_rows(cost),
-                 plan, cost));
+    const bool spills =
+        plan.streaming.is_used ||
+        (cost.devices.vram > 0 && cost.survey.routed_slot_bytes > 0 && !plan.placement.experts);
+    TRY(fit_step(model, machine, given, spills ? kSpillingStepRows : paying_step_rows(cost), plan, cost));
     if (size_buffers(model, cost, plan) >= 0 || given.context) return {};
 
     int64_t high = s.context, low = s.context = std::min(kMinContext, high);
@@ -313,11 +323,14 @@ Status make_plan(const Model& model, const Machine& machine, const PlanSettings&
     s.workspace_factor = workspace_factor(given.workspace_factor, s.context);
     StepCost cost;
     TRY(fit(model, machine, given, *plan, cost));
-    if (size_buffers(model, cost, *plan) < 0) plan->fits = refusal(*plan, given, least_weight_bytes(*plan));
+    if (size_buffers(model, cost, *plan) < 0)
+        plan->fits = refusal(*plan, given, least_weight_bytes(model, cost.survey, *plan));
     TRY(size_short_steps(model, machine, cost, *plan));
     Chain chain;
     Step placed = {.gpu = cost.gpu, .placement = plan->placement};
     record_largest_step(model.network, s, chain, placed);
+    plan->layers = model.network.layers;
+    plan->routed_layers = placed.survey.routed_layers;
     place_weights(model, placed.survey, *plan);
     return {};
 }

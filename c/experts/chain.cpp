@@ -17,7 +17,7 @@ void widen_limits(JobLimits& limits, const ExpertCall& call) {
 void chain_declare(Chain& chain, const ExpertCall& call) {
     widen_limits(chain.limits, call);
     if (chain.layer_of.try_emplace(call.experts.data(), std::ssize(chain.layers)).second)
-        chain.layers.push_back({call.experts, std::vector<float>(call.experts.size())});
+        clear_heat(chain.layers.emplace_back(ExpertLayer{call.experts}));
 }
 
 Status chain_reserve(Chain& chain, std::span<Device> devices) {
@@ -38,31 +38,24 @@ Status chain_reserve(Chain& chain, std::span<Device> devices) {
         }
         if (!is_cpu(tier)) tier.layers = divide_slots(chain.layers, slots);
         tier.tasks.reserve(chain.limits.tasks);
+        tier.fills.reserve(chain.limits.tasks);
+        tier.loans.reserve(chain.limits.tasks);
         chain.tiers.push_back(std::move(tier));
     }
     chain.pairs.resize(chain.limits.pairs);
-    chain.uses.reserve(chain.limits.tasks);
+    for (std::vector<int32_t>* ids : {&chain.uses, &chain.next_uses, &chain.next_order})
+        ids->reserve(chain.limits.tasks);
     chain.waiting.reserve(chain.limits.tasks);
     chain.ready.reserve(chain.limits.tasks);
     return {};
 }
 
-void chain_share(Chain& chain, Bytes memory) {
-    for (Tier& tier : chain.tiers) {
-        const Device& device = *tier.device;
-        if (!device.table->share || memory.empty()) continue;
-        if (const Status status = device.table->share(device.self(), memory); status.ok())
-            tier.sharing.reset(&device);
-        else
-            notice(chain.monitor, strf("uploads to %s will be slower: %s", backend_name(device.backend),
-                                       status.message.c_str()));
-    }
-}
-
 void chain_forget(Chain& chain) {
-    for (Tier& tier : chain.tiers)
+    for (Tier& tier : chain.tiers) {
+        return_loans(tier);
         for (Residency& residency : tier.layers)
             for (int64_t id = 0; id < std::ssize(residency.slot_of); id++) vacate(residency, id);
+    }
 }
 
 int64_t next_routed_layer(const Turn& t) {
@@ -73,10 +66,12 @@ int64_t next_routed_layer(const Turn& t) {
 
 static void replay_routing(Turn& t) {
     ExpertCall& call = t.call;
-    const int64_t experts = std::ssize(call.experts);
-    call.ids = replay_choice(*t.chain.replay, t.layer, experts, call.top_k, call.x.rows);
-    if (call.next_ids)
-        call.next_ids = replay_guess(*t.chain.replay, next_routed_layer(t), experts, call.top_k, call.x.rows);
+    if (call.ids)
+        call.ids = replay_choice(*t.chain.replay, t.layer, std::ssize(call.experts), call.top_k, call.x.rows);
+    if (!call.next_ids) return;
+    const int64_t next = next_routed_layer(t);
+    call.next_ids = replay_guess(*t.chain.replay, next, std::ssize(t.chain.layers[next].experts), call.top_k,
+                                 call.x.rows);
 }
 
 // A counting sort of the pairs by expert. The busiest expert comes first, and then the hottest, since the
@@ -99,10 +94,13 @@ static void group_pairs(const Turn& t) {
     std::ranges::sort(tasks, {}, [&](const ExpertTask& task) {
         return std::tuple(-task.count, -layer.heat[id_of(t, task)], task.first);
     });
-    if (!is_counted(t)) return;
-    Traffic& traffic = chain.counts.traffic;
-    for (const ExpertTask& task : tasks)
-        (holder_of(chain, t.layer, id_of(t, task)) ? traffic.vram : traffic.ram) +=
+    if (is_routed(layer)) chain.counts.chosen_bytes += std::ssize(tasks) * expert_bytes(call.experts[0]);
+}
+
+static void count_traffic(const Turn& t) {
+    Traffic& traffic = t.chain.counts.traffic;
+    for (const ExpertTask& task : t.chain.waiting)
+        (holder_of(t.chain, t.layer, id_of(t, task)) ? traffic.vram : traffic.ram) +=
             expert_bytes(*task.expert);
 }
 
@@ -169,22 +167,45 @@ static Status collect(Turn& t, Tier& tier, bool wait_for_home) {
     return {};
 }
 
-// To learn the bus's pace, a job that uploads is now and then waited for before the CPU starts on its own.
-static Status start_gpu(Turn& t, Tier& tier) {
+void note_uploads(Tier& home, bool short_spans, int64_t bytes) {
+    home.is_uploading = true;
+    home.bus_free_seconds =
+        std::max(home.bus_free_seconds, now_seconds()) + home.bus[short_spans].done.seconds * double(bytes);
+}
+
+// A home is never waited for, so its own clock tells how long its last job's uploads took.
+static void learn_from_home(Tier& home) {
+    const int64_t bytes = std::exchange(home.untimed_bytes, 0);
+    const double seconds = bytes ? home.device->table->home->upload_seconds(home.device->self()) : 0;
+    if (seconds > 0) learn(home.bus[home.untimed_is_short].done, seconds, double(bytes));
+}
+
+// To learn the pace of any other GPU, its job is now and then waited for before the CPU starts on its own.
+static Status learn_by_waiting(Turn& t, Tier& tier, double start_seconds, int64_t bytes) {
     constexpr int64_t kFirstTimedJobs = 16, kJobsPerTimed = 64;
+    Pace& done = tier.bus[t.call.short_spans].done;
+    if (done.samples >= kFirstTimedJobs && ++tier.uploading_jobs % kJobsPerTimed != 0) return {};
+    TRY(collect(t, tier, true));
+    learn(done, now_seconds() - start_seconds, double(bytes));
+    return {};
+}
+
+static Status start_gpu(Turn& t, Tier& tier, bool delays_cpu) {
     if (tier.tasks.empty()) return {};
+    learn_from_home(tier);
     int64_t bytes = 0;
     for (const ExpertTask& task : tier.tasks) bytes += task.upload ? expert_bytes(*task.expert) : 0;
     const double start_seconds = now_seconds();
     if (const Status status = submit(t, tier); !status.ok()) return fall_back(t, tier, status), Status{};
     t.chain.counts.uploaded_bytes += bytes;
     if (is_counted(t)) t.chain.counts.traffic.uploaded += bytes;
+    if (bytes > 0 && tier.device == t.call.home) note_uploads(tier, t.call.short_spans, bytes);
     if (bytes == 0 || !t.chain.learns_paces) return {};
-    BusPace& bus = tier.bus[t.call.short_spans];
-    if (bus.done.samples >= kFirstTimedJobs && ++tier.uploading_jobs % kJobsPerTimed != 0) return {};
-    learn(bus.feeding, now_seconds() - start_seconds, double(bytes));
-    TRY(collect(t, tier, true));
-    learn(bus.done, now_seconds() - start_seconds, double(bytes));
+    learn(tier.bus[t.call.short_spans].feeding, delays_cpu ? now_seconds() - start_seconds : 0,
+          double(bytes));
+    if (tier.device != t.call.home) return learn_by_waiting(t, tier, start_seconds, bytes);
+    tier.untimed_bytes = bytes;
+    tier.untimed_is_short = t.call.short_spans;
     return {};
 }
 
@@ -205,6 +226,33 @@ static Status run_on_cpu(const Turn& t, Tier& cpu) {
     return {};
 }
 
+// A home that reads the experts where they lie needs no threads for them.
+static bool feeds_itself(const Turn& t, const Tier& tier) {
+    return tier.device == t.call.home && !tier.shared.empty() &&
+           std::ranges::all_of(tier.tasks, [&](const ExpertTask& task) {
+               return !task.upload || is_shared(tier, *task.expert);
+           });
+}
+
+// The CPU's job has ended when this returns. One of its threads starts the home's meanwhile, if it can.
+static Status start_jobs(Turn& t) {
+    Chain& chain = t.chain;
+    Tier *home = nullptr, &cpu = chain.tiers.back();
+    for (Tier& tier : std::span(chain.tiers).first(chain.tiers.size() - 1))
+        if (feeds_itself(t, tier))
+            home = &tier;
+        else
+            TRY(start_gpu(t, tier, true));
+    if (!home) return run_on_cpu(t, cpu);
+    Status on_home, on_cpu;
+    const auto start_home = [&] {
+        on_home = start_gpu(t, *home, false);
+        if (chain.waiting.empty()) upload_ahead(t, *home);
+    };
+    side_by_side(*chain.pool, start_home, [&] { on_cpu = run_on_cpu(t, cpu); });
+    return on_home.ok() ? on_cpu : on_home;
+}
+
 static Status run_round(Turn& t) {
     Chain& chain = t.chain;
     if (chain.supply)
@@ -213,13 +261,30 @@ static Status run_round(Turn& t) {
         std::swap(chain.ready, chain.waiting);
     place_tasks(t);
     const std::span gpus = std::span(chain.tiers).first(chain.tiers.size() - 1);
-    for (Tier& tier : gpus) TRY(start_gpu(t, tier));
-    TRY(run_on_cpu(t, chain.tiers.back()));
+    TRY(start_jobs(t));
     for (Tier& tier : gpus)
         if (tier.device != t.call.home) TRY(collect(t, tier, false));
     for (Tier& tier : gpus) TRY(collect(t, tier, !chain.waiting.empty()));
     const bool gives_up = !chain.waiting.empty() && !t.call.short_spans && is_cancelled(chain.monitor);
     return gives_up ? cancelled() : Status{};
+}
+
+// The RAM's cache must not refill a slot that a home still reads, ahead or for a step that was given up.
+static Status await_uploads(Chain& chain) {
+    for (Tier& tier : chain.tiers) {
+        const float* unused;
+        if (std::exchange(tier.is_uploading, false) && chain.supply)
+            TRY(tier.device->table->wait(tier.device->self(), tier.fence, &unused));
+    }
+    return {};
+}
+
+Status chain_foresee(Chain& chain, const ExpertCall& call) {
+    Turn t = {chain, call, -1};
+    if (chain.replay) replay_routing(t);
+    TRY(await_uploads(chain));
+    read_first_layer(t);
+    return {};
 }
 
 Status chain_run(Chain& chain, const ExpertCall& call) {
@@ -229,6 +294,9 @@ Status chain_run(Chain& chain, const ExpertCall& call) {
     chain.ready.clear();
     for (Tier& tier : chain.tiers) tier.has_sum = tier.failed = false, tier.tasks.clear();
     group_pairs(t);
+    for (Tier& tier : chain.tiers) settle_loans(t, tier);
+    if (is_counted(t)) count_traffic(t);
+    TRY(await_uploads(chain));
     const bool short_handed = chain.short_handed || !std::ranges::all_of(chain.tiers, is_available);
     const ExpertCounts before = chain.counts;
 

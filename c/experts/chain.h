@@ -15,6 +15,7 @@
 
 namespace spillway {
 
+struct Checkpoint;
 struct Replay;
 struct Supply;
 
@@ -37,14 +38,29 @@ struct Unshare {
     void operator()(const Device* device) const { std::ignore = device->table->share(device->self(), {}); }
 };
 
+struct Loan {  // a slot that a layer has lent to what is uploaded ahead
+    uint8_t* slot;
+    int64_t lender;
+    int64_t layer = -1, id = 0;  // of the expert that it holds
+};
+
 struct Tier {
     Device* device;                      // borrowed
     std::vector<Residency> layers = {};  // as in the chain
     std::unique_ptr<const Device, Unshare> sharing = {};
+    std::vector<Bytes> shared = {};   // in rising order
     std::array<BusPace, 2> bus = {};  // for long spans and for short ones
     int64_t uploading_jobs = 0;
     int failures = 0;
     bool said_why_it_declines = false;
+
+    // As a home, whose uploads nothing waits for.
+    bool is_uploading = false;    // it may be
+    double bus_free_seconds = 0;  // when they should have ended
+    int64_t untimed_bytes = 0;    // of its last job's
+    bool untimed_is_short = false;
+    std::vector<Loan> loans = {};
+    std::vector<ExpertTask> fills = {};
 
     std::vector<ExpertTask> tasks = {};  // of the job in flight
     Fence fence = 0;
@@ -62,7 +78,7 @@ struct Traffic {
 struct ExpertCounts {
     std::array<int64_t, kBackends> pairs = {};  // (token, expert) pairs that each backend computed
     int64_t fallbacks = 0;  // pairs that a device was absent for, had no kernel for, or failed at
-    int64_t uploaded_bytes = 0;
+    int64_t chosen_bytes = 0, uploaded_bytes = 0;  // chosen: of routed experts, once for each call
     Traffic traffic;
 };
 
@@ -75,10 +91,11 @@ struct Chain {
     bool short_handed = false;  // a device is missing, so all that the CPU computes counts as a fallback
     Monitor monitor;
     const Device* home = nullptr;  // of some layers; the chain neither leaves it out nor reports its failures
+    Pool* pool = nullptr;          // borrowed; needed once memory is shared
     Supply* supply = nullptr;      // borrowed; null while the weights are mapped
     Replay* replay = nullptr;      // borrowed; if set, it chooses in the routers' place
     bool learns_paces = true;
-    std::array<Pace, 2> cpu_pace = {kFirstCpuPace, kFirstCpuPace};  // for long spans and for short ones
+    std::array<Pace, 2> cpu_pace = {kFirstLongCpuPace, kFirstCpuPace};  // for long spans and for short ones
     std::vector<Tier> tiers;
     ExpertCounts counts;
 
@@ -87,7 +104,7 @@ struct Chain {
     std::unordered_map<const Expert*, int64_t> layer_of;
 
     // Of the call in progress.
-    std::vector<int32_t> pairs, uses;
+    std::vector<int32_t> pairs, uses, next_uses, next_order;
     std::vector<ExpertTask> waiting, ready;
 };
 
@@ -99,8 +116,14 @@ void widen_limits(JobLimits& limits, const ExpertCall& call);
 Status chain_reserve(Chain& chain, std::span<Device> devices);
 // Lets the GPUs read this memory directly, for as long as the chain lasts.
 void chain_share(Chain& chain, Bytes memory);
+// The same for the routed experts in the checkpoint's mappings, which then cannot leave the RAM.
+void chain_share_files(Chain& chain, const Checkpoint& checkpoint);
+// After a file has changed, the pages that were shared are no longer its own.
+void chain_unshare(Chain& chain);
 
 Status chain_run(Chain& chain, const ExpertCall& call);
+// Starts to read the first routed layer's experts, from the `next_ids` of a call without any of its own.
+Status chain_foresee(Chain& chain, const ExpertCall& call);
 // Empties the GPUs' slots, after a step whose weights could not be trusted.
 void chain_forget(Chain& chain);
 
@@ -121,8 +144,23 @@ inline int32_t id_of(const Turn& t, const ExpertTask& task) { return t.call.ids[
 inline bool is_counted(const Turn& t) { return t.call.short_spans && t.call.experts.size() > 1; }
 
 int64_t next_routed_layer(const Turn& t);  // or -1
+void note_uploads(Tier& home, bool short_spans, int64_t bytes);
+
+// sharing.cpp
+bool is_shared(const Tier& tier, const Expert& expert);
+
+// ahead.cpp
+void upload_ahead(const Turn& t, Tier& home);
+// Before a call: of what was uploaded ahead it keeps what it uses, and a short one gives the lent slots
+// back.
+void settle_loans(const Turn& t, Tier& tier);
+void return_loans(Tier& tier);
 
 // placement.cpp
+// Empties the slot of an expert that no cache will miss, or else returns false.
+bool give_up(Chain& chain, Tier& tier, int64_t layer, int64_t id);
+// Puts the expert in one of the layer's empty slots.
+uint8_t* admit(Chain& chain, Tier& tier, int64_t layer, int64_t id);
 Tier* holder_of(Chain& chain, int64_t layer, int32_t id);  // an available GPU that has the expert, or null
 void place_tasks(const Turn& t);                           // moves the ready tasks to the tiers
 

@@ -6,26 +6,34 @@
 
 namespace spillway {
 
-constexpr float kHalfLifeTokens = 16;  // the best on a real trace; docs/performance.md
-constexpr int64_t kMaxSampleTokens = 32;
+// The best on a real trace; docs/performance.md
+constexpr float kFadingHalfLifeTokens = 2, kLastingHalfLifeTokens = 128, kLastingWeight = 0.1f;
+constexpr int64_t kMaxSampleTokens = 256;
 constexpr float kLeastHeat = 1e-30f, kMostHeat = 1e6f;
 constexpr std::string_view kSignature = "spillway heat 1\n";
 
 void add_heat(ExpertLayer& layer, std::span<const int32_t> uses, int64_t rows) {
     const auto tokens = float(std::min(rows, kMaxSampleTokens));
-    const float kept = std::exp2(-tokens / kHalfLifeTokens), share = tokens / float(rows);
+    const float fades = std::exp2(-tokens / kFadingHalfLifeTokens),
+                lasts = std::exp2(-tokens / kLastingHalfLifeTokens);
+    const float fading_share = (1 - fades) / (1 - std::exp2(-1 / kFadingHalfLifeTokens)) / float(rows),
+                lasting_share = kLastingWeight * tokens / float(rows);
     for (size_t id = 0; id < uses.size(); id++) {
-        float& heat = layer.heat[id];
-        heat = (heat < kLeastHeat ? 0 : heat * kept) + float(uses[id]) * share;  // denormals are slow
+        float& lasting = layer.lasting[id];
+        const float fading = (layer.heat[id] - lasting) * fades + float(uses[id]) * fading_share;
+        lasting = (lasting < kLeastHeat ? 0 : lasting * lasts) +
+                  float(uses[id]) * lasting_share;  // denormals are slow
+        layer.heat[id] = lasting + (fading < kLeastHeat ? 0 : fading);
     }
 }
 
-// After the signature come the routed layers' heats, as float32.
+// After the signature come the routed layers' lasting heats, as float32.
 Status save_heat(std::span<const ExpertLayer> layers, const std::string& path) {
     std::string data(kSignature);
     for (const ExpertLayer& layer : layers)
         if (is_routed(layer))
-            data.append(reinterpret_cast<const char*>(layer.heat.data()), layer.heat.size() * sizeof(float));
+            data.append(reinterpret_cast<const char*>(layer.lasting.data()),
+                        layer.lasting.size() * sizeof(float));
     TRY(make_folders(path.substr(0, path.rfind('/'))));
     return write_file(path, data);
 }
@@ -42,6 +50,7 @@ bool load_heat(std::span<ExpertLayer> layers, const std::string& path) {
     for (ExpertLayer& layer : layers) {
         if (!is_routed(layer) || left.size() < layer.heat.size()) continue;
         std::ranges::copy(left.first(layer.heat.size()), layer.heat.begin());
+        layer.lasting = layer.heat;
         left = left.subspan(layer.heat.size());
     }
     return true;

@@ -12,14 +12,20 @@ namespace spillway {
 
 struct ExpertLayer {
     std::span<const Expert> experts;
-    // Each use adds 1, which then halves every 16 tokens. So it is also about how many uses are to be
-    // expected in the next 23.
+    // About how many uses are to be expected in the next 20 tokens. Each use adds a part that fades within a
+    // few tokens, and a small one that lasts.
     std::vector<float> heat = {};
+    std::vector<float> lasting = {};  // that part of it
 };
+
+inline void clear_heat(ExpertLayer& layer) {
+    layer.heat.assign(layer.experts.size(), 0);
+    layer.lasting.assign(layer.experts.size(), 0);
+}
 
 inline bool is_routed(const ExpertLayer& layer) { return layer.experts.size() > 1; }
 
-// `uses` counts each expert's among `rows` tokens. A long step weighs as a sample of a few dozen of its
+// `uses` counts each expert's among `rows` tokens. A long step weighs as a sample of a few hundred of its
 // tokens.
 void add_heat(ExpertLayer& layer, std::span<const int32_t> uses, int64_t rows);
 

@@ -1,4 +1,5 @@
 // Which device takes each task of a round.
+#include "base/os.h"
 #include "experts/supply.h"
 
 namespace spillway {
@@ -20,20 +21,32 @@ static bool has_kernels(const Turn& t, Tier& tier, const ExpertTask& task) {
     return false;
 }
 
-// While RAM is short, what a GPU gives up may be in no cache at all, and one read from a drive costs more
-// than many uses on the GPU save. So it gives up only what the RAM has, or would not keep either.
-static bool can_give_up(const Turn& t, int64_t id) {
-    constexpr float kNegligibleHeat = 0.25f;
-    const Supply* supply = t.chain.supply;
-    return !supply || slot_of(supply->experts, t.layer, id) ||
-           t.chain.layers[t.layer].heat[id] <= coldest_heat(supply->experts, t.layer) + kNegligibleHeat;
+// So that the two caches hold different experts, the RAM's copy of one that a GPU has is the first to go.
+static void note_residence(Chain& chain, int64_t layer, int64_t id, bool on_gpu) {
+    if (!chain.supply) return;
+    RamCache& cache = chain.supply->experts;
+    if (RamSlot* slot = slot_of(cache, layer, id)) set_spare(cache, *slot, on_gpu);
 }
 
-// So that the two caches hold different experts, the RAM's copy of one that a GPU has is the first to go.
-static void note_residence(const Turn& t, int64_t id, bool on_gpu) {
-    if (!t.chain.supply) return;
-    RamCache& cache = t.chain.supply->experts;
-    if (RamSlot* slot = slot_of(cache, t.layer, id)) set_spare(cache, *slot, on_gpu);
+// While RAM is short, what a GPU gives up may be in no cache at all, and one read from a drive costs more
+// than many uses on the GPU save. So it gives up only what the RAM has, or would not keep either.
+bool give_up(Chain& chain, Tier& tier, int64_t layer, int64_t id) {
+    constexpr float kNegligibleHeat = 0.25f;
+    const Supply* supply = chain.supply;
+    if (supply && !slot_of(supply->experts, layer, id) &&
+        chain.layers[layer].heat[id] > coldest_heat(supply->experts, layer) + kNegligibleHeat)
+        return false;
+    vacate(tier.layers[layer], id);
+    note_residence(chain, layer, id, false);
+    return true;
+}
+
+uint8_t* admit(Chain& chain, Tier& tier, int64_t layer, int64_t id) {
+    Residency& residency = tier.layers[layer];
+    residency.slot_of[id] = residency.empty.back();
+    residency.empty.pop_back();
+    note_residence(chain, layer, id, true);
+    return residency.slot_of[id];
 }
 
 // An upload pays if the round ends sooner for it, or if keeping the expert should win the delay back. In the
@@ -42,15 +55,14 @@ static bool upload_pays(const Turn& t, Tier& tier, const ExpertTask& task, doubl
     const Chain& chain = t.chain;
     const bool can_pass = slot_bytes(*task.expert) <= chain.limits.slot_bytes;
     if (chain.upload_tokens > 0) return can_pass && task.count >= chain.upload_tokens;
+    if (!tier.shared.empty() && !is_shared(tier, *task.expert) && t.call.short_spans)
+        return false;  // its pace is another
     const ExpertLayer& layer = chain.layers[t.layer];
     if (const int64_t victim = coldest_resident(tier.layers[t.layer], layer, chain.uses); victim >= 0) {
         const double gain_seconds = keeping_gain_seconds(chain.cpu_pace[true], expert_bytes(*task.expert),
                                                          layer.heat[id_of(t, task)] - layer.heat[victim]);
-        if (gain_seconds > std::max(delay_seconds, 0.0) && can_give_up(t, victim)) {
-            vacate(tier.layers[t.layer], victim);
-            note_residence(t, victim, false);
+        if (gain_seconds > std::max(delay_seconds, 0.0) && give_up(t.chain, tier, t.layer, victim))
             return true;
-        }
     }
     return can_pass && delay_seconds < 0;
 }
@@ -65,31 +77,16 @@ static bool offer(const Turn& t, Tier& tier, ExpertTask& task, Loads& loads) {
     if (residency.empty.empty() && !upload_pays(t, tier, task, longest(after) - longest(loads))) return false;
     loads = after;
     task.upload = true;
-    if (residency.empty.empty()) return true;
-    task.slot = residency.slot_of[id_of(t, task)] = residency.empty.back();
-    residency.empty.pop_back();
-    note_residence(t, id_of(t, task), true);
+    if (!residency.empty.empty()) task.slot = admit(t.chain, tier, t.layer, id_of(t, task));
     return true;
 }
 
-// Whatever the CPU computes, its whole sum must be added up and sent to the home. In a long step that takes
-// longer than a few more uploads.
-static void spare_the_cpu(const Turn& t, Tier& home) {
-    constexpr double kSumCrossings = 3;  // what it costs, in trips over the bus
-    Chain& chain = t.chain;
-    const Expert& shape = t.call.experts[0];
-    const double sum_bytes = kSumCrossings * double(bytes_of(t.call.y).size());
-    if (chain.tiers.back().has_sum || chain.upload_tokens > 0 ||
-        slot_bytes(shape) > chain.limits.slot_bytes ||
-        double(std::ssize(chain.ready) * expert_bytes(shape)) > sum_bytes)
-        return;
-    std::erase_if(chain.ready, [&](const ExpertTask& task) {
-        if (!same_formats(*task.expert, shape) ||
-            !home.device->table->accepts(home.device->self(), *task.expert))
-            return false;
-        home.tasks.push_back({task.expert, task.first, task.count, nullptr, true});
-        return true;
-    });
+// Once the CPU computes anything, its whole sum must be added up and sent to the home. In a long step that
+// takes longer than a few more uploads.
+static double sum_seconds(const Turn& t, const Tier& home) {
+    constexpr double kCrossings = 3;  // what it costs, in trips over the bus
+    if (t.chain.tiers.back().has_sum) return 0;
+    return kCrossings * double(bytes_of(t.call.y).size()) * home.bus[t.call.short_spans].done.seconds;
 }
 
 void place_tasks(const Turn& t) {
@@ -108,14 +105,14 @@ void place_tasks(const Turn& t) {
         return holder != nullptr;
     });
     for (Tier& tier : chain.tiers) {
-        loads.bus_seconds = 0;
+        loads.bus_seconds = t.call.short_spans ? 0 : std::max(0.0, tier.bus_free_seconds - now_seconds());
+        if (tier.device == t.call.home) loads.cpu_seconds += sum_seconds(t, tier);
         if (!is_available(tier)) continue;
         std::erase_if(chain.ready, [&](ExpertTask task) {
             if (!is_cpu(tier) && !offer(t, tier, task, loads)) return false;
             tier.tasks.push_back(task);
             return true;
         });
-        if (tier.device == t.call.home) spare_the_cpu(t, tier);
     }
 }
 

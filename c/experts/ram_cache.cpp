@@ -52,6 +52,12 @@ void ram_cache_resize(RamCache& cache, int64_t slots) {
     release_from(cache.slab, slots * cache.slot_bytes);
 }
 
+void ram_cache_clear(RamCache& cache) {
+    release_all(cache);
+    for (RamSlot& slot : cache.slots)
+        if (slot.layer >= 0) evict(cache, slot), cache.empty.push_back(&slot);
+}
+
 static RamSlot* coldest_slot(const RamCache& cache, int64_t layer) {
     const std::vector<float>& heat = cache.layers[layer].heat;
     const std::vector<RamSlot*>& slots = cache.held[layer].slot_of;
@@ -141,7 +147,7 @@ static void lease(RamCache& cache, RamSlot& slot, Urgency urgency, bool just_sta
         if (!just_started && has_landed(slot.read) && !slot.read.status.ok())
             start_reading(cache, slot, urgency);
         slot.fresh = just_started || !has_landed(slot.read);
-        slot.foreseen = slot.fresh && urgency == Urgency::ahead;
+        slot.foreseen = slot.fresh && urgency != Urgency::needed;
         cache.fresh += slot.fresh;
     }
     set_urgency(cache, slot, urgency);
@@ -178,7 +184,7 @@ void release(RamCache& cache, RamSlot& slot) {
         mark_used(cache, slot);
         set_spare(cache, slot, true);
     }
-    set_urgency(cache, slot, Urgency::idle);
+    set_urgency(cache, slot, Urgency::parked);
     slot.leased = false;
     std::erase(cache.leased, &slot);
     cache.held[slot.layer].unleased++;

@@ -40,6 +40,7 @@ Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, int64
 // Gives back the memory of all but the first `slots`, or takes it again, up to as many as at first. A change
 // ends all leases.
 void ram_cache_resize(RamCache& cache, int64_t slots);
+void ram_cache_clear(RamCache& cache);
 // Fills the empty slots with the hottest experts, or with all if they fit, whenever the drives have nothing
 // else to do.
 void ram_cache_warm(RamCache& cache);
@@ -58,7 +59,8 @@ void lease_experts(RamCache& cache, int64_t layer, std::span<const int32_t> ids,
                    Borrow borrow);
 void mark_used(RamCache& cache, RamSlot& slot);
 void set_spare(RamCache& cache, RamSlot& slot, bool spare);
-// Ends every lease but those on experts of `layer` that have `uses`. What was read in vain becomes spare.
+// Ends every lease but those on experts of `layer` that have `uses`. What was guessed in vain is read no
+// further, and becomes spare.
 void release_all(RamCache& cache, int64_t layer = -1, std::span<const int32_t> uses = {});
 void release(RamCache& cache, RamSlot& slot);
 

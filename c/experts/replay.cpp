@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/random.h"
 
@@ -36,31 +37,33 @@ void walk(RoutingWalk& r, std::span<int32_t> ids) {
     std::ranges::copy(ids, &r.history[r.tokens++ % kHistoryTokens * r.top_k]);
 }
 
-double expected_hit_rate(int64_t experts, int64_t top_k, double slots) {
-    constexpr int64_t kWarmTokens = 256, kTokens = 1024;
-    if (slots >= double(experts)) return 1;
-    RoutingWalk routing = {experts, top_k};
-    std::vector<int32_t> ids(top_k), recent;  // the latest first
+double lru_hit_rate(RoutingWalk routing, int64_t warm_tokens, int64_t tokens, double slots) {
+    std::vector<int32_t> ids(routing.top_k), recent;  // the latest first
     double hits = 0;
-    while (routing.tokens < kWarmTokens + kTokens) {
+    while (routing.tokens < warm_tokens + tokens) {
         walk(routing, ids);
         for (const int32_t id : ids) {
             const auto found = std::ranges::find(recent, id);
-            if (found != recent.end() && routing.tokens > kWarmTokens)
+            if (found != recent.end() && routing.tokens > warm_tokens)
                 hits += std::clamp(slots - double(found - recent.begin()), 0.0, 1.0);
         }
         std::erase_if(recent, [&](int32_t id) { return has(ids, id); });
         recent.insert(recent.begin(), ids.begin(), ids.end());
     }
-    return hits / double(kTokens * top_k);
+    return hits / double(tokens * routing.top_k);
+}
+
+double expected_hit_rate(int64_t experts, int64_t top_k, double slots) {
+    return slots >= double(experts) ? 1 : lru_hit_rate({experts, top_k}, 256, 1024, slots);
 }
 
 static Replay::Layer& coming_choice(Replay& replay, int64_t layer, int64_t experts, int64_t top_k,
                                     int64_t rows) {
     while (std::ssize(replay.layers) <= layer) replay.layers.emplace_back();
     Replay::Layer& l = replay.layers[layer];
-    if (l.routing.experts == 0) l.routing = {experts, top_k, uint64_t(layer) + 1};
+    if (l.routing.experts == 0) l.routing = {replay.is_narrow ? top_k : experts, top_k, uint64_t(layer) + 1};
     if (l.foreseen && std::ssize(l.ids) == rows * top_k) return l;
+    l.foreseen = false;
     l.ids.resize(rows * top_k);
     for (int64_t row = 0; row < rows; row++) walk(l.routing, std::span(l.ids).subspan(row * top_k, top_k));
     return l;
@@ -74,16 +77,16 @@ const int32_t* replay_choice(Replay& replay, int64_t layer, int64_t experts, int
 
 const int32_t* replay_guess(Replay& replay, int64_t layer, int64_t experts, int64_t top_k, int64_t rows) {
     Replay::Layer& l = coming_choice(replay, layer, experts, top_k, rows);
-    l.foreseen = true;
+    if (std::exchange(l.foreseen, true)) return l.guesses.data();
     RoutingWalk guessing = l.routing;  // so that guessing changes no choice
     guessing.seed = ~guessing.seed;
-    replay.guesses = l.ids;
+    l.guesses = l.ids;
     for (int64_t pair = 0; pair < rows * top_k; pair++) {
-        if (draw(guessing) < kGuessedShare || top_k == experts) continue;
-        while (has(std::span(l.ids).subspan(pair / top_k * top_k, top_k), replay.guesses[pair]))
-            replay.guesses[pair] = likely_expert(guessing);
+        if (draw(guessing) < kGuessedShare || top_k == guessing.experts) continue;
+        while (has(std::span(l.ids).subspan(pair / top_k * top_k, top_k), l.guesses[pair]))
+            l.guesses[pair] = likely_expert(guessing);
     }
-    return replay.guesses.data();
+    return l.guesses.data();
 }
 
 }  // namespace spillway

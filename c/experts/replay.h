@@ -21,17 +21,19 @@ struct RoutingWalk {  // one layer's
 // The top_k different experts of the next token.
 void walk(RoutingWalk& routing, std::span<int32_t> ids);
 
-// The share of choices that a layer finds among its `slots` most recently used experts.
+// The share of the choices of `tokens`, after the first `warm_tokens`, that a layer finds among its `slots`
+// most recently used experts.
+double lru_hit_rate(RoutingWalk routing, int64_t warm_tokens, int64_t tokens, double slots);
 double expected_hit_rate(int64_t experts, int64_t top_k, double slots);
 
 struct Replay {
     struct Layer {
         RoutingWalk routing;
-        std::vector<int32_t> ids;
+        std::vector<int32_t> ids, guesses;
         bool foreseen = false;
     };
-    std::vector<Layer> layers;
-    std::vector<int32_t> guesses;
+    bool is_narrow = false;  // all tokens choose the same experts
+    std::vector<Layer> layers = {};
 };
 
 // Both give [rows, top_k], until the next call for that layer. A guess at the layer's coming choice has 65%

@@ -16,10 +16,27 @@ static void list_guesses(const Turn& t, int64_t next_layer) {
     }
 }
 
+// Among the many rows of a long step, nearly every guess is right for some row.
+static void lease_guesses(const Turn& t) {
+    Supply& supply = *t.chain.supply;
+    if (supply.guesses.empty()) return;
+    lease_experts(supply.experts, next_routed_layer(t), supply.guesses,
+                  t.call.short_spans ? Urgency::guessed : Urgency::ahead, Borrow::yes);
+}
+
+void read_first_layer(const Turn& t) {
+    Supply& supply = *t.chain.supply;
+    supply.guesses.clear();
+    release_all(supply.experts);
+    list_guesses(t, next_routed_layer(t));
+    lease_guesses(t);
+}
+
 void begin_call(const Turn& t) {
     Supply& supply = *t.chain.supply;
     if (t.call.experts.size() == 1) return;
-    supply.at_hand.resize(std::max(supply.at_hand.size(), t.call.experts.size()));
+    supply.at_hand.resize(t.chain.limits.tasks);
+    supply.next_at_hand.resize(t.chain.limits.tasks);
     supply.in_use.clear();
     supply.guesses.clear();
     release_all(supply.experts, t.layer, t.chain.uses);
@@ -54,8 +71,7 @@ static void lease_wanted(const Turn& t) {
         if (!holder_of(t.chain, t.layer, id_of(t, task))) supply.wanted.push_back(id_of(t, task));
     lease_experts(supply.experts, t.layer, supply.wanted, Urgency::needed, borrow);
     if (std::ranges::all_of(supply.wanted, is_leased)) {
-        if (!supply.guesses.empty())
-            lease_experts(supply.experts, next_routed_layer(t), supply.guesses, Urgency::ahead, Borrow::yes);
+        lease_guesses(t);
     } else if (std::ranges::none_of(supply.wanted,
                                     is_leased)) {  // a GPU has failed, and guesses hold every slot
         release_all(supply.experts);

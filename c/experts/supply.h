@@ -14,8 +14,8 @@ struct Supply {
     RamCache experts;
 
     // Of the chain's call in progress.
-    std::vector<Expert> at_hand;   // by id: where each lies in RAM
-    std::vector<RamSlot*> in_use;  // by the present round
+    std::vector<Expert> at_hand, next_at_hand;  // by id: where this layer's and the next one's lie in RAM
+    std::vector<RamSlot*> in_use;               // by the present round
     std::vector<int32_t> wanted, guesses;
     bool used_mapping = false;
 
@@ -27,5 +27,7 @@ struct Supply {
 void begin_call(const Turn& t);
 Status gather_ready(const Turn& t);
 void end_call(const Turn& t);
+// Before the first call, for a turn that has only its guesses.
+void read_first_layer(const Turn& t);
 
 }  // namespace spillway

@@ -14,6 +14,7 @@ std::vector<Residency> divide_slots(std::span<const ExpertLayer> layers, std::sp
             const int64_t slots =
                 std::min(experts, std::ssize(memory) / (routed ? routed_left-- : 1) / bytes);
             shares[i].slot_of.resize(experts);
+            shares[i].slots = slots;
             for (int64_t slot = slots; slot-- > 0;) shares[i].empty.push_back(memory.data() + slot * bytes);
             memory = memory.subspan(slots * bytes);
         }
@@ -24,8 +25,9 @@ std::vector<Residency> divide_slots(std::span<const ExpertLayer> layers, std::sp
 int64_t coldest_resident(const Residency& residency, const ExpertLayer& layer,
                          std::span<const int32_t> uses) {
     int64_t coldest = -1;
-    for (int64_t id = 0; id < std::ssize(uses); id++)
-        if (residency.slot_of[id] && uses[id] == 0 && (coldest < 0 || layer.heat[id] < layer.heat[coldest]))
+    for (int64_t id = 0; id < std::ssize(residency.slot_of); id++)
+        if (residency.slot_of[id] && (uses.empty() || uses[id] == 0) &&
+            (coldest < 0 || layer.heat[id] < layer.heat[coldest]))
             coldest = id;
     return coldest;
 }
@@ -37,8 +39,9 @@ void vacate(Residency& residency, int64_t id) {
 // Page faults and other programs only ever slow a job down. And a way that seems slow is no longer taken, so
 // it would never be measured again: a slow sample is therefore believed only a little.
 void learn(Pace& pace, double seconds, double units) {
-    constexpr double kMostGrowth = 2, kWeight = 0.25;
-    pace.seconds += kWeight * (std::min(seconds / units, kMostGrowth * pace.seconds) - pace.seconds);
+    constexpr double kMostGrowth = 2, kLeastWeight = 0.25;
+    const double weight = std::max(kLeastWeight, 1 / double(pace.samples + 1));
+    pace.seconds += weight * (std::min(seconds / units, kMostGrowth * pace.seconds) - pace.seconds);
     pace.samples++;
 }
 

@@ -9,13 +9,14 @@ namespace spillway {
 struct Residency {
     std::vector<uint8_t*> slot_of;  // for each expert, or null
     std::vector<uint8_t*> empty;
+    int64_t slots = 0;
 };
 
 // An expert that every token uses saves the most for its bytes, so those come first. The routed layers
 // share the rest evenly, which keeps the device and the CPU both busy in each.
 std::vector<Residency> divide_slots(std::span<const ExpertLayer> layers, std::span<uint8_t> memory);
 
-// The coldest resident expert that has no `uses` in this call, or -1.
+// The coldest resident expert that has no `uses`, if those are given; or -1.
 int64_t coldest_resident(const Residency& residency, const ExpertLayer& layer, std::span<const int32_t> uses);
 void vacate(Residency& residency, int64_t id);
 
@@ -32,6 +33,8 @@ void learn(Pace& pace, double seconds, double units);
 constexpr double cpu_units(int64_t bytes, int64_t tokens) { return double(bytes) * double(tokens + 4); }
 
 constexpr Pace kFirstCpuPace = {1 / cpu_units(50'000'000'000, 1)};
+// That of a fast CPU, for one that seemed too slow would be given no work, and so never be measured.
+constexpr Pace kFirstLongCpuPace = {1.5e-12};
 
 struct BusPace {                 // for a byte of an expert that a GPU lacks
     Pace done = {1 / 25e9};      // until it has been uploaded and used

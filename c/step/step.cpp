@@ -239,18 +239,32 @@ static RouteOp choose(Step& s, const Tensor& logits, const Router& router) {
             s.vocab};
 }
 
-// Reading ahead takes time when the drives would be idle, and a trunk that streams leaves none.
-static const Router* router_to_foresee(const Step& s) {
-    const int64_t next = s.layer + 1;
-    if (!s.batch || next >= std::min(s.foreseen_layers, std::ssize(s.survey.routers))) return nullptr;
-    return s.survey.routers[next].matrix.rows > 0 && (s.on_gpu || !trunk_is_streaming(s))
-               ? &s.survey.routers[next]
-               : nullptr;
+// Reading ahead takes time when the drives would be idle, and a trunk that streams leaves none. Without
+// drives, only a home's long steps have a use for guesses.
+static const Router* router_to_foresee(const Step& s, int64_t layer) {
+    if (!s.batch || layer >= std::min(s.foreseen_layers, std::ssize(s.survey.routers))) return nullptr;
+    const bool pays =
+        s.chain->supply ? s.on_gpu || !trunk_is_streaming(s) : s.on_gpu && !has_only_short_spans(*s.batch);
+    return pays && s.survey.routers[layer].matrix.rows > 0 ? &s.survey.routers[layer] : nullptr;
+}
+
+void foresee_first_layer(Step& s) {
+    const Router* router = router_to_foresee(s, 0);
+    if (!router || !router->table || !s.chain->supply || !s.status.ok()) return;
+    const Scope scope(s);
+    const int64_t top_k = router->routing.top_k;
+    auto* ids = take<int32_t>(s.arena, s.rows * top_k);
+    for (int64_t pair = 0; pair < s.rows * top_k; pair++)
+        ids[pair] = int32_t(table_entry(router->table, s.batch->tokens[pair / top_k] * top_k + pair % top_k));
+    s.status = chain_foresee(*s.chain, {.x = {.rows = s.rows},
+                                        .top_k = top_k,
+                                        .short_spans = has_only_short_spans(*s.batch),
+                                        .next_ids = ids});
 }
 
 Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing,
              const uint8_t* table) {
-    const Router own = {router, bias, routing, table}, *next = router_to_foresee(s);
+    const Router own = {router, bias, routing, table}, *next = router_to_foresee(s, s.layer + 1);
     const RouteOp op = choose(s, exact_linear(s, x, router), own);
     const RouteOp guess = next ? choose(s, exact_linear(s, x, next->matrix), *next) : RouteOp{};
     s.ops.emplace_back(op);

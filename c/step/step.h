@@ -89,6 +89,8 @@ struct Scope {
 void begin_pass(Step& s, const Batch* batch, uint32_t kind = 0);
 // A pass of the draft head, whose layers start at `layer`. What is in the arena stays.
 void begin_head_pass(Step& s, const Batch* batch, uint32_t kind, int64_t layer);
+// If a table chooses the first layer's experts, the drives can start on them before the pass does.
+void foresee_first_layer(Step& s);
 void flush(Step& s);
 // It comes before any op that uses the layer's state.
 void begin_layer(Step& s, int64_t layer);

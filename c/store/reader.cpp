@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <cstring>
 
 #include "base/os.h"
@@ -13,20 +14,19 @@ namespace spillway {
 
 // A read goes in pieces, so that even one keeps a drive's channels busy, and so that a needed read waits for
 // few bytes of others.
-constexpr int64_t kPieceBytes = 2 << 20;
+constexpr int64_t kPieceBytes = 2 << 20, kLeastPieceBytes = 256 << 10;
+constexpr double kDoubtfulPieceSeconds = 200e-6;
 constexpr int kThreadsPerDrive = 8;
-constexpr int kMaxUnneededPieces = 4;  // in flight on a drive
+constexpr int kMostInFlight[] = {INT_MAX, 6, 3, 3, 0};  // pieces on a drive, for one of each Urgency to start
 
 using Lock = std::unique_lock<std::mutex>;
 
-static int64_t pieces_left(const Extent& e) {
-    return ceil_div(std::max<int64_t>(0, e.end_bytes - e.offset_bytes), kPieceBytes);
-}
+static int64_t bytes_left(const Extent& e) { return e.end_bytes - e.offset_bytes; }
 
 static Status read_piece(const Extent& piece) {
     const Source& source = *piece.source;
     const char* path = source.shard->file.path.c_str();
-    const int64_t bytes = piece.end_bytes - piece.offset_bytes, asked_bytes = round_up(bytes, kBlockBytes);
+    const int64_t bytes = bytes_left(piece), asked_bytes = round_up(bytes, kBlockBytes);
     for (int64_t done = 0; done < bytes;) {
         const ssize_t got =
             pread(source.file.fd, piece.to + done, size_t(asked_bytes - done), piece.offset_bytes + done);
@@ -42,16 +42,23 @@ static Status read_piece(const Extent& piece) {
 }
 
 static bool has_work(const Drive& drive) {
-    return !drive.queue.empty() && (drive.queue.begin()->first.first == Urgency::needed ||
-                                    drive.pieces_in_flight < kMaxUnneededPieces);
+    return !drive.queue.empty() &&
+           drive.pieces_in_flight < kMostInFlight[int(drive.queue.begin()->first.first)];
 }
 
-static Extent take_piece(Drive& drive, Read& read) {
-    const auto is_here = [&](const Extent& e) { return pieces_left(e) > 0 && e.source->drive == &drive; };
+static int64_t piece_bytes(const Reader& reader, Urgency urgency) {
+    if (urgency < Urgency::guessed || reader.counts.busy_seconds == 0) return kPieceBytes;
+    const double drive_rate =
+        double(reader.counts.bytes) / reader.counts.busy_seconds / double(reader.drives.size());
+    return std::min(kPieceBytes, round_up(1 + int64_t(drive_rate * kDoubtfulPieceSeconds), kLeastPieceBytes));
+}
+
+static Extent take_piece(const Reader& reader, Drive& drive, Read& read) {
+    const auto is_here = [&](const Extent& e) { return bytes_left(e) > 0 && e.source->drive == &drive; };
     Extent& extent = *std::ranges::find_if(read.extents, is_here);
     Extent piece = extent;
-    piece.end_bytes = std::min(extent.end_bytes, extent.offset_bytes + kPieceBytes);
-    extent.to += piece.end_bytes - piece.offset_bytes;
+    piece.end_bytes = std::min(extent.end_bytes, extent.offset_bytes + piece_bytes(reader, read.turn.first));
+    extent.to += bytes_left(piece);
     extent.offset_bytes = piece.end_bytes;
     if (std::ranges::none_of(read.extents, is_here)) drive.queue.erase(drive.queue.begin());
     return piece;
@@ -64,8 +71,9 @@ static void serve(Reader* reader, Drive* drive) {
         drive->has_work.wait(lock, [&] { return reader->stopping || has_work(*drive); });
         if (reader->stopping) return;
         Read& read = *drive->queue.begin()->second;
-        const Extent piece = take_piece(*drive, read);
-        read.pieces_in_flight++, drive->pieces_in_flight++;
+        const Extent piece = take_piece(*reader, *drive, read);
+        const int64_t bytes = bytes_left(piece);
+        read.bytes_in_flight += bytes, drive->pieces_in_flight++;
         if (reader->pieces_in_flight++ == 0) reader->busy_since_seconds = now_seconds();
         if (has_work(*drive)) drive->has_work.notify_one();
 
@@ -73,12 +81,13 @@ static void serve(Reader* reader, Drive* drive) {
         const Status status = read_piece(piece);
         lock.lock();
 
-        read.pieces_in_flight--, drive->pieces_in_flight--, reader->pieces_in_flight--;
+        read.bytes_in_flight -= bytes, drive->pieces_in_flight--, reader->pieces_in_flight--;
         const double now = now_seconds();
         reader->counts.busy_seconds += now - std::exchange(reader->busy_since_seconds, now);
-        reader->counts.bytes += piece.end_bytes - piece.offset_bytes;
+        reader->counts.bytes += bytes;
         if (!status.ok()) read.status = status;
-        if (read.open_pieces.fetch_sub(1, std::memory_order_release) == 1) reader->has_landed.notify_all();
+        if (read.open_bytes.fetch_sub(bytes, std::memory_order_release) == bytes)
+            reader->has_landed.notify_all();
     }
 }
 
@@ -181,7 +190,7 @@ void read_requeue(Reader& reader, Read& read, Urgency urgency) {
     dequeue(reader, read);
     read.turn = {urgency, reader.turns++};
     for (const Extent& extent : read.extents)
-        if (pieces_left(extent) > 0 && extent.source->drive->queue.insert({read.turn, &read}).second)
+        if (bytes_left(extent) > 0 && extent.source->drive->queue.insert({read.turn, &read}).second)
             extent.source->drive->has_work.notify_one();
 }
 
@@ -190,13 +199,13 @@ void read_start(Reader& reader, Read& read, const Parcel& parcel, uint8_t* to, U
     read.parcel = parcel;
     read.status = {};
     lay_out(reader, read, to);
-    for (const Extent& extent : read.extents) read.open_pieces += pieces_left(extent);
+    for (const Extent& extent : read.extents) read.open_bytes += bytes_left(extent);
     read_requeue(reader, read, urgency);
 }
 
 bool is_in_flight(Reader& reader, const Read& read) {
     const Lock lock(reader.mutex);
-    return read.pieces_in_flight > 0;
+    return read.bytes_in_flight > 0;
 }
 
 Status read_wait(Reader& reader, const Read& read) {
@@ -211,7 +220,7 @@ void read_cancel(Reader& reader, Read& read) {
     dequeue(reader, read);
     read.extents = {};
     read.status = cancelled();
-    read.open_pieces = read.pieces_in_flight;
+    read.open_bytes = read.bytes_in_flight;
     reader.has_landed.wait(lock, [&] { return has_landed(read); });
 }
 

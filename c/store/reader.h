@@ -16,7 +16,13 @@
 
 namespace spillway {
 
-enum class Urgency { needed, ahead, idle };  // in the order of service
+enum class Urgency {  // in the order of service
+    needed,
+    ahead,    // sure to be needed
+    guessed,  // from here on, little is in flight, since a needed read would have to wait for it
+    idle,
+    parked,  // never served, but it keeps what it has
+};
 
 struct Drive;
 
@@ -35,12 +41,12 @@ struct Extent {  // what is left to start of one run of a file
 
 // It must stay where it is, like its memory, until it has landed or the reader has gone.
 struct Read {
-    Parcel parcel;                         // where the weights will lie
-    std::atomic<int64_t> open_pieces = 0;  // the rest belongs to the reader while there are any
+    Parcel parcel;                        // where the weights will lie
+    std::atomic<int64_t> open_bytes = 0;  // the rest belongs to the reader while there are any
     Status status;
     std::array<Extent, 2 * Parcel::kMatrices> extents = {};
     std::pair<Urgency, int64_t> turn = {};
-    int64_t pieces_in_flight = 0;
+    int64_t bytes_in_flight = 0;
 };
 
 struct Drive {
@@ -80,7 +86,7 @@ ReadCounts read_counts(Reader& reader);
 void read_start(Reader& reader, Read& read, const Parcel& parcel, uint8_t* to, Urgency urgency);
 // Moves the read to the end of those with this urgency.
 void read_requeue(Reader& reader, Read& read, Urgency urgency);
-inline bool has_landed(const Read& read) { return read.open_pieces.load(std::memory_order_acquire) == 0; }
+inline bool has_landed(const Read& read) { return read.open_bytes.load(std::memory_order_acquire) == 0; }
 // Whether a drive is writing to its memory right now.
 bool is_in_flight(Reader& reader, const Read& read);
 // A failure names the file.

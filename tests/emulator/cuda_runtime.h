@@ -101,9 +101,12 @@ enum cudaError_t {
 };
 enum {
     cudaHostAllocMapped,
+    cudaHostRegisterReadOnly,
+    cudaEventDefault,
     cudaEventDisableTiming,
     cudaStreamNonBlocking,
     cudaMemcpyHostToDevice,
+    cudaMemcpyDeviceToHost,
     cudaMemcpyDefault,
     cudaStreamCaptureModeThreadLocal,
     cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -181,6 +184,6 @@ constexpr auto create = [](auto* handle, int) { return *handle = nullptr, cudaSu
 constexpr auto cudaSetDevice = succeed, cudaGetDeviceProperties = succeed, cudaGetLastError = succeed,
                cudaFuncGetAttributes = succeed, cudaFuncSetAttribute = succeed, cudaStreamDestroy = succeed,
                cudaStreamQuery = succeed, cudaEventDestroy = succeed, cudaEventRecord = succeed,
-               cudaEventQuery = succeed;
+               cudaEventQuery = succeed, cudaEventElapsedTime = succeed, cudaStreamWaitEvent = succeed;
 constexpr auto cudaStreamCreateWithFlags = create, cudaEventCreateWithFlags = create;
 // NOLINTEND

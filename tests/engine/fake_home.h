@@ -151,6 +151,7 @@ constexpr HomeTable kFakeHomeTable = {
         [](void* self, uint8_t* to, const uint8_t* from, int64_t bytes) {
             if (enter(home_of(self), Call::queues).ok()) std::copy_n(from, bytes, to);
         },
+    .upload_seconds = [](void*) { return 0.0; },
 };
 
 constexpr DeviceTable kFakeHomeDevice = {

@@ -1,4 +1,9 @@
 // Whole models whose weights are not mapped, or are re-encoded, and files that fail under them.
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
+#include "base/os.h"
+#include "bench/calibration.h"
 #include "engine/asking.h"
 #include "engine/streamed.h"
 #include "format/quantize.h"
@@ -72,9 +77,7 @@ TEST_CASE("the next layer's router reads ahead, and a hash layer's table does so
     const Chain& chain = runner.engine.chain;
     int64_t checked = 0;
     for (int64_t layer = 0, routed = 0; layer < std::ssize(chain.layers); layer++) {
-        if (!is_routed(chain.layers[layer]) || !runner.engine.step.survey.routers[routed++].table ||
-            routed == 1)
-            continue;
+        if (!is_routed(chain.layers[layer]) || !runner.engine.step.survey.routers[routed++].table) continue;
         for (int64_t id = 0; id < 32; id++) {
             const RamSlot* slot = slot_of(chain.supply->experts, layer, id);
             CHECK((chain.layers[layer].heat[id] > 0 ? slot && slot->foreseen : !slot));
@@ -106,6 +109,22 @@ TEST_CASE("a shard that shrinks fails the request and is named, and once it is w
             CHECK((runner.feed(sequence, tokens, 20) == want));
         }
     }
+}
+
+TEST_CASE("the drive's rate is measured on the drive, even for a file that was just written") {
+    const Synthetic model(fixture("llama"));
+    const TempFolder cache;
+    struct statfs filesystem;
+    REQUIRE(statfs(cache.path.c_str(), &filesystem) == 0);
+    if (filesystem.f_type == TMPFS_MAGIC) return;  // there is no drive
+    Runner runner(model.path, {.context = 64});
+    Plan plan = runner.engine.plan;
+    plan.token_experts.disk = 1;
+    const int64_t before_bytes = disk_read_bytes();
+    Rates rates;
+    REQUIRE_OK(calibrate(runner.machine, runner.model, plan, cache.path, Recall::afresh, {}, &rates));
+    CHECK((rates.disk > 0 &&
+           double(disk_read_bytes() - before_bytes) > rates.disk / 2));  // it reads for a second
 }
 
 static double quantization_error(Format format, const Weight& from) {

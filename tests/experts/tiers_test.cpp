@@ -220,7 +220,7 @@ TEST_CASE("the caches together serve at least as many experts as an LRU of their
     const int64_t cases[][2] = {{0, 8}, {0, 22}, {6, 10}, {6, 22}};
     for (const auto& [vram_slots, ram_slots] : cases) {
         Tiers tiers(vram_slots, ram_slots);
-        tiers.looks_ahead = false;
+        tiers.looks_ahead = ram_slots > 20;  // the guesses' few slots would be much of a smaller cache
         tiers.run(400);
         const std::string slots = strf("%ld and %ld slots", vram_slots, ram_slots);
         INFO(slots);
@@ -262,7 +262,7 @@ TEST_CASE("a GPU comes to hold the hot experts, and uploads no more than its bus
 }
 
 TEST_CASE("one slow sample hardly moves a pace, but many do") {
-    Pace pace = {1};
+    Pace pace = {1, 10};
     learn(pace, 1e6, 1);
     CHECK(pace.seconds < 1.5);
     for (int i = 0; i < 30; i++) learn(pace, 20, 2);

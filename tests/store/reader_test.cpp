@@ -43,7 +43,7 @@ TEST_CASE("parcels land whole, however they are scattered, directly or buffered,
         REQUIRE_OK(reader_open(files.checkpoint.shards, &landing.reader, direct));
         CHECK(landing.reader.drives.size() == 1 + size_t(is_apart));
         CHECK((direct || !reads_directly(landing.reader)));
-        for (size_t i = 0; i < originals.size(); i++) landing.start(files.parcels[i], Urgency(i % 3));
+        for (size_t i = 0; i < originals.size(); i++) landing.start(files.parcels[i], Urgency(i % 4));
         for (size_t i = 0; i < originals.size(); i++) {
             REQUIRE_OK(read_wait(landing.reader, landing.reads[i]));
             CHECK(same_bytes(landing.reads[i].parcel, originals[i]));
@@ -75,6 +75,13 @@ TEST_CASE("a needed read goes before those that were asked for earlier") {
     set_busy(-100);
     REQUIRE_OK(read_wait(landing.reader, ahead));
     CHECK(same_bytes(ahead.parcel, files.parcels[1]));
+
+    Read& parked = landing.start(files.parcels[0], Urgency::parked);
+    REQUIRE_OK(read_wait(landing.reader, landing.start(files.parcels[3], Urgency::idle)));
+    CHECK((!has_landed(parked) && !is_in_flight(landing.reader, parked)));
+    read_requeue(landing.reader, parked, Urgency::guessed);
+    REQUIRE_OK(read_wait(landing.reader, parked));
+    CHECK(same_bytes(parked.parcel, files.parcels[0]));
 }
 
 TEST_CASE("a read from a file that has shrunk, or cannot be read, fails and names it") {

@@ -1,6 +1,5 @@
 // Choosing each row's experts.
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "backend/cpu/cpu.h"
@@ -58,8 +57,7 @@ static bool choose_by_score(const RouteOp& op, const float* scores, int32_t* ids
 
 static bool choose_by_token(const RouteOp& op, int32_t token, int32_t* ids) {
     for (int64_t i = 0; i < op.routing.top_k; i++) {
-        int64_t id;
-        memcpy(&id, op.table + (token * op.routing.top_k + i) * sizeof id, sizeof id);
+        const int64_t id = table_entry(op.table, token * op.routing.top_k + i);
         if (id < 0 || id >= op.logits.cols) return false;
         ids[i] = int32_t(id);
     }

@@ -90,7 +90,16 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
         .submit = submit_job,
         .wait = await_job,
         .home = &kGpuHome,
-        .share = [](void* self, Bytes memory) { return share(gpu_of(self).bus, memory); },
+        .share =
+            [](void* self, Bytes memory) {
+                return share(gpu_of(self).bus, {&memory, !memory.empty()}, 0);
+            },
+#ifndef SPILLWAY_HIP
+        .share_files =
+            [](void* self, std::span<const Bytes> ranges) {
+                return share(gpu_of(self).bus, ranges, cudaHostRegisterReadOnly);
+            },
+#endif
         .sample = sample_rows,
     };
     int count = 0;

@@ -138,6 +138,24 @@ static void copy(void* self, uint8_t* to, const uint8_t* from, int64_t bytes) {
     });
 }
 
+static void fill_slots(void* self, std::span<const ExpertTask> tasks) {
+    queue_work(self, [&](Gpu& gpu) {
+        gpu.work.job_signals = false;  // so that a `wait` covers these
+        TRY(mark_freed(gpu.bus, 0));
+        TRY(await_freed(gpu.bus, 0));
+        for (const ExpertTask& task : tasks) TRY(upload_expert(gpu.bus, task.slot, *task.expert));
+        return Status{};
+    });
+}
+
+static double upload_seconds(void* self) {
+    const ExpertLane& lane = gpu_of(self).bus.lane;
+    float milliseconds = 0;
+    const Status status =
+        checked(GPU(EventElapsedTime)(&milliseconds, lane.began.get(), lane.arrived.get()), "timing");
+    return status.ok() ? milliseconds / 1e3 : 0;
+}
+
 const HomeTable kGpuHome = {
     .measure = [](void* self, std::span<const Op> ops,
                   HomeNeeds* needs) { measure_ops(gpu_of(self), ops, needs); },
@@ -152,6 +170,9 @@ const HomeTable kGpuHome = {
         },
     .fetch = fetch_values,
     .copy = copy,
+    .fill = fill_slots,
+    .upload_seconds = upload_seconds,
+    .bus_rate = [](void* self, double* rate) { return measure_bus(gpu_of(self).bus, rate); },
 };
 
 }  // namespace spillway

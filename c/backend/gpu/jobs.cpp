@@ -5,7 +5,7 @@
 
 namespace spillway {
 
-constexpr int64_t kTransitBytes = 128 << 20;      // for experts that only pass through; at least one fits
+constexpr int64_t kWaveBytes = 64 << 20;          // of experts that only pass through; at least one fits
 constexpr int64_t kRuntimeHostBytes = 256 << 20;  // an allowance for the driver's own use of RAM
 constexpr int64_t kFloatBytes = sizeof(float);
 
@@ -32,8 +32,8 @@ static void lay_out(Workspace& w, const JobLimits& limits, Arena& host, Arena& d
     const int64_t scratch_bytes = round_up(
         std::max(limits.scratch_bytes, tables.peak_bytes + floats * kFloatBytes + 1024), kSlotAlignBytes);
     const int64_t transit_bytes =
-        limits.slot_bytes *
-        std::min(std::max<int64_t>(kTransitBytes / std::max<int64_t>(limits.slot_bytes, 1), 1), limits.tasks);
+        2 * limits.slot_bytes *
+        std::min(std::max<int64_t>(kWaveBytes / std::max<int64_t>(limits.slot_bytes, 1), 1), limits.tasks);
     w.scratch = {take_bytes(device, scratch_bytes), size_t(scratch_bytes)};
     w.transit = {take_bytes(device, transit_bytes), size_t(transit_bytes)};
 }
@@ -69,20 +69,23 @@ Status reserve_jobs(void* self, const JobLimits& limits, int64_t wanted_bytes, s
     return {};
 }
 
-// Experts that pass through take the transit slots in turn; a wave ends when those run out.
+// Experts that pass through take the slots of one half in turn. A wave ends when those run out, and the next
+// fills the other half while this one is multiplied.
 struct Transit {
     std::span<uint8_t> memory;
+    int half = 0;
     int64_t used_bytes = 0;
 };
 
 static bool starts_wave(const Transit& transit, const ExpertTask& task) {
-    return !task.slot && transit.used_bytes + slot_bytes(*task.expert) > std::ssize(transit.memory);
+    return !task.slot && transit.used_bytes + slot_bytes(*task.expert) > std::ssize(transit.memory) / 2;
 }
 
 static uint8_t* slot_for(Transit& transit, const ExpertTask& task) {
     if (task.slot) return task.slot;
-    if (starts_wave(transit, task)) transit.used_bytes = 0;
-    return &transit.memory[std::exchange(transit.used_bytes, transit.used_bytes + slot_bytes(*task.expert))];
+    if (starts_wave(transit, task)) transit = {transit.memory, 1 - transit.half};
+    return &transit.memory[transit.half * transit.memory.size() / 2 +
+                           std::exchange(transit.used_bytes, transit.used_bytes + slot_bytes(*task.expert))];
 }
 
 static void fill_tables(const Tables& tables, const ExpertJob& job, int32_t tile_tokens, Transit transit) {
@@ -150,17 +153,12 @@ static void add_to_earlier_sum(Gpu& gpu, const ExpertJob& job, const Tensor& sum
     add_row_op(gpu.schedule, footprint, op.y.rows, op);
 }
 
-static Status enqueue(Gpu& gpu, const ExpertJob& job) {
-    const Workspace& w = gpu.work;
-    const Expert& first = *job.tasks[0].expert;
-    Builder b = {&gpu.schedule,
-                 {w.scratch.data(), std::ssize(w.scratch)},
-                 !job.short_spans && job.x.rows > kShortSpanRows};
-    const int tile_tokens = expert_tile_tokens(b, first, job.exact, job.tasks[job.tasks.size() / 2].count);
-    const Inputs in = add_inputs(gpu, b, job, tile_tokens);
-    const ExpertWork work = begin_experts(b, in.x, in_slot(first, nullptr), job.activation, job.exact,
-                                          tile_tokens, {nullptr, job.x.rows * job.top_k});
+static bool needs_upload(const ExpertTask& task) { return !task.slot || task.upload; }
 
+// Uploads the experts and launches their products, but for the last wave's, which stay in the schedule.
+static Status add_waves(Gpu& gpu, Builder& b, const ExpertJob& job, const Inputs& in,
+                        const ExpertWork& work) {
+    const Workspace& w = gpu.work;
     ExpertTiles wave = {in.tables.pairs.tiles, in.tables.pairs.token_of};
     int64_t tiles = 0, largest_count = 0;
     const auto end_wave = [&] {
@@ -170,20 +168,37 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
         if (wave.are_carried) std::copy_n(on_host, tiles, wave.carried), wave.token_of = nullptr;
         add_expert_products(b, work, wave, in.table_access, tiles, std::exchange(largest_count, 0));
         wave.tiles += std::exchange(tiles, 0);
+        return await_experts(gpu.bus);
     };
     Transit transit = {w.transit};
     for (const ExpertTask& task : job.tasks) {
         if (starts_wave(transit, task)) {
-            end_wave();
+            TRY(end_wave());
             TRY(checked(launch_all(gpu.schedule, gpu.bus.queue, nullptr), "launching experts"));
+            TRY(mark_freed(gpu.bus, transit.half));
+            TRY(await_freed(gpu.bus, 1 - transit.half));
         }
         uint8_t* slot = slot_for(transit, task);
-        if (!task.slot || task.upload)
-            TRY(upload(gpu.bus, slot, {task.expert->gate, task.expert->up, task.expert->down}));
-        tiles += ceil_div(task.count, tile_tokens);
+        if (needs_upload(task)) TRY(upload_expert(gpu.bus, slot, *task.expert));
+        tiles += ceil_div(task.count, work.tile_tokens);
         largest_count = std::max<int64_t>(largest_count, task.count);
     }
-    end_wave();
+    return end_wave();
+}
+
+static Status enqueue(Gpu& gpu, const ExpertJob& job) {
+    const Workspace& w = gpu.work;
+    const Expert& first = *job.tasks[0].expert;
+    if (std::ranges::any_of(job.tasks, needs_upload))
+        TRY(checked(GPU(EventRecord)(gpu.bus.lane.began.get(), gpu.bus.lane.stream.get()), "uploading"));
+    Builder b = {&gpu.schedule,
+                 {w.scratch.data(), std::ssize(w.scratch)},
+                 !job.short_spans && job.x.rows > kShortSpanRows};
+    const int tile_tokens = expert_tile_tokens(b, first, job.exact, job.tasks[job.tasks.size() / 2].count);
+    const Inputs in = add_inputs(gpu, b, job, tile_tokens);
+    const ExpertWork work = begin_experts(b, in.x, in_slot(first, nullptr), job.activation, job.exact,
+                                          tile_tokens, {nullptr, job.x.rows * job.top_k});
+    TRY(add_waves(gpu, b, job, in, work));
     add_expert_sum(b, {in.y, work.outputs, in.tables.pairs.number_of, in.tables.weights, int(job.top_k)},
                    in.table_access);
     if (job.home_y.data && job.continues) add_to_earlier_sum(gpu, job, in.y);

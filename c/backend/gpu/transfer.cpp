@@ -5,14 +5,22 @@
 
 namespace spillway {
 
+static Status create_event(unsigned flags, Event* owner) {
+    GPU(Event_t) event;
+    TRY(checked(GPU(EventCreateWithFlags)(&event, flags), "creating an event"));
+    owner->reset(event);
+    return {};
+}
+
 Status bus_open(Pool* pool, const Queue& queue, Bus* bus) {
     bus->pool = pool;
     bus->queue = queue;
-    for (Event& owner : bus->drained) {
-        GPU(Event_t) event;
-        TRY(checked(GPU(EventCreateWithFlags)(&event, GPU(EventDisableTiming)), "creating an event"));
-        owner.reset(event);
-    }
+    for (Event& event : bus->drained) TRY(create_event(GPU(EventDisableTiming), &event));
+    for (Event& event : bus->lane.freed) TRY(create_event(GPU(EventDisableTiming), &event));
+    for (Event* event : {&bus->lane.began, &bus->lane.arrived}) TRY(create_event(GPU(EventDefault), event));
+    GPU(Stream_t) stream;
+    TRY(checked(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "creating a stream"));
+    bus->lane.stream.reset(stream);
     TRY(allocate(Bus::kBuffers * Bus::kBufferBytes + int64_t(sizeof(Bus::Words)), &bus->ring));
     bus->words = new (bus->ring.get() + Bus::kBuffers * Bus::kBufferBytes) Bus::Words{0, -1};
     TRY(allocate(sizeof(unsigned), &bus->finished_blocks));
@@ -36,7 +44,8 @@ static Status await(Bus& bus, const char* doing, const Query& query) {
 }
 
 Status drain(Bus& bus, const char* doing) {
-    return await(bus, doing, [&] { return GPU(StreamQuery)(bus.queue.stream); });
+    TRY(await(bus, doing, [&] { return GPU(StreamQuery)(bus.queue.stream); }));
+    return await(bus, doing, [&] { return GPU(StreamQuery)(bus.lane.stream.get()); });
 }
 
 // copy(first, end) over [0, bytes), on as many threads as pay.
@@ -50,7 +59,8 @@ static void in_pieces(const Bus& bus, int64_t bytes, const Copy& copy) {
 // For each buffer's worth: fill(to, first, end) writes those bytes, and pass(buffer, first, bytes) queues
 // them.
 template <class Fill, class Pass>
-static Status through_ring(Bus& bus, int64_t total_bytes, const Fill& fill, const Pass& pass) {
+static Status through_ring(Bus& bus, GPU(Stream_t) stream, int64_t total_bytes, const Fill& fill,
+                           const Pass& pass) {
     for (int64_t begin = 0; begin < total_bytes; begin += Bus::kBufferBytes) {
         const int64_t bytes = std::min(Bus::kBufferBytes, total_bytes - begin);
         uint8_t* buffer = bus.ring.get() + bus.next * Bus::kBufferBytes;
@@ -58,7 +68,7 @@ static Status through_ring(Bus& bus, int64_t total_bytes, const Fill& fill, cons
         in_pieces(bus, bytes,
                   [&](int64_t first, int64_t end) { fill(buffer + first, begin + first, begin + end); });
         TRY(checked(pass(buffer, begin, bytes), "uploading"));
-        TRY(checked(GPU(EventRecord)(bus.drained[bus.next].get(), bus.queue.stream), "uploading"));
+        TRY(checked(GPU(EventRecord)(bus.drained[bus.next].get(), stream), "uploading"));
         bus.next = (bus.next + 1) % Bus::kBuffers;
     }
     return {};
@@ -68,8 +78,8 @@ static auto reading(const uint8_t* from) {
     return [from](uint8_t* to, int64_t first, int64_t end) { memcpy(to, from + first, size_t(end - first)); };
 }
 
-static auto copying(const Bus& bus, uint8_t* to) {
-    return [to, stream = bus.queue.stream](const uint8_t* buffer, int64_t first, int64_t bytes) {
+static auto copying(GPU(Stream_t) stream, uint8_t* to) {
+    return [to, stream](const uint8_t* buffer, int64_t first, int64_t bytes) {
         return GPU(MemcpyAsync)(to + first, buffer, size_t(bytes), GPU(MemcpyHostToDevice), stream);
     };
 }
@@ -88,45 +98,80 @@ static void gather(uint8_t* to, int64_t begin, int64_t end, std::initializer_lis
     }
 }
 
-Status share(Bus& bus, std::span<uint8_t> memory) {
-    if (!bus.shared.empty()) {
-        std::ignore = drain(bus, "uploading");
-        if (!bus.is_hung) (void)GPU(HostUnregister)(bus.shared.data());
-        bus.shared = {};
+Status share(Bus& bus, std::span<const std::span<uint8_t>> ranges, unsigned flags) {
+    if (!bus.shared.empty()) std::ignore = drain(bus, "uploading");
+    for (const std::span<uint8_t> range : std::exchange(bus.shared, {}))
+        if (!bus.is_hung) (void)GPU(HostUnregister)(range.data());
+    for (const std::span<uint8_t> range : ranges) {
+        if (Status status =
+                checked(GPU(HostRegister)(range.data(), range.size(), flags), "pinning experts in RAM");
+            !status.ok())
+            return std::ignore = share(bus, {}, 0), status;
+        bus.shared.push_back(range);
     }
-    if (memory.empty()) return {};
-    TRY(checked(GPU(HostRegister)(memory.data(), memory.size(), 0), "pinning the RAM's cache"));
-    bus.shared = memory;
     return {};
 }
 
-static bool is_shared(const Bus& bus, const uint8_t* from, int64_t bytes) {
-    return from >= bus.shared.data() && from + bytes <= bus.shared.data() + bus.shared.size();
+static Status stage_matrices(Bus& bus, GPU(Stream_t) stream, uint8_t* slot,
+                             std::initializer_list<Weight> matrices) {
+    int64_t bytes = 0;
+    for (const Weight& w : matrices) bytes += slot_bytes(w);
+    const auto fill = [&](uint8_t* to, int64_t first, int64_t end) { gather(to, first, end, matrices); };
+    return through_ring(bus, stream, bytes, fill, copying(stream, slot));
 }
 
-// Copied FP8 scales lie elsewhere, and go through the ring.
-static Status upload_shared(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices) {
-    for (const Weight& w : matrices) {
+Status upload(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices) {
+    return stage_matrices(bus, bus.queue.stream, slot, matrices);
+}
+
+Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
+    return through_ring(bus, bus.queue.stream, std::ssize(from), reading(from.data()),
+                        copying(bus.queue.stream, to));
+}
+
+// FP8 scales may be copies that lie elsewhere, but are so few that the runtime takes them at once.
+Status upload_expert(Bus& bus, uint8_t* slot, const Expert& e) {
+    const auto stream = bus.lane.stream.get();
+    bus.lane.is_ahead = true;
+    if (!any_holds(bus.shared, e.gate.codes))
+        return stage_matrices(bus, stream, slot, {e.gate, e.up, e.down});
+    for (const Weight& w : {e.gate, e.up, e.down}) {
         for (const auto& [from, bytes] : {std::pair(w.codes, code_bytes(w)), {w.scales, scale_bytes(w)}}) {
-            TRY(bytes > 0 && is_shared(bus, from, bytes)
-                    ? checked(copying(bus, slot)(from, 0, bytes), "uploading")
-                    : upload(bus, slot, {from, size_t(bytes)}));
+            if (bytes > 0) TRY(checked(copying(stream, slot)(from, 0, bytes), "uploading"));
             slot += round_up(bytes, kSlotAlignBytes);
         }
     }
     return {};
 }
 
-Status upload(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices) {
-    if (is_shared(bus, matrices.begin()->codes, 1)) return upload_shared(bus, slot, matrices);
-    int64_t bytes = 0;
-    for (const Weight& w : matrices) bytes += slot_bytes(w);
-    const auto fill = [&](uint8_t* to, int64_t first, int64_t end) { gather(to, first, end, matrices); };
-    return through_ring(bus, bytes, fill, copying(bus, slot));
+Status mark_freed(Bus& bus, int mark) {
+    return checked(GPU(EventRecord)(bus.lane.freed[mark].get(), bus.queue.stream), "uploading");
 }
 
-Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
-    return through_ring(bus, std::ssize(from), reading(from.data()), copying(bus, to));
+Status await_freed(Bus& bus, int mark) {
+    return checked(GPU(StreamWaitEvent)(bus.lane.stream.get(), bus.lane.freed[mark].get(), 0), "uploading");
+}
+
+Status await_experts(Bus& bus) {
+    ExpertLane& lane = bus.lane;
+    if (!std::exchange(lane.is_ahead, false)) return {};
+    TRY(checked(GPU(EventRecord)(lane.arrived.get(), lane.stream.get()), "uploading"));
+    return checked(GPU(StreamWaitEvent)(bus.queue.stream, lane.arrived.get(), 0), "uploading");
+}
+
+Status measure_bus(Bus& bus, double* rate) {
+    constexpr int64_t kBytes = Bus::kBuffers * Bus::kBufferBytes, kPasses = 16;
+    DeviceMemory memory;
+    TRY(allocate(kBytes, &memory));
+    *rate = 0;
+    for (int round = 0; round < 5; round++) {
+        const double start = now_seconds();
+        for (int pass = 0; pass < kPasses; pass++)
+            TRY(checked(copying(bus.queue.stream, memory.get())(bus.ring.get(), 0, kBytes), "uploading"));
+        TRY(drain(bus, "uploading"));
+        *rate = std::max(*rate, double(kPasses * kBytes) / (now_seconds() - start));
+    }
+    return {};
 }
 
 static GPU(Error_t) start(const Bus& bus, const Moves& moves) {
@@ -136,13 +181,37 @@ static GPU(Error_t) start(const Bus& bus, const Moves& moves) {
 
 Status send(Bus& bus, const Transfer& t, bool add) {
     return through_ring(
-        bus, t.bytes, reading(t.host), [&](const uint8_t* buffer, int64_t first, int64_t bytes) {
+        bus, bus.queue.stream, t.bytes, reading(t.host),
+        [&](const uint8_t* buffer, int64_t first, int64_t bytes) {
             return start(bus, {.moves = {move_of(t.device + first, buffer, bytes)}, .count = 1, .adds = add});
         });
 }
 
-// Whatever still reads the buffer comes earlier in the stream.
+// The copy engine fills the ring's buffers while the threads empty them. What is left fits one buffer.
+static Status fetch_whole_buffers(Bus& bus, Transfer& t) {
+    const int64_t count = t.bytes / Bus::kBufferBytes;
+    const auto buffer = [&](int64_t i) { return bus.ring.get() + i % Bus::kBuffers * Bus::kBufferBytes; };
+    const auto filled = [&](int64_t i) { return bus.drained[i % Bus::kBuffers].get(); };
+    for (int64_t i = 0, queued = 0; i < count; i++) {
+        for (; queued < std::min(count, i + Bus::kBuffers); queued++) {
+            TRY(checked(GPU(MemcpyAsync)(buffer(queued), t.device + queued * Bus::kBufferBytes,
+                                         Bus::kBufferBytes, GPU(MemcpyDeviceToHost), bus.queue.stream),
+                        "reading results"));
+            TRY(checked(GPU(EventRecord)(filled(queued), bus.queue.stream), "reading results"));
+        }
+        TRY(await(bus, "running kernels", [&] { return GPU(EventQuery)(filled(i)); }));
+        in_pieces(bus, Bus::kBufferBytes, [&](int64_t first, int64_t end) {
+            reading(buffer(i))(t.host + i * Bus::kBufferBytes + first, first, end);
+        });
+    }
+    t = {t.host + count * Bus::kBufferBytes, t.device + count * Bus::kBufferBytes,
+         t.bytes % Bus::kBufferBytes};
+    return {};
+}
+
+// Whatever still reads a buffer comes earlier in the stream, or was waited for by it.
 Status fetch(Bus& bus, std::span<Transfer> transfers) {
+    for (Transfer& t : transfers) TRY(fetch_whole_buffers(bus, t));
     do {
         Moves moves = {.signal = next_signal(bus)};
         uint8_t* hosts[Moves::kMost];

@@ -1,14 +1,22 @@
 // Between the host and the GPU. Copied straight from pageable memory, bytes would cross at a seventh of the
-// bus's rate, so the worker threads move them through a ring of pinned buffers. All is ordered with the
-// stream's kernels.
+// bus's rate, so the worker threads move them through a ring of pinned buffers. Experts have a lane of their
+// own, so that they cross while kernels run; all else is ordered with the kernels.
 #pragma once
 
 #include "backend/gpu/kernels/launch.h"
 #include "backend/gpu/runtime.h"
 #include "base/pool.h"
+#include "device/home.h"
 #include "device/home_sampler.h"
 
 namespace spillway {
+
+struct ExpertLane {
+    Stream stream;
+    Event began, arrived;   // around the last uploads
+    Event freed[2];         // in the kernels' stream
+    bool is_ahead = false;  // it has uploads that the kernels' stream does not wait for
+};
 
 struct Bus {
     static constexpr int kBuffers = 4;
@@ -28,9 +36,10 @@ struct Bus {
     Words* words = nullptr;  // after the ring
     DeviceMemory finished_blocks;
     uint32_t last_fence = 0;
-    std::span<uint8_t> shared;
-    double timeout_seconds = 0;  // of a wait
-    bool has_long_work = false;  // a prefill is queued, which gets much longer
+    ExpertLane lane;
+    std::vector<std::span<uint8_t>> shared;  // in rising order
+    double timeout_seconds = 0;              // of a wait
+    bool has_long_work = false;              // a prefill is queued, which gets much longer
     bool is_hung = false;  // a wait has timed out; calls that would block, such as freeing, must not be made
 };
 
@@ -38,11 +47,21 @@ Status bus_open(Pool* pool, const Queue& queue, Bus* bus);
 
 // Pins this memory in place of what was shared before. What lies there crosses without the ring or the
 // threads, and is read after `upload` has returned.
-Status share(Bus& bus, std::span<uint8_t> memory);
+Status share(Bus& bus, std::span<const std::span<uint8_t>> ranges, unsigned flags);
 
 // Lays the matrices out one after another, as a slot holds them.
 Status upload(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices);
 Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from);
+
+// In the experts' lane. It goes on only once the kernels that were queued at `mark_freed` have run, if asked
+// to `await_freed`; and kernels that are queued after `await_experts` find what it has brought.
+Status upload_expert(Bus& bus, uint8_t* slot, const Expert& expert);
+Status mark_freed(Bus& bus, int mark);
+Status await_freed(Bus& bus, int mark);
+Status await_experts(Bus& bus);
+
+// Bytes a second from pinned memory.
+Status measure_bus(Bus& bus, double* rate);
 
 // These two move whole words, by kernels. What `send` writes counts as the previous level's.
 struct Transfer {
