@@ -16,88 +16,25 @@ import argparse
 import json
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
+from table import HERE, ROOT, Model, Row, RunError, checked, launch, recording, report, synthesize
+
 ROWS = ("experts", "decode", "long", "prefill")
 # NAME:LAYERS:EXPERTS. The layers keep each model's pattern of kinds, and each checkpoint is under 20 GB.
 MODELS = ("deepseek-v4-flash:22:32", "glm-5-fp8:12:32", "kimi-k3:8:32", "smollm2-1.7b")
 EXPERTS, EXPERT_TOKENS = 896, 512
 SLACK = 64  # tokens of context beyond those that are timed
-HEADING = "| work | spillway | which is | llama.cpp | ratio |\n|---|--:|---|--:|--:|"
-
-
-class RunError(Exception):
-    pass
-
-
-@dataclass
-class Row:
-    work: str
-    unit: str = "tok/s"
-    ours: float | None = None
-    remark: str = ""
-    theirs: float | None = None
-    errors: list[str] = field(default_factory=list)
-    reports: dict[str, Any] = field(default_factory=dict)  # as the programs gave them
-
-    def markdown(self) -> str:
-        ours, theirs = (f"{x:,.1f} {self.unit}" if x else "" for x in (self.ours, self.theirs))
-        ratio = ""
-        if self.ours and self.theirs:
-            ratio = f"{self.theirs / self.ours if self.unit == 'ms' else self.ours / self.theirs:.2f}"
-        return f"| {self.work} | {ours or 'failed'} | {self.remark} | {theirs} | {ratio} |"
-
-
-@dataclass
-class Model:
-    name: str
-    layers: str = ""
-    experts: str = ""
-
-    def title(self) -> str:
-        sizes = [f"{n} {what}" for n, what in ((self.layers, "layers"), (self.experts, "experts")) if n]
-        return ", ".join([self.name, *sizes])
 
 
 def parse_model(text: str) -> Model:
     if not re.fullmatch(r"\w[\w.-]*(:\d*){0,2}", text):
         raise argparse.ArgumentTypeError(f"{text} is not NAME[:LAYERS[:EXPERTS]]")
     return Model(*text.split(":"))
-
-
-@contextmanager
-def recording(errors: list[str]) -> Iterator[None]:
-    """A failure inside is noted, and ends only that piece of work."""
-    try:
-        yield
-    except (RunError, OSError, subprocess.TimeoutExpired, LookupError, ValueError) as error:
-        errors.append(str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}")
-        print(f"failed: {errors[-1]}", file=sys.stderr)
-
-
-def launch(args: argparse.Namespace, *command: object) -> subprocess.CompletedProcess[str]:
-    words, start = [str(word) for word in command], time.monotonic()
-    done = subprocess.run(words, capture_output=True, errors="replace", timeout=args.timeout, check=False)
-    print(f"  {time.monotonic() - start:5.1f} s  {' '.join(words)}", file=sys.stderr)
-    return done
-
-
-def checked(done: subprocess.CompletedProcess[str]) -> str:
-    if done.returncode:
-        raise RunError(
-            f"{Path(done.args[0]).name} ended with status {done.returncode}:\n{done.stderr[-1500:]}"
-        )
-    return done.stdout
 
 
 def spillway_bench(args: argparse.Namespace, row: Row, *flags: object) -> Any:
@@ -178,19 +115,6 @@ def prefill_row(args: argparse.Namespace, title: str, folder: Path, twin: Path |
     return row
 
 
-def synthesize(args: argparse.Namespace, model: Model, home: Path) -> Path:
-    """The model's checkpoint under `home`, written unless an earlier run left it there."""
-    folder = home / f"{model.name}-{model.layers or 'all'}-{model.experts or 'all'}"
-    if not folder.exists():
-        partial = folder.with_name(f"{folder.name}.partial")
-        sizes = ["--layers", model.layers] * bool(model.layers) + ["--experts", model.experts] * bool(
-            model.experts
-        )
-        checked(launch(args, args.spillway, "synth", model.name, partial, *sizes))
-        partial.rename(folder)
-    return folder
-
-
 def model_rows(args: argparse.Namespace, model: Model) -> Iterator[Row]:
     is_long = "long" in args.rows and model.name.startswith("deepseek-v4")
     if not (is_long or {"decode", "prefill"} & set(args.rows)):
@@ -256,14 +180,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    rows = []
-    for row in all_rows(args):
-        rows.append(row)
-        print(row.markdown(), file=sys.stderr)
-        if args.json:
-            args.json.write_text(json.dumps([asdict(r) for r in rows], indent=1) + "\n")
-    print(HEADING, *(row.markdown() for row in rows), sep="\n")
-    sys.exit(any(row.errors for row in rows))
+    report(all_rows(args), args.json)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,186 @@
+#!/usr/bin/env python3
+"""Time synthetic models whose experts lie in several tiers, and print a Markdown table.
+
+  ram    DeepSeek V4 Flash: the trunk and 10% of the experts in VRAM, the rest in RAM
+  drive  the same, with RAM for 35% of the experts
+  kimi   Kimi K3: the trunk in VRAM, and RAM for 11% of the experts
+  cpu    DeepSeek V4 Flash without a GPU, with RAM for a quarter of the model
+
+Each rig decodes with replayed routing, and each with a GPU also reads a cold prompt. `ram` and `cpu` then run
+beside llama.cpp, both with their own routing. Run `make`, and `build.py cuda` or `build.py llama`, first.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from table import HERE, ROOT, Model, Row, checked, launch, recording, report, synthesize
+
+SHORT_PROMPT = 64
+
+
+@dataclass
+class Rig:
+    model: str
+    vram_share: float | None  # of the experts; None for no GPU
+    ram_share: float | None  # of the experts, or without a GPU of the model; None for all
+    decode_tokens: int
+    has_peer: bool
+
+
+RIGS = {
+    "ram": Rig("deepseek-v4-flash", 0.10, None, 256, True),
+    "drive": Rig("deepseek-v4-flash", 0.10, 0.35, 160, False),
+    "kimi": Rig("kimi-k3", 0, 0.11, 48, False),
+    "cpu": Rig("deepseek-v4-flash", None, 0.25, 96, True),
+}
+
+
+def plan(args: argparse.Namespace, folder: Path, flags: list[object]) -> Any:
+    return json.loads(checked(launch(args, args.spillway, "plan", folder, "--json", *flags)))
+
+
+def budgets(args: argparse.Namespace, rig: Rig, folder: Path, prompt: int) -> list[object]:
+    """The options that give each tier its share, for a prompt of one step."""
+    flags: list[object] = ["--step", prompt, "--context", prompt + rig.decode_tokens, "--draft", "off"]
+    flags += ["--backends", "cpu" if rig.vram_share is None else "cuda,cpu"]
+    found = plan(args, folder, flags)
+    if rig.vram_share is None:
+        return [*flags, "--ram", int(found["weight_bytes"] * (rig.ram_share or 1))]
+    experts = sum(found["experts"].values())
+    vram, ram = found["vram_bytes"] + (1 << 30) - int(experts * (0.8 - rig.vram_share)), 0
+    found = plan(args, folder, [*flags, "--vram", vram])
+    flags += ["--vram", vram + (4 << 20) + int(experts * rig.vram_share) - found["experts"]["vram_bytes"]]
+    if rig.ram_share:
+        ram = found["ram_bytes"] - found["experts"]["ram_bytes"] - found["trunk"]["ram_bytes"] + experts // 2
+        ram += (
+            int(experts * rig.ram_share) - plan(args, folder, [*flags, "--ram", ram])["experts"]["ram_bytes"]
+        )
+    return [*flags, "--ram", ram] if ram else flags
+
+
+def capped(args: argparse.Namespace, flags: list[object], files: list[Path]) -> list[str]:
+    """The words that hold a program to the RAM that spillway is given, its page cache included."""
+    if not args.cap or "--vram" in flags:
+        return []
+    for path in files:  # pages that are cached already would escape the cap
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return [word.replace("{}", str(flags[flags.index("--ram") + 1])) for word in shlex.split(args.cap)]
+
+
+def bench(args: argparse.Namespace, row: Row, folder: Path, flags: list[object]) -> Any:
+    cap = capped(args, flags, list(folder.iterdir()))
+    done = launch(args, *cap, args.spillway, "bench", folder, "--json", *flags)
+    row.reports["spillway"], row.reports["spillway_log"] = json.loads(checked(done)), done.stderr
+    return row.reports["spillway"]["model"]
+
+
+def decode_row(args: argparse.Namespace, row: Row, folder: Path, flags: list[object]) -> Row:
+    with recording(row.errors):
+        model = bench(args, row, folder, flags)
+        tiers, row.ours = model["tiers"], model["decode_tok_s"]
+        row.remark = f"{tiers['share_of_limit']:.0%} of the limit; from VRAM {tiers['vram_hit_rate']:.1%}"
+        row.remark += f", RAM {tiers['ram_hit_rate']:.1%}, the drive {tiers['miss_rate']:.1%}"
+        if "lru_hit_rate" in tiers:
+            row.remark += f" (an LRU misses {1 - tiers['lru_hit_rate']:.1%})"
+            row.remark += f"; planned {model['expected_decode_tok_s']:.1f} tok/s"
+    return row
+
+
+def prefill_row(args: argparse.Namespace, name: str, folder: Path) -> Row:
+    row = Row(f"{name}: a cold prompt of {args.prompt:,}")
+    with recording(row.errors):
+        flags = budgets(args, RIGS[name], folder, args.prompt)
+        model = bench(args, row, folder, [*flags, "--prompt-tokens", args.prompt, "--decode-tokens", 1])
+        alone = {part: model[f"prefill_{part}_s"] for part in ("drive", "bus", "gpu")}
+        row.ours = model["prefill_tok_s"]
+        row.remark = f"{model['prefill_s'] / max(alone.values()):.2f} times the slowest of "
+        row.remark += ", ".join(f"{part} {seconds:.2f} s" for part, seconds in alone.items())
+    return row
+
+
+def add_peer(args: argparse.Namespace, row: Row, folder: Path, flags: list[object]) -> None:
+    on_gpu = "--vram" in flags
+    home = "/dev/shm" if on_gpu else args.scratch
+    with recording(row.errors), tempfile.TemporaryDirectory(dir=home) as scratch:
+        twin = Path(scratch, "twin.gguf")
+        checked(launch(args, sys.executable, HERE / "twin.py", folder, twin))
+        threads = row.reports["spillway"]["threads"]
+        command = [args.peer / "llama-bench", "-m", twin, "-fa", "on", "-p", 0, "-n", 32, "-r", 3]
+        if on_gpu:
+            command += ["-ngl", 999, "--n-cpu-moe", 999, "-t", f"{threads},{max(1, threads * 3 // 4)}"]
+        else:
+            command += ["--repack", 0]  # or it copies the experts to memory that they do not fit
+        output = checked(launch(args, *capped(args, flags, [twin]), *command, "-o", "jsonl"))
+        tests = row.reports["llama.cpp"] = [json.loads(line) for line in output.splitlines()]
+        row.theirs = max(rate for test in tests for rate in test["samples_ts"])
+
+
+def rig_rows(args: argparse.Namespace, name: str, folder: Path) -> Iterator[Row]:
+    rig = RIGS[name]
+    flags = budgets(args, rig, folder, SHORT_PROMPT)
+    flags += ["--prompt-tokens", SHORT_PROMPT, "--decode-tokens", rig.decode_tokens]
+    yield decode_row(args, Row(f"{name}: decode"), folder, flags)
+    if rig.vram_share is not None:
+        yield prefill_row(args, name, folder)
+    if rig.has_peer and not args.no_peer:
+        row = decode_row(args, Row(f"{name}: decode, unreplayed"), folder, [*flags, "--replay", "off"])
+        add_peer(args, row, folder, flags)
+        yield row
+
+
+def all_rows(args: argparse.Namespace) -> Iterator[Row]:
+    for model in dict.fromkeys(RIGS[name].model for name in args.rigs):
+        layers = args.kimi_layers if model == "kimi-k3" else args.layers
+        failure = Row(f"{model}: setting up")
+        with recording(failure.errors), tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+            folder = synthesize(args, Model(model, layers), args.keep or Path(scratch))
+            os.sync()
+            for name in args.rigs:
+                if RIGS[name].model == model:
+                    yield from rig_rows(args, name, folder)
+        if failure.errors:
+            yield failure
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("rigs", nargs="+", choices=RIGS)
+    add("--layers", default="8", help="of V4 Flash, 3.6 GB each; default: %(default)s")
+    add("--kimi-layers", default="4", help="17 GB each but the first; default: %(default)s")
+    add("--prompt", type=int, default=8192, help="default: %(default)s")
+    add(
+        "--cap",
+        help="for `cpu`, a command that caps another at {} bytes: 'systemd-run --scope -p MemoryMax={}'",
+    )
+    add("--no-peer", action="store_true", help="time spillway alone")
+    add("--timeout", type=float, default=300, help="seconds for any one program; default: %(default)s")
+    add("--json", type=Path, help="a file for the rows and the programs' reports, rewritten after each row")
+    add("--scratch", type=Path, default=ROOT / "build", help="on the drive to be timed; default: %(default)s")
+    add("--keep", type=Path, help="keep spillway's checkpoints in this folder instead, and reuse them")
+    add("--peer", type=Path, default=ROOT / "build/peer/cuda/bin", help="holds llama-bench")
+    add("--spillway", type=Path, default=ROOT / "build/bin/spillway")
+    args = parser.parse_args()
+    if not shutil.which(args.spillway):
+        parser.error(f"{args.spillway} is missing; `make` builds it")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    report(all_rows(args), args.json)
+
+
+if __name__ == "__main__":
+    main()
