@@ -12,7 +12,7 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL
 
 NVCC ?= $(shell command -v nvcc || command -v "$${CUDA_HOME:-/usr/local/cuda}/bin/nvcc")
 HIPCC ?= $(shell command -v hipcc || command -v "$${ROCM_PATH:-/opt/rocm}/bin/hipcc")
-GLSLANG ?= $(if $(shell pkg-config --exists vulkan && echo found),glslangValidator)
+GLSLANG ?= $(if $(shell pkg-config --exists vulkan 2>/dev/null && echo found),glslangValidator)
 # Vulkan drivers leak a little, which a sanitizer would blame on the tests.
 VK ?= $(if $(SANITIZE),0)
 CUDA_ARCHS ?= 80 90a
