@@ -10,6 +10,7 @@ bin=${1:?usage: $0 BIN_FOLDER}
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 
+"$(dirname "$0")/setup.sh" python
 python3 -m venv "$stage/venv"
 "$stage/venv/bin/pip" install --quiet --disable-pip-version-check --no-deps --only-binary :all: \
     --target "$stage" "llguidance==$version"

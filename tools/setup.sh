@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Installs the system packages that are missing, and says nothing if there are none.
 #   tools/setup.sh [build]      what the program and its tests need
+#   tools/setup.sh python       also Python with pip
 #   tools/setup.sh arm          also a compiler for aarch64, and an emulator of other CPUs
-#   tools/setup.sh ci           also those, the linters, Python, and Vulkan in software
+#   tools/setup.sh ci           all of those, the linters, and Vulkan in software
 #   tools/setup.sh libraries    only prints the packages of the libraries
 set -euo pipefail
 
@@ -25,6 +26,10 @@ build_needs=(
     "libcpp-httplib-dev    header httplib.h"
     "patchelf              program patchelf"
 )
+python_needs=(
+    "python3               program python3"
+    "python3-venv          python_module ensurepip"
+)
 arm_needs=(
     "g++-aarch64-linux-gnu program aarch64-linux-gnu-g++"
     "qemu-user             program qemu-aarch64"
@@ -33,8 +38,6 @@ ci_needs=(
     "clang-format          program clang-format"
     "clang-tidy            program clang-tidy"
     "shellcheck            program shellcheck"
-    "python3               program python3"
-    "python3-venv          python_module ensurepip"
     "glslang-tools         program glslangValidator"
     "libvulkan-dev         header vulkan/vulkan.h"
     "mesa-vulkan-drivers   vulkan_manifest icd.d/lvp_icd.$(uname -m).json"
@@ -97,14 +100,15 @@ install_missing() {
 
 case "$#:${1:-build}" in
 [01]:build) needs=("${build_needs[@]}") ;;
+1:python) needs=("${build_needs[@]}" "${python_needs[@]}") ;;
 1:arm) needs=("${build_needs[@]}" "${arm_needs[@]}") ;;
-1:ci) needs=("${build_needs[@]}" "${arm_needs[@]}" "${ci_needs[@]}") ;;
+1:ci) needs=("${build_needs[@]}" "${python_needs[@]}" "${arm_needs[@]}" "${ci_needs[@]}") ;;
 1:libraries)
     printf '%s\n' "${build_needs[@]}" | awk '$2 == "header" { print $1 }'
     exit
     ;;
 *)
-    echo "usage: $0 [build|arm|ci|libraries]" >&2
+    echo "usage: $0 [build|python|arm|ci|libraries]" >&2
     exit 2
     ;;
 esac
