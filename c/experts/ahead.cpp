@@ -91,10 +91,8 @@ static void list_guesses(const Turn& t, const Tier& home, int64_t layer) {
 }
 
 // How many of them cross before the CPU would have computed the others; at most half of the layer's.
-static size_t paying_guesses(const Chain& chain, const Tier& home) {
-    const auto cpu_seconds = [&](int32_t id) {
-        return chain.cpu_pace[false].seconds * cpu_units(1, chain.next_uses[id]);
-    };
+static size_t paying_guesses(const Chain& chain, const Tier& home, const Pace& cpu) {
+    const auto cpu_seconds = [&](int32_t id) { return cpu.seconds * cpu_units(1, chain.next_uses[id]); };
     Loads loads;  // for a byte of each
     for (const int32_t id : chain.next_order) loads.cpu_seconds += cpu_seconds(id);
     size_t count = 0;
@@ -106,7 +104,7 @@ static size_t paying_guesses(const Chain& chain, const Tier& home) {
     return std::min(count, chain.next_uses.size() / 2);
 }
 
-void upload_ahead(const Turn& t, Tier& home) {
+void upload_ahead(const Turn& t, Tier& home, const Pace& cpu) {
     if (t.call.short_spans || !t.call.next_ids || !is_available(home)) return;
     Chain& chain = t.chain;
     const int64_t layer = next_routed_layer(t), bytes = slot_bytes(chain.layers[layer].experts[0]);
@@ -116,7 +114,7 @@ void upload_ahead(const Turn& t, Tier& home) {
         return_loans(home);
     home.fills.clear();
     list_guesses(t, home, layer);
-    chain.next_order.resize(paying_guesses(chain, home));
+    chain.next_order.resize(paying_guesses(chain, home, cpu));
     borrow(chain, home, std::ssize(chain.next_order) - std::ssize(residency.empty), bytes);
     for (auto loan = home.loans.begin(); const int32_t id : chain.next_order) {
         if (residency.empty.empty() && loan == home.loans.end()) break;

@@ -60,7 +60,7 @@ void chain_forget(Chain& chain) {
 
 int64_t next_routed_layer(const Turn& t) {
     const std::vector<ExpertLayer>& layers = t.chain.layers;
-    const auto next = std::find_if(layers.begin() + t.layer + 1, layers.end(), is_routed);
+    const auto next = std::find_if(layers.begin() + (t.layer + 1), layers.end(), is_routed);
     return next == layers.end() ? -1 : next - layers.begin();
 }
 
@@ -168,7 +168,7 @@ static Status collect(Turn& t, Tier& tier, bool wait_for_home) {
 }
 
 void note_uploads(Tier& home, bool short_spans, int64_t bytes) {
-    home.is_uploading = true;
+    home.is_busy = true;
     home.bus_free_seconds =
         std::max(home.bus_free_seconds, now_seconds()) + home.bus[short_spans].done.seconds * double(bytes);
 }
@@ -199,7 +199,7 @@ static Status start_gpu(Turn& t, Tier& tier, bool delays_cpu) {
     if (const Status status = submit(t, tier); !status.ok()) return fall_back(t, tier, status), Status{};
     t.chain.counts.uploaded_bytes += bytes;
     if (is_counted(t)) t.chain.counts.traffic.uploaded += bytes;
-    if (bytes > 0 && tier.device == t.call.home) note_uploads(tier, t.call.short_spans, bytes);
+    if (tier.device == t.call.home) note_uploads(tier, t.call.short_spans, bytes);
     if (bytes == 0 || !t.chain.learns_paces) return {};
     learn(tier.bus[t.call.short_spans].feeding, delays_cpu ? now_seconds() - start_seconds : 0,
           double(bytes));
@@ -245,16 +245,28 @@ static Status start_jobs(Turn& t) {
             TRY(start_gpu(t, tier, true));
     if (!home) return run_on_cpu(t, cpu);
     Status on_home, on_cpu;
-    const auto start_home = [&] {
+    const auto start_home = [&, cpu_pace = chain.cpu_pace[false]] {  // the CPU's job changes it
         on_home = start_gpu(t, *home, false);
-        if (chain.waiting.empty()) upload_ahead(t, *home);
+        if (chain.waiting.empty()) upload_ahead(t, *home, cpu_pace);
     };
     side_by_side(*chain.pool, start_home, [&] { on_cpu = run_on_cpu(t, cpu); });
     return on_home.ok() ? on_cpu : on_home;
 }
 
+// What a home was given ahead, or for a step that was given up, may still be under way. It must have ended
+// before the RAM's cache refills a slot that it reads, and before a job that follows no fetch.
+static Status await_home(const Turn& t) {
+    for (Tier& tier : t.chain.tiers) {
+        const float* unused;
+        if ((t.chain.supply || !t.call.home) && std::exchange(tier.is_busy, false))
+            TRY(tier.device->table->wait(tier.device->self(), tier.fence, &unused));
+    }
+    return {};
+}
+
 static Status run_round(Turn& t) {
     Chain& chain = t.chain;
+    TRY(await_home(t));
     if (chain.supply)
         TRY(gather_ready(t));
     else
@@ -269,20 +281,10 @@ static Status run_round(Turn& t) {
     return gives_up ? cancelled() : Status{};
 }
 
-// The RAM's cache must not refill a slot that a home still reads, ahead or for a step that was given up.
-static Status await_uploads(Chain& chain) {
-    for (Tier& tier : chain.tiers) {
-        const float* unused;
-        if (std::exchange(tier.is_uploading, false) && chain.supply)
-            TRY(tier.device->table->wait(tier.device->self(), tier.fence, &unused));
-    }
-    return {};
-}
-
 Status chain_foresee(Chain& chain, const ExpertCall& call) {
     Turn t = {chain, call, -1};
     if (chain.replay) replay_routing(t);
-    TRY(await_uploads(chain));
+    TRY(await_home(t));
     read_first_layer(t);
     return {};
 }
@@ -296,7 +298,6 @@ Status chain_run(Chain& chain, const ExpertCall& call) {
     group_pairs(t);
     for (Tier& tier : chain.tiers) settle_loans(t, tier);
     if (is_counted(t)) count_traffic(t);
-    TRY(await_uploads(chain));
     const bool short_handed = chain.short_handed || !std::ranges::all_of(chain.tiers, is_available);
     const ExpertCounts before = chain.counts;
 

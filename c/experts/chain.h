@@ -54,10 +54,10 @@ struct Tier {
     int failures = 0;
     bool said_why_it_declines = false;
 
-    // As a home, whose uploads nothing waits for.
-    bool is_uploading = false;    // it may be
-    double bus_free_seconds = 0;  // when they should have ended
-    int64_t untimed_bytes = 0;    // of its last job's
+    // As a home, whose jobs are not waited for.
+    bool is_busy = false;         // it may be
+    double bus_free_seconds = 0;  // when its uploads should have ended
+    int64_t untimed_bytes = 0;    // that its last job uploaded
     bool untimed_is_short = false;
     std::vector<Loan> loans = {};
     std::vector<ExpertTask> fills = {};
@@ -150,7 +150,7 @@ void note_uploads(Tier& home, bool short_spans, int64_t bytes);
 bool is_shared(const Tier& tier, const Expert& expert);
 
 // ahead.cpp
-void upload_ahead(const Turn& t, Tier& home);
+void upload_ahead(const Turn& t, Tier& home, const Pace& cpu);
 // Before a call: of what was uploaded ahead it keeps what it uses, and a short one gives the lent slots
 // back.
 void settle_loans(const Turn& t, Tier& tier);

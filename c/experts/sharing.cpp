@@ -10,10 +10,11 @@ namespace spillway {
 bool is_shared(const Tier& tier, const Expert& expert) { return any_holds(tier.shared, expert.gate.codes); }
 
 static void note_shared(const Chain& chain, Tier& tier, const Status& status, std::span<const Bytes> ranges) {
+    tier.shared.clear();
     if (!status.ok())
         return notice(chain.monitor, strf("uploads to %s will be slower: %s",
                                           backend_name(tier.device->backend), status.message.c_str()));
-    tier.sharing.reset(tier.device);
+    if (!tier.sharing) tier.sharing.reset(tier.device);
     tier.shared.assign(ranges.begin(), ranges.end());
 }
 

@@ -46,7 +46,7 @@ struct Bus {
 Status bus_open(Pool* pool, const Queue& queue, Bus* bus);
 
 // Pins this memory in place of what was shared before. What lies there crosses without the ring or the
-// threads, and is read after `upload` has returned.
+// threads, and is read after `upload_expert` has returned.
 Status share(Bus& bus, std::span<const std::span<uint8_t>> ranges, unsigned flags);
 
 // Lays the matrices out one after another, as a slot holds them.
