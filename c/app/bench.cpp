@@ -80,7 +80,8 @@ static Status report_experts(App& app, Report& report) {
     TRY(report_resident(app, machine, kGlmExperts, "fp8_experts", nullptr, report));
     constexpr int64_t kKimiLayerExperts = 896;
     std::vector<ExpertTiming> layer;
-    TRY(bench_expert_layer(machine, kKimiExperts, kKimiLayerExperts, app.monitor, &layer));
+    TRY(bench_expert_layer(machine, kKimiExperts, kKimiLayerExperts, app.options.plan.exact, app.monitor,
+                           &layer));
     report_timings(kKimiExperts, kKimiLayerExperts, layer, "all_experts", report);
     if (!uploads.empty())
         report.text += "\nOne Kimi K3 expert that is not in VRAM\nbackend  tokens  upload ms    CPU ms\n";

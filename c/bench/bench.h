@@ -38,8 +38,10 @@ Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, boo
                      std::vector<UploadTiming>* uploads);
 
 // 512 tokens on a whole layer of `count` experts, on each GPU that has room for them.
-Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t count, const Monitor& monitor,
-                          std::vector<ExpertTiming>* timings);
+Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t count, bool exact,
+                          const Monitor& monitor, std::vector<ExpertTiming>* timings);
+
+std::vector<int32_t> random_prompt(uint64_t seed, int64_t tokens, int64_t vocab);
 
 // Appends the tokens, `rows` at a time.
 Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens, int64_t rows,

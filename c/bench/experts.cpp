@@ -136,8 +136,8 @@ Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, boo
 }
 
 // The host has few distinct experts, but each of the layer's has its own slot on the device.
-Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t count, const Monitor& monitor,
-                          std::vector<ExpertTiming>* timings) {
+Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t count, bool exact,
+                          const Monitor& monitor, std::vector<ExpertTiming>* timings) {
     if (machine.devices.size() == 1) return {};
     Rig rig = {shape};
     TRY(rig_open(machine.pool, &rig));
@@ -150,7 +150,7 @@ Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t co
     }
     for (size_t first = 0; first + 1 < machine.devices.size(); first++) {
         const Device& device = machine.devices[first];
-        Chain chain = {.upload_tokens = 1, .monitor = monitor};
+        Chain chain = {.exact = exact, .upload_tokens = 1, .monitor = monitor};
         widen_limits(chain.limits, call_of(rig, kMaxTokens, nullptr));
         Capacity capacity;
         TRY(device.table->survey(device.self(), chain.limits, &capacity));

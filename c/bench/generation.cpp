@@ -102,12 +102,6 @@ Status bench_drafts(Engine& engine, Request& request, DraftTiming* timing) {
     return {};
 }
 
-std::vector<int32_t> random_prompt(uint64_t seed, int64_t tokens, int64_t vocab) {
-    std::vector<int32_t> prompt(tokens);
-    for (int64_t i = 0; i < tokens; i++) prompt[i] = int32_t(random_bits(seed, i) % vocab);
-    return prompt;
-}
-
 Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing) {
     const int64_t streams = engine.plan.settings.sequences;
     std::deque<Request> requests(streams);

@@ -1,6 +1,7 @@
 // Measurements of the sampler, of drafts and of batches.
 #pragma once
 
+#include "bench/bench.h"
 #include "engine/scheduler.h"
 
 namespace spillway {
@@ -34,7 +35,5 @@ struct BatchTiming {
 
 // A stream for each of the plan's sequences, with distinct prompts and no drafts.
 Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing);
-
-std::vector<int32_t> random_prompt(uint64_t seed, int64_t tokens, int64_t vocab);
 
 }  // namespace spillway

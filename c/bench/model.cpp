@@ -4,6 +4,12 @@
 
 namespace spillway {
 
+std::vector<int32_t> random_prompt(uint64_t seed, int64_t tokens, int64_t vocab) {
+    std::vector<int32_t> prompt(tokens);
+    for (int64_t i = 0; i < tokens; i++) prompt[i] = int32_t(random_bits(seed, i) % vocab);
+    return prompt;
+}
+
 Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens, int64_t rows,
                   double* seconds) {
     const double start = now_seconds();
@@ -47,8 +53,8 @@ Status bench_model(Engine& engine, int64_t prompt_tokens, int64_t decode_tokens,
     *timing = {.token_bytes = step.survey.trunk_bytes + step.survey.routed_token_bytes,
                .token_flops = step.survey.token_flops,
                .device = step.placement.experts ? step.gpu : step.cpu};
-    std::vector<int32_t> all(prompt_tokens + kWarmingTokens + decode_tokens);
-    for (size_t i = 0; i < all.size(); i++) all[i] = int32_t(random_bits(1, i) % engine.model->network.vocab);
+    const std::vector<int32_t> all =
+        random_prompt(1, prompt_tokens + kWarmingTokens + decode_tokens, engine.model->network.vocab);
     TRY(check_prompt(engine, all));
     const std::span<const int32_t> tokens = all;
     Sequence sequence;

@@ -1,6 +1,5 @@
 #include "bench/tiers.h"
 
-#include "base/random.h"
 #include "bench/bench.h"
 #include "experts/replay.h"
 
@@ -138,9 +137,8 @@ static Status time_decode(Engine& engine, const Rates& rates, std::span<const in
 
 Status bench_tiers(Engine& engine, const Rates& rates, bool replay, int64_t prompt_tokens,
                    int64_t decode_tokens, TieredTiming* timing) {
-    std::vector<int32_t> tokens(prompt_tokens + decode_tokens);
-    for (size_t i = 0; i < tokens.size(); i++)
-        tokens[i] = int32_t(random_bits(1, i) % engine.model->network.vocab);
+    const std::vector<int32_t> tokens =
+        random_prompt(1, prompt_tokens + decode_tokens, engine.model->network.vocab);
     const std::span<const int32_t> prompt = std::span(tokens).first(prompt_tokens),
                                    answer = std::span(tokens).last(decode_tokens);
     TRY(check_prompt(engine, prompt_tokens > decode_tokens ? prompt : answer));

@@ -19,7 +19,7 @@ struct Staging {
 };
 
 // Few tokens meet packed weights that read far too small, and make up most of it. That leaves room up to
-// 2^31.
+// 2^31, or 2^20 for q8 and q4, which read as whole numbers.
 constexpr float kStagedGrowth = 0x1p96f;
 
 SHARED_FUNCTION float staged_growth(const Staging& s) {

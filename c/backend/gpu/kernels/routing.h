@@ -25,15 +25,16 @@ DEVICE void drop_groups(float* biased, int experts, const Routing& routing, floa
     const int groups = int(routing.groups), size = experts / groups;
     ROLLED for (int g = threadIdx.x; g < round_up(groups, 4); g += blockDim.x) {
         float best = -INFINITY, second = -INFINITY;
-        ROLLED for (int e = g * size; e < (g + 1) * size && g < groups; e++) second =
-            fmaxf(second, fminf(best, biased[e])),
-                                                                             best = fmaxf(best, biased[e]);
+        ROLLED for (int e = g * size; e < (g + 1) * size && g < groups; e++) {
+            second = fmaxf(second, fminf(best, biased[e]));
+            best = fmaxf(best, biased[e]);
+        }
         merits[g] = best + second;
     }
     __syncthreads();
-    ROLLED for (int e = threadIdx.x; e < experts;
-                e += blockDim.x) if (rank_of(merits, groups, e / size, groups) >= routing.kept_groups)
-        biased[e] = -INFINITY;
+    ROLLED for (int e = threadIdx.x; e < experts; e += blockDim.x) {
+        if (rank_of(merits, groups, e / size, groups) >= routing.kept_groups) biased[e] = -INFINITY;
+    }
     __syncthreads();
 }
 
@@ -77,8 +78,9 @@ DEVICE void run(const RouteOp& op, const H& here) {
         if (rank < top_k) ids[rank] = id, chosen += weights[rank] = score(id);
     }
     chosen = block_sum(chosen) + 1e-20f;
-    ROLLED for (int i = threadIdx.x; i < top_k; i += blockDim.x) weights[i] =
-        weights[i] / (op.routing.normalize ? chosen : 1) * op.routing.scale;
+    ROLLED for (int i = threadIdx.x; i < top_k; i += blockDim.x) {
+        weights[i] = weights[i] / (op.routing.normalize ? chosen : 1) * op.routing.scale;
+    }
 }
 
 // A pair that is left out reads some other output, and is passed over.
