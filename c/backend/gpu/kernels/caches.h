@@ -64,8 +64,9 @@ DEVICE void run(const CompressOp& op, const H& here) {
         squares += pooled[c] * pooled[c];
     }
     const float scale = inverse_size(block_sum(squares), width, op.eps);
-    ROLLED for (int c = threadIdx.x; c < width; c += blockDim.x) pooled[c] =
-        op.gain.data()[c] * (pooled[c] * scale);
+    ROLLED for (int c = threadIdx.x; c < width; c += blockDim.x) {
+        pooled[c] = op.gain.data()[c] * (pooled[c] * scale);
+    }
     rotate(pooled, width, op.rotation, start, here.scratch);
     __syncthreads();
     uint8_t* const to = cached_row(op.cache, here.span(), 0, start / ratio);

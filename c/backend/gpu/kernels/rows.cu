@@ -30,8 +30,9 @@ static __global__ __launch_bounds__(kRowThreads, 2) void run_rows(const IN_PLACE
     __shared__ RowProgram::Entry entries[RowProgram::kMaxOps];
     const TakeTurn turn(program.turn);
     uint mine = 0, parts = 0;  // a bit for each op
-    ROLLED for (int i = 0; i < program.ops; i++) if (program.entries[i].chain == blockIdx.y) mine |= 1U << i,
-        parts = program.entries[i].parts;
+    ROLLED for (int i = 0; i < program.ops; i++) {
+        if (program.entries[i].chain == blockIdx.y) mine |= 1U << i, parts = program.entries[i].parts;
+    }
     if (blockIdx.z >= max(parts, 1U)) return raise(program.signal);
     if (threadIdx.x == 0 && program.batch) about = program.batch[blockIdx.x];
     if (threadIdx.x < program.ops) entries[threadIdx.x] = program.entries[threadIdx.x];

@@ -104,11 +104,13 @@ DEVICE void run(const LayerNormOp& op, const H& here) {
     float sum = 0, squares = 0;
     ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) sum += x[col];
     const float mean = block_sum(sum) / float(cols);
-    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) squares +=
-        (x[col] - mean) * (x[col] - mean);
+    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) {
+        squares += (x[col] - mean) * (x[col] - mean);
+    }
     const float scale = inverse_size(block_sum(squares), cols, op.eps);
-    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) row_of(op.y, here.row)[col] =
-        op.gain.data()[col] * ((x[col] - mean) * scale) + op.bias.data()[col];
+    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) {
+        row_of(op.y, here.row)[col] = op.gain.data()[col] * ((x[col] - mean) * scale) + op.bias.data()[col];
+    }
 }
 
 template <class H>
