@@ -6,13 +6,13 @@
 
 namespace spillway {
 
-struct Part {
+struct PlanPart {
     const char *title, *key;
     char mark;  // in the bars
     Placed Plan::*placed;
 };
 
-constexpr Part kParts[] = {
+constexpr PlanPart kParts[] = {
     {"weights for every token", "trunk", 'W', &Plan::trunk},
     {"routed experts", "experts", 'E', &Plan::experts},
     {"sequence state", "state", 'S', &Plan::state},
@@ -31,7 +31,7 @@ static std::string bar(const Plan& plan, const char* name, int64_t Placed::*tier
     const int64_t used_bytes = plan_total(plan).*tier;
     if (capacity_bytes == 0) return "";
     std::string cells;
-    for (int64_t bytes = 0; const Part& part : kParts) {
+    for (int64_t bytes = 0; const PlanPart& part : kParts) {
         bytes += plan.*part.placed.*tier;
         cells.resize(std::lround(kCells * double(bytes) / double(std::max(capacity_bytes, used_bytes))),
                      part.mark);
@@ -48,7 +48,7 @@ static std::string plan_text(const Model& model, const Plan& plan, const Rates& 
                             model.checkpoint.shards.empty() ? "from its config" : "every tensor checked",
                             s.context, s.step_rows);
     text += strf("%-26s %10s %10s %10s\n", "", "VRAM", "RAM", "disk only");
-    for (const Part& part : kParts)
+    for (const PlanPart& part : kParts)
         text += table_row(strf("%c %s", part.mark, part.title), plan.*part.placed);
     text += table_row("  read for each token", token_bytes(plan)) + "\n";
     text += bar(plan, "VRAM", &Placed::vram, plan.budget.vram) +
@@ -92,7 +92,7 @@ static Json plan_json(const Model& model, const Plan& plan, const Rates& rates) 
                  {"expected_decode_tok_s", plan.fits.ok() ? expected_decode_rate(plan, rates) : 0},
                  {"read_per_token", placed_json(token_bytes(plan))},
                  {"streams", plan.streaming.is_used}};
-    for (const Part& part : kParts) json[part.key] = placed_json(plan.*part.placed);
+    for (const PlanPart& part : kParts) json[part.key] = placed_json(plan.*part.placed);
     if (!plan.fits.ok()) json["reason"] = plan.fits.message;
     return json;
 }

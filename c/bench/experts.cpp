@@ -8,7 +8,7 @@ namespace spillway {
 
 constexpr int64_t kMaxTokens = 512, kTurns = 4;
 
-struct Rig {
+struct ExpertRig {
     const ExpertShape& shape;
     Mapping memory;
     std::vector<Expert> experts;
@@ -17,7 +17,7 @@ struct Rig {
     std::vector<float> weights;
 };
 
-static Status rig_open(Pool& pool, Rig* rig) {
+static Status rig_open(Pool& pool, ExpertRig* rig) {
     const ExpertShape& s = rig->shape;
     const int64_t experts = kTurns * s.chosen,
                   matrix_bytes = slot_bytes(Weight{s.format, nullptr, nullptr, s.hidden, s.width});
@@ -48,7 +48,7 @@ static Status rig_open(Pool& pool, Rig* rig) {
     return {};
 }
 
-static ExpertCall call_of(const Rig& rig, int64_t tokens, const int32_t* ids) {
+static ExpertCall call_of(const ExpertRig& rig, int64_t tokens, const int32_t* ids) {
     ExpertCall call = {
         rig.y, rig.x, rig.experts, rig.shape.activation, rig.shape.chosen, ids, rig.weights.data()};
     call.x.rows = call.y.rows = tokens;
@@ -56,7 +56,7 @@ static ExpertCall call_of(const Rig& rig, int64_t tokens, const int32_t* ids) {
 }
 
 // The chain from `first` on; that device must do all the work.
-static Status chain_from(Machine& machine, size_t first, const Rig& rig, Chain& chain) {
+static Status chain_from(Machine& machine, size_t first, const ExpertRig& rig, Chain& chain) {
     chain_declare(chain, call_of(rig, kMaxTokens, nullptr));
     return chain_reserve(chain, std::span(machine.devices).subspan(first));
 }
@@ -67,7 +67,7 @@ static Status check_alone(const Chain& chain, Backend backend) {
                 backend_name(backend));
 }
 
-static Status time_resident(Chain& chain, const Rig& rig, std::vector<ExpertTiming>* timings) {
+static Status time_resident(Chain& chain, const ExpertRig& rig, std::vector<ExpertTiming>* timings) {
     const int64_t chosen = rig.shape.chosen;
     const Device& device = *chain.tiers.front().device;
     const Backend backend = device.backend;
@@ -93,7 +93,7 @@ static Status time_resident(Chain& chain, const Rig& rig, std::vector<ExpertTimi
     return check_alone(chain, backend);
 }
 
-static Status time_uploads(Chain& gpu, Chain& cpu, const Rig& rig, std::vector<UploadTiming>* timings) {
+static Status time_uploads(Chain& gpu, Chain& cpu, const ExpertRig& rig, std::vector<UploadTiming>* timings) {
     const int64_t chosen = rig.shape.chosen;
     const Backend backend = gpu.tiers.front().device->backend;
     std::vector<int32_t> ids(kMaxTokens * chosen);
@@ -116,7 +116,7 @@ static Status time_uploads(Chain& gpu, Chain& cpu, const Rig& rig, std::vector<U
 Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, bool on_cpu,
                      const Monitor& monitor, std::vector<ExpertTiming>* resident,
                      std::vector<UploadTiming>* uploads) {
-    Rig rig = {shape};
+    ExpertRig rig = {shape};
     TRY(rig_open(machine.pool, &rig));
     const size_t last = machine.devices.size() - 1;
     Chain cpu = {.exact = exact, .monitor = monitor};
@@ -139,7 +139,7 @@ Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, boo
 Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t count, bool exact,
                           const Monitor& monitor, std::vector<ExpertTiming>* timings) {
     if (machine.devices.size() == 1) return {};
-    Rig rig = {shape};
+    ExpertRig rig = {shape};
     TRY(rig_open(machine.pool, &rig));
     for (size_t i = 0; std::ssize(rig.experts) < count; i++) rig.experts.push_back(Expert(rig.experts[i]));
     std::vector<int32_t> order(count);

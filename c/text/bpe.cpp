@@ -5,12 +5,12 @@
 
 namespace spillway {
 
-Status add_token(Vocabulary* vocabulary, int64_t id, Token token, const std::string& source) {
+Status add_token(Vocabulary* vocabulary, int64_t id, KnownToken token, const std::string& source) {
     if (id < 0 || id >= kMaxTokens)
         return fail("%s has token id %ld; ids must be from 0 to %ld", source.c_str(), id, kMaxTokens - 1);
     if (token.bytes.empty()) return fail("%s: token %ld is empty", source.c_str(), id);
     if (size_t(id) >= vocabulary->tokens.size()) vocabulary->tokens.resize(id + 1);
-    Token& slot = vocabulary->tokens[id];
+    KnownToken& slot = vocabulary->tokens[id];
     if (!slot.bytes.empty()) return fail("%s gives id %ld to two tokens", source.c_str(), id);
 
     slot = std::move(token);

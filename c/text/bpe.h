@@ -17,7 +17,7 @@ namespace spillway {
 
 constexpr int64_t kMaxTokens = 1 << 21;  // bounds what a file can make us allocate
 
-struct Token {
+struct KnownToken {
     std::string bytes;  // empty for an unused id
     bool control = false;
 };
@@ -29,7 +29,8 @@ struct Merge {
 
 // Control tokens have an index of their own, which merging never reads: that is why text cannot forge one.
 struct Vocabulary {
-    std::deque<Token> tokens;  // by id; growing a deque moves nothing, so the indexes can borrow its bytes
+    std::deque<KnownToken>
+        tokens;  // by id; growing a deque moves nothing, so the indexes can borrow its bytes
     std::unordered_map<std::string_view, int32_t> text_ids, control_ids;
     std::array<int32_t, 256> byte_ids;  // kNoToken where the byte has none
 
@@ -46,7 +47,7 @@ struct Vocabulary {
 inline uint64_t pair_key(int32_t left, int32_t right) { return uint64_t(left) << 32 | uint32_t(right); }
 
 // `source` names the file in a message.
-Status add_token(Vocabulary* vocabulary, int64_t id, Token token, const std::string& source);
+Status add_token(Vocabulary* vocabulary, int64_t id, KnownToken token, const std::string& source);
 // kNoToken if there is none.
 int32_t find_text_token(const Vocabulary& vocabulary, std::string_view bytes);
 

@@ -39,7 +39,7 @@ static Status load_ranks(const std::string& path, Vocabulary* vocabulary) {
         if (line.empty()) continue;
 
         const size_t space = line.find(' ');
-        Token token;
+        KnownToken token;
         int64_t rank = 0;
         if (space == line.npos || !from_base64(line.substr(0, space), &token.bytes) ||
             !parse_id(line.substr(space + 1), &rank))

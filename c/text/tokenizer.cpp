@@ -53,17 +53,17 @@ int32_t token_count(const Tokenizer& tokenizer) {
     return tokenizer.tables ? int32_t(tokenizer.tables->vocabulary.tokens.size()) : 0;
 }
 
-static const Token* find_token(const Tokenizer& tokenizer, int32_t id) {
+static const KnownToken* find_token(const Tokenizer& tokenizer, int32_t id) {
     return id >= 0 && id < token_count(tokenizer) ? &tokenizer.tables->vocabulary.tokens[id] : nullptr;
 }
 
 std::string_view token_bytes(const Tokenizer& tokenizer, int32_t id) {
-    const Token* token = find_token(tokenizer, id);
+    const KnownToken* token = find_token(tokenizer, id);
     return token ? token->bytes : std::string_view();
 }
 
 bool is_control(const Tokenizer& tokenizer, int32_t id) {
-    const Token* token = find_token(tokenizer, id);
+    const KnownToken* token = find_token(tokenizer, id);
     return token && token->control;
 }
 

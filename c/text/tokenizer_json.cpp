@@ -86,7 +86,7 @@ static Status read_settings(const Json& settings, const std::string& path, Token
 
     for (const Fields& added : objects(f, "added_tokens")) {
         const int64_t id = integer(added, "id", 0, kMaxTokens - 1);
-        Token token = {.bytes = text(added, "content"), .control = true};
+        KnownToken token = {.bytes = text(added, "content"), .control = true};
         TRY(status);
         TRY(add_token(&tables->vocabulary, id, std::move(token), path));
     }
@@ -112,7 +112,7 @@ static Status read_vocab(dom::object vocab, const std::string& path, Vocabulary*
         int64_t id = 0;
         if (value.get(id)) return fail("%s: model.vocab must map tokens to ids", path.c_str());
         if (size_t(id) < vocabulary->tokens.size() && vocabulary->tokens[id].control) continue;
-        Token token;
+        KnownToken token;
         if (!from_byte_level(spelling, &token.bytes))
             return fail("%s: token %ld is not spelled in the byte-level alphabet", path.c_str(), id);
         TRY(add_token(vocabulary, id, std::move(token), path));

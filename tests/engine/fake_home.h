@@ -30,6 +30,7 @@ struct FakeHome {
     HomeLayout layout = {};
     const Batch* batch = nullptr;
     std::vector<uint8_t> arena = {}, slots = {};
+    bool job_is_at_home = false;  // so it has no sum to give
 };
 
 inline FakeHome& home_of(void* self) { return *static_cast<FakeHome*>(self); }
@@ -178,7 +179,8 @@ constexpr DeviceTable kFakeHomeDevice = {
         [](void* self, const ExpertJob& job, Fence* fence) {
             FakeHome& f = home_of(self);
             if (const Status status = enter(f, Call::submits); !status.ok()) return unless_hung(f, status);
-            if (job.home_y.data) return at_home(f, [&] { sum_into(f, job, job.home_y); }), Status{};
+            f.job_is_at_home = job.home_y.data != nullptr;
+            if (f.job_is_at_home) return at_home(f, [&] { sum_into(f, job, job.home_y); }), Status{};
             ExpertJob alone = job;
             alone.continues = false;
             return f.cpu.table->submit(f.cpu.self(), alone, fence);
@@ -187,7 +189,7 @@ constexpr DeviceTable kFakeHomeDevice = {
         [](void* self, Fence fence, const float** sum) {
             FakeHome& f = home_of(self);
             TRY(enter(f, Call::waits));
-            return f.cpu.table->wait(f.cpu.self(), fence, sum);
+            return f.job_is_at_home ? Status{} : f.cpu.table->wait(f.cpu.self(), fence, sum);
         },
     .home = &kFakeHomeTable,
 };

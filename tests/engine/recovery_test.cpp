@@ -21,7 +21,7 @@ struct Opened {
 };
 
 // An engine with a fake home, which keeps only some of the experts unless all layers are there.
-struct Rig {
+struct FaultRig {
     FakeHome gpu;
     std::vector<std::string> notices;
     Machine machine;
@@ -29,7 +29,7 @@ struct Rig {
     Prefixes prefixes;
     Scheduler scheduler;
 
-    Rig(const Opened& opened, FakeHome fake, const std::string& folder = "") : gpu(std::move(fake)) {
+    FaultRig(const Opened& opened, FakeHome fake, const std::string& folder = "") : gpu(std::move(fake)) {
         const Monitor monitor = {.context = &notices, .on_notice = [](void* lines, std::string_view line) {
                                      static_cast<std::vector<std::string>*>(lines)->emplace_back(line);
                                  }};
@@ -66,7 +66,7 @@ constexpr PlanSettings kSmall = {
     .exact = true, .context = 32, .step_rows = 8, .sequences = 2, .checkpoints = 4, .ram_bytes = 1 << 30};
 
 void sweep(const Opened& opened) {
-    Rig sound(opened, {});
+    FaultRig sound(opened, {});
     const auto want = sound.two_answers();
     REQUIRE((sound.notices.empty() && sound.engine.chain.counts.fallbacks == 0));
     REQUIRE(gpu_layers(opened.model, sound.engine.plan) == opened.settings.max_gpu_layers);
@@ -77,7 +77,7 @@ void sweep(const Opened& opened) {
         for (int64_t call = 0; call < std::ssize(calls); call++) {
             if (!can_befall(fault, calls[call])) continue;
             INFO("fault ", int(fault), " at call ", call);
-            Rig rig(opened, {fault, call});
+            FaultRig rig(opened, {fault, call});
             CHECK((rig.two_answers() == want));
             if (call > last_fetch) continue;  // nothing needed the GPU again
             CHECK(rig.engine.chain.counts.fallbacks > 0);
@@ -112,16 +112,16 @@ TEST_CASE("the loss of a GPU while the weights stream leaves the answers as they
     Opened opened("glm5", kSmall);
     opened.streams = true;
     opened.settings.max_gpu_layers = 1;
-    Rig sound(opened, {});
+    FaultRig sound(opened, {});
     const auto want = sound.two_answers();
     for (int64_t call = 0; call < std::ssize(sound.gpu.calls); call++)
-        CHECK((Rig(opened, {Fault::home_lost, call}).two_answers() == want));
+        CHECK((FaultRig(opened, {Fault::home_lost, call}).two_answers() == want));
 }
 
 TEST_CASE("after the loss of a GPU, a prompt comes back from the disk, and its files stay") {
     const Opened opened("kimi_k3", {.exact = true, .context = 128, .step_rows = 16, .checkpoints = 4});
     const TempFolder folder;
-    const auto ask = [](Rig& rig, size_t tokens_before_loss) {
+    const auto ask = [](FaultRig& rig, size_t tokens_before_loss) {
         Asked request(random_tokens(1, 80), 6);
         request.checkpoints = {80};
         REQUIRE_OK(scheduler_submit(rig.scheduler, request));
@@ -136,17 +136,17 @@ TEST_CASE("after the loss of a GPU, a prompt comes back from the disk, and its f
         CHECK(rig.notices == std::vector<std::string>{"going on without cuda: injected fault"});
         return request.answer;
     };
-    Rig sound(opened, {}), first(opened, {}, folder.path);
+    FaultRig sound(opened, {}), first(opened, {}, folder.path);
     Asked request(random_tokens(1, 80), 6);
     REQUIRE_OK(generate(sound.scheduler, request));
     CHECK(ask(first, 3) == request.answer);
-    Rig second(opened, {}, folder.path);
+    FaultRig second(opened, {}, folder.path);
     CHECK(ask(second, 0) == request.answer);
 }
 
 TEST_CASE("requests fail with the reason while the plan without the GPU does not fit") {
     const Opened opened("glm5", kSmall);
-    Rig rig(opened, {});
+    FaultRig rig(opened, {});
     const auto want = rig.two_answers();
     rig.engine.plan.given.ram_bytes = 1 << 20;
     rig.lose_gpu();
@@ -162,13 +162,13 @@ TEST_CASE("requests fail with the reason while the plan without the GPU does not
 
 TEST_CASE("a failure that does not stick is no loss of the GPU") {
     const Opened opened("glm5", kSmall);
-    Rig rig(opened, {});
+    FaultRig rig(opened, {});
     const int64_t opening_calls = std::ssize(rig.gpu.calls);
     rig.two_answers();
     const auto& calls = rig.gpu.calls;
-    Rig damaged(opened,
-                {Fault::damaged,
-                 std::find(calls.begin() + opening_calls, calls.end(), Call::fetches) - calls.begin()});
+    FaultRig damaged(opened,
+                     {Fault::damaged,
+                      std::find(calls.begin() + opening_calls, calls.end(), Call::fetches) - calls.begin()});
     Asked request(random_tokens(1, 3), 3);
     CHECK_FAILS(generate(damaged.scheduler, request), "injected fault");
     CHECK((damaged.notices.empty() && !damaged.gpu.is_closed));

@@ -131,7 +131,7 @@ TEST_CASE("three tiers give the CPU's result, whatever the bus and wherever the 
 }
 
 // The fake as a layer's home, with y in its memory. It reads a job's weights as late as it may.
-struct FakeHome {
+struct LateHome {
     Fake& fake;
     std::vector<ExpertTask> tasks = {};
     std::deque<Expert> experts = {};
@@ -155,10 +155,10 @@ struct FakeHome {
     }
 };
 
-static FakeHome& home_of(void* self) { return *static_cast<FakeHome*>(self); }
+static LateHome& home_of(void* self) { return *static_cast<LateHome*>(self); }
 
 constexpr HomeTable kFakeHomeTable = {.send = [](void* self, Bytes values, bool add) {
-    FakeHome& home = home_of(self);
+    LateHome& home = home_of(self);
     REQUIRE_OK(home.finish());
     home.add(reinterpret_cast<const float*>(values.data()), home.fake.job.home_y.stride, add);
     home.sends++;
@@ -169,7 +169,7 @@ constexpr DeviceTable kFakeHomeDevice = {
     .accepts = [](void*, const Expert&) { return true; },
     .submit =
         [](void* self, const ExpertJob& job, Fence*) {
-            FakeHome& home = home_of(self);
+            LateHome& home = home_of(self);
             REQUIRE(home.tasks.empty());
             home.tasks.assign(job.tasks.begin(), job.tasks.end());
             for (ExpertTask& task : home.tasks) task.expert = &home.experts.emplace_back(*task.expert);
@@ -184,7 +184,7 @@ TEST_CASE("a home gathers the rounds' sums, and in a long step spares the CPU th
     for (const int64_t rows : {1, 100}) {
         const Doubles want = Tiers(0, 0).run(4, rows);
         Tiers tiers(5, 3);
-        FakeHome home = {tiers.gpu};
+        LateHome home = {tiers.gpu};
         tiers.devices[0] = make_device(Backend::cuda, "fake home", kFakeHomeDevice, &home);
         tiers.set_bus(8);
         Doubles outputs;
