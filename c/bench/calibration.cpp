@@ -138,7 +138,7 @@ double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& r)
 double expected_decode_rate(const Plan& plan, const Rates& rates) {
     const Rates reached = {kReachedShare.vram * rates.vram, kReachedShare.ram * rates.ram,
                            kReachedShare.disk * rates.disk};
-    const auto on_gpu = double(std::max<int64_t>(0, plan.layers - plan.placement.first_gpu_layer));
+    const auto on_gpu = double(plan.layers_on_gpu);
     const double routed_seconds = kRoutingSeconds + (plan.placement.experts ? 0 : kRoundTripSeconds);
     return 1 / (limit_seconds(plan.token_trunk, plan.token_experts, reached) + on_gpu * kLayerSeconds +
                 std::min(on_gpu, double(plan.routed_layers)) * routed_seconds);

@@ -329,7 +329,7 @@ Status make_plan(const Model& model, const Machine& machine, const PlanSettings&
     Chain chain;
     Step placed = {.gpu = cost.gpu, .placement = plan->placement};
     record_largest_step(model.network, s, chain, placed);
-    plan->layers = model.network.layers;
+    plan->layers_on_gpu = gpu_layers(model, *plan);
     plan->routed_layers = placed.survey.routed_layers;
     place_weights(model, placed.survey, *plan);
     return {};

@@ -49,7 +49,7 @@ struct Plan {
     Status fits;            // if the minimum does not: the figures, and what would help
     Placed budget;
 
-    int64_t layers = 0, routed_layers = 0;
+    int64_t layers_on_gpu = 0, routed_layers = 0;
     Placement placement;
     HomeNeeds home;                  // of the GPU's layers together
     int64_t slot_bytes = INT64_MAX;  // of VRAM, for the chain's experts

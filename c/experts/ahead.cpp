@@ -83,8 +83,7 @@ static void list_guesses(const Turn& t, const Tier& home, int64_t layer) {
         if (id < 0 || id >= std::ssize(experts) || chain.next_uses[id]++ > 0 || holder_of(chain, layer, id))
             continue;
         const Expert* expert = at_hand(chain, layer, id);
-        if (expert && is_shared(home, *expert) && same_formats(*expert, experts[0]) &&
-            home.device->table->accepts(home.device->self(), *expert))
+        if (expert && is_shared(home, *expert) && takes_expert(*home.device, *expert, experts[0]))
             chain.next_order.push_back(id);
     }
     std::ranges::sort(chain.next_order, {}, [&](int32_t id) { return std::pair(-chain.next_uses[id], id); });

@@ -139,6 +139,10 @@ struct Turn {  // a call in progress
 constexpr int kMaxFailures = 3;  // in a row; then the device is dropped
 
 inline bool is_cpu(const Tier& tier) { return tier.device->backend == Backend::cpu; }
+// Whether a GPU can run the expert among those of a layer that begins with `first`.
+inline bool takes_expert(const Device& gpu, const Expert& expert, const Expert& first) {
+    return same_formats(expert, first) && gpu.table->accepts(gpu.self(), expert);
+}
 inline bool is_available(const Tier& tier) { return !tier.failed && tier.failures < kMaxFailures; }
 inline int32_t id_of(const Turn& t, const ExpertTask& task) { return t.call.ids[t.chain.pairs[task.first]]; }
 inline bool is_counted(const Turn& t) { return t.call.short_spans && t.call.experts.size() > 1; }

@@ -12,8 +12,7 @@ Tier* holder_of(Chain& chain, int64_t layer, int32_t id) {
 
 static bool has_kernels(const Turn& t, Tier& tier, const ExpertTask& task) {
     const Device& device = *tier.device;
-    if (same_formats(*task.expert, t.call.experts[0]) && device.table->accepts(device.self(), *task.expert))
-        return true;
+    if (takes_expert(device, *task.expert, t.call.experts[0])) return true;
     if (!std::exchange(tier.said_why_it_declines, true))
         notice(t.chain.monitor, strf("%s has no kernel for some experts' formats; they go down the chain",
                                      backend_name(device.backend)));

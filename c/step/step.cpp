@@ -278,9 +278,8 @@ Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const 
 }
 
 static bool gpu_takes(const Step& s, std::span<const Expert> experts) {
-    return std::ranges::all_of(experts, [&](const Expert& expert) {
-        return same_formats(expert, experts[0]) && s.gpu->table->accepts(s.gpu->self(), expert);
-    });
+    return std::ranges::all_of(
+        experts, [&](const Expert& expert) { return takes_expert(*s.gpu, expert, experts[0]); });
 }
 
 static bool home_keeps(const Step& s, std::span<const Expert> experts) {

@@ -15,14 +15,24 @@ llama.cpp runs a twin (twin.py) with flash attention, and is credited with its b
 import argparse
 import json
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from table import HERE, ROOT, Model, Row, RunError, checked, launch, recording, report, synthesize
+from table import (
+    HERE,
+    Model,
+    Row,
+    RunError,
+    checked,
+    launch,
+    parse_with_common_options,
+    recording,
+    report,
+    synthesize,
+)
 
 ROWS = ("experts", "decode", "long", "prefill")
 # NAME:LAYERS:EXPERTS. The layers keep each model's pattern of kinds, and each checkpoint is under 20 GB.
@@ -156,26 +166,14 @@ def parse_arguments() -> argparse.Namespace:
         metavar="NAME[:LAYERS[:EXPERTS]]",
         help=f"default: {' '.join(MODELS)}",
     )
-    add("--no-peer", action="store_true", help="time spillway alone")
     add("--context", type=int, default=4096, help="default: %(default)s")
     add("--long-context", type=int, default=131072, help="default: %(default)s")
     add("--prompt", type=int, default=8192, help="default: %(default)s")
     add("--decode", type=int, default=64, help="tokens to time; default: %(default)s")
     add("--ubatch", default="2048,8192", help="llama.cpp's batch sizes for prefill; default: %(default)s")
-    add("--timeout", type=float, default=180, help="seconds for any one program; default: %(default)s")
-    add("--json", type=Path, help="a file for the rows and the programs' reports, rewritten after each row")
     add("--scratch", type=Path, default=Path("/dev/shm"), help="needs 40 GB; default: %(default)s")
-    add("--keep", type=Path, help="keep spillway's checkpoints in this folder, and reuse them")
-    add("--peer", type=Path, default=ROOT / "build/peer/cuda/bin", help="holds llama-bench and experts")
-    add("--spillway", type=Path, default=ROOT / "build/bin/spillway")
     add("flags", nargs="*", help="after --, more options for `spillway bench`")
-    args = parser.parse_args()
-    args.spillway, args.peer = args.spillway.absolute(), args.peer.absolute()
-    if not shutil.which(args.spillway):
-        parser.error(f"{args.spillway} is missing; `make` builds it")
-    if not args.no_peer and not shutil.which(args.peer / "llama-bench"):
-        parser.error(f"{args.peer} holds no llama-bench; run tools/peer/build.py cuda, or pass --no-peer")
-    return args
+    return parse_with_common_options(parser, timeout=180)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -96,3 +97,20 @@ def report(measured: Iterator[Row], json_path: Path | None) -> None:
             json_path.write_text(json.dumps([asdict(r) for r in rows], indent=1) + "\n")
     print(HEADING, *(row.markdown() for row in rows), sep="\n")
     sys.exit(any(row.errors for row in rows))
+
+
+def parse_with_common_options(parser: argparse.ArgumentParser, timeout: float) -> argparse.Namespace:
+    add = parser.add_argument
+    add("--no-peer", action="store_true", help="time spillway alone")
+    add("--timeout", type=float, default=timeout, help="seconds for any one program; default: %(default)s")
+    add("--json", type=Path, help="a file for the rows and the programs' reports, rewritten after each row")
+    add("--keep", type=Path, help="keep spillway's checkpoints in this folder, and reuse them")
+    add("--peer", type=Path, default=ROOT / "build/peer/cuda/bin", help="holds the peer's programs")
+    add("--spillway", type=Path, default=ROOT / "build/bin/spillway")
+    args = parser.parse_args()
+    args.spillway, args.peer = args.spillway.absolute(), args.peer.absolute()
+    if not shutil.which(args.spillway):
+        parser.error(f"{args.spillway} is missing; `make` builds it")
+    if not args.no_peer and not shutil.which(args.peer / "llama-bench"):
+        parser.error(f"{args.peer} holds no llama-bench; run tools/peer/build.py, or pass --no-peer")
+    return args

@@ -14,7 +14,6 @@ import argparse
 import json
 import os
 import shlex
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -22,7 +21,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from table import HERE, ROOT, Model, Row, checked, launch, recording, report, synthesize
+from table import (
+    HERE,
+    ROOT,
+    Model,
+    Row,
+    checked,
+    launch,
+    parse_with_common_options,
+    recording,
+    report,
+    synthesize,
+)
 
 SHORT_PROMPT = 64
 
@@ -164,17 +174,8 @@ def parse_arguments() -> argparse.Namespace:
         "--cap",
         help="for `cpu`, a command that caps another at {} bytes: 'systemd-run --scope -p MemoryMax={}'",
     )
-    add("--no-peer", action="store_true", help="time spillway alone")
-    add("--timeout", type=float, default=300, help="seconds for any one program; default: %(default)s")
-    add("--json", type=Path, help="a file for the rows and the programs' reports, rewritten after each row")
     add("--scratch", type=Path, default=ROOT / "build", help="on the drive to be timed; default: %(default)s")
-    add("--keep", type=Path, help="keep spillway's checkpoints in this folder instead, and reuse them")
-    add("--peer", type=Path, default=ROOT / "build/peer/cuda/bin", help="holds llama-bench")
-    add("--spillway", type=Path, default=ROOT / "build/bin/spillway")
-    args = parser.parse_args()
-    if not shutil.which(args.spillway):
-        parser.error(f"{args.spillway} is missing; `make` builds it")
-    return args
+    return parse_with_common_options(parser, timeout=300)
 
 
 def main() -> None:
