@@ -78,8 +78,10 @@ inline Doubles doubles(const Tensor& t, int64_t row) { return {row_of(t, row), r
 // Relative L2; NaN if anything is not finite.
 inline double error(const float* got, const Doubles& want) {
     double difference = 0, size = 1e-300;
-    for (size_t i = 0; i < want.size(); i++)
-        difference += std::pow(got[i] - want[i], 2), size += want[i] * want[i];
+    for (size_t i = 0; i < want.size(); i++) {
+        difference += std::pow(got[i] - want[i], 2);
+        size += want[i] * want[i];
+    }
     return std::sqrt(difference / size);
 }
 

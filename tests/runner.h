@@ -63,7 +63,7 @@ struct Runner {
                     const Monitor& monitor = {}, const std::string& cache_folder = "") {
         settings.all_logits = true;
         StateLayout state = state_for(settings);
-        if (!settings.drafts) state.tentative_rows = 5;
+        if (!settings.drafts) state.speculative_rows = 5;
         ModelConfig config;
         REQUIRE_OK(config_open(folder, &config));
         REQUIRE_OK(model_open(config, folder, state, &model, settings.formats));
@@ -83,11 +83,11 @@ struct Runner {
     }
 
     Logits feed(Sequence& sequence, std::span<const int32_t> tokens, size_t step_rows,
-                bool tentative = false) {
+                bool speculative = false) {
         Logits all;
         for (size_t done = 0; done < tokens.size(); done += step_rows) {
             const Feed one = {&sequence, tokens.subspan(done, std::min(step_rows, tokens.size() - done)),
-                              Outputs::all, tentative};
+                              Outputs::all, speculative};
             for (Doubles& row : step({&one, 1})) all.push_back(std::move(row));
         }
         return all;

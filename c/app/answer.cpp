@@ -74,10 +74,10 @@ static PrefixSettings prefix_settings(const App& app, const ModelConfig& config,
 PlanSettings plan_settings(const Options& options, Talk talk) {
     PlanSettings settings = options.plan;
     // A turn leaves up to three forks, and a system prompt one more.
-    if (talk == Talk::conversation) settings.checkpoints = kReservedCheckpoints + 3;
+    if (talk == Talk::conversation) settings.snapshots = kReservedSnapshots + 3;
     if (talk == Talk::serving) {
         settings.sequences = options.parallel.value_or(kDefaultParallel);
-        settings.checkpoints = kReservedCheckpoints + 4 + 2 * settings.sequences;
+        settings.snapshots = kReservedSnapshots + 4 + 2 * settings.sequences;
     }
     return settings;
 }
@@ -97,7 +97,7 @@ Status speaker_load(App& app, Talk talk, std::span<const int32_t> prompt, Speake
     const PlanSettings settings = plan_settings(app.options, talk);
     TRY(load_model(app, config, speaker->folder, settings, &speaker->loaded, prompt));
     Engine& engine = speaker->loaded.engine;
-    if (settings.checkpoints == 0) return scheduler_open(engine, {}, &speaker->scheduler);
+    if (settings.snapshots == 0) return scheduler_open(engine, {}, &speaker->scheduler);
     TRY(prefixes_open(engine, prefix_settings(app, config, speaker->loaded), &speaker->prefixes));
     return scheduler_open(engine, prefixes_store(speaker->prefixes), &speaker->scheduler);
 }
@@ -150,8 +150,8 @@ Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, bool thinki
         .max_tokens = app.options.max_tokens,
         .vocab = speaker.tokenizer.tables ? token_count(speaker.tokenizer) : INT64_MAX,
         .stop_ids = app.options.ignore_eos ? std::vector<int32_t>() : speaker.format.stop_ids,
-        .checkpoints = choose_checkpoints(speaker.loaded.engine, std::ssize(prompt.ids),
-                                          {prompt.system_end, prompt.turns_end}),
+        .snapshots = choose_snapshots(speaker.loaded.engine, std::ssize(prompt.ids),
+                                      {prompt.system_end, prompt.turns_end}),
         .context = &listener,
         .on_token =
             [](void* context, const Token& token, bool*) {

@@ -22,7 +22,7 @@ constexpr int64_t kDefaultParallel = 2;
 
 enum class Talk { conversation, serving, one_turn, raw_tokens };
 
-// The options, with the sequences and checkpoints that such talk keeps.
+// The options, with the sequences and snapshots that such talk keeps.
 PlanSettings plan_settings(const Options& options, Talk talk);
 Status speaker_open(App& app, Talk talk, Speaker* speaker);
 // Its two halves, the quick and the slow, for a caller whose prompt can be refused between them.

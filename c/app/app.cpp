@@ -136,13 +136,13 @@ static Status open_formats(const App& app, const std::string& cache, LoadedModel
 
 static void start_warm(const App& app, const std::string& cache, LoadedModel& loaded) {
     Engine& engine = loaded.engine;
-    if (!reads_directly(engine.supply.reader))
+    if (!reads_directly(engine.streamer.reader))
         notice(app.monitor,
                "the model's filesystem refuses direct reads; buffered ones may be slower (--stats shows "
                "their rate)");
     if (app.options.command == Command::bench) return;
     load_heat(engine.chain.layers, loaded.heat_path = cache + "/heat");
-    ram_cache_warm(engine.supply.experts);
+    ram_cache_warm(engine.streamer.experts);
 }
 
 LoadedModel::~LoadedModel() {

@@ -95,7 +95,7 @@ static Status report_experts(App& app, Report& report) {
                  t.cpu_seconds * 1e3, t.upload_seconds < t.cpu_seconds ? "  upload wins" : "");
     }
     for (const Device& device : machine.devices)
-        if (device.table->home) TRY(report_sampler(app, device, report.json, report.text));
+        if (device.table->layers) TRY(report_sampler(app, device, report.json, report.text));
     return {};
 }
 
@@ -103,7 +103,7 @@ static Json tiers_json(const TierReport& r, const Rates& rates) {
     return {{"vram_hit_rate", r.vram_share},
             {"ram_hit_rate", r.ram_share},
             {"miss_rate", r.drive_share},
-            {"misses_read_ahead", r.foreseen_share},
+            {"misses_read_ahead", r.prefetched_share},
             {"upload_bytes_per_token", r.upload_bytes},
             {"cpu_gb_s", r.cpu_rate / 1e9},
             {"drive_gb_s", r.drive_rate / 1e9},

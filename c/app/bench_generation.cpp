@@ -66,16 +66,16 @@ static Status report_batch(App& app, Engine& engine, Json& json, std::string& te
     BatchTiming t;
     TRY(bench_batch(engine, app.options.decode_tokens, &t));
     const int64_t streams = engine.plan.settings.sequences;
-    const Device& home = engine.step.gpu ? *engine.step.gpu : *engine.step.cpu;
+    const Device& device = engine.step.gpu ? *engine.step.gpu : *engine.step.cpu;
     double limit = 0;
-    TRY(home.table->read_rate(home.self(), probe_ram_bytes(engine.plan.settings), &limit));
+    TRY(device.table->read_rate(device.self(), probe_ram_bytes(engine.plan.settings), &limit));
     const double rate = t.step_bytes * t.tok_s / double(streams);
     json["batch"] = {
         {"streams", streams}, {"tok_s", t.tok_s}, {"gb_s", rate / 1e9}, {"share_of_read_rate", rate / limit}};
     text += strf(
         "%ld streams        %8.2f tok/s, %.1f GB/s if experts are chosen evenly, %.0f%% of the %s read "
         "rate\n",
-        streams, t.tok_s, rate / 1e9, 100 * rate / limit, backend_name(home.backend));
+        streams, t.tok_s, rate / 1e9, 100 * rate / limit, backend_name(device.backend));
     return {};
 }
 

@@ -4,7 +4,7 @@
 #include "app/conversations.h"
 #include "base/text_file.h"
 #include "terminal/editor.h"
-#include "text/respell.h"
+#include "text/retokenize.h"
 
 namespace spillway {
 
@@ -24,8 +24,8 @@ static void save(App& app, Conversation& conversation) {
     const std::string& model = app.options.model;
     conversation.model = is_folder(model) ? std::filesystem::absolute(model).string() : model;
     const std::string id = conversation.id;
-    if (const Status status = conversation_save(conversations_folder(app), conversation); !status.ok())
-        console_note(app.console, "the conversation was not saved: " + status.message);
+    const Status status = conversation_save(conversations_folder(app), conversation);
+    if (!status.ok()) console_note(app.console, "the conversation was not saved: " + status.message);
     if (conversation.id != id) console_note(app.console, "saved as " + conversation.id);
 }
 
@@ -49,7 +49,7 @@ static Status render_turn(const Speaker& speaker, const Conversation& conversati
                           const ChatRequest& request, Prompt* prompt) {
     TRY(chat_render(speaker.format, speaker.tokenizer, request, prompt));
     const int64_t canonical_tokens = std::ssize(prompt->ids);
-    prompt->ids = respell(speaker.tokenizer, conversation.tokens, prompt->ids);
+    prompt->ids = retokenize(speaker.tokenizer, conversation.tokens, prompt->ids);
     if (prompt->turns_end > 0) prompt->turns_end += std::ssize(prompt->ids) - canonical_tokens;
     return {};
 }

@@ -26,16 +26,19 @@ static Status write_logits(Engine& engine, std::span<const int32_t> tokens, cons
                            Outputs::all};
         const double start_seconds = now_seconds();
         Tensor logits;
-        if (const Status status = engine_step(engine, {&feed, 1}, &logits, {done, total}); !status.ok()) {
+        const Status status = engine_step(engine, {&feed, 1}, &logits, {done, total});
+        if (!status.ok()) {
             sequence_rewind(sequence, done = 0);
             TRY(engine_has_lost_gpu(engine) ? engine_recover(engine) : status);
             continue;
         }
         statistics.prefill_seconds += now_seconds() - start_seconds;
         const size_t row_bytes = size_t(vocab) * sizeof(float);
-        for (int64_t row = 0; row < logits.rows; row++, done++)
+        for (int64_t row = 0; row < logits.rows; row++) {
             TRY(file_write_at(file, int64_t(header.size() + done * row_bytes),
                               {reinterpret_cast<const char*>(row_of(logits, row)), row_bytes}));
+            done++;
+        }
         progress(engine.monitor, "reading the prompt", done, total, Unit::tokens);
     }
     return {};

@@ -51,8 +51,10 @@ static Status run_windows(App& app, const ModelConfig& config, const std::string
         parallel_rows(loaded.machine.pool, logits.rows, logits.cols, [&](int64_t row) {
             log_softmax({row_of(logits, row), size_t(logits.cols)});
         });
-        for (int64_t row = 0; row < logits.rows; row++)
-            if (++done < window_end) TRY(take({row_of(logits, row), size_t(logits.cols)}, tokens[done]));
+        for (int64_t row = 0; row < logits.rows; row++) {
+            done++;
+            if (done < window_end) TRY(take({row_of(logits, row), size_t(logits.cols)}, tokens[done]));
+        }
         progress(engine.monitor, "reading the prompt", done, total, Unit::tokens);
     }
     return {};

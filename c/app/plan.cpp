@@ -56,8 +56,7 @@ static std::string plan_text(const Model& model, const Plan& plan, const Rates& 
             bar(plan, "disk", &Placed::disk, model.weight_bytes);
     if (!plan.fits.ok()) return text + "\nIt does not fit: " + plan.fits.message + ".";
     if (plan.budget.vram > 0)
-        text +=
-            strf("\nThe GPU is home to %ld of %ld layers.", gpu_layers(model, plan), model.network.layers);
+        text += strf("\nThe GPU holds %ld of %ld layers.", gpu_layers(model, plan), model.network.layers);
     text +=
         "\nThe experts in VRAM and RAM are a cache. It also has what the state and the workspace "
         "are not using.\n";
@@ -83,7 +82,7 @@ static Json plan_json(const Model& model, const Plan& plan, const Rates& rates) 
                  {"context", plan.settings.context},
                  {"step", plan.settings.step_rows},
                  {"sequences", plan.settings.sequences},
-                 {"checkpoints", plan.settings.checkpoints},
+                 {"checkpoints", plan.settings.snapshots},
                  {"gpu_layers", gpu_layers(model, plan)},
                  {"prefill_workspace_factor", plan.settings.workspace_factor},
                  {"prefill_workspace_rows", plan.workspace_rows.attention},

@@ -46,10 +46,11 @@ Status tokenize_command(App& app) {
         TRY(encode(tokenizer, input, &ids));
         return print_line(app, dump_json(ids));
     }
-    for (size_t start = 0, end, number = 1; start < input.size(); start = end + 1, number++) {
+    for (size_t start = 0, number = 1; start < input.size(); number++) {
         if (is_cancelled(app.monitor)) return cancelled();
-        end = std::min(input.find('\n', start), input.size());
+        const size_t end = std::min(input.find('\n', start), input.size());
         const std::string_view line = std::string_view(input).substr(start, end - start);
+        start = end + 1;
         if (line.find_first_not_of(" \t\r") == line.npos) continue;
         Json reply;
         const Status status = options.chat ? render_line(tokenizer, format, line, &reply)

@@ -23,7 +23,8 @@ static Status check_shape(std::string_view text, const std::string& source, int6
         if (members.empty()) continue;
         if (members.size() > kMaxJsonDepth)
             return fail("%s is nested over %d deep", source.c_str(), kMaxJsonDepth);
-        if (c == ':' && ++members.back() > max_members)
+        if (c == ':') members.back()++;
+        if (c == ':' && members.back() > max_members)
             return fail("%s has an object of over %ld members", source.c_str(), max_members);
         if (c == '}' || c == ']') members.pop_back();
     }

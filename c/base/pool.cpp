@@ -52,7 +52,7 @@ static void drain(Pool& pool) {
     if (done > 0) pool.unfinished.fetch_sub(done, std::memory_order_release);
 }
 
-static void work(Pool* pool, int core, bool runs_errands) {
+static void work(Pool* pool, int core, bool runs_side_tasks) {
     leave_signals_to_main_thread();
     if (core >= 0) {
         cpu_set_t set;
@@ -63,9 +63,9 @@ static void work(Pool* pool, int core, bool runs_errands) {
     for (uint32_t seen = 0; !pool->stopping; drain(*pool)) {
         if (!spin_until([&] { return pool->epoch != seen; }, kIdleSpinSeconds)) sleep_through(*pool, seen);
         seen = pool->epoch;
-        if (!runs_errands || !pool->has_errand) continue;
-        pool->errand(pool->errand_context);
-        pool->has_errand = false;
+        if (!runs_side_tasks || !pool->has_side_task) continue;
+        pool->side_task(pool->side_task_context);
+        pool->has_side_task = false;
     }
 }
 
@@ -95,16 +95,16 @@ void pool_run(Pool& pool, int64_t tasks, void (*body)(const void*, int64_t), con
     spin_until([&] { return pool.unfinished.load(std::memory_order_acquire) == 0; }, INFINITY);
 }
 
-void pool_send(Pool& pool, void (*errand)(const void*), const void* context) {
-    if (pool.workers.empty()) return errand(context);
-    pool.errand = errand;
-    pool.errand_context = context;
-    pool.has_errand = true;
+void pool_send(Pool& pool, void (*side_task)(const void*), const void* context) {
+    if (pool.workers.empty()) return side_task(context);
+    pool.side_task = side_task;
+    pool.side_task_context = context;
+    pool.has_side_task = true;
     wake(pool);
 }
 
-void pool_await_errand(Pool& pool) {
-    spin_until([&] { return !pool.has_errand; }, INFINITY);
+void pool_await_side_task(Pool& pool) {
+    spin_until([&] { return !pool.has_side_task; }, INFINITY);
 }
 
 Pool::~Pool() {

@@ -21,9 +21,9 @@ struct Pool {
     alignas(64) std::atomic<uint32_t> epoch = 0;  // idle workers sleep on it
     std::atomic<int> sleepers = 0;
     std::atomic<bool> stopping = false;
-    void (*errand)(const void* context) = nullptr;
-    const void* errand_context = nullptr;
-    std::atomic<bool> has_errand = false;
+    void (*side_task)(const void* context) = nullptr;
+    const void* side_task_context = nullptr;
+    std::atomic<bool> has_side_task = false;
 
     ~Pool();
 };
@@ -40,16 +40,16 @@ void parallel_for(Pool& pool, int64_t tasks, const Body& body) {
     pool_run(pool, tasks, call, &body);
 }
 
-void pool_send(Pool& pool, void (*errand)(const void*), const void* context);
-void pool_await_errand(Pool& pool);
+void pool_send(Pool& pool, void (*side_task)(const void*), const void* context);
+void pool_await_side_task(Pool& pool);
 
-// One worker runs errand(), which must start no loop, and then joins the loops of the caller's work().
-template <class Errand, class Work>
-void side_by_side(Pool& pool, const Errand& errand, const Work& work) {
+// One worker runs side_task(), which must start no loop, and then joins the loops of the caller's work().
+template <class SideTask, class Work>
+void side_by_side(Pool& pool, const SideTask& side_task, const Work& work) {
     pool_send(
-        pool, [](const void* context) { (*static_cast<const Errand*>(context))(); }, &errand);
+        pool, [](const void* context) { (*static_cast<const SideTask*>(context))(); }, &side_task);
     work();
-    pool_await_errand(pool);
+    pool_await_side_task(pool);
 }
 
 // body(begin, end) over ranges that cover [0, units). They shrink towards the end: long ranges stream

@@ -47,7 +47,7 @@ static Status probe_shards(std::span<const Shard> shards, double* rate) {
         const uint8_t* bytes = shard.mapping.get() + random_bits(2, i) % (shard.file_bytes - kReadBytes);
         TRY(read_wait(reader, reads[i % kReads]));
         read_start(reader, reads[i % kReads],
-                   parcel_of(Weight{Format::f32, bytes, nullptr, 1, kReadBytes / 4}),
+                   read_request(Weight{Format::f32, bytes, nullptr, 1, kReadBytes / 4}),
                    memory.get() + i % kReads * kSlotBytes, Urgency::needed);
     }
     for (const Read& read : reads) TRY(read_wait(reader, read));

@@ -21,7 +21,8 @@ enum class Recall { remembered, afresh };
 Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,
                  Recall recall, const Monitor& monitor, Rates* rates);
 
-// The least time for a token: the trunk's, plus that of the slowest tier for the experts that it must supply.
+// The least time for a token: the trunk's, plus that of the slowest tier for the experts that it must
+// streamer.
 double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& rates);
 
 // Tokens a second at a short context; 0 if a rate is missing.

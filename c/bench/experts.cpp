@@ -153,7 +153,7 @@ Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t co
         Chain chain = {.exact = exact, .upload_tokens = 1, .monitor = monitor};
         widen_limits(chain.limits, call_of(rig, kMaxTokens, nullptr));
         Capacity capacity;
-        TRY(device.table->survey(device.self(), chain.limits, &capacity));
+        TRY(device.table->measure(device.self(), chain.limits, &capacity));
         if (capacity.usable_bytes - capacity.workspace_bytes < count * slot_bytes(rig.experts[0])) continue;
         TRY(chain_from(machine, first, rig, chain));
         const auto step = [&](int64_t) { return chain_run(chain, call_of(rig, kMaxTokens, rig.ids.data())); };

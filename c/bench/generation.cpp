@@ -5,7 +5,7 @@
 
 #include "base/random.h"
 #include "bench/timing.h"
-#include "device/home_sampler.h"
+#include "device/sample_scratch.h"
 
 namespace spillway {
 
@@ -29,13 +29,13 @@ static void append_logits(const SamplerCase& c, std::vector<float>& logits) {
     }
 }
 
-// The logits become the arena of a home without layers.
+// The logits become the arena of a layer's GPU without layers.
 static Status make_resident(const Device& gpu, Bytes logits) {
     const JobLimits limits = {.scratch_bytes = sample_scratch_bytes(kSampledTogether, kSampledVocab)};
     std::span<uint8_t> no_slots;
-    TRY(gpu.table->home->settle(gpu.self(), {.arena = {logits.data(), 1, std::ssize(logits), 0}}));
+    TRY(gpu.table->layers->allocate(gpu.self(), {.arena = {logits.data(), 1, std::ssize(logits), 0}}));
     TRY(gpu.table->reserve(gpu.self(), limits, 0, &no_slots));
-    gpu.table->home->send(gpu.self(), logits, false);
+    gpu.table->layers->send(gpu.self(), logits, false);
     return {};
 }
 
@@ -46,19 +46,21 @@ Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<S
     Sampler sampler;
     std::vector<float> logits;
     for (const SamplerCase& c : kSamplerCases) append_logits(c, logits);
-    if (device.table->home) TRY(make_resident(device, bytes_of(logits.data(), std::ssize(logits))));
+    if (device.table->layers) TRY(make_resident(device, bytes_of(logits.data(), std::ssize(logits))));
     std::vector<std::vector<double>> times(std::size(kSamplerCases));
     for (int turn = 0; turn < kTurns && !is_cancelled(monitor); turn++) {
         float* next = logits.data();
         for (size_t i = 0; i < times.size(); i++) {
             const SamplerCase& c = kSamplerCases[i];
             std::vector<Candidates> requests(c.requests);
-            for (int64_t r = 0; r < c.requests; r++, next += c.rows * kSampledVocab)
+            for (int64_t r = 0; r < c.requests; r++) {
                 requests[r] = {&sampling,
                                ids,
                                1,
                                {next, c.rows, kSampledVocab, kSampledVocab},
                                std::span(ids).first(c.drafts)};
+                next += c.rows * kSampledVocab;
+            }
             sampling.seed = turn;
             TRY(verify(device, sampler, requests));  // a step leaves its logits in the caches too
             const double start_seconds = now_seconds();
@@ -115,11 +117,11 @@ Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing) {
     for (int run = 0; run < 2; run++) TRY(answer_with(engine, 0, all));  // the first fills the caches
     *timing = {};
     for (const Request& request : requests) timing->tok_s += decode_rate(request.statistics);
-    const Survey& survey = engine.step.survey;
+    const DryRun& dry_run = engine.step.dry_run;
     const double share =
-        survey.routed_bytes ? double(survey.routed_token_bytes) / double(survey.routed_bytes) : 0;
+        dry_run.routed_bytes ? double(dry_run.routed_token_bytes) / double(dry_run.routed_bytes) : 0;
     timing->step_bytes =
-        double(survey.trunk_bytes) + double(survey.routed_bytes) * (1 - std::pow(1 - share, streams));
+        double(dry_run.trunk_bytes) + double(dry_run.routed_bytes) * (1 - std::pow(1 - share, streams));
     return {};
 }
 

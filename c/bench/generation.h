@@ -15,7 +15,7 @@ struct SamplerTiming {
 };
 
 // Top-p 0.95 through `verify`, on logits in the device's own memory. The cases take turns, and the medians
-// count. A GPU gives up what it had as a home.
+// count. A GPU gives up what it had as the device of layers.
 Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<SamplerTiming>* timings);
 
 struct DraftTiming {

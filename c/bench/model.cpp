@@ -50,8 +50,8 @@ static Status time_decode(Engine& engine, Sequence& sequence, std::span<const in
 Status bench_model(Engine& engine, int64_t prompt_tokens, int64_t decode_tokens, ModelTiming* timing) {
     constexpr int64_t kWarmingTokens = 2;  // with which a GPU records its graphs
     const Step& step = engine.step;
-    *timing = {.token_bytes = step.survey.trunk_bytes + step.survey.routed_token_bytes,
-               .token_flops = step.survey.token_flops,
+    *timing = {.token_bytes = step.dry_run.trunk_bytes + step.dry_run.routed_token_bytes,
+               .token_flops = step.dry_run.token_flops,
                .device = step.placement.experts ? step.gpu : step.cpu};
     const std::vector<int32_t> all =
         random_prompt(1, prompt_tokens + kWarmingTokens + decode_tokens, engine.model->network.vocab);

@@ -7,7 +7,7 @@ namespace spillway {
 
 TierCounts tier_counts(Engine& engine) {
     return {engine.counts.all, engine.chain.counts.traffic,
-            engine.chain.supply ? read_counts(engine.chain.supply->reader) : ReadCounts{}};
+            engine.chain.streamer ? read_counts(engine.chain.streamer->reader) : ReadCounts{}};
 }
 
 bool is_tiered(const Plan& plan) {
@@ -28,7 +28,7 @@ TierReport report_tiers(const Plan& plan, const TierCounts& before, const TierCo
         .vram_share = ratio(more(&Traffic::vram), all),
         .ram_share = ratio(more(&Traffic::ram), all),
         .drive_share = ratio(more(&Traffic::drive), all),
-        .foreseen_share = ratio(more(&Traffic::foreseen), more(&Traffic::drive)),
+        .prefetched_share = ratio(more(&Traffic::prefetched), more(&Traffic::drive)),
         .token = {each(&Traffic::vram), each(&Traffic::ram), each(&Traffic::drive)},
         .cpu_rate = ratio(more(&Traffic::on_cpu), after.traffic.cpu_seconds - before.traffic.cpu_seconds),
         .drive_rate = ratio(double(after.reads.bytes - before.reads.bytes),
@@ -49,11 +49,11 @@ std::string tiers_text(const Engine& engine, const TierReport& r) {
     if (r.ram_share > 0) text += strf("%.0f%% of experts from RAM; ", 100 * r.ram_share);
     if (r.drive_share > 0)
         text += strf("%.0f%% from the drive, %.0f%% of them read ahead; ", 100 * r.drive_share,
-                     100 * r.foreseen_share);
+                     100 * r.prefetched_share);
     if (r.cpu_rate > 0) text += strf("CPU %.1f GB/s; ", r.cpu_rate / 1e9);
     if (r.drive_rate > 0)
         text += strf("drive %.2f GB/s, %s; ", r.drive_rate / 1e9,
-                     reads_directly(engine.chain.supply->reader) ? "direct" : "buffered");
+                     reads_directly(engine.chain.streamer->reader) ? "direct" : "buffered");
     return text + strf("%.0f%% of the limit", 100 * r.share_of_limit);
 }
 
@@ -63,7 +63,7 @@ static Status time_prompt(Engine& engine, std::span<const int32_t> prompt, doubl
     for (int64_t layer = 0; chain.replay && layer < std::ssize(chain.layers); layer++)  // drawn off the clock
         if (is_routed(chain.layers[layer]))
             replay_guess(*chain.replay, layer, std::ssize(chain.layers[layer].experts),
-                         engine.step.survey.top_k, std::min(rows, std::ssize(prompt)));
+                         engine.step.dry_run.top_k, std::min(rows, std::ssize(prompt)));
     Sequence sequence;
     TRY(sequence_open(engine.pages, &sequence));
     return time_steps(engine, sequence, prompt, rows, seconds);
@@ -78,7 +78,7 @@ static Status time_gpu_alone(Engine& engine, std::span<const int32_t> prompt, do
     for (int run = 0; run < 2 && status.ok(); run++) status = time_prompt(engine, prompt, seconds);
     chain.replay = routing;
     chain_forget(chain);
-    if (chain.supply) ram_cache_clear(chain.supply->experts);
+    if (chain.streamer) ram_cache_clear(chain.streamer->experts);
     for (ExpertLayer& layer : chain.layers) clear_heat(layer);
     return status;
 }
@@ -87,7 +87,7 @@ static Status time_cold_prompt(Engine& engine, const Rates& rates, std::span<con
                                TieredTiming* t) {
     const Device* gpu = engine.plan.placement.first_gpu_layer == 0 ? engine.step.gpu : nullptr;
     double bus_rate = 0;
-    if (gpu) TRY(gpu->table->home->bus_rate(gpu->self(), &bus_rate));
+    if (gpu) TRY(gpu->table->layers->bus_rate(gpu->self(), &bus_rate));
     if (gpu) TRY(time_gpu_alone(engine, prompt, &t->gpu_seconds));
     const ReadCounts before = tier_counts(engine).reads;
     const ExpertCounts counted = engine.chain.counts;
@@ -107,7 +107,7 @@ static Status time_cold_prompt(Engine& engine, const Rates& rates, std::span<con
 
 // Of the last `tokens` that were replayed.
 static double lru_share(const Chain& chain, int64_t tokens) {
-    double slots = chain.supply ? double(chain.supply->experts.slots.size()) : 0, share = 0;
+    double slots = chain.streamer ? double(chain.streamer->experts.slots.size()) : 0, share = 0;
     const auto layers = double(std::ranges::count_if(chain.layers, is_routed));
     for (const Tier& tier : chain.tiers)
         for (size_t i = 0; i < tier.layers.size(); i++)

@@ -19,7 +19,7 @@ bool is_tiered(const Plan& plan);
 
 struct TierReport {
     double vram_share, ram_share, drive_share;  // of the chosen experts, by where they lay
-    double foreseen_share;                      // of those on a drive: the ones that were read ahead
+    double prefetched_share;                    // of those on a drive: the ones that were read ahead
     Placed token;                               // their bytes, for each step
     double cpu_rate, drive_rate;                // bytes a second, while at work
     double upload_bytes;                        // for each step

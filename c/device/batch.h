@@ -28,15 +28,15 @@ struct Ring {  // float [rows, width] in the fixed block; position t is row t % 
 
 struct Recurrent {             // in the fixed block
     int64_t offset_bytes;      // float [heads, dim, dim]
-    int64_t log_offset_bytes;  // float [heads, log_rows, 3, dim]: updates not yet folded in, as a ring
+    int64_t log_offset_bytes;  // float [heads, log_rows, 3, dim]: updates not yet applied, as a ring
     int64_t heads, dim, log_rows;
 };
 
 struct Span {
     int64_t first_row, rows;  // within the batch
     int64_t position;         // of the first row, within its sequence
-    int64_t folded;           // recurrent state covers [0, folded); [folded, position) waits in the log
-    bool tentative;           // these rows may be rolled back, so they are logged and not folded in
+    int64_t committed;        // recurrent state covers [0, committed); [committed, position) waits in the log
+    bool speculative;         // these rows may be rolled back, so they are logged and not applied
     uint8_t* const* pages;    // position t lies in pages[t / kPageRows]
     uint8_t* fixed;
 };

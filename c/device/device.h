@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/pool.h"
-#include "device/home.h"
+#include "device/layer_device.h"
 #include "device/sample.h"
 
 namespace spillway {
@@ -29,7 +29,7 @@ struct Capacity {
 struct DeviceTable {
     void (*close)(void* self);
 
-    // Runs ops in order. Only the CPU has this; a GPU runs ops as a home.
+    // Runs ops in order. Only the CPU has this; a GPU runs ops as the device of layers.
     void (*run)(void* self, std::span<const Op> ops, const Batch& batch);
 
     // The stateless entry: uploads w, computes y = x w^T as MatmulOp does, and keeps nothing.
@@ -41,7 +41,7 @@ struct DeviceTable {
     Status (*read_rate)(void* self, int64_t ram_bytes, double* rate);
 
     // What `reserve` would take and find, for planning.
-    Status (*survey)(void* self, const JobLimits& limits, Capacity* capacity);
+    Status (*measure)(void* self, const JobLimits& limits, Capacity* capacity);
 
     // Before any job: gives up what it had reserved, takes the workspace for `limits`, then up to
     // `wanted_bytes` more for the caller to divide into expert slots. A device that reads host memory gives
@@ -57,7 +57,7 @@ struct DeviceTable {
     // The job's sum, [rows, width], in the device's staging memory until the next job.
     Status (*wait)(void* self, Fence fence, const float** sum);
 
-    const HomeTable* home = nullptr;  // null for a device that runs only experts
+    const LayerTable* layers = nullptr;  // null for a device that runs only experts
 
     // Lets it address this host memory, anonymous and page-aligned, so that experts which lie there need no
     // staging. It replaces what was shared before, and an empty span shares nothing. Failure is harmless.

@@ -27,9 +27,9 @@ struct ExpertJob {
     Activation activation;
     bool exact;
     bool short_spans = false;  // each row must get the bits of a single step, however many there are
-    Tensor home_y = {};        // if set, x lies on the device, which is its home, and the sum goes here
-    // A later job of the same call, for other pairs. A home adds its sum to home_y, and the CPU's next `wait`
-    // gives the sum of all these jobs, in rank order. Other jobs ignore it.
+    Tensor device_y = {};      // if set, x lies on the device, which is its device, and the sum goes here
+    // A later job of the same call, for other pairs. A layer's GPU adds its sum to device_y, and the CPU's
+    // next `wait` gives the sum of all these jobs, in rank order. Other jobs ignore it.
     bool continues = false;
 };
 
@@ -40,7 +40,7 @@ struct JobLimits {
     int64_t hidden_values = 0;  // pairs * hidden
     int64_t pair_values = 0;    // pairs * padded_stride(width)
     int64_t slot_bytes = 0;     // of a routed expert, which may have to pass through
-    int64_t scratch_bytes = 0;  // that a home's ops need; jobs share it
+    int64_t scratch_bytes = 0;  // that a layer's GPU's ops need; jobs share it
 };
 
 }  // namespace spillway

@@ -274,7 +274,7 @@ inline int64_t table_entry(const uint8_t* table, int64_t index) {  // it may be 
     return id;
 }
 
-// y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t]), by a home that keeps all of
+// y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t]), by a layer's GPU that keeps all of
 // `experts`. Otherwise they go through the chain, which is the only way to the CPU.
 struct ExpertsOp {
     Tensor y, x;

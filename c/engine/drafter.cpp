@@ -13,14 +13,17 @@ void look_up(std::span<const int32_t> text, int64_t count, Proposal* proposal) {
     for (int64_t end = last - 1; end >= longest && longest < kLongEnough; end--) {
         int64_t length = 0;
         while (length <= end && length < kLongEnough && text[end - length] == text[last - length]) length++;
-        if (length > longest) longest = length, source = end + 1;
+        if (length > longest) {
+            longest = length;
+            source = end + 1;
+        }
     }
     std::vector<int32_t>& tokens = proposal->tokens;
     tokens.clear();
     proposal->classes.clear();
     for (int64_t i = 0; i < count && longest > 0; i++) {  // a copy that reaches the end goes on from itself
         tokens.push_back(source + i <= last ? text[source + i] : tokens[source + i - last - 1]);
-        proposal->classes.push_back(int(std::min<int64_t>(longest + i, Odds::kClasses)) - 1);
+        proposal->classes.push_back(int(std::min<int64_t>(longest + i, AcceptanceRates::kClasses)) - 1);
     }
 }
 
@@ -89,14 +92,17 @@ static Status predict(Drafter& d, Engine& engine, int64_t count) {
 // How many drafts the head should make for each of its requests, by what those at each depth have earned.
 static int64_t paying_depth(Drafter& d, int64_t requests, int64_t most) {
     int64_t best_depth = 0;
-    double best_rate = best_payoff(d.costs, requests, {}, 0).tokens_per_second, survival = 1;
+    double best_rate = choose_draft_count(d.costs, requests, {}, 0).tokens_per_second, survival = 1;
     d.survivals.clear();
     for (int64_t depth = 1; depth <= most; depth++) {
         survival *= chance(d.depths, int(depth - 1));
         d.survivals.insert(d.survivals.end(), d.by_head.size(), survival);
         const double seconds = d.begin_seconds + double(depth) * d.next_seconds;
-        const double rate = best_payoff(d.costs, requests, d.survivals, seconds).tokens_per_second;
-        if (rate > best_rate) best_depth = depth, best_rate = rate;
+        const double rate = choose_draft_count(d.costs, requests, d.survivals, seconds).tokens_per_second;
+        if (rate > best_rate) {
+            best_depth = depth;
+            best_rate = rate;
+        }
     }
     return best_depth;
 }
@@ -104,7 +110,10 @@ static int64_t paying_depth(Drafter& d, int64_t requests, int64_t most) {
 // Until the head has been timed, each of its rows is taken to cost what a token does in as many of the
 // model's layers. That is so when experts come from a drive, and too much otherwise.
 static bool takes_probe(Drafter& d, const Engine& engine) {
-    if (d.free_probes > 0) return d.free_probes--, true;
+    if (d.free_probes > 0) {
+        d.free_probes--;
+        return true;
+    }
     const DraftHead& head = head_of(engine);
     const double share =
         double(head.layers * std::max<int64_t>(1, head.block_rows)) / double(engine.model->network.layers);
@@ -120,7 +129,7 @@ static bool takes_probe(Drafter& d, const Engine& engine) {
 static void give_up_head_experts(Engine& engine) {
     if (!engine.plan.streaming.is_used) return;
     std::vector<ExpertLayer>& layers = engine.chain.layers;
-    RamCache& cache = engine.supply.experts;
+    RamCache& cache = engine.streamer.experts;
     for (int64_t l = std::ssize(layers) - 1, left = head_of(engine).layers; l >= 0 && left > 0; l--) {
         if (!is_routed(layers[l])) continue;
         left--;
@@ -157,8 +166,8 @@ static Status consult_head(Drafter& d, Engine& engine, std::span<Draft* const> d
     if (status.outcome != Outcome::failed || engine_has_lost_gpu(engine)) return status;
     // No answer needs the head, and what is wrong with one request's own state shows in its next step.
     for (Draft* draft : d.by_head) draft->predicted = {};
-    if (!std::exchange(d.head_has_failed, true))
-        notice(engine.monitor, "the draft head failed: " + status.message);
+    if (!d.head_has_failed) notice(engine.monitor, "the draft head failed: " + status.message);
+    d.head_has_failed = true;
     return {};
 }
 
@@ -169,12 +178,14 @@ static void share_rows(Drafter& d, const Engine& engine, std::span<Draft* const>
     for (Draft* draft : drafts) {
         const bool by_head = !draft->predicted.tokens.empty();
         const Proposal& proposal = by_head ? draft->predicted : draft->looked_up;
-        const Odds& odds = !by_head ? d.lookups : head_of(engine).block_rows ? d.confidences : d.depths;
+        const AcceptanceRates& rates = !by_head                     ? d.lookups
+                                       : head_of(engine).block_rows ? d.confidences
+                                                                    : d.depths;
         draft->tokens = proposal.tokens;
         if (!by_head) draft->masses = nullptr;
         double survival = 1;
         for (int64_t i = 0; i < std::min(draft->of.room, std::ssize(proposal.tokens)); i++)
-            d.ranked.emplace_back(survival *= is_auto(engine) ? chance(odds, proposal.classes[i]) : 0.5,
+            d.ranked.emplace_back(survival *= is_auto(engine) ? chance(rates, proposal.classes[i]) : 0.5,
                                   draft);
     }
     std::ranges::stable_sort(d.ranked, std::greater(), [](const auto& entry) { return entry.first; });
@@ -182,7 +193,7 @@ static void share_rows(Drafter& d, const Engine& engine, std::span<Draft* const>
     d.survivals.clear();
     for (int64_t i = 0; i < rows; i++) d.survivals.push_back(d.ranked[i].first);
     if (is_auto(engine))
-        rows = best_payoff(d.costs, std::ssize(drafts), d.survivals, drafting_seconds).drafts;
+        rows = choose_draft_count(d.costs, std::ssize(drafts), d.survivals, drafting_seconds).drafts;
     for (int64_t i = 0; i < rows; i++) d.ranked[i].second->verified++;
 }
 

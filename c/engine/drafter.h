@@ -1,15 +1,15 @@
 // Guessing the next tokens: by looking the text's end up in the text, or with the model's draft head.
 #pragma once
 
+#include "engine/draft_policy.h"
 #include "engine/engine.h"
-#include "engine/payoff.h"
 #include "engine/sampler.h"
 
 namespace spillway {
 
 struct Proposal {
     std::vector<int32_t> tokens;
-    std::vector<int> classes;  // for the odds: by the length of the match, or by the head's confidence
+    std::vector<int> classes;  // for the rates: by the length of the match, or by the head's confidence
 };
 
 // What followed the longest, and then the latest, earlier occurrence of the text's end.
@@ -31,7 +31,7 @@ struct Draft {  // of one request
 };
 
 struct Drafter {
-    Odds lookups, depths, confidences;
+    AcceptanceRates lookups, depths, confidences;
     StepCosts costs;
 
     double begin_seconds = 0, next_seconds = 0;  // of the head's passes

@@ -8,7 +8,7 @@ namespace spillway {
 
 static Status report_loading(void* context, int64_t layer) {
     const Engine& e = *static_cast<Engine*>(context);
-    const int64_t first = e.plan.placement.first_gpu_layer, total_bytes = e.plan.home.weight_bytes;
+    const int64_t first = e.plan.placement.first_gpu_layer, total_bytes = e.plan.gpu_needs.weight_bytes;
     const int64_t layers = e.model->network.layers;
     if (layer < first || layer >= layers) return {};
     checkpoint_unmap_pages(e.model->checkpoint);  // what has been uploaded is not read again
@@ -18,11 +18,11 @@ static Status report_loading(void* context, int64_t layer) {
 }
 
 // Gives the GPU its share of the arena and the state. The weights follow with the first pass.
-static Status settle_gpu(Engine& e, const Device& gpu) {
+static Status allocate_gpu(Engine& e, const Device& gpu) {
     e.pages.gpu = &gpu;
-    e.pages.page_mirror.first_byte = e.plan.home.first_page_byte;
-    e.pages.fixed_mirror.first_byte = e.plan.home.first_fixed_byte;
-    HomeLayout layout = home_layout(e.model->state, e.plan);
+    e.pages.page_mirror.first_byte = e.plan.gpu_needs.first_page_byte;
+    e.pages.fixed_mirror.first_byte = e.plan.gpu_needs.first_fixed_byte;
+    DeviceLayout layout = device_layout(e.model->state, e.plan);
     layout.arena.base = e.activations.get();
     layout.pages = e.pages.page_mirror;
     layout.fixed_blocks = e.pages.fixed_mirror;
@@ -30,7 +30,7 @@ static Status settle_gpu(Engine& e, const Device& gpu) {
     e.step.loading = true;
     e.step.between_layers = report_loading;
     e.step.context = &e;
-    return gpu.table->home->settle(gpu.self(), layout);
+    return gpu.table->layers->allocate(gpu.self(), layout);
 }
 
 constexpr int64_t kStepsBeforeLending =
@@ -42,9 +42,9 @@ static int64_t lent_bytes(const Engine& e) {
            (e.short_steps >= kStepsBeforeLending ? e.plan.streaming.step_bytes : 0);
 }
 
-static void resize_supply(void* engine) {
+static void resize_streamer(void* engine) {
     Engine& e = *static_cast<Engine*>(engine);
-    supply_resize(e.plan.streaming, lent_bytes(e), e.supply);
+    streamer_resize(e.plan.streaming, lent_bytes(e), e.streamer);
 }
 
 static Status lend_workspace(Engine& e, std::span<const Feed> feeds) {
@@ -57,15 +57,15 @@ static Status lend_workspace(Engine& e, std::span<const Feed> feeds) {
         TRY(e.step.cpu->table->reserve(e.step.cpu->self(), e.chain.limits, 0,
                                        &no_slots));  // anew, so untouched
     }
-    if (e.short_steps == 0 || e.short_steps == kStepsBeforeLending) resize_supply(&e);
+    if (e.short_steps == 0 || e.short_steps == kStepsBeforeLending) resize_streamer(&e);
     return {};
 }
 
 static Status start_streaming(Engine& e) {
     e.short_steps = kStepsBeforeLending;
     e.pages.owner = &e;
-    e.pages.on_growth = resize_supply;
-    return supply_open(e.plan.streaming, lent_bytes(e), e.model->checkpoint, e.chain, &e.supply);
+    e.pages.on_growth = resize_streamer;
+    return streamer_open(e.plan.streaming, lent_bytes(e), e.model->checkpoint, e.chain, &e.streamer);
 }
 
 static Status blame_gpu(Engine& e, Status status) {
@@ -91,22 +91,23 @@ static Status follow_plan(Engine& e) {
 
     e.step = {.cpu = &machine.devices.back(), .placement = plan.placement};
     e.step.arena = {e.activations.get(), plan.activation_bytes};
-    if (gpu_layers(model, plan) > 0) TRY(blame_gpu(e, settle_gpu(e, *home_gpu(machine))));
+    if (gpu_layers(model, plan) > 0) TRY(blame_gpu(e, allocate_gpu(e, *layer_gpu(machine))));
     record_largest_step(model.network, settings, e.chain, e.step);
     TRY(blame_gpu(e, std::exchange(e.step.status, {})));
     if (std::exchange(e.step.loading, false))
-        progress(e.monitor, "loading the GPU", plan.home.weight_bytes, plan.home.weight_bytes, Unit::bytes);
-    e.chain.limits.scratch_bytes = plan.home.scratch_bytes;
+        progress(e.monitor, "loading the GPU", plan.gpu_needs.weight_bytes, plan.gpu_needs.weight_bytes,
+                 Unit::bytes);
+    e.chain.limits.scratch_bytes = plan.gpu_needs.scratch_bytes;
     e.chain.max_resident_bytes = plan.slot_bytes;
     e.chain.monitor = e.monitor;
-    e.chain.home = e.step.gpu;
+    e.chain.owner = e.step.gpu;
     e.chain.pool = &machine.pool;
-    e.step.foreseen_layers = plan.placement.experts ? 0 : model.network.layers;
+    e.step.prefetched_layers = plan.placement.experts ? 0 : model.network.layers;
     e.chain.short_handed = machine.is_short_handed;
     TRY(checkpoint_check(model.checkpoint));
     if (Status status = chain_reserve(e.chain, machine.devices); !status.ok()) {
-        const auto is_home = [&](const Tier& tier) { return tier.device == e.step.gpu; };
-        return e.step.gpu && std::ranges::none_of(e.chain.tiers, is_home) ? blame_gpu(e, status) : status;
+        const auto is_owner = [&](const Tier& tier) { return tier.device == e.step.gpu; };
+        return e.step.gpu && std::ranges::none_of(e.chain.tiers, is_owner) ? blame_gpu(e, status) : status;
     }
     return plan.streaming.is_used ? start_streaming(e) : Status{};
 }
@@ -114,8 +115,8 @@ static Status follow_plan(Engine& e) {
 // Gives back what follow_plan took, so that the next plan finds it free, and closes the GPU that is lost.
 static void give_up_plan(Engine& e) {
     e.chain = {.counts = e.chain.counts};
-    std::destroy_at(&e.supply);
-    std::construct_at(&e.supply);
+    std::destroy_at(&e.streamer);
+    std::construct_at(&e.streamer);
     for (Mapping* memory : {&e.activations, &e.logits, &e.scores, &e.keys, &e.draft_masses}) memory->reset();
     page_pool_clear(e.pages);
     const Device* gpu = std::exchange(e.step, {}).gpu;
@@ -140,9 +141,10 @@ Status engine_open(Machine& machine, const Model& model, const Plan& plan, const
     e.plan = plan;
     e.monitor = monitor;
     TRY(page_pool_open(model.state, settings.context,
-                       page_count(settings.context, settings.sequences, settings.checkpoints),
-                       settings.sequences + settings.checkpoints, &e.pages));
-    if (Status status = follow_plan(e); e.loss.ok()) return status;
+                       page_count(settings.context, settings.sequences, settings.snapshots),
+                       settings.sequences + settings.snapshots, &e.pages));
+    Status status = follow_plan(e);
+    if (e.loss.ok()) return status;
     give_up_plan(e);
     e.pages = {};
     e.loss = {};
@@ -177,15 +179,16 @@ Status engine_recover(Engine& e) {
 Status engine_preload(Engine& e) {
     if (e.plan.streaming.is_used || e.plan.placement.experts || e.plan.mapped_bytes > available_ram_bytes())
         return {};
-    std::vector<Parcel> parcels = e.plan.streaming.trunk;
-    for (const Weight& table : e.step.survey.tables) parcels.push_back(parcel_of(table));
+    std::vector<ReadRequest> requests = e.plan.streaming.trunk;
+    for (const Weight& table : e.step.dry_run.tables) requests.push_back(read_request(table));
     for (const ExpertLayer& layer : e.chain.layers)
-        for (const Expert& expert : layer.experts) parcels.push_back(parcel_of(expert));
-    std::ranges::sort(parcels, {}, key_of);
-    parcels.erase(std::unique(parcels.begin(), parcels.end(),
-                              [](const Parcel& a, const Parcel& b) { return key_of(a) == key_of(b); }),
-                  parcels.end());
-    TRY(checkpoint_preload(e.model->checkpoint, parcels, e.monitor));
+        for (const Expert& expert : layer.experts) requests.push_back(read_request(expert));
+    std::ranges::sort(requests, {}, key_of);
+    requests.erase(
+        std::unique(requests.begin(), requests.end(),
+                    [](const ReadRequest& a, const ReadRequest& b) { return key_of(a) == key_of(b); }),
+        requests.end());
+    TRY(checkpoint_preload(e.model->checkpoint, requests, e.monitor));
     if (e.plan.mapped_bytes <= e.plan.streaming.room_bytes) chain_share_files(e.chain, e.model->checkpoint);
     return {};
 }
@@ -201,7 +204,7 @@ Status check_prompt(const Network& network, int64_t context, std::span<const int
     return {};
 }
 
-static bool has_indexer(const Engine& e) { return e.step.survey.indexer_keys.width > 0; }
+static bool has_indexer(const Engine& e) { return e.step.dry_run.indexer_keys.width > 0; }
 
 // Of e.tokens and e.output_rows, with the slicing that all the pass's indexers share.
 static Batch batch_of(Engine& e, std::span<const Span> spans) {
@@ -210,7 +213,7 @@ static Batch batch_of(Engine& e, std::span<const Span> spans) {
     if (!has_indexer(e)) return batch;
     int64_t longest = 0;
     for (const Span& span : spans) longest = std::max(longest, span.position + span.rows);
-    const Slicing slicing = slice_scores(std::ssize(e.tokens), longest / e.step.survey.indexer_keys.ratio,
+    const Slicing slicing = slice_scores(std::ssize(e.tokens), longest / e.step.dry_run.indexer_keys.ratio,
                                          e.plan.indexer_budget_bytes);
     assert(slicing.slice_rows * slicing.row_bytes <= e.plan.score_bytes);
     batch.indexer = {e.keys.get(), reinterpret_cast<float*>(e.scores.get()), slicing.slice_rows,
@@ -313,8 +316,10 @@ static Tensor rows_to_read(const Engine& e, std::span<const Feed> feeds, Tensor 
     if (&engine_sampler(e) == e.step.cpu || logits.rows == 0) return logits;
     for (; !feeds.empty() && feeds.back().only_sampled; feeds = feeds.first(feeds.size() - 1))
         logits.rows -= output_count(feeds.back());
-    for (; !feeds.empty() && feeds[0].only_sampled; feeds = feeds.subspan(1))
-        logits.data = row_of(logits, output_count(feeds[0])), logits.rows -= output_count(feeds[0]);
+    for (; !feeds.empty() && feeds[0].only_sampled; feeds = feeds.subspan(1)) {
+        logits.data = row_of(logits, output_count(feeds[0]));
+        logits.rows -= output_count(feeds[0]);
+    }
     return logits;
 }
 
@@ -337,12 +342,13 @@ static Status run_pass(Engine& e, std::span<const Feed> feeds, const Batch& batc
     e.counts.prefill += prefill.total_tokens > 0;
     TRY(run_recorded(e, batch, prefill, [&](Step& s, const void* weights) {
         begin_pass(s, &batch, kForward);
-        foresee_first_layer(s);
+        prefetch_first_layer(s);
         *logits = network.forward(s, weights);
         to_host(s, {bytes_of(rows_to_read(e, feeds, *logits))});
-        if (Status files = checkpoint_check(e.model->checkpoint); !files.ok()) {
+        Status files = checkpoint_check(e.model->checkpoint);
+        if (!files.ok()) {
             chain_forget(e.chain);
-            if (!e.chain.supply) chain_unshare(e.chain);
+            if (!e.chain.streamer) chain_unshare(e.chain);
             s.status = std::move(files);
         }
     }));
@@ -382,7 +388,7 @@ static Status run_passes(Engine& e, std::span<const Feed> feeds, Tensor* logits,
 static Status extend_sequences(Engine& e, std::span<const Feed> feeds) {
     for (const Feed& feed : feeds) {
         Span span;
-        TRY(sequence_extend(*feed.sequence, feed.tokens, feed.tentative, &span));
+        TRY(sequence_extend(*feed.sequence, feed.tokens, feed.speculative, &span));
         e.spans.push_back(span);
     }
     return {};

@@ -18,13 +18,13 @@ struct Engine {
     Plan plan;
     Monitor monitor;
     PagePool pages;
-    Supply supply;            // used if the plan streams
+    Streamer streamer;        // used if the plan streams
     int64_t short_steps = 0;  // in a row
     Chain chain;
     Mapping activations, logits, scores, keys, draft_masses;
     Step step;
     PassCounts counts;
-    Status loss;  // why the GPU that was home to layers is lost, until the engine has recovered
+    Status loss;  // why the GPU that held layers is lost, until the engine has recovered
 
     std::vector<Span> spans;  // of the step in progress
     std::vector<PassRequest> requests;
@@ -64,7 +64,7 @@ struct Feed {
     Sequence* sequence;
     std::span<const int32_t> tokens;
     Outputs outputs = Outputs::last;
-    bool tentative = false;
+    bool speculative = false;
     bool only_sampled =
         false;  // its logits may stay with engine_sampler, which also checks that they are finite
 };

@@ -4,9 +4,9 @@
 
 namespace spillway {
 
-const Device* home_gpu(const Machine& machine) {
+const Device* layer_gpu(const Machine& machine) {
     for (const Device& device : machine.devices)
-        if (device.table->home) return &device;
+        if (device.table->layers) return &device;
     return nullptr;
 }
 
@@ -18,7 +18,8 @@ Status machine_open(const MachineSettings& settings, const Monitor& monitor, Mac
         if (!named && !machine->devices.empty()) continue;  // it would most likely find the same card again
         device_settings.named = named;
         Device device;
-        if (const Status status = device_open(backend, device_settings, &device); status.ok()) {
+        const Status status = device_open(backend, device_settings, &device);
+        if (status.ok()) {
             machine->devices.push_back(std::move(device));
         } else if (named) {
             notice(monitor, strf("not using %s: %s", backend_name(backend), status.message.c_str()));

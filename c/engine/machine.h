@@ -25,8 +25,8 @@ struct Machine {
     bool is_short_handed = false;  // a backend was named and is not usable, or a GPU has been lost
 };
 
-// The first GPU of the chain that can be a home to layers, or null.
-const Device* home_gpu(const Machine& machine);
+// The first GPU of the chain that can hold layers, or null.
+const Device* layer_gpu(const Machine& machine);
 
 Status machine_open(const MachineSettings& settings, const Monitor& monitor, Machine* machine);
 

@@ -18,11 +18,10 @@ constexpr auto kFloatBytes = int64_t(sizeof(float));
 
 static Placed state_bytes(const StateLayout& state, const Plan& plan, int64_t context) {
     const PlanSettings& s = plan.settings;
-    const int64_t blocks = s.sequences + s.checkpoints,
-                  pages = page_count(context, s.sequences, s.checkpoints);
-    const int64_t on_host = blocks * plan.home.first_fixed_byte + pages * plan.home.first_page_byte;
+    const int64_t blocks = s.sequences + s.snapshots, pages = page_count(context, s.sequences, s.snapshots);
+    const int64_t on_host = blocks * plan.gpu_needs.first_fixed_byte + pages * plan.gpu_needs.first_page_byte;
     // Saved state passes through RAM, even the GPU's part of it.
-    const int64_t passing = s.checkpoints > 0 ? state.fixed_bytes - plan.home.first_fixed_byte : 0;
+    const int64_t passing = s.snapshots > 0 ? state.fixed_bytes - plan.gpu_needs.first_fixed_byte : 0;
     return {blocks * state.fixed_bytes + pages * state.page_bytes - on_host,
             on_host + passing + blocks * context * int64_t(sizeof(int32_t))};
 }
@@ -31,24 +30,24 @@ int64_t gpu_layers(const Model& model, const Plan& plan) {
     return std::max<int64_t>(0, model.network.layers - plan.placement.first_gpu_layer);
 }
 
-HomeLayout home_layout(const StateLayout& state, const Plan& plan) {
+DeviceLayout device_layout(const StateLayout& state, const Plan& plan) {
     const PlanSettings& s = plan.settings;
-    return {
-        .arena = {nullptr, 1, plan.activation_bytes, 0},
-        .pages = {nullptr, page_count(s.context, s.sequences, s.checkpoints), state.page_bytes,
-                  plan.home.first_page_byte},
-        .fixed_blocks = {nullptr, s.sequences + s.checkpoints, state.fixed_bytes, plan.home.first_fixed_byte},
-        .weight_bytes = plan.home.weight_bytes,
-        .score_bytes = plan.score_bytes,
-        .rows = s.step_rows};
+    return {.arena = {nullptr, 1, plan.activation_bytes, 0},
+            .pages = {nullptr, page_count(s.context, s.sequences, s.snapshots), state.page_bytes,
+                      plan.gpu_needs.first_page_byte},
+            .fixed_blocks = {nullptr, s.sequences + s.snapshots, state.fixed_bytes,
+                             plan.gpu_needs.first_fixed_byte},
+            .weight_bytes = plan.gpu_needs.weight_bytes,
+            .score_bytes = plan.score_bytes,
+            .rows = s.step_rows};
 }
 
 static int64_t spare_vram_bytes(const Model& model, const StepCost& cost, const Plan& plan) {
-    return cost.gpu_room_bytes - home_bytes(home_layout(model.state, plan));
+    return cost.gpu_room_bytes - device_bytes(device_layout(model.state, plan));
 }
 
 static void size_scores(const StepCost& cost, int64_t budget_bytes, Plan& plan) {
-    const Paged& keys = cost.survey.indexer_keys;
+    const Paged& keys = cost.dry_run.indexer_keys;
     if (keys.width == 0) return;
     plan.indexer_budget_bytes = budget_bytes;
     plan.score_bytes =
@@ -56,18 +55,18 @@ static void size_scores(const StepCost& cost, int64_t budget_bytes, Plan& plan) 
 }
 
 // The GPU takes layers from the last one back, each with its state for the whole context, while they fit
-// beside the smallest buffer of scores. The last layers have the head, and the step then changes home once.
+// beside the smallest buffer of scores. The last layers have the head, and the step then changes device once.
 static void place_layers(const Model& model, const StepCost& cost, Plan& plan) {
     plan.placement = {};
-    plan.home = {0, cost.limits.scratch_bytes, model.state.page_bytes, model.state.fixed_bytes};
+    plan.gpu_needs = {0, cost.limits.scratch_bytes, model.state.page_bytes, model.state.fixed_bytes};
     size_scores(cost, 1, plan);
     if (!cost.gpu) return;
-    const std::vector<HomeNeeds>& layers = cost.survey.layer_needs;
+    const std::vector<LayerNeeds>& layers = cost.dry_run.layer_needs;
     const int64_t lowest = std::max<int64_t>(0, model.network.layers - plan.settings.max_gpu_layers);
     Plan trial = plan;
     for (int64_t layer = std::ssize(layers) - 1; layer >= lowest; layer--) {
         trial.placement.first_gpu_layer = layer;
-        add_needs(trial.home, layers[layer]);
+        add_needs(trial.gpu_needs, layers[layer]);
         if (spare_vram_bytes(model, cost, trial) < 0) return;
         if (layer < model.network.layers) plan = trial;
     }
@@ -75,10 +74,10 @@ static void place_layers(const Model& model, const StepCost& cost, Plan& plan) {
 
 // The CPU's attention and all of a GPU's ops read the cache in place, so of the two workspaces only the CPU
 // indexer's keys take memory, and no pass can have more of them than the tighter bound lets through.
-// Both homes slice their scores alike.
+// Both devices slice their scores alike.
 static void size_indexer(const Model& model, const StepCost& cost, Plan& plan) {
     const PlanSettings& s = plan.settings;
-    const Paged& keys = cost.survey.indexer_keys;
+    const Paged& keys = cost.dry_run.indexer_keys;
     plan.workspace_rows = workspace_rows(s.workspace_factor, s.context);
     if (keys.width == 0) return;
     const bool on_cpu = plan.placement.first_gpu_layer > 0, on_gpu = gpu_layers(model, plan) > 0;
@@ -86,7 +85,7 @@ static void size_indexer(const Model& model, const StepCost& cost, Plan& plan) {
         std::min(plan.workspace_rows.attention, plan.workspace_rows.indexer) / keys.ratio;
     plan.key_bytes = on_cpu ? key_rows * code_bytes(keys.format, keys.width) : 0;
     const int64_t free_ram_bytes =
-        plan.budget.ram - cost.survey.trunk_bytes - plan.state.ram - plan.workspace.ram - plan.key_bytes;
+        plan.budget.ram - cost.dry_run.trunk_bytes - plan.state.ram - plan.workspace.ram - plan.key_bytes;
     size_scores(cost,
                 std::min(on_cpu ? indexer_budget_bytes(s.indexer_fraction, free_ram_bytes, plan.budget.ram)
                                 : INT64_MAX,
@@ -101,20 +100,21 @@ static void size_indexer(const Model& model, const StepCost& cost, Plan& plan) {
 static void place_rest(const Model& model, const StepCost& cost, Plan& plan) {
     const auto keep = [&](int64_t bytes) {
         if (bytes > spare_vram_bytes(model, cost, plan)) return false;
-        plan.home.weight_bytes += bytes;
+        plan.gpu_needs.weight_bytes += bytes;
         return true;
     };
     Placement& p = plan.placement;
-    p.experts = p.first_gpu_layer == 0 && !cost.survey.mixes_formats && keep(cost.survey.routed_slot_bytes);
-    p.embedding = p.experts && keep(cost.survey.embedding_slot_bytes);
-    const int64_t bytes = gpu_layers(model, plan) > 0 ? home_bytes(home_layout(model.state, plan)) : 0;
+    p.experts = p.first_gpu_layer == 0 && !cost.dry_run.mixes_formats && keep(cost.dry_run.routed_slot_bytes);
+    p.embedding = p.experts && keep(cost.dry_run.embedding_slot_bytes);
+    const int64_t bytes = gpu_layers(model, plan) > 0 ? device_bytes(device_layout(model.state, plan)) : 0;
     plan.slot_bytes = cost.devices.vram ? plan.budget.vram - cost.devices.vram - bytes : 0;
-    plan.workspace.vram = cost.devices.vram +
-                          (bytes ? bytes - plan.home.weight_bytes - plan.state.vram - plan.indexer.vram : 0);
+    plan.workspace.vram =
+        cost.devices.vram +
+        (bytes ? bytes - plan.gpu_needs.weight_bytes - plan.state.vram - plan.indexer.vram : 0);
     if (!cost.gpu || p.experts) return;
     constexpr int64_t kPinnedBytesPerTableByte = 512;  // the GPU's page tables for experts in RAM
     const int64_t table_bytes = std::clamp<int64_t>(
-        plan.slot_bytes, 0, std::min(cost.survey.routed_bytes, plan.budget.ram) / kPinnedBytesPerTableByte);
+        plan.slot_bytes, 0, std::min(cost.dry_run.routed_bytes, plan.budget.ram) / kPinnedBytesPerTableByte);
     plan.slot_bytes -= table_bytes;
     plan.workspace.vram += table_bytes;
 }
@@ -129,16 +129,16 @@ static int64_t lendable_bytes(const Model& model, const Plan& plan) {
 }
 
 // A GPU's layers are loaded through the mapping, one at a time.
-static int64_t loading_bytes(const Model& model, const Survey& survey, const Plan& plan) {
+static int64_t loading_bytes(const Model& model, const DryRun& dry_run, const Plan& plan) {
     int64_t bytes = 0;
-    for (int64_t layer = plan.placement.first_gpu_layer; layer < std::ssize(survey.layer_needs); layer++)
-        bytes = std::max(bytes, survey.layer_needs[layer].weight_bytes);
-    return bytes + (plan.placement.experts ? survey.routed_bytes / model.network.layers : 0);
+    for (int64_t layer = plan.placement.first_gpu_layer; layer < std::ssize(dry_run.layer_needs); layer++)
+        bytes = std::max(bytes, dry_run.layer_needs[layer].weight_bytes);
+    return bytes + (plan.placement.experts ? dry_run.routed_bytes / model.network.layers : 0);
 }
 
-static int64_t least_weight_bytes(const Model& model, const Survey& survey, const Plan& plan) {
+static int64_t least_weight_bytes(const Model& model, const DryRun& dry_run, const Plan& plan) {
     return std::max(std::min(plan.mapped_bytes, least_room_bytes(plan.streaming)),
-                    plan.settings.ram_bytes > 0 ? loading_bytes(model, survey, plan) : 0);
+                    plan.settings.ram_bytes > 0 ? loading_bytes(model, dry_run, plan) : 0);
 }
 
 // Maps the weights if they fit, and returns the RAM that is left beyond their minimum. Without --ram, mapped
@@ -147,11 +147,11 @@ static int64_t least_weight_bytes(const Model& model, const Survey& survey, cons
 static int64_t size_weights(const Model& model, const StepCost& cost, Plan& plan) {
     const bool is_bounded = plan.settings.ram_bytes > 0;
     const int64_t left_bytes = ram_left_for_weights(plan);
-    const int64_t host_bytes = std::max<int64_t>(0, model.weight_bytes - plan.home.weight_bytes);
+    const int64_t host_bytes = std::max<int64_t>(0, model.weight_bytes - plan.gpu_needs.weight_bytes);
     // Beside what a GPU keeps, faults map a little more than is read.
-    plan.mapped_bytes = host_bytes + model.small_bytes + (plan.home.weight_bytes ? host_bytes / 16 : 0);
+    plan.mapped_bytes = host_bytes + model.small_bytes + (plan.gpu_needs.weight_bytes ? host_bytes / 16 : 0);
     Streaming& s = plan.streaming =
-        survey_streaming(cost.survey, plan.placement, model.small_bytes, plan.slot_bytes);
+        size_streaming(cost.dry_run, plan.placement, model.small_bytes, plan.slot_bytes);
     s.room_bytes = left_bytes - (is_bounded ? 0 : plan.budget.ram / 16);
     const int64_t mapped_spare_bytes =
                       left_bytes + (is_bounded ? 0 : lendable_bytes(model, plan)) - plan.mapped_bytes,
@@ -159,7 +159,7 @@ static int64_t size_weights(const Model& model, const StepCost& cost, Plan& plan
     // A GPU that shares the RAM can read a slab in place, but not a file's mapping.
     s.is_used = mapped_spare_bytes < 0 || (cost.gpu_reads_ram && streaming_spare_bytes >= 0);
     return std::min(s.is_used ? streaming_spare_bytes : mapped_spare_bytes,
-                    left_bytes - (is_bounded ? loading_bytes(model, cost.survey, plan) : 0));
+                    left_bytes - (is_bounded ? loading_bytes(model, cost.dry_run, plan) : 0));
 }
 
 // Sizes all but the weights for plan.settings, and returns what is left beyond their minimum.
@@ -172,8 +172,8 @@ static int64_t size_buffers(const Model& model, const StepCost& cost, Plan& plan
     if (model.network.head.max_drafts > 0 && plan.settings.drafts > 0)
         plan.draft_mass_bytes =
             plan.settings.sequences * plan.settings.drafts * model.network.vocab * kFloatBytes;
-    plan.workspace.ram =
-        kProgramBytes + cost.activation_bytes + cost.logit_bytes + plan.draft_mass_bytes + cost.devices.ram;
+    plan.workspace.ram = kProgramBytes + plan.settings.front_end_bytes + cost.activation_bytes +
+                         cost.logit_bytes + plan.draft_mass_bytes + cost.devices.ram;
     size_indexer(model, cost, plan);
     place_rest(model, cost, plan);
     return size_weights(model, cost, plan);
@@ -218,7 +218,7 @@ static Status fit(const Model& model, const Machine& machine, const PlanSettings
     size_buffers(model, cost, plan);
     const bool spills =
         plan.streaming.is_used ||
-        (cost.devices.vram > 0 && cost.survey.routed_slot_bytes > 0 && !plan.placement.experts);
+        (cost.devices.vram > 0 && cost.dry_run.routed_slot_bytes > 0 && !plan.placement.experts);
     TRY(fit_step(model, machine, given, spills ? kSpillingStepRows : paying_step_rows(cost), plan, cost));
     if (size_buffers(model, cost, plan) >= 0 || given.context) return {};
 
@@ -258,42 +258,42 @@ static Placed fill(int64_t bytes, int64_t gpu_bytes, Placed& room) {
 }
 
 // By the hit rates of real routing, for caches that hold so many bytes of experts.
-static Placed token_experts(const Survey& survey, int64_t vram_bytes, int64_t ram_bytes) {
-    if (survey.routed_layers == 0) return {};
-    const int64_t experts = survey.routed_experts / survey.routed_layers;
+static Placed token_experts(const DryRun& dry_run, int64_t vram_bytes, int64_t ram_bytes) {
+    if (dry_run.routed_layers == 0) return {};
+    const int64_t experts = dry_run.routed_experts / dry_run.routed_layers;
     const auto served = [&](int64_t bytes) {
-        const double slots = double(experts) * (double(bytes) / double(survey.routed_bytes));
-        return int64_t(double(survey.routed_token_bytes) * expected_hit_rate(experts, survey.top_k, slots));
+        const double slots = double(experts) * (double(bytes) / double(dry_run.routed_bytes));
+        return int64_t(double(dry_run.routed_token_bytes) * expected_hit_rate(experts, dry_run.top_k, slots));
     };
     const int64_t in_vram = served(vram_bytes), in_either = served(vram_bytes + ram_bytes);
-    return {in_vram, in_either - in_vram, survey.routed_token_bytes - in_either};
+    return {in_vram, in_either - in_vram, dry_run.routed_token_bytes - in_either};
 }
 
-static void place_weights(const Model& model, const Survey& survey, Plan& plan) {
+static void place_weights(const Model& model, const DryRun& dry_run, Plan& plan) {
     const Streaming& s = plan.streaming;
-    const int64_t kept_expert_bytes = plan.placement.experts ? survey.routed_slot_bytes : 0;
-    const int64_t trunk_bytes = model.weight_bytes - survey.routed_bytes;
+    const int64_t kept_expert_bytes = plan.placement.experts ? dry_run.routed_slot_bytes : 0;
+    const int64_t trunk_bytes = model.weight_bytes - dry_run.routed_bytes;
     const int64_t gpu_trunk_bytes =
-        std::min(trunk_bytes, plan.home.weight_bytes - kept_expert_bytes + survey.mlp_bytes);
+        std::min(trunk_bytes, plan.gpu_needs.weight_bytes - kept_expert_bytes + dry_run.mlp_bytes);
     const Division full = divide_room(s, 0),
                    early = divide_room(s, lendable_bytes(model, plan) + s.step_bytes);
     const int64_t ram_bytes = std::max<int64_t>(0, ram_left_for_weights(plan));
-    Placed room = {plan.home.weight_bytes + plan.slot_bytes,
+    Placed room = {plan.gpu_needs.weight_bytes + plan.slot_bytes,
                    s.is_used ? std::min(ram_bytes, full.trunk_bytes) : ram_bytes};
     plan.trunk = fill(trunk_bytes, gpu_trunk_bytes, room);
     if (s.is_used) room.ram = std::min(ram_bytes - plan.trunk.ram, full.slots * s.slot_bytes);
-    plan.experts = fill(survey.routed_bytes, survey.routed_bytes, room);
+    plan.experts = fill(dry_run.routed_bytes, dry_run.routed_bytes, room);
 
     room = {plan.trunk.vram, INT64_MAX};
-    plan.token_trunk = fill(survey.trunk_bytes, survey.trunk_bytes, room);
+    plan.token_trunk = fill(dry_run.trunk_bytes, dry_run.trunk_bytes, room);
     if (s.is_used)
         plan.token_trunk.disk = std::min(plan.token_trunk.ram,
-                                         s.sizes.kept_bytes.back() - s.sizes.kept_bytes[early.kept_parcels]);
+                                         s.sizes.kept_bytes.back() - s.sizes.kept_bytes[early.kept_entries]);
     plan.token_trunk.ram -= plan.token_trunk.disk;
     const bool holds_all = !s.is_used || early.slots == s.most_slots;
     plan.token_experts =
-        token_experts(survey, plan.experts.vram,
-                      holds_all ? survey.routed_bytes : early.slots * (survey.routed_bytes / s.most_slots));
+        token_experts(dry_run, plan.experts.vram,
+                      holds_all ? dry_run.routed_bytes : early.slots * (dry_run.routed_bytes / s.most_slots));
 }
 
 static Status refusal(const Plan& plan, const PlanSettings& given, int64_t weight_bytes) {
@@ -324,14 +324,14 @@ Status make_plan(const Model& model, const Machine& machine, const PlanSettings&
     StepCost cost;
     TRY(fit(model, machine, given, *plan, cost));
     if (size_buffers(model, cost, *plan) < 0)
-        plan->fits = refusal(*plan, given, least_weight_bytes(model, cost.survey, *plan));
+        plan->fits = refusal(*plan, given, least_weight_bytes(model, cost.dry_run, *plan));
     TRY(size_short_steps(model, machine, cost, *plan));
     Chain chain;
     Step placed = {.gpu = cost.gpu, .placement = plan->placement};
     record_largest_step(model.network, s, chain, placed);
     plan->layers_on_gpu = gpu_layers(model, *plan);
-    plan->routed_layers = placed.survey.routed_layers;
-    place_weights(model, placed.survey, *plan);
+    plan->routed_layers = placed.dry_run.routed_layers;
+    place_weights(model, placed.dry_run, *plan);
     return {};
 }
 

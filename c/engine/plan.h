@@ -17,14 +17,15 @@ struct PlanSettings {
     int64_t context = 0;      // 0: kDefaultContext or the model's limit, and less only to fit
     int64_t step_rows = 0;    // the most rows in a step; 0: as many as pay
     int64_t sequences = 1;    // unrelated ones that are alive at once
-    int64_t checkpoints = 0;  // forks of their earlier states
+    int64_t snapshots = 0;    // forks of their earlier states
     bool all_logits = false;  // a step may ask for every row's logits, not only one a sequence
     int64_t ram_bytes = 0;    // 0: what is available
     int64_t workspace_factor = 0;
     double indexer_fraction = kDefaultIndexerFraction;
     int64_t max_gpu_layers = INT64_MAX;
     WeightFormats formats = {};
-    int64_t drafts = 0;  // for each sequence in a step; kAutoDrafts: as many as pay
+    int64_t drafts = 0;           // for each sequence in a step; kAutoDrafts: as many as pay
+    int64_t front_end_bytes = 0;  // of RAM that the caller needs beside the engine, such as for requests
 };
 
 // Every possible draft costs ring and recurrent state a row, and those beyond these gain little.
@@ -35,7 +36,7 @@ inline int64_t most_drafts(const PlanSettings& settings) {
 // How a model must be opened for these settings.
 inline StateLayout state_for(const PlanSettings& settings) {
     return {.cache_format = settings.exact ? Format::f32 : Format::f16,
-            .tentative_rows = settings.drafts ? most_drafts(settings) + 1 : 0,
+            .speculative_rows = settings.drafts ? most_drafts(settings) + 1 : 0,
             .with_draft_head = settings.drafts != 0};
 }
 
@@ -51,7 +52,7 @@ struct Plan {
 
     int64_t layers_on_gpu = 0, routed_layers = 0;
     Placement placement;
-    HomeNeeds home;                  // of the GPU's layers together
+    LayerNeeds gpu_needs;            // of the GPU's layers together
     int64_t slot_bytes = INT64_MAX;  // of VRAM, for the chain's experts
 
     WorkspaceRows workspace_rows = {};
@@ -74,10 +75,10 @@ Placed plan_total(const Plan& plan);
 
 int64_t gpu_layers(const Model& model, const Plan& plan);
 // Its mirrors have no addresses yet.
-HomeLayout home_layout(const StateLayout& state, const Plan& plan);
+DeviceLayout device_layout(const StateLayout& state, const Plan& plan);
 
-// Runs the forward pass of the largest step without a batch, on the homes that `step` names. It then has the
-// survey and the arena's peak, and `chain` the declared layers.
+// Runs the forward pass of the largest step without a batch, on the devices that `step` names. It then has
+// the dry run and the arena's peak, and `chain` the declared layers.
 void record_largest_step(const Network& network, const PlanSettings& settings, Chain& chain, Step& step);
 
 }  // namespace spillway

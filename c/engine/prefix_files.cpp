@@ -24,7 +24,7 @@ constexpr double kRecountSeconds = 60;  // other processes write here too
 namespace {
 
 struct Counts {
-    int64_t tokens, folded, has_fixed, has_logits;
+    int64_t tokens, committed, has_fixed, has_logits;
 };
 
 struct Entry {
@@ -118,7 +118,7 @@ Status write_block(PrefixFolder& folder, std::string_view bytes, std::string* na
 }
 
 Status write_record(PrefixFolder& folder, const Record& record, std::string* name) {
-    const Counts counts = {std::ssize(record.tokens), record.folded, !record.fixed.empty(),
+    const Counts counts = {std::ssize(record.tokens), record.committed, !record.fixed.empty(),
                            !record.logits.empty()};
     std::string bytes(reinterpret_cast<const char*>(&counts), sizeof counts);
     bytes.append(reinterpret_cast<const char*>(record.tokens.data()), record.tokens.size() * sizeof(int32_t));
@@ -147,8 +147,8 @@ Status read_record(const PrefixFolder& folder, const std::string& name, Record* 
     Counts counts = {};
     if (data.size() < sizeof counts || folder.key + digest(data) != name) return damaged(folder, name);
     memcpy(&counts, data.data(), sizeof counts);
-    if (counts.tokens <= 0 || counts.tokens > std::ssize(data) || counts.folded < 0 ||
-        counts.folded > counts.tokens)
+    if (counts.tokens <= 0 || counts.tokens > std::ssize(data) || counts.committed < 0 ||
+        counts.committed > counts.tokens)
         return damaged(folder, name);
     const size_t pages = ceil_div(counts.tokens, kPageRows),
                  names = pages + !!counts.has_fixed + !!counts.has_logits;
@@ -156,7 +156,7 @@ Status read_record(const PrefixFolder& folder, const std::string& name, Record* 
     if (data.size() != at + names * kNameBytes || data.find_first_not_of("0123456789abcdef", at) != data.npos)
         return damaged(folder, name);
 
-    *record = {std::vector<int32_t>(counts.tokens), counts.folded};
+    *record = {std::vector<int32_t>(counts.tokens), counts.committed};
     memcpy(record->tokens.data(), data.data() + sizeof counts, counts.tokens * sizeof(int32_t));
     const auto next_name = [&] { return data.substr(std::exchange(at, at + kNameBytes), kNameBytes); };
     while (record->pages.size() < pages) record->pages.push_back(next_name());

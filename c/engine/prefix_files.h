@@ -1,5 +1,5 @@
-// Checkpoints on disk. A checkpoint is a record, which lists its tokens and names its blocks: pages, the
-// fixed block and logits. Every file is named by its SHA-256, so that checkpoints share pages and damage
+// Snapshots on disk. A snapshot is a record, which lists its tokens and names its blocks: pages, the
+// fixed block and logits. Every file is named by its SHA-256, so that snapshots share pages and damage
 // shows.
 #pragma once
 
@@ -13,7 +13,7 @@ namespace spillway {
 
 struct Record {
     std::vector<int32_t> tokens;
-    int64_t folded = 0;
+    int64_t committed = 0;
     std::vector<std::string> pages = {};
     std::string fixed = {}, logits = {};  // empty if there is none
 };

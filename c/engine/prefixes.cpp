@@ -88,7 +88,7 @@ static void add_summary(Store& s, const std::string& name, const Record& record)
     s.summaries.pop_front();
 }
 
-// How much of a prompt a checkpoint saves that shares `shared` tokens with it. Without the logits, the last
+// How much of a prompt a snapshot saves that shares `shared` tokens with it. Without the logits, the last
 // token must run.
 static int64_t usable(const Store& s, int64_t shared, int64_t length, bool has_logits,
                       int64_t prompt_tokens) {
@@ -138,7 +138,8 @@ static Status fill_batch(Store& s) {
     b.blocks.clear();
     for (; b.next_block < std::ssize(b.record.pages); b.next_block++) {
         std::string& name = b.record.pages[b.next_block];
-        if (!(name = known_page(s, fork, b.next_block)).empty()) continue;
+        name = known_page(s, fork, b.next_block);
+        if (!name.empty()) continue;
         if (std::ssize(b.bytes) >= kMinBatchBytes) return {};
         TRY(copy_page(s.engine.pages, add_block(b, layout.page_bytes, &name),
                       fork.sequence.pages[b.next_block]));
@@ -168,7 +169,8 @@ static void end_save(Store& s, const Status& status) {
     if (status.ok()) {
         add_summary(s, b.record_name, b.record);
         b.fork->page_names = b.record.pages;
-    } else if (page_pool_check(s.engine.pages).ok() && !std::exchange(s.has_complained, true)) {
+    } else if (page_pool_check(s.engine.pages).ok() && !s.has_complained) {
+        s.has_complained = true;
         notice(s.engine.monitor, "a prompt's state was not saved: " + status.message);
     }
     std::exchange(b.fork, nullptr)->is_unsaved = false;
@@ -177,17 +179,20 @@ static void end_save(Store& s, const Status& status) {
 // Ends the write in progress, waiting if need be, and starts the next. False if nothing is left.
 static bool advance(Store& s) {
     Save& b = s.save;
-    if (b.done.valid())
-        if (const Status status = b.done.get(); !status.ok() || is_last(b)) end_save(s, status);
+    if (b.done.valid()) {
+        const Status written = b.done.get();
+        if (!written.ok() || is_last(b)) end_save(s, written);
+    }
     if (!b.fork) {
         for (Fork& fork : s.forks)
             if (fork.is_unsaved && (!b.fork || fork.used < b.fork->used)) b.fork = &fork;
         if (!b.fork) return false;
         const Sequence& sequence = b.fork->sequence;
-        b.record = {sequence.tokens, sequence.folded, std::vector<std::string>(sequence.pages.size())};
+        b.record = {sequence.tokens, sequence.committed, std::vector<std::string>(sequence.pages.size())};
         b.next_block = 0;
     }
-    if (const Status status = fill_batch(s); status.ok())
+    const Status status = fill_batch(s);
+    if (status.ok())
         b.done = std::async(std::launch::async, write_batch, std::ref(s.folder), std::ref(b));
     else
         end_save(s, status);
@@ -260,7 +265,7 @@ static Status read_fork(Store& s, const Record& record, int64_t length, Fork& fo
     const PagePool& pool = s.engine.pages;
     Span span;
     TRY(sequence_extend(fork.sequence, Ids(record.tokens).first(length), false, &span));
-    fork.sequence.folded = std::min(record.folded, length);
+    fork.sequence.committed = std::min(record.committed, length);
     if (s.save.done.valid()) s.save.done.wait();  // for its buffer
     std::string& data = s.save.bytes;
     const auto bytes = [&] { return reinterpret_cast<const uint8_t*>(data.data()); };
@@ -294,7 +299,8 @@ static Status load(Store& s, const std::string& name, Ids prompt, Sequence& sequ
     if (!has_room()) sequence_rewind(sequence, 0);
     while (!has_room())
         if (!release(&s)) return cancelled();
-    if (Status status = read_fork(s, record, length, fork); !status.ok()) {
+    Status status = read_fork(s, record, length, fork);
+    if (!status.ok()) {
         empty_fork(s, fork);
         return status;
     }
@@ -341,7 +347,7 @@ static void restore(void* context, const Request& request, Sequence& sequence, s
     if (length == std::ssize(request.prompt)) *logits = fork.logits;
 }
 
-// Drops the checkpoints that the request may have resumed from, and those that it added. A summary can
+// Drops the snapshots that the request may have resumed from, and those that it added. A summary can
 // understate what it shares by up to a stride.
 static void forget(void* context, const Request& request) {
     Store& s = *static_cast<Store*>(context);
@@ -362,7 +368,7 @@ static void forget(void* context, const Request& request) {
 static Status open_folder(Store& s, const PrefixSettings& settings) {
     const StateLayout& layout = layout_of(s);
     const std::string identity =
-        settings.identity + strf("\nstate %d %ld %ld %ld", int(layout.cache_format), layout.tentative_rows,
+        settings.identity + strf("\nstate %d %ld %ld %ld", int(layout.cache_format), layout.speculative_rows,
                                  layout.page_bytes, layout.fixed_bytes);
     std::vector<std::string> names;
     TRY(prefix_folder_open(settings.folder, settings.max_disk_bytes, identity, &s.folder, &names));
@@ -374,13 +380,14 @@ static Status open_folder(Store& s, const PrefixSettings& settings) {
 }
 
 Status prefixes_open(Engine& engine, const PrefixSettings& settings, Prefixes* prefixes) {
-    assert(engine.plan.settings.checkpoints > kReservedCheckpoints);
+    assert(engine.plan.settings.snapshots > kReservedSnapshots);
     prefixes->state = {new Store{engine}, [](Store* store) { delete store; }};
     Store& s = *prefixes->state;
-    s.forks.resize(engine.plan.settings.checkpoints - kReservedCheckpoints);
+    s.forks.resize(engine.plan.settings.snapshots - kReservedSnapshots);
     for (Fork& fork : s.forks) TRY(sequence_open(engine.pages, &fork.sequence));
     if (settings.folder.empty()) return {};
-    if (const Status status = open_folder(s, settings); !status.ok()) {
+    const Status status = open_folder(s, settings);
+    if (!status.ok()) {
         notice(engine.monitor, "prompts will not be kept on disk: " + status.message);
         s.folder = {};
     }
@@ -391,10 +398,10 @@ PrefixStore prefixes_store(Prefixes& prefixes) {
     return {prefixes.state.get(), restore, offer, release, forget};
 }
 
-// Paged state can go back to any position. Other state needs a checkpoint, which costs a pass over the
+// Paged state can go back to any position. Other state needs a snapshot, which costs a pass over the
 // weights.
-std::vector<int64_t> choose_checkpoints(const Engine& engine, int64_t prompt_tokens,
-                                        std::initializer_list<int64_t> shared) {
+std::vector<int64_t> choose_snapshots(const Engine& engine, int64_t prompt_tokens,
+                                      std::initializer_list<int64_t> shared) {
     std::vector<int64_t> lengths;
     for (const int64_t length : shared)
         if (!rewinds_anywhere(engine.pages.layout) && length >= kShortSpanRows && length < prompt_tokens)

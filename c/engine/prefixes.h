@@ -1,4 +1,4 @@
-// Prefix reuse: checkpoints of sequences, kept as forks in the page pool and as files. Like the scheduler, it
+// Prefix reuse: snapshots of sequences, kept as forks in the page pool and as files. Like the scheduler, it
 // belongs to the engine's thread.
 #pragma once
 
@@ -18,17 +18,17 @@ struct Prefixes {
     std::unique_ptr<PrefixState, void (*)(PrefixState*)> state = {nullptr, nullptr};
 };
 
-// Of the plan's checkpoints, these are not forks: the scheduler's own, and the buffer that files pass
+// Of the plan's snapshots, these are not forks: the scheduler's own, and the buffer that files pass
 // through.
-constexpr int64_t kReservedCheckpoints = 2;
+constexpr int64_t kReservedSnapshots = 2;
 
 // Trouble with the disk is a notice to the engine's monitor, never a failure: what is lost is recomputed.
 Status prefixes_open(Engine& engine, const PrefixSettings& settings, Prefixes* prefixes);
 PrefixStore prefixes_store(Prefixes& prefixes);
 
-// The checkpoints that a prompt should ask for, given the lengths that later prompts are likely to share.
-std::vector<int64_t> choose_checkpoints(const Engine& engine, int64_t prompt_tokens,
-                                        std::initializer_list<int64_t> shared);
+// The snapshots that a prompt should ask for, given the lengths that later prompts are likely to share.
+std::vector<int64_t> choose_snapshots(const Engine& engine, int64_t prompt_tokens,
+                                      std::initializer_list<int64_t> shared);
 
 // Call it between steps. If the last write has ended, it copies about a page for another thread to write.
 // True while anything is unsaved.

@@ -8,7 +8,7 @@
 
 namespace spillway {
 
-struct Slot {
+struct SequenceSlot {
     Sequence sequence;                   // an idle slot keeps it, for a prompt that begins alike
     Request* request = nullptr;          // null while idle
     std::vector<int32_t> text;           // the prompt and the answer so far, whose last token is not yet fed
@@ -28,7 +28,7 @@ struct Slot {
 struct SchedulerState {
     Engine& engine;
     PrefixStore store;
-    std::deque<Slot> slots = {};
+    std::deque<SequenceSlot> slots = {};
     std::deque<Request*> waiting = {};
     Sequence undo = {};  // the state before a long step, if that could not be gone back to
     Drafter drafter = {};
@@ -38,7 +38,7 @@ struct SchedulerState {
     int64_t shared_rows = 4 * kShortSpanRows;  // of prompts, in a step that streams are waiting for
 
     // The step in progress: first the slots that decode, then those that read their prompts.
-    std::vector<Slot*> members = {}, choosers = {};
+    std::vector<SequenceSlot*> members = {}, choosers = {};
     std::vector<Feed> feeds = {};
     std::vector<Draft*> drafts = {};
     std::vector<Candidates> candidates = {};
@@ -58,9 +58,9 @@ std::string summarise(const Statistics& s) {
                 decode_rate(s), s.prompt_tokens - s.cached_tokens, prefill_rate(s), s.cached_tokens);
 }
 
-static int64_t length(const Slot& slot) { return std::ssize(slot.sequence.tokens); }
-static int64_t unread(const Slot& slot) { return slot.read_to - length(slot); }
-static bool has_answered(const Slot& slot) { return slot.request->statistics.generated_tokens > 0; }
+static int64_t length(const SequenceSlot& slot) { return std::ssize(slot.sequence.tokens); }
+static int64_t unread(const SequenceSlot& slot) { return slot.read_to - length(slot); }
+static bool has_answered(const SequenceSlot& slot) { return slot.request->statistics.generated_tokens > 0; }
 
 static int64_t usable_vocab(const State& s, const Request& request) {
     return std::min(request.vocab, s.engine.model->network.vocab);
@@ -75,14 +75,14 @@ static void finish(Request& request, Status status) {
     if (request.on_finish) request.on_finish(request.context);
 }
 
-static void finish(State& s, Slot& slot, Status status) {
+static void finish(State& s, SequenceSlot& slot, Status status) {
     Request& request = *std::exchange(slot.request, nullptr);
     if (s.store.offer && length(slot) > 0) s.store.offer(s.store.context, request, slot.sequence, {});
     finish(request, std::move(status));
 }
 
 // For a failure that the state may have caused. After the loss of a GPU the request waits for `recover`.
-static void abandon(State& s, Slot& slot, Status status) {
+static void abandon(State& s, SequenceSlot& slot, Status status) {
     if (engine_has_lost_gpu(s.engine)) return;
     sequence_rewind(slot.sequence, 0);
     if (s.store.forget && slot.request->statistics.cached_tokens > 0)
@@ -93,7 +93,7 @@ static void abandon(State& s, Slot& slot, Status status) {
 // ---- Choosing tokens
 
 // Asks for the mask of each row, and gives no row to a draft that is forbidden or would end the answer.
-static Status prepare_rows(const State& s, Slot& slot) {
+static Status prepare_rows(const State& s, SequenceSlot& slot) {
     const Request& request = *slot.request;
     Draft& draft = slot.draft;
     const int64_t vocab = usable_vocab(s, request), words = mask_words(vocab);
@@ -111,7 +111,7 @@ static Status prepare_rows(const State& s, Slot& slot) {
     return {};
 }
 
-static void add_chooser(State& s, Slot& slot, Tensor logits) {
+static void add_chooser(State& s, SequenceSlot& slot, Tensor logits) {
     const Request& request = *slot.request;
     logits.cols = usable_vocab(s, request);
     s.choosers.push_back(&slot);
@@ -120,13 +120,14 @@ static void add_chooser(State& s, Slot& slot, Tensor logits) {
                             slot.draft.masses, s.engine.model->network.vocab});
 }
 
-static Status emit(const State& s, Slot& slot, int32_t id, std::span<const float> logits,
+static Status emit(const State& s, SequenceSlot& slot, int32_t id, std::span<const float> logits,
                    std::optional<Finish>* end) {
     Request& request = *slot.request;
     if (id == kNotFinite) return damaged_logits(s.engine);
     if (id == kNothingAllowed) return fail("the token mask allows no token");
     Statistics& statistics = request.statistics;
-    if (statistics.generated_tokens++ == 0) slot.start_seconds = now_seconds();
+    if (statistics.generated_tokens == 0) slot.start_seconds = now_seconds();
+    statistics.generated_tokens++;
     statistics.decode_seconds = now_seconds() - slot.start_seconds;
     slot.text.push_back(id);
 
@@ -147,7 +148,7 @@ static Status emit(const State& s, Slot& slot, int32_t id, std::span<const float
 }
 
 // Emits the kept drafts and the bonus, and takes back the rows beyond them.
-static void settle(State& s, Slot& slot, const Tensor& logits, const Verdict& verdict) {
+static void settle(State& s, SequenceSlot& slot, const Tensor& logits, const Verdict& verdict) {
     Statistics& statistics = slot.request->statistics;
     const size_t before = slot.text.size();
     std::optional<Finish> end;
@@ -178,8 +179,9 @@ static void choose_tokens(State& s, const Device& device) {
 }
 
 // The prompt has been read, and these logits follow it.
-static void begin_answer(State& s, Slot& slot, const Tensor& logits) {
-    if (Status status = prepare_rows(s, slot); status.ok())
+static void begin_answer(State& s, SequenceSlot& slot, const Tensor& logits) {
+    Status status = prepare_rows(s, slot);
+    if (status.ok())
         add_chooser(s, slot, logits);
     else
         finish(s, slot, std::move(status));
@@ -188,7 +190,7 @@ static void begin_answer(State& s, Slot& slot, const Tensor& logits) {
 // ---- Admission
 
 // The last token must run, to give logits.
-static int64_t reusable_tokens(const Slot& slot, std::span<const int32_t> prompt) {
+static int64_t reusable_tokens(const SequenceSlot& slot, std::span<const int32_t> prompt) {
     const std::span<const int32_t> prefix = prompt.first(prompt.size() - 1);
     const int64_t shared = std::ranges::mismatch(slot.sequence.tokens, prefix).in2 - prefix.begin();
     return sequence_can_rewind(slot.sequence, shared) ? shared : 0;
@@ -199,13 +201,13 @@ static bool has_pages(const State& s, int64_t pages) {
 }
 
 static void empty_idle_slots(State& s, int64_t wanted_pages) {
-    for (Slot& slot : s.slots)
+    for (SequenceSlot& slot : s.slots)
         if (!slot.request && !has_pages(s, wanted_pages)) sequence_rewind(slot.sequence, 0);
 }
 
 // Takes what the store has of the prompt. An answer in progress is then read as a prompt is, up to the token
 // that it was about to feed.
-static void start_reading(State& s, Slot& slot) {
+static void start_reading(State& s, SequenceSlot& slot) {
     Request& request = *slot.request;
     slot.draft = {};
     slot.read_to = std::ssize(slot.text) - has_answered(slot);
@@ -223,7 +225,7 @@ static void start_reading(State& s, Slot& slot) {
     choose_tokens(s, *s.engine.step.cpu);
 }
 
-static void admit(State& s, Slot& slot, Request& request) {
+static void admit(State& s, SequenceSlot& slot, Request& request) {
     slot.request = &request;
     slot.turn = ++s.turns;
     slot.alone_until = 0;
@@ -234,36 +236,39 @@ static void admit(State& s, Slot& slot, Request& request) {
 
 // All state in memory went with the GPU. Without a plan that fits, every request fails.
 static void recover(State& s) {
-    for (Slot& slot : s.slots) sequence_rewind(slot.sequence, 0);
+    for (SequenceSlot& slot : s.slots) sequence_rewind(slot.sequence, 0);
     while (s.store.release && s.store.release(s.store.context)) {
     }
     s.drafter = {};
     const Status status = engine_recover(s.engine);
-    for (Slot& slot : s.slots)
+    for (SequenceSlot& slot : s.slots)
         if (slot.request) status.ok() ? start_reading(s, slot) : finish(s, slot, status);
     if (status.ok()) return;
     for (Request* request : std::exchange(s.waiting, {})) finish(*request, status);
 }
 
 // The idle slot that saves the most, or else has been idle longest.
-static Slot* best_slot(State& s, const Request& request) {
-    Slot* best = nullptr;
+static SequenceSlot* best_slot(State& s, const Request& request) {
+    SequenceSlot* best = nullptr;
     std::pair<int64_t, int64_t> best_merit;
-    for (Slot& slot : s.slots) {
+    for (SequenceSlot& slot : s.slots) {
         if (slot.request) continue;
         const std::pair merit(reusable_tokens(slot, request.prompt), -slot.turn);
-        if (!best || merit > best_merit) best = &slot, best_merit = merit;
+        if (!best || merit > best_merit) {
+            best = &slot;
+            best_merit = merit;
+        }
     }
     return best;
 }
 
 static void admit_requests(State& s) {
-    for (Slot& slot : s.slots)
+    for (SequenceSlot& slot : s.slots)
         if (slot.request && is_cancelled(s, *slot.request)) finish(s, slot, cancelled());
     for (size_t i = 0; i < s.waiting.size();) {
         Request& request = *s.waiting[i];
         const bool needs_slot = !is_cancelled(s, request) && request.max_tokens > 0;
-        Slot* slot = needs_slot ? best_slot(s, request) : nullptr;
+        SequenceSlot* slot = needs_slot ? best_slot(s, request) : nullptr;
         if (needs_slot && !slot) {
             i++;
             continue;
@@ -286,18 +291,18 @@ static void make_room(State& s, int64_t pages) {
     }
 }
 
-static void add_member(State& s, Slot& slot, const Feed& feed) {
+static void add_member(State& s, SequenceSlot& slot, const Feed& feed) {
     slot.position = length(slot);
     slot.rows = std::ssize(feed.tokens);
     s.members.push_back(&slot);
     s.feeds.push_back(feed);
 }
 
-static void add_decodes(State& s, std::span<Slot* const> decoders, int64_t spare_rows) {
+static void add_decodes(State& s, std::span<SequenceSlot* const> decoders, int64_t spare_rows) {
     s.drafts.clear();
     int64_t pages = 0;
-    for (Slot* decoder : decoders) {
-        Slot& slot = *decoder;
+    for (SequenceSlot* decoder : decoders) {
+        SequenceSlot& slot = *decoder;
         const Request& request = *slot.request;
         const int64_t room = std::min(request.max_tokens - request.statistics.generated_tokens,
                                       s.engine.pages.context - length(slot));
@@ -309,12 +314,15 @@ static void add_decodes(State& s, std::span<Slot* const> decoders, int64_t spare
     const double start_seconds = now_seconds();
     const Status drafted = drafter_propose(s.drafter, s.engine, s.drafts, spare_rows);
     const double seconds = now_seconds() - start_seconds;
-    for (Slot* decoder : decoders) {
-        Slot& slot = *decoder;
+    for (SequenceSlot* decoder : decoders) {
+        SequenceSlot& slot = *decoder;
         slot.request->statistics.draft_seconds += seconds;
         if (!drafted.ok()) {
             abandon(s, slot, drafted);
-        } else if (Status status = prepare_rows(s, slot); !status.ok()) {
+            continue;
+        }
+        Status status = prepare_rows(s, slot);
+        if (!status.ok()) {
             finish(s, slot, std::move(status));
         } else {
             slot.fed.assign(1, slot.text.back());
@@ -327,51 +335,52 @@ static void add_decodes(State& s, std::span<Slot* const> decoders, int64_t spare
     }
 }
 
-static bool is_checkpoint(const State& s, const Request& request, int64_t position) {
-    return s.store.offer && std::ranges::binary_search(request.checkpoints, position);
+static bool is_snapshot(const State& s, const Request& request, int64_t position) {
+    return s.store.offer && std::ranges::binary_search(request.snapshots, position);
 }
 
 // The prompts that are nearest their end go first. One joins another only with the whole chunk that it would
 // get alone, so that company changes neither's rounding.
-static PrefillProgress add_prefills(State& s, std::vector<Slot*>& readers, int64_t most_rows) {
-    std::ranges::sort(readers, {}, [](const Slot* slot) { return std::pair(unread(*slot), slot->turn); });
+static PrefillProgress add_prefills(State& s, std::vector<SequenceSlot*>& readers, int64_t most_rows) {
+    std::ranges::sort(readers, {},
+                      [](const SequenceSlot* slot) { return std::pair(unread(*slot), slot->turn); });
     PrefillProgress prefill;
     int64_t free_rows = most_rows;
-    for (Slot* slot : readers) {
+    for (SequenceSlot* slot : readers) {
         const Request& request = *slot->request;
         int64_t end = length(*slot) + std::min(unread(*slot), most_rows);
-        const auto mark = std::ranges::upper_bound(request.checkpoints, length(*slot));
-        if (s.store.offer && mark != request.checkpoints.end()) end = std::min(end, *mark);
+        const auto mark = std::ranges::upper_bound(request.snapshots, length(*slot));
+        if (s.store.offer && mark != request.snapshots.end()) end = std::min(end, *mark);
         const int64_t rows = end - length(*slot);
         if (rows > free_rows) continue;
         free_rows -= rows;
         const bool wants_logits =
-            (rows == unread(*slot) && !has_answered(*slot)) || is_checkpoint(s, request, end);
+            (rows == unread(*slot) && !has_answered(*slot)) || is_snapshot(s, request, end);
         add_member(s, *slot,
                    {&slot->sequence, std::span(slot->text).subspan(length(*slot), rows),
                     wants_logits ? Outputs::last : Outputs::none, false,
-                    !request.logprobs && !is_checkpoint(s, request, end)});
+                    !request.logprobs && !is_snapshot(s, request, end)});
         prefill.done_tokens += slot->position - slot->read_from;
         prefill.total_tokens += slot->read_to - slot->read_from;
     }
     return prefill;
 }
 
-static bool reads_prompt(const Slot& slot) { return slot.position < slot.read_to; }
+static bool reads_prompt(const SequenceSlot& slot) { return slot.position < slot.read_to; }
 
 static bool is_wanted(void* context) {
     const State& s = *static_cast<State*>(context);
-    return std::ranges::any_of(s.members, [](const Slot* slot) { return !slot->request->cancel; });
+    return std::ranges::any_of(s.members, [](const SequenceSlot* slot) { return !slot->request->cancel; });
 }
 
 // A step that is stopped halfway empties ring and recurrent state, so a fork keeps what a prompt had before
 // it.
 static Status run_step(State& s, PrefillProgress prefill, Tensor* logits) {
-    Slot& last = *s.members.back();
+    SequenceSlot& last = *s.members.back();
     const bool keeps_undo = s.undo.pool && last.position > 0 && last.rows > kShortSpanRows;
     if (keeps_undo) sequence_copy(s.undo, last.sequence);
     int64_t pages = 0;
-    for (const Slot* slot : s.members) pages += sequence_new_pages(slot->sequence, slot->rows);
+    for (const SequenceSlot* slot : s.members) pages += sequence_new_pages(slot->sequence, slot->rows);
     make_room(s, pages);
 
     prefill.context = &s;
@@ -384,12 +393,12 @@ static Status run_step(State& s, PrefillProgress prefill, Tensor* logits) {
 
 static void take_outputs(State& s, Tensor logits) {
     for (size_t i = 0; i < s.members.size(); i++) {
-        Slot& slot = *s.members[i];
+        SequenceSlot& slot = *s.members[i];
         Request& request = *slot.request;
         logits.rows = s.feeds[i].outputs == Outputs::all ? slot.rows : s.feeds[i].outputs == Outputs::last;
         if (reads_prompt(slot)) {
             if (!has_answered(slot)) request.statistics.prefill_seconds = now_seconds() - slot.start_seconds;
-            if (is_checkpoint(s, request, length(slot)))
+            if (is_snapshot(s, request, length(slot)))
                 s.store.offer(s.store.context, request, slot.sequence, {logits.data, size_t(logits.cols)});
             if (unread(slot) == 0 && !has_answered(slot)) begin_answer(s, slot, logits);
         } else {
@@ -401,7 +410,7 @@ static void take_outputs(State& s, Tensor logits) {
 }
 
 // Prompts may slow the streams beside them to a quarter of their pace, or to five tokens a second.
-static void pace_prefill(State& s, int64_t prompt_rows, double seconds) {
+static void adapt_prefill_rows(State& s, int64_t prompt_rows, double seconds) {
     const double allowed_seconds = std::max(0.2, 4 * s.decode_step_seconds);
     if (seconds > allowed_seconds) s.shared_rows = std::max(kShortSpanRows, s.shared_rows / 2);
     if (seconds < allowed_seconds / 2 && prompt_rows == s.shared_rows) s.shared_rows *= 2;
@@ -409,7 +418,7 @@ static void pace_prefill(State& s, int64_t prompt_rows, double seconds) {
 
 static int64_t member_rows(const State& s) {
     int64_t rows = 0;
-    for (const Slot* slot : s.members) rows += slot->rows;
+    for (const SequenceSlot* slot : s.members) rows += slot->rows;
     return rows;
 }
 
@@ -417,7 +426,7 @@ static int64_t member_rows(const State& s) {
 // member of a shared step runs it again alone, after recomputing what its state has lost.
 static void fail_step(State& s, const Status& status) {
     if (status.outcome != Outcome::cancelled && engine_has_lost_gpu(s.engine)) return;
-    for (Slot* slot : s.members) {
+    for (SequenceSlot* slot : s.members) {
         if (status.outcome == Outcome::cancelled) {
             finish(s, *slot, status);
         } else if (s.members.size() == 1) {
@@ -433,9 +442,9 @@ static void take_step(State& s) {
     s.members.clear();
     s.feeds.clear();
     const auto suspect = std::ranges::find_if(
-        s.slots, [](const Slot& slot) { return slot.request && length(slot) < slot.alone_until; });
-    std::vector<Slot*> decoders, readers;
-    for (Slot& slot : s.slots)
+        s.slots, [](const SequenceSlot& slot) { return slot.request && length(slot) < slot.alone_until; });
+    std::vector<SequenceSlot*> decoders, readers;
+    for (SequenceSlot& slot : s.slots)
         if (slot.request && (suspect == s.slots.end() || &slot == &*suspect))
             (unread(slot) > 0 ? readers : decoders).push_back(&slot);
     const int64_t step_rows = s.engine.plan.settings.step_rows;
@@ -449,14 +458,15 @@ static void take_step(State& s) {
 
     const double start_seconds = now_seconds();
     Tensor logits;
-    if (const Status status = run_step(s, prefill, &logits); !status.ok()) return fail_step(s, status);
+    const Status status = run_step(s, prefill, &logits);
+    if (!status.ok()) return fail_step(s, status);
     if (prompt_rows > 0)
         progress(s.engine.monitor, "reading the prompt", prefill.done_tokens + prompt_rows,
                  prefill.total_tokens, Unit::tokens);
     const double seconds = now_seconds() - start_seconds;
     take_outputs(s, logits);
     if (prompt_rows == 0) drafter_note_step(s.drafter, decode_rows, s.decode_step_seconds = seconds);
-    if (prompt_rows > 0 && decode_rows > 0) pace_prefill(s, prompt_rows, seconds);
+    if (prompt_rows > 0 && decode_rows > 0) adapt_prefill_rows(s, prompt_rows, seconds);
 }
 
 Status scheduler_open(Engine& engine, const PrefixStore& store, Scheduler* scheduler) {
@@ -464,13 +474,13 @@ Status scheduler_open(Engine& engine, const PrefixStore& store, Scheduler* sched
     State& s = *scheduler->state;
     const PlanSettings& settings = engine.plan.settings;
     s.slots.resize(std::min(settings.sequences, settings.step_rows));  // a step has a row for each
-    for (Slot& slot : s.slots) TRY(sequence_open(engine.pages, &slot.sequence));
+    for (SequenceSlot& slot : s.slots) TRY(sequence_open(engine.pages, &slot.sequence));
     return keeps_undo_fork(engine.pages.layout, settings) ? sequence_open(engine.pages, &s.undo) : Status{};
 }
 
 Status scheduler_submit(Scheduler& scheduler, Request& request) {
     State& s = *scheduler.state;
-    assert(request.max_tokens >= 0 && request.vocab > 0 && std::ranges::is_sorted(request.checkpoints));
+    assert(request.max_tokens >= 0 && request.vocab > 0 && std::ranges::is_sorted(request.snapshots));
     request.statistics = {.prompt_tokens = std::ssize(request.prompt)};
     TRY(check_prompt(s.engine, request.prompt));
     TRY(check_sampling(request.sampling, usable_vocab(s, request)));
@@ -482,7 +492,7 @@ Status scheduler_submit(Scheduler& scheduler, Request& request) {
 
 Load scheduler_load(const Scheduler& scheduler) {
     const State& s = *scheduler.state;
-    return {std::ranges::count_if(s.slots, [](const Slot& slot) { return slot.request != nullptr; }),
+    return {std::ranges::count_if(s.slots, [](const SequenceSlot& slot) { return slot.request != nullptr; }),
             std::ssize(s.waiting)};
 }
 

@@ -38,7 +38,7 @@ struct Request {
     bool logprobs = false;
     int64_t alternatives = 0;  // with logprobs; at most kMaxAlternatives
     std::vector<int64_t>
-        checkpoints;  // ascending lengths of the prompt at which the store is offered the state
+        snapshots;  // ascending lengths of the prompt at which the store is offered the state
 
     void* context = nullptr;
     // Gets every generated token, the stop token too. Setting `stop` ends the answer as a stop token does.
@@ -64,8 +64,8 @@ struct PrefixStore {
     // `sequence` has a prefix of the prompt, perhaps empty, and the store replaces it if it knows a longer
     // one. The whole prompt counts only with the logits that follow it, which go into `logits`.
     void (*restore)(void* context, const Request&, Sequence& sequence, std::vector<float>* logits) = nullptr;
-    // At each of the request's checkpoints that is computed, with the logits that follow. Without logits when
-    // the request ends or is cancelled; the sequence may then end in tentative rows.
+    // At each of the request's snapshots that is computed, with the logits that follow. Without logits when
+    // the request ends or is cancelled; the sequence may then end in speculative rows.
     void (*offer)(void* context, const Request&, const Sequence& sequence,
                   std::span<const float> logits) = nullptr;
     // A step needs pages that the store's forks hold: drops one of those forks. False if it has none.
@@ -74,10 +74,10 @@ struct PrefixStore {
     void (*forget)(void* context, const Request&) = nullptr;
 };
 
-// Whether the scheduler takes one of the plan's checkpoints, to keep a prompt's finished steps if the next is
+// Whether the scheduler takes one of the plan's snapshots, to keep a prompt's finished steps if the next is
 // cancelled halfway.
 inline bool keeps_undo_fork(const StateLayout& layout, const PlanSettings& settings) {
-    return settings.checkpoints >= 2 && !rewinds_anywhere(layout);
+    return settings.snapshots >= 2 && !rewinds_anywhere(layout);
 }
 
 struct SchedulerState;

@@ -1,6 +1,6 @@
 #include "engine/step_cost.h"
 
-#include "device/home_sampler.h"
+#include "device/sample_scratch.h"
 
 namespace spillway {
 
@@ -8,7 +8,7 @@ namespace spillway {
 static void record_draft_head(const Network& network, const PlanSettings& settings, Step& s) {
     const DraftHead& head = network.head;
     const void* weights = network.weights.get();
-    const Survey model = s.survey;
+    const DryRun model = s.dry_run;
     const int64_t rows = s.rows, output_rows = s.output_rows,
                   block_rows = std::max<int64_t>(1, head.block_rows);
     if (head.follow) {
@@ -32,11 +32,11 @@ static void record_draft_head(const Network& network, const PlanSettings& settin
 
     s.rows = rows;
     s.output_rows = output_rows;
-    for (int64_t Survey::*bytes : {&Survey::trunk_bytes, &Survey::mlp_bytes, &Survey::routed_token_bytes})
-        s.survey.*bytes = model.*bytes;
-    s.survey.token_flops = model.token_flops;
+    for (int64_t DryRun::*bytes : {&DryRun::trunk_bytes, &DryRun::mlp_bytes, &DryRun::routed_token_bytes})
+        s.dry_run.*bytes = model.*bytes;
+    s.dry_run.token_flops = model.token_flops;
     if (head.block_rows)
-        s.survey.embedding_slot_bytes += model.embedding_slot_bytes;  // it has a table of its own
+        s.dry_run.embedding_slot_bytes += model.embedding_slot_bytes;  // it has a table of its own
 }
 
 void record_largest_step(const Network& network, const PlanSettings& settings, Chain& chain, Step& step) {
@@ -55,21 +55,21 @@ void record_largest_step(const Network& network, const PlanSettings& settings, C
 
 Status measure_step(const Model& model, const Machine& machine, const PlanSettings& settings,
                     StepCost* cost) {
-    const Device* gpu = settings.max_gpu_layers > 0 ? home_gpu(machine) : nullptr;
+    const Device* gpu = settings.max_gpu_layers > 0 ? layer_gpu(machine) : nullptr;
     Chain chain;
     Step step = {.gpu = gpu, .placement = {.first_gpu_layer = gpu ? 0 : INT64_MAX}};
     record_largest_step(model.network, settings, chain, step);
-    for (const HomeNeeds& layer : step.survey.layer_needs)
+    for (const LayerNeeds& layer : step.dry_run.layer_needs)
         chain.limits.scratch_bytes = std::max(chain.limits.scratch_bytes, layer.scratch_bytes);
     if (gpu)
         chain.limits.scratch_bytes =
             std::max(chain.limits.scratch_bytes, sample_scratch_bytes(step.output_rows, model.network.vocab));
-    *cost = {step.survey, chain.limits, step.arena.peak_bytes};
-    if ((step.survey.indexer_keys.width || gpu) && settings.sequences > 1)
+    *cost = {step.dry_run, chain.limits, step.arena.peak_bytes};
+    if ((step.dry_run.indexer_keys.width || gpu) && settings.sequences > 1)
         cost->logit_bytes = step.output_rows * padded_stride(model.network.vocab) * int64_t(sizeof(float));
     for (const Device& device : machine.devices) {
         Capacity capacity;
-        TRY(device.table->survey(device.self(), chain.limits, &capacity));
+        TRY(device.table->measure(device.self(), chain.limits, &capacity));
         cost->usable_vram_bytes += capacity.usable_bytes;
         if (capacity.workspace_bytes > capacity.usable_bytes) continue;  // the chain will leave it out
         if (device.backend == Backend::cpu) cost->cpu_bytes = capacity.host_bytes;

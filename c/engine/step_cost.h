@@ -6,14 +6,14 @@
 namespace spillway {
 
 struct StepCost {
-    Survey survey;
+    DryRun dry_run;
     JobLimits limits;
     int64_t activation_bytes = 0, logit_bytes = 0;
     Placed devices;         // their workspaces
     int64_t cpu_bytes = 0;  // the CPU's part of that
     int64_t usable_vram_bytes = 0;
     bool gpu_reads_ram = false;
-    const Device* gpu = nullptr;  // that can be a home, and has room for its workspace
+    const Device* gpu = nullptr;  // that can hold layers, and has room for its workspace
     int64_t gpu_room_bytes = 0;   // beside that workspace
 };
 

@@ -2,7 +2,7 @@
 // its bytes that is kept saves a read for every token.
 #pragma once
 
-#include "experts/supply.h"
+#include "experts/streamer.h"
 #include "step/step.h"
 
 namespace spillway {
@@ -15,7 +15,7 @@ struct Streaming {
     // weights.
     int64_t short_rows = 0, short_arena_bytes = 0, step_bytes = 0;
 
-    std::vector<Parcel> trunk;  // what the CPU's layers read, in order
+    std::vector<ReadRequest> trunk;  // what the CPU's layers read, in order
     TrunkSizes sizes;
     int64_t fixed_bytes = 0;  // small weights, and what passes through the mapping on its way to a GPU
     int64_t slot_bytes = 0, least_slots = 0, most_slots = 0;
@@ -23,23 +23,23 @@ struct Streaming {
 
 // Fills in the last group of members. `mlp_vram_bytes` is what the chain's GPUs have for dense and shared
 // MLPs.
-Streaming survey_streaming(const Survey& survey, const Placement& placement, int64_t small_bytes,
-                           int64_t mlp_vram_bytes);
+Streaming size_streaming(const DryRun& dry_run, const Placement& placement, int64_t small_bytes,
+                         int64_t mlp_vram_bytes);
 int64_t least_room_bytes(const Streaming& streaming);
 
 struct Division {
-    int64_t kept_parcels, slots;
-    int64_t trunk_bytes;  // of RAM: the kept parcels, the ring and the fixed bytes
+    int64_t kept_entries, slots;
+    int64_t trunk_bytes;  // of RAM: the kept requests, the ring and the fixed bytes
 };
 
-// `lent_bytes` is what the state and the workspace are not using. Less of it never gives more parcels or
+// `lent_bytes` is what the state and the workspace are not using. Less of it never gives more requests or
 // slots.
 Division divide_room(const Streaming& streaming, int64_t lent_bytes);
 
-// Reads the kept parcels in, and makes the supply the chain's.
-Status supply_open(const Streaming& streaming, int64_t lent_bytes, const Checkpoint& checkpoint, Chain& chain,
-                   Supply* supply);
+// Reads the kept requests in, and makes the streamer the chain's.
+Status streamer_open(const Streaming& streaming, int64_t lent_bytes, const Checkpoint& checkpoint,
+                     Chain& chain, Streamer* streamer);
 // `lent_bytes` is at most what it was at first.
-void supply_resize(const Streaming& streaming, int64_t lent_bytes, Supply& supply);
+void streamer_resize(const Streaming& streaming, int64_t lent_bytes, Streamer& streamer);
 
 }  // namespace spillway

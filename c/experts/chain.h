@@ -2,7 +2,8 @@
 // what is left. Devices work at once. A job's sum counts only when its fence has succeeded, so whatever a
 // device fails at is offered to the next one, with the output as yet untouched.
 //
-// When experts must come from a drive, a call takes several rounds of jobs, each for those that have landed.
+// When experts must come from a drive, a call takes several rounds of jobs, each for those that have
+// completed.
 #pragma once
 
 #include <array>
@@ -17,7 +18,7 @@ namespace spillway {
 
 struct Checkpoint;
 struct Replay;
-struct Supply;
+struct Streamer;
 
 // y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t])
 struct ExpertCall {
@@ -28,9 +29,9 @@ struct ExpertCall {
     const int32_t* ids;    // [rows, top_k]
     const float* weights;  // [rows, top_k]
     bool short_spans = false;
-    // If a GPU is the layer's home, x is there as well as on the host, and y ends up only there. That GPU's
+    // If a GPU is the layer's device, x is there as well as on the host, and y ends up only there. That GPU's
     // last job is not waited for.
-    const Device* home = nullptr;
+    const Device* owner = nullptr;
     const int32_t* next_ids = nullptr;  // [rows, top_k]: a guess at the next routed layer's; -1 for no guess
 };
 
@@ -49,12 +50,12 @@ struct Tier {
     std::vector<Residency> layers = {};  // as in the chain
     std::unique_ptr<const Device, Unshare> sharing = {};
     std::vector<Bytes> shared = {};   // in rising order
-    std::array<BusPace, 2> bus = {};  // for long spans and for short ones
+    std::array<BusCost, 2> bus = {};  // for long spans and for short ones
     int64_t uploading_jobs = 0;
     int failures = 0;
     bool said_why_it_declines = false;
 
-    // As a home, whose jobs are not waited for.
+    // As the device of layers, whose jobs are not waited for.
     bool is_busy = false;         // it may be
     double bus_free_seconds = 0;  // when its uploads should have ended
     int64_t untimed_bytes = 0;    // that its last job uploaded
@@ -70,7 +71,7 @@ struct Tier {
 // Where the routed experts of short spans lay when they were chosen, in bytes, and where they went.
 struct Traffic {
     int64_t vram = 0, ram = 0, drive = 0;
-    int64_t foreseen = 0;  // the part of `drive` that was read ahead
+    int64_t prefetched = 0;  // the part of `drive` that was read ahead
     int64_t uploaded = 0, on_cpu = 0;
     double cpu_seconds = 0;
 };
@@ -84,18 +85,20 @@ struct ExpertCounts {
 
 struct Chain {
     bool exact = false;
-    // 0: the measured paces decide what is uploaded and kept. Otherwise an expert that finds no empty slot is
+    // 0: the measured costs decide what is uploaded and kept. Otherwise an expert that finds no empty slot is
     // uploaded for one use if it has this many tokens.
     int64_t upload_tokens = 0;
     int64_t max_resident_bytes = INT64_MAX;  // on each device
     bool short_handed = false;  // a device is missing, so all that the CPU computes counts as a fallback
     Monitor monitor;
-    const Device* home = nullptr;  // of some layers; the chain neither leaves it out nor reports its failures
+    const Device* owner =
+        nullptr;                   // of some layers; the chain neither leaves it out nor reports its failures
     Pool* pool = nullptr;          // borrowed; needed once memory is shared
-    Supply* supply = nullptr;      // borrowed; null while the weights are mapped
+    Streamer* streamer = nullptr;  // borrowed; null while the weights are mapped
     Replay* replay = nullptr;      // borrowed; if set, it chooses in the routers' place
-    bool learns_paces = true;
-    std::array<Pace, 2> cpu_pace = {kFirstLongCpuPace, kFirstCpuPace};  // for long spans and for short ones
+    bool learns_costs = true;
+    std::array<CostEstimate, 2> cpu_cost = {kFirstLongCpuCost,
+                                            kFirstCpuCost};  // for long spans and for short ones
     std::vector<Tier> tiers;
     ExpertCounts counts;
 
@@ -123,13 +126,13 @@ void chain_unshare(Chain& chain);
 
 Status chain_run(Chain& chain, const ExpertCall& call);
 // Starts to read the first routed layer's experts, from the `next_ids` of a call without any of its own.
-Status chain_foresee(Chain& chain, const ExpertCall& call);
+Status chain_prefetch(Chain& chain, const ExpertCall& call);
 // Empties the GPUs' slots, after a step whose weights could not be trusted.
 void chain_forget(Chain& chain);
 
 // What the chain's own files share.
 
-struct Turn {  // a call in progress
+struct CallState {  // a call in progress
     Chain& chain;
     ExpertCall call;
     int64_t layer;
@@ -144,20 +147,22 @@ inline bool takes_expert(const Device& gpu, const Expert& expert, const Expert& 
     return same_formats(expert, first) && gpu.table->accepts(gpu.self(), expert);
 }
 inline bool is_available(const Tier& tier) { return !tier.failed && tier.failures < kMaxFailures; }
-inline int32_t id_of(const Turn& t, const ExpertTask& task) { return t.call.ids[t.chain.pairs[task.first]]; }
-inline bool is_counted(const Turn& t) { return t.call.short_spans && t.call.experts.size() > 1; }
+inline int32_t id_of(const CallState& t, const ExpertTask& task) {
+    return t.call.ids[t.chain.pairs[task.first]];
+}
+inline bool is_counted(const CallState& t) { return t.call.short_spans && t.call.experts.size() > 1; }
 
-int64_t next_routed_layer(const Turn& t);  // or -1
-void note_uploads(Tier& home, bool short_spans, int64_t bytes);
+int64_t next_routed_layer(const CallState& t);  // or -1
+void note_uploads(Tier& owner, bool short_spans, int64_t bytes);
 
 // sharing.cpp
 bool is_shared(const Tier& tier, const Expert& expert);
 
 // ahead.cpp
-void upload_ahead(const Turn& t, Tier& home, const Pace& cpu);
+void upload_ahead(const CallState& t, Tier& owner, const CostEstimate& cpu);
 // Before a call: of what was uploaded ahead it keeps what it uses, and a short one gives the lent slots
 // back.
-void settle_loans(const Turn& t, Tier& tier);
+void settle_loans(const CallState& t, Tier& tier);
 void return_loans(Tier& tier);
 
 // placement.cpp
@@ -166,6 +171,6 @@ bool give_up(Chain& chain, Tier& tier, int64_t layer, int64_t id);
 // Puts the expert in one of the layer's empty slots.
 uint8_t* admit(Chain& chain, Tier& tier, int64_t layer, int64_t id);
 Tier* holder_of(Chain& chain, int64_t layer, int32_t id);  // an available GPU that has the expert, or null
-void place_tasks(const Turn& t);                           // moves the ready tasks to the tiers
+void place_tasks(const CallState& t);                      // moves the ready tasks to the tiers
 
 }  // namespace spillway

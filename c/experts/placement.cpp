@@ -1,6 +1,6 @@
 // Which device takes each task of a round.
 #include "base/os.h"
-#include "experts/supply.h"
+#include "experts/streamer.h"
 
 namespace spillway {
 
@@ -10,7 +10,7 @@ Tier* holder_of(Chain& chain, int64_t layer, int32_t id) {
     return nullptr;
 }
 
-static bool has_kernels(const Turn& t, Tier& tier, const ExpertTask& task) {
+static bool has_kernels(const CallState& t, Tier& tier, const ExpertTask& task) {
     const Device& device = *tier.device;
     if (takes_expert(device, *task.expert, t.call.experts[0])) return true;
     if (!std::exchange(tier.said_why_it_declines, true))
@@ -22,8 +22,8 @@ static bool has_kernels(const Turn& t, Tier& tier, const ExpertTask& task) {
 
 // So that the two caches hold different experts, the RAM's copy of one that a GPU has is the first to go.
 static void note_residence(Chain& chain, int64_t layer, int64_t id, bool on_gpu) {
-    if (!chain.supply) return;
-    RamCache& cache = chain.supply->experts;
+    if (!chain.streamer) return;
+    RamCache& cache = chain.streamer->experts;
     if (RamSlot* slot = slot_of(cache, layer, id)) set_spare(cache, *slot, on_gpu);
 }
 
@@ -31,9 +31,9 @@ static void note_residence(Chain& chain, int64_t layer, int64_t id, bool on_gpu)
 // than many uses on the GPU save. So it gives up only what the RAM has, or would not keep either.
 bool give_up(Chain& chain, Tier& tier, int64_t layer, int64_t id) {
     constexpr float kNegligibleHeat = 0.25f;
-    const Supply* supply = chain.supply;
-    if (supply && !slot_of(supply->experts, layer, id) &&
-        chain.layers[layer].heat[id] > coldest_heat(supply->experts, layer) + kNegligibleHeat)
+    const Streamer* streamer = chain.streamer;
+    if (streamer && !slot_of(streamer->experts, layer, id) &&
+        chain.layers[layer].heat[id] > coldest_heat(streamer->experts, layer) + kNegligibleHeat)
         return false;
     vacate(tier.layers[layer], id);
     note_residence(chain, layer, id, false);
@@ -50,15 +50,15 @@ uint8_t* admit(Chain& chain, Tier& tier, int64_t layer, int64_t id) {
 
 // An upload pays if the round ends sooner for it, or if keeping the expert should win the delay back. In the
 // latter case, and wherever it gains, this empties a slot for it.
-static bool upload_pays(const Turn& t, Tier& tier, const ExpertTask& task, double delay_seconds) {
+static bool upload_pays(const CallState& t, Tier& tier, const ExpertTask& task, double delay_seconds) {
     const Chain& chain = t.chain;
     const bool can_pass = slot_bytes(*task.expert) <= chain.limits.slot_bytes;
     if (chain.upload_tokens > 0) return can_pass && task.count >= chain.upload_tokens;
     if (!tier.shared.empty() && !is_shared(tier, *task.expert) && t.call.short_spans)
-        return false;  // its pace is another
+        return false;  // its cost is another
     const ExpertLayer& layer = chain.layers[t.layer];
     if (const int64_t victim = coldest_resident(tier.layers[t.layer], layer, chain.uses); victim >= 0) {
-        const double gain_seconds = keeping_gain_seconds(chain.cpu_pace[true], expert_bytes(*task.expert),
+        const double gain_seconds = keeping_gain_seconds(chain.cpu_cost[true], expert_bytes(*task.expert),
                                                          layer.heat[id_of(t, task)] - layer.heat[victim]);
         if (gain_seconds > std::max(delay_seconds, 0.0) && give_up(t.chain, tier, t.layer, victim))
             return true;
@@ -67,11 +67,11 @@ static bool upload_pays(const Turn& t, Tier& tier, const ExpertTask& task, doubl
 }
 
 // Whether the tier takes a task whose expert it lacks, and if so, where the expert will lie.
-static bool offer(const Turn& t, Tier& tier, ExpertTask& task, Loads& loads) {
+static bool offer(const CallState& t, Tier& tier, ExpertTask& task, Loads& loads) {
     if (!has_kernels(t, tier, task)) return false;
     if (tier.device->reads_ram) return slot_bytes(*task.expert) <= t.chain.limits.slot_bytes;
     Residency& residency = tier.layers[t.layer];
-    const Loads after = with_upload(loads, t.chain.cpu_pace[t.call.short_spans], tier.bus[t.call.short_spans],
+    const Loads after = with_upload(loads, t.chain.cpu_cost[t.call.short_spans], tier.bus[t.call.short_spans],
                                     expert_bytes(*task.expert), task.count);
     if (residency.empty.empty() && !upload_pays(t, tier, task, longest(after) - longest(loads))) return false;
     loads = after;
@@ -80,15 +80,15 @@ static bool offer(const Turn& t, Tier& tier, ExpertTask& task, Loads& loads) {
     return true;
 }
 
-// Once the CPU computes anything, its whole sum must be added up and sent to the home. In a long step that
+// Once the CPU computes anything, its whole sum must be added up and sent to the device. In a long step that
 // takes longer than a few more uploads.
-static double sum_seconds(const Turn& t, const Tier& home) {
+static double sum_seconds(const CallState& t, const Tier& owner) {
     constexpr double kCrossings = 3;  // what it costs, in trips over the bus
     if (t.chain.tiers.back().has_sum) return 0;
-    return kCrossings * double(bytes_of(t.call.y).size()) * home.bus[t.call.short_spans].done.seconds;
+    return kCrossings * double(bytes_of(t.call.y).size()) * owner.bus[t.call.short_spans].done.seconds;
 }
 
-void place_tasks(const Turn& t) {
+void place_tasks(const CallState& t) {
     Chain& chain = t.chain;
     Loads loads;
     std::erase_if(chain.ready, [&](const ExpertTask& task) {
@@ -99,13 +99,13 @@ void place_tasks(const Turn& t) {
             holder->tasks.push_back({task.expert, task.first, task.count,
                                      holder->layers[t.layer].slot_of[id_of(t, task)], false});
         else
-            loads.cpu_seconds += chain.cpu_pace[t.call.short_spans].seconds *
+            loads.cpu_seconds += chain.cpu_cost[t.call.short_spans].seconds *
                                  cpu_units(expert_bytes(*task.expert), task.count);
         return holder != nullptr;
     });
     for (Tier& tier : chain.tiers) {
         loads.bus_seconds = t.call.short_spans ? 0 : std::max(0.0, tier.bus_free_seconds - now_seconds());
-        if (tier.device == t.call.home) loads.cpu_seconds += sum_seconds(t, tier);
+        if (tier.device == t.call.owner) loads.cpu_seconds += sum_seconds(t, tier);
         if (!is_available(tier)) continue;
         std::erase_if(chain.ready, [&](ExpertTask task) {
             if (!is_cpu(tier) && !offer(t, tier, task, loads)) return false;

@@ -20,7 +20,8 @@ Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, int64
 }
 
 void set_spare(RamCache& cache, RamSlot& slot, bool spare) {
-    if (std::exchange(slot.spare, spare) == spare) return;
+    if (slot.spare == spare) return;
+    slot.spare = spare;
     if (spare)
         cache.spare.push_back(&slot);
     else
@@ -55,7 +56,10 @@ void ram_cache_resize(RamCache& cache, int64_t slots) {
 void ram_cache_clear(RamCache& cache) {
     release_all(cache);
     for (RamSlot& slot : cache.slots)
-        if (slot.layer >= 0) evict(cache, slot), cache.empty.push_back(&slot);
+        if (slot.layer >= 0) {
+            evict(cache, slot);
+            cache.empty.push_back(&slot);
+        }
 }
 
 static RamSlot* coldest_slot(const RamCache& cache, int64_t layer) {
@@ -99,7 +103,7 @@ static RamSlot* take_slot(RamCache& cache, int64_t layer, Borrow borrow) {
 
 static void start_reading(RamCache& cache, RamSlot& slot, Urgency urgency) {
     slot.urgency = urgency;
-    read_start(*cache.reader, slot.read, parcel_of(cache.layers[slot.layer].experts[slot.id]), slot.memory,
+    read_start(*cache.reader, slot.read, read_request(cache.layers[slot.layer].experts[slot.id]), slot.memory,
                urgency);
 }
 
@@ -136,7 +140,8 @@ void ram_cache_warm(RamCache& cache) {
 }
 
 static void set_urgency(RamCache& cache, RamSlot& slot, Urgency urgency) {
-    if (std::exchange(slot.urgency, urgency) != urgency) read_requeue(*cache.reader, slot.read, urgency);
+    if (slot.urgency != urgency) read_requeue(*cache.reader, slot.read, urgency);
+    slot.urgency = urgency;
 }
 
 static void lease(RamCache& cache, RamSlot& slot, Urgency urgency, bool just_started) {
@@ -144,10 +149,10 @@ static void lease(RamCache& cache, RamSlot& slot, Urgency urgency, bool just_sta
         slot.leased = true;
         cache.leased.push_back(&slot);
         cache.held[slot.layer].unleased--;
-        if (!just_started && has_landed(slot.read) && !slot.read.status.ok())
+        if (!just_started && is_complete(slot.read) && !slot.read.status.ok())
             start_reading(cache, slot, urgency);
-        slot.fresh = just_started || !has_landed(slot.read);
-        slot.foreseen = slot.fresh && urgency != Urgency::needed;
+        slot.fresh = just_started || !is_complete(slot.read);
+        slot.prefetched = slot.fresh && urgency != Urgency::needed;
         cache.fresh += slot.fresh;
     }
     set_urgency(cache, slot, urgency);

@@ -11,9 +11,9 @@ struct RamSlot {
     uint8_t* memory = nullptr;
     int32_t layer = -1, id = 0;  // of the expert that it holds, or is being filled with
     bool leased = false;
-    bool fresh = false;     // read for this lease, and not yet used
-    bool foreseen = false;  // and begun before its layer had chosen it
-    bool spare = false;     // of no more use once it is released
+    bool fresh = false;       // read for this lease, and not yet used
+    bool prefetched = false;  // and begun before its layer had chosen it
+    bool spare = false;       // of no more use once it is released
     Urgency urgency = Urgency::idle;
     Read read;
 };
@@ -34,7 +34,7 @@ struct RamCache {
     int64_t fresh = 0;
 };
 
-// A slot must be as large as any routed expert's landing_bytes.
+// A slot must be as large as any routed expert's read_buffer_bytes.
 Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, int64_t slot_bytes, int64_t slots,
                       RamCache* cache);
 // Gives back the memory of all but the first `slots`, or takes it again, up to as many as at first. A change

@@ -62,8 +62,8 @@ static Replay::Layer& coming_choice(Replay& replay, int64_t layer, int64_t exper
     while (std::ssize(replay.layers) <= layer) replay.layers.emplace_back();
     Replay::Layer& l = replay.layers[layer];
     if (l.routing.experts == 0) l.routing = {replay.is_narrow ? top_k : experts, top_k, uint64_t(layer) + 1};
-    if (l.foreseen && std::ssize(l.ids) == rows * top_k) return l;
-    l.foreseen = false;
+    if (l.prefetched && std::ssize(l.ids) == rows * top_k) return l;
+    l.prefetched = false;
     l.ids.resize(rows * top_k);
     for (int64_t row = 0; row < rows; row++) walk(l.routing, std::span(l.ids).subspan(row * top_k, top_k));
     return l;
@@ -71,13 +71,14 @@ static Replay::Layer& coming_choice(Replay& replay, int64_t layer, int64_t exper
 
 const int32_t* replay_choice(Replay& replay, int64_t layer, int64_t experts, int64_t top_k, int64_t rows) {
     Replay::Layer& l = coming_choice(replay, layer, experts, top_k, rows);
-    l.foreseen = false;
+    l.prefetched = false;
     return l.ids.data();
 }
 
 const int32_t* replay_guess(Replay& replay, int64_t layer, int64_t experts, int64_t top_k, int64_t rows) {
     Replay::Layer& l = coming_choice(replay, layer, experts, top_k, rows);
-    if (std::exchange(l.foreseen, true)) return l.guesses.data();
+    if (l.prefetched) return l.guesses.data();
+    l.prefetched = true;
     RoutingWalk guessing = l.routing;  // so that guessing changes no choice
     guessing.seed = ~guessing.seed;
     l.guesses = l.ids;

@@ -30,7 +30,7 @@ struct Replay {
     struct Layer {
         RoutingWalk routing;
         std::vector<int32_t> ids, guesses;
-        bool foreseen = false;
+        bool prefetched = false;
     };
     bool is_narrow = false;  // all tokens choose the same experts
     std::vector<Layer> layers = {};

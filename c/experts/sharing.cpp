@@ -3,7 +3,7 @@
 
 #include "experts/chain.h"
 #include "store/checkpoint.h"
-#include "store/parcel.h"
+#include "store/read_request.h"
 
 namespace spillway {
 
@@ -29,8 +29,8 @@ static std::vector<Bytes> expert_pages(const Chain& chain, const Checkpoint& che
     std::vector<std::pair<const uint8_t*, int64_t>> planes;
     for (const ExpertLayer& layer : chain.layers) {
         for (const Expert& expert : is_routed(layer) ? layer.experts : std::span<const Expert>()) {
-            const Parcel parcel = parcel_of(expert);
-            for_planes(parcel,
+            const ReadRequest request = read_request(expert);
+            for_planes(request,
                        [&](const uint8_t* plane, int64_t bytes) { planes.emplace_back(plane, bytes); });
         }
     }
@@ -63,7 +63,10 @@ void chain_share_files(Chain& chain, const Checkpoint& checkpoint) {
 }
 
 void chain_unshare(Chain& chain) {
-    for (Tier& tier : chain.tiers) tier.sharing.reset(), tier.shared.clear();
+    for (Tier& tier : chain.tiers) {
+        tier.sharing.reset();
+        tier.shared.clear();
+    }
 }
 
 }  // namespace spillway

@@ -38,19 +38,20 @@ void vacate(Residency& residency, int64_t id) {
 
 // Page faults and other programs only ever slow a job down. And a way that seems slow is no longer taken, so
 // it would never be measured again: a slow sample is therefore believed only a little.
-void learn(Pace& pace, double seconds, double units) {
+void learn(CostEstimate& cost, double seconds, double units) {
     constexpr double kMostGrowth = 2, kLeastWeight = 0.25;
-    const double weight = std::max(kLeastWeight, 1 / double(pace.samples + 1));
-    pace.seconds += weight * (std::min(seconds / units, kMostGrowth * pace.seconds) - pace.seconds);
-    pace.samples++;
+    const double weight = std::max(kLeastWeight, 1 / double(cost.samples + 1));
+    cost.seconds += weight * (std::min(seconds / units, kMostGrowth * cost.seconds) - cost.seconds);
+    cost.samples++;
 }
 
-Loads with_upload(const Loads& loads, const Pace& cpu, const BusPace& bus, int64_t bytes, int64_t tokens) {
+Loads with_upload(const Loads& loads, const CostEstimate& cpu, const BusCost& bus, int64_t bytes,
+                  int64_t tokens) {
     return {loads.cpu_seconds - cpu.seconds * cpu_units(bytes, tokens) + bus.feeding.seconds * double(bytes),
             loads.bus_seconds + bus.done.seconds * double(bytes)};
 }
 
-double keeping_gain_seconds(const Pace& cpu, int64_t bytes, float more_heat) {
+double keeping_gain_seconds(const CostEstimate& cpu, int64_t bytes, float more_heat) {
     constexpr double kTrust = 0.5;  // the hottest of several is partly just the luckiest
     return kTrust * more_heat * cpu.seconds * cpu_units(bytes, 1);
 }

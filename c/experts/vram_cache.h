@@ -21,24 +21,24 @@ int64_t coldest_resident(const Residency& residency, const ExpertLayer& layer, s
 void vacate(Residency& residency, int64_t id);
 
 // Seconds for each unit of some work, learnt from jobs as they run.
-struct Pace {
+struct CostEstimate {
     double seconds;
     int64_t samples = 0;
 };
 
-void learn(Pace& pace, double seconds, double units);
+void learn(CostEstimate& cost, double seconds, double units);
 
 // The CPU's unit: a byte of an expert, multiplied by one token. Reading it costs as much as a few more
 // tokens.
 constexpr double cpu_units(int64_t bytes, int64_t tokens) { return double(bytes) * double(tokens + 4); }
 
-constexpr Pace kFirstCpuPace = {1 / cpu_units(50'000'000'000, 1)};
+constexpr CostEstimate kFirstCpuCost = {1 / cpu_units(50'000'000'000, 1)};
 // That of a fast CPU, for one that seemed too slow would be given no work, and so never be measured.
-constexpr Pace kFirstLongCpuPace = {1.5e-12};
+constexpr CostEstimate kFirstLongCpuCost = {1.5e-12};
 
-struct BusPace {                 // for a byte of an expert that a GPU lacks
-    Pace done = {1 / 25e9};      // until it has been uploaded and used
-    Pace feeding = {1 / 200e9};  // of that, the time that the CPU loses
+struct BusCost {                         // for a byte of an expert that a GPU lacks
+    CostEstimate done = {1 / 25e9};      // until it has been uploaded and used
+    CostEstimate feeding = {1 / 200e9};  // of that, the time that the CPU loses
 };
 
 // The time that is given out so far in a round of jobs. The CPU starts with all that no GPU holds.
@@ -47,11 +47,12 @@ struct Loads {
 };
 
 // The loads if an expert went from the CPU to the bus.
-Loads with_upload(const Loads& loads, const Pace& cpu, const BusPace& bus, int64_t bytes, int64_t tokens);
+Loads with_upload(const Loads& loads, const CostEstimate& cpu, const BusCost& bus, int64_t bytes,
+                  int64_t tokens);
 inline double longest(const Loads& loads) { return std::max(loads.cpu_seconds, loads.bus_seconds); }
 
 // The CPU's time that later tokens should save if the GPU keeps an expert that is so much hotter than the one
 // it replaces.
-double keeping_gain_seconds(const Pace& cpu, int64_t bytes, float more_heat);
+double keeping_gain_seconds(const CostEstimate& cpu, int64_t bytes, float more_heat);
 
 }  // namespace spillway

@@ -61,7 +61,10 @@ static float best_scale(const Group& x, float extreme) {
     for (int t = 0; t < kTrials; t++) {
         const double scale = F == Format::q4 ? rounded(products[t] / squares[t]) : scales[t];
         const double error = scale * (scale * squares[t] - 2.0 * products[t]);
-        if (error < least_error) least_error = error, best = float(scale);
+        if (error < least_error) {
+            least_error = error;
+            best = float(scale);
+        }
     }
     return best;
 }

@@ -74,8 +74,8 @@ static Status announce(const Pull& p, const std::vector<HubFile>& files, Fetch f
             need_bytes += blob_missing_bytes(blob_path(p.model, file), file);
     const std::string& cache = p.http.settings.cache_folder;
     TRY(make_folders(cache));
-    if (const Status room = check_space(is_folder(p.model.folder) ? p.model.folder : cache, need_bytes);
-        !room.ok())
+    const Status room = check_space(is_folder(p.model.folder) ? p.model.folder : cache, need_bytes);
+    if (!room.ok())
         return fail("%s for %s; make room, or set HF_HUB_CACHE to a folder on a larger drive",
                     room.message.c_str(), p.hub_id.c_str());
     if (need_bytes == 0 || fetch == Fetch::no_weights) return {};

@@ -50,9 +50,10 @@ static Status get_json(Http& http, const std::string& url, const std::string& wh
 }
 
 static Status list_files(Http& http, std::string url, const std::string& what, std::vector<HubFile>* files) {
-    for (int pages = 0; !url.empty(); pages++, url = http.next_page) {
+    for (int pages = 0; !url.empty(); pages++) {
         Json page;
         TRY(get_json(http, url, what, &page));
+        url = http.next_page;
         for (const Json& entry : page) TRY(add_entry(entry, what, files));
         if (pages == kMaxPages || files->size() > kMaxFiles) return fail("%s is too long", what.c_str());
     }

@@ -58,7 +58,8 @@ Status model_open(const ModelConfig& config, const std::string& folder, const St
     Binder binder = {folder.empty() ? nullptr : &model->checkpoint};
     binder.recoding = &(model->recoding = {formats});
     const Binder unused = binder;
-    if (Status status = bind_network(config, binder, model->state, &model->network); !status.ok()) {
+    Status status = bind_network(config, binder, model->state, &model->network);
+    if (!status.ok()) {
         if (!state.with_draft_head) return status;
         model->draft_head = std::move(status);  // many copies of a checkpoint leave it out
         model->state = state;

@@ -109,7 +109,8 @@ static void clear_reasoning(std::vector<Message>& messages, int64_t turns) {
     for (auto message = messages.rbegin(); message != messages.rend(); ++message) {
         if (message->role == "user") is_counted = false;
         if (message->role != "assistant") continue;
-        if (!std::exchange(is_counted, true)) turns--;
+        if (!is_counted) turns--;
+        is_counted = true;
         if (turns < 0) message->reasoning.clear();
     }
 }

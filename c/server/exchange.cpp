@@ -121,8 +121,8 @@ static Status prepare_job(Exchange& x) {
     if (!query.is_raw) TRY(open_grammar(x));
 
     request.prompt = std::move(x.prompt.ids);
-    request.checkpoints = choose_checkpoints(server.engine, std::ssize(request.prompt),
-                                             {x.prompt.system_end, x.prompt.turns_end});
+    request.snapshots = choose_snapshots(server.engine, std::ssize(request.prompt),
+                                         {x.prompt.system_end, x.prompt.turns_end});
     request.sampling = query.sampling;
     request.max_tokens = query.max_tokens;
     if (!query.ignore_eos) request.stop_ids = server.format.stop_ids;
@@ -198,7 +198,8 @@ HttpResponse answer(Server& server, const Api& api, const HttpRequest& request) 
             {400,
              strf("prompt is too long: %zu tokens > %ld maximum (--context)", x.prompt.ids.size(), context),
              "context_length_exceeded"});
-    if (const Status status = prepare_job(x); !status.ok()) return refuse(server, api, {400, status.message});
+    const Status status = prepare_job(x);
+    if (!status.ok()) return refuse(server, api, {400, status.message});
     x.is_submitted = true;
     worker_submit(server.worker, x.job);
     if (!x.query.stream) return reply_whole(x, request);

@@ -21,7 +21,8 @@ static bool deliver(Job& job, Delta delta, bool last) {
     piece.calls.resize(job.stops.found ? 0 : std::min(std::ssize(piece.calls), job.calls_left));
     job.calls_left -= std::ssize(piece.calls);
     const bool ends = job.stops.found || (!piece.calls.empty() && job.calls_left == 0);
-    if (piece.reasoning.empty() && piece.content.empty() && piece.calls.empty() && !delta.odds) return ends;
+    if (piece.reasoning.empty() && piece.content.empty() && piece.calls.empty() && !delta.logprobs)
+        return ends;
 
     const std::lock_guard lock(job.mutex);
     job.deltas.push_back(std::move(delta));
@@ -46,7 +47,7 @@ static Status on_token(void* context, const Token& token, bool* stop) {
         !job.parser || (job.parser->channel == ReplyChannel::content &&
                         job.parser->tag_state == TagState::outside && !is_control(*job.tokenizer, token.id));
     if (job.request.logprobs && is_content)
-        delta.odds = {{token.id, token.logprob}, {token.alternatives.begin(), token.alternatives.end()}};
+        delta.logprobs = {{token.id, token.logprob}, {token.alternatives.begin(), token.alternatives.end()}};
     *stop = deliver(job, std::move(delta), false);
     return {};
 }

@@ -13,14 +13,14 @@
 
 namespace spillway {
 
-struct TokenOdds {
+struct TokenLogprobs {
     Logprob chosen;
     std::vector<Logprob> alternatives;
 };
 
 struct Delta {
     ReplyPiece piece;
-    std::optional<TokenOdds> odds = {};  // of a token of the content, if they were asked for
+    std::optional<TokenLogprobs> logprobs = {};  // of a token of the content, if they were asked for
 };
 
 struct Job {

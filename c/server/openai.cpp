@@ -170,10 +170,10 @@ static Json chat_logprobs(const Reply& reply, std::span<const Delta> deltas) {
     if (!reply.logprobs) return {};
     Json tokens = Json::array();
     for (const Delta& delta : deltas) {
-        if (!delta.odds) continue;
-        Json& others = tokens.emplace_back(token_json(reply, delta.odds->chosen))["top_logprobs"] =
+        if (!delta.logprobs) continue;
+        Json& others = tokens.emplace_back(token_json(reply, delta.logprobs->chosen))["top_logprobs"] =
             Json::array();
-        for (const Logprob& other : delta.odds->alternatives) others.push_back(token_json(reply, other));
+        for (const Logprob& other : delta.logprobs->alternatives) others.push_back(token_json(reply, other));
     }
     return {{"content", std::move(tokens)}, {"refusal", nullptr}};
 }
@@ -206,17 +206,17 @@ static Json completion_logprobs(Reply& reply, std::span<const Delta> deltas) {
     if (!reply.logprobs) return {};
     const Json none = Json::array();
     Json json = {{"tokens", none}, {"token_logprobs", none}, {"top_logprobs", none}, {"text_offset", none}};
-    const auto spelling = [&](const Logprob& token) {
+    const auto token_text = [&](const Logprob& token) {
         std::string bytes(token_bytes(*reply.tokenizer, token.id));
         return take_characters(&bytes, true);
     };
     for (const Delta& delta : deltas) {
-        if (!delta.odds) continue;
-        const Logprob& chosen = delta.odds->chosen;
+        if (!delta.logprobs) continue;
+        const Logprob& chosen = delta.logprobs->chosen;
         Json likeliest = Json::object();
-        for (const Logprob& other : delta.odds->alternatives)
-            likeliest.emplace(spelling(other), finite(other.logprob));
-        json["tokens"].push_back(spelling(chosen));
+        for (const Logprob& other : delta.logprobs->alternatives)
+            likeliest.emplace(token_text(other), finite(other.logprob));
+        json["tokens"].push_back(token_text(chosen));
         json["token_logprobs"].push_back(finite(chosen.logprob));
         json["top_logprobs"].push_back(std::move(likeliest));
         json["text_offset"].push_back(reply.text_offset);
@@ -237,7 +237,7 @@ static std::string whole_chat(Reply& reply, std::span<const Delta> deltas) {
 static std::string chat_delta(Reply& reply, const Delta& delta) {
     return event(envelope(reply, kChunk,
                           choice("delta", message_json(reply, {&delta, 1}, true),
-                                 delta.odds ? chat_logprobs(reply, {&delta, 1}) : Json())));
+                                 delta.logprobs ? chat_logprobs(reply, {&delta, 1}) : Json())));
 }
 
 static std::string whole_completion(Reply& reply, std::span<const Delta> deltas) {

@@ -8,9 +8,9 @@ namespace spillway {
 
 struct StateLayout {
     Format cache_format = Format::f16;
-    int64_t tentative_rows = 0;  // the longest span that can be rolled back, at most kShortSpanRows
-    int64_t page_bytes = 0;      // kPageRows positions of every paged cache
-    int64_t fixed_bytes = 0;     // every ring and recurrent state
+    int64_t speculative_rows = 0;  // the longest span that can be rolled back, at most kShortSpanRows
+    int64_t page_bytes = 0;        // kPageRows positions of every paged cache
+    int64_t fixed_bytes = 0;       // every ring and recurrent state
 
     bool with_draft_head = false;   // the model binds its draft head, if it has one
     int64_t hint_bytes = 0;         // of the fixed ones: if they are stale, drafts are worse and that is all
@@ -30,9 +30,9 @@ inline Paged declare_paged(StateLayout& layout, int64_t heads, int64_t width, in
     return {append_block(layout.page_bytes, bytes), heads, width, layout.cache_format, ratio};
 }
 
-// The last `look_back` rows, with room for tentative ones so that those overwrite nothing still needed.
+// The last `look_back` rows, with room for speculative ones so that those overwrite nothing still needed.
 inline Ring declare_ring(StateLayout& layout, int64_t look_back, int64_t width) {
-    const int64_t rows = look_back + layout.tentative_rows;
+    const int64_t rows = look_back + layout.speculative_rows;
     return {append_block(layout.fixed_bytes, code_bytes(Format::f32, rows * width)), rows, width};
 }
 
@@ -44,12 +44,12 @@ inline Ring declare_hint(StateLayout& layout, int64_t width) {
 }
 
 // A square matrix a head that every position rewrites. It is too large to copy for each draft, so
-// tentative rows log their updates, and the next span folds in those that were kept.
+// speculative rows log their updates, and the next span folds in those that were kept.
 inline Recurrent declare_recurrent(StateLayout& layout, int64_t heads, int64_t dim) {
     const int64_t state = append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * dim * dim));
     const int64_t log =
-        append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * layout.tentative_rows * 3 * dim));
-    return {state, log, heads, dim, layout.tentative_rows};
+        append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * layout.speculative_rows * 3 * dim));
+    return {state, log, heads, dim, layout.speculative_rows};
 }
 
 }  // namespace spillway

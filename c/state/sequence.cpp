@@ -13,7 +13,7 @@ static int32_t& references(PagePool& pool, const uint8_t* page) {
 
 Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, int64_t blocks,
                       PagePool* pool) {
-    assert(layout.tentative_rows <= kShortSpanRows);
+    assert(layout.speculative_rows <= kShortSpanRows);
     pool->layout = layout;
     pool->context = context;
     TRY(map_memory(pages * page_stride(*pool), &pool->memory));
@@ -43,12 +43,12 @@ void page_pool_clear(PagePool& pool) {
 static void start_copy(const PagePool& pool, const Mirror& mirror, uint8_t* to, const uint8_t* from) {
     memcpy(to, from, size_t(mirror.first_byte));
     if (const int64_t bytes = mirror.stride_bytes - mirror.first_byte; bytes > 0)
-        pool.gpu->table->home->copy(pool.gpu->self(), to + mirror.first_byte, from + mirror.first_byte,
-                                    bytes);
+        pool.gpu->table->layers->copy(pool.gpu->self(), to + mirror.first_byte, from + mirror.first_byte,
+                                      bytes);
 }
 
 static Status finish_copies(const PagePool& pool) {
-    return pool.gpu ? pool.gpu->table->home->fetch(pool.gpu->self(), {}) : Status{};
+    return pool.gpu ? pool.gpu->table->layers->fetch(pool.gpu->self(), {}) : Status{};
 }
 
 // A damaged router is reported once, and a lost GPU for ever.
@@ -67,9 +67,11 @@ Status copy_fixed_block(const PagePool& pool, uint8_t* to, const uint8_t* from) 
 }
 
 static void keep_pages(Sequence& sequence, int64_t count) {
-    for (; std::ssize(sequence.pages) > count; sequence.pages.pop_back())
-        if (--references(*sequence.pool, sequence.pages.back()) == 0)
-            sequence.pool->free_pages.push_back(sequence.pages.back());
+    for (; std::ssize(sequence.pages) > count; sequence.pages.pop_back()) {
+        int32_t& left = references(*sequence.pool, sequence.pages.back());
+        left--;
+        if (left == 0) sequence.pool->free_pages.push_back(sequence.pages.back());
+    }
 }
 
 static void add_page(Sequence& sequence) {
@@ -125,28 +127,28 @@ Status sequence_reserve(Sequence& sequence, int64_t rows, Span* span) {
         start_copy(pool, pool.page_mirror, sequence.pages.back(), shared);
     }
     while (std::ssize(sequence.pages) < ceil_div(end, kPageRows)) add_page(sequence);
-    *span = {0, rows, position, sequence.folded, true, sequence.pages.data(), sequence.fixed};
+    *span = {0, rows, position, sequence.committed, true, sequence.pages.data(), sequence.fixed};
     return {};
 }
 
-Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool tentative, Span* span) {
-    assert(!tentative || std::ssize(tokens) <= sequence.pool->layout.tentative_rows);
+Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool speculative, Span* span) {
+    assert(!speculative || std::ssize(tokens) <= sequence.pool->layout.speculative_rows);
     TRY(sequence_reserve(sequence, std::ssize(tokens), span));
-    span->tentative = tentative;
+    span->speculative = speculative;
     sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
-    sequence.folded = tentative ? span->position : std::ssize(sequence.tokens);
+    sequence.committed = speculative ? span->position : std::ssize(sequence.tokens);
     return {};
 }
 
 bool sequence_can_rewind(const Sequence& sequence, int64_t length) {
-    return length == 0 || length >= sequence.folded || rewinds_anywhere(sequence.pool->layout);
+    return length == 0 || length >= sequence.committed || rewinds_anywhere(sequence.pool->layout);
 }
 
 bool sequence_rewind(Sequence& sequence, int64_t length) {
     assert(length <= std::ssize(sequence.tokens));
     if (!sequence_can_rewind(sequence, length)) return false;
     sequence.tokens.resize(length);
-    sequence.folded = std::min(sequence.folded, length);
+    sequence.committed = std::min(sequence.committed, length);
     keep_pages(sequence, ceil_div(length, kPageRows));
     return true;
 }
@@ -157,7 +159,7 @@ void sequence_copy(Sequence& to, const Sequence& from) {
     to.pages = from.pages;
     for (const uint8_t* page : to.pages) references(*to.pool, page)++;
     to.tokens = from.tokens;
-    to.folded = from.folded;
+    to.committed = from.committed;
     start_copy(*to.pool, to.pool->fixed_mirror, to.fixed, from.fixed);
 }
 

@@ -21,15 +21,15 @@ struct PagePool {
     Mapping fixed_memory;
     std::vector<uint8_t*> free_blocks;  // every open sequence has one
 
-    // If a GPU is home to the later layers, it keeps the tail of every page and fixed block. On the host
+    // If a GPU holds the later layers, it keeps the tail of every page and fixed block. On the host
     // those bytes are then only an address.
     const Device* gpu = nullptr;
     Mirror page_mirror = {}, fixed_mirror = {};
 };
 
-// A checkpoint shares all its pages with the sequence that it is a prefix of, except the last.
-constexpr int64_t page_count(int64_t context, int64_t sequences, int64_t checkpoints) {
-    return sequences * ceil_div(context, kPageRows) + checkpoints;
+// A snapshot shares all its pages with the sequence that it is a prefix of, except the last.
+constexpr int64_t page_count(int64_t context, int64_t sequences, int64_t snapshots) {
+    return sequences * ceil_div(context, kPageRows) + snapshots;
 }
 
 Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, int64_t blocks,
@@ -42,13 +42,13 @@ void page_pool_clear(PagePool& pool);
 // Waits for the pool's GPU, if it has one, and says why that is lost, if it is.
 Status page_pool_check(const PagePool& pool);
 
-// A checkpoint is a sequence too: a fork that is not extended.
+// A snapshot is a sequence too: a fork that is not extended.
 struct Sequence {
     PagePool* pool = nullptr;  // borrowed
     std::vector<int32_t> tokens;
     std::vector<uint8_t*> pages;  // shared with forks until one of them appends
     uint8_t* fixed = nullptr;
-    int64_t folded = 0;  // ring and recurrent state cannot go back beyond this position
+    int64_t committed = 0;  // ring and recurrent state cannot go back beyond this position
 
     Sequence() = default;
     Sequence(const Sequence&) = delete;
@@ -65,8 +65,8 @@ int64_t sequence_new_pages(const Sequence& sequence, int64_t rows);
 Status sequence_reserve(Sequence& sequence, int64_t rows, Span* span);
 
 // Makes room for `tokens` and describes them as a span, which the caller must then run. Earlier
-// tentative rows are thereby kept for good.
-Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool tentative, Span* span);
+// speculative rows are thereby kept for good.
+Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool speculative, Span* span);
 
 // Keeps the first `length` tokens, and leaves no trace of the rest. False, with nothing changed, if the
 // state cannot go back that far; it can always go back to 0.

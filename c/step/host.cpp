@@ -1,5 +1,5 @@
 // Ops on the CPU. When the weights are not mapped, an op is first pointed at where they lie.
-#include "experts/supply.h"
+#include "experts/streamer.h"
 #include "step/step.h"
 
 namespace spillway {
@@ -9,9 +9,9 @@ static void run_one(const Step& s, const Op& op, const Batch& batch) {
 }
 
 static Status lease(Trunk& trunk, Weight& w) {
-    Parcel parcel = parcel_of(w);
-    TRY(trunk_lease(trunk, parcel));
-    w = parcel.matrices[0];
+    ReadRequest request = read_request(w);
+    TRY(trunk_lease(trunk, request));
+    w = request.matrices[0];
     return {};
 }
 
@@ -48,21 +48,24 @@ static Status run_leased(const Step& s, Trunk& trunk, const EmbedOp& op) {
 }
 
 Status run_on_host(const Step& s, std::span<const Op> ops) {
-    Supply* supply = s.chain->supply;
-    if (!supply) return s.cpu->table->run(s.cpu->self(), ops, *s.batch), Status{};
+    Streamer* streamer = s.chain->streamer;
+    if (!streamer) {
+        s.cpu->table->run(s.cpu->self(), ops, *s.batch);
+        return Status{};
+    }
     for (const Op& op : ops) {
         if (const auto* matmul = std::get_if<MatmulOp>(&op))
-            TRY(run_leased(s, supply->trunk, *matmul));
+            TRY(run_leased(s, streamer->trunk, *matmul));
         else if (const auto* heads = std::get_if<HeadMatmulOp>(&op))
-            TRY(run_leased(s, supply->trunk, *heads));
+            TRY(run_leased(s, streamer->trunk, *heads));
         else if (const auto* lookup = std::get_if<EmbedOp>(&op))
-            TRY(run_leased(s, supply->trunk, *lookup));
+            TRY(run_leased(s, streamer->trunk, *lookup));
         else
             run_one(s, op, *s.batch);
     }
     return {};
 }
 
-bool trunk_is_streaming(const Step& s) { return s.chain->supply && is_streaming(s.chain->supply->trunk); }
+bool trunk_is_streaming(const Step& s) { return s.chain->streamer && is_streaming(s.chain->streamer->trunk); }
 
 }  // namespace spillway

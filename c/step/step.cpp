@@ -4,14 +4,14 @@ namespace spillway {
 
 static bool running(const Step& s) { return s.batch && s.status.ok(); }
 
-static const HomeTable& gpu_home(const Step& s) { return *s.gpu->table->home; }
+static const LayerTable& gpu_layers_table(const Step& s) { return *s.gpu->table->layers; }
 
 void begin_pass(Step& s, const Batch* batch, uint32_t kind) {
     s.batch = batch;
     s.layer = 0;
     s.arena.used_bytes = 0;
     s.on_gpu = s.placement.first_gpu_layer == 0;
-    if (batch && s.gpu) gpu_home(s).begin(s.gpu->self(), *batch, kind);
+    if (batch && s.gpu) gpu_layers_table(s).begin(s.gpu->self(), *batch, kind);
 }
 
 void begin_head_pass(Step& s, const Batch* batch, uint32_t kind, int64_t layer) {
@@ -22,31 +22,31 @@ void begin_head_pass(Step& s, const Batch* batch, uint32_t kind, int64_t layer) 
     begin_layer(s, layer);
 }
 
-static void survey_ops(Step& s) {
-    std::vector<HomeNeeds>& layers = s.survey.layer_needs;
+static void measure_layer(Step& s) {
+    std::vector<LayerNeeds>& layers = s.dry_run.layer_needs;
     layers.resize(std::max(layers.size(), size_t(s.layer + 1)));
     const int64_t weight_bytes = layers[s.layer].weight_bytes;
-    gpu_home(s).measure(s.gpu->self(), s.ops, &layers[s.layer]);
+    gpu_layers_table(s).measure(s.gpu->self(), s.ops, &layers[s.layer]);
     if (s.repeats_weights) layers[s.layer].weight_bytes = weight_bytes;
-    if (s.loading && s.status.ok()) s.status = gpu_home(s).keep(s.gpu->self(), s.ops);
+    if (s.loading && s.status.ok()) s.status = gpu_layers_table(s).upload(s.gpu->self(), s.ops);
 }
 
 void flush(Step& s) {
     if (s.ops.empty()) return;
-    if (running(s) && s.on_gpu) gpu_home(s).run(s.gpu->self(), s.ops);
+    if (running(s) && s.on_gpu) gpu_layers_table(s).run(s.gpu->self(), s.ops);
     if (running(s) && !s.on_gpu) s.status = run_on_host(s, s.ops);
-    if (!s.batch && s.on_gpu) survey_ops(s);
+    if (!s.batch && s.on_gpu) measure_layer(s);
     s.ops.clear();
 }
 
-void to_home(Step& s, const Tensor& x) {
+void to_device(Step& s, const Tensor& x) {
     flush(s);
-    if (running(s) && s.on_gpu) gpu_home(s).send(s.gpu->self(), bytes_of(x), false);
+    if (running(s) && s.on_gpu) gpu_layers_table(s).send(s.gpu->self(), bytes_of(x), false);
 }
 
 void to_host(Step& s, std::initializer_list<Bytes> values) {
     flush(s);
-    if (running(s) && s.on_gpu) s.status = gpu_home(s).fetch(s.gpu->self(), values);
+    if (running(s) && s.on_gpu) s.status = gpu_layers_table(s).fetch(s.gpu->self(), values);
 }
 
 void begin_layer(Step& s, int64_t layer) {
@@ -55,20 +55,20 @@ void begin_layer(Step& s, int64_t layer) {
     const bool moves = !s.on_gpu && layer >= s.placement.first_gpu_layer;
     if (moves || !s.batch || s.rows > kShortSpanRows || layer == kHeadStartLayers) flush(s);
     if (moves && running(s))
-        gpu_home(s).send(s.gpu->self(), {s.arena.base, size_t(s.arena.used_bytes)}, false);
+        gpu_layers_table(s).send(s.gpu->self(), {s.arena.base, size_t(s.arena.used_bytes)}, false);
     s.on_gpu |= moves;
     s.layer = layer;
     if (s.status.ok() && s.between_layers) s.status = s.between_layers(s.context, layer);
 }
 
-static void survey_trunk(Step& s, const TrunkUse& use, int64_t read_bytes) {
+static void note_trunk(Step& s, const TrunkUse& use, int64_t read_bytes) {
     if (s.batch) return;
-    s.survey.trunk_bytes += read_bytes;
-    s.survey.trunk.push_back(use);
+    s.dry_run.trunk_bytes += read_bytes;
+    s.dry_run.trunk.push_back(use);
 }
 
-static void survey_flops(Step& s, const Tensor& x, int64_t weights) {
-    if (!s.batch) s.survey.token_flops += 2 * double(weights * x.rows) / double(s.rows);
+static void note_flops(Step& s, const Tensor& x, int64_t weights) {
+    if (!s.batch) s.dry_run.token_flops += 2 * double(weights * x.rows) / double(s.rows);
 }
 
 template <class SomeOp>
@@ -82,12 +82,12 @@ static Tensor result(Step& s, const Tensor& x, int64_t cols) { return take_tenso
 Tensor blank(Step& s, int64_t cols) { return take_tensor(s.arena, s.rows, cols); }
 
 Tensor embed(Step& s, const Weight& table, float scale) {
-    if (!s.batch) s.survey.tables.push_back(table);
-    s.survey.embedding_slot_bytes = slot_bytes(table);
+    if (!s.batch) s.dry_run.tables.push_back(table);
+    s.dry_run.embedding_slot_bytes = slot_bytes(table);
     const EmbedOp op = {blank(s, table.cols), table, scale};
     if (!s.on_gpu || s.placement.embedding) return record(s, op);
     if (const Op lookup = op; running(s)) s.status = run_on_host(s, {&lookup, 1});
-    to_home(s, op.y);
+    to_device(s, op.y);
     return op.y;
 }
 
@@ -130,8 +130,8 @@ Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, 
 
 static Tensor matmul(Step& s, const Tensor& x, const Weight& w, bool exact) {
     assert(x.cols == w.cols);
-    survey_trunk(s, {parcel_of(w), s.layer, false}, weight_bytes(w));
-    survey_flops(s, x, w.rows * w.cols);
+    note_trunk(s, {read_request(w), s.layer, false}, weight_bytes(w));
+    note_flops(s, x, w.rows * w.cols);
     auto* op = s.ops.empty() ? nullptr : std::get_if<MatmulOp>(&s.ops.back());
     if (!op || op->x.data != x.data || op->x.cols != x.cols || op->exact != exact ||
         op->w[0].format != w.format || op->matrices == MatmulOp::kMaxMatrices)
@@ -157,8 +157,8 @@ Tensor exact_linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s
 
 static Tensor head_matmul(Step& s, const Tensor& x, const HeadMatrices& m, int64_t head_cols,
                           bool transposed) {
-    survey_trunk(s, {parcel_of(m.w), s.layer, false}, weight_bytes(m.w) * m.heads * m.rows / m.w.rows);
-    survey_flops(s, x, m.heads * m.rows * m.w.cols);
+    note_trunk(s, {read_request(m.w), s.layer, false}, weight_bytes(m.w) * m.heads * m.rows / m.w.rows);
+    note_flops(s, x, m.heads * m.rows * m.w.cols);
     const Tensor y = result(s, x, m.heads * head_cols);
     return record(s, HeadMatmulOp{y, x, m.w, m.heads, m.first_row, m.rows, transposed, s.chain->exact});
 }
@@ -191,7 +191,7 @@ Selection blank_selection(Step& s, int64_t top_k) { return {take<int32_t>(s.aren
 
 void select_keys(Step& s, const Selection& selection, const Tensor& q, const Tensor& weights,
                  const Paged& keys) {
-    s.survey.indexer_keys = keys;
+    s.dry_run.indexer_keys = keys;
     s.ops.emplace_back(IndexerOp{selection, q, weights, keys});
 }
 
@@ -240,39 +240,39 @@ static RouteOp choose(Step& s, const Tensor& logits, const Router& router) {
 }
 
 // Reading ahead takes time when the drives would be idle, and a trunk that streams leaves none. Without
-// drives, only a home's long steps have a use for guesses.
-static const Router* router_to_foresee(const Step& s, int64_t layer) {
-    if (!s.batch || layer >= std::min(s.foreseen_layers, std::ssize(s.survey.routers))) return nullptr;
+// drives, only a layer's GPU's long steps have a use for guesses.
+static const Router* router_to_prefetch(const Step& s, int64_t layer) {
+    if (!s.batch || layer >= std::min(s.prefetched_layers, std::ssize(s.dry_run.routers))) return nullptr;
     const bool pays =
-        s.chain->supply ? s.on_gpu || !trunk_is_streaming(s) : s.on_gpu && !has_only_short_spans(*s.batch);
-    return pays && s.survey.routers[layer].matrix.rows > 0 ? &s.survey.routers[layer] : nullptr;
+        s.chain->streamer ? s.on_gpu || !trunk_is_streaming(s) : s.on_gpu && !has_only_short_spans(*s.batch);
+    return pays && s.dry_run.routers[layer].matrix.rows > 0 ? &s.dry_run.routers[layer] : nullptr;
 }
 
-void foresee_first_layer(Step& s) {
-    const Router* router = router_to_foresee(s, 0);
-    if (!router || !router->table || !s.chain->supply || !s.status.ok()) return;
+void prefetch_first_layer(Step& s) {
+    const Router* router = router_to_prefetch(s, 0);
+    if (!router || !router->table || !s.chain->streamer || !s.status.ok()) return;
     const Scope scope(s);
     const int64_t top_k = router->routing.top_k;
     auto* ids = take<int32_t>(s.arena, s.rows * top_k);
     for (int64_t pair = 0; pair < s.rows * top_k; pair++)
         ids[pair] = int32_t(table_entry(router->table, s.batch->tokens[pair / top_k] * top_k + pair % top_k));
-    s.status = chain_foresee(*s.chain, {.x = {.rows = s.rows},
-                                        .top_k = top_k,
-                                        .short_spans = has_only_short_spans(*s.batch),
-                                        .next_ids = ids});
+    s.status = chain_prefetch(*s.chain, {.x = {.rows = s.rows},
+                                         .top_k = top_k,
+                                         .short_spans = has_only_short_spans(*s.batch),
+                                         .next_ids = ids});
 }
 
 Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing,
              const uint8_t* table) {
-    const Router own = {router, bias, routing, table}, *next = router_to_foresee(s, s.layer + 1);
+    const Router own = {router, bias, routing, table}, *next = router_to_prefetch(s, s.layer + 1);
     const RouteOp op = choose(s, exact_linear(s, x, router), own);
     const RouteOp guess = next ? choose(s, exact_linear(s, x, next->matrix), *next) : RouteOp{};
     s.ops.emplace_back(op);
     if (next) s.ops.emplace_back(guess);
     if (!s.batch) {
         choose(s, result(s, x, router.rows), own);  // the memory of a guess
-        s.survey.routers.resize(std::max<size_t>(s.survey.routers.size(), s.layer + 1));
-        s.survey.routers[s.layer] = own;
+        s.dry_run.routers.resize(std::max<size_t>(s.dry_run.routers.size(), s.layer + 1));
+        s.dry_run.routers[s.layer] = own;
     }
     return {routing.top_k, op.ids, op.weights, guess.ids};
 }
@@ -282,29 +282,29 @@ static bool gpu_takes(const Step& s, std::span<const Expert> experts) {
         experts, [&](const Expert& expert) { return takes_expert(*s.gpu, expert, experts[0]); });
 }
 
-static bool home_keeps(const Step& s, std::span<const Expert> experts) {
+static bool device_holds(const Step& s, std::span<const Expert> experts) {
     return s.on_gpu && (experts.size() == 1 ? gpu_takes(s, experts) : s.placement.experts);
 }
 
-static void survey_experts(Step& s, const ExpertCall& call) {
+static void note_experts(Step& s, const ExpertCall& call) {
     const Expert& expert = call.experts[0];
     const int64_t count = std::ssize(call.experts), bytes = expert_bytes(expert);
-    if (count == 1) survey_trunk(s, {parcel_of(expert), s.layer, true}, bytes);
-    survey_flops(s, call.x, call.top_k * 3 * expert.gate.rows * expert.gate.cols);
+    if (count == 1) note_trunk(s, {read_request(expert), s.layer, true}, bytes);
+    note_flops(s, call.x, call.top_k * 3 * expert.gate.rows * expert.gate.cols);
     if (count > 1) {
-        s.survey.routed_token_bytes += call.top_k * bytes;
-        s.survey.routed_bytes += count * bytes;
-        s.survey.routed_layers++;
-        s.survey.routed_experts += count;
-        s.survey.top_k = call.top_k;
+        s.dry_run.routed_token_bytes += call.top_k * bytes;
+        s.dry_run.routed_bytes += count * bytes;
+        s.dry_run.routed_layers++;
+        s.dry_run.routed_experts += count;
+        s.dry_run.top_k = call.top_k;
         for (const Expert& e : call.experts)
-            s.survey.routed_landing_bytes =
-                std::max(s.survey.routed_landing_bytes, landing_bytes(parcel_of(e)));
-        s.survey.routed_slot_bytes += count * slot_bytes(expert);
-        s.survey.mixes_formats |= s.gpu && !gpu_takes(s, call.experts);
+            s.dry_run.routed_read_bytes =
+                std::max(s.dry_run.routed_read_bytes, read_buffer_bytes(read_request(e)));
+        s.dry_run.routed_slot_bytes += count * slot_bytes(expert);
+        s.dry_run.mixes_formats |= s.gpu && !gpu_takes(s, call.experts);
     }
-    if (home_keeps(s, call.experts)) return widen_limits(s.chain->limits, call);
-    if (count == 1) s.survey.mlp_bytes += bytes;
+    if (device_holds(s, call.experts)) return widen_limits(s.chain->limits, call);
+    if (count == 1) s.dry_run.mlp_bytes += bytes;
     chain_declare(*s.chain, call);
 }
 
@@ -312,7 +312,7 @@ static void survey_experts(Step& s, const ExpertCall& call) {
 static void run_chain(Step& s, ExpertCall call) {
     if (!running(s)) return;
     call.short_spans = has_only_short_spans(*s.batch);
-    call.home = s.on_gpu ? s.gpu : nullptr;
+    call.owner = s.on_gpu ? s.gpu : nullptr;
     const bool damaged =
         std::any_of(call.ids, call.ids + call.x.rows * call.top_k, [](int32_t id) { return id < 0; });
     s.status = damaged ? damaged_router(s.layer) : chain_run(*s.chain, call);
@@ -325,8 +325,8 @@ Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Ac
                        choice.top_k,         choice.ids, choice.weights};
     auto* ids = take<int32_t>(s.arena, choice.ids ? 0 : pairs);
     auto* weights = take<float>(s.arena, choice.ids ? 0 : pairs);
-    if (!s.batch) survey_experts(s, call);
-    if (home_keeps(s, experts)) {
+    if (!s.batch) note_experts(s, call);
+    if (device_holds(s, experts)) {
         if (running(s)) s.chain->counts.pairs[int(s.gpu->backend)] += pairs;
         return record(s, ExpertsOp{call.y, x, experts, activation, choice.top_k, choice.ids, choice.weights,
                                    s.layer, s.chain->exact});

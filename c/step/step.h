@@ -1,6 +1,6 @@
 // What a forward pass is written in. The calls read as if they computed, but each only takes its result
-// from the arena and records an op (device/op.h has the contracts). The list runs on the layer's home
-// when a result is needed elsewhere: before the chain's experts, at a change of home, and at the end.
+// from the arena and records an op (device/op.h has the contracts). The list runs on the layer's device
+// when a result is needed elsewhere: before the chain's experts, at a change of device, and at the end.
 //
 // Without a batch nothing runs, and the same pass measures its own memory and traffic.
 // A failure sticks: later calls still record, but nothing more runs.
@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "experts/chain.h"
-#include "store/parcel.h"
+#include "store/read_request.h"
 
 namespace spillway {
 
 struct TrunkUse {
-    Parcel parcel;
+    ReadRequest request;
     int64_t layer;
     bool is_mlp;
 };
@@ -27,26 +27,26 @@ struct Router {
 };
 
 // What a pass without a batch finds out.
-struct Survey {
+struct DryRun {
     int64_t trunk_bytes = 0;  // matrices that every token reads, dense and shared MLPs included
     int64_t mlp_bytes = 0;    // the part of them that goes through the chain
     int64_t routed_bytes = 0, routed_token_bytes = 0;  // all routed experts; those that one token reads
     int64_t routed_layers = 0, routed_experts = 0, top_k = 0;
-    int64_t routed_landing_bytes = 0;  // of the largest
-    std::vector<TrunkUse> trunk;       // in order
-    std::vector<Router> routers;       // for each layer
-    std::vector<Weight> tables;        // of which a token reads a row
-    Paged indexer_keys = {};           // of width 0 if there is no indexer
+    int64_t routed_read_bytes = 0;  // of the largest
+    std::vector<TrunkUse> trunk;    // in order
+    std::vector<Router> routers;    // for each layer
+    std::vector<Weight> tables;     // of which a token reads a row
+    Paged indexer_keys = {};        // of width 0 if there is no indexer
 
     // Only with a GPU.
-    std::vector<HomeNeeds> layer_needs;  // if it were each layer's home; the head counts with the last
+    std::vector<LayerNeeds> layer_needs;  // if it were each layer's device; the head counts with the last
     int64_t embedding_slot_bytes = 0, routed_slot_bytes = 0;
     bool mixes_formats = false;  // some layer's routed experts cannot all be kept there
-    double token_flops = 0;      // of the products with weights
+    double token_flops = 0;      // of the matmuls with weights
 };
 
 struct Placement {
-    int64_t first_gpu_layer = INT64_MAX;  // the layers before it have the CPU as their home
+    int64_t first_gpu_layer = INT64_MAX;  // the layers before it have the CPU as their device
     bool embedding = false;               // the GPU keeps the table too
     bool experts = false;                 // and all routed experts, so that a step never waits for the host
 };
@@ -61,17 +61,17 @@ struct Step {
     const Batch* batch = nullptr;
     int64_t rows = 0, output_rows = 0;
     int64_t layer = 0, vocab = 0;
-    int64_t foreseen_layers = 0;   // the first so many have their routers run a layer early too
-    bool on_gpu = false;           // the present home
-    bool loading = false;          // a pass without a batch also gives the GPU its weights
-    bool repeats_weights = false;  // a pass without a batch has counted those of these ops already
-    Tensor for_head;               // what a forward pass leaves for its draft head's `follow`
+    int64_t prefetched_layers = 0;  // the first so many have their routers run a layer early too
+    bool on_gpu = false;            // the present device
+    bool loading = false;           // a pass without a batch also gives the GPU its weights
+    bool repeats_weights = false;   // a pass without a batch has counted those of these ops already
+    Tensor for_head;                // what a forward pass leaves for its draft head's `follow`
     Status status;
     // Called as each layer begins; a failure stops the step.
     Status (*between_layers)(void* context, int64_t layer) = nullptr;
     void* context = nullptr;
 
-    Survey survey;
+    DryRun dry_run;
 };
 
 // What is taken from the arena during a Scope's life is freed at its end. Ops run in the order of
@@ -90,14 +90,14 @@ void begin_pass(Step& s, const Batch* batch, uint32_t kind = 0);
 // A pass of the draft head, whose layers start at `layer`. What is in the arena stays.
 void begin_head_pass(Step& s, const Batch* batch, uint32_t kind, int64_t layer);
 // If a table chooses the first layer's experts, the drives can start on them before the pass does.
-void foresee_first_layer(Step& s);
+void prefetch_first_layer(Step& s);
 void flush(Step& s);
 // It comes before any op that uses the layer's state.
 void begin_layer(Step& s, int64_t layer);
 
-// For values that the host makes or reads: `to_home` after writing them, and `to_host` before reading.
+// For values that the host makes or reads: `to_device` after writing them, and `to_host` before reading.
 // Both run what has been recorded; a tensor that the host will write needs a flush first.
-void to_home(Step& s, const Tensor& x);
+void to_device(Step& s, const Tensor& x);
 void to_host(Step& s, std::initializer_list<Bytes> values);
 
 // host.cpp
@@ -122,7 +122,7 @@ Tensor read_streams(Step& s, ReadStreamsOp op, int64_t width);
 void write_streams(Step& s, const Tensor& streams, const Tensor& x, const Tensor& mix);
 Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, Vector query, float eps);
 
-// Consecutive products of one input become one op.
+// Consecutive matmuls of one input become one op.
 Tensor linear(Step& s, const Tensor& x, const Weight& w);
 
 // By a matrix that the model has used elsewhere, so that it is planned for once.

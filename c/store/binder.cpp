@@ -45,7 +45,8 @@ static const Located* checked(Binder& binder, const std::string& name, const Sha
                               std::initializer_list<const char*> dtypes) {
     const Located* found = locate(binder, name);
     if (!found) {
-        if (binder.missing++ == 0) binder.first_missing = name;
+        if (binder.missing == 0) binder.first_missing = name;
+        binder.missing++;
         if (layer_of(name) >= 0) binder.missing_layers.insert(layer_of(name));
         return nullptr;
     }
@@ -105,8 +106,10 @@ static Weight list(Binder& binder, ListedTensor tensor) {
     binder.bytes += tensor.ids_below ? 8 * element_count(tensor.shape) : weight_bytes(w);
     if (binder.listing.size() < kMaxListed)
         binder.listing.push_back(std::move(tensor));
-    else if (binder.missing++ == 0)
-        binder.problem = fail("the config calls for over %zu tensors", kMaxListed);
+    else {
+        if (binder.missing == 0) binder.problem = fail("the config calls for over %zu tensors", kMaxListed);
+        binder.missing++;
+    }
     return w;
 }
 

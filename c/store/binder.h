@@ -61,7 +61,7 @@ struct Binder {
 
 struct Listed {                        // how a matrix is listed, and what it is for
     const Packing* packing = nullptr;  // null: the model's float format
-    float deviation = 0;               // 0: one that keeps a product as large as its input
+    float deviation = 0;               // 0: one that keeps a matmul as large as its input
     Role role = Role::dense;
 };
 

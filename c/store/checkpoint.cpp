@@ -120,13 +120,13 @@ const Shard* shard_holding(const Checkpoint& checkpoint, const uint8_t* address)
     return found == checkpoint.shards.end() ? nullptr : &*found;
 }
 
-Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const Parcel> parcels,
+Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequest> requests,
                           const Monitor& monitor) {
     constexpr int64_t kSliceBytes = 64 << 20;
     std::vector<std::pair<const uint8_t*, int64_t>> slices;
     int64_t total_bytes = 0;
-    for (const Parcel& parcel : parcels) {
-        for_planes(parcel, [&](const uint8_t* plane, int64_t bytes) {
+    for (const ReadRequest& request : requests) {
+        for_planes(request, [&](const uint8_t* plane, int64_t bytes) {
             for (int64_t done = 0; done < bytes; done += kSliceBytes)
                 slices.emplace_back(plane + done, std::min(kSliceBytes, bytes - done));
             total_bytes += bytes;

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "base/monitor.h"
-#include "store/parcel.h"
+#include "store/read_request.h"
 #include "store/safetensors.h"
 
 namespace spillway {
@@ -32,7 +32,7 @@ int64_t checkpoint_bytes(const Checkpoint& checkpoint);
 // The pages stop counting as this process's; they come back when next touched.
 void checkpoint_unmap_pages(const Checkpoint& checkpoint);
 // Reads these into the page cache, in the files' order, which is faster than faulting them in on first use.
-Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const Parcel> parcels,
+Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequest> requests,
                           const Monitor& monitor);
 const Shard* shard_holding(const Checkpoint& checkpoint, const uint8_t* address);  // or null
 // Fails, naming the file, if a shard is now too short, or if its mapping has given zeros for weights since

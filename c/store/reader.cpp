@@ -57,7 +57,8 @@ static Extent take_piece(const Reader& reader, Drive& drive, Read& read) {
     const auto is_here = [&](const Extent& e) { return bytes_left(e) > 0 && e.source->drive == &drive; };
     Extent& extent = *std::ranges::find_if(read.extents, is_here);
     Extent piece = extent;
-    piece.end_bytes = std::min(extent.end_bytes, extent.offset_bytes + piece_bytes(reader, read.turn.first));
+    piece.end_bytes =
+        std::min(extent.end_bytes, extent.offset_bytes + piece_bytes(reader, read.priority.first));
     extent.to += bytes_left(piece);
     extent.offset_bytes = piece.end_bytes;
     if (std::ranges::none_of(read.extents, is_here)) drive.queue.erase(drive.queue.begin());
@@ -73,21 +74,25 @@ static void serve(Reader* reader, Drive* drive) {
         Read& read = *drive->queue.begin()->second;
         const Extent piece = take_piece(*reader, *drive, read);
         const int64_t bytes = bytes_left(piece);
-        read.bytes_in_flight += bytes, drive->pieces_in_flight++;
-        if (reader->pieces_in_flight++ == 0) reader->busy_since_seconds = now_seconds();
+        read.bytes_in_flight += bytes;
+        drive->pieces_in_flight++;
+        if (reader->pieces_in_flight == 0) reader->busy_since_seconds = now_seconds();
+        reader->pieces_in_flight++;
         if (has_work(*drive)) drive->has_work.notify_one();
 
         lock.unlock();
         const Status status = read_piece(piece);
         lock.lock();
 
-        read.bytes_in_flight -= bytes, drive->pieces_in_flight--, reader->pieces_in_flight--;
+        read.bytes_in_flight -= bytes;
+        drive->pieces_in_flight--;
+        reader->pieces_in_flight--;
         const double now = now_seconds();
         reader->counts.busy_seconds += now - std::exchange(reader->busy_since_seconds, now);
         reader->counts.bytes += bytes;
         if (!status.ok()) read.status = status;
         if (read.open_bytes.fetch_sub(bytes, std::memory_order_release) == bytes)
-            reader->has_landed.notify_all();
+            reader->completed.notify_all();
     }
 }
 
@@ -157,9 +162,9 @@ static void lay_out(const Reader& reader, Read& read, uint8_t* to) {
         const uint8_t** address;
         int64_t bytes;
     };
-    std::array<Plane, 2 * Parcel::kMatrices> planes;
+    std::array<Plane, 2 * ReadRequest::kMatrices> planes;
     size_t count = 0;
-    for_planes(read.parcel, [&](const uint8_t*& address, int64_t bytes) {
+    for_planes(read.request, [&](const uint8_t*& address, int64_t bytes) {
         planes[count++] = {&address, bytes};
     });
     std::ranges::stable_sort(std::span(planes).first(count), {}, [](const Plane& p) { return *p.address; });
@@ -181,22 +186,22 @@ static void lay_out(const Reader& reader, Read& read, uint8_t* to) {
 }
 
 static void dequeue(Reader& reader, Read& read) {
-    for (Drive& drive : reader.drives) drive.queue.erase({read.turn, &read});
+    for (Drive& drive : reader.drives) drive.queue.erase({read.priority, &read});
 }
 
 void read_requeue(Reader& reader, Read& read, Urgency urgency) {
-    if (has_landed(read)) return;
+    if (is_complete(read)) return;
     const Lock lock(reader.mutex);
     dequeue(reader, read);
-    read.turn = {urgency, reader.turns++};
+    read.priority = {urgency, reader.tickets++};
     for (const Extent& extent : read.extents)
-        if (bytes_left(extent) > 0 && extent.source->drive->queue.insert({read.turn, &read}).second)
+        if (bytes_left(extent) > 0 && extent.source->drive->queue.insert({read.priority, &read}).second)
             extent.source->drive->has_work.notify_one();
 }
 
-void read_start(Reader& reader, Read& read, const Parcel& parcel, uint8_t* to, Urgency urgency) {
-    assert(has_landed(read));
-    read.parcel = parcel;
+void read_start(Reader& reader, Read& read, const ReadRequest& request, uint8_t* to, Urgency urgency) {
+    assert(is_complete(read));
+    read.request = request;
     read.status = {};
     lay_out(reader, read, to);
     for (const Extent& extent : read.extents) read.open_bytes += bytes_left(extent);
@@ -210,18 +215,18 @@ bool is_in_flight(Reader& reader, const Read& read) {
 
 Status read_wait(Reader& reader, const Read& read) {
     Lock lock(reader.mutex);
-    reader.has_landed.wait(lock, [&] { return has_landed(read); });
+    reader.completed.wait(lock, [&] { return is_complete(read); });
     return read.status;
 }
 
 void read_cancel(Reader& reader, Read& read) {
-    if (has_landed(read)) return;
+    if (is_complete(read)) return;
     Lock lock(reader.mutex);
     dequeue(reader, read);
     read.extents = {};
     read.status = cancelled();
     read.open_bytes = read.bytes_in_flight;
-    reader.has_landed.wait(lock, [&] { return has_landed(read); });
+    reader.completed.wait(lock, [&] { return is_complete(read); });
 }
 
 }  // namespace spillway

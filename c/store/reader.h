@@ -12,7 +12,7 @@
 #include <thread>
 
 #include "store/checkpoint.h"
-#include "store/parcel.h"
+#include "store/read_request.h"
 
 namespace spillway {
 
@@ -39,13 +39,13 @@ struct Extent {  // what is left to start of one run of a file
     uint8_t* to;
 };
 
-// It must stay where it is, like its memory, until it has landed or the reader has gone.
+// It must stay where it is, like its memory, until it has completed or the reader has gone.
 struct Read {
-    Parcel parcel;                        // where the weights will lie
+    ReadRequest request;                  // where the weights will lie
     std::atomic<int64_t> open_bytes = 0;  // the rest belongs to the reader while there are any
     Status status;
-    std::array<Extent, 2 * Parcel::kMatrices> extents = {};
-    std::pair<Urgency, int64_t> turn = {};
+    std::array<Extent, 2 * ReadRequest::kMatrices> extents = {};
+    std::pair<Urgency, int64_t> priority = {};
     int64_t bytes_in_flight = 0;
 };
 
@@ -67,9 +67,9 @@ struct Reader {
     std::vector<Source> sources;  // by the address of their mappings
 
     std::mutex mutex;  // of the queues, of reads that are under way, and of what follows
-    std::condition_variable has_landed;
+    std::condition_variable completed;
     bool stopping = false;
-    int64_t turns = 0, pieces_in_flight = 0;
+    int64_t tickets = 0, pieces_in_flight = 0;
     double busy_since_seconds = 0;
     ReadCounts counts;
 
@@ -81,12 +81,12 @@ Status reader_open(std::span<const Shard> shards, Reader* reader, bool try_direc
 bool reads_directly(const Reader& reader);
 ReadCounts read_counts(Reader& reader);
 
-// Starts to read the parcel into landing_bytes(parcel) at `to`, which is aligned to kBlockBytes. Planes that
-// lie in no shard stay where they are.
-void read_start(Reader& reader, Read& read, const Parcel& parcel, uint8_t* to, Urgency urgency);
+// Starts to read the request into read_buffer_bytes(request) at `to`, which is aligned to kBlockBytes. Planes
+// that lie in no shard stay where they are.
+void read_start(Reader& reader, Read& read, const ReadRequest& request, uint8_t* to, Urgency urgency);
 // Moves the read to the end of those with this urgency.
 void read_requeue(Reader& reader, Read& read, Urgency urgency);
-inline bool has_landed(const Read& read) { return read.open_bytes.load(std::memory_order_acquire) == 0; }
+inline bool is_complete(const Read& read) { return read.open_bytes.load(std::memory_order_acquire) == 0; }
 // Whether a drive is writing to its memory right now.
 bool is_in_flight(Reader& reader, const Read& read);
 // A failure names the file.

@@ -101,12 +101,12 @@ struct Encoder {
 static Status encode_slice(Encoder& e, const Weight& from, const Weight& to, const RecodedFile& file,
                            const File& out) {
     if (is_cancelled(e.monitor)) return cancelled();
-    read_start(e.reader, e.read, parcel_of(from), e.input.get(), Urgency::needed);
+    read_start(e.reader, e.read, read_request(from), e.input.get(), Urgency::needed);
     TRY(read_wait(e.reader, e.read));
     e.codes.resize(code_bytes(to));
     e.scales.resize(scale_bytes(to));
     parallel_rows(e.pool, to.rows, to.cols, [&](int64_t row) {
-        quantize_row(e.read.parcel.matrices[0], row, to.format,
+        quantize_row(e.read.request.matrices[0], row, to.format,
                      reinterpret_cast<uint8_t*>(e.codes.data()) + row * code_bytes(to.format, to.cols),
                      reinterpret_cast<uint8_t*>(e.scales.data()) + row * scale_bytes(to.format, to.cols));
     });

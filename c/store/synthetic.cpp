@@ -82,10 +82,10 @@ static void fill_floats(uint8_t* out, int64_t first, int64_t bytes, uint64_t str
 
 // A row is a run of ids from a random start, so they differ.
 static void fill_ids(uint8_t* out, int64_t first, int64_t bytes, uint64_t stream, const ListedTensor& t) {
-    for (int64_t i = first / 8; i < (first + bytes) / 8; i++, out += 8) {
+    for (int64_t i = first / 8; i < (first + bytes) / 8; i++) {
         const uint64_t id =
             (random_bits(stream, i / t.shape.dims[1]) / 2 + i % t.shape.dims[1]) % t.ids_below;
-        memcpy(out, &id, 8);
+        memcpy(out + (i - first / 8) * 8, &id, 8);
     }
 }
 
@@ -115,7 +115,7 @@ static int64_t fill_slice(uint8_t* out, const Part& part, int64_t first, uint64_
     return bytes;
 }
 
-// Codes of every value, under scales that keep a product as large as its input.
+// Codes of every value, under scales that keep a matmul as large as its input.
 static Weight synthesize_groups(Pool& pool, Weight w, uint64_t seed, uint8_t* memory) {
     const float scale = 1 / (std::sqrt(float(w.cols)) * (w.format == Format::q8 ? 74 : 16));
     parallel_for(pool, ceil_div(code_bytes(w), kSliceBytes), [&](int64_t i) {

@@ -9,20 +9,20 @@
 
 namespace spillway {
 
-// What a number of kept parcels costs. It needs their shapes alone.
+// What a number of kept requests costs. It needs their shapes alone.
 struct TrunkSizes {
     std::vector<int64_t> kept_bytes;  // [n + 1]: of the n largest
 };
 
-TrunkSizes trunk_sizes(std::span<const Parcel> parcels);
-inline int64_t parcel_count(const TrunkSizes& sizes) { return std::ssize(sizes.kept_bytes) - 1; }
+TrunkSizes trunk_sizes(std::span<const ReadRequest> requests);
+inline int64_t entry_count(const TrunkSizes& sizes) { return std::ssize(sizes.kept_bytes) - 1; }
 int64_t ring_bytes(const TrunkSizes& sizes, int64_t kept);
 int64_t least_trunk_bytes(const TrunkSizes& sizes);
-// The most parcels that can be kept beside the ring for the others. The room is at least least_trunk_bytes.
-int64_t parcels_to_keep(const TrunkSizes& sizes, int64_t room_bytes);
+// The most requests that can be kept beside the ring for the others. The room is at least least_trunk_bytes.
+int64_t entries_to_keep(const TrunkSizes& sizes, int64_t room_bytes);
 
-struct TrunkParcel {
-    Parcel stored;
+struct TrunkEntry {
+    ReadRequest stored;
     int64_t rank = 0;          // by size
     int64_t ring_offset = -1;  // while it is in the ring
     Read read;
@@ -33,8 +33,8 @@ constexpr int64_t kRowsPerFetch = 32;
 struct Trunk {
     Reader* reader = nullptr;  // borrowed; it must stop before the trunk goes
     TrunkSizes sizes;
-    std::deque<TrunkParcel> parcels;  // in the order of use
-    std::map<ParcelKey, size_t> index_of;
+    std::deque<TrunkEntry> requests;  // in the order of use
+    std::map<ReadKey, size_t> index_of;
     int64_t kept = 0;
     Mapping memory, ring;
     std::deque<size_t> in_ring;  // oldest first
@@ -44,18 +44,18 @@ struct Trunk {
 };
 
 // Reads the `kept` largest in. The ring will do as long as `least_kept` stay.
-Status trunk_open(Reader& reader, std::span<const Parcel> parcels, int64_t kept, int64_t least_kept,
+Status trunk_open(Reader& reader, std::span<const ReadRequest> requests, int64_t kept, int64_t least_kept,
                   const Monitor& monitor, Trunk* trunk);
-// Keeps fewer parcels and gives their memory back, or more again, up to as many as at first.
+// Keeps fewer requests and gives their memory back, or more again, up to as many as at first.
 void trunk_resize(Trunk& trunk, int64_t kept);
-inline bool is_streaming(const Trunk& trunk) { return trunk.kept < std::ssize(trunk.parcels); }
-inline bool is_in_trunk(const Trunk& trunk, const Parcel& parcel) {
-    return trunk.index_of.contains(key_of(parcel));
+inline bool is_streaming(const Trunk& trunk) { return trunk.kept < std::ssize(trunk.requests); }
+inline bool is_in_trunk(const Trunk& trunk, const ReadRequest& request) {
+    return trunk.index_of.contains(key_of(request));
 }
 
-// Points the parcel at its bytes in RAM, which last until another is leased. One that the trunk does not know
-// stays as it is.
-Status trunk_lease(Trunk& trunk, Parcel& parcel);
+// Points the request at its bytes in RAM, which last until another is leased. One that the trunk does not
+// know stays as it is.
+Status trunk_lease(Trunk& trunk, ReadRequest& request);
 
 // Reads up to kRowsPerFetch rows of a table that stays on its drive. They last until the next call.
 Status fetch_rows(Trunk& trunk, const Weight& table, std::span<const int32_t> ids, Weight* rows);

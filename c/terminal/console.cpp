@@ -62,7 +62,8 @@ static Status put_content(Console& console, std::string_view text) {
 }
 
 static void erase_progress(Console& console) {
-    if (std::exchange(console.progress_shown, false)) write_all(console, console.err, "\r\033[K");
+    if (console.progress_shown) write_all(console, console.err, "\r\033[K");
+    console.progress_shown = false;
 }
 
 // Brings standard error to the start of a line, which on a terminal it shares with standard output.
@@ -144,7 +145,8 @@ void console_clear(Console& console) {
 void console_reasoning(Console& console, std::string_view text) {
     if (text.empty()) return;
     erase_progress(console);
-    if (!std::exchange(console.thinking, true)) {
+    if (!console.thinking) {
+        console.thinking = true;
         start_line(console);
         if (!console.colour || !console.err.is_terminal) put(console, console.err, "[thinking]\n");
     }
@@ -152,7 +154,8 @@ void console_reasoning(Console& console, std::string_view text) {
 }
 
 static void end_thinking(Console& console) {
-    if (!std::exchange(console.thinking, false)) return;
+    if (!console.thinking) return;
+    console.thinking = false;
     start_line(console);
     put(console, console.err, console.colour && console.err.is_terminal ? "\n" : "[end of thinking]\n\n");
 }

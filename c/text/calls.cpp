@@ -10,7 +10,7 @@ namespace spillway {
 
 using View = std::string_view;
 
-static std::string marker(View spelling) { return kMarkerByte + std::string(spelling); }
+static std::string marker(View token_text) { return kMarkerByte + std::string(token_text); }
 
 // A control token within a value is the text that it spells.
 static std::string plain(View markup) {

@@ -5,7 +5,7 @@
 
 namespace spillway {
 
-// Markup is UTF-8 in which this byte, which no text holds, precedes the spelling of each control token.
+// Markup is UTF-8 in which this byte, which no text holds, precedes the string of each control token.
 constexpr char kMarkerByte = '\xFF';
 
 // Moves the calls that are complete from *markup to *calls, and drops those that are malformed. `tools` are

@@ -28,7 +28,7 @@ static Status load_stop_ids(const std::string& folder, const Tokenizer& tokenize
     const auto add = [&](int32_t id) {
         if (is_control(tokenizer, id) && !is_stop(*format, id)) format->stop_ids.push_back(id);
     };
-    for (const char* spelling : end_tokens(format->style)) add(find_control(tokenizer, spelling));
+    for (const char* token_text : end_tokens(format->style)) add(find_control(tokenizer, token_text));
 
     const std::string path = folder + "/generation_config.json";
     if (!path_exists(path)) return {};

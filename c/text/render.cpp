@@ -62,9 +62,9 @@ Status check_effort(const std::string& effort) {
     return fail("reasoning_effort is \"%.40s\"; this model takes low, high or max", effort.c_str());
 }
 
-Status offered_tools(const ChatRequest& request, ToolSpelling spelling, std::vector<std::string>* tools) {
+Status offered_tools(const ChatRequest& request, ToolEncoding encoding, std::vector<std::string>* tools) {
     if (request.tool_choice == ToolChoice::none || request.tools.empty()) return {};
-    return spell_tools(request.tools, spelling, tools);
+    return encode_tools(request.tools, encoding, tools);
 }
 
 }  // namespace spillway

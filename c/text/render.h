@@ -29,20 +29,21 @@ inline void end_run(PromptWriter& w) {
     w.encoded_bytes = w.prompt.text.size();
 }
 
-inline void put_marker(PromptWriter& w, const char* spelling) {
+inline void put_marker(PromptWriter& w, const char* token_text) {
     end_run(w);
-    const int32_t id = find_control(w.tokenizer, spelling);
+    const int32_t id = find_control(w.tokenizer, token_text);
     if (id == kNoToken && w.status.ok())
-        w.status = fail("the tokenizer has no %s token, which its chat format needs", spelling);
+        w.status = fail("the tokenizer has no %s token, which its chat format needs", token_text);
     w.prompt.ids.push_back(id);
-    w.prompt.text += spelling;
+    w.prompt.text += token_text;
     w.encoded_bytes = w.prompt.text.size();
 }
 
 // Both are called where a marker follows, so that ending the run changes no token.
 inline void begin_user_turn(PromptWriter& w) {
     end_run(w);
-    if (!std::exchange(w.has_user_turn, true)) w.prompt.system_end = std::ssize(w.prompt.ids);
+    if (!w.has_user_turn) w.prompt.system_end = std::ssize(w.prompt.ids);
+    w.has_user_turn = true;
 }
 
 inline void end_turns(PromptWriter& w) {
@@ -70,7 +71,7 @@ bool sort_results(Run& results, const CallPositions& positions);
 Status refuse_field(const char* what);
 Status check_effort(const std::string& effort);
 // For formats with no words for tool_choice: "none" hides the tools, and "required" is left to a grammar.
-Status offered_tools(const ChatRequest& request, ToolSpelling spelling, std::vector<std::string>* tools);
+Status offered_tools(const ChatRequest& request, ToolEncoding encoding, std::vector<std::string>* tools);
 
 // The request has a message, and its roles are known.
 Status render_kimi_k3(PromptWriter& w, const ChatRequest& request);

@@ -134,7 +134,8 @@ static void put_messages(PromptWriter& w, const Conversation& c) {
         const Message& message = messages[next];
         if (message.role == "system") {
             put_text(w, joined_content(message));
-            if (!std::exchange(declared, true)) put_declarations(w, c);
+            if (!declared) put_declarations(w, c);
+            declared = true;
             next++;
         } else if (message.role == "assistant") {
             put_assistant(w, c, message, std::exchange(thinks, false));
@@ -149,7 +150,7 @@ static void put_messages(PromptWriter& w, const Conversation& c) {
 
 Status render_deepseek(PromptWriter& w, ChatStyle style, const ChatRequest& request) {
     Conversation c = {.request = request, .v4 = style != ChatStyle::deepseek_v32};
-    TRY(offered_tools(request, ToolSpelling::function, &c.tools));
+    TRY(offered_tools(request, ToolEncoding::function, &c.tools));
     if (request.response_format == ResponseFormat::json_object) c.schema = R"({"type": "json_object"})";
     if (request.response_format == ResponseFormat::json_schema)
         TRY(space_json(request.response_schema, "the response schema", &c.schema));

@@ -42,7 +42,7 @@ static Status put_effort(PromptWriter& w, ChatStyle style, const ChatRequest& re
 
 static Status put_tools(PromptWriter& w, ChatStyle style, const ChatRequest& request) {
     std::vector<std::string> tools;
-    TRY(offered_tools(request, style == ChatStyle::glm5 ? ToolSpelling::whole : ToolSpelling::bare_function,
+    TRY(offered_tools(request, style == ChatStyle::glm5 ? ToolEncoding::whole : ToolEncoding::bare_function,
                       &tools));
     if (tools.empty()) return {};
     put_marker(w, "<|system|>");

@@ -107,7 +107,7 @@ static void put_chatml_turns(PromptWriter& w, const std::vector<Turn>& turns, bo
 static Status render_chatml(PromptWriter& w, ChatStyle style, std::vector<Turn> turns,
                             const ChatRequest& request) {
     std::vector<std::string> tools;
-    TRY(offered_tools(request, ToolSpelling::whole, &tools));
+    TRY(offered_tools(request, ToolEncoding::whole, &tools));
     if (!tools.empty() && turns[0].role != "system") turns.insert(turns.begin(), {"system", ""});
     put_chatml_turns(w, turns, style != ChatStyle::chatml, tools);
     end_turns(w);

@@ -25,10 +25,10 @@ struct Writer {
 
 static std::string literal(Text text) { return ' ' + dump_json(text) + ' '; }
 
-// A control token, or its spelling where the tokenizer has none.
-static std::string token(const Writer& w, Text spelling) {
-    const int32_t id = find_control(w.tokenizer, spelling);
-    return id == kNoToken ? literal(spelling) : strf(" <[%d]> ", id);
+// A control token, or its text where the tokenizer has none.
+static std::string token(const Writer& w, Text token_text) {
+    const int32_t id = find_control(w.tokenizer, token_text);
+    return id == kNoToken ? literal(token_text) : strf(" <[%d]> ", id);
 }
 
 static std::string any_of(const std::vector<std::string>& choices) {

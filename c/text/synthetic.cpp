@@ -6,8 +6,8 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "text/encoding.h"
 #include "text/markers.h"
-#include "text/spelling.h"
 #include "text/tokenizer_tables.h"
 
 namespace spillway {
@@ -55,9 +55,9 @@ static std::string text_token(int64_t id) {
     return ' ' + letters;
 }
 
-static Json added_token(const char* spelling) {
-    return {{"content", spelling}, {"single_word", false}, {"lstrip", false},
-            {"rstrip", false},     {"normalized", false},  {"special", true}};
+static Json added_token(const char* token_text) {
+    return {{"content", token_text}, {"single_word", false}, {"lstrip", false},
+            {"rstrip", false},       {"normalized", false},  {"special", true}};
 }
 
 static Status write_kimi(const std::string& folder, int64_t text_tokens) {
@@ -67,8 +67,8 @@ static Status write_kimi(const std::string& folder, int64_t text_tokens) {
 
     Json config = {{"tokenizer_class", "TikTokenTokenizer"}, {"bos_token", "[BOS]"}, {"eos_token", "[EOS]"}};
     int64_t id = text_tokens;
-    for (const char* spelling : kKimiControls)
-        config["added_tokens_decoder"][std::to_string(id++)] = added_token(spelling);
+    for (const char* token_text : kKimiControls)
+        config["added_tokens_decoder"][std::to_string(id++)] = added_token(token_text);
     return write_file(folder + "/tokenizer_config.json", dump_json(config, 2));
 }
 
@@ -76,19 +76,19 @@ static Status write_kimi(const std::string& folder, int64_t text_tokens) {
 static std::string bpe_model(int64_t text_tokens) {
     std::string vocab, merges;
     for (int64_t id = 0; id < text_tokens; id++) {
-        std::string spelling = to_byte_level(text_token(id));
-        vocab += strf("%s%s:%ld", id > 0 ? "," : "", dump_json(spelling).c_str(), id);
+        std::string token_text = to_byte_level(text_token(id));
+        vocab += strf("%s%s:%ld", id > 0 ? "," : "", dump_json(token_text).c_str(), id);
         if (id < 256) continue;
-        spelling.insert(spelling.size() - 1, 1, ' ');
-        merges += strf("%s\"%s\"", id > 256 ? "," : "", spelling.c_str());
+        token_text.insert(token_text.size() - 1, 1, ' ');
+        merges += strf("%s\"%s\"", id > 256 ? "," : "", token_text.c_str());
     }
     return R"({"type":"BPE","vocab":{)" + vocab + R"(},"merges":[)" + merges + "]}";
 }
 
 static Status write_bpe(const std::string& folder, const Dialect& dialect, int64_t text_tokens) {
     Json added = Json::array();
-    for (const char* spelling : dialect.controls) {
-        Json token = added_token(spelling);
+    for (const char* token_text : dialect.controls) {
+        Json token = added_token(token_text);
         token["id"] = text_tokens + added.size();
         added.push_back(token);
     }

@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 #include "base/text_file.h"
-#include "text/spelling.h"
+#include "text/encoding.h"
 #include "text/tokenizer_tables.h"
 
 namespace spillway {
@@ -70,9 +70,9 @@ static Status load_controls(const std::string& path, Vocabulary* vocabulary) {
                         path.c_str(), entry.key().c_str(), first, end - 1);
     for (int64_t id = first; id < end; id++) {
         const Fields entry = section(named, std::to_string(id).c_str());
-        std::string spelling = entry.object ? text(entry, "content") : strf("<|reserved_token_%ld|>", id);
+        std::string token_text = entry.object ? text(entry, "content") : strf("<|reserved_token_%ld|>", id);
         TRY(status);
-        TRY(add_token(vocabulary, id, {.bytes = std::move(spelling), .control = true}, path));
+        TRY(add_token(vocabulary, id, {.bytes = std::move(token_text), .control = true}, path));
     }
     return {};
 }

@@ -67,10 +67,10 @@ bool is_control(const Tokenizer& tokenizer, int32_t id) {
     return token && token->control;
 }
 
-int32_t find_control(const Tokenizer& tokenizer, std::string_view spelling) {
+int32_t find_control(const Tokenizer& tokenizer, std::string_view token_text) {
     if (!tokenizer.tables) return kNoToken;
     const auto& index = tokenizer.tables->vocabulary.control_ids;
-    const auto found = index.find(spelling);
+    const auto found = index.find(token_text);
     return found == index.end() ? kNoToken : found->second;
 }
 

@@ -28,15 +28,15 @@ bool has_tokenizer(const std::string& folder);
 // Reads tiktoken.model and tokenizer_config.json if the folder has the former, else tokenizer.json.
 Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer);
 
-// Appends the ids of `text` and nothing else. A control token's spelling is ordinary text here, so no
+// Appends the ids of `text` and nothing else. A control token's string is ordinary text here, so no
 // text can forge one. Fails, with *ids untouched, unless the text is UTF-8.
 Status encode(const Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>* ids);
 
-// May be part of a character. Empty if the id has no token; a control token gives its spelling.
+// May be part of a character. Empty if the id has no token; a control token gives its string.
 std::string_view token_bytes(const Tokenizer& tokenizer, int32_t id);
 bool is_control(const Tokenizer& tokenizer, int32_t id);
 // kNoToken if no control token is spelled so.
-int32_t find_control(const Tokenizer& tokenizer, std::string_view spelling);
+int32_t find_control(const Tokenizer& tokenizer, std::string_view token_text);
 // The highest id plus one. A model's vocabulary may be padded beyond it.
 int32_t token_count(const Tokenizer& tokenizer);
 

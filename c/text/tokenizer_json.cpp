@@ -3,8 +3,8 @@
 #include <simdjson.h>
 
 #include "base/text_file.h"
+#include "text/encoding.h"
 #include "text/json_list.h"
-#include "text/spelling.h"
 #include "text/tokenizer_tables.h"
 
 namespace spillway {
@@ -41,7 +41,7 @@ static void add_pattern(const Fields& f, std::string_view regex, TokenizerTables
         *f.status = pattern_compile(regex, f.source + "pattern", &tables->patterns.emplace_back());
 }
 
-// *byte_level says whether that step has been met. Patterns after it would see respelled bytes.
+// *byte_level says whether that step has been met. Patterns after it would see retokenized bytes.
 static void read_pre_tokenizer(const Fields& f, TokenizerTables* tables, bool* byte_level) {
     const std::string type = text(f, "type");
     expect(f, !*byte_level, "type", "follows ByteLevel, which is not supported");
@@ -108,12 +108,12 @@ static std::string without_lists(dom::object object, bool top) {
 
 static Status read_vocab(dom::object vocab, const std::string& path, Vocabulary* vocabulary) {
     vocabulary->text_ids.reserve(vocab.size());
-    for (const auto [spelling, value] : vocab) {
+    for (const auto [token_text, value] : vocab) {
         int64_t id = 0;
         if (value.get(id)) return fail("%s: model.vocab must map tokens to ids", path.c_str());
         if (size_t(id) < vocabulary->tokens.size() && vocabulary->tokens[id].control) continue;
         KnownToken token;
-        if (!from_byte_level(spelling, &token.bytes))
+        if (!from_byte_level(token_text, &token.bytes))
             return fail("%s: token %ld is not spelled in the byte-level alphabet", path.c_str(), id);
         TRY(add_token(vocabulary, id, std::move(token), path));
     }

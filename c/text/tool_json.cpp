@@ -115,7 +115,7 @@ Status space_json(std::string_view json, const std::string& source, std::string*
     return {};
 }
 
-Status spell_tools(std::string_view json, ToolSpelling spelling, std::vector<std::string>* tools) {
+Status encode_tools(std::string_view json, ToolEncoding encoding, std::vector<std::string>* tools) {
     Json parsed;
     TRY(parse_json(json, "tools", &parsed));
     if (!parsed.is_array()) return fail("tools must be an array");
@@ -123,9 +123,9 @@ Status spell_tools(std::string_view json, ToolSpelling spelling, std::vector<std
         if (!tool.contains("function") || !tool["function"].is_object())
             return fail("tools[%zu] has no function object; only functions are supported", tools->size());
         Json& function = tool["function"];
-        if (spelling == ToolSpelling::bare_function)
+        if (encoding == ToolEncoding::bare_function)
             for (const char* key : {"strict", "defer_loading"}) function.erase(key);
-        tools->push_back(dump_spaced(spelling == ToolSpelling::whole ? tool : function));
+        tools->push_back(dump_spaced(encoding == ToolEncoding::whole ? tool : function));
     }
     return {};
 }

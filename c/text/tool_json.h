@@ -27,14 +27,14 @@ std::vector<std::string> split_list(std::string_view json);
 // GLM and DeepSeek write JSON as Python does: keys in the order given, a space after each , and :.
 Status space_json(std::string_view json, const std::string& source, std::string* spaced);
 
-enum class ToolSpelling {
+enum class ToolEncoding {
     whole,
     function,       // the tool's `function` object
     bare_function,  // that, without `strict` and `defer_loading`
 };
 
 // Appends the spaced JSON of each tool in an array.
-Status spell_tools(std::string_view json, ToolSpelling spelling, std::vector<std::string>* tools);
+Status encode_tools(std::string_view json, ToolEncoding encoding, std::vector<std::string>* tools);
 
 // As split_arguments, but with values as spaced JSON. Blank text has no arguments, and any other that is
 // not an object is one string, named "arguments".

@@ -55,8 +55,8 @@ struct Spent {
 
 // Throws what the JSON library does at a schema of the wrong shape.
 static void add_variants(const Json& root, Json schema, Spent& spent, Parameter& parameter) {
-    if (++spent.branches > kMaxBranches)
-        throw std::length_error(strf("it has over %d branches", kMaxBranches));
+    spent.branches++;
+    if (spent.branches > kMaxBranches) throw std::length_error(strf("it has over %d branches", kMaxBranches));
     if (schema == true) schema = Json::object();
     for (const std::string key : {"$ref", "anyOf", "oneOf", "allOf"}) {
         if (!schema.contains(key) || (key == "allOf" && schema[key].size() != 1)) continue;

@@ -4,7 +4,7 @@
 #include "app/conversations.h"
 #include "app/options.h"
 #include "app/shell.h"
-#include "text/respell.h"
+#include "text/retokenize.h"
 
 namespace spillway {
 
@@ -235,10 +235,10 @@ TEST_CASE("a prompt takes over the known spelling of its start, but never across
     const int32_t joined = 256, control = find_control(tokenizer, "<|sep|>");
     Ids apart = bytes_of(joined), spelled = bytes_of(control);
     apart.insert(apart.end(), {control, 'x'});
-    CHECK(respell(tokenizer, apart, Ids{joined, control, 'x', 'y'}).size() == apart.size() + 1);
-    CHECK(respell(tokenizer, Ids{joined, control, 'z'}, apart) == Ids{joined, control, 'x'});
-    CHECK(respell(tokenizer, Ids{control}, spelled) == spelled);
-    CHECK(respell(tokenizer, spelled, Ids{control}) == Ids{control});
+    CHECK(retokenize(tokenizer, apart, Ids{joined, control, 'x', 'y'}).size() == apart.size() + 1);
+    CHECK(retokenize(tokenizer, Ids{joined, control, 'z'}, apart) == Ids{joined, control, 'x'});
+    CHECK(retokenize(tokenizer, Ids{control}, spelled) == spelled);
+    CHECK(retokenize(tokenizer, spelled, Ids{control}) == Ids{control});
 }
 
 }  // namespace spillway

@@ -5,7 +5,8 @@
 namespace spillway {
 
 static bool open_vulkan(Lab& lab, DeviceSettings settings, Device* device) {
-    settings.pool = &lab.pool, settings.named = true;
+    settings.pool = &lab.pool;
+    settings.named = true;
     const Status status = device_open(Backend::vulkan, settings, device);
     if (getenv("SPILLWAY_TEST_VULKAN")) REQUIRE_OK(status);
     return status.ok();
@@ -139,8 +140,10 @@ TEST_CASE("Vulkan reads shared memory in place if its memory is the RAM, and oth
                 plane = std::copy_n(plane, bytes, take_bytes(arena, bytes + 8) + misaligned_bytes) - bytes;
             };
             for (Expert& e : p.experts)
-                for (Weight* w : {&e.gate, &e.up, &e.down})
-                    move(w->codes, code_bytes(*w)), move(w->scales, scale_bytes(*w));
+                for (Weight* w : {&e.gate, &e.up, &e.down}) {
+                    move(w->codes, code_bytes(*w));
+                    move(w->scales, scale_bytes(*w));
+                }
             const bool shares = device.table->share(device.self(), {memory.get(), kSharedBytes}).ok();
             if (shares && device.reads_ram && misaligned_bytes != 1)
                 p.limits.slot_bytes = 0;  // no room for a copy

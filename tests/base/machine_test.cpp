@@ -50,19 +50,19 @@ TEST_CASE("there is a thread for each physical core that we may use, within a cg
     CHECK(physical_cores(kernel.path)[0] == all[0]);
 }
 
-TEST_CASE("sleeping workers wake, and an errand runs once beside the caller's loops") {
+TEST_CASE("sleeping workers wake, and an side_task runs once beside the caller's loops") {
     for (const int threads : {1, 2, 3}) {
         Pool pool;
         REQUIRE_OK(pool_start(pool, threads));
-        int64_t errands = 0;
+        int64_t side_tasks = 0;
         std::vector<int> runs(50);
         for (int round = 0; round < 200; round++) {
             if (round % 100 == 0) REQUIRE(spin_until([&] { return pool.sleepers == threads - 1; }, 60));
             side_by_side(
-                pool, [&] { errands++; },
+                pool, [&] { side_tasks++; },
                 [&] { parallel_for(pool, std::ssize(runs), [&](int64_t task) { runs[task]++; }); });
         }
-        CHECK((errands == 200 && std::ranges::count(runs, 200) == 50));
+        CHECK((side_tasks == 200 && std::ranges::count(runs, 200) == 50));
     }
 }
 

@@ -157,17 +157,26 @@ inline cudaError_t cudaHostAlloc(void** p, size_t bytes, int) { return cudaMallo
 inline cudaError_t cudaFreeHost(void* p) { return cudaFree(p); }
 inline cudaError_t cudaHostRegister(void*, size_t, int) { return cudaSuccess; }
 inline cudaError_t cudaHostUnregister(void*) { return cudaSuccess; }
-inline cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
+inline cudaError_t cudaGetDeviceCount(int* count) {
+    *count = 1;
+    return cudaSuccess;
+}
 inline cudaError_t cudaMemsetAsync(void* p, int byte, size_t bytes, cudaStream_t) {
-    return memset(p, byte, bytes), cudaSuccess;
+    memset(p, byte, bytes);
+    return cudaSuccess;
 }
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, cudaStream_t) {
-    return memcpy(to, from, bytes), cudaSuccess;
+    memcpy(to, from, bytes);
+    return cudaSuccess;
 }
 inline cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* copy, cudaGraph_t graph, int) {
-    return *copy = new std::vector(*graph), cudaSuccess;
+    *copy = new std::vector(*graph);
+    return cudaSuccess;
 }
-inline cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete graph, cudaSuccess; }
+inline cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    delete graph;
+    return cudaSuccess;
+}
 inline cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return cudaGraphDestroy(graph); }
 inline const char* cudaGetErrorString(cudaError_t error) {
     return error == cudaErrorMemoryAllocation ? "out of memory" : "invalid launch";
@@ -180,7 +189,10 @@ inline cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
 
 // All work is done when it is queued, so these have nothing to do.
 constexpr auto succeed = [](auto...) { return cudaSuccess; };
-constexpr auto create = [](auto* handle, int) { return *handle = nullptr, cudaSuccess; };
+constexpr auto create = [](auto* handle, int) {
+    *handle = nullptr;
+    return cudaSuccess;
+};
 constexpr auto cudaSetDevice = succeed, cudaGetDeviceProperties = succeed, cudaGetLastError = succeed,
                cudaFuncGetAttributes = succeed, cudaFuncSetAttribute = succeed, cudaStreamDestroy = succeed,
                cudaStreamQuery = succeed, cudaEventDestroy = succeed, cudaEventRecord = succeed,

@@ -13,7 +13,7 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int kMaxThreads = 1024, kWarp = 32;
+constexpr int kMaxThreads = 1024, kWarpSize = 32;
 constexpr size_t kStackBytes = 64 << 10, kPageBytes = 4096;
 constexpr size_t kMaxSharedBytes = 99 << 10;  // a GeForce card's
 constexpr size_t kMemoryBytes = size_t(4) << 30;
@@ -41,7 +41,7 @@ struct Machine {
     alignas(1024) uint8_t shared[kMaxSharedBytes];
     jmp_buf scheduler;
     const std::function<void()>* kernel;
-    Lane lanes[2][kWarp];  // for even and odd meetings
+    Lane lanes[2][kWarpSize];  // for even and odd meetings
     bool votes, outcome;
     cudaGraph_t recording;
     std::map<void*, size_t> allocations;
@@ -67,7 +67,8 @@ static void thread_main() {
 static void resume(int index) {
     threadIdx.x = unsigned(index);
     if (_setjmp(machine.scheduler)) return;
-    if (std::exchange(current().is_started, true)) _longjmp(current().place, 1);
+    if (current().is_started) _longjmp(current().place, 1);
+    current().is_started = true;
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {machine.stacks[threadIdx.x], 0, kStackBytes};
@@ -80,7 +81,7 @@ static bool run_warp(int first) {
     for (bool meets = true; meets;) {
         meets = false;
         int waiting_for_block = 0;
-        for (int i = first; i < first + kWarp; i++) {
+        for (int i = first; i < first + kWarpSize; i++) {
             Thread& thread = machine.threads[i];
             if (thread.wait == Wait::none || thread.wait == Wait::warp) resume(i);
             meets |= thread.wait == Wait::warp;
@@ -95,10 +96,14 @@ static bool run_warp(int first) {
 static void run_block(size_t shared_bytes) {
     memset(machine.shared, 0xff, shared_bytes);
     const std::span threads(machine.threads, blockDim.x);
-    for (Thread& thread : threads) thread.wait = Wait::none, thread.meetings = 0, thread.copies.clear();
+    for (Thread& thread : threads) {
+        thread.wait = Wait::none;
+        thread.meetings = 0;
+        thread.copies.clear();
+    }
     for (bool waits = true; waits;) {
         waits = false;
-        for (int first = 0; first < int(blockDim.x); first += kWarp) waits |= run_warp(first);
+        for (int first = 0; first < int(blockDim.x); first += kWarpSize) waits |= run_warp(first);
         machine.outcome = std::exchange(machine.votes, false);
         for (Thread& thread : threads)
             if (thread.wait == Wait::block) thread.wait = Wait::none;
@@ -107,11 +112,12 @@ static void run_block(size_t shared_bytes) {
 
 bool launch(dim3 blocks, int threads, size_t shared_bytes, std::function<void()> kernel) {
     if (blocks.x == 0 || blocks.y - 1 >= 65535 || blocks.z - 1 >= 65535 || threads > kMaxThreads ||
-        threads % kWarp != 0 || shared_bytes > kMaxSharedBytes)
+        threads % kWarpSize != 0 || shared_bytes > kMaxSharedBytes)
         return false;
     const auto run = [=, body = std::move(kernel)] {
         machine.kernel = &body;
-        gridDim = blocks, blockDim = unsigned(threads);
+        gridDim = blocks;
+        blockDim = unsigned(threads);
         for (uint64_t i = uint64_t(blocks.x) * blocks.y * blocks.z;
              i-- > 0;) {  // backwards: nothing may count on an order
             blockIdx = {unsigned(i % blocks.x), unsigned(i / blocks.x % blocks.y),
@@ -125,7 +131,7 @@ bool launch(dim3 blocks, int threads, size_t shared_bytes, std::function<void()>
 
 const Lane* meet_warp(const void* mine, size_t bytes) {
     Lane* lanes = machine.lanes[current().meetings++ % 2];
-    memcpy(lanes[threadIdx.x % kWarp], mine, bytes);
+    memcpy(lanes[threadIdx.x % kWarpSize], mine, bytes);
     wait_for(Wait::warp);
     return lanes;
 }
@@ -179,7 +185,8 @@ cudaError_t cudaFree(void* p) {
 }
 
 cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
-    *free_bytes = kMemoryBytes - machine.used_bytes, *total_bytes = kMemoryBytes;
+    *free_bytes = kMemoryBytes - machine.used_bytes;
+    *total_bytes = kMemoryBytes;
     return cudaSuccess;
 }
 

@@ -29,7 +29,7 @@ static std::vector<Logits> head_rows(Engine& engine, std::span<Sequence* const> 
         Drafted drafted;
         REQUIRE_OK(engine_next_drafts(engine, tokens, &drafted));
         if (const Device* gpu = engine.step.gpu)
-            REQUIRE_OK(gpu->table->home->fetch(gpu->self(), {bytes_of(drafted.logits)}));
+            REQUIRE_OK(gpu->table->layers->fetch(gpu->self(), {bytes_of(drafted.logits)}));
         for (int64_t i = 0; i < std::ssize(rows); i++) {
             Doubles& row = rows[i].emplace_back(doubles(drafted.logits, i));
             if (drafted.confidence.data) row.insert(row.begin(), *row_of(drafted.confidence, i));
@@ -74,7 +74,7 @@ TEST_CASE("every draft head matches its oracle, after rejected rows and beside a
 
 TEST_CASE("an MTP head writes to no page that a fork shares") {
     const Synthetic model = with_head("glm5");
-    Runner runner(model.path, {.checkpoints = 1, .drafts = 1});
+    Runner runner(model.path, {.snapshots = 1, .drafts = 1});
     Sequence sequence, fork;
     REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
     REQUIRE_OK(sequence_open(runner.engine.pages, &fork));
@@ -185,7 +185,7 @@ TEST_CASE("a head is first tried once that is a small share of the time, and the
     const Network& network = runner.model.network;
     CHECK(std::abs(steps - 100 * network.head.layers * network.head.block_rows / network.layers) <= 1);
 
-    const RamCache& cache = runner.engine.supply.experts;
+    const RamCache& cache = runner.engine.streamer.experts;
     const auto kept_experts = [&] {
         return std::ranges::count_if(cache.slots,
                                      [](const RamSlot& slot) { return slot.layer >= 0 && !slot.spare; });
@@ -235,7 +235,7 @@ TEST_CASE("under auto, rows go to the drafts that DSpark is confident of, or to 
             for (int64_t rows = 1; rows <= 8; rows++)
                 drafter_note_step(drafter, rows, 800 + 200 * double(rows));
             tally(drafter.depths, 0, trial % 4 > 0);
-            for (int of_class = 0; of_class < Odds::kClasses; of_class++) teach(drafter, of_class);
+            for (int of_class = 0; of_class < AcceptanceRates::kClasses; of_class++) teach(drafter, of_class);
         }
         Draft* const one[] = {&draft};
         REQUIRE_OK(drafter_propose(drafter, runner.engine, one, 7));
@@ -255,16 +255,17 @@ TEST_CASE("under auto, rows go to the drafts that DSpark is confident of, or to 
 // Tokens a second against those of plain decoding, when each draft is right with a chance of `acceptance`,
 // each extra row costs `row_cost` of a step, and timings are noisy.
 static double simulated_speedup(double acceptance, double row_cost) {
-    Odds odds;
+    AcceptanceRates rates;
     StepCosts costs;
     double seconds = 0, tokens = 0;
     for (uint64_t step = 0; step < 2000; step++) {
         Doubles survivals;
-        for (int i = 1; i <= 7; i++) survivals.push_back(std::pow(chance(odds, 0), i));
-        const int64_t drafts = best_payoff(costs, 1, survivals, 0).drafts;
-        for (int64_t i = 0, hit = 1; hit && i <= drafts; i++, tokens++) {
+        for (int i = 1; i <= 7; i++) survivals.push_back(std::pow(chance(rates, 0), i));
+        const int64_t drafts = choose_draft_count(costs, 1, survivals, 0).drafts;
+        for (int64_t i = 0, hit = 1; hit && i <= drafts; i++) {
+            tokens++;
             hit = random_unit(1, 8 * step + i) < acceptance;
-            tally(odds, 0, hit);
+            tally(rates, 0, hit);
         }
         const double cost = 1 + row_cost * double(drafts);
         note_step(costs, 1 + drafts, cost * (0.8 + 0.4 * random_unit(2, step)) * (1 + double(step) / 2000));

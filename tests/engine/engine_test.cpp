@@ -38,7 +38,7 @@ TEST_CASE("sequences that share a ragged step get what they would get alone") {
     }
 }
 
-TEST_CASE("rejected tentative rows leave no trace") {
+TEST_CASE("rejected speculative rows leave no trace") {
     for (const char* name : kOneOfEachFamily) {
         const Synthetic model(fixture(name));
         Runner runner(model.path, {.sequences = 2});

@@ -23,7 +23,7 @@ struct Life {
     Scheduler scheduler;
 
     Life(const Synthetic& model, const PrefixSettings& settings, int64_t context = 1024)
-        : runner(model.path, {.exact = true, .context = context, .step_rows = 64, .checkpoints = 7},
+        : runner(model.path, {.exact = true, .context = context, .step_rows = 64, .snapshots = 7},
                  {.threads = 1}) {
         REQUIRE_OK(prefixes_open(runner.engine, settings, &prefixes));
         REQUIRE_OK(scheduler_open(runner.engine, prefixes_store(prefixes), &scheduler));
@@ -34,7 +34,7 @@ struct Life {
         Request request = {.prompt = prompt,
                            .max_tokens = 4,
                            .logprobs = true,
-                           .checkpoints = choose_checkpoints(runner.engine, std::ssize(prompt), {boundary}),
+                           .snapshots = choose_snapshots(runner.engine, std::ssize(prompt), {boundary}),
                            .context = &outcome,
                            .on_token = [](void* context, const Token& token, bool*) {
                                static_cast<Result*>(context)->answer.push_back(token.id);
@@ -125,7 +125,8 @@ TEST_CASE("whichever saved file is damaged or gone, the answer is that of a cold
         REQUIRE_OK(file_open(path, O_WRONLY, &file));
         if (files % 3 == 0) REQUIRE_OK(file_write_at(file, 40, "damage"));
         if (files % 3 == 1) fs::resize_file(path, 20);
-        if (files++ % 3 == 2) fs::remove(path);
+        if (files % 3 == 2) fs::remove(path);
+        files++;
         const Result outcome = Life(model, {copy, 1 << 30}).ask(prompt);
         check_same(outcome, cold);
         misses += outcome.cached == 0;
@@ -168,7 +169,7 @@ TEST_CASE("conversations that take turns in a pool with room for one come back f
     CHECK((again.cached == 1000 && again.logprobs == first.logprobs));
 }
 
-TEST_CASE("a request that fails after a restore takes that checkpoint with it, and no other") {
+TEST_CASE("a request that fails after a restore takes that snapshot with it, and no other") {
     const Synthetic model(fixture("llama"));
     const TempFolder disk;
     Life life(model, {disk.path, 1 << 30});

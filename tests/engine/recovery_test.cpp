@@ -1,6 +1,6 @@
 // Answers outlive the GPU that they began on.
 #include "engine/asking.h"
-#include "engine/fake_home.h"
+#include "engine/fake_gpu.h"
 #include "engine/prefixes.h"
 
 namespace spillway {
@@ -20,21 +20,21 @@ struct Opened {
     }
 };
 
-// An engine with a fake home, which keeps only some of the experts unless all layers are there.
+// An engine with a fake device, which keeps only some of the experts unless all layers are there.
 struct FaultRig {
-    FakeHome gpu;
+    FakeGpu gpu;
     std::vector<std::string> notices;
     Machine machine;
     Engine engine;
     Prefixes prefixes;
     Scheduler scheduler;
 
-    FaultRig(const Opened& opened, FakeHome fake, const std::string& folder = "") : gpu(std::move(fake)) {
+    FaultRig(const Opened& opened, FakeGpu fake, const std::string& folder = "") : gpu(std::move(fake)) {
         const Monitor monitor = {.context = &notices, .on_notice = [](void* lines, std::string_view line) {
                                      static_cast<std::vector<std::string>*>(lines)->emplace_back(line);
                                  }};
         REQUIRE_OK(machine_open({.threads = 1}, monitor, &machine));
-        add_fake_home(gpu, machine.pool, machine.devices);
+        add_fake_gpu(gpu, machine.pool, machine.devices);
         Plan plan;
         REQUIRE_OK(make_plan(opened.model, machine, opened.settings, &plan));
         plan.streaming.is_used = opened.streams;
@@ -42,17 +42,20 @@ struct FaultRig {
         gpu.slot_bytes = plan.experts.vram * 3 / 4;
         REQUIRE_OK(engine_open(machine, opened.model, plan, monitor, &engine));
         engine.chain.upload_tokens = INT64_MAX;  // so that no call depends on a timing
-        const bool has_store = opened.settings.checkpoints > 0;
+        const bool has_store = opened.settings.snapshots > 0;
         if (has_store) REQUIRE_OK(prefixes_open(engine, {folder, 1 << 30, "test"}, &prefixes));
         REQUIRE_OK(scheduler_open(engine, has_store ? prefixes_store(prefixes) : PrefixStore{}, &scheduler));
     }
 
-    void lose_gpu() { gpu.fault = Fault::home_lost, gpu.faulty_call = std::ssize(gpu.calls); }
+    void lose_gpu() {
+        gpu.fault = Fault::gpu_lost;
+        gpu.faulty_call = std::ssize(gpu.calls);
+    }
 
     // The second request arrives when the first has begun its answer.
     std::pair<Tokens, Tokens> two_answers() {
         Asked greedy(random_tokens(1, 3), 3), sampled(random_tokens(2, 2), 2, {.temperature = 1});
-        greedy.checkpoints = {3};
+        greedy.snapshots = {3};
         REQUIRE_OK(scheduler_submit(scheduler, greedy));
         scheduler_step(scheduler);
         REQUIRE_OK(generate(scheduler, sampled));
@@ -63,7 +66,7 @@ struct FaultRig {
 };
 
 constexpr PlanSettings kSmall = {
-    .exact = true, .context = 32, .step_rows = 8, .sequences = 2, .checkpoints = 4, .ram_bytes = 1 << 30};
+    .exact = true, .context = 32, .step_rows = 8, .sequences = 2, .snapshots = 4, .ram_bytes = 1 << 30};
 
 void sweep(const Opened& opened) {
     FaultRig sound(opened, {});
@@ -73,7 +76,7 @@ void sweep(const Opened& opened) {
     const std::vector<Call>& calls = sound.gpu.calls;
     const int64_t last_fetch = calls.rend() - std::find(calls.rbegin(), calls.rend(), Call::fetches) - 1;
     for (const Fault fault :
-         {Fault::declined, Fault::failed, Fault::timed_out, Fault::out_of_memory, Fault::home_lost}) {
+         {Fault::declined, Fault::failed, Fault::timed_out, Fault::out_of_memory, Fault::gpu_lost}) {
         for (int64_t call = 0; call < std::ssize(calls); call++) {
             if (!can_befall(fault, calls[call])) continue;
             INFO("fault ", int(fault), " at call ", call);
@@ -89,7 +92,7 @@ void sweep(const Opened& opened) {
 
 }  // namespace
 
-TEST_CASE("any fault at any call of a home leaves every family's answers as they were") {
+TEST_CASE("any fault at any call of a layer's GPU leaves every family's answers as they were") {
     for (const std::string name : {"deepseek_v32", "deepseek_v4", "glm4_moe_lite", "glm5", "granitemoe",
                                    "kimi_k3", "llama", "qwen3", "qwen3_moe"}) {
         Opened opened(name, kSmall);
@@ -115,15 +118,15 @@ TEST_CASE("the loss of a GPU while the weights stream leaves the answers as they
     FaultRig sound(opened, {});
     const auto want = sound.two_answers();
     for (int64_t call = 0; call < std::ssize(sound.gpu.calls); call++)
-        CHECK((FaultRig(opened, {Fault::home_lost, call}).two_answers() == want));
+        CHECK((FaultRig(opened, {Fault::gpu_lost, call}).two_answers() == want));
 }
 
 TEST_CASE("after the loss of a GPU, a prompt comes back from the disk, and its files stay") {
-    const Opened opened("kimi_k3", {.exact = true, .context = 128, .step_rows = 16, .checkpoints = 4});
+    const Opened opened("kimi_k3", {.exact = true, .context = 128, .step_rows = 16, .snapshots = 4});
     const TempFolder folder;
     const auto ask = [](FaultRig& rig, size_t tokens_before_loss) {
         Asked request(random_tokens(1, 80), 6);
-        request.checkpoints = {80};
+        request.snapshots = {80};
         REQUIRE_OK(scheduler_submit(rig.scheduler, request));
         while (request.answer.size() < tokens_before_loss) scheduler_step(rig.scheduler);
         prefixes_save_all(rig.prefixes);

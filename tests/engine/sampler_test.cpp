@@ -65,7 +65,10 @@ static Floats adjusted_row(const Verified& r, int64_t j, int64_t vocab) {
 static Masses plain_masses(const Floats& x, const Sampling& s) {
     const auto best = std::ranges::max_element(x);
     Masses masses(x.size());
-    if (s.temperature == 0) return masses[best - x.begin()] = 1, masses;
+    if (s.temperature == 0) {
+        masses[best - x.begin()] = 1;
+        return masses;
+    }
     Floats weights;
     for (const float logit : x) {
         const float depth = std::min((*best - logit) * float(std::numbers::log2e / s.temperature), kMaxDepth);
@@ -89,7 +92,7 @@ static Masses plain_masses(const Floats& x, const Sampling& s) {
 static int32_t plain_draw(const Masses& masses, uint64_t random) {
     auto left = int64_t(__uint128_t(random) * uint64_t(sum(masses)) >> 64);
     int32_t id = 0;
-    while ((left -= masses[id]) >= 0) id++;
+    for (; left >= masses[id]; id++) left -= masses[id];
     return id;
 }
 
@@ -212,7 +215,11 @@ TEST_CASE("compact verification equals the strided, padded algorithm under every
                     logit = logit > 20 ? logit - (on(0) ? 12.0f : 21.0f) : logit * (on(1) ? 8.0f : 0.0f);
                 if (on(2)) s.top_k = 1 + int64_t(random_bits(round, i) % 900);
                 if (on(3)) s.bias = {{77, 9}, {likely(i, 1, 1), -3}, {9, 4}};
-                if (on(4)) s.repetition_penalty = 1.3, s.presence_penalty = -2.5, s.frequency_penalty = 0.7;
+                if (on(4)) {
+                    s.repetition_penalty = 1.3;
+                    s.presence_penalty = -2.5;
+                    s.frequency_penalty = 0.7;
+                }
                 if (on(5)) r.draft_masses.clear();
                 if (on(6) && on(7)) s.min_p = 0.02;
                 if (on(8) && on(9) && on(10)) s.temperature = 0;
@@ -264,8 +271,10 @@ TEST_CASE("the sampler draws from the filtered distribution, and keeps ties") {
     };
     for (const auto& [sampling, want] : cases) {
         Verified r = {.sampling = sampling, .rows = 1, .logits = logits_of({0.05, 0.5, 0.15, 0.15, 0.15, 0})};
-        CHECK(chi_square(want, [&](int seed) { return r.sampling.seed = seed, first_token(cpus[0], r); }) <
-              30);
+        CHECK(chi_square(want, [&](int seed) {
+                  r.sampling.seed = seed;
+                  return first_token(cpus[0], r);
+              }) < 30);
     }
 }
 

@@ -191,13 +191,13 @@ TEST_CASE("a prompt resumes from its slot or the store, and is answered as a col
     for (const char* name : {"kimi_k3", "glm5", "deepseek_v4", "llama"}) {
         const Synthetic model(fixture(name));
         Runner cold(model.path, {.step_rows = 8}),
-            warm(model.path, {.step_rows = 8, .checkpoints = 16, .drafts = 3});
+            warm(model.path, {.step_rows = 8, .snapshots = 16, .drafts = 3});
         Shelf shelf = {warm.engine.pages};
         Scheduler scheduler;
         REQUIRE_OK(scheduler_open(warm.engine, shelf.store(), &scheduler));
         const auto cached_tokens = [&](Tokens& text) {
             Asked request(text, 6);
-            request.checkpoints = {11, std::ssize(text)};
+            request.snapshots = {11, std::ssize(text)};
             request.vocab = 4;
             REQUIRE_OK(generate(scheduler, request));
             const int64_t cached = request.statistics.cached_tokens;
@@ -221,7 +221,7 @@ TEST_CASE("a prompt resumes from its slot or the store, and is answered as a col
 
 TEST_CASE("the store gives up its pages to a request that needs them") {
     const Synthetic model(fixture("llama"));
-    Runner runner(model.path, {.context = 3 * kPageRows, .checkpoints = 3});
+    Runner runner(model.path, {.context = 3 * kPageRows, .snapshots = 3});
     Shelf shelf = {runner.engine.pages};
     Scheduler scheduler;
     REQUIRE_OK(scheduler_open(runner.engine, shelf.store(), &scheduler));
@@ -234,7 +234,7 @@ TEST_CASE("the store gives up its pages to a request that needs them") {
 
 TEST_CASE("a prompt that is cancelled within a slow step keeps the steps before it") {
     const Synthetic model(fixture("kimi_k3"));
-    Runner runner(model.path, {.step_rows = 32, .checkpoints = 2});
+    Runner runner(model.path, {.step_rows = 32, .snapshots = 2});
     Asked request(random_tokens(1, 80), 4), retry(request.prompt, 4);
     const Tokens want = answer_alone(runner.engine, request);
     runner.engine.monitor.context = &request;

@@ -23,7 +23,7 @@ TEST_CASE(
         runner.feed(sequence, std::span(tokens).first(2), 1);
         runner.feed(sequence, std::span(tokens).subspan(2, tokens.size() - 8), 200);
         const auto held = [&] {
-            return runner.engine.supply.trunk.kept + std::ssize(runner.engine.supply.experts.slots);
+            return runner.engine.streamer.trunk.kept + std::ssize(runner.engine.streamer.experts.slots);
         };
         const int64_t held_when_long = held();
         Logits logits = runner.feed(sequence, std::span(tokens).last(6), 1);
@@ -38,11 +38,11 @@ TEST_CASE(
             INFO(std::string(name), " with ", share);
             stream(runner, share);
             CHECK((run(runner) == want));
-            const Supply& supply = *runner.engine.chain.supply;
+            const Streamer& streamer = *runner.engine.chain.streamer;
             const Division least =
                 divide_room(runner.engine.plan.streaming, runner.engine.plan.streaming.step_bytes);
-            CHECK(
-                (supply.trunk.kept == least.kept_parcels && std::ssize(supply.experts.slots) == least.slots));
+            CHECK((streamer.trunk.kept == least.kept_entries &&
+                   std::ssize(streamer.experts.slots) == least.slots));
         }
     }
     CHECK(regained > 0);
@@ -77,14 +77,14 @@ TEST_CASE("the next layer's router reads ahead, and a hash layer's table does so
     const Chain& chain = runner.engine.chain;
     int64_t checked = 0;
     for (int64_t layer = 0, routed = 0; layer < std::ssize(chain.layers); layer++) {
-        if (!is_routed(chain.layers[layer]) || !runner.engine.step.survey.routers[routed++].table) continue;
+        if (!is_routed(chain.layers[layer]) || !runner.engine.step.dry_run.routers[routed++].table) continue;
         for (int64_t id = 0; id < 32; id++) {
-            const RamSlot* slot = slot_of(chain.supply->experts, layer, id);
-            CHECK((chain.layers[layer].heat[id] > 0 ? slot && slot->foreseen : !slot));
+            const RamSlot* slot = slot_of(chain.streamer->experts, layer, id);
+            CHECK((chain.layers[layer].heat[id] > 0 ? slot && slot->prefetched : !slot));
             checked++;
         }
     }
-    CHECK((checked > 0 && chain.counts.traffic.foreseen > 0));
+    CHECK((checked > 0 && chain.counts.traffic.prefetched > 0));
 }
 
 TEST_CASE("a shard that shrinks fails the request and is named, and once it is whole the next one works") {
@@ -224,7 +224,7 @@ TEST_CASE("re-encoded models stay close, mapped or streamed, and their routers s
             CHECK(median > 0);
             CHECK(median < std::exchange(bound, median / 5));  // q8's weights are 15 times closer
             CHECK(runner.model.weight_bytes < native.model.weight_bytes);
-            for (const Router& router : runner.engine.step.survey.routers)
+            for (const Router& router : runner.engine.step.dry_run.routers)
                 CHECK_FALSE(has_groups(router.matrix.format));
             stream(runner, 0.1);
             CHECK((runner.logits(tokens, 20) == mapped));

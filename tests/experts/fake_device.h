@@ -59,7 +59,7 @@ constexpr DeviceTable kFakeTable = {
     .close = [](void*) {},
     .run = nullptr,
     .matmul = nullptr,
-    .survey =
+    .measure =
         [](void* self, const JobLimits&, Capacity* capacity) {
             *capacity = {.usable_bytes = fake_of(self).capacity_bytes};
             return Status{};

@@ -4,15 +4,15 @@
 
 #include "experts/fake_device.h"
 #include "experts/replay.h"
-#include "experts/supply.h"
+#include "experts/streamer.h"
 #include "store/scattered.h"
 
 namespace spillway {
 
-static std::vector<Parcel> small_experts(Lab& lab, int64_t count) {
-    std::vector<Parcel> parcels;
-    while (std::ssize(parcels) < count) parcels.push_back(parcel_of(lab.expert(Format::mxfp4, 32, 8)));
-    return parcels;
+static std::vector<ReadRequest> small_experts(Lab& lab, int64_t count) {
+    std::vector<ReadRequest> requests;
+    while (std::ssize(requests) < count) requests.push_back(read_request(lab.expert(Format::mxfp4, 32, 8)));
+    return requests;
 }
 
 struct Tiers {
@@ -27,23 +27,23 @@ struct Tiers {
     Fake gpu;
     std::vector<Device> devices;
     Replay replay;
-    Supply supply;
-    Chain chain = {.exact = true, .replay = &replay, .learns_paces = false};
+    Streamer streamer;
+    Chain chain = {.exact = true, .replay = &replay, .learns_costs = false};
     bool looks_ahead = true;
 
     // Slots for each layer; without any in RAM, the weights are mapped.
     Tiers(int64_t vram_slots, int64_t ram_slots) {
-        for (const Parcel& parcel : files.parcels) experts.push_back(expert_of(parcel));
+        for (const ReadRequest& request : files.requests) experts.push_back(expert_of(request));
         gpu.capacity_bytes = kLayers * vram_slots * slot_bytes(experts[0]);
         if (vram_slots > 0) devices.push_back(fake_device(Backend::cuda, gpu));
         REQUIRE_OK(cpu_open({&lab.pool}, &devices.emplace_back()));
         for (int64_t layer = 0; layer < kLayers; layer++) chain_declare(chain, call(layer, kMaxRows));
         REQUIRE_OK(chain_reserve(chain, devices));
         if (ram_slots == 0) return;
-        REQUIRE_OK(reader_open(files.checkpoint.shards, &supply.reader));
-        REQUIRE_OK(ram_cache_open(supply.reader, chain.layers, landing_bytes(files.parcels[0]),
-                                  kLayers * ram_slots, &supply.experts));
-        chain.supply = &supply;
+        REQUIRE_OK(reader_open(files.checkpoint.shards, &streamer.reader));
+        REQUIRE_OK(ram_cache_open(streamer.reader, chain.layers, read_buffer_bytes(files.requests[0]),
+                                  kLayers * ram_slots, &streamer.experts));
+        chain.streamer = &streamer;
     }
 
     ExpertCall call(int64_t layer, int64_t rows) const {
@@ -83,8 +83,8 @@ struct Tiers {
 
     // How many times the CPU's time for one token an upload takes.
     void set_bus(double slower) {
-        for (BusPace& bus : chain.tiers[0].bus)
-            bus = {{slower * kFirstCpuPace.seconds * cpu_units(1, 1)}, {0}};
+        for (BusCost& bus : chain.tiers[0].bus)
+            bus = {{slower * kFirstCpuCost.seconds * cpu_units(1, 1)}, {0}};
     }
 };
 
@@ -110,9 +110,9 @@ TEST_CASE("on the CPU, experts give the same bits from any cache as from the map
     Tiers shrinking(0, 40);
     shrinking.run(5);
     shrinking.replay = {};
-    ram_cache_resize(shrinking.supply.experts, 7);
-    ram_cache_resize(shrinking.supply.experts, 30);
-    ram_cache_warm(shrinking.supply.experts);
+    ram_cache_resize(shrinking.streamer.experts, 7);
+    ram_cache_resize(shrinking.streamer.experts, 30);
+    ram_cache_warm(shrinking.streamer.experts);
     CHECK((shrinking.run_mixed() == want));
 }
 
@@ -130,8 +130,8 @@ TEST_CASE("three tiers give the CPU's result, whatever the bus and wherever the 
     }
 }
 
-// The fake as a layer's home, with y in its memory. It reads a job's weights as late as it may.
-struct LateHome {
+// The fake as a layer's device, with y in its memory. It reads a job's weights as late as it may.
+struct LateGpu {
     Fake& fake;
     std::vector<ExpertTask> tasks = {};
     std::deque<Expert> experts = {};
@@ -155,48 +155,48 @@ struct LateHome {
     }
 };
 
-static LateHome& home_of(void* self) { return *static_cast<LateHome*>(self); }
+static LateGpu& fake_gpu_of(void* self) { return *static_cast<LateGpu*>(self); }
 
-constexpr HomeTable kFakeHomeTable = {.send = [](void* self, Bytes values, bool add) {
-    LateHome& home = home_of(self);
-    REQUIRE_OK(home.finish());
-    home.add(reinterpret_cast<const float*>(values.data()), home.fake.job.home_y.stride, add);
-    home.sends++;
+constexpr LayerTable kFakeGpuLayers = {.send = [](void* self, Bytes values, bool add) {
+    LateGpu& owner = fake_gpu_of(self);
+    REQUIRE_OK(owner.finish());
+    owner.add(reinterpret_cast<const float*>(values.data()), owner.fake.job.device_y.stride, add);
+    owner.sends++;
 }};
 
-constexpr DeviceTable kFakeHomeDevice = {
+constexpr DeviceTable kFakeGpuTable = {
     .close = [](void*) {},
     .accepts = [](void*, const Expert&) { return true; },
     .submit =
         [](void* self, const ExpertJob& job, Fence*) {
-            LateHome& home = home_of(self);
-            REQUIRE(home.tasks.empty());
-            home.tasks.assign(job.tasks.begin(), job.tasks.end());
-            for (ExpertTask& task : home.tasks) task.expert = &home.experts.emplace_back(*task.expert);
-            (home.fake.job = job).tasks = home.tasks;
+            LateGpu& owner = fake_gpu_of(self);
+            REQUIRE(owner.tasks.empty());
+            owner.tasks.assign(job.tasks.begin(), job.tasks.end());
+            for (ExpertTask& task : owner.tasks) task.expert = &owner.experts.emplace_back(*task.expert);
+            (owner.fake.job = job).tasks = owner.tasks;
             return Status{};
         },
-    .wait = [](void* self, Fence, const float**) { return home_of(self).finish(); },
-    .home = &kFakeHomeTable,
+    .wait = [](void* self, Fence, const float**) { return fake_gpu_of(self).finish(); },
+    .layers = &kFakeGpuLayers,
 };
 
-TEST_CASE("a home gathers the rounds' sums, and in a long step spares the CPU the last few experts") {
+TEST_CASE("a layer's GPU gathers the rounds' sums, and in a long step spares the CPU the last few experts") {
     for (const int64_t rows : {1, 100}) {
         const Doubles want = Tiers(0, 0).run(4, rows);
         Tiers tiers(5, 3);
-        LateHome home = {tiers.gpu};
-        tiers.devices[0] = make_device(Backend::cuda, "fake home", kFakeHomeDevice, &home);
+        LateGpu owner = {tiers.gpu};
+        tiers.devices[0] = make_device(Backend::cuda, "fake device", kFakeGpuTable, &owner);
         tiers.set_bus(8);
         Doubles outputs;
         for (int64_t i = 0; i < 4 * Tiers::kLayers; i++) {
             ExpertCall call = tiers.call(i % Tiers::kLayers, rows);
-            call.home = tiers.devices.data();
+            call.owner = tiers.devices.data();
             REQUIRE_OK(chain_run(tiers.chain, call));
-            REQUIRE_OK(home.finish());
-            outputs.insert(outputs.end(), home.y.end() - 32, home.y.end());
+            REQUIRE_OK(owner.finish());
+            outputs.insert(outputs.end(), owner.y.end() - 32, owner.y.end());
         }
         CHECK(difference(outputs, want) < 1e-5);
-        CHECK((home.sends > 0) == (rows == 1));
+        CHECK((owner.sends > 0) == (rows == 1));
     }
 }
 
@@ -233,14 +233,14 @@ TEST_CASE("a long step reads each expert once, and starts on the next layer") {
     int64_t chosen = 0;
     for (int64_t layer = 0; layer < Tiers::kLayers; layer++) {
         tiers.looks_ahead = false;
-        const int64_t turns = tiers.supply.reader.turns;
+        const int64_t turns = tiers.streamer.reader.tickets;
         REQUIRE_OK(chain_run(tiers.chain, tiers.call(layer, Tiers::kMaxRows)));
         chosen = std::ranges::count_if(tiers.chain.uses, [](int32_t uses) { return uses > 0; });
-        CHECK((chosen > 36 && tiers.supply.reader.turns - turns == chosen));
+        CHECK((chosen > 36 && tiers.streamer.reader.tickets - turns == chosen));
     }
     tiers.looks_ahead = true;
     REQUIRE_OK(chain_run(tiers.chain, tiers.call(0, Tiers::kMaxRows)));
-    CHECK(tiers.supply.experts.fresh > 16);
+    CHECK(tiers.streamer.experts.fresh > 16);
 }
 
 TEST_CASE("a GPU comes to hold the hot experts, and uploads no more than its bus can bear") {
@@ -254,19 +254,19 @@ TEST_CASE("a GPU comes to hold the hot experts, and uploads no more than its bus
     CHECK(slow.share(&Traffic::vram) > hopeless.share(&Traffic::vram));
     CHECK(quick.share(&Traffic::vram) > hopeless.share(&Traffic::vram));
 
-    // By the paces, each takes less time than the CPU alone.
+    // By the costs, each takes less time than the CPU alone.
     const auto uses = double(300 * Tiers::kLayers * Tiers::kTopK);
     for (const auto& [tiers, slower] : {std::pair(&quick, 1), {&slow, 6}})
         CHECK(double(tiers->chain.counts.pairs[int(Backend::cpu)] + slower * tiers->gpu.uploads) <
               0.7 * uses);
 }
 
-TEST_CASE("one slow sample hardly moves a pace, but many do") {
-    Pace pace = {1, 10};
-    learn(pace, 1e6, 1);
-    CHECK(pace.seconds < 1.5);
-    for (int i = 0; i < 30; i++) learn(pace, 20, 2);
-    CHECK(pace.seconds == doctest::Approx(10).epsilon(0.01));
+TEST_CASE("one slow sample hardly moves a cost, but many do") {
+    CostEstimate cost = {1, 10};
+    learn(cost, 1e6, 1);
+    CHECK(cost.seconds < 1.5);
+    for (int i = 0; i < 30; i++) learn(cost, 20, 2);
+    CHECK(cost.seconds == doctest::Approx(10).epsilon(0.01));
 }
 
 TEST_CASE("a run starts with the last one's hot experts") {
@@ -275,9 +275,9 @@ TEST_CASE("a run starts with the last one's hot experts") {
     first.run(50);
     REQUIRE_OK(save_heat(first.chain.layers, path));
     REQUIRE(load_heat(second.chain.layers, path));
-    ram_cache_warm(second.supply.experts);
-    for (const RamSlot& slot : second.supply.experts.slots)
-        REQUIRE_OK(read_wait(second.supply.reader, slot.read));
+    ram_cache_warm(second.streamer.experts);
+    for (const RamSlot& slot : second.streamer.experts.slots)
+        REQUIRE_OK(read_wait(second.streamer.reader, slot.read));
     second.replay = cold.replay = first.replay;
     CHECK((second.run(2) == cold.run(2)));
     CHECK(second.share(&Traffic::ram) > cold.share(&Traffic::ram) + 0.25);

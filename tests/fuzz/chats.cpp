@@ -12,7 +12,7 @@
 #include "server/api.h"
 #include "text/markers.h"
 #include "text/reply_grammar.h"
-#include "text/respell.h"
+#include "text/retokenize.h"
 #include "text/synthetic.h"
 #include "text/unicode.h"
 
@@ -99,7 +99,7 @@ static std::string tools() {
     return strf(R"([{"type":"function","function":{"name":"edit","strict":true,"parameters":%s}}])", kSchema);
 }
 
-// ---- A reply, as text in which a marker's spelling is that marker.
+// ---- A reply, as text in which a marker's string is that marker.
 
 static Seeds reply_seeds(const std::string& folder) {
     ChatRequest request = {.messages = {{.role = "user", .content = {"Go"}}}, .tools = tools()};
@@ -256,7 +256,7 @@ static Status run_record(const std::string& folder, View bytes) {
     Record record;
     TRY(read_record(prefixes, name, &record));
     drop_file(prefixes, name);
-    assert(record.folded <= std::ssize(record.tokens));
+    assert(record.committed <= std::ssize(record.tokens));
     assert(std::ssize(record.pages) == ceil_div(std::ssize(record.tokens), kPageRows));
     for (const std::string& page : record.pages) assert(page.find_first_of("./") == page.npos);
     return {};
@@ -273,7 +273,7 @@ static Status run_state(const std::string& folder, View input) {
     Prompt prompt;
     TRY(render(format_of(choice), tokenizer, conversation.request, &prompt));
     std::string spelled;
-    for (const int32_t id : respell(tokenizer, conversation.tokens, prompt.ids))
+    for (const int32_t id : retokenize(tokenizer, conversation.tokens, prompt.ids))
         spelled += token_bytes(tokenizer, id);
     assert(spelled == prompt.text);
     return {};

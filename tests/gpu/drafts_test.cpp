@@ -1,11 +1,11 @@
-// Draft heads whose home is a GPU.
+// Draft heads whose device is a GPU.
 #include "engine/poison.h"
 #include "gpu/script.h"
 
 namespace spillway {
 
 TEST_CASE("a head on a GPU makes the CPU's drafts, for two requests at once") {
-    for (const MachineSettings& machine : home_machines()) {
+    for (const MachineSettings& machine : layer_machines()) {
         for (const std::string name : {"glm5", "deepseek_v4", "drafts/dspark.json"}) {
             const Synthetic model(fixture(name), {.layers = 2, .seed = 1, .draft_head = true});
             // The answers, and how many drafts each had accepted.
@@ -33,7 +33,7 @@ TEST_CASE("a head on a GPU makes the CPU's drafts, for two requests at once") {
 }
 
 TEST_CASE("on a GPU too, numbers that are not finite fail only the request that has them") {
-    for (const MachineSettings& machine : home_machines())
+    for (const MachineSettings& machine : layer_machines())
         for (const char* name : {"llama", "deepseek_v4"}) check_poison_stays_put(name, machine);
 }
 

@@ -20,7 +20,7 @@ struct Trial {
                        }};
 
     Trial() {
-        const std::vector<MachineSettings> machines = home_machines();
+        const std::vector<MachineSettings> machines = layer_machines();
         REQUIRE_MESSAGE(!machines.empty(), "this needs a GPU");
         on = machines[0];
         Runner sound(files.path, kSettings, on);
@@ -36,7 +36,7 @@ struct Trial {
         CHECK(engine.chain.counts.fallbacks > 0);
     }
 
-    // `spoil` gets the home between two tokens.
+    // `spoil` gets the device between two tokens.
     void answer_despite(void (*spoil)(const Engine&, const Device& gpu)) {
         Runner runner(files.path, kSettings, on, monitor);
         Scheduler scheduler;
@@ -51,26 +51,26 @@ struct Trial {
     }
 };
 
-// Rivals ask to be homes of ever smaller arenas, until not a megabyte is left.
+// Rivals ask to be devices of ever smaller arenas, until not a megabyte is left.
 std::vector<Device> take_all_vram(Backend backend, Pool& pool) {
     constexpr int kLargestBits = 39, kSmallestBits = 20;
     std::vector<Device> rivals(kLargestBits - kSmallestBits + 1);
     for (Device& rival : rivals) REQUIRE_OK(device_open(backend, {&pool}, &rival));
     for (int bits = kLargestBits; const Device& rival : rivals)
         std::ignore =
-            rival.table->home->settle(rival.self(), {.arena = {nullptr, 1, int64_t(1) << bits--, 0}});
+            rival.table->layers->allocate(rival.self(), {.arena = {nullptr, 1, int64_t(1) << bits--, 0}});
     return rivals;
 }
 
 }  // namespace
 
 TEST_CASE("an answer goes on after a launch has failed") {
-    if (home_machines().empty()) return;
+    if (layer_machines().empty()) return;
     Trial().answer_despite([](const Engine& engine, const Device& gpu) {
         const Tensor x = {reinterpret_cast<float*>(engine.activations.get()), 1, 4, 4};
         const float unplanned_gain[4] = {};
         const Op op = RmsNormOp{x, x, 4, unplanned_gain, 1};
-        gpu.table->home->run(gpu.self(), {&op, 1});
+        gpu.table->layers->run(gpu.self(), {&op, 1});
     });
 }
 
@@ -94,7 +94,7 @@ TEST_CASE("a kernel fault in the middle of an answer" * doctest::test_suite("fau
         constexpr uintptr_t kFarBytes = uintptr_t(1) << 44;  // from the arena: beyond any memory
         const Tensor x = {reinterpret_cast<float*>(engine.activations.get()), 1, 4, 4};
         const Op op = ScaleOp{{x.data + kFarBytes / sizeof(float), 1, 4, 4}, x, 1, false};
-        gpu.table->home->run(gpu.self(), {&op, 1});
+        gpu.table->layers->run(gpu.self(), {&op, 1});
     });
 }
 

@@ -117,7 +117,7 @@ static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ra
             for (int64_t row = 0; row < span.rows; row++)  // the last is the newest
                 selection.rows[(span.first_row + row + 1) * top_k - 1] =
                     int32_t((span.position + row + 1) / ratio - 1);
-        if (top_k) to_home(s, {reinterpret_cast<float*>(selection.rows), s.rows, top_k, top_k});
+        if (top_k) to_device(s, {reinterpret_cast<float*>(selection.rows), s.rows, top_k, top_k});
         if (ratio)
             compress(s, {{values, open_values},
                          {gates, open_gates},
@@ -174,34 +174,44 @@ static std::vector<OpCase> op_cases() {
             {strf("%s %zu", name, cases.size()), [=](Script& t) { write(t, shape...); }, first_rows});
     };
     for (const int64_t width : {77, 512, 2500}) add("norms", 19, norms, width);
-    add("streams", 19, streams, 4, 2100), add("streams", 19, streams, 4, 1024),
-        add("streams", 19, streams, 3, 33), add("streams", 19, streams, 7, 12);
+    add("streams", 19, streams, 4, 2100);
+    add("streams", 19, streams, 4, 1024);
+    add("streams", 19, streams, 3, 33);
+    add("streams", 19, streams, 7, 12);
     for (const Format format : kAllFormats) {
-        add("products", 19, products, format, 91, 7), add("products", 35, products, format, 256, 70);
+        add("products", 19, products, format, 91, 7);
+        add("products", 35, products, format, 256, 70);
         add("experts", 19, experts, format, 33, 37);
     }
-    add("products", 19, products, Format::f32, 4104, 5), add("products", 19, products, Format::bf16, 2112, 5);
-    add("products", 19, products, Format::mxfp4, 7168, 5), add("experts", 19, experts, Format::fp8, 1024, 64);
+    add("products", 19, products, Format::f32, 4104, 5);
+    add("products", 19, products, Format::bf16, 2112, 5);
+    add("products", 19, products, Format::mxfp4, 7168, 5);
+    add("experts", 19, experts, Format::fp8, 1024, 64);
     add("products", 131, products, Format::fp8, 128, 261);
     for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4, Format::q8, Format::q4})
         add("experts", 19, experts, format, 256, 256);
-    add("products", 131, products, Format::q8, 1152, 5), add("products", 131, products, Format::q4, 2304, 5);
+    add("products", 131, products, Format::q8, 1152, 5);
+    add("products", 131, products, Format::q4, 2304, 5);
     add("experts", 131, experts, Format::fp8, 128, 128);
     add("routing", 19, routing, 701, Routing{Scoring::sigmoid, 16, true, 2.5f}, false);
     add("routing", 19, routing, 30, Routing{Scoring::sigmoid, 3, true, 1, 5, 2}, false);
     add("routing", 19, routing, 7, Routing{Scoring::softmax, 2, false, 1}, false);
     add("routing", 19, routing, 9, Routing{Scoring::sqrt_softplus, 3, true, 1.5f}, true);
-    add("attention", 131, attention, 6, 2, 22, 19), add("attention", 131, attention, 6, 2, 64, 64);
-    add("attention", 70, attention, 2, 2, 128, 128), add("attention", 70, attention, 3, 1, 576, 512);
+    add("attention", 131, attention, 6, 2, 22, 19);
+    add("attention", 131, attention, 6, 2, 64, 64);
+    add("attention", 70, attention, 2, 2, 128, 128);
+    add("attention", 70, attention, 3, 1, 576, 512);
     add("attention", 19, attention, 19, 1, 576, 512);
-    add("sparse attention", 131, sparse_attention, 3, 21, 4, 5),
-        add("sparse attention", 131, sparse_attention, 3, 20, 128, 0);
-    add("sparse attention", 131, sparse_attention, 2, 64, 4, 27),
-        add("sparse attention", 19, sparse_attention, 2, 64, 0, 0);
+    add("sparse attention", 131, sparse_attention, 3, 21, 4, 5);
+    add("sparse attention", 131, sparse_attention, 3, 20, 128, 0);
+    add("sparse attention", 131, sparse_attention, 2, 64, 4, 27);
+    add("sparse attention", 19, sparse_attention, 2, 64, 0, 0);
     add("sparse attention", 27, sparse_attention, 5, 512, 4, 3);
-    add("indexer", 131, indexer, 3, 10, 100), add("indexer", 50, indexer, 64, 128, 37),
-        add("indexer", 19, indexer, 19, 128, 5);
-    add("recurrence", 41, recurrence, 128, 4, -5.0f), add("recurrence", 19, recurrence, 35, 3, 0.0f);
+    add("indexer", 131, indexer, 3, 10, 100);
+    add("indexer", 50, indexer, 64, 128, 37);
+    add("indexer", 19, indexer, 19, 128, 5);
+    add("recurrence", 41, recurrence, 128, 4, -5.0f);
+    add("recurrence", 19, recurrence, 35, 3, 0.0f);
     add("recurrence", 19, recurrence, 256, 2, -5.0f);
     return cases;
 }
@@ -226,7 +236,7 @@ static void compare(const Stage& got, const Stage& want, double tolerance) {
 }
 
 TEST_CASE("every op gives the CPU's results on every backend, and writes nothing else") {
-    std::vector<MachineSettings> machines = home_machines();
+    std::vector<MachineSettings> machines = layer_machines();
     for (const std::string& kernels : cpu_kernel_names())
         machines.push_back({.threads = 2, .cpu_kernels = kernels});
     for (int number = 0; const OpCase& c : op_cases()) {
@@ -265,7 +275,7 @@ TEST_CASE("a GPU's indexer takes 4,096 rows of a million keys within 1 GiB, to t
             to_host(s, {t.choices.emplace_back(bytes_of(selection.rows, s.rows * kTopK))});
         };
     };
-    for (const MachineSettings& machine : home_machines()) {
+    for (const MachineSettings& machine : layer_machines()) {
         PlanSettings settings = {.context = kContext, .step_rows = kRows[0], .indexer_fraction = 0.5};
         Stage roomy(write, machine, settings);
         settings.indexer_fraction = double(1 << 30) / double(roomy.engine.plan.budget.vram);

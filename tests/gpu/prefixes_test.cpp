@@ -1,4 +1,4 @@
-// Saved state whose home is a GPU.
+// Saved state whose device is a GPU.
 #include "engine/prefixes.h"
 
 #include "engine/asking.h"
@@ -7,12 +7,12 @@
 namespace spillway {
 
 TEST_CASE("state that lies partly on a GPU, and ends in drafts, comes back from the disk") {
-    for (const MachineSettings& machine : home_machines()) {
+    for (const MachineSettings& machine : layer_machines()) {
         const Synthetic model(fixture("kimi_k3"), {.layers = 4, .seed = 1});
         const TempFolder disk;
         const auto answer = [&](Asked& request, const PrefixSettings& settings, const MachineSettings& on) {
             Runner runner(model.path,
-                          {.exact = true, .context = 128, .checkpoints = 4, .max_gpu_layers = 2, .drafts = 2},
+                          {.exact = true, .context = 128, .snapshots = 4, .max_gpu_layers = 2, .drafts = 2},
                           on);
             CHECK(gpu_layers(runner.model, runner.engine.plan) == (on.gpus.empty() ? 0 : 2));
             Prefixes prefixes;

@@ -1,5 +1,5 @@
 // A GPU's sampler against the CPU's.
-#include "device/home_sampler.h"
+#include "device/sample_scratch.h"
 #include "engine/asking.h"
 #include "gpu/script.h"
 
@@ -55,9 +55,9 @@ struct SampledRows {  // every kind of logits under a seeded choice of settings
     }
 };
 
-// The first half of the rows lie in the home's arena, and the host's copy of them is spoilt.
+// The first half of the rows lie in the device's arena, and the host's copy of them is spoilt.
 static void compare_samplers(int64_t vocab, int64_t count) {
-    for (const MachineSettings& settings : home_machines()) {
+    for (const MachineSettings& settings : layer_machines()) {
         Machine machine;
         REQUIRE_OK(machine_open(settings, {}, &machine));
         const Device& gpu = machine.devices.front();
@@ -68,10 +68,10 @@ static void compare_samplers(int64_t vocab, int64_t count) {
 
         const Bytes resident = bytes_of(sampled.logits.data(), count / 2 * vocab);
         std::span<uint8_t> no_slots;
-        REQUIRE_OK(gpu.table->home->settle(gpu.self(), {{resident.data(), 1, std::ssize(resident), 0}}));
+        REQUIRE_OK(gpu.table->layers->allocate(gpu.self(), {{resident.data(), 1, std::ssize(resident), 0}}));
         REQUIRE_OK(
             gpu.table->reserve(gpu.self(), {.scratch_bytes = sample_scratch_bytes(8, vocab)}, 0, &no_slots));
-        gpu.table->home->send(gpu.self(), resident, false);
+        gpu.table->layers->send(gpu.self(), resident, false);
         std::ranges::fill(resident, 0xff);
         const auto actual = sampled.outcome(gpu);
         INFO(vocab);
@@ -92,7 +92,7 @@ TEST_CASE("a GPU samples the CPU's tokens and masses at real vocabularies" * doc
 }
 
 TEST_CASE("only the logits that the host reads leave a GPU") {
-    for (const MachineSettings& machine : home_machines()) {
+    for (const MachineSettings& machine : layer_machines()) {
         const Synthetic model(fixture("glm5"), {.layers = 1, .seed = 1});
         Runner runner(model.path, {.exact = true, .context = 64, .sequences = 3}, machine);
         Engine& engine = runner.engine;

@@ -24,7 +24,7 @@ struct Script {
             const double value = limit * (2 * random_unit(pass << 32 | s.arena.used_bytes, i) - 1);
             row_of(t, i / cols)[i % cols] = float(whole ? std::round(value) : value);
         }
-        to_home(s, t);
+        to_device(s, t);
         return t;
     }
 
@@ -43,14 +43,17 @@ struct Stage {
 
     Stage(const std::function<void(Script&)>& write, const MachineSettings& on, PlanSettings settings) {
         script.state = state_for(settings);
-        script.state.tentative_rows = 5;
+        script.state.speculative_rows = 5;
         write(script);
         model.state = script.state;
-        model.network.vocab = kVocab, model.network.layers = 1, model.network.max_context = kMaxContext;
+        model.network.vocab = kVocab;
+        model.network.layers = 1;
+        model.network.max_context = kMaxContext;
         model.network.weights = {&script, [](void*) {}};
         model.network.forward = [](Step& s, const void* weights) {
             Script& own = *static_cast<Script*>(const_cast<void*>(weights));
-            own.results.clear(), own.choices.clear();
+            own.results.clear();
+            own.choices.clear();
             begin_layer(s, 0);
             own.record(s);
             return Tensor{};
@@ -69,32 +72,32 @@ struct Stage {
                 size_t(engine.plan.activation_bytes / 4)};
     }
 
-    void feed(std::span<const int64_t> rows, bool tentative = false) {
+    void feed(std::span<const int64_t> rows, bool speculative = false) {
         const Tokens tokens = random_tokens(++script.pass, size_t(std::ranges::max(rows)));
         std::vector<Feed> feeds;
         for (size_t i = 0; i < rows.size(); i++)
-            feeds.push_back({&sequences[i], std::span(tokens).last(rows[i]), Outputs::last, tentative});
+            feeds.push_back({&sequences[i], std::span(tokens).last(rows[i]), Outputs::last, speculative});
         Tensor none;
         REQUIRE_OK(engine_step(engine, feeds, &none));
     }
 
     // The whole arena starts out as guards, and ends up on the host.
-    void feed_guarded(std::span<const int64_t> rows, bool tentative = false) {
+    void feed_guarded(std::span<const int64_t> rows, bool speculative = false) {
         std::ranges::fill(arena(), kGuard);
         const Device* gpu = engine.step.gpu;
         const Bytes all = bytes_of(arena().data(), std::ssize(arena()));
-        if (gpu) gpu->table->home->send(gpu->self(), all, false);
-        feed(rows, tentative);
-        if (gpu) REQUIRE_OK(gpu->table->home->fetch(gpu->self(), {all}));
+        if (gpu) gpu->table->layers->send(gpu->self(), all, false);
+        feed(rows, speculative);
+        if (gpu) REQUIRE_OK(gpu->table->layers->fetch(gpu->self(), {all}));
     }
 };
 
-// Each GPU that works here and can be a home, ahead of the CPU.
-inline std::vector<MachineSettings> home_machines() {
+// Each GPU that works here and can be a layer's GPU, ahead of the CPU.
+inline std::vector<MachineSettings> layer_machines() {
     std::vector<MachineSettings> machines;
     Lab lab(1);
     for (const Device& device : lab.devices())
-        if (device.table->home) machines.push_back({.threads = 2, .gpus = {{device.backend, true}}});
+        if (device.table->layers) machines.push_back({.threads = 2, .gpus = {{device.backend, true}}});
     return machines;
 }
 

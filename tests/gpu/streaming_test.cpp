@@ -1,4 +1,4 @@
-// A GPU as the home of layers whose experts lie in VRAM, in RAM and on the drive.
+// A GPU that holds layers whose experts lie in VRAM, in RAM and on the drive.
 #include <optional>
 
 #include "engine/streamed.h"
@@ -18,10 +18,10 @@ struct Spilling {
     Spilling(const std::string& name, MachineSettings machine)
         : model(fixture(name), {.layers = 3, .experts = 16}) {
         want = run(runner.emplace(model.path, settings));
-        const Survey survey = runner->engine.step.survey;
+        const DryRun dry_run = runner->engine.step.dry_run;
         machine.vram_bytes = 1 << 30;
         machine.vram_bytes -= Runner(model.path, settings, machine).engine.plan.slot_bytes +
-                              survey.embedding_slot_bytes + survey.routed_slot_bytes * 5 / 7;
+                              dry_run.embedding_slot_bytes + dry_run.routed_slot_bytes * 5 / 7;
         const Plan& plan = runner.emplace(model.path, settings, machine).engine.plan;
         REQUIRE((gpu_layers(runner->model, plan) == 3 && !plan.placement.experts));
     }
@@ -39,7 +39,7 @@ struct Spilling {
 };
 
 TEST_CASE("a model gives the CPU's logits when a GPU's experts come through both caches") {
-    for (const MachineSettings& machine : home_machines()) {
+    for (const MachineSettings& machine : layer_machines()) {
         for (const std::string name : {"deepseek_v4", "qwen3_moe"}) {
             INFO(name);
             Spilling s(name, machine);
@@ -56,7 +56,7 @@ TEST_CASE("a model gives the CPU's logits when a GPU's experts come through both
 
 TEST_CASE(
     "a GPU reads a prompt's experts ahead from the mapping or the slab, into slots that it gives back") {
-    for (MachineSettings machine : home_machines()) {
+    for (MachineSettings machine : layer_machines()) {
         machine.threads = 2;
         Spilling s("qwen3_moe", machine);
         for (const bool is_mapped : {true, false}) {
@@ -67,14 +67,14 @@ TEST_CASE(
                 REQUIRE_OK(engine_preload(engine));
             } else {
                 stream(*s.runner, 1);
-                ram_cache_warm(engine.supply.experts);
-                for (const RamSlot& slot : engine.supply.experts.slots)
-                    REQUIRE_OK(read_wait(engine.supply.reader, slot.read));
+                ram_cache_warm(engine.streamer.experts);
+                for (const RamSlot& slot : engine.streamer.experts.slots)
+                    REQUIRE_OK(read_wait(engine.streamer.reader, slot.read));
             }
             const Tier& gpu = engine.chain.tiers[0];
             REQUIRE(!gpu.shared.empty());
-            engine.chain.learns_paces = false;
-            engine.chain.cpu_pace = {Pace{1}, Pace{1}};
+            engine.chain.learns_costs = false;
+            engine.chain.cpu_cost = {CostEstimate{1}, CostEstimate{1}};
             CHECK(s.worst_error() < 2e-4);
             CHECK((s.loans > 0 && gpu.loans.empty() && engine.chain.counts.fallbacks == 0));
 

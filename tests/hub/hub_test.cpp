@@ -208,14 +208,28 @@ TEST_CASE_FIXTURE(Hub, "a model is completed when partial, and then needs no net
 TEST_CASE_FIXTURE(Hub, "a download outlasts a bad network") {
     int expected_bytes = kCutBytes;
     SUBCASE("dropped") { fault = Fault::drop; }
-    SUBCASE("stalled") { fault = Fault::stall, settings.stall_seconds = 0.3; }
-    SUBCASE("busy") { fault = Fault::busy, faults_left = 3, expected_bytes = 0; }
-    SUBCASE("garbled once") { fault = Fault::corrupt, expected_bytes = 0; }
+    SUBCASE("stalled") {
+        fault = Fault::stall;
+        settings.stall_seconds = 0.3;
+    }
+    SUBCASE("busy") {
+        fault = Fault::busy;
+        faults_left = 3;
+        expected_bytes = 0;
+    }
+    SUBCASE("garbled once") {
+        fault = Fault::corrupt;
+        expected_bytes = 0;
+    }
     SUBCASE("killed earlier") { leave_partial(files[kShard].substr(0, kCutBytes)); }
     SUBCASE("with a wrong start on disk") { leave_partial(std::string(kCutBytes, 'x')); }
-    SUBCASE("with too much on disk") { leave_partial(files[kShard] + "x"), expected_bytes = 0; }
+    SUBCASE("with too much on disk") {
+        leave_partial(files[kShard] + "x");
+        expected_bytes = 0;
+    }
     SUBCASE("without ranges") {
-        fault = Fault::ignore_range, leave_partial(files[kShard].substr(0, kCutBytes));
+        fault = Fault::ignore_range;
+        leave_partial(files[kShard].substr(0, kCutBytes));
     }
     REQUIRE_OK(pull());
     CHECK(shard_is_right());
@@ -231,16 +245,38 @@ TEST_CASE_FIXTURE(Hub, "a download that fails says why and leaves no shard") {
     faults_left = 100;
     SUBCASE("climbing path") { extra_entries = entry("a/../../x", 1, '0'); }
     SUBCASE("absolute path") { extra_entries = entry("/x", 1, '0'); }
-    SUBCASE("path in a hash") { extra_entries = entry("x", 1, '/'), words = "not a hash"; }
-    SUBCASE("path in a commit") { commit = "../x", words = "not a commit"; }
-    SUBCASE("garbled") { fault = Fault::corrupt, words = "does not match its hash"; }
-    SUBCASE("busy") { fault = Fault::busy, words = "HTTP 503"; }
-    SUBCASE("gated") { fault = Fault::gated, words = "accept its terms"; }
-    SUBCASE("private") { settings.token = "", words = "set HF_TOKEN"; }
-    SUBCASE("no config") { files.erase("config.json"), words = "no config.json"; }
+    SUBCASE("path in a hash") {
+        extra_entries = entry("x", 1, '/');
+        words = "not a hash";
+    }
+    SUBCASE("path in a commit") {
+        commit = "../x";
+        words = "not a commit";
+    }
+    SUBCASE("garbled") {
+        fault = Fault::corrupt;
+        words = "does not match its hash";
+    }
+    SUBCASE("busy") {
+        fault = Fault::busy;
+        words = "HTTP 503";
+    }
+    SUBCASE("gated") {
+        fault = Fault::gated;
+        words = "accept its terms";
+    }
+    SUBCASE("private") {
+        settings.token = "";
+        words = "set HF_TOKEN";
+    }
+    SUBCASE("no config") {
+        files.erase("config.json");
+        words = "no config.json";
+    }
     SUBCASE("GGUF") {
         std::erase_if(files, [](const auto& file) { return file.first.ends_with(".safetensors"); });
-        extra_entries = entry("Q4/tiny.gguf", 1, '0'), words = "holds GGUF files";
+        extra_entries = entry("Q4/tiny.gguf", 1, '0');
+        words = "holds GGUF files";
     }
     SUBCASE("no room") {
         for (int i = 0; i < 1000; i++) extra_entries += entry("x.safetensors", int64_t(1) << 45, '0');
@@ -277,7 +313,10 @@ TEST_CASE_FIXTURE(Hub, "a pull fetches only what is damaged or new") {
 TEST_CASE_FIXTURE(Hub, "cancelling ends any wait, and the next run goes on") {
     File lock;
     SUBCASE("for data") { fault = Fault::stall; }
-    SUBCASE("for a retry") { fault = Fault::busy, settings.retry_seconds = 100; }
+    SUBCASE("for a retry") {
+        fault = Fault::busy;
+        settings.retry_seconds = 100;
+    }
     SUBCASE("for another process") {
         const std::string locks = cache.path + "/.locks/models--org--tiny/";
         REQUIRE_OK(make_folders(locks));

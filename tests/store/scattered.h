@@ -10,19 +10,19 @@ namespace spillway {
 
 struct Scattered : TempFolder {
     Checkpoint checkpoint;
-    std::vector<Parcel> parcels;  // in the shards' mappings
+    std::vector<ReadRequest> requests;  // in the shards' mappings
     std::string contents[2];
 
     // The second shard may be a link to a file in another folder.
-    explicit Scattered(std::vector<Parcel> originals, const std::string& elsewhere = "")
-        : parcels(std::move(originals)) {
+    explicit Scattered(std::vector<ReadRequest> originals, const std::string& elsewhere = "")
+        : requests(std::move(originals)) {
         struct Plane {
             const uint8_t** address;
             int64_t bytes, offset;
         };
         std::vector<Plane> planes;
-        for (Parcel& parcel : parcels)
-            for_planes(parcel, [&](const uint8_t*& address, int64_t bytes) {
+        for (ReadRequest& request : requests)
+            for_planes(request, [&](const uint8_t*& address, int64_t bytes) {
                 planes.push_back({&address, bytes, 0});
             });
         for (size_t i = planes.size(); i > 1; i--) std::swap(planes[i - 1], planes[random_bits(5, i) % i]);
@@ -54,7 +54,7 @@ struct Scattered : TempFolder {
     }
 };
 
-inline bool same_bytes(const Parcel& a, const Parcel& b) {
+inline bool same_bytes(const ReadRequest& a, const ReadRequest& b) {
     std::string bytes[2];
     for (int i = 0; i < 2; i++)
         for_planes(i ? a : b, [&](const uint8_t* plane, int64_t count) {

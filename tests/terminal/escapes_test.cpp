@@ -4,7 +4,7 @@
 #include "app/shell.h"
 #include "terminal/channel.h"
 #include "terminal/console.h"
-#include "text/spelling.h"
+#include "text/encoding.h"
 
 namespace spillway {
 
@@ -32,8 +32,10 @@ TEST_CASE("a model that writes escape sequences, whole or in pieces, shows only 
     int id = 0;
     for (const char* token :
          {"u",          "s",    "e",  "r",      "a",    "i",     "t",    "n",    "\n",   "\033", "[2J",
-          "\033]0;x\a", "\x7f", "\b", "\u009b", "\xc2", "a\xc2", "\x9b", "\x9d", "\x90", "\x85"})
-        vocab += strf(R"(%s"%s":%d)", id ? "," : "", to_byte_level(token).c_str(), id), id++;
+          "\033]0;x\a", "\x7f", "\b", "\u009b", "\xc2", "a\xc2", "\x9b", "\x9d", "\x90", "\x85"}) {
+        vocab += strf(R"(%s"%s":%d)", id ? "," : "", to_byte_level(token).c_str(), id);
+        id++;
+    }
     Shell sh;
     REQUIRE(sh("spillway synth \"$F/llama\" m") == 0);
     REQUIRE_OK(write_file(

@@ -9,7 +9,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "support.h"
-#include "text/spelling.h"
+#include "text/encoding.h"
 #include "text/split.h"
 #include "text/synthetic.h"
 #include "text/unicode.h"

@@ -52,8 +52,8 @@ static void attend_block(Tile& tile, const Weight& keys, const Weight& values, c
         std::fill(scores[i] + seen, scores[i] + keys.rows, 0.0f);
     }
     const bool adds = std::exchange(tile.has_sums, true);
-    kernels.blend({tile.sums, tile.value_cols, adds ? keep : nullptr, scores[0], kBlockKeys, 1, tile.count,
-                   values, tile.value_cols});
+    kernels.transposed_matmul({tile.sums, tile.value_cols, adds ? keep : nullptr, scores[0], kBlockKeys, 1,
+                               tile.count, values, tile.value_cols});
 }
 
 static void finish(const Tile& tile) {

@@ -58,7 +58,10 @@ static void compress_block(const Cpu& cpu, const CompressOp& op, const Span& spa
         const float* bias = &op.position_bias[position % ratio * cols + column(position)];
         for (int64_t c = 0; c < width; c++) gates[c] = z[c] + bias[c];
     };
-    for (int64_t c = 0; c < width; c++) top[c] = -INFINITY, total[c] = pooled[c] = 0;
+    for (int64_t c = 0; c < width; c++) {
+        top[c] = -INFINITY;
+        total[c] = pooled[c] = 0;
+    }
     for (int64_t position = first; position < start + ratio; position++) {
         read_gates(position);
         for (int64_t c = 0; c < width; c++) top[c] = std::max(top[c], gates[c]);
@@ -68,7 +71,10 @@ static void compress_block(const Cpu& cpu, const CompressOp& op, const Span& spa
         for (int64_t c = 0; c < width; c++) gates[c] -= top[c];
         cpu.kernels.exp(gates, width, 0);
         const float* v = recent_row(op.values, span, position) + column(position);
-        for (int64_t c = 0; c < width; c++) total[c] += gates[c], pooled[c] += gates[c] * v[c];
+        for (int64_t c = 0; c < width; c++) {
+            total[c] += gates[c];
+            pooled[c] += gates[c] * v[c];
+        }
     }
     for (int64_t c = 0; c < width; c++) pooled[c] /= total[c];
     rms_norm(cpu, pooled, pooled, width, op.gain, op.eps);

@@ -28,8 +28,8 @@ inline const MatmulKernel& matmul_kernel(const Cpu& cpu, Format format, bool exa
     return (exact ? cpu.kernels.exact : cpu.kernels.rounded)[int(format)];
 }
 
-// Splits the rows of all the products over the threads, in one loop.
-void run_products(const Cpu& cpu, const MatmulKernel& kernel, std::span<const Product> products);
+// Splits the rows of all the matmuls over the threads, in one loop.
+void run_matmuls(const Cpu& cpu, const MatmulKernel& kernel, std::span<const MatmulArgs> matmuls);
 
 inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 

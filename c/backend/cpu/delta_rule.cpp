@@ -16,7 +16,8 @@ static void convolve(const Cpu& cpu, const ShortConvOp& op, const Span& span, in
     for (int64_t row = 0; row < span.rows; row++) {
         float* y = row_of(op.y, span.first_row + row) + first;
         std::fill_n(y, channels, 0.0f);
-        for (int64_t j = 0, position = span.position + row - n + 1; j < n; j++, position++) {
+        for (int64_t j = 0; j < n; j++) {
+            const int64_t position = span.position + row - n + 1 + j;
             if (position < 0) continue;
             const float* x = recent_row(op.input, span, position) + first;
             for (int64_t c = 0; c < channels; c++) y[c] += taps[j][c] * x[c];
@@ -34,7 +35,7 @@ void run(const Cpu& cpu, const Batch& batch, const ShortConvOp& op) {
 }
 
 // The recurrence, a chunk of rows at a time, so that S is read and written once a chunk by matrix
-// products. With a_i = exp(g_i), S the state before the chunk, decay_i = a_0 ... a_i, and k_j(i) the key
+// matmuls. With a_i = exp(g_i), S the state before the chunk, decay_i = a_0 ... a_i, and k_j(i) the key
 // of row j times a_(j+1) ... a_i:
 //   u_i = beta_i (v_i - S^T (decay_i k_i) - sum over j <  i of (k_i . k_j(i)) u_j)
 //   y_i =               S^T (decay_i q_i) + sum over j <= i of (q_i . k_j(i)) u_j
@@ -57,7 +58,7 @@ struct Head {
 };
 
 static void apply(const Head& h, const float* decay, const float* keys, const float* values, int64_t rows) {
-    h.cpu.kernels.blend(
+    h.cpu.kernels.transposed_matmul(
         {h.state, h.dim, decay, keys, 1, h.dim, h.dim, as_weight(values, rows, h.dim), h.dim});
 }
 
@@ -111,7 +112,7 @@ static void run_chunk(const Head& h, int64_t first_row, int64_t rows, Update& up
         for (int64_t c = 0; c < d; c++) probes[2 * i * d + c] = update.decay[c] * k[c];
         for (int64_t c = 0; c < d; c++) probes[(2 * i + 1) * d + c] = update.decay[c] * q[c];
     }
-    kernels.blend({recalled, d, nullptr, probes, d, 1, 2 * rows, as_weight(h.state, d, d), d});
+    kernels.transposed_matmul({recalled, d, nullptr, probes, d, 1, 2 * rows, as_weight(h.state, d, d), d});
 
     const float one = 1;
     for (int64_t i = 0; i < rows; i++) {
@@ -119,10 +120,11 @@ static void run_chunk(const Head& h, int64_t first_row, int64_t rows, Update& up
         const float beta = 1 / (1 + std::exp(-row_of(h.op.beta, first_row + i)[h.index]));
         float *u = update.values + i * d, *y = row_of(h.op.y, first_row + i) + h.index * d;
         for (int64_t c = 0; c < d; c++) u[c] = v[c] - recalled[2 * i * d + c];
-        kernels.blend({u, 0, &one, key_overlap[i], 0, 1, 1, as_weight(update.values, i, d), d});
+        kernels.transposed_matmul({u, 0, &one, key_overlap[i], 0, 1, 1, as_weight(update.values, i, d), d});
         for (int64_t c = 0; c < d; c++) u[c] *= beta;
         std::copy_n(recalled + (2 * i + 1) * d, d, y);
-        kernels.blend({y, 0, &one, query_overlap[i], 0, 1, 1, as_weight(update.values, i + 1, d), d});
+        kernels.transposed_matmul(
+            {y, 0, &one, query_overlap[i], 0, 1, 1, as_weight(update.values, i + 1, d), d});
     }
     apply(h, update.decay, update.keys, update.values, rows);
 }
@@ -136,17 +138,17 @@ static void run_head(const Cpu& cpu, const DeltaRuleOp& op, const Span& span, in
                (index * r.log_rows + position % r.log_rows) * 3 * d;
     };
     prefetch(as_weight(h.state, d, d));
-    if (span.folded == 0) std::fill_n(h.state, d * d, 0.0f);
-    for (int64_t position = span.folded; position < span.position; position++)
+    if (span.committed == 0) std::fill_n(h.state, d * d, 0.0f);
+    for (int64_t position = span.committed; position < span.position; position++)
         apply(h, logged(position), logged(position) + d, logged(position) + 2 * d, 1);
 
     alignas(64) float trial_state[kDim * kDim];
-    if (span.tentative) h.state = std::copy_n(h.state, d * d, trial_state) - d * d;
+    if (span.speculative) h.state = std::copy_n(h.state, d * d, trial_state) - d * d;
     const int64_t chunk_rows = span.rows <= kShortSpanRows ? 1 : kChunkRows;
     alignas(64) Update update;
     for (int64_t row = 0; row < span.rows; row += chunk_rows) {
         run_chunk(h, span.first_row + row, std::min(chunk_rows, span.rows - row), update);
-        if (!span.tentative) continue;
+        if (!span.speculative) continue;
         float* log = logged(span.position + row);
         for (const float* part : {update.decay, update.keys, update.values}) log = std::copy_n(part, d, log);
     }

@@ -67,7 +67,7 @@ static Status read_rate(void* self, int64_t ram_bytes, double* rate) {
     return {};
 }
 
-static Status survey(void*, const JobLimits& limits, Capacity* capacity) {
+static Status measure(void*, const JobLimits& limits, Capacity* capacity) {
     *capacity = {kScratchBytes + (limits.pair_values + limits.row_values) * int64_t(sizeof(float)) +
                  limits.pairs * int64_t(sizeof(float*))};
     return {};
@@ -105,7 +105,7 @@ constexpr DeviceTable kCpuTable = {
     .run = run_ops,
     .matmul = matmul,
     .read_rate = read_rate,
-    .survey = survey,
+    .measure = measure,
     .reserve = reserve,
     .accepts = accepts,
     .submit = submit,

@@ -59,31 +59,31 @@ static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece
     for (int64_t i = 0; i < pairs; i++)
         picks[i] = int32_t(std::ranges::lower_bound(used, picks[i]) - used.begin());
 
-    Product products[2 * kMaxWavePieces];
+    MatmulArgs matmuls[2 * kMaxWavePieces];
     size_t count = 0;
-    const auto add_products = [&](Weight Expert::*matrix, const Tensor& y, const Prepared& x, bool picked) {
+    const auto add_matmuls = [&](Weight Expert::*matrix, const Tensor& y, const Prepared& x, bool picked) {
         for (int64_t first = 0; const Piece& piece : pieces) {
-            products[count++] = {row_of(y, first),
-                                 y.stride,
-                                 piece.expert->*matrix,
-                                 x.rows + (picked ? 0 : first * x.stride_bytes),
-                                 x.stride_bytes,
-                                 picked ? picks + first : nullptr,
-                                 piece.count};
+            matmuls[count++] = {row_of(y, first),
+                                y.stride,
+                                piece.expert->*matrix,
+                                x.rows + (picked ? 0 : first * x.stride_bytes),
+                                x.stride_bytes,
+                                picked ? picks + first : nullptr,
+                                piece.count};
             first += piece.count;
         }
     };
     const auto run_added = [&](const Prepared& x) {
-        run_products(cpu, x.kernel, {products, std::exchange(count, 0)});
+        run_matmuls(cpu, x.kernel, {matmuls, std::exchange(count, 0)});
     };
 
     const Tensor gate = take_tensor(arena, pairs, hidden), up = take_tensor(arena, pairs, hidden);
     const bool one_format = shape.gate.format == shape.up.format;
     const Prepared gate_input = prepare_tokens(cpu, job, shape.gate, used, arena);
     const Prepared up_input = one_format ? gate_input : prepare_tokens(cpu, job, shape.up, used, arena);
-    add_products(&Expert::gate, gate, gate_input, true);
+    add_matmuls(&Expert::gate, gate, gate_input, true);
     if (!one_format) run_added(gate_input);
-    add_products(&Expert::up, up, up_input, true);
+    add_matmuls(&Expert::up, up, up_input, true);
     run_added(up_input);
 
     Prepared down_input = input_of(cpu, shape.down, job.exact);
@@ -93,7 +93,7 @@ static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece
                              job.activation.up_cap, job.activation.limit);
         prepare_row(down_input, i, row_of(gate, i));
     });
-    add_products(&Expert::down, outputs, down_input, false);
+    add_matmuls(&Expert::down, outputs, down_input, false);
     run_added(down_input);
 }
 

@@ -51,8 +51,8 @@ static void score_keys(const Cpu& cpu, const IndexerOp& op, const Keys& keys, in
         w = keys_from(keys, first, end);
         kernel.multiply({dots, w.rows, w, queries, input_bytes, nullptr, heads});
         for (int64_t i = 0; i < heads * w.rows; i++) dots[i] = dots[i] < 0 ? 0 : dots[i];
-        cpu.kernels.blend({scores + first, 0, nullptr, row_of(op.weights, row), 0, 1, 1,
-                           as_weight(dots, heads, w.rows), w.rows});
+        cpu.kernels.transposed_matmul({scores + first, 0, nullptr, row_of(op.weights, row), 0, 1, 1,
+                                       as_weight(dots, heads, w.rows), w.rows});
     }
 }
 

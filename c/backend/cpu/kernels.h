@@ -10,7 +10,7 @@ namespace spillway {
 
 // y[t, o] = sum over i of input t [i] * w[o, i].
 // The order of a sum depends on w.cols alone: not on the tokens, the rows or how they are split.
-struct Product {
+struct MatmulArgs {
     float* y;
     int64_t y_stride;
     Weight w;
@@ -24,11 +24,11 @@ struct Product {
 struct MatmulKernel {
     int64_t (*input_bytes)(int64_t cols);  // a multiple of 64
     void (*prepare)(uint8_t* input, const float* x, int64_t cols);
-    void (*multiply)(const Product&);
+    void (*multiply)(const MatmulArgs&);
 };
 
 // y[t, :cols] = keep[t] * y[t, :cols] + sum over i of a[t, i] * w[i, :cols], summed in the order of i.
-struct Blend {
+struct TransposedMatmulArgs {
     float* y;
     int64_t y_stride;
     const float* keep;  // null: y is overwritten
@@ -50,7 +50,7 @@ struct Kernels {
     const char* name;
     MatmulKernel exact[kFormats];    // inputs stay float32
     MatmulKernel rounded[kFormats];  // inputs are rounded where that is faster
-    void (*blend)(const Blend&);
+    void (*transposed_matmul)(const TransposedMatmulArgs&);
     float (*dot)(const float* a, const float* b, int64_t n);
     float (*max)(const float* x, int64_t n);
     float (*exp)(float* x, int64_t n, float shift);  // x = exp(x - shift); returns the sum

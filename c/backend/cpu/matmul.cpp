@@ -1,20 +1,19 @@
-// Matrix products, split over the threads by rows of the weights.
+// Matmuls, split over the threads by rows of the weights.
 #include "backend/cpu/cpu.h"
 
 namespace spillway {
 
-void run_products(const Cpu& cpu, const MatmulKernel& kernel, std::span<const Product> products) {
+void run_matmuls(const Cpu& cpu, const MatmulKernel& kernel, std::span<const MatmulArgs> matmuls) {
     // With 16 rows threads never share a cache line of y; 4 lets a very short matrix spread at all.
-    const int64_t unit_rows =
-        products.size() == 1 && products[0].w.rows < 16 * pool_threads(cpu.pool) ? 4 : 16;
+    const int64_t unit_rows = matmuls.size() == 1 && matmuls[0].w.rows < 16 * pool_threads(cpu.pool) ? 4 : 16;
     int64_t units = 0;
-    for (const Product& p : products) units += ceil_div(p.w.rows, unit_rows);
+    for (const MatmulArgs& p : matmuls) units += ceil_div(p.w.rows, unit_rows);
     parallel_ranges(cpu.pool, units, [&](int64_t begin, int64_t end) {
-        for (const Product& whole : products) {
+        for (const MatmulArgs& whole : matmuls) {
             const int64_t first = std::max<int64_t>(begin, 0) * unit_rows;
             const int64_t last = std::min(whole.w.rows, end * unit_rows);
             if (first < last) {
-                Product part = whole;
+                MatmulArgs part = whole;
                 part.y += first;
                 part.w = weight_rows(whole.w, first, last - first);
                 kernel.multiply(part);
@@ -35,11 +34,11 @@ void run(const Cpu& cpu, const Batch&, const MatmulOp& op) {
         parallel_rows(cpu.pool, rows, op.x.cols, [&](int64_t row) {
             kernel.prepare(inputs + row * input_bytes, row_of(op.x, first + row), op.x.cols);
         });
-        Product products[MatmulOp::kMaxMatrices];
+        MatmulArgs matmuls[MatmulOp::kMaxMatrices];
         for (int i = 0; i < op.matrices; i++)
-            products[i] = {
+            matmuls[i] = {
                 row_of(op.y[i], first), op.y[i].stride, op.w[i], inputs, input_bytes, nullptr, rows};
-        run_products(cpu, kernel, {products, size_t(op.matrices)});
+        run_matmuls(cpu, kernel, {matmuls, size_t(op.matrices)});
     }
 }
 
@@ -58,9 +57,9 @@ static void run_transposed(const Cpu& cpu, const HeadMatmulOp& op) {
         const int64_t head = task % op.heads, first = task / op.heads * kTaskRows;
         const Weight w = head_matrix(op, head);
         prefetch(w);
-        cpu.kernels.blend({head_of(op, op.y, first, head), op.y.stride, nullptr,
-                           head_of(op, op.x, first, head), op.x.stride, 1,
-                           std::min(kTaskRows, op.x.rows - first), w, w.cols});
+        cpu.kernels.transposed_matmul({head_of(op, op.y, first, head), op.y.stride, nullptr,
+                                       head_of(op, op.x, first, head), op.x.stride, 1,
+                                       std::min(kTaskRows, op.x.rows - first), w, w.cols});
     });
 }
 
@@ -68,7 +67,7 @@ void run(const Cpu& cpu, const Batch&, const HeadMatmulOp& op) {
     if (op.transposed) return run_transposed(cpu, op);
     const MatmulKernel& kernel = matmul_kernel(cpu, op.w.format, op.exact);
     Arena arena = scratch_of(cpu);
-    auto* products = take<Product>(arena, op.heads);
+    auto* matmuls = take<MatmulArgs>(arena, op.heads);
     uint8_t* inputs = take_bytes(arena, 0);
     const int64_t input_bytes = kernel.input_bytes(op.w.cols);
     const int64_t wave_rows = (kScratchBytes - arena.used_bytes) / (op.heads * input_bytes);
@@ -79,14 +78,14 @@ void run(const Cpu& cpu, const Batch&, const HeadMatmulOp& op) {
                            op.w.cols);
         });
         for (int64_t head = 0; head < op.heads; head++)
-            products[head] = {head_of(op, op.y, first, head),
-                              op.y.stride,
-                              head_matrix(op, head),
-                              inputs + head * rows * input_bytes,
-                              input_bytes,
-                              nullptr,
-                              rows};
-        run_products(cpu, kernel, {products, size_t(op.heads)});
+            matmuls[head] = {head_of(op, op.y, first, head),
+                             op.y.stride,
+                             head_matrix(op, head),
+                             inputs + head * rows * input_bytes,
+                             input_bytes,
+                             nullptr,
+                             rows};
+        run_matmuls(cpu, kernel, {matmuls, size_t(op.heads)});
     }
 }
 

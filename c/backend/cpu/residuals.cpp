@@ -52,8 +52,8 @@ void run(const Cpu& cpu, const Batch&, const ReadStreamsOp& op) {
             mix[i] = mix[i] / size * op.scale[std::min<int64_t>(i / m, 2)] + op.base[i];
         cpu.kernels.sigmoid(mix, std::min(2 * m, op.mix.cols));
         for (int64_t j = 0; j < m; j++) mix[j] += op.eps;
-        cpu.kernels.blend({row_of(op.y, row), 0, nullptr, mix, 0, 1, 1,
-                           as_weight(row_of(op.streams, row), m, width), width});
+        cpu.kernels.transposed_matmul({row_of(op.y, row), 0, nullptr, mix, 0, 1, 1,
+                                       as_weight(row_of(op.streams, row), m, width), width});
         if (op.mix.cols == m) return;
         for (int64_t k = 0; k < m; k++) mix[m + k] *= 2;
         sinkhorn(cpu, mix + 2 * m, m, op.sinkhorn_rounds, op.eps);
@@ -70,8 +70,8 @@ void run(const Cpu& cpu, const Batch&, const WriteStreamsOp& op) {
             float sources[(1 + kMaxStreams) * kSliceCols], *streams = row_of(op.streams, row) + col;
             std::copy_n(row_of(op.x, row) + col, cols, sources);
             for (int64_t j = 0; j < m; j++) std::copy_n(streams + j * width, cols, sources + (1 + j) * cols);
-            cpu.kernels.blend({streams, width, nullptr, row_of(op.mix, row) + m, 1, m, m,
-                               as_weight(sources, 1 + m, cols), cols});
+            cpu.kernels.transposed_matmul({streams, width, nullptr, row_of(op.mix, row) + m, 1, m, m,
+                                           as_weight(sources, 1 + m, cols), cols});
         }
     });
 }

@@ -14,7 +14,7 @@ void rms_norm(const Cpu& cpu, float* y, const float* x, int64_t n, Vector gain, 
 void run(const Cpu& cpu, const Batch& batch, const EmbedOp& op) {
     parallel_rows(cpu.pool, op.y.rows, op.y.cols, [&](int64_t row) {
         const Weight w = weight_rows(op.table, batch.tokens[row], 1);
-        cpu.kernels.blend({row_of(op.y, row), 0, nullptr, &op.scale, 0, 0, 1, w, w.cols});
+        cpu.kernels.transposed_matmul({row_of(op.y, row), 0, nullptr, &op.scale, 0, 0, 1, w, w.cols});
     });
 }
 

@@ -35,8 +35,12 @@ static float find_threshold(const Kernels& kernels, std::span<const float> open,
             buckets[(std::bit_cast<uint32_t>(weight) - low) >> shift][copy] += amount(weight);
         };
         int64_t i = 0;
-        for (; i + kCopies <= n; i += kCopies)
-            count(open[i], 0), count(open[i + 1], 1), count(open[i + 2], 2), count(open[i + 3], 3);
+        for (; i + kCopies <= n; i += kCopies) {
+            count(open[i], 0);
+            count(open[i + 1], 1);
+            count(open[i + 2], 2);
+            count(open[i + 3], 3);
+        }
         for (; i < n; i++) count(open[i], 0);
 
         uint32_t bucket = width >> shift;
@@ -73,7 +77,7 @@ static int32_t draw(const Kernels& kernels, std::span<const float> weights, floa
         if (mass > left) break;
         left -= mass;
     }
-    while ((left -= mass_of(weights[id], threshold)) >= 0) id++;
+    for (; left >= mass_of(weights[id], threshold); id++) left -= mass_of(weights[id], threshold);
     return int32_t(id);
 }
 

@@ -12,8 +12,8 @@ constexpr int64_t kRuntimeBytes = 768
 Status usable_bytes(const Gpu& gpu, int64_t* bytes) {
     size_t free_bytes, total_bytes;
     TRY(checked(GPU(MemGetInfo)(&free_bytes, &total_bytes), "asking for the free VRAM"));
-    *bytes =
-        std::max<int64_t>(0, std::min(int64_t(free_bytes) - kSpareBytes, gpu.budget_bytes - gpu.home.bytes));
+    *bytes = std::max<int64_t>(
+        0, std::min(int64_t(free_bytes) - kSpareBytes, gpu.budget_bytes - gpu.layers.bytes));
     return {};
 }
 
@@ -84,12 +84,12 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
         .run = nullptr,
         .matmul = matmul,
         .read_rate = read_rate,
-        .survey = survey_jobs,
+        .measure = measure_jobs,
         .reserve = reserve_jobs,
         .accepts = [](void*, const Expert& expert) { return expert.gate.format == expert.up.format; },
         .submit = submit_job,
         .wait = await_job,
-        .home = &kGpuHome,
+        .layers = &kGpuLayers,
         .share =
             [](void* self, Bytes memory) {
                 return share(gpu_of(self).bus, {&memory, !memory.empty()}, 0);

@@ -44,14 +44,14 @@ struct Pass {  // the one in progress
     const Span* device_spans;
 };
 
-struct Home {
+struct Layers {
     DeviceMemory memory;
     int64_t bytes = 0;
     Mirrored arena, pages, fixed_blocks;
     float* scores = nullptr;
     std::span<uint8_t> batch_tables;
     Arena weights;
-    std::map<std::pair<const void*, int64_t>, uint8_t*> kept;  // by host address and size
+    std::map<std::pair<const void*, int64_t>, uint8_t*> uploads;  // by host address and size
 
     Pass pass = {};
     std::vector<uint8_t> batch_image;
@@ -65,7 +65,7 @@ struct Workspace {
 
     DeviceMemory memory;
     std::span<uint8_t> scratch, transit;
-    bool job_signals = false;  // the last job does; a home's is seldom waited for, and does not
+    bool job_signals = false;  // the last job does; a layer's GPU's is seldom waited for, and does not
 };
 
 struct Gpu {
@@ -74,10 +74,10 @@ struct Gpu {
     Stream stream;
     Bus bus;
     Schedule schedule;
-    Home home;
+    Layers layers;
     Workspace work;
     DeviceMemory slots;
-    Status failure;  // of work that was only queued, or of a home's job; it sticks
+    Status failure;  // of work that was only queued, or of a layer's GPU's job; it sticks
 };
 
 // Also makes it the calling thread's device.
@@ -91,18 +91,18 @@ inline Gpu& gpu_of(void* self) {
 Status usable_bytes(const Gpu& gpu, int64_t* bytes);
 
 // lower.cpp
-void measure_ops(Gpu& gpu, std::span<const Op> ops, HomeNeeds* needs);
-Status keep_weights(Gpu& gpu, std::span<const Op> ops);
+void measure_ops(Gpu& gpu, std::span<const Op> ops, LayerNeeds* needs);
+Status upload_weights(Gpu& gpu, std::span<const Op> ops);
 Status launch_ops(Gpu& gpu, std::span<const Op> ops);
 
-// home.cpp
-extern const HomeTable kGpuHome;
+// layers.cpp
+extern const LayerTable kGpuLayers;
 
 // sample.cpp
 Status sample_rows(void* self, std::span<const SampleRow> rows, int32_t* tokens);
 
 // jobs.cpp
-Status survey_jobs(void* self, const JobLimits& limits, Capacity* capacity);
+Status measure_jobs(void* self, const JobLimits& limits, Capacity* capacity);
 Status reserve_jobs(void* self, const JobLimits& limits, int64_t wanted_bytes, std::span<uint8_t>* slots);
 Status submit_job(void* self, const ExpertJob& job, Fence* fence);
 Status await_job(void* self, Fence fence, const float** sum);

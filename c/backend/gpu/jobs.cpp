@@ -38,7 +38,7 @@ static void lay_out(Workspace& w, const JobLimits& limits, Arena& host, Arena& d
     w.transit = {take_bytes(device, transit_bytes), size_t(transit_bytes)};
 }
 
-Status survey_jobs(void* self, const JobLimits& limits, Capacity* capacity) {
+Status measure_jobs(void* self, const JobLimits& limits, Capacity* capacity) {
     Workspace unplaced;
     Arena host, device;
     lay_out(unplaced, limits, host, device);
@@ -51,18 +51,19 @@ Status reserve_jobs(void* self, const JobLimits& limits, int64_t wanted_bytes, s
     Gpu& gpu = gpu_of(self);
     Workspace& w = gpu.work = {};
     gpu.slots.reset();
-    gpu.home.graphs.clear();  // they have the scratch's addresses
+    gpu.layers.graphs.clear();  // they have the scratch's addresses
     int64_t left_bytes;
     TRY(usable_bytes(gpu, &left_bytes));
     Arena host, device;
     lay_out(w, limits, host, device);
-    if (device.peak_bytes > left_bytes && !gpu.home.memory)  // a home's plan has counted it
+    if (device.peak_bytes > left_bytes && !gpu.layers.memory)  // a layer's GPU's plan has counted it
         return fail("its workspace takes %s of VRAM, but only %s may be used; raise --vram or lower --step",
                     human_bytes(device.peak_bytes).c_str(), human_bytes(left_bytes).c_str());
     const int64_t bytes = std::clamp<int64_t>(left_bytes - device.peak_bytes, 0, wanted_bytes);
     TRY(allocate(host.peak_bytes, &w.pinned));
     TRY(allocate(device.peak_bytes, &w.memory));
-    host = {w.pinned.get()}, device = {w.memory.get()};
+    host = {w.pinned.get()};
+    device = {w.memory.get()};
     lay_out(w, limits, host, device);
     if (bytes > 0) TRY(allocate(bytes, &gpu.slots));
     *slots = {gpu.slots.get(), size_t(bytes)};
@@ -109,8 +110,8 @@ struct Inputs {  // on the device
     Tensor x, y;
 };
 
-static Tensor at_home(const Gpu& gpu, const Tensor& t) {
-    return {reinterpret_cast<float*>(on_device(gpu.home.arena, t.data)), t.rows, t.cols, t.stride};
+static Tensor in_device_arena(const Gpu& gpu, const Tensor& t) {
+    return {reinterpret_cast<float*>(on_device(gpu.layers.arena, t.data)), t.rows, t.cols, t.stride};
 }
 
 static Inputs add_inputs(Gpu& gpu, Builder& b, const ExpertJob& job, int32_t tile_tokens) {
@@ -124,13 +125,15 @@ static Inputs add_inputs(Gpu& gpu, Builder& b, const ExpertJob& job, int32_t til
     Moves moves = {.moves = {move_of(b.scratch.base, w.host_tables, host.used_bytes)}, .count = 1};
     Footprint footprint;
     note(footprint, access_of(b.scratch.base, host.used_bytes, true));
-    if (job.home_y.data) {
-        in.x = at_home(gpu, job.x), in.y = at_home(gpu, job.home_y);
+    if (job.device_y.data) {
+        in.x = in_device_arena(gpu, job.x);
+        in.y = in_device_arena(gpu, job.device_y);
         if (job.continues) in.y = {take<float>(b.scratch, rows * cols), rows, cols, cols};  // in x's room
     } else {
         parallel_rows(*gpu.bus.pool, rows, cols,
                       [&](int64_t row) { std::copy_n(row_of(job.x, row), cols, w.host_x + row * cols); });
-        in.x = {w.host_x, rows, cols, cols}, in.y = {w.host_sum, rows, cols, cols};
+        in.x = {w.host_x, rows, cols, cols};
+        in.y = {w.host_sum, rows, cols, cols};
     }
     if (in.x.data == w.host_x &&
         !uses_tensor_cores(b, *job.tasks[0].expert, job.exact)) {  // staging reads it only once
@@ -146,7 +149,7 @@ static Inputs add_inputs(Gpu& gpu, Builder& b, const ExpertJob& job, int32_t til
 }
 
 static void add_to_earlier_sum(Gpu& gpu, const ExpertJob& job, const Tensor& sum) {
-    const ScaleOp op = {at_home(gpu, job.home_y), sum, 1, true};
+    const ScaleOp op = {in_device_arena(gpu, job.device_y), sum, 1, true};
     Footprint footprint;
     note(footprint, op.y, true);
     note(footprint, op.x, false);
@@ -155,7 +158,7 @@ static void add_to_earlier_sum(Gpu& gpu, const ExpertJob& job, const Tensor& sum
 
 static bool needs_upload(const ExpertTask& task) { return !task.slot || task.upload; }
 
-// Uploads the experts and launches their products, but for the last wave's, which stay in the schedule.
+// Uploads the experts and launches their matmuls, but for the last wave's, which stay in the schedule.
 static Status add_waves(Gpu& gpu, Builder& b, const ExpertJob& job, const Inputs& in,
                         const ExpertWork& work) {
     const Workspace& w = gpu.work;
@@ -165,8 +168,11 @@ static Status add_waves(Gpu& gpu, Builder& b, const ExpertJob& job, const Inputs
         const Tile* on_host =
             reinterpret_cast<const Tile*>(w.host_tables) + (wave.tiles - in.tables.pairs.tiles);
         wave.are_carried = job.x.rows == 1 && job.top_k <= ExpertTiles::kMostCarried;
-        if (wave.are_carried) std::copy_n(on_host, tiles, wave.carried), wave.token_of = nullptr;
-        add_expert_products(b, work, wave, in.table_access, tiles, std::exchange(largest_count, 0));
+        if (wave.are_carried) {
+            std::copy_n(on_host, tiles, wave.carried);
+            wave.token_of = nullptr;
+        }
+        add_expert_gemms(b, work, wave, in.table_access, tiles, std::exchange(largest_count, 0));
         wave.tiles += std::exchange(tiles, 0);
         return await_experts(gpu.bus);
     };
@@ -201,9 +207,9 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
     TRY(add_waves(gpu, b, job, in, work));
     add_expert_sum(b, {in.y, work.outputs, in.tables.pairs.number_of, in.tables.weights, int(job.top_k)},
                    in.table_access);
-    if (job.home_y.data && job.continues) add_to_earlier_sum(gpu, job, in.y);
+    if (job.device_y.data && job.continues) add_to_earlier_sum(gpu, job, in.y);
     return checked(
-        launch_all(gpu.schedule, gpu.bus.queue, nullptr, job.home_y.data ? Signal{} : next_signal(gpu.bus)),
+        launch_all(gpu.schedule, gpu.bus.queue, nullptr, job.device_y.data ? Signal{} : next_signal(gpu.bus)),
         "launching experts");
 }
 
@@ -215,9 +221,9 @@ Status submit_job(void* self, const ExpertJob& job, Fence* fence) {
     if (!status.ok()) {
         gpu.schedule = {};
         const Status drained = drain(gpu.bus, "running experts");  // the next job reuses the pinned memory
-        if (gpu.home.memory || !drained.ok()) gpu.failure = status;
+        if (gpu.layers.memory || !drained.ok()) gpu.failure = status;
     }
-    gpu.work.job_signals = !job.home_y.data;
+    gpu.work.job_signals = !job.device_y.data;
     *fence = gpu.bus.last_fence;
     return status;
 }

@@ -1,4 +1,4 @@
-// The tasks of row ops and products, and of whole lists of ops.
+// The tasks of row ops and matmuls, and of whole lists of ops.
 #include "backend/gpu/lowering.h"
 
 namespace spillway {
@@ -21,7 +21,7 @@ static void allow_split(Lowering& l, int64_t cols, int64_t unit_cols = 1) {
 }
 
 static void lower(Lowering& l, const EmbedOp& op) {
-    add(l, EmbedOp{out(l, op.y), kept(l, op.table), op.scale});
+    add(l, EmbedOp{out(l, op.y), uploaded(l, op.table), op.scale});
 }
 
 static void lower(Lowering& l, const PickOutputsOp& op) {
@@ -41,13 +41,13 @@ static void lower(Lowering& l, const GateOp& op) {
 static void lower(Lowering& l, const RmsNormOp& op) {
     allow_split(l, op.x.cols, op.width);
     l.footprint.aligned = op.width % 4 == 0;
-    const StagingNormOp placed_op = {{out(l, op.y), in(l, op.x), op.width, kept(l, op.gain), op.eps}};
+    const StagingNormOp placed_op = {{out(l, op.y), in(l, op.x), op.width, uploaded(l, op.gain), op.eps}};
     add(l, op.y.rows, placed_op);
     if (op.width % 8 == 0 && op.y.rows > 0) offer_to_stage(builder_for(l, op.y), placed_op.norm.y, placed_op);
 }
 
 static void lower(Lowering& l, const LayerNormOp& op) {
-    add(l, LayerNormOp{out(l, op.y), in(l, op.x), kept(l, op.gain), kept(l, op.bias), op.eps});
+    add(l, LayerNormOp{out(l, op.y), in(l, op.x), uploaded(l, op.gain), uploaded(l, op.bias), op.eps});
 }
 
 static void lower(Lowering& l, const CopyHeadTailsOp& op) {
@@ -55,13 +55,13 @@ static void lower(Lowering& l, const CopyHeadTailsOp& op) {
 }
 
 static void lower(Lowering& l, const MixResidualsOp& op) {
-    add(l, MixResidualsOp{out(l, op.y), in(l, op.bank), in(l, op.x), kept(l, op.gain), kept(l, op.query),
-                          op.eps});
+    add(l, MixResidualsOp{out(l, op.y), in(l, op.bank), in(l, op.x), uploaded(l, op.gain),
+                          uploaded(l, op.query), op.eps});
 }
 
 static void lower(Lowering& l, const ReadStreamsOp& op) {
-    add(l, ReadStreamsOp{out(l, op.y), in(l, op.streams), out(l, op.mix), kept(l, op.base), kept(l, op.scale),
-                         op.sinkhorn_rounds, op.eps, op.norm_eps});
+    add(l, ReadStreamsOp{out(l, op.y), in(l, op.streams), out(l, op.mix), uploaded(l, op.base),
+                         uploaded(l, op.scale), op.sinkhorn_rounds, op.eps, op.norm_eps});
     const int64_t m = op.streams.cols / op.y.cols;
     if (op.mix.cols == m) return;
     l.footprint.can_wait = l.pass().is_short;
@@ -74,21 +74,22 @@ static void lower(Lowering& l, const WriteStreamsOp& op) {
 }
 
 // Attention can turn its own results, if nothing has read them yet.
-static bool attention_turns(Lowering& l, const RopeOp& op) {
+static bool attention_rotates(Lowering& l, const RopeOp& op) {
     Builder::Producer* producer = producer_of(l.builder, op.x);
     auto* a = producer ? std::get_if<Attention>(&producer->arguments) : nullptr;
     const Rotation& r = op.rotation;
     if (!a || !a->rotation.frequencies.empty() || !r.interleaved || r.first_col % 2 != 0 ||
         r.head_cols != a->value_cols || is_touched(l.gpu.schedule, producer->task + 1, op.x, true))
         return false;
-    a->rotation = r, a->backwards = op.backwards;
+    a->rotation = r;
+    a->backwards = op.backwards;
     return amend_launch(l.gpu.schedule, producer->task, {}, merge_chunks(*a));
 }
 
 static void lower(Lowering& l, const RopeOp& op) {
     allow_split(l, op.x.cols, op.rotation.head_cols);
-    const RopeOp placed_op = {out(l, op.x), kept(l, op.rotation), op.backwards};
-    add(l, attention_turns(l, placed_op) ? 0 : op.x.rows, placed_op);
+    const RopeOp placed_op = {out(l, op.x), uploaded(l, op.rotation), op.backwards};
+    add(l, attention_rotates(l, placed_op) ? 0 : op.x.rows, placed_op);
 }
 
 static void lower(Lowering& l, const AppendOp& op) {
@@ -97,7 +98,7 @@ static void lower(Lowering& l, const AppendOp& op) {
 
 static void lower(Lowering& l, const RememberOp& op) {
     allow_split(l, op.recent.x.cols);
-    use_state(l, &HomeNeeds::first_fixed_byte, op.recent.ring.offset_bytes, true);
+    use_state(l, &LayerNeeds::first_fixed_byte, op.recent.ring.offset_bytes, true);
     add(l, op.recent.x.rows, RememberOp{{in(l, op.recent.x), op.recent.ring}});
 }
 
@@ -105,47 +106,54 @@ static void lower(Lowering& l, const PreviousOp& op) { add(l, PreviousOp{out(l, 
 
 static void lower(Lowering& l, const CompressOp& op) {
     add(l, op.values.x.rows,
-        CompressOp{in(l, op.values), in(l, op.gates), kept(l, op.position_bias), kept(l, op.gain), op.eps,
-                   kept(l, op.rotation), use(l, op.cache, true)});
+        CompressOp{in(l, op.values), in(l, op.gates), uploaded(l, op.position_bias), uploaded(l, op.gain),
+                   op.eps, uploaded(l, op.rotation), use(l, op.cache, true)});
 }
 
 static void lower(Lowering& l, const ShortConvOp& op) {
     allow_split(l, op.y.cols);
-    add(l, ShortConvOp{out(l, op.y), in(l, op.input), kept(l, op.taps)});
+    add(l, ShortConvOp{out(l, op.y), in(l, op.input), uploaded(l, op.taps)});
 }
 
 static void lower(Lowering& l, const RouteOp& op) {
     const int64_t top_k = op.routing.top_k, pairs = op.logits.rows * top_k;
     const uint8_t* table =
-        kept(l, std::span(op.table, op.table ? size_t(op.vocab * top_k) * sizeof(int64_t) : 0));
+        uploaded(l, std::span(op.table, op.table ? size_t(op.vocab * top_k) * sizeof(int64_t) : 0));
     add(l, op.logits.rows,
         RouteOp{use(l, op.ids, pairs, true), use(l, op.weights, pairs, true), in(l, op.logits),
-                kept(l, op.bias), op.routing, table, op.vocab});
+                uploaded(l, op.bias), op.routing, table, op.vocab});
 }
 
-// ---- Products
+// ---- Gemm
 
 static void lower(Lowering& l, MatmulOp op) {
     op.x = placed(l, op.x);
-    for (int i = 0; i < op.matrices; i++) op.y[i] = placed(l, op.y[i]), op.w[i] = kept(l, op.w[i]);
+    for (int i = 0; i < op.matrices; i++) {
+        op.y[i] = placed(l, op.y[i]);
+        op.w[i] = uploaded(l, op.w[i]);
+    }
     if (op.x.rows > 0) add_matmul(builder_for(l, op.x), op);
 }
 
 // The ops that share a matrix between them each count their own rows of it.
 static void lower(Lowering& l, HeadMatmulOp op) {
-    op.x = placed(l, op.x), op.y = placed(l, op.y), op.w = kept(l, op.w);
+    op.x = placed(l, op.x);
+    op.y = placed(l, op.y);
+    op.w = uploaded(l, op.w);
     l.needs.weight_bytes -= slot_bytes(op.w) * (op.w.rows - op.heads * op.rows) / op.w.rows;
     if (op.x.rows > 0) add_head_matmul(builder_for(l, op.x), op);
 }
 
 static void lower(Lowering& l, ExpertsOp op) {
     const int64_t bytes = slot_bytes(op.experts[0]);
-    const uint8_t* slots = kept(l, op.experts.data(), std::ssize(op.experts) * bytes, [&](uint8_t* to) {
+    const uint8_t* slots = uploaded(l, op.experts.data(), std::ssize(op.experts) * bytes, [&](uint8_t* to) {
         for (const Expert& e : op.experts)
             TRY(upload(l.gpu.bus, std::exchange(to, to + bytes), {e.gate, e.up, e.down}));
         return Status{};
     });
-    op.x = placed(l, op.x), op.y = placed(l, op.y), op.ids = in_arena(l, op.ids),
+    op.x = placed(l, op.x);
+    op.y = placed(l, op.y);
+    op.ids = in_arena(l, op.ids);
     op.weights = in_arena(l, op.weights);
     if (op.x.rows > 0) add_experts(builder_for(l, op.x), op, slots, &l.gpu.bus.words->damaged_layer);
 }
@@ -159,14 +167,14 @@ static int64_t lower_any(Lowering& l, const Op& any) {
     return l.builder.scratch.used_bytes - before + kCacheLineBytes;
 }
 
-void measure_ops(Gpu& gpu, std::span<const Op> ops, HomeNeeds* needs) {
+void measure_ops(Gpu& gpu, std::span<const Op> ops, LayerNeeds* needs) {
     Lowering l = {gpu, Mode::measure};
     for (const Op& op : ops) l.needs.scratch_bytes = std::max(l.needs.scratch_bytes, lower_any(l, op));
     add_needs(*needs, l.needs);
 }
 
-Status keep_weights(Gpu& gpu, std::span<const Op> ops) {
-    Lowering l = {gpu, Mode::keep};
+Status upload_weights(Gpu& gpu, std::span<const Op> ops) {
+    Lowering l = {gpu, Mode::upload};
     for (const Op& op : ops) lower_any(l, op);
     return l.status;
 }
@@ -176,17 +184,17 @@ Status keep_weights(Gpu& gpu, std::span<const Op> ops) {
 Status launch_ops(Gpu& gpu, std::span<const Op> ops) {
     constexpr int64_t kShortScratchBytes = 16 << 20;
     const Arena empty = {gpu.work.scratch.data(), std::ssize(gpu.work.scratch)};
-    const int64_t turn_bytes =
-        std::min(empty.capacity_bytes, gpu.home.pass.is_short ? kShortScratchBytes : INT64_MAX);
-    Lowering l = {gpu, Mode::run, {&gpu.schedule, empty}}, trial = {gpu, Mode::rehearse};
+    const int64_t reuse_bytes =
+        std::min(empty.capacity_bytes, gpu.layers.pass.is_short ? kShortScratchBytes : INT64_MAX);
+    Lowering l = {gpu, Mode::run, {&gpu.schedule, empty}}, trial = {gpu, Mode::measure_pass};
     for (const Op& op : ops) {
-        if (l.builder.scratch.used_bytes + lower_any(trial, op) > turn_bytes)
+        if (l.builder.scratch.used_bytes + lower_any(trial, op) > reuse_bytes)
             l.builder = {&gpu.schedule, empty};
         lower_any(l, op);
     }
     if (!l.status.ok()) gpu.schedule = {};
     TRY(l.status);
-    return checked(launch_all(gpu.schedule, gpu.bus.queue, gpu.home.pass.rows), "launching a kernel");
+    return checked(launch_all(gpu.schedule, gpu.bus.queue, gpu.layers.pass.rows), "launching a kernel");
 }
 
 }  // namespace spillway

@@ -36,14 +36,15 @@ static void add_attention(Lowering& l, Attention a) {
     if (a.window_rows > 0)
         a.narrow_window =
             take_bytes(l.builder.scratch, (wave_rows * a.window_rows + a.q.rows) * a.key_cols * 2);
-    const bool in_waves = l.mode < Mode::rehearse || l.pass().is_short || a.sees_span;
+    const bool in_waves = l.mode < Mode::measure_pass || l.pass().is_short || a.sees_span;
     if (in_waves) a.partials = take<float>(l.builder.scratch, floats);
     if (!l.runs()) return;
     a.batch = l.pass().rows;
     a.window_step = in_waves ? a.window_rows : 1;
     if (!in_waves) {
         for (const Span& span : l.pass().spans) {
-            a.first_row = int(span.first_row), a.rows = int(span.rows);
+            a.first_row = int(span.first_row);
+            a.rows = int(span.rows);
             add_attention_rows(l, a, operands, window);
         }
         return;
@@ -91,7 +92,7 @@ void lower(Lowering& l, const SparseAttentionOp& op) {
                       .window = op.window,
                       .window_rows = int(op.window_rows),
                       .sees_span = op.sees_span,
-                      .sinks = kept(l, op.sinks).data(),
+                      .sinks = uploaded(l, op.sinks).data(),
                       .scale = op.scale});
 }
 
@@ -108,7 +109,7 @@ void lower(Lowering& l, const IndexerOp& op) {
                   {op.selection, in(l, op.q), in(l, op.weights), use(l, op.keys, false)},
                   0,
                   0,
-                  l.gpu.home.scores,
+                  l.gpu.layers.scores,
                   pass.score_stride};
     note(l.footprint, access_of(a.scores, 1, true));
     const Footprint scoring = std::exchange(l.footprint, {});
@@ -123,12 +124,12 @@ void lower(Lowering& l, const IndexerOp& op) {
 }
 
 void lower(Lowering& l, const DeltaRuleOp& op) {
-    use_state(l, &HomeNeeds::first_fixed_byte, op.state.offset_bytes, true);
+    use_state(l, &LayerNeeds::first_fixed_byte, op.state.offset_bytes, true);
     const DeltaRule a = {
         {},
         l.pass().device_spans,
         {out(l, op.y), in(l, op.q), in(l, op.k), in(l, op.v), in(l, op.decay), in(l, op.beta),
-         kept(l, op.decay_bias), kept(l, op.a_log), op.lower_bound, op.state}};
+         uploaded(l, op.decay_bias), uploaded(l, op.a_log), op.lower_bound, op.state}};
     if (l.runs()) add_launch(l.gpu.schedule, l.footprint, delta_rule(a, std::ssize(l.pass().spans)));
     l.footprint = {};
 }

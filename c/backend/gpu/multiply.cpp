@@ -29,10 +29,10 @@ static int tile_tokens_for(const Staging& staging, int64_t usual_tokens) {
     return kFewTileTokens;
 }
 
-static Launch products_launch(const Builder& b, const Products& p, const Staging& staging) {
+static Launch gemm_launch(const Builder& b, const Gemm& p, const Staging& staging) {
     if constexpr (kHasNvidiaKernels)
-        if (staging.lane_cols > 0) return staging.tiled ? tensor_tile_products(p) : tensor_row_products(p);
-    return float_products(p, b.many_tokens);
+        if (staging.lane_cols > 0) return staging.tiled ? tensor_gemm(p) : tensor_gemv(p);
+    return float_gemm(p, b.many_tokens);
 }
 
 void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Producer::arguments)& arguments,
@@ -58,13 +58,13 @@ static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& re
     const Access written = access_of(results.rows, x.rows, true);
     if (const auto* norm = std::get_if<StagingNormOp>(&producer.arguments))
         return amend_row_op(*b.schedule, producer.task, written, *norm);
-    const auto* p = std::get_if<Products>(&producer.arguments);
+    const auto* p = std::get_if<Gemm>(&producer.arguments);
     return amend_launch(*b.schedule, producer.task, written,
-                        p ? products_launch(b, *p, producer.input_staging)
+                        p ? gemm_launch(b, *p, producer.input_staging)
                           : merge_chunks(std::get<Attention>(producer.arguments)));
 }
 
-// x as a product reads it. One that has to be routed first `can_wait`.
+// x as a matmul reads it. One that has to be routed first `can_wait`.
 static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms, bool can_wait = false) {
     if (staging.lane_cols == 0) return rows_of(x);
     for (const Builder::Staged& old : b.staged)
@@ -82,21 +82,21 @@ static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms
     return rows;
 }
 
-static void add_products(Builder& b, Footprint footprint, const Products& p, const Staging& staging) {
+static void add_gemm(Builder& b, Footprint footprint, const Gemm& p, const Staging& staging) {
     if (!b.schedule) return;
     for (const Matrix& m : std::span(p.matrices, p.matrix_count))
         footprint.weight_bytes += m.rows * code_bytes(p.format, p.cols) * p.heads;
-    add_launch(*b.schedule, footprint, products_launch(b, p, staging));
+    add_launch(*b.schedule, footprint, gemm_launch(b, p, staging));
 }
 
-static void add_matrix(Products& p, const Weight& w, const Rows& y) {
+static void add_matrix(Gemm& p, const Weight& w, const Rows& y) {
     p.format = w.format;
     p.cols = int(w.cols);
     p.matrices[p.matrix_count++] = {w.codes, w.scales, y, int(w.rows), int(w.phase)};
 }
 
 // Gives p its input, and tiles of consecutive tokens.
-static void add_dense(Builder& b, Footprint& footprint, Products& p, const Tensor& x, const Staging& staging,
+static void add_dense(Builder& b, Footprint& footprint, Gemm& p, const Tensor& x, const Staging& staging,
                       bool exact) {
     p.terms = exact ? kFloatTerms : 1;
     p.x = stage(b, x, staging, p.terms);
@@ -105,11 +105,11 @@ static void add_dense(Builder& b, Footprint& footprint, Products& p, const Tenso
     p.tile_tokens = tile_tokens_for(staging, x.rows);
     p.tiles = int(ceil_div(x.rows, p.tile_tokens));
     staging.lane_cols ? note(footprint, access_of(p.x, x.rows, false)) : note(footprint, x, false);
-    add_products(b, footprint, p, staging);
+    add_gemm(b, footprint, p, staging);
 }
 
 void add_matmul(Builder& b, const MatmulOp& op) {
-    Products p = {};
+    Gemm p = {};
     Footprint footprint;
     for (int i = 0; i < op.matrices; i++) {
         add_matrix(p, op.w[i], rows_of(op.y[i]));
@@ -122,9 +122,8 @@ void add_matmul(Builder& b, const MatmulOp& op) {
 
 static Launch transposed_launch(const Builder& b, const HeadMatmulOp& op) {
     if constexpr (kHasNvidiaKernels)
-        if (b.many_tokens && !op.exact && tensor_cores_can_transpose(op))
-            return tensor_transposed_products(op);
-    return transposed_products(op, b.many_tokens);
+        if (b.many_tokens && !op.exact && tensor_cores_can_transpose(op)) return tensor_transposed_gemm(op);
+    return transposed_gemm(op, b.many_tokens);
 }
 
 void add_head_matmul(Builder& b, const HeadMatmulOp& op) {
@@ -135,7 +134,7 @@ void add_head_matmul(Builder& b, const HeadMatmulOp& op) {
         if (b.schedule) add_launch(*b.schedule, footprint, transposed_launch(b, op));
         return;
     }
-    Products p = {};
+    Gemm p = {};
     add_matrix(p, weight_rows(op.w, op.first_row, op.rows), rows_of(op.y));
     p.heads = int(op.heads);
     p.head_rows = int(op.w.rows / op.heads);
@@ -165,28 +164,31 @@ ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Acti
                        .tokens = x.rows,
                        .pairs = outputs.rows};
     const bool staged = uses_tensor_cores(b, expert, exact);
-    if (staged)
-        work.input_staging = staging_for(b, expert.gate, false),
+    if (staged) {
+        work.input_staging = staging_for(b, expert.gate, false);
         work.hidden_staging = staging_for(b, expert.down, false);
+    }
     work.x = stage(b, x, work.input_staging, 1, awaits_router);
     work.hidden = take_rows(b, work.pairs, expert.gate.rows * (staged ? kBf16Bytes : kFloatBytes));
     work.outputs = outputs.data ? outputs : take_tensor(b.scratch, work.pairs, x.cols);
     return work;
 }
 
-void add_expert_products(Builder& b, const ExpertWork& work, ExpertTiles tiles, const Access& tables,
-                         int64_t tile_count, int64_t largest_count) {
-    const auto add = [&](Products p, const Access& x, const Access& y, const Staging& staging) {
-        p.tokens = int(largest_count), p.tile_tokens = work.tile_tokens, p.tiles = int(tile_count);
+void add_expert_gemms(Builder& b, const ExpertWork& work, ExpertTiles tiles, const Access& tables,
+                      int64_t tile_count, int64_t largest_count) {
+    const auto add = [&](Gemm p, const Access& x, const Access& y, const Staging& staging) {
+        p.tokens = int(largest_count);
+        p.tile_tokens = work.tile_tokens;
+        p.tiles = int(tile_count);
         Footprint footprint;
         for (const Access& access : {x, y, tables}) note(footprint, access);
-        add_products(b, footprint, p, staging);
+        add_gemm(b, footprint, p, staging);
     };
-    Products up = {.x = work.x,
-                   .gated = true,
-                   .activation = work.activation,
+    Gemm up = {.x = work.x,
+               .gated = true,
+               .activation = work.activation,
 
-                   .experts = tiles};
+               .experts = tiles};
     up.experts.are_fresh = (tiles.tiles || tiles.ids) && !tiles.are_carried;
     if (work.hidden_staging.lane_cols > 0) up.staged = {work.hidden, work.hidden_staging};
     for (const Weight& w : {work.expert.gate, work.expert.up})
@@ -194,7 +196,7 @@ void add_expert_products(Builder& b, const ExpertWork& work, ExpertTiles tiles, 
     add(up, access_of(work.x, work.tokens, false), access_of(work.hidden, work.pairs, true),
         work.input_staging);
 
-    Products down = {.x = work.hidden, .experts = tiles};
+    Gemm down = {.x = work.hidden, .experts = tiles};
     down.experts.token_of = nullptr;
     add_matrix(down, work.expert.down, rows_of(work.outputs));
     add(down, access_of(work.hidden, work.pairs, false), access_of(rows_of(work.outputs), work.pairs, true),
@@ -218,14 +220,14 @@ void add_experts(Builder& b, const ExpertsOp& op, const uint8_t* slots, int32_t*
     const ExpertWork work =
         begin_experts(b, op.x, in_slot(first, op.ids ? nullptr : slots), op.activation, op.exact, tile_tokens,
                       op.ids ? Tensor{nullptr, pairs} : op.y, op.ids != nullptr);
-    if (!op.ids) return add_expert_products(b, work, {}, {}, ceil_div(pairs, tile_tokens), pairs);
+    if (!op.ids) return add_expert_gemms(b, work, {}, {}, ceil_div(pairs, tile_tokens), pairs);
 
     SumOp sum = {op.y,          work.outputs, nullptr,       op.weights,
                  int(op.top_k), op.ids,       damaged_layer, int32_t(op.layer)};
     Access tables = access_of(op.ids, pairs * kFloatBytes, false);
     if (op.x.rows == 1) {
-        add_expert_products(b, work, {.ids = op.ids, .slots = slots, .slot_bytes = slot_bytes(first)}, tables,
-                            pairs, 1);
+        add_expert_gemms(b, work, {.ids = op.ids, .slots = slots, .slot_bytes = slot_bytes(first)}, tables,
+                         pairs, 1);
     } else {
         const int64_t tiles = std::min(pairs, experts + pairs / tile_tokens);
         const PairTables t = take_pair_tables(b.scratch, tiles, pairs);
@@ -240,7 +242,7 @@ void add_experts(Builder& b, const ExpertsOp& op, const uint8_t* slots, int32_t*
                                    int(tiles),   t.tiles, t.token_of,        t.number_of};
         if (b.schedule) add_launch(*b.schedule, footprint, group_pairs(grouping));
         tables.writes = false;
-        add_expert_products(b, work, {t.tiles, t.token_of}, tables, tiles, pairs);
+        add_expert_gemms(b, work, {t.tiles, t.token_of}, tables, tiles, pairs);
         sum.number_of = t.number_of;
     }
     add_expert_sum(b, sum, tables);

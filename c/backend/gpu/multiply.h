@@ -1,4 +1,4 @@
-// The tasks that make up a product or a layer of experts. All addresses here are the device's.
+// The tasks that make up a matmul or a layer of experts. All addresses here are the device's.
 #pragma once
 
 #include "backend/gpu/kernels/attention.h"
@@ -7,7 +7,7 @@
 namespace spillway {
 
 struct Builder {
-    struct Staged {  // an input that a later product may use again
+    struct Staged {  // an input that a later matmul may use again
         Tensor x;
         Staging staging;
         int terms;
@@ -19,7 +19,7 @@ struct Builder {
         Tensor y;
         size_t task;
         Staging input_staging;
-        std::variant<Products, Attention, StagingNormOp> arguments;
+        std::variant<Gemm, Attention, StagingNormOp> arguments;
     };
 
     Schedule* schedule = nullptr;  // null: only the scratch is measured
@@ -57,8 +57,8 @@ int expert_tile_tokens(const Builder& b, const Expert& expert, bool exact, int64
 ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Activation activation, bool exact,
                          int tile_tokens, Tensor outputs, bool awaits_router = false);
 // `tables` is where `tiles` points, for the schedule.
-void add_expert_products(Builder& b, const ExpertWork& work, ExpertTiles tiles, const Access& tables,
-                         int64_t tile_count, int64_t largest_count);
+void add_expert_gemms(Builder& b, const ExpertWork& work, ExpertTiles tiles, const Access& tables,
+                      int64_t tile_count, int64_t largest_count);
 void add_expert_sum(Builder& b, const SumOp& op, const Access& tables);
 
 // All of that for experts that lie one after another from `slots`.

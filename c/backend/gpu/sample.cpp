@@ -1,5 +1,5 @@
-// The sampler. Logits in the home's arena are read where they lie, and the tokens come to pinned memory, so a
-// plain row needs no copy in either direction. All else that a row has goes through the scratch.
+// The sampler. Logits in the device's arena are read where they lie, and the tokens come to pinned memory, so
+// a plain row needs no copy in either direction. All else that a row has goes through the scratch.
 #include "backend/gpu/kernels/sample.h"
 
 #include "backend/gpu/gpu.h"
@@ -30,7 +30,7 @@ static T* set_aside(SampleScratch& s, int64_t count) {
 }
 
 static bool is_resident(const Gpu& gpu, const SampleRow& row) {
-    return holds(gpu.home.arena, row.logits.data());
+    return holds(gpu.layers.arena, row.logits.data());
 }
 
 static bool is_edited(const SampleRow& row) { return row.allowed || !row.adjustments.empty(); }
@@ -45,7 +45,7 @@ static int64_t scratch_bytes(const Gpu& gpu, const SampleRow& row) {
 static SampleJob::Row place(const Gpu& gpu, const SampleRow& row, SampleScratch& s, int32_t* masses) {
     const int64_t n = std::ssize(row.logits);
     float* logits = is_resident(gpu, row)
-                        ? reinterpret_cast<float*>(on_device(gpu.home.arena, row.logits.data()))
+                        ? reinterpret_cast<float*>(on_device(gpu.layers.arena, row.logits.data()))
                         : stage(s, row.logits.data(), n);
     const SampleExtras extras = {is_edited(row) ? logits : nullptr,
                                  stage(s, row.adjustments.data(), std::ssize(row.adjustments)),
@@ -92,15 +92,18 @@ static Status sample_together(Gpu& gpu, std::span<const SampleRow> rows, int32_t
 Status sample_rows(void* self, std::span<const SampleRow> rows, int32_t* tokens) {
     Gpu& gpu = gpu_of(self);
     TRY(gpu.failure);
-    for (int64_t count; !rows.empty(); rows = rows.subspan(count), tokens += count) {
+    while (!rows.empty()) {
+        int64_t count = 0;
         int64_t free_bytes = std::ssize(gpu.work.scratch);
-        for (count = 0; count < std::min(std::ssize(rows), kSampledTogether); count++) {
+        for (; count < std::min(std::ssize(rows), kSampledTogether); count++) {
             free_bytes -= scratch_bytes(gpu, rows[count]);
             if (free_bytes < 0 || std::ssize(rows[count].logits) > int64_t(kChoices) * kChoices) break;
         }
         if (count == 0) return fail("the GPU has no room to sample from %zu logits", rows[0].logits.size());
         gpu.failure = sample_together(gpu, rows.first(count), tokens);
         TRY(gpu.failure);
+        rows = rows.subspan(count);
+        tokens += count;
     }
     return {};
 }

@@ -146,8 +146,8 @@ static bool join(Schedule& s, const Footprint& footprint, int program, Schedule:
         if (task.program != program || conflict(task.footprint, footprint) == Conflict::none) continue;
         const Schedule::Chain& other = s.programs[program].chains[task.place];
         wants_parts |= is_heavy(other);
-        if (!(std::exchange(counted, counted | 1U << task.place) >> task.place & 1))
-            joined.bytes += other.bytes;
+        if (!(counted >> task.place & 1)) joined.bytes += other.bytes;
+        counted |= 1U << task.place;
         if (joined.split_cols && (other.split_cols != joined.split_cols ||
                                   !meet_by_part(task.footprint, footprint, joined.split_cols)))
             joined.split_cols = 0;
@@ -233,10 +233,12 @@ GPU(Error_t) launch_all(Schedule& s, const Queue& queue, const BatchRow* batch, 
                       [&](int i) { return std::tuple(s.launches[i].level, -s.launches[i].weight_bytes, i); });
     for (int last_level = -1; const int i : s.order) {
         const auto& [level, weight_bytes, launch] = s.launches[i];
-        const Turn turn = {level != std::exchange(last_level, level)};
-        if (error == GPU(Success)) error = launch.start(queue, launch, turn);
+        const LaunchOrder order = {level != std::exchange(last_level, level)};
+        if (error == GPU(Success)) error = launch.start(queue, launch, order);
     }
-    s.tasks.clear(), s.launches.clear(), s.programs.clear();
+    s.tasks.clear();
+    s.launches.clear();
+    s.programs.clear();
     s.lowest_level = 0;
     return error;
 }

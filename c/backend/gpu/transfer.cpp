@@ -103,10 +103,12 @@ Status share(Bus& bus, std::span<const std::span<uint8_t>> ranges, unsigned flag
     for (const std::span<uint8_t> range : std::exchange(bus.shared, {}))
         if (!bus.is_hung) (void)GPU(HostUnregister)(range.data());
     for (const std::span<uint8_t> range : ranges) {
-        if (Status status =
-                checked(GPU(HostRegister)(range.data(), range.size(), flags), "pinning experts in RAM");
-            !status.ok())
-            return std::ignore = share(bus, {}, 0), status;
+        Status status =
+            checked(GPU(HostRegister)(range.data(), range.size(), flags), "pinning experts in RAM");
+        if (!status.ok()) {
+            std::ignore = share(bus, {}, 0);
+            return status;
+        }
         bus.shared.push_back(range);
     }
     return {};
@@ -154,7 +156,8 @@ Status await_freed(Bus& bus, int mark) {
 
 Status await_experts(Bus& bus) {
     ExpertLane& lane = bus.lane;
-    if (!std::exchange(lane.is_ahead, false)) return {};
+    if (!lane.is_ahead) return {};
+    lane.is_ahead = false;
     TRY(checked(GPU(EventRecord)(lane.arrived.get(), lane.stream.get()), "uploading"));
     return checked(GPU(StreamWaitEvent)(bus.queue.stream, lane.arrived.get(), 0), "uploading");
 }

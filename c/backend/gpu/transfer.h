@@ -6,8 +6,8 @@
 #include "backend/gpu/kernels/launch.h"
 #include "backend/gpu/runtime.h"
 #include "base/pool.h"
-#include "device/home.h"
-#include "device/home_sampler.h"
+#include "device/layer_device.h"
+#include "device/sample_scratch.h"
 
 namespace spillway {
 

@@ -27,7 +27,7 @@ static int64_t usable_bytes(const Vulkan& v) {
                                             v.budget_bytes ? v.budget_bytes : INT64_MAX));
 }
 
-static Status survey(void* self, const JobLimits& limits, Capacity* capacity) {
+static Status measure(void* self, const JobLimits& limits, Capacity* capacity) {
     Workspace unplaced;
     lay_out(unplaced, limits);
     const Vulkan& v = vulkan_of(self);
@@ -156,7 +156,7 @@ static Status vulkan_open(const DeviceSettings& settings, Device* device) {
         .run = nullptr,
         .matmul = matmul,
         .read_rate = read_rate,
-        .survey = survey,
+        .measure = measure,
         .reserve = reserve,
         .accepts = accepts,
         .submit = submit,

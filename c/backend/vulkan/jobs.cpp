@@ -96,7 +96,8 @@ static Rows input_rows(const Recorder& r, const uint8_t* placed, const Weight& w
 static Status prepare(const Recorder& r, const uint8_t* placed, const Weight& w, PrepareArguments a) {
     a.pages = r.w.space.pages[0];
     a.prepared = input_rows(r, placed, w);
-    a.cols = uint(w.cols), a.padded_cols = uint(padded_cols(w.cols));
+    a.cols = uint(w.cols);
+    a.padded_cols = uint(padded_cols(w.cols));
     a.form = input_form(r.v.context, w, r.exact);
     return dispatch(r.v.kernels, r.commands, {Kernel::prepare}, bytes_of(&a, 1),
                     ceil_div(a.padded_cols, kPreparedCols), std::min<int64_t>(a.rows, kMaxGroups));
@@ -120,7 +121,10 @@ static Tiling add_tiles(Recorder& r, Weight Expert::*matrix, bool many) {
     const int64_t tokens = many ? kManyTokens : kFewTokens;
     int64_t tiles = 0, pairs = 0;
     for (const Piece& piece : r.w.pieces)
-        if (piece.many == many) tiles += ceil_div(piece.count, tokens), pairs += piece.count;
+        if (piece.many == many) {
+            tiles += ceil_div(piece.count, tokens);
+            pairs += piece.count;
+        }
     Tile *first = take<Tile>(r.tables, tiles), *next = first;
     for (const Piece& piece : r.w.pieces) {
         const Weight& w = piece.placed.*matrix;
@@ -132,19 +136,19 @@ static Tiling add_tiles(Recorder& r, Weight Expert::*matrix, bool many) {
     return {many ? Kernel::many : tiles == pairs ? Kernel::one : Kernel::few, {first, next}};
 }
 
-struct Product {
+struct TiledMatmul {
     const Weight& shape;
     Tiling tilings[2];
 };
 
-static Product add_product(Recorder& r, Weight Expert::*matrix) {
+static TiledMatmul add_matmul(Recorder& r, Weight Expert::*matrix) {
     return {r.w.pieces[0].placed.*matrix, {add_tiles(r, matrix, true), add_tiles(r, matrix, false)}};
 }
 
 static Status multiply(const Recorder& r, Rows y, const uint8_t* x, const uint* token_of,
-                       const Product& product) {
-    const Weight& w = product.shape;
-    for (const auto& [kernel, tiles] : product.tilings) {
+                       const TiledMatmul& matmul) {
+    const Weight& w = matmul.shape;
+    for (const auto& [kernel, tiles] : matmul.tilings) {
         if (tiles.empty()) continue;
         const MultiplyArguments a = {.pages = r.w.space.pages[0],
                                      .tiles = table_address(r, tiles.data()),
@@ -181,13 +185,13 @@ Status submit_matmul(Vulkan& v, Workspace& w, const Tensor& x, const Weight& wei
     TRY(upload(v.uploader, w.space, offset_of(placed.codes), weight.codes, code_bytes(weight)));
     TRY(upload(v.uploader, w.space, offset_of(placed.scales), weight.scales, scale_bytes(weight)));
     w.pieces = {{{.down = placed}, 0, x.rows, !exact && x.rows > kShortSpanRows}};
-    const Product product = add_product(r, &Expert::down);
+    const TiledMatmul matmul = add_matmul(r, &Expert::down);
     TRY(begin(r));
     TRY(prepare_x(r, x, weight));
     TRY(copy_tables(r));
     barrier(r.commands);
     TRY(multiply(r, {offset_of_host(w.space, w.host_sum), uint64_t(weight.rows * kFloatBytes)}, w.x, nullptr,
-                 product));
+                 matmul));
     barrier_for_host(r.commands);
     return submit(r);
 }
@@ -248,8 +252,8 @@ static Status submit_wave(Waves& waves, bool last) {
     Workspace& w = r.w;
     if (w.pieces.empty()) return {};
     const int64_t first = w.pieces[0].first;
-    const Product gate = add_product(r, &Expert::gate), up = add_product(r, &Expert::up),
-                  down = add_product(r, &Expert::down);
+    const TiledMatmul gate = add_matmul(r, &Expert::gate), up = add_matmul(r, &Expert::up),
+                      down = add_matmul(r, &Expert::down);
     const int64_t stride = padded_cols(gate.shape.rows);
     const Activation& activation = waves.job.activation;
 

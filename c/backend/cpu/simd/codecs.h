@@ -43,7 +43,10 @@ struct FloatCodec {
 
     INLINE static void encode(Inputs* block, const float* x) {
         float parted[kCols];
-        for (int i = 0; i < kCols / 2; i++) parted[i] = x[2 * i], parted[kCols / 2 + i] = x[2 * i + 1];
+        for (int i = 0; i < kCols / 2; i++) {
+            parted[i] = x[2 * i];
+            parted[kCols / 2 + i] = x[2 * i + 1];
+        }
         __builtin_memcpy(block, kParted ? parted : x, sizeof *block);
     }
 

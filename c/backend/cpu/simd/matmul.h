@@ -1,4 +1,4 @@
-// Product, for any codec. Few tokens stream the weights through registers, bound by memory; many tokens
+// The matmul, for any codec. Few tokens stream the weights through registers, bound by memory; many tokens
 // share a panel of decoded weights in the L1 cache, bound by arithmetic. Both sum a row in chunks, lane by
 // lane and then across the lanes, so they give the same bits.
 #pragma once
@@ -29,7 +29,10 @@ int64_t input_bytes(int64_t cols) {
 template <class C>
 void prepare(uint8_t* input, const float* x, int64_t cols) {
     auto* block = reinterpret_cast<typename C::Inputs*>(input);
-    for (; cols >= C::kCols; cols -= C::kCols, x += C::kCols) C::encode(block++, x);
+    for (; cols >= C::kCols; cols -= C::kCols) {
+        C::encode(block++, x);
+        x += C::kCols;
+    }
     if (cols == 0) return;
     float padded[C::kCols] = {};
     __builtin_memcpy(padded, x, size_t(cols) * sizeof(float));
@@ -37,7 +40,7 @@ void prepare(uint8_t* input, const float* x, int64_t cols) {
 }
 
 template <class C>
-INLINE const typename C::Inputs* input_of(const Product& p, int64_t token) {
+INLINE const typename C::Inputs* input_of(const MatmulArgs& p, int64_t token) {
     const int64_t row = p.picks ? p.picks[token] : token;
     return reinterpret_cast<const typename C::Inputs*>(p.inputs + row * p.input_stride_bytes);
 }
@@ -86,7 +89,7 @@ INLINE void stream_chunk(Quad* totals, const Row* rows, const typename C::Inputs
 }
 
 template <class C, int T = kMaxStreamedTokens>
-void multiply_streamed(const Product& p) {
+void multiply_streamed(const MatmulArgs& p) {
     if constexpr (T > 1)
         if (p.tokens < T) return multiply_streamed<C, T - 1>(p);
     const typename C::Inputs* inputs[T];
@@ -138,7 +141,7 @@ INLINE void prefetch_next_panel(const Panel<C>& panel, const Weight& w, int64_t 
 }
 
 template <class C, int T = C::kTileTokens>
-INLINE void multiply_tile(const Product& p, const Panel<C>& panel, int64_t token, int64_t tokens) {
+INLINE void multiply_tile(const MatmulArgs& p, const Panel<C>& panel, int64_t token, int64_t tokens) {
     if constexpr (T > 1)
         if (tokens < T) return multiply_tile<C, T - 1>(p, panel, token, tokens);
     Floats sums[kTileRows][T] = {};
@@ -163,7 +166,7 @@ INLINE void multiply_tile(const Product& p, const Panel<C>& panel, int64_t token
 }
 
 template <class C>
-void multiply_panels(const Product& p, int64_t first_token, int64_t tokens) {
+void multiply_panels(const MatmulArgs& p, int64_t first_token, int64_t tokens) {
     const int64_t blocks = pieces(p.w.cols, C::kCols), tiles = pieces(tokens, C::kTileTokens);
     Panel<C> panel;
     for (panel.first_block = 0; panel.first_block < blocks; panel.first_block += kChunkBlocks<C>) {
@@ -182,7 +185,7 @@ void multiply_panels(const Product& p, int64_t first_token, int64_t tokens) {
 }
 
 template <class C>
-void multiply(const Product& p) {
+void multiply(const MatmulArgs& p) {
     if (p.tokens <= kMaxStreamedTokens) return multiply_streamed<C>(p);
     // Tokens go in even batches whose chunk of inputs stays in the L2 cache.
     constexpr int64_t kBatchTokens = kL2Bytes * 5 / 8 / (kChunkBlocks<C> * sizeof(typename C::Inputs));

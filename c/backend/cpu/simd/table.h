@@ -1,11 +1,11 @@
 // Gathers the kernels, as compiled for the instruction set whose isa_*.h was included first.
 #pragma once
 
-#include "backend/cpu/simd/blend.h"
 #include "backend/cpu/simd/codecs.h"
 #include "backend/cpu/simd/matmul.h"
 #include "backend/cpu/simd/rows.h"
 #include "backend/cpu/simd/sample.h"
+#include "backend/cpu/simd/transposed_matmul.h"
 
 namespace spillway {
 namespace {
@@ -20,7 +20,7 @@ constexpr Kernels kernel_table(const char* name) {
                   kMatmul<FloatCodec<Format::q4>>},
         .rounded = {f32, f16, kMatmul<Bf16Codec>, kMatmul<NibbleCodec<Format::mxfp4>>, kMatmul<Fp8Codec>,
                     kMatmul<ByteCodec>, kMatmul<NibbleCodec<Format::q4>>},
-        .blend = blend,
+        .transposed_matmul = transposed_matmul,
         .dot = row_dot,
         .max = row_max,
         .exp = row_exp,

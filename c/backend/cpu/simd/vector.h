@@ -54,7 +54,10 @@ INLINE void store(float* p, Floats v, int64_t count = kLanes) {
 INLINE void transpose_quads(Ints v[4]) {
     const Ints a = zip_low(v[0], v[2]), b = zip_high(v[0], v[2]);
     const Ints c = zip_low(v[1], v[3]), d = zip_high(v[1], v[3]);
-    v[0] = zip_low(a, c), v[1] = zip_high(a, c), v[2] = zip_low(b, d), v[3] = zip_high(b, d);
+    v[0] = zip_low(a, c);
+    v[1] = zip_high(a, c);
+    v[2] = zip_low(b, d);
+    v[3] = zip_high(b, d);
 }
 
 // The sum of each vector's lanes. All four are added in the same order.

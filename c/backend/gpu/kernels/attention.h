@@ -3,14 +3,14 @@
 // whose results a second kernel merges. How a row is split depends on that row alone.
 #pragma once
 
-#include "backend/gpu/kernels/products.h"
+#include "backend/gpu/kernels/gemm.h"
 
 namespace spillway {
 
 constexpr int kMaxChunks = 32;
 
 struct Attention {
-    Turn turn;
+    LaunchOrder order;
     const BatchRow* batch;
     Tensor y, q;
     int heads, group;  // `group` heads share a cached one

@@ -27,7 +27,7 @@ DEVICE void run(const RememberOp& op, const H& here) {
 
 template <class H>
 DEVICE void run(const PreviousOp& op, const H& here) {
-    if (here.position() == 0) return fill(here(op.y), [](int) { return Four{}; });
+    if (here.position() == 0) return fill(here(op.y), [](int) { return Float4{}; });
     fill(here(op.y), here.floats(recent_row(op.recent, here.span(), here.position() - 1), op.y.cols));
 }
 
@@ -58,12 +58,14 @@ DEVICE void run(const CompressOp& op, const H& here) {
         float top = -INFINITY, total = 0, sum = 0;
         in_batches<8>(0, end - first, 1, load, [&](int, float2 v) {
             const float higher = fmaxf(top, v.x), keep = expf(top - higher), share = expf(v.x - higher);
-            total = total * keep + share, sum = sum * keep + share * v.y, top = higher;
+            total = total * keep + share;
+            sum = sum * keep + share * v.y;
+            top = higher;
         });
         pooled[c] = __fdividef(sum, total);
         squares += pooled[c] * pooled[c];
     }
-    const float scale = inverse_size(block_sum(squares), width, op.eps);
+    const float scale = inverse_rms(block_sum(squares), width, op.eps);
     ROLLED for (int c = threadIdx.x; c < width; c += blockDim.x) {
         pooled[c] = op.gain.data()[c] * (pooled[c] * scale);
     }
@@ -82,11 +84,11 @@ DEVICE void run(const ShortConvOp& op, const H& here) {
         inputs[threadIdx.x] = recent_row(op.input, here.span(), max(first + int(threadIdx.x), 0));
     __syncthreads();
     const auto taps = here(op.taps);
-    const auto silu = [](const Four& x) { return each([&](int i) { return x.v[i] * sigmoid(x.v[i]); }); };
+    const auto silu = [](const Float4& x) { return each([&](int i) { return x.v[i] * sigmoid(x.v[i]); }); };
     if (n == 4 && first >= 0) {  // a channel's taps are one load
         fill<1>(here(op.y), [&](int at) {
-            const Four x[] = {here.part(inputs[0], cols)(at), here.part(inputs[1], cols)(at),
-                              here.part(inputs[2], cols)(at), here.part(inputs[3], cols)(at)};
+            const Float4 x[] = {here.part(inputs[0], cols)(at), here.part(inputs[1], cols)(at),
+                                here.part(inputs[2], cols)(at), here.part(inputs[3], cols)(at)};
             return silu(each([&](int i) {
                 return dot(taps(4 * (here.first_col() + at + i)),
                            {{x[0].v[i], x[1].v[i], x[2].v[i], x[3].v[i]}}, 0);
@@ -95,9 +97,9 @@ DEVICE void run(const ShortConvOp& op, const H& here) {
         return;
     }
     fill<1>(here(op.y), [&](int at) {
-        Four sum = {};
+        Float4 sum = {};
         ROLLED for (int j = max(0, -first); j < n; j++) {
-            const Four x = here.part(inputs[j], cols)(at);
+            const Float4 x = here.part(inputs[j], cols)(at);
             sum = each([&](int i) {
                 return fmaf(taps.data[min(here.first_col() + at + i, cols - 1) * n + j], x.v[i], sum.v[i]);
             });

@@ -5,7 +5,7 @@
 namespace spillway {
 
 struct DeltaRule {
-    Turn turn;
+    LaunchOrder order;
     const Span* spans;
     DeltaRuleOp op;
 };

@@ -1,7 +1,7 @@
 // A counting sort of (token, expert) pairs by one block. The order within an expert varies from run to run,
 // which changes no result.
-#include "backend/gpu/kernels/products.h"
-#include "backend/gpu/kernels/team.h"
+#include "backend/gpu/kernels/gemm.h"
+#include "backend/gpu/kernels/warp.h"
 
 namespace spillway {
 
@@ -9,11 +9,11 @@ constexpr int kGroupingThreads = 1024, kThreadExperts = kMaxExperts / kGroupingT
 
 static __global__ __launch_bounds__(kGroupingThreads) void group(const IN_PLACE Grouping a) {
     __shared__ int counts[kMaxExperts];  // and later each expert's next number
-    const TakeTurn turn(a.turn);
+    const DependentLaunch dependency(a.order);
     int* const mine = counts + threadIdx.x * kThreadExperts;
     for (int i = 0; i < kThreadExperts; i++) mine[i] = 0;
     __syncthreads();
-    turn.await();
+    dependency.await();
     const auto id_of = [&](int pair) { return a.ids[pair]; };
     in_batches(threadIdx.x, a.pairs, kGroupingThreads, id_of, [&](int, int id) {
         if (id >= 0) atomicAdd(counts + id, 1);
@@ -21,9 +21,11 @@ static __global__ __launch_bounds__(kGroupingThreads) void group(const IN_PLACE 
     __syncthreads();
 
     int pairs = 0, tiles = 0;
-    for (int i = 0; i < kThreadExperts; i++)
-        pairs += mine[i], tiles += (mine[i] + a.tile_tokens - 1) / a.tile_tokens;
-    int number = block_sum_before(pairs), tile = block_sum_before(tiles);
+    for (int i = 0; i < kThreadExperts; i++) {
+        pairs += mine[i];
+        tiles += (mine[i] + a.tile_tokens - 1) / a.tile_tokens;
+    }
+    int number = block_exclusive_scan(pairs), tile = block_exclusive_scan(tiles);
     for (int i = 0; i < kThreadExperts; i++) {
         const uint8_t* slot = a.slots + (threadIdx.x * kThreadExperts + i) * a.slot_bytes;
         const int count = mine[i];

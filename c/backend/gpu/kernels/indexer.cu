@@ -1,5 +1,5 @@
 #include "backend/gpu/kernels/indexer.h"
-#include "backend/gpu/kernels/team.h"
+#include "backend/gpu/kernels/warp.h"
 
 namespace spillway {
 
@@ -8,8 +8,8 @@ constexpr int kScoreThreads = 128, kSelectThreads = 512;
 // A thread for each key.
 static __global__ __launch_bounds__(kScoreThreads) void score(const IN_PLACE Indexing a) {
     constexpr int kHeads = 8;  // that share a load of the key
-    const TakeTurn turn(a.turn);
-    turn.await();
+    const DependentLaunch dependency(a.order);
+    dependency.await();
     const int row = a.first_row + blockIdx.x, count = visible_keys(a, row);
     const int heads = int(a.op.weights.cols), width = int(a.op.keys.width);
     if (count <= a.op.selection.top_k) return;
@@ -79,7 +79,7 @@ DEVICE Bar find_bar(const float* scores, int count, int top_k) {
         __syncthreads();
         int mine = 0;
         for (int i = 0; i < kThreadBins; i++) mine += bins[high - i];
-        int above = block_sum_before(mine);
+        int above = block_exclusive_scan(mine);
         for (int bin = high; bin > high - kThreadBins; above += bins[bin--])
             if (above < bar.ties && above + bins[bin] >= bar.ties)
                 found = {bar.merit | uint(bin) << shift, bar.ties - above};
@@ -92,11 +92,11 @@ DEVICE Bar find_bar(const float* scores, int count, int top_k) {
 
 // To keep the order, each thread then takes a run of neighbouring keys.
 static __global__ __launch_bounds__(kSelectThreads) void select(const IN_PLACE Indexing a) {
-    const TakeTurn turn(a.turn);
+    const DependentLaunch dependency(a.order);
     const int row = a.first_row + blockIdx.x, count = visible_keys(a, row), top_k = int(a.op.selection.top_k);
     int32_t* const chosen = a.op.selection.rows + int64_t(row) * top_k;
     const float* scores = scores_of(a, row);
-    turn.await();
+    dependency.await();
     if (count <= top_k) {
         for (int k = threadIdx.x; k < count; k += kSelectThreads) chosen[k] = k;
         return;
@@ -105,13 +105,17 @@ static __global__ __launch_bounds__(kSelectThreads) void select(const IN_PLACE I
     const int run = (count + 4 * kSelectThreads - 1) / (4 * kSelectThreads) * 4, first = threadIdx.x * run;
     const int end = min(count, first + run);
     int above = 0, ties = 0;
-    for_merits(scores, first, end, 4,
-               [&](int, uint merit) { above += merit > bar.merit, ties += merit == bar.merit; });
-    above = block_sum_before(above), ties = block_sum_before(ties);
+    for_merits(scores, first, end, 4, [&](int, uint merit) {
+        above += merit > bar.merit;
+        ties += merit == bar.merit;
+    });
+    above = block_exclusive_scan(above);
+    ties = block_exclusive_scan(ties);
     for_merits(scores, first, end, 4, [&](int k, uint merit) {
         if (merit > bar.merit || (merit == bar.merit && ties < bar.ties))
             chosen[above + min(ties, bar.ties)] = k;
-        above += merit > bar.merit, ties += merit == bar.merit;
+        above += merit > bar.merit;
+        ties += merit == bar.merit;
     });
 }
 

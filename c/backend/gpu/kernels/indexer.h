@@ -7,7 +7,7 @@
 namespace spillway {
 
 struct Indexing {
-    Turn turn;
+    LaunchOrder order;
     const BatchRow* batch;
     IndexerOp op;
     int first_row, rows;

@@ -32,8 +32,8 @@ DEVICE uint bf16_pair(float low, float high) { return to_bf16(low) | uint(to_bf1
 DEVICE uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
 #endif
 
-// The value of the thread whose index differs by `mask`, within a team of 32, which fits any wavefront.
-// The whole team must call it.
+// The value of the thread whose index differs by `mask`, within a warp of 32, which fits any wavefront.
+// The whole warp must call it.
 template <class T>
 DEVICE T exchange(T value, int mask) {
 #ifdef SPILLWAY_HIP

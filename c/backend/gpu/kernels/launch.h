@@ -21,14 +21,14 @@ SHARED_FUNCTION int position_of(const BatchRow& row, int index) {
 // Launches come in levels, and those of one level do not depend on each other. Where kernels can overlap,
 // a level's first starts early and waits for the previous kernel before it reads what that level wrote; only
 // then may the next start, which need not wait. Every kernel's arguments begin with this.
-struct Turn {
+struct LaunchOrder {
     bool waits = true;
 };
 
 struct Launch {
     static constexpr size_t kMaxArgumentBytes = 2304;
 
-    GPU(Error_t) (*start)(const Queue&, const Launch&, Turn);
+    GPU(Error_t) (*start)(const Queue&, const Launch&, LaunchOrder);
     void (*kernel)();
     Grid grid;
     uint8_t arguments[kMaxArgumentBytes];
@@ -38,10 +38,10 @@ template <class Arguments>
 Launch launch_of(void (*kernel)(Arguments), const Grid& grid, const Arguments& arguments) {
     static_assert(sizeof arguments <= Launch::kMaxArgumentBytes);
     Launch launch;
-    launch.start = [](const Queue& queue, const Launch& l, Turn turn) {
+    launch.start = [](const Queue& queue, const Launch& l, LaunchOrder order) {
         Arguments a;
         memcpy(static_cast<void*>(&a), l.arguments, sizeof a);
-        a.turn = turn;
+        a.order = order;
         return start_kernel(queue, reinterpret_cast<void (*)(Arguments)>(l.kernel), l.grid, a);
     };
     launch.kernel = reinterpret_cast<void (*)()>(kernel);

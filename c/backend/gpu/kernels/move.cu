@@ -1,13 +1,13 @@
 #include "backend/gpu/kernels/move.h"
-#include "backend/gpu/kernels/team.h"
+#include "backend/gpu/kernels/warp.h"
 
 namespace spillway {
 
 constexpr int kMoveThreads = 256, kThreadWords = 8;
 
 static __global__ __launch_bounds__(kMoveThreads) void move(const IN_PLACE Moves a) {
-    const TakeTurn turn(a.turn);
-    turn.await();
+    const DependentLaunch dependency(a.order);
+    dependency.await();
     const Moves::Move m = a.moves[blockIdx.y];
     const int64_t first = int64_t(blockIdx.x) * kMoveThreads * kThreadWords;
     const int words = int(std::min<int64_t>(m.words - first, kMoveThreads * kThreadWords));
@@ -29,13 +29,13 @@ Launch move_words(const Moves& a) {
 }
 
 struct Reading {
-    Turn turn;
+    LaunchOrder order;
     uint8_t* memory;
 };
 
 static __global__ void read(const Reading a) {
-    const TakeTurn turn(a.turn);
-    turn.await();
+    const DependentLaunch dependency(a.order);
+    dependency.await();
     uint seen = 0;
 #pragma unroll
     for (int i = 0; i < kThreadWords; i++) {

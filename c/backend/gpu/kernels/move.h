@@ -14,7 +14,7 @@ struct Moves {
         int64_t words;
     };
 
-    Turn turn;
+    LaunchOrder order;
     Move moves[kMost];
     int count = 0;
     bool adds = false;  // the words as floats

@@ -1,19 +1,19 @@
 // Residual streams that are more than a sum: attention over depth, and hyper-connections.
 #pragma once
 
-#include "backend/gpu/kernels/four.h"
+#include "backend/gpu/kernels/float4.h"
 #include "backend/gpu/kernels/rows.h"
 
 namespace spillway {
 
 // y = sum over j of share(j) * source(j)
-template <class Row, class Source, class Share>
-DEVICE void blend(const Row& y, int count, const Source& source, const Share& share) {
+template <class Row, class Source, class BlockTile>
+DEVICE void weighted_sum(const Row& y, int count, const Source& source, const BlockTile& share) {
     fill<1>(y, [&](int at) {
-        Four sum = {};
+        Float4 sum = {};
         in_batches(
             0, count, 1, [&](int j) { return source(j)(at); },
-            [&](int j, const Four& v) { sum = multiply_add(v, share(j), sum); });
+            [&](int j, const Float4& v) { sum = multiply_add(v, share(j), sum); });
         return sum;
     });
 }
@@ -29,7 +29,7 @@ DEVICE void run(const MixResidualsOp& op, const H& here) {
     float* const scores = here.scratch;
     ROLLED for (int b = 0; b < count; b++) {
         struct Both {
-            Four value, weight;
+            Float4 value, weight;
         };
         float squares = 0, score = 0;
         in_batches(
@@ -38,16 +38,17 @@ DEVICE void run(const MixResidualsOp& op, const H& here) {
                 return Both{source(b)(at), gain(at) * query(at)};
             },
             [&](int, const Both& v) {
-                squares = dot(v.value, v.value, squares), score = dot(v.value, v.weight, score);
+                squares = dot(v.value, v.value, squares);
+                score = dot(v.value, v.weight, score);
             });
-        score = block_sum(score) * inverse_size(block_sum(squares), width, op.eps);
+        score = block_sum(score) * inverse_rms(block_sum(squares), width, op.eps);
         if (threadIdx.x == 0) scores[b] = score;
     }
     __syncthreads();
     float top = -INFINITY, total = 0;
     ROLLED for (int b = 0; b < count; b++) top = fmaxf(top, scores[b]);
     ROLLED for (int b = 0; b < count; b++) total += expf(scores[b] - top);
-    blend(here(op.y), count, source, [&](int b) { return __fdividef(expf(scores[b] - top), total); });
+    weighted_sum(here(op.y), count, source, [&](int b) { return __fdividef(expf(scores[b] - top), total); });
 }
 
 // It leaves C as logits, for BalanceOp.
@@ -57,17 +58,16 @@ DEVICE void run(const ReadStreamsOp& op, const H& here) {
               i = min(int(threadIdx.x), int(op.mix.cols) - 1);
     float* const mix = row_of(op.mix, here.row);
     const float raw = mix[i] * op.scale.data()[min(i / m, 2)], base = op.base.data()[i];
-    const float logit =
-        raw * inverse_size(sum_of_squares<8>(here(op.streams)), m * width, op.norm_eps) + base;
+    const float logit = raw * inverse_rms(sum_of_squares<8>(here(op.streams)), m * width, op.norm_eps) + base;
     if (threadIdx.x < op.mix.cols)
         mix[i] = here.scratch[i] = i < m ? sigmoid(logit) + op.eps : i < 2 * m ? 2 * sigmoid(logit) : logit;
     __syncthreads();
-    blend(
+    weighted_sum(
         here(op.y), m, [&](int j) { return here.floats(row_of(op.streams, here.row) + j * width, width); },
         [&](int j) { return here.scratch[j]; });
 }
 
-// One team, of which lane j holds row j of C. M is a power of two, and at least m.
+// One warp, of which lane j holds row j of C. M is a power of two, and at least m.
 template <int M>
 DEVICE void balance(const BalanceOp& op, int row) {
     const int j = threadIdx.x, m = op.streams;
@@ -90,7 +90,10 @@ DEVICE void balance(const BalanceOp& op, int row) {
         for (int k = 0; k < M; k++) total += c[k];
         const float scale = round > 0 ? inverse(total) : 1;
 #pragma unroll
-        for (int k = 0; k < M; k++) c[k] *= scale, c[k] *= inverse(team_sum(c[k], M));
+        for (int k = 0; k < M; k++) {
+            c[k] *= scale;
+            c[k] *= inverse(warp_sum(c[k], M));
+        }
     }
 #pragma unroll
     for (int k = 0; k < M; k++)
@@ -99,7 +102,8 @@ DEVICE void balance(const BalanceOp& op, int row) {
 
 template <class H>
 DEVICE void run(const BalanceOp& op, const H& here) {
-    if (threadIdx.x < kTeam) op.streams <= 4 ? balance<4>(op, here.row) : balance<kMaxStreams>(op, here.row);
+    if (threadIdx.x < kWarpSize)
+        op.streams <= 4 ? balance<4>(op, here.row) : balance<kMaxStreams>(op, here.row);
 }
 
 // A thread holds all the streams' values at its columns, since they are rewritten in place.
@@ -112,7 +116,7 @@ DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
     };
     const float *post = row_of(op.mix, here.row) + m, *c = post + m;
     struct Column {
-        Four x, streams[M];
+        Float4 x, streams[M];
     };
     const auto load = [&](int at) {
         Column v;
@@ -123,13 +127,14 @@ DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
     };
     Column v = load(min(4 * int(threadIdx.x), (x.count - 1) / 4 * 4));  // on its way with the mix
     ROLLED for (int i = threadIdx.x; i < m + m * m; i += blockDim.x) here.scratch[i] = post[i];
-    post = here.scratch, c = post + m;
+    post = here.scratch;
+    c = post + m;
     __syncthreads();
     ROLLED for (int at = 4 * threadIdx.x; at < x.count; at += 4 * blockDim.x) {
         if (at > 4 * threadIdx.x) v = load(at);
 #pragma unroll 1
         for (int k = 0; k < m; k++) {
-            Four sum = v.x * post[k];
+            Float4 sum = v.x * post[k];
 #pragma unroll kUnrolled
             for (int j = 0; j < M; j++)
                 if (j < m) sum = multiply_add(v.streams[j], c[j * m + k], sum);

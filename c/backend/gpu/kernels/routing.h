@@ -1,7 +1,7 @@
 // Choosing a row's experts, and adding up what they give.
 #pragma once
 
-#include "backend/gpu/kernels/four.h"
+#include "backend/gpu/kernels/float4.h"
 #include "backend/gpu/kernels/rows.h"
 
 namespace spillway {
@@ -13,7 +13,7 @@ DEVICE int rank_of(const float* values, int count, int i, int enough) {
     int rank = 0;
 #pragma unroll 4
     for (int at = 0; at < count; at += 4) {
-        const Four others = *reinterpret_cast<const Four*>(values + at);
+        const Float4 others = *reinterpret_cast<const Float4*>(values + at);
 #pragma unroll
         for (int j = 0; j < 4; j++) rank += others.v[j] > mine || (others.v[j] == mine && at + j < i);
         if (at % 16 == 12 && rank >= enough) break;
@@ -75,7 +75,10 @@ DEVICE void run(const RouteOp& op, const H& here) {
     float chosen = 0;
     ROLLED for (int e = threadIdx.x; e < (op.table ? top_k : experts); e += blockDim.x) {
         const int rank = op.table ? e : rank_of(biased, experts, e, top_k), id = op.table ? int(table[e]) : e;
-        if (rank < top_k) ids[rank] = id, chosen += weights[rank] = score(id);
+        if (rank < top_k) {
+            ids[rank] = id;
+            chosen += weights[rank] = score(id);
+        }
     }
     chosen = block_sum(chosen) + 1e-20f;
     ROLLED for (int i = threadIdx.x; i < top_k; i += blockDim.x) {
@@ -94,11 +97,11 @@ DEVICE void run(const SumOp& op, const H& here) {
     const int32_t first_id = op.ids ? op.ids[first] : 0;
     const float* const weights = op.weights + first;
     struct Term {
-        Four output;
+        Float4 output;
         float weight;
     };
     fill<1>(y, [&](int at) {
-        Four sum = {};
+        Float4 sum = {};
         const auto load = [&](int rank) {
             return Term{here.floats(outputs.data + size_t(max(number_of(rank), 0)) * stride, y.count)(at),
                         weights[rank]};

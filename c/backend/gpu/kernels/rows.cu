@@ -24,14 +24,17 @@ DEVICE void prefetch_vectors(const RowProgram& program) {
 
 template <bool kAligned>
 static __global__ __launch_bounds__(kRowThreads, 2) void run_rows(const IN_PLACE RowProgram program) {
-    __shared__ Four scratch[Here<kAligned>::kScratchFloats / 4];
+    __shared__ Float4 scratch[Here<kAligned>::kScratchFloats / 4];
     __shared__ BatchRow about;
     __shared__ uint64_t code[RowProgram::kMaxWords];  // constant memory would miss at each op
     __shared__ RowProgram::Entry entries[RowProgram::kMaxOps];
-    const TakeTurn turn(program.turn);
+    const DependentLaunch dependency(program.order);
     uint mine = 0, parts = 0;  // a bit for each op
     ROLLED for (int i = 0; i < program.ops; i++) {
-        if (program.entries[i].chain == blockIdx.y) mine |= 1U << i, parts = program.entries[i].parts;
+        if (program.entries[i].chain == blockIdx.y) {
+            mine |= 1U << i;
+            parts = program.entries[i].parts;
+        }
     }
     if (blockIdx.z >= max(parts, 1U)) return raise(program.signal);
     if (threadIdx.x == 0 && program.batch) about = program.batch[blockIdx.x];
@@ -40,7 +43,7 @@ static __global__ __launch_bounds__(kRowThreads, 2) void run_rows(const IN_PLACE
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) prefetch_vectors(program);
     const Here<kAligned> here = {about, int(blockIdx.x), parts > 0 ? int(blockIdx.z) * kPartCols : -1,
                                  reinterpret_cast<float*>(scratch)};
-    turn.await();
+    dependency.await();
     ROLLED for (; mine != 0; mine &= mine - 1) {
         __syncthreads();
         const RowProgram::Entry entry = entries[__ffs(int(mine)) - 1];

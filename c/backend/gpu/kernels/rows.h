@@ -2,11 +2,11 @@
 // them is one launch: a block for each row and chain, where a chain is ops that depend on each other.
 #pragma once
 
-#include "backend/gpu/kernels/products.h"
+#include "backend/gpu/kernels/gemm.h"
 
 namespace spillway {
 
-// The input of a tensor-core product. With several terms, each is what the later ones round away.
+// The input of a tensor-core matmul. With several terms, each is what the later ones round away.
 struct StageOp {
     Rows y;
     Tensor x;
@@ -60,7 +60,7 @@ struct RowProgram {
         uint8_t parts;  // 0: the whole row
     };
 
-    Turn turn;
+    LaunchOrder order;
     const BatchRow* batch = nullptr;
     Signal signal;
     int ops = 0, words = 0, vector_count = 0;

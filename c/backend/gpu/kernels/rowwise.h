@@ -1,8 +1,8 @@
 // The row ops that need nothing but their own row.
 #pragma once
 
-#include "backend/gpu/kernels/four.h"
-#include "backend/gpu/kernels/share.h"
+#include "backend/gpu/kernels/block_tile.h"
+#include "backend/gpu/kernels/float4.h"
 
 namespace spillway {
 
@@ -45,7 +45,7 @@ template <class H>
 DEVICE void run(const GateOp& op, const H& here) {
     const auto gate = here(op.gate), y = here(op.y);
     struct Both {
-        Four y, gate;
+        Float4 y, gate;
     };
     in_batches(
         4 * threadIdx.x, y.count, 4 * blockDim.x,
@@ -58,17 +58,19 @@ DEVICE void run(const GateOp& op, const H& here) {
 }
 
 // Only for few tokens, whose staged pairs lie one after another.
-DEVICE void store_staged(const StagedResults& to, int token, int col, const Four& values) {
+DEVICE void store_staged(const StagedResults& to, int token, int col, const Float4& values) {
     if (!to.rows.data) return;
-    const Four grown = values * staged_growth(to.staging);
+    const Float4 grown = values * staged_growth(to.staging);
     const uint pairs[] = {bf16_pair(grown.v[0], grown.v[1]), bf16_pair(grown.v[2], grown.v[3])};
     auto* first = reinterpret_cast<uint16_t*>(to.rows.data + token * to.rows.stride_bytes) +
                   (to.staging.nibbles ? col / 8 * 8 + col / 4 % 2 : col);
     is_global(first);
-    if (to.staging.nibbles)
-        first[0] = uint16_t(pairs[0]), first[2] = uint16_t(pairs[0] >> 16), first[4] = uint16_t(pairs[1]),
+    if (to.staging.nibbles) {
+        first[0] = uint16_t(pairs[0]);
+        first[2] = uint16_t(pairs[0] >> 16);
+        first[4] = uint16_t(pairs[1]);
         first[6] = uint16_t(pairs[1] >> 16);
-    else
+    } else
         *reinterpret_cast<uint2*>(first) = {pairs[0], pairs[1]};
 }
 
@@ -76,24 +78,24 @@ template <class H>
 DEVICE void run(const StagingNormOp& both, const H& here) {
     const RmsNormOp& op = both.norm;
     const int width = int(op.width);
-    const Crew crew = width == op.x.cols && width > kPartCols ? whole_block() : own_team();
-    const int crews = crew.size == kTeam ? blockDim.x / kTeam : 1;
+    const ThreadGroup group = width == op.x.cols && width > kPartCols ? whole_block() : own_warp();
+    const int groups = group.size == kWarpSize ? blockDim.x / kWarpSize : 1;
     const auto gain = here(op.gain), xs = here(op.x), ys = here(op.y);
-    for (int col = crews > 1 ? threadIdx.x / kTeam * width : 0; col < xs.count; col += crews * width) {
+    for (int col = groups > 1 ? threadIdx.x / kWarpSize * width : 0; col < xs.count; col += groups * width) {
         const auto x = here.floats(xs.data + col, width), y = here.floats(ys.data + col, width);
         struct Both {
-            Four x, gain;
+            Float4 x, gain;
         };
-        const auto load = [&](int at) { return Both{x(at), gain.count ? gain(at) : Four{{1, 1, 1, 1}}}; };
-        const Both first = load(min(4 * crew.index, (width - 1) / 4 * 4));  // on its way during the sum
-        const float scale = inverse_size(sum_of_squares(x, crew), width, op.eps);
+        const auto load = [&](int at) { return Both{x(at), gain.count ? gain(at) : Float4{{1, 1, 1, 1}}}; };
+        const Both first = load(min(4 * group.index, (width - 1) / 4 * 4));  // on its way during the sum
+        const float scale = inverse_rms(sum_of_squares(x, group), width, op.eps);
         const auto store = [&](int at, const Both& v) {
-            const Four normed = v.gain * (v.x * scale);
+            const Float4 normed = v.gain * (v.x * scale);
             y.set(at, normed);
             store_staged(both.staged, here.row, here.first_col() + col + at, normed);
         };
-        if (4 * crew.index < width) store(4 * crew.index, first);
-        in_batches<3>(4 * (crew.index + crew.size), width, 4 * crew.size, load, store);
+        if (4 * group.index < width) store(4 * group.index, first);
+        in_batches<3>(4 * (group.index + group.size), width, 4 * group.size, load, store);
     }
 }
 
@@ -107,7 +109,7 @@ DEVICE void run(const LayerNormOp& op, const H& here) {
     ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) {
         squares += (x[col] - mean) * (x[col] - mean);
     }
-    const float scale = inverse_size(block_sum(squares), cols, op.eps);
+    const float scale = inverse_rms(block_sum(squares), cols, op.eps);
     ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) {
         row_of(op.y, here.row)[col] = op.gain.data()[col] * ((x[col] - mean) * scale) + op.bias.data()[col];
     }
@@ -130,7 +132,8 @@ DEVICE void rotate(float* x, int cols, const Rotation& rotation, int position, f
     const int step = rotation.interleaved ? 2 : 1, partner = rotation.interleaved ? 1 : n;
     ROLLED for (int i = threadIdx.x; i < n; i += blockDim.x) {
         const float2 turned = cosine_and_sine(position, rotation.frequencies.data()[i]);
-        turns[i] = turned.x, turns[n + i] = turned.y;
+        turns[i] = turned.x;
+        turns[n + i] = turned.y;
     }
     __syncthreads();
     struct Pair {
@@ -156,7 +159,7 @@ DEVICE void run(const RopeOp& op, const H& here) {
 template <class H>
 DEVICE void run(const StageOp& op, const H& here) {
     struct Eight {
-        Four half[2];
+        Float4 half[2];
     };
     const auto x = here(op.x);
     const Staging staging = op.staging;
@@ -181,9 +184,12 @@ DEVICE void run(const StageOp& op, const H& here) {
             }
             auto* to =
                 reinterpret_cast<uint*>(y + term * cols + staged_column(staging, here.first_col() + at));
-            if (staging.tiled)
-                to[0] = pairs[0], to[4] = pairs[1], to[8] = pairs[2], to[12] = pairs[3];
-            else
+            if (staging.tiled) {
+                to[0] = pairs[0];
+                to[4] = pairs[1];
+                to[8] = pairs[2];
+                to[12] = pairs[3];
+            } else
                 *reinterpret_cast<uint4*>(to) = {pairs[0], pairs[1], pairs[2], pairs[3]};
         }
     };

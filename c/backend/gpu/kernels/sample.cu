@@ -1,12 +1,13 @@
 #include "backend/gpu/kernels/sample.h"
-#include "backend/gpu/kernels/team.h"
+#include "backend/gpu/kernels/warp.h"
 
 namespace spillway {
 
 using Row = SampleJob::Row;
 using Search = SampleWork::Search;
 
-constexpr int kSampleThreads = 256, kBlockRuns = kSampleThreads / kTeam, kShare = kChoices / kSampleThreads;
+constexpr int kSampleThreads = 256, kBlockRuns = kSampleThreads / kWarpSize,
+              kShare = kChoices / kSampleThreads;
 constexpr uint kTopWeight = (127 + kTopWeightBits) << 23;
 constexpr uint kRankSlack = 64;  // far more than rounding lets a lower logit outrank a higher one by
 
@@ -45,26 +46,26 @@ SHARED_FUNCTION bool searches_in(const Row& row, int stage) {
     return row.scale != 0 && (stage < kTopPStage ? row.top_k > 0 : stage < kDraftStage && row.top_p < 1);
 }
 
-DEVICE int own_run() { return blockIdx.x * kBlockRuns + threadIdx.x / kTeam; }
+DEVICE int own_run() { return blockIdx.x * kBlockRuns + threadIdx.x / kWarpSize; }
 DEVICE int runs_of(const Row& row) { return (row.count + kChoices - 1) / kChoices; }
-DEVICE bool leads_team() { return threadIdx.x % kTeam == 0; }
+DEVICE bool leads_warp() { return threadIdx.x % kWarpSize == 0; }
 
-// use(id, values[id]) over the team's run.
+// use(id, values[id]) over the warp's run.
 template <class T, class Use>
 DEVICE void for_run(const Row& row, const T* values, const Use& use) {
     constexpr int kBatch = 16;
-    const int first = own_run() * kChoices + threadIdx.x % kTeam;
+    const int first = own_run() * kChoices + threadIdx.x % kWarpSize;
     if ((own_run() + 1) * kChoices > row.count) {
         in_batches(
-            first, row.count, kTeam, [&](int id) { return values[id]; }, use);
+            first, row.count, kWarpSize, [&](int id) { return values[id]; }, use);
         return;
     }
-    ROLLED for (int id = first; id < first + kChoices; id += kBatch * kTeam) {
+    ROLLED for (int id = first; id < first + kChoices; id += kBatch * kWarpSize) {
         T batch[kBatch];
 #pragma unroll
-        for (int b = 0; b < kBatch; b++) batch[b] = values[id + b * kTeam];
+        for (int b = 0; b < kBatch; b++) batch[b] = values[id + b * kWarpSize];
 #pragma unroll
-        for (int b = 0; b < kBatch; b++) use(id + b * kTeam, batch[b]);
+        for (int b = 0; b < kBatch; b++) use(id + b * kWarpSize, batch[b]);
     }
 }
 
@@ -88,8 +89,11 @@ DEVICE Place find_place(const Amount& amount, const Mark& mark) {
     long long amounts[kShare], sum = 0;
 #pragma unroll
     for (int i = 0; i < kShare; i++) sum += amounts[i] = amount(threadIdx.x * kShare + i);
-    const int64_t before = block_sum_before(sum);
-    if (threadIdx.x == kSampleThreads - 1) total = before + sum, found = {-1, 0};
+    const int64_t before = block_exclusive_scan(sum);
+    if (threadIdx.x == kSampleThreads - 1) {
+        total = before + sum;
+        found = {-1, 0};
+    }
     __syncthreads();
     int64_t left = mark(total) - before;
 #pragma unroll
@@ -99,7 +103,7 @@ DEVICE Place find_place(const Amount& amount, const Mark& mark) {
     return found;
 }
 
-// ---- The survey
+// ---- The dry run
 
 // Writes the block's part of the row's logits, and returns whether this thread met one that is not finite.
 DEVICE bool edit(const Row& row, const SampleExtras extras) {
@@ -120,19 +124,23 @@ DEVICE bool edit(const Row& row, const SampleExtras extras) {
 }
 
 // Finds each run's range, whose top is infinite if the run is damaged, and clears what later stages add to.
-static __global__ __launch_bounds__(kSampleThreads) void survey(const IN_PLACE SampleJob a) {
-    const TakeTurn turn(a.turn);
+static __global__ __launch_bounds__(kSampleThreads) void dry_run(const IN_PLACE SampleJob a) {
+    const DependentLaunch dependency(a.order);
     const Row& row = a.rows[blockIdx.y];
     SampleWork& work = a.work[blockIdx.y];
-    turn.await();
+    dependency.await();
     const bool is_edited = row.extras && row.extras->unedited;
     float low = INFINITY, high = is_edited && edit(row, *row.extras) ? INFINITY : -INFINITY;
     for_run(row, row.logits, [&](int, float logit) {
         low = fminf(low, logit);
         high = fmaxf(high, is_edited || fabsf(logit) < INFINITY ? logit : INFINITY);
     });
-    low = -team_max(-low), high = team_max(high);
-    if (leads_team()) work.lowest[own_run()] = low, work.highest[own_run()] = high;
+    low = -warp_max(-low);
+    high = warp_max(high);
+    if (leads_warp()) {
+        work.lowest[own_run()] = low;
+        work.highest[own_run()] = high;
+    }
 
     const int thread = blockIdx.x * kSampleThreads + threadIdx.x;
     if (thread == 0) work.finished_blocks = 0;
@@ -149,9 +157,12 @@ DEVICE bool has_weights(const Row& row, const Search& search) {
 
 DEVICE Search open_search(const Row& row, const SampleWork& work) {
     float low = INFINITY, high = -INFINITY;
-    for (int run = threadIdx.x; run < runs_of(row); run += kSampleThreads)
-        low = fminf(low, work.lowest[run]), high = fmaxf(high, work.highest[run]);
-    low = -block_max(-low), high = block_max(high);
+    for (int run = threadIdx.x; run < runs_of(row); run += kSampleThreads) {
+        low = fminf(low, work.lowest[run]);
+        high = fmaxf(high, work.highest[run]);
+    }
+    low = -block_max(-low);
+    high = block_max(high);
     return {high, 0, rank_of(row, high, low) + kRankSlack, -1};
 }
 
@@ -177,7 +188,10 @@ DEVICE Search narrow_search(const Row& row, const SampleWork& work, int stage) {
 DEVICE Search begin_stage(const SampleJob& a, const Row& row, SampleWork& work) {
     Search search =
         a.previous_stage < 0 ? open_search(row, work) : narrow_search(row, work, a.previous_stage);
-    if (a.stage == kTopPStage) search.first = 0, search.left = -1;  // among what top-k has kept
+    if (a.stage == kTopPStage) {
+        search.first = 0;
+        search.left = -1;
+    }  // among what top-k has kept
     if (a.stage < kDrawStage && blockIdx.x + threadIdx.x == 0) work.searches[a.stage] = search;
     return search;
 }
@@ -190,12 +204,12 @@ DEVICE bool is_in_reach(const Row& row, const Search& search, float highest) {
 // A histogram of the ranks in question: their number for top-k, their mass for top-p.
 static __global__ __launch_bounds__(kSampleThreads) void tally(const IN_PLACE SampleJob a) {
     __shared__ uint low_words[kChoices], high_words[kChoices];  // 64-bit atomics would be loops here
-    const TakeTurn turn(a.turn);
+    const DependentLaunch dependency(a.order);
     const Row& row = a.rows[blockIdx.y];
     SampleWork& work = a.work[blockIdx.y];
     for (int bin = threadIdx.x; bin < kChoices; bin += kSampleThreads) low_words[bin] = high_words[bin] = 0;
     __syncthreads();
-    turn.await();
+    dependency.await();
     const float highest = work.highest[own_run()];
     const Search search = begin_stage(a, row, work);
     if (!searches_in(row, a.stage) || !has_weights(row, search) || search.first == search.last) return;
@@ -216,7 +230,8 @@ static __global__ __launch_bounds__(kSampleThreads) void tally(const IN_PLACE Sa
             const uint amount = a.stage < kTopPStage ? 1 : mass_of(weight_of(rank));
             if (offset > search.last - search.first || amount == 0) return;
             if (offset >> shift != held_bin) release();
-            held_bin = offset >> shift, held += amount;
+            held_bin = offset >> shift;
+            held += amount;
         });
     release();
     __syncthreads();
@@ -228,17 +243,21 @@ static __global__ __launch_bounds__(kSampleThreads) void tally(const IN_PLACE Sa
 // ---- The draw
 
 static __global__ __launch_bounds__(kSampleThreads) void weigh_drafts(const IN_PLACE SampleJob a) {
-    const TakeTurn turn(a.turn);
+    const DependentLaunch dependency(a.order);
     const Row& row = a.rows[blockIdx.y];
     SampleWork& work = a.work[blockIdx.y];
-    turn.await();
+    dependency.await();
     const Search search = begin_stage(a, row, work);
     if (!has_weights(row, search) || !row.extras || !row.extras->draft_masses) return;
     long long own = 0, drafted = 0;
     for_run(row, row.logits, [&](int, float logit) { own += kept_mass(row, search, logit); });
     for_run(row, row.extras->draft_masses, [&](int, int32_t mass) { drafted += mass; });
-    own = team_sum(own), drafted = team_sum(drafted);
-    if (leads_team()) work.masses[own_run()] = own, work.draft_masses[own_run()] = drafted;
+    own = warp_sum(own);
+    drafted = warp_sum(drafted);
+    if (leads_warp()) {
+        work.masses[own_run()] = own;
+        work.draft_masses[own_run()] = drafted;
+    }
 }
 
 DEVICE int32_t first_best(const Row& row, const SampleWork& work, float best) {
@@ -275,15 +294,15 @@ DEVICE bool is_last_block(SampleWork& work) {
     return is_last;
 }
 
-// Each team adds up its run's chances, and the last block finds the run and then the token.
+// Each warp adds up its run's chances, and the last block finds the run and then the token.
 static __global__ __launch_bounds__(kSampleThreads) void draw(const IN_PLACE SampleJob a) {
-    const TakeTurn turn(a.turn);
+    const DependentLaunch dependency(a.order);
     const Row& row = a.rows[blockIdx.y];
     SampleWork& work = a.work[blockIdx.y];
     const auto give = [&](int32_t token) {
         if (threadIdx.x == 0) a.tokens[blockIdx.y] = uint(token);
     };
-    turn.await();
+    dependency.await();
     const float highest = work.highest[own_run()];
     const Search search = begin_stage(a, row, work);
     if (!has_weights(row, search)) {
@@ -301,8 +320,8 @@ static __global__ __launch_bounds__(kSampleThreads) void draw(const IN_PLACE Sam
     long long sum = 0;
     if (!judgement.accepts && is_in_reach(row, search, highest))
         for_run(row, row.logits, [&](int id, float logit) { sum += chance(id, logit); });
-    sum = team_sum(sum);
-    if (leads_team()) work.chances[own_run()] = sum;
+    sum = warp_sum(sum);
+    if (leads_warp()) work.chances[own_run()] = sum;
     if (!is_last_block(work)) return;
 
     const volatile int64_t* chances = work.chances;
@@ -322,7 +341,7 @@ GPU(Error_t) start_sampling(const Queue& queue, SampleJob job) {
     int64_t longest = 0;
     for (const Row& row : rows) longest = std::max<int64_t>(longest, row.count);
     const Grid grid = {blocks_of(ceil_div(longest, kBlockRuns * kChoices), job.count), kSampleThreads};
-    GPU(Error_t) error = start_kernel(queue, survey, grid, job);
+    GPU(Error_t) error = start_kernel(queue, dry_run, grid, job);
     job.previous_stage = -1;
     for (job.stage = 0; job.stage <= kDrawStage && error == GPU(Success); job.stage++) {
         bool is_needed = job.stage == kDrawStage || (job.stage == kDraftStage && job.judges_drafts);

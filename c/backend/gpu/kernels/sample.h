@@ -1,16 +1,16 @@
-// The sampler of device/sample.h, for rows that lie on the device. A team takes each run of a row's logits.
+// The sampler of device/sample.h, for rows that lie on the device. A warp takes each run of a row's logits.
 #pragma once
 
 #include "backend/gpu/kernels/launch.h"
-#include "device/home_sampler.h"
 #include "device/sample.h"
+#include "device/sample_scratch.h"
 
 namespace spillway {
 
 // What a choice is made among: a row's runs, a run's logits, or a histogram's bins.
 constexpr int kChoiceBits = 10, kChoices = 1 << kChoiceBits;
 
-// After the survey of the logits, a kernel for each stage that some row needs. A search takes three.
+// After the dry run of the logits, a kernel for each stage that some row needs. A search takes three.
 constexpr int kSearchRounds = 3;
 constexpr int kTopKStage = 0, kTopPStage = kSearchRounds, kDraftStage = 2 * kSearchRounds,
               kDrawStage = kDraftStage + 1;
@@ -50,8 +50,8 @@ struct SampleJob {
         uint64_t random;
     };
 
-    Turn turn;
-    int stage, previous_stage;  // the latter is -1 after the survey
+    LaunchOrder order;
+    int stage, previous_stage;  // the latter is -1 after the dry run
     SampleWork* work;
     volatile uint32_t* tokens;  // in pinned memory
     int count = 0;

@@ -2,7 +2,7 @@
 // A latent head is too wide for one warp, so several share 16 queries: each scores a slice of the columns,
 // they add up their scores, and each then sums a slice of the values.
 #include "backend/gpu/kernels/attention.h"
-#include "backend/gpu/kernels/team.h"
+#include "backend/gpu/kernels/warp.h"
 
 namespace spillway {
 
@@ -11,7 +11,7 @@ constexpr int kTileKeys = 32;
 template <int KeyCols, int ValueCols, int Slices, int Groups>
 struct Shape {
     static constexpr int kKeyCols = KeyCols, kSlices = Slices;
-    static constexpr int kQueries = 16 * Groups, kThreads = Slices * Groups * kTeam;
+    static constexpr int kQueries = 16 * Groups, kThreads = Slices * Groups * kWarpSize;
     static constexpr int kKeySteps = KeyCols / 16 / Slices,
                          kValueSteps = ValueCols / 16 / Slices;  // of a warp
     static constexpr bool kIsLatent = KeyCols >= 512;            // its values are its keys' first columns
@@ -23,13 +23,13 @@ struct Shape {
 
 // A block for each row of the copy.
 static __global__ void narrow(const IN_PLACE Attention a) {
-    const TakeTurn turn(a.turn);
+    const DependentLaunch dependency(a.order);
     const int owner = min(int(blockIdx.x) / a.window_step, a.rows - 1), row = a.first_row + owner;
     const int position =
         keys_of(a, a.batch[row], row).last - (a.window_rows - 1 - (int(blockIdx.x) - owner * a.window_step));
     if (position < 0) return;
     const float* from = recent_row(a.window, a.batch[row].span, position);
-    turn.await();
+    dependency.await();
     const float2 pair = reinterpret_cast<const float2*>(from)[threadIdx.x];
     reinterpret_cast<uint*>(a.narrow_window)[blockIdx.x * blockDim.x + threadIdx.x] =
         f16_pair(pair.x, pair.y);
@@ -68,7 +68,7 @@ DEVICE void fetch_tile(uint8_t* tile, const Attention& a, const uint8_t* lanes_k
 
 template <class S>
 DEVICE void score_tile(float (&scores)[4][4], const uint (&q)[S::kKeySteps][4], const uint8_t* tile) {
-    const int lane = threadIdx.x % kTeam, warp = threadIdx.x / kTeam;
+    const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
     tile +=
         (lane % 8 + lane / 16 * 8) * S::kRowBytes + lane / 8 % 2 * 16 + warp % S::kSlices * S::kKeySteps * 32;
 #pragma unroll
@@ -78,7 +78,7 @@ DEVICE void score_tile(float (&scores)[4][4], const uint (&q)[S::kKeySteps][4], 
         mma_f16(scores[i % 2 * 2 + 1], q[i / 2], b.z, b.w);
     }
     if constexpr (S::kSlices > 1) {
-        auto* shared = reinterpret_cast<float4(*)[4][kTeam]>(shared_memory() + 2 * S::kStageBytes);
+        auto* shared = reinterpret_cast<float4(*)[4][kWarpSize]>(shared_memory() + 2 * S::kStageBytes);
 #pragma unroll
         for (int n = 0; n < 4; n++)
             shared[warp][n][lane] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
@@ -111,10 +111,11 @@ DEVICE void soften(float (&scores)[4][4], float (&sums)[N][4], Query& query, int
         score = first + i / 2 * 8 + int(threadIdx.x) % 4 * 2 + i % 2 < query.end ? score * scale : -INFINITY;
         top = fmaxf(top, score);
     }
-    top = team_max(top, 4);
+    top = warp_max(top, 4);
     if (top != query.top) {
         const float keep = exp2f(query.top - top);
-        query.top = top, query.total *= keep;
+        query.top = top;
+        query.total *= keep;
 #pragma unroll
         for (int i = 0; i < 2 * N; i++) sums[i / 2][2 * half + i % 2] *= keep;
     }
@@ -126,9 +127,9 @@ DEVICE void soften(float (&scores)[4][4], float (&sums)[N][4], Query& query, int
 template <class S>
 DEVICE void sum_values(float (&sums)[2 * S::kValueSteps][4], const float (&shares)[4][4],
                        const uint8_t* tile) {
-    const int lane = threadIdx.x % kTeam;
+    const int lane = threadIdx.x % kWarpSize;
     tile += S::kValuesAt + lane % 16 * S::kRowBytes + lane / 16 * 16 +
-            threadIdx.x / kTeam % S::kSlices * S::kValueSteps * 32;
+            threadIdx.x / kWarpSize % S::kSlices * S::kValueSteps * 32;
 #pragma unroll
     for (int k = 0; k < 2; k++) {
         uint p[4];
@@ -147,9 +148,9 @@ DEVICE void sum_values(float (&sums)[2 * S::kValueSteps][4], const float (&share
 template <class S>
 DEVICE void store_sums(const Attention& a, const Query& query, const float (&sums)[2 * S::kValueSteps][4],
                        int half) {
-    const float total = team_sum(query.total, 4);
+    const float total = warp_sum(query.total, 4);
     if (!query.is_real) return;
-    const int first_col = threadIdx.x / kTeam % S::kSlices * S::kValueSteps * 16 + threadIdx.x % 4 * 2;
+    const int first_col = threadIdx.x / kWarpSize % S::kSlices * S::kValueSteps * 16 + threadIdx.x % 4 * 2;
     float* y = a.partials ? partial_of(a, query.row, query.head, blockIdx.z)
                           : row_of(a.y, query.row) + query.head * a.value_cols;
     const float scale =
@@ -158,14 +159,17 @@ DEVICE void store_sums(const Attention& a, const Query& query, const float (&sum
     for (int n = 0; n < 2 * S::kValueSteps; n++)
         *reinterpret_cast<float2*>(y + first_col + n * 8) = {sums[n][2 * half] * scale,
                                                              sums[n][2 * half + 1] * scale};
-    if (a.partials && first_col == 0) y[a.value_cols] = query.top, y[a.value_cols + 1] = total;
+    if (a.partials && first_col == 0) {
+        y[a.value_cols] = query.top;
+        y[a.value_cols + 1] = total;
+    }
 }
 
 // Late rows see the most, so their blocks start first.
 template <class S>
 static __global__ __launch_bounds__(S::kThreads) void attend(const IN_PLACE Attention a) {
-    const TakeTurn turn(a.turn);
-    const int lane = threadIdx.x % kTeam, warp = threadIdx.x / kTeam,
+    const DependentLaunch dependency(a.order);
+    const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize,
               first_query = (gridDim.x - 1 - blockIdx.x) * S::kQueries;
     const int last_row = a.first_row + min((first_query + S::kQueries - 1) / a.row_queries, a.rows - 1);
     const Keys keys = keys_of(a, a.batch[last_row], last_row);
@@ -184,7 +188,7 @@ static __global__ __launch_bounds__(S::kThreads) void attend(const IN_PLACE Atte
                          -INFINITY,
                          0};
     }
-    turn.await();
+    dependency.await();
     const auto tile_of = [&](int key) {
         return shared_memory() + (key - first) / kTileKeys % 2 * S::kStageBytes;
     };

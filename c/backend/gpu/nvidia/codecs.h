@@ -1,12 +1,12 @@
 // Weights as BF16 pairs for the tensor cores, exactly. A lane loads 16 bytes of a row, and four lanes make a
-// step. Staging in kernels/products.h says which columns pair up.
+// step. Staging in kernels/gemm.h says which columns pair up.
 //
 // `pair` moves the bits of a small float to where a BF16 has its lowest exponent bits. That reads 2^kShrink
 // too small, subnormals included, and each kernel undoes it in its own way. Whole numbers become the
 // mantissa of 128, which is then taken off.
 #pragma once
 
-#include "backend/gpu/kernels/share.h"
+#include "backend/gpu/kernels/block_tile.h"
 
 namespace spillway {
 

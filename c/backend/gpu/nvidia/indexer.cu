@@ -1,7 +1,7 @@
 // The indexer's scores on tensor cores. A warp keeps all the heads of one row's query in registers, and
 // loads keys straight into B fragments: each lane takes 16 bytes in turn, and the query is ordered to match.
 #include "backend/gpu/kernels/indexer.h"
-#include "backend/gpu/kernels/team.h"
+#include "backend/gpu/kernels/warp.h"
 
 namespace spillway {
 
@@ -9,15 +9,15 @@ constexpr int kIndexerWarps = 4, kKeyCols = 128, kGroupKeys = 16;
 
 // With many rows, a block's warps take neighbouring ones, and find each other's keys in the L1 cache.
 template <int kHeadTiles>
-static __global__ __launch_bounds__(kIndexerWarps* kTeam) void score(const IN_PLACE Indexing a) {
-    const TakeTurn turn(a.turn);
-    const int lane = threadIdx.x % kTeam, warp = blockIdx.x * kIndexerWarps + threadIdx.x / kTeam;
+static __global__ __launch_bounds__(kIndexerWarps* kWarpSize) void score(const IN_PLACE Indexing a) {
+    const DependentLaunch dependency(a.order);
+    const int lane = threadIdx.x % kWarpSize, warp = blockIdx.x * kIndexerWarps + threadIdx.x / kWarpSize;
     const int parts = gridDim.x * kIndexerWarps / a.rows, part = warp / a.rows,
               row = a.first_row + warp % a.rows;
     const int count = visible_keys(a, row), heads = int(a.op.weights.cols);
     if (part >= parts || count <= a.op.selection.top_k || part * kGroupKeys >= count) return;
     float* const scores = scores_of(a, row);
-    turn.await();
+    dependency.await();
     uint q[kHeadTiles][kKeyCols / 16][4];
     float weights[kHeadTiles][2];
 #pragma unroll
@@ -30,7 +30,8 @@ static __global__ __launch_bounds__(kIndexerWarps* kTeam) void score(const IN_PL
 #pragma unroll
         for (int k = 0; k < kKeyCols / 16; k++) {
             const float4 v = values[k / 2 * 8 + k % 2];
-            q[i / 2][k][i % 2] = f16_pair(v.x, v.y), q[i / 2][k][2 + i % 2] = f16_pair(v.z, v.w);
+            q[i / 2][k][i % 2] = f16_pair(v.x, v.y);
+            q[i / 2][k][2 + i % 2] = f16_pair(v.z, v.w);
         }
     }
 #pragma unroll 1
@@ -57,8 +58,10 @@ static __global__ __launch_bounds__(kIndexerWarps* kTeam) void score(const IN_PL
             for (int i = 0; i < 4 * kHeadTiles; i++)
                 sums[i % 2] = fmaf(weights[i / 4][i / 2 % 2], fmaxf(dots[i / 4][i % 4], 0), sums[i % 2]);
 #pragma unroll
-            for (int mask = 4; mask < kTeam; mask *= 2)
-                sums[0] += exchange(sums[0], mask), sums[1] += exchange(sums[1], mask);
+            for (int mask = 4; mask < kWarpSize; mask *= 2) {
+                sums[0] += exchange(sums[0], mask);
+                sums[1] += exchange(sums[1], mask);
+            }
             const int key = first + 8 * n + 2 * lane;  // a row has room for an even count
             if (lane < 4 && key < count) *reinterpret_cast<float2*>(scores + key) = {sums[0], sums[1]};
         }
@@ -73,7 +76,7 @@ bool tensor_cores_can_score(const IndexerOp& op) {
 Launch tensor_scores(const Indexing& a) {
     const int64_t warps = a.rows * parts_of_row(a, 1024);
     return launch_of(a.op.weights.cols <= 32 ? score<2> : score<4>,
-                     {blocks_of(ceil_div(warps, kIndexerWarps)), kIndexerWarps * kTeam}, a);
+                     {blocks_of(ceil_div(warps, kIndexerWarps)), kIndexerWarps * kWarpSize}, a);
 }
 
 }  // namespace spillway

@@ -152,13 +152,13 @@ DEVICE void await_copies() {
 #define SPILLWAY_WARPGROUPS
 // Hopper: four warps multiply their A fragments with one B in shared memory, in the background.
 
-// Makes this thread's writes to shared memory visible to such products.
+// Makes this thread's writes to shared memory visible to such matmuls.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-DEVICE void begin_warpgroup_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_warpgroup_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kGroupsLeft>
-DEVICE void await_warpgroup_products() {
+DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
 }
 

@@ -13,9 +13,10 @@ inline uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*
 
 inline uint pick_bytes(uint a, uint b, uint selector) {
     uint picked = 0;
-    for (int i = 0; i < 4; i++, selector >>= 4) {
+    for (int i = 0; i < 4; i++) {
         const auto byte = uint8_t((uint64_t(b) << 32 | a) >> (selector & 7) * 8);
         picked |= (selector & 8 ? (byte & 128 ? 255U : 0U) : byte) << 8 * i;
+        selector >>= 4;
     }
     return picked;
 }

@@ -1,4 +1,4 @@
-// A GPU as the home of layers. Kernels find positions and pages in tables that each pass uploads, so the
+// A GPU that holds layers. Kernels find positions and pages in tables that each pass uploads, so the
 // launches of a short pass never change, and are replayed as a graph.
 #include "backend/gpu/gpu.h"
 
@@ -13,51 +13,52 @@ static void queue_work(void* self, const Work& work) {
     if (gpu.failure.ok()) gpu.failure = work(gpu);
 }
 
-static void lay_out(Home& home, const HomeLayout& layout, Arena& arena) {
+static void lay_out(Layers& layers, const DeviceLayout& layout, Arena& arena) {
     const auto take_aligned = [&](int64_t bytes) {
         return take_bytes(arena, round_up(bytes, kSlotAlignBytes));
     };
-    home.weights = {take_aligned(layout.weight_bytes), layout.weight_bytes};
-    home.arena = {layout.arena, take_aligned(mirrored_bytes(layout.arena))};
-    home.pages = {layout.pages, take_aligned(mirrored_bytes(layout.pages))};
-    home.fixed_blocks = {layout.fixed_blocks, take_aligned(mirrored_bytes(layout.fixed_blocks))};
-    home.scores = reinterpret_cast<float*>(take_aligned(layout.score_bytes));
-    home.batch_tables = {take_aligned(batch_table_bytes(layout)), size_t(batch_table_bytes(layout))};
+    layers.weights = {take_aligned(layout.weight_bytes), layout.weight_bytes};
+    layers.arena = {layout.arena, take_aligned(mirrored_bytes(layout.arena))};
+    layers.pages = {layout.pages, take_aligned(mirrored_bytes(layout.pages))};
+    layers.fixed_blocks = {layout.fixed_blocks, take_aligned(mirrored_bytes(layout.fixed_blocks))};
+    layers.scores = reinterpret_cast<float*>(take_aligned(layout.score_bytes));
+    layers.batch_tables = {take_aligned(batch_table_bytes(layout)), size_t(batch_table_bytes(layout))};
 }
 
-static Status settle(void* self, const HomeLayout& layout) {
+static Status allocate_layers(void* self, const DeviceLayout& layout) {
     Gpu& gpu = gpu_of(self);
-    gpu.home = {};
+    gpu.layers = {};
     gpu.work = {};
     gpu.slots.reset();
     Arena measured;
-    lay_out(gpu.home, layout, measured);
-    TRY(allocate(measured.peak_bytes, &gpu.home.memory));
-    gpu.home.bytes = measured.peak_bytes;
-    Arena arena = {gpu.home.memory.get()};
-    lay_out(gpu.home, layout, arena);
-    gpu.home.batch_image.resize(gpu.home.batch_tables.size());
+    lay_out(gpu.layers, layout, measured);
+    TRY(allocate(measured.peak_bytes, &gpu.layers.memory));
+    gpu.layers.bytes = measured.peak_bytes;
+    Arena arena = {gpu.layers.memory.get()};
+    lay_out(gpu.layers, layout, arena);
+    gpu.layers.batch_image.resize(gpu.layers.batch_tables.size());
     return {};
 }
 
 // Fills the tables' image, and returns its size.
-static int64_t describe(Home& home, const Batch& batch) {
-    Arena image = {home.batch_image.data(), std::ssize(home.batch_image)};
+static int64_t describe(Layers& layers, const Batch& batch) {
+    Arena image = {layers.batch_image.data(), std::ssize(layers.batch_image)};
     const auto uploaded = [&]<class T>(T* p) {
-        return reinterpret_cast<T*>(&home.batch_tables[reinterpret_cast<uint8_t*>(p) - image.base]);
+        return reinterpret_cast<T*>(&layers.batch_tables[reinterpret_cast<uint8_t*>(p) - image.base]);
     };
     auto* score_stride = take<int64_t>(image, 1);
     auto* spans = take<Span>(image, std::ssize(batch.spans));
     auto* rows = take<BatchRow>(image, std::ssize(batch.tokens));
     *score_stride = batch.indexer.row_stride;
-    home.pass.score_stride = uploaded(score_stride), home.pass.device_spans = uploaded(spans),
-    home.pass.rows = uploaded(rows);
+    layers.pass.score_stride = uploaded(score_stride);
+    layers.pass.device_spans = uploaded(spans);
+    layers.pass.rows = uploaded(rows);
     for (Span span : batch.spans) {
         const int64_t count = ceil_div(span.position + span.rows, kPageRows);
         auto* pages = take<uint8_t*>(image, count);
-        for (int64_t i = 0; i < count; i++) pages[i] = on_device(home.pages, span.pages[i]);
+        for (int64_t i = 0; i < count; i++) pages[i] = on_device(layers.pages, span.pages[i]);
         span.pages = uploaded(pages);
-        span.fixed = on_device(home.fixed_blocks, span.fixed);
+        span.fixed = on_device(layers.fixed_blocks, span.fixed);
         *spans++ = span;
         for (int64_t row = span.first_row; row < span.first_row + span.rows; row++)
             rows[row] = {span, batch.tokens[row],
@@ -68,16 +69,16 @@ static int64_t describe(Home& home, const Batch& batch) {
 
 static void begin(void* self, const Batch& batch, uint32_t kind) {
     queue_work(self, [&](Gpu& gpu) {
-        Home& home = gpu.home;
+        Layers& layers = gpu.layers;
         const int64_t rows = std::ssize(batch.tokens), spans = std::ssize(batch.spans),
                       slice_rows = batch.indexer.slice_rows;
-        home.pass = {batch.spans,
-                     has_only_short_spans(batch),
-                     rows == spans,
-                     slice_rows,
-                     {0, kind, rows, spans, std::ssize(batch.output_rows), slice_rows}};
-        return upload(gpu.bus, home.batch_tables.data(),
-                      std::span(home.batch_image).first(describe(home, batch)));
+        layers.pass = {batch.spans,
+                       has_only_short_spans(batch),
+                       rows == spans,
+                       slice_rows,
+                       {0, kind, rows, spans, std::ssize(batch.output_rows), slice_rows}};
+        return upload(gpu.bus, layers.batch_tables.data(),
+                      std::span(layers.batch_image).first(describe(layers, batch)));
     });
 }
 
@@ -96,19 +97,19 @@ static Status capture(Gpu& gpu, std::span<const Op> ops, Graph* graph) {
 
 // A list is recorded when it comes a second time.
 static Status run_ops(Gpu& gpu, std::span<const Op> ops) {
-    Home& home = gpu.home;
-    home.pass.key.index++;
-    gpu.bus.has_long_work |= !home.pass.is_short;
-    if (!home.pass.is_short) return launch_ops(gpu, ops);
-    if (home.graphs.size() > kMaxGraphs) home.graphs.clear();
-    const auto [entry, is_new] = home.graphs.try_emplace(home.pass.key);
+    Layers& layers = gpu.layers;
+    layers.pass.key.index++;
+    gpu.bus.has_long_work |= !layers.pass.is_short;
+    if (!layers.pass.is_short) return launch_ops(gpu, ops);
+    if (layers.graphs.size() > kMaxGraphs) layers.graphs.clear();
+    const auto [entry, is_new] = layers.graphs.try_emplace(layers.pass.key);
     if (is_new) return launch_ops(gpu, ops);
     if (!entry->second) TRY(capture(gpu, ops, &entry->second));
     return checked(GPU(GraphLaunch)(entry->second.get(), gpu.bus.queue.stream), "replaying a graph");
 }
 
 static Transfer transfer_of(const Gpu& gpu, Bytes values) {
-    return {values.data(), on_device(gpu.home.arena, values.data()), std::ssize(values)};
+    return {values.data(), on_device(gpu.layers.arena, values.data()), std::ssize(values)};
 }
 
 static Status fetch_values(void* self, std::initializer_list<Bytes> values) {
@@ -128,7 +129,7 @@ static Status fetch_values(void* self, std::initializer_list<Bytes> values) {
 static void copy(void* self, uint8_t* to, const uint8_t* from, int64_t bytes) {
     queue_work(self, [&](Gpu& gpu) {
         const auto located = [&](const uint8_t* p) {
-            for (const Mirrored* m : {&gpu.home.pages, &gpu.home.fixed_blocks})
+            for (const Mirrored* m : {&gpu.layers.pages, &gpu.layers.fixed_blocks})
                 if (holds(*m, p)) return on_device(*m, p);
             return const_cast<uint8_t*>(p);
         };
@@ -156,11 +157,11 @@ static double upload_seconds(void* self) {
     return status.ok() ? milliseconds / 1e3 : 0;
 }
 
-const HomeTable kGpuHome = {
+const LayerTable kGpuLayers = {
     .measure = [](void* self, std::span<const Op> ops,
-                  HomeNeeds* needs) { measure_ops(gpu_of(self), ops, needs); },
-    .settle = settle,
-    .keep = [](void* self, std::span<const Op> ops) { return keep_weights(gpu_of(self), ops); },
+                  LayerNeeds* needs) { measure_ops(gpu_of(self), ops, needs); },
+    .allocate = allocate_layers,
+    .upload = [](void* self, std::span<const Op> ops) { return upload_weights(gpu_of(self), ops); },
     .begin = begin,
     .run = [](void* self,
               std::span<const Op> ops) { queue_work(self, [&](Gpu& gpu) { return run_ops(gpu, ops); }); },

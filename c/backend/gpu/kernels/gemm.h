@@ -1,4 +1,4 @@
-// Products of tokens with weights. One description serves projections, per-head matrices and experts, and
+// Gemm of tokens with weights. One description serves projections, per-head matrices and experts, and
 // three kinds of kernel run it: in floats, or on tensor cores for few tokens or for many.
 // A block takes a tile of tokens and some rows of one matrix.
 #pragma once
@@ -38,7 +38,7 @@ struct Rows {  // of inputs or results
     int64_t stride_bytes;
 };
 
-// A kernel that makes a product's input may stage it too, which saves a level.
+// A kernel that makes a matmul's input may stage it too, which saves a level.
 struct StagedResults {
     Rows rows = {};  // null for none
     Staging staging;
@@ -72,8 +72,8 @@ struct ExpertTiles {
 };
 
 // y = x w^T for each matrix, or if `gated`, y = act(x w[0]^T, x w[1]^T).
-struct Products {
-    Turn turn;
+struct Gemm {
+    LaunchOrder order;
     Format format;
     int cols;
     int terms = 1;  // staged rows are this many BF16 rows that add up to the input
@@ -98,25 +98,25 @@ struct Products {
 };
 
 // Sets the matrices' first blocks, once `tile_tokens`, `tiles` and `block_rows` are known.
-dim3 divide_grid(Products& p);
+dim3 divide_grid(Gemm& p);
 
 // A token's sums depend only on the weights' shape and the kind of kernel.
 constexpr int kFewTileTokens = 8, kFewestTileTokens = 2;
-Launch float_products(Products p, bool many_tokens);
+Launch float_gemm(Gemm p, bool many_tokens);
 // Null staging if tensor cores cannot take the matrix.
 Staging tensor_staging(const Weight& w, bool many_tokens);
 int tensor_tile_tokens(const Staging& staging, int64_t usual_tokens);
-Launch tensor_row_products(Products p);
-Launch tensor_tile_products(Products p);
+Launch tensor_gemv(Gemm p);
+Launch tensor_gemm(Gemm p);
 
 // The transposed form of HeadMatmulOp.
-Launch transposed_products(const HeadMatmulOp& op, bool many_tokens);
+Launch transposed_gemm(const HeadMatmulOp& op, bool many_tokens);
 bool tensor_cores_can_transpose(const HeadMatmulOp& op);
-Launch tensor_transposed_products(const HeadMatmulOp& op);
+Launch tensor_transposed_gemm(const HeadMatmulOp& op);
 
 // Sorts the pairs into tiles by expert. Tiles left over are empty, and an id of -1 is in none.
 struct Grouping {
-    Turn turn;
+    LaunchOrder order;
     const int32_t* ids;
     int pairs, top_k, experts;
     const uint8_t* slots;

@@ -1,8 +1,8 @@
 // x[h] W for many tokens, which folds MLA's keys into its queries. A block turns 128 columns of one head's W
 // into BF16 in shared memory, and its warps take 16 tokens at a time. Those columns share their FP8 scales,
 // which go into x. It is bound by writing y.
-#include "backend/gpu/kernels/products.h"
-#include "backend/gpu/kernels/team.h"
+#include "backend/gpu/kernels/gemm.h"
+#include "backend/gpu/kernels/warp.h"
 
 namespace spillway {
 
@@ -10,7 +10,7 @@ constexpr int kTransposeThreads = 256, kBlockTokens = 512, kMostRows = 256;
 constexpr int kRowBytes = 2 * kBlockSide + 16;  // eight rows then cover all banks
 
 struct Transposing {
-    Turn turn;
+    LaunchOrder order;
     HeadMatmulOp op;
 };
 
@@ -35,17 +35,17 @@ DEVICE void widen_columns(const Weight& w, int first_col, uint8_t* tile, float* 
 static __global__ __launch_bounds__(kTransposeThreads,
                                     2) void multiply_transposed(const IN_PLACE Transposing a) {
     __shared__ float scales[kMostRows];
-    const TakeTurn turn(a.turn);
+    const DependentLaunch dependency(a.order);
     const HeadMatmulOp& op = a.op;
-    const int first_col = blockIdx.x * kBlockSide, head = blockIdx.y, lane = threadIdx.x % kTeam,
+    const int first_col = blockIdx.x * kBlockSide, head = blockIdx.y, lane = threadIdx.x % kWarpSize,
               pair_col = lane % 4 * 2;
     widen_columns(weight_rows(op.w, head * (op.w.rows / op.heads) + op.first_row, op.rows), first_col,
                   shared_memory(), scales);
     __syncthreads();
-    turn.await();
+    dependency.await();
     const uint8_t* tile = shared_memory() + lane % 16 * kRowBytes + lane / 16 * 16;
     const int end = min(int(op.x.rows), int(blockIdx.z + 1) * kBlockTokens);
-    for (int first = blockIdx.z * kBlockTokens + threadIdx.x / kTeam * 16; first < end;
+    for (int first = blockIdx.z * kBlockTokens + threadIdx.x / kWarpSize * 16; first < end;
          first += kTransposeThreads / 2) {
         const auto x = [&](int half) {
             return row_of(op.x, min(first + half * 8 + lane / 4, end - 1)) + head * (op.x.cols / op.heads) +
@@ -70,7 +70,8 @@ static __global__ __launch_bounds__(kTransposeThreads,
             }
         }
 #pragma unroll
-        for (int half = 0, token = first + lane / 4; half < 2; half++, token += 8) {
+        for (int half = 0; half < 2; half++) {
+            const int token = first + lane / 4 + half * 8;
             float* y = row_of(op.y, token) + head * (op.y.cols / op.heads) + first_col + pair_col;
 #pragma unroll
             for (int n = 0; n < kBlockSide / 8; n++)
@@ -88,7 +89,7 @@ bool tensor_cores_can_transpose(const HeadMatmulOp& op) {
            op.rows % 16 == 0 && op.rows <= kMostRows && has_pairs(op.x) && has_pairs(op.y);
 }
 
-Launch tensor_transposed_products(const HeadMatmulOp& op) {
+Launch tensor_transposed_gemm(const HeadMatmulOp& op) {
     const dim3 blocks = blocks_of(op.w.cols / kBlockSide, op.heads, ceil_div(op.x.rows, kBlockTokens));
     return launch_of(multiply_transposed, {blocks, kTransposeThreads, int(op.rows) * kRowBytes},
                      Transposing{{}, op});

@@ -1,4 +1,4 @@
-#include "text/spelling.h"
+#include "text/encoding.h"
 
 #include <array>
 #include <cstdint>

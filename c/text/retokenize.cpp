@@ -1,19 +1,22 @@
-#include "text/respell.h"
+#include "text/retokenize.h"
 
 #include <algorithm>
 
 namespace spillway {
 
-std::vector<int32_t> respell(const Tokenizer& tokenizer, std::span<const int32_t> known,
-                             std::span<const int32_t> prompt) {
+std::vector<int32_t> retokenize(const Tokenizer& tokenizer, std::span<const int32_t> known,
+                                std::span<const int32_t> prompt) {
     const std::span<const int32_t> lists[2] = {known, prompt};
     size_t next[2] = {}, agreed[2] = {};
     std::string_view unmatched[2];  // the rest of each side's current token
     while (true) {
         if (unmatched[0].empty() && unmatched[1].empty()) {
-            while (next[0] < known.size() && next[1] < prompt.size() && known[next[0]] == prompt[next[1]])
-                next[0]++, next[1]++;
-            agreed[0] = next[0], agreed[1] = next[1];
+            while (next[0] < known.size() && next[1] < prompt.size() && known[next[0]] == prompt[next[1]]) {
+                next[0]++;
+                next[1]++;
+            }
+            agreed[0] = next[0];
+            agreed[1] = next[1];
         }
         const int side = unmatched[0].empty() ? 0 : 1;
         if (next[side] == lists[side].size() || is_control(tokenizer, lists[side][next[side]])) break;

@@ -7,9 +7,9 @@
 
 namespace spillway {
 
-// `prompt`, with as much of its start as says the same as `known` spelled in the tokens of `known`. A chat
+// `prompt`, with as much of its start as says the same as `known` written in the tokens of `known`. A chat
 // then keeps the state of its earlier answers. Control tokens match only themselves.
-std::vector<int32_t> respell(const Tokenizer& tokenizer, std::span<const int32_t> known,
-                             std::span<const int32_t> prompt);
+std::vector<int32_t> retokenize(const Tokenizer& tokenizer, std::span<const int32_t> known,
+                                std::span<const int32_t> prompt);
 
 }  // namespace spillway

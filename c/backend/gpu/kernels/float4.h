@@ -2,33 +2,33 @@
 #pragma once
 
 #include "backend/gpu/kernels/rows.h"
-#include "backend/gpu/kernels/team.h"
+#include "backend/gpu/kernels/warp.h"
 
 namespace spillway {
 
-struct alignas(16) Four {
+struct alignas(16) Float4 {
     float v[4];
 };
 
 template <class F>
-DEVICE Four each(const F& f) {
+DEVICE Float4 each(const F& f) {
     return {{f(0), f(1), f(2), f(3)}};
 }
 
-DEVICE Four operator*(const Four& a, const Four& b) {
+DEVICE Float4 operator*(const Float4& a, const Float4& b) {
     return each([&](int i) { return a.v[i] * b.v[i]; });
 }
-DEVICE Four operator*(const Four& a, float b) {
+DEVICE Float4 operator*(const Float4& a, float b) {
     return each([&](int i) { return a.v[i] * b; });
 }
-DEVICE Four operator+(const Four& a, const Four& b) {
+DEVICE Float4 operator+(const Float4& a, const Float4& b) {
     return each([&](int i) { return a.v[i] + b.v[i]; });
 }
-DEVICE Four multiply_add(const Four& a, float b, const Four& c) {
+DEVICE Float4 multiply_add(const Float4& a, float b, const Float4& c) {
     return each([&](int i) { return fmaf(a.v[i], b, c.v[i]); });
 }
 
-DEVICE float dot(const Four& a, const Four& b, float sum) {
+DEVICE float dot(const Float4& a, const Float4& b, float sum) {
     return fmaf(a.v[3], b.v[3], fmaf(a.v[2], b.v[2], fmaf(a.v[1], b.v[1], fmaf(a.v[0], b.v[0], sum))));
 }
 
@@ -42,47 +42,47 @@ struct Floats {
         is_global(data);
     }
 
-    __device__ Four operator()(int at) const {
-        if (kAligned) return *reinterpret_cast<const Four*>(data + at);
+    __device__ Float4 operator()(int at) const {
+        if (kAligned) return *reinterpret_cast<const Float4*>(data + at);
         return each([&](int i) { return at + i < count ? data[at + i] : 0; });
     }
 
-    __device__ void set(int at, const Four& values) const {
-        if (kAligned) *reinterpret_cast<Four*>(data + at) = values;
+    __device__ void set(int at, const Float4& values) const {
+        if (kAligned) *reinterpret_cast<Float4*>(data + at) = values;
 #pragma unroll
         for (int i = 0; i < 4; i++)
             if (!kAligned && at + i < count) data[at + i] = values.v[i];
     }
 };
 
-// The threads that share a row: the block, or one team.
-struct Crew {
+// The threads that share a row: the block, or one warp.
+struct ThreadGroup {
     int index, size;
 };
 
-DEVICE Crew whole_block() { return {int(threadIdx.x), int(blockDim.x)}; }
-DEVICE Crew own_team() { return {int(threadIdx.x % kTeam), kTeam}; }
-DEVICE float crew_sum(const Crew& crew, float value) {
-    return crew.size == kTeam ? team_sum(value) : block_sum(value);
+DEVICE ThreadGroup whole_block() { return {int(threadIdx.x), int(blockDim.x)}; }
+DEVICE ThreadGroup own_warp() { return {int(threadIdx.x % kWarpSize), kWarpSize}; }
+DEVICE float group_sum(const ThreadGroup& group, float value) {
+    return group.size == kWarpSize ? warp_sum(value) : block_sum(value);
 }
 
 // y(at) = value(at), throughout.
 template <int kBatch = 4, class Row, class Value>
-DEVICE void fill(const Row& y, const Value& value, const Crew& crew = whole_block()) {
-    in_batches<kBatch>(4 * crew.index, y.count, 4 * crew.size, value,
-                       [&](int at, const Four& v) { y.set(at, v); });
+DEVICE void fill(const Row& y, const Value& value, const ThreadGroup& group = whole_block()) {
+    in_batches<kBatch>(4 * group.index, y.count, 4 * group.size, value,
+                       [&](int at, const Float4& v) { y.set(at, v); });
 }
 
 template <int kBatch = 4, class Row>
-DEVICE float sum_of_squares(const Row& x, const Crew& crew = whole_block()) {
+DEVICE float sum_of_squares(const Row& x, const ThreadGroup& group = whole_block()) {
     float sum = 0;
-    in_batches<kBatch>(4 * crew.index, x.count, 4 * crew.size, x,
-                       [&](int, const Four& v) { sum = dot(v, v, sum); });
-    return crew_sum(crew, sum);
+    in_batches<kBatch>(4 * group.index, x.count, 4 * group.size, x,
+                       [&](int, const Float4& v) { sum = dot(v, v, sum); });
+    return group_sum(group, sum);
 }
 
 // 1 / sqrt(mean + eps)
-DEVICE float inverse_size(float squares, int count, float eps) {
+DEVICE float inverse_rms(float squares, int count, float eps) {
     return rsqrtf(__fdividef(squares, float(count)) + eps);
 }
 

@@ -1,4 +1,4 @@
-// The two ways in which vocabulary files spell a token's bytes as text.
+// The two ways in which vocabulary files encode a token's bytes as text.
 // The decoders append to *bytes, and return false on a character outside their alphabet.
 #pragma once
 

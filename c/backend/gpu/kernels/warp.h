@@ -1,4 +1,4 @@
-// Threads working together: a team of 32, or the whole block. Sums are taken in a fixed order.
+// Threads working together: a warp of 32, or the whole block. Sums are taken in a fixed order.
 #pragma once
 
 #include "backend/gpu/kernels/intrinsics.h"
@@ -6,15 +6,15 @@
 
 namespace spillway {
 
-constexpr int kTeam = 32;
+constexpr int kWarpSize = 32;
 constexpr float kLog2E = 1.44269504f;
 
 // One at the top of every kernel. A kernel does not end before the previous one, so to have waited for the
 // last of a level is to have waited for all.
-struct TakeTurn {
+struct DependentLaunch {
     bool waits;
 
-    __device__ explicit TakeTurn(Turn turn) : waits(turn.waits) {
+    __device__ explicit DependentLaunch(LaunchOrder order) : waits(order.waits) {
         if (!waits) let_next_kernel_start();
     }
     __device__ void await() const {
@@ -22,7 +22,7 @@ struct TakeTurn {
         await_previous_kernel();
         let_next_kernel_start();
     }
-    __device__ ~TakeTurn() {
+    __device__ ~DependentLaunch() {
         if (threadIdx.x == 0 && blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y &&
             blockIdx.z + 1 == gridDim.z)
             await_previous_kernel();
@@ -31,47 +31,47 @@ struct TakeTurn {
 
 // Over each `width` neighbours, a power of two.
 template <class T>
-DEVICE T team_sum(T value, int width = kTeam) {
+DEVICE T warp_sum(T value, int width = kWarpSize) {
 #pragma unroll
     for (int mask = width / 2; mask > 0; mask /= 2) value += exchange(value, mask);
     return value;
 }
 
-DEVICE float team_max(float value, int width = kTeam) {
+DEVICE float warp_max(float value, int width = kWarpSize) {
 #pragma unroll
     for (int mask = width / 2; mask > 0; mask /= 2) value = fmaxf(value, exchange(value, mask));
     return value;
 }
 
-// Gives every thread the value of its lane's team, or `none` if the block has fewer teams than that.
+// Gives every thread the value of its lane's warp, or `none` if the block has fewer warps than that.
 template <class T>
-DEVICE T share_teams(T of_team, T none) {
-    __shared__ T values[kTeam];
+DEVICE T share_warps(T of_warp, T none) {
+    __shared__ T values[kWarpSize];
     __syncthreads();  // the last call's values have been read
-    if (threadIdx.x % kTeam == 0) values[threadIdx.x / kTeam] = of_team;
+    if (threadIdx.x % kWarpSize == 0) values[threadIdx.x / kWarpSize] = of_warp;
     __syncthreads();
-    return threadIdx.x % kTeam < blockDim.x / kTeam ? values[threadIdx.x % kTeam] : none;
+    return threadIdx.x % kWarpSize < blockDim.x / kWarpSize ? values[threadIdx.x % kWarpSize] : none;
 }
 
 template <class T>
 DEVICE T block_sum(T value) {
-    return team_sum(share_teams(team_sum(value), T(0)));
+    return warp_sum(share_warps(warp_sum(value), T(0)));
 }
 
-DEVICE float block_max(float value) { return team_max(share_teams(team_max(value), -INFINITY)); }
+DEVICE float block_max(float value) { return warp_max(share_warps(warp_max(value), -INFINITY)); }
 
 // The sum of the values of the threads before this one.
 template <class T>
-DEVICE T block_sum_before(T value) {
+DEVICE T block_exclusive_scan(T value) {
     T before = 0;
 #pragma unroll
-    for (int mask = 1; mask < kTeam; mask *= 2) {
+    for (int mask = 1; mask < kWarpSize; mask *= 2) {
         const T other = exchange(value, mask);
         if (threadIdx.x & mask) before += other;
         value += other;
     }
-    const T of_team = share_teams(value, T(0));
-    return before + team_sum(threadIdx.x % kTeam < threadIdx.x / kTeam ? of_team : T(0));
+    const T of_warp = share_warps(value, T(0));
+    return before + warp_sum(threadIdx.x % kWarpSize < threadIdx.x / kWarpSize ? of_warp : T(0));
 }
 
 // use(i, load(i)) for i = first, first + step, ... below end. The loads of a batch are in flight together,

@@ -8,7 +8,7 @@
 
 namespace spillway {
 
-struct Supply {
+struct Streamer {
     const Checkpoint* checkpoint = nullptr;  // borrowed
     Trunk trunk;
     RamCache experts;
@@ -24,10 +24,10 @@ struct Supply {
 
 // A call begins with all its tasks waiting. Each round then makes some of them ready, with their experts in a
 // GPU or at hand, waiting for the drives if need be. The jobs of the round before must have finished.
-void begin_call(const Turn& t);
-Status gather_ready(const Turn& t);
-void end_call(const Turn& t);
+void begin_call(const CallState& t);
+Status gather_ready(const CallState& t);
+void end_call(const CallState& t);
 // Before the first call, for a turn that has only its guesses.
-void read_first_layer(const Turn& t);
+void read_first_layer(const CallState& t);
 
 }  // namespace spillway

@@ -1,20 +1,20 @@
-#include "engine/payoff.h"
+#include "engine/draft_policy.h"
 
 #include <algorithm>
 #include <cmath>
 
 namespace spillway {
 
-double chance(const Odds& odds, int of_class) {
+double chance(const AcceptanceRates& rates, int of_class) {
     double estimate = 0;
-    for (int c = 0; c <= of_class; c++) estimate = (odds.hits[c] + estimate) / (odds.trials[c] + 1);
+    for (int c = 0; c <= of_class; c++) estimate = (rates.hits[c] + estimate) / (rates.trials[c] + 1);
     return estimate;
 }
 
-void tally(Odds& odds, int of_class, bool hit) {
+void tally(AcceptanceRates& rates, int of_class, bool hit) {
     constexpr double kMemory = 0.97;
-    odds.hits[of_class] = kMemory * odds.hits[of_class] + hit;
-    odds.trials[of_class] = kMemory * odds.trials[of_class] + 1;
+    rates.hits[of_class] = kMemory * rates.hits[of_class] + hit;
+    rates.trials[of_class] = kMemory * rates.trials[of_class] + 1;
 }
 
 // The lowest of these counts: a size's first step faults pages in, and a GPU records a graph in its second.
@@ -57,12 +57,12 @@ double step_seconds(const StepCosts& costs, int64_t rows) {
     return rows <= 2 * below ? measured(below) * std::pow(double(rows) / double(below), 0.25) : INFINITY;
 }
 
-Payoff best_payoff(const StepCosts& costs, int64_t requests, std::span<const double> survivals,
-                   double drafting_seconds) {
+DraftChoice choose_draft_count(const StepCosts& costs, int64_t requests, std::span<const double> survivals,
+                               double drafting_seconds) {
     constexpr double kLeastSurvival = 0.1;  // below it, the gain is smaller than the noise in the costs
     constexpr double kDiscount = 0.9;       // a narrow win is not worth the risk
     auto tokens = double(requests);
-    Payoff best = {0, tokens / (step_seconds(costs, requests) + drafting_seconds)};
+    DraftChoice best = {0, tokens / (step_seconds(costs, requests) + drafting_seconds)};
     for (int64_t drafts = 1; drafts <= std::ssize(survivals) && survivals[drafts - 1] >= kLeastSurvival;
          drafts++) {
         tokens += kDiscount * survivals[drafts - 1];

@@ -1,4 +1,4 @@
-// Products for a few tokens at a time, which the tensor cores take at the price of one. Warps split the
+// Matmuls for a few tokens at a time, which the tensor cores take at the price of one. Warps split the
 // columns of 16 rows between them, and each streams its share through a ring in shared memory. It fills the
 // ring before it waits for its inputs, so memory stays busy while the small kernels before it run.
 //
@@ -16,23 +16,23 @@ constexpr int kLineBytes = 128;   // of each row in a slot: two steps
 // A slot has 16 lines of weights, their scales word by word, and the same columns of each token. In odd rows
 // and tokens, 16-byte pieces trade places so that neighbours use other banks.
 template <class Codec>
-struct Slot {
+struct Stage {
     static constexpr int kScalesAt = 16 * kLineBytes, kScaleBytes = Codec::scale_offset(2);
     static constexpr int kInputsAt = kScalesAt + 16 * kScaleBytes, kTokenBytes = 16 * Codec::kLaneCols;
     static constexpr int kWeightSwap = 64, kInputSwap = Codec::kLaneCols == 8 ? 64 : 16;
 
-    static constexpr int bytes(const Products& p) {
+    static constexpr int bytes(const Gemm& p) {
         return kInputsAt + std::min(p.tokens, p.tile_tokens) * kTokenBytes;
     }
 };
 
 template <class Codec>
 struct Feeder {  // a lane's share of the copies
-    using S = Slot<Codec>;
+    using S = Stage<Codec>;
     const uint8_t *codes[4], *scales, *first_token;
 
-    __device__ Feeder(const Products& p, const Share& s, int first_row) {
-        const int lane = threadIdx.x % kTeam;
+    __device__ Feeder(const Gemm& p, const BlockTile& s, int first_row) {
+        const int lane = threadIdx.x % kWarpSize;
         const auto row = [&](int i) {
             return weight_row(p, s, Codec::kFormat, p.gated && i >= 8, first_row + (p.gated ? i % 8 : i));
         };
@@ -43,7 +43,7 @@ struct Feeder {  // a lane's share of the copies
     }
 
     __device__ void fetch_weights(uint8_t* slot, uint line) const {
-        const int lane = threadIdx.x % kTeam;
+        const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
         for (int i = 0; i < 4; i++)
             start_copy_once(slot + i * 4 * kLineBytes + (lane * 16 ^ lane / 8 % 2 * S::kWeightSwap),
@@ -55,8 +55,8 @@ struct Feeder {  // a lane's share of the copies
                                      scales + line * S::kScaleBytes + at);
     }
 
-    __device__ void fetch_inputs(uint8_t* slot, uint line, const Products& p, const Share& s) const {
-        const uint at = threadIdx.x % kTeam * 16;
+    __device__ void fetch_inputs(uint8_t* slot, uint line, const Gemm& p, const BlockTile& s) const {
+        const uint at = threadIdx.x % kWarpSize * 16;
         if (at >= S::kTokenBytes) return;
         start_cached_copy<16>(slot + S::kInputsAt + at, first_token + line * S::kTokenBytes + at);
 #pragma unroll 1
@@ -77,15 +77,16 @@ DEVICE float scale_value(uint stored) {
 
 template <class Codec>
 DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
-    using S = Slot<Codec>;
+    using S = Stage<Codec>;
     constexpr int kTokens = kFewTileTokens / Codec::kStepScales;
-    const int g = threadIdx.x % kTeam / 4, q = threadIdx.x % 4, token = min(g % kTokens, tokens - 1);
+    const int g = threadIdx.x % kWarpSize / 4, q = threadIdx.x % 4, token = min(g % kTokens, tokens - 1);
     uint4 b = {};
 #pragma unroll
     for (int step = 0; step < 2; step++) {
         Packed w[2];
 #pragma unroll
-        for (int half = 0, row = g; half < 2; half++, row += 8) {
+        for (int half = 0; half < 2; half++) {
+            const int row = g + half * 8;
             w[half].codes = *reinterpret_cast<const uint4*>(slot + row * kLineBytes +
                                                             ((step * 64 + q * 16) ^ g % 2 * S::kWeightSwap));
             const uint at = Codec::scale_offset(step) + lane_scale_offset<Codec>();
@@ -111,33 +112,42 @@ DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
 
 // The sums of the warp's lines: every `splits`-th, from its own.
 template <class Codec>
-DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Products& p, const Share& s, int first_row,
-                           const TakeTurn& turn) {
+DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Gemm& p, const BlockTile& s, int first_row,
+                           const DependentLaunch& dependency) {
     const Feeder<Codec> feeder(p, s, first_row);
     const bool is_early =
-        turn.waits && !p.experts.are_fresh && gridDim.x * gridDim.y * gridDim.z <= kBusyWarps / kWarps;
-    const int slot_bytes = Slot<Codec>::bytes(p), lines = p.cols / (8 * Codec::kLaneCols),
-              split = threadIdx.x / kTeam & (p.splits - 1);
+        dependency.waits && !p.experts.are_fresh && gridDim.x * gridDim.y * gridDim.z <= kBusyWarps / kWarps;
+    const int slot_bytes = Stage<Codec>::bytes(p), lines = p.cols / (8 * Codec::kLaneCols),
+              split = threadIdx.x / kWarpSize & (p.splits - 1);
 #pragma unroll 1
-    for (int i = 0, line = split; i < kRingSlots && line < lines; i++, line += p.splits) {
-        if (is_early) commit_copies(), await_copies<0>();  // a full queue would slow the kernels before
+    for (int i = 0; i < kRingSlots && split + i * p.splits < lines; i++) {
+        const int line = split + i * p.splits;
+        if (is_early) {  // a full queue would slow the kernels before
+            commit_copies();
+            await_copies<0>();
+        }
         feeder.fetch_weights(ring + i * slot_bytes, line);
     }
-    turn.await();
+    dependency.await();
 #pragma unroll 1
-    for (int i = 0, line = split; i < kRingSlots && line < lines; i++, line += p.splits)
+    for (int i = 0; i < kRingSlots && split + i * p.splits < lines; i++) {
+        const int line = split + i * p.splits;
         feeder.fetch_inputs(ring + i * slot_bytes, line, p, s);
+    }
     commit_copies();
     await_copies<0>();
 #pragma unroll 1
-    for (int i = 0, line = split; line < lines; i = i + 1 == kRingSlots ? 0 : i + 1, line += p.splits) {
+    for (int i = 0, line = split; line < lines; line += p.splits) {
         uint8_t* const slot = ring + i * slot_bytes;
+        i = i + 1 == kRingSlots ? 0 : i + 1;
         await_copies<kRingSlots - 1>();
         __syncwarp();
         multiply_slot<Codec>(sums, slot, s.count);
         __syncwarp();
-        if (const int next = line + kRingSlots * p.splits; next < lines)
-            feeder.fetch_weights(slot, next), feeder.fetch_inputs(slot, next, p, s);
+        if (const int next = line + kRingSlots * p.splits; next < lines) {
+            feeder.fetch_weights(slot, next);
+            feeder.fetch_inputs(slot, next, p, s);
+        }
         commit_copies();
     }
     const float unit = e8m0(127 + Codec::kShrink) / staged_growth({Codec::kLaneCols});
@@ -150,17 +160,17 @@ DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Products& p, c
 }
 
 template <class Codec>
-static __global__ __launch_bounds__(kWarps* kTeam, 4) void multiply_rows(const IN_PLACE Products p) {
-    const TakeTurn turn(p.turn);
-    if (p.experts.are_fresh) turn.await();
-    const Share s = locate(p);
+static __global__ __launch_bounds__(kWarps* kWarpSize, 4) void multiply_rows(const IN_PLACE Gemm p) {
+    const DependentLaunch dependency(p.order);
+    if (p.experts.are_fresh) dependency.await();
+    const BlockTile s = locate(p);
     if (s.count == 0) return;
-    const int warp = threadIdx.x / kTeam, lane = threadIdx.x % kTeam,
-              ring_bytes = kRingSlots * Slot<Codec>::bytes(p);
+    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize,
+              ring_bytes = kRingSlots * Stage<Codec>::bytes(p);
     const int first_row = s.first_row + (warp >> __popc(p.splits - 1)) * (p.gated ? 8 : 16);
     uint8_t* const ring = shared_memory() + warp * ring_bytes;
     float sums[4] = {};
-    multiply_lines<Codec>(sums, ring, p, s, first_row, turn);
+    multiply_lines<Codec>(sums, ring, p, s, first_row, dependency);
 
     reinterpret_cast<float4*>(ring)[lane] = {sums[0], sums[1], sums[2], sums[3]};
     __syncthreads();
@@ -168,7 +178,10 @@ static __global__ __launch_bounds__(kWarps* kTeam, 4) void multiply_rows(const I
 #pragma unroll 1
     for (int other = 1; other < p.splits; other++) {
         const float4 more = reinterpret_cast<const float4*>(ring + other * ring_bytes)[lane];
-        sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
+        sums[0] += more.x;
+        sums[1] += more.y;
+        sums[2] += more.z;
+        sums[3] += more.w;
     }
 #pragma unroll 1
     for (int token = lane % 4 * 2; token < min(s.count, lane % 4 * 2 + 2); token++) {
@@ -189,7 +202,7 @@ Staging tensor_staging(const Weight& w, bool many_tokens) {
 }
 
 // Warps want long runs of lines, but a small matrix must still be spread over the whole device.
-static int splits_for(const Products& p) {
+static int splits_for(const Gemm& p) {
     constexpr int64_t kLongRun = 6;
     const int64_t lines = code_bytes(p.format, p.cols) / kLineBytes;
     int64_t rows = 0;
@@ -201,13 +214,13 @@ static int splits_for(const Products& p) {
     return std::max(splits, is_routed && lines >= kLongRun ? 2 : 1);
 }
 
-Launch tensor_row_products(Products p) {
+Launch tensor_gemv(Gemm p) {
     p.splits = splits_for(p);
     p.block_rows = kWarps / p.splits * (p.gated ? 8 : 16);
     const dim3 blocks = divide_grid(p);
     return with_tensor_codec(p.format, [&]<class Codec>(Codec) {
         return launch_of(multiply_rows<Codec>,
-                         {blocks, kWarps * kTeam, kWarps * kRingSlots * Slot<Codec>::bytes(p), true}, p);
+                         {blocks, kWarps * kWarpSize, kWarps * kRingSlots * Stage<Codec>::bytes(p), true}, p);
     });
 }
 

@@ -1,5 +1,5 @@
-// Products in float32, for every format and shape. A thread takes eight columns at a time.
-#include "backend/gpu/kernels/share.h"
+// Gemm in float32, for every format and shape. A thread takes eight columns at a time.
+#include "backend/gpu/kernels/block_tile.h"
 
 namespace spillway {
 
@@ -112,27 +112,27 @@ DEVICE float activate(float g, float u, const Activation& activation) {
     return soft_cap(g, activation.gate_cap) * sigmoid(g) * soft_cap(u, activation.up_cap);
 }
 
-// `splits` threads, a whole number of teams, walk R rows together for T tokens. Gated, half are up's.
+// `splits` threads, a whole number of warps, walk R rows together for T tokens. Gated, half are up's.
 template <class Codec, int T, int R>
-static __global__ __launch_bounds__(kThreads) void multiply(const IN_PLACE Products p) {
-    __shared__ float partials[T][R][kThreads / kTeam];
-    const TakeTurn turn(p.turn);
-    if (p.experts.are_fresh) turn.await();
-    const Share s = locate(p);
+static __global__ __launch_bounds__(kThreads) void multiply(const IN_PLACE Gemm p) {
+    __shared__ float partials[T][R][kThreads / kWarpSize];
+    const DependentLaunch dependency(p.order);
+    if (p.experts.are_fresh) dependency.await();
+    const BlockTile s = locate(p);
     if (s.count == 0) return;
     const Format format = Codec::format(p.format);
-    const int part = threadIdx.x & (p.splits - 1), crew_rows = p.gated ? R / 2 : R;
+    const int part = threadIdx.x & (p.splits - 1), group_rows = p.gated ? R / 2 : R;
     WeightRow rows[R];
 #pragma unroll
     for (int r = 0; r < R; r++) {
         rows[r] = weight_row(
-            p, s, format, r >= crew_rows,
-            s.first_row + threadIdx.x / p.splits * crew_rows + (r < crew_rows ? r : r - crew_rows));
-        if (T == 1 && turn.waits && !p.experts.are_fresh)
+            p, s, format, r >= group_rows,
+            s.first_row + threadIdx.x / p.splits * group_rows + (r < group_rows ? r : r - group_rows));
+        if (T == 1 && dependency.waits && !p.experts.are_fresh)
             for (int at = part * 128; at < code_bytes(format, p.cols); at += p.splits * 128)
                 prefetch(rows[r].codes + at);
     }
-    turn.await();
+    dependency.await();
     const uint8_t* x[T];
 #pragma unroll
     for (int t = 0; t < T; t++) x[t] = input_row(p, s, t);
@@ -162,24 +162,25 @@ static __global__ __launch_bounds__(kThreads) void multiply(const IN_PLACE Produ
         });
 #pragma unroll
     for (int i = 0; i < T * R; i++) {
-        const float sum = team_sum(sums[i / R][i % R]);
-        if (threadIdx.x % kTeam == 0) partials[i / R][i % R][threadIdx.x / kTeam] = sum;
+        const float sum = warp_sum(sums[i / R][i % R]);
+        if (threadIdx.x % kWarpSize == 0) partials[i / R][i % R][threadIdx.x / kWarpSize] = sum;
     }
     __syncthreads();
 
-    const int token = threadIdx.x / p.block_rows, row = threadIdx.x % p.block_rows, teams = p.splits / kTeam;
+    const int token = threadIdx.x / p.block_rows, row = threadIdx.x % p.block_rows,
+              warps = p.splits / kWarpSize;
     if (token >= T) return;
     const auto total = [&](int r) {
         float sum = 0;
-        for (int team = 0; team < teams; team++) sum += partials[token][r][row / crew_rows * teams + team];
+        for (int warp = 0; warp < warps; warp++) sum += partials[token][r][row / group_rows * warps + warp];
         return sum;
     };
-    const float y = total(row % crew_rows);
+    const float y = total(row % group_rows);
     store_result(p, s, token, s.first_row + row,
-                 p.gated ? activate(y, total(row % crew_rows + crew_rows), p.activation) : y);
+                 p.gated ? activate(y, total(row % group_rows + group_rows), p.activation) : y);
 }
 
-dim3 divide_grid(Products& p) {
+dim3 divide_grid(Gemm& p) {
     constexpr int kMaxTileGroupBits = 3;
     if (p.gated) p.matrix_count = 1;
     int blocks = 0;
@@ -195,17 +196,19 @@ static bool is_aligned(const void* p, int64_t stride_bytes) {
     return (reinterpret_cast<uintptr_t>(p) | uintptr_t(stride_bytes)) % sizeof(float4) == 0;
 }
 
-Launch float_products(Products p, bool many_tokens) {
+Launch float_gemm(Gemm p, bool many_tokens) {
     constexpr int kRows = 4, kBusyThreads = 1 << 15, kFewRows = 256;
     int64_t rows = 0;
     for (const Matrix& m : std::span(p.matrices, p.matrix_count)) rows += m.rows * p.heads;
-    p.splits = kTeam;  // and more for a matrix that would leave the device idle
+    p.splits = kWarpSize;  // and more for a matrix that would leave the device idle
     while (!many_tokens && !p.experts.tiles && !p.experts.ids && p.splits < kThreads &&
            rows / kRows * p.splits < kBusyThreads && 2 * p.splits * kUnitCols <= p.cols)
         p.splits *= 2;
     // A small matrix is read again for each token, from the cache, rather than by few blocks for all.
-    if (!many_tokens && !p.gated && !p.experts.tiles && !p.experts.ids && rows <= kFewRows)
-        p.tiles = p.tokens, p.tile_tokens = 1;
+    if (!many_tokens && !p.gated && !p.experts.tiles && !p.experts.ids && rows <= kFewRows) {
+        p.tiles = p.tokens;
+        p.tile_tokens = 1;
+    }
     const bool one_token = p.tokens == 1 || p.tile_tokens == 1,
                one_row = one_token && !p.gated && rows <= kFewRows;
     p.block_rows = kThreads / p.splits * (one_row ? 1 : p.gated ? kRows / 2 : kRows);
@@ -216,20 +219,20 @@ Launch float_products(Products p, bool many_tokens) {
                            : multiply<Codec, kFewTileTokens, kRows>;
     });
     const dim3 blocks = divide_grid(p);
-    return launch_of(kernel, {blocks, kThreads, 0, one_token && p.splits > kTeam}, p);
+    return launch_of(kernel, {blocks, kThreads, 0, one_token && p.splits > kWarpSize}, p);
 }
 
 constexpr int kRowSplits = 16;
 
 struct Transposed {
-    Turn turn;
+    LaunchOrder order;
     HeadMatmulOp op;
     int splits;  // neighbouring threads that share a unit of columns, and take its rows in turn
 };
 
 template <class Codec, int T>
 static __global__ __launch_bounds__(kThreads) void multiply_transposed(const IN_PLACE Transposed a) {
-    const TakeTurn turn(a.turn);
+    const DependentLaunch dependency(a.order);
     const HeadMatmulOp& op = a.op;
     const Format format = Codec::format(op.w.format);
     const int cols = int(op.w.cols), units = (cols + kUnitCols - 1) / kUnitCols,
@@ -246,7 +249,7 @@ static __global__ __launch_bounds__(kThreads) void multiply_transposed(const IN_
     };
     for (int row = part; T == 1 && unit % 8 == 0 && row < op.rows; row += a.splits)
         prefetch(row_at(row).codes + code_bytes(format, unit * kUnitCols));
-    turn.await();
+    dependency.await();
     const float* x[T];
 #pragma unroll
     for (int t = 0; t < T; t++)
@@ -275,13 +278,13 @@ static __global__ __launch_bounds__(kThreads) void multiply_transposed(const IN_
 #pragma unroll
     for (int i = 0; i < T * kUnitCols; i++) {
         const int t = i / kUnitCols, col = i % kUnitCols;
-        const float sum = a.splits > 1 ? team_sum(sums[t][col], kRowSplits) : sums[t][col];
+        const float sum = a.splits > 1 ? warp_sum(sums[t][col], kRowSplits) : sums[t][col];
         if (part == 0 && index < all_units && first + t < op.y.rows && unit * kUnitCols + col < cols)
             y[t * op.y.stride + col] = sum;
     }
 }
 
-Launch transposed_products(const HeadMatmulOp& op, bool many_tokens) {
+Launch transposed_gemm(const HeadMatmulOp& op, bool many_tokens) {
     const int splits = many_tokens ? 1 : kRowSplits;
     const auto kernel = with_codec(op.w.format, op.w.cols % kUnitCols == 0, [&]<class Codec>(Codec) {
         return op.x.rows == 1 ? multiply_transposed<Codec, 1> : multiply_transposed<Codec, kFewTileTokens>;

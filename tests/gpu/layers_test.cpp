@@ -1,4 +1,4 @@
-// Whole models with a GPU as the home of all their layers, or of some.
+// Whole models with a GPU as the device of all their layers, or of some.
 #include "gpu/script.h"
 
 namespace spillway {
@@ -15,7 +15,7 @@ static Logits mixed_steps(Runner& runner, std::span<const int32_t> tokens) {
 }
 
 TEST_CASE("a model gives the CPU's logits with all, half or none of its layers on a GPU") {
-    for (const MachineSettings& machine : home_machines()) {
+    for (const MachineSettings& machine : layer_machines()) {
         for (const std::string name : kFamilyFixtures) {
             const Synthetic model(fixture(name));
             const Tokens tokens = random_tokens(1, 24);
@@ -36,7 +36,7 @@ TEST_CASE("a model gives the CPU's logits with all, half or none of its layers o
 }
 
 TEST_CASE("state on a GPU is rolled back, forked and copied out and in without a trace") {
-    for (const MachineSettings& machine : home_machines()) {
+    for (const MachineSettings& machine : layer_machines()) {
         for (const std::string name : kFamilyFixtures) {
             INFO(name);
             const Synthetic model(fixture(name), {.layers = 3, .seed = 1});
@@ -70,7 +70,7 @@ TEST_CASE("state on a GPU is rolled back, forked and copied out and in without a
 }
 
 TEST_CASE("a router that is not finite on a GPU fails the step, and the next one runs") {
-    for (const MachineSettings& machine : home_machines()) {
+    for (const MachineSettings& machine : layer_machines()) {
         std::vector<Expert> experts;
         const auto write = [&](Script& t) {
             experts = {t.lab.expert(Format::bf16, 64, 64), t.lab.expert(Format::bf16, 64, 64)};
@@ -91,7 +91,7 @@ TEST_CASE("a router that is not finite on a GPU fails the step, and the next one
 }
 
 TEST_CASE("a plan gives a GPU the layers that fit, and stays under --vram") {
-    for (MachineSettings on : home_machines()) {
+    for (MachineSettings on : layer_machines()) {
         ModelConfig config;
         Model model;
         REQUIRE_OK(shape_open("deepseek-v4-flash", &config));

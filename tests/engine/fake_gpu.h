@@ -1,4 +1,4 @@
-// A GPU that can be a home, and goes wrong at a chosen call. A CPU device does its arithmetic. It has an
+// A GPU that can hold layers, and goes wrong at a chosen call. A CPU device does its arithmetic. It has an
 // arena of its own; its share of the state lies at the host's addresses, and is overwritten when it is lost.
 #pragma once
 
@@ -11,13 +11,13 @@ enum class Fault {
     failed,         // the call fails, and so does every later one
     timed_out,      // the call seems to succeed, but no later wait does
     out_of_memory,  // this one call finds none
-    home_lost,      // as `failed`, and its memory is rubbish
+    gpu_lost,       // as `failed`, and its memory is rubbish
     damaged,        // a router is; the GPU is well
 };
 
 enum class Call { allocates, queues, submits, waits, fetches };
 
-struct FakeHome {
+struct FakeGpu {
     Fault fault = Fault::failed;
     int64_t faulty_call = INT64_MAX;
     int64_t slot_bytes = 0;  // that it offers to the chain
@@ -27,13 +27,13 @@ struct FakeHome {
     bool is_closed = false;
 
     Device cpu = {};
-    HomeLayout layout = {};
+    DeviceLayout layout = {};
     const Batch* batch = nullptr;
     std::vector<uint8_t> arena = {}, slots = {};
-    bool job_is_at_home = false;  // so it has no sum to give
+    bool job_is_on_device = false;  // so it has no sum to give
 };
 
-inline FakeHome& home_of(void* self) { return *static_cast<FakeHome*>(self); }
+inline FakeGpu& fake_gpu_of(void* self) { return *static_cast<FakeGpu*>(self); }
 
 inline bool can_befall(Fault fault, Call call) {
     return fault == Fault::declined        ? call == Call::submits
@@ -43,13 +43,13 @@ inline bool can_befall(Fault fault, Call call) {
 }
 
 // Whether the call does its work.
-inline Status enter(FakeHome& f, Call call) {
+inline Status enter(FakeGpu& f, Call call) {
     f.calls.push_back(call);
     if (std::ssize(f.calls) - 1 != f.faulty_call) return f.failure;
     Status injected = fail("injected fault");
-    if (f.fault == Fault::failed || f.fault == Fault::timed_out || f.fault == Fault::home_lost)
+    if (f.fault == Fault::failed || f.fault == Fault::timed_out || f.fault == Fault::gpu_lost)
         f.failure = injected;
-    if (f.fault != Fault::home_lost) return injected;
+    if (f.fault != Fault::gpu_lost) return injected;
     std::ranges::fill(f.arena, 0xff);
     for (const Mirror& m : {f.layout.pages, f.layout.fixed_blocks})
         std::fill_n(m.base, mirrored_bytes(m), 0xff);
@@ -57,23 +57,23 @@ inline Status enter(FakeHome& f, Call call) {
 }
 
 // A GPU that hangs still takes work.
-inline Status unless_hung(const FakeHome& f, const Status& status) {
+inline Status unless_hung(const FakeGpu& f, const Status& status) {
     return f.fault == Fault::timed_out ? Status{} : status;
 }
 
-// Runs `work` with the home's arena in the place of the host's.
+// Runs `work` with the device's arena in the place of the host's.
 template <class Work>
-void at_home(FakeHome& f, const Work& work) {
+void in_device_arena(FakeGpu& f, const Work& work) {
     std::ranges::swap_ranges(f.arena, Bytes(f.layout.arena.base, f.arena.size()));
     work();
     std::ranges::swap_ranges(f.arena, Bytes(f.layout.arena.base, f.arena.size()));
 }
 
-inline uint8_t* mirror_of(FakeHome& f, Bytes values) {
+inline uint8_t* mirror_of(FakeGpu& f, Bytes values) {
     return f.arena.data() + (values.data() - f.layout.arena.base);
 }
 
-inline void sum_into(FakeHome& f, ExpertJob job, const Tensor& y) {
+inline void sum_into(FakeGpu& f, ExpertJob job, const Tensor& y) {
     const bool adds = std::exchange(job.continues, false);
     Fence fence;
     const float* sum;
@@ -83,7 +83,7 @@ inline void sum_into(FakeHome& f, ExpertJob job, const Tensor& y) {
     f.cpu.table->run(f.cpu.self(), {&op, 1}, {});
 }
 
-inline void run_as_job(FakeHome& f, const ExpertsOp& op) {
+inline void run_as_job(FakeGpu& f, const ExpertsOp& op) {
     const std::vector<float> ones(op.x.rows, 1);
     std::vector<int32_t> pairs;
     std::vector<ExpertTask> tasks;
@@ -100,10 +100,10 @@ inline void run_as_job(FakeHome& f, const ExpertsOp& op) {
              op.y);
 }
 
-inline void run_at_home(void* self, std::span<const Op> ops) {
-    FakeHome& f = home_of(self);
+inline void run_on_device(void* self, std::span<const Op> ops) {
+    FakeGpu& f = fake_gpu_of(self);
     if (!enter(f, Call::queues).ok()) return;
-    at_home(f, [&] {
+    in_device_arena(f, [&] {
         for (const Op& op : ops) {
             if (const auto* experts = std::get_if<ExpertsOp>(&op))
                 run_as_job(f, *experts);
@@ -113,61 +113,66 @@ inline void run_at_home(void* self, std::span<const Op> ops) {
     });
 }
 
-constexpr HomeTable kFakeHomeTable = {
+constexpr LayerTable kFakeGpuLayers = {
     .measure =
-        [](void*, std::span<const Op>, HomeNeeds* needs) {
+        [](void*, std::span<const Op>, LayerNeeds* needs) {
             add_needs(*needs, {1, 0, 0, 0});
         },
-    .settle =
-        [](void* self, const HomeLayout& layout) {
-            home_of(self).layout = layout;
-            home_of(self).arena.assign(mirrored_bytes(layout.arena), 0xff);
-            return enter(home_of(self), Call::allocates);
+    .allocate =
+        [](void* self, const DeviceLayout& layout) {
+            fake_gpu_of(self).layout = layout;
+            fake_gpu_of(self).arena.assign(mirrored_bytes(layout.arena), 0xff);
+            return enter(fake_gpu_of(self), Call::allocates);
         },
-    .keep =
+    .upload =
         [](void* self, std::span<const Op>) {
-            return unless_hung(home_of(self), enter(home_of(self), Call::allocates));
+            return unless_hung(fake_gpu_of(self), enter(fake_gpu_of(self), Call::allocates));
         },
     .begin =
         [](void* self, const Batch& batch, uint32_t) {
-            if (enter(home_of(self), Call::queues).ok()) home_of(self).batch = &batch;
+            if (enter(fake_gpu_of(self), Call::queues).ok()) fake_gpu_of(self).batch = &batch;
         },
-    .run = run_at_home,
+    .run = run_on_device,
     .send =
         [](void* self, Bytes values, bool add) {
-            if (!enter(home_of(self), Call::queues).ok()) return;
-            auto* to = reinterpret_cast<float*>(mirror_of(home_of(self), values));
+            if (!enter(fake_gpu_of(self), Call::queues).ok()) return;
+            auto* to = reinterpret_cast<float*>(mirror_of(fake_gpu_of(self), values));
             const auto* from = reinterpret_cast<const float*>(values.data());
             const size_t count = values.size() / sizeof(float);
             add ? std::transform(from, from + count, to, to, std::plus()) : std::copy_n(from, count, to);
         },
     .fetch =
         [](void* self, std::initializer_list<Bytes> values) {
-            TRY(enter(home_of(self), Call::fetches));
+            TRY(enter(fake_gpu_of(self), Call::fetches));
             for (const Bytes bytes : values)
-                if (!bytes.empty()) std::copy_n(mirror_of(home_of(self), bytes), bytes.size(), bytes.data());
+                if (!bytes.empty())
+                    std::copy_n(mirror_of(fake_gpu_of(self), bytes), bytes.size(), bytes.data());
             return Status{};
         },
     .copy =
         [](void* self, uint8_t* to, const uint8_t* from, int64_t bytes) {
-            if (enter(home_of(self), Call::queues).ok()) std::copy_n(from, bytes, to);
+            if (enter(fake_gpu_of(self), Call::queues).ok()) std::copy_n(from, bytes, to);
         },
     .upload_seconds = [](void*) { return 0.0; },
 };
 
-constexpr DeviceTable kFakeHomeDevice = {
-    .close = [](void* self) { home_of(self).is_closed = true, home_of(self).cpu = {}; },
+constexpr DeviceTable kFakeGpuTable = {
+    .close =
+        [](void* self) {
+            fake_gpu_of(self).is_closed = true;
+            fake_gpu_of(self).cpu = {};
+        },
     .run = nullptr,
     .matmul = nullptr,
     .read_rate = nullptr,
-    .survey =
+    .measure =
         [](void*, const JobLimits&, Capacity* capacity) {
             *capacity = {.workspace_bytes = 1, .usable_bytes = int64_t(1) << 32};
             return Status{};
         },
     .reserve =
         [](void* self, const JobLimits& limits, int64_t wanted_bytes, Bytes* slots) {
-            FakeHome& f = home_of(self);
+            FakeGpu& f = fake_gpu_of(self);
             TRY(enter(f, Call::allocates));
             TRY(f.cpu.table->reserve(f.cpu.self(), limits, 0, slots));
             f.slots.resize(std::min(wanted_bytes, f.slot_bytes));
@@ -177,27 +182,31 @@ constexpr DeviceTable kFakeHomeDevice = {
     .accepts = [](void*, const Expert&) { return true; },
     .submit =
         [](void* self, const ExpertJob& job, Fence* fence) {
-            FakeHome& f = home_of(self);
-            if (const Status status = enter(f, Call::submits); !status.ok()) return unless_hung(f, status);
-            f.job_is_at_home = job.home_y.data != nullptr;
-            if (f.job_is_at_home) return at_home(f, [&] { sum_into(f, job, job.home_y); }), Status{};
+            FakeGpu& f = fake_gpu_of(self);
+            const Status status = enter(f, Call::submits);
+            if (!status.ok()) return unless_hung(f, status);
+            f.job_is_on_device = job.device_y.data != nullptr;
+            if (f.job_is_on_device) {
+                in_device_arena(f, [&] { sum_into(f, job, job.device_y); });
+                return Status{};
+            }
             ExpertJob alone = job;
             alone.continues = false;
             return f.cpu.table->submit(f.cpu.self(), alone, fence);
         },
     .wait =
         [](void* self, Fence fence, const float** sum) {
-            FakeHome& f = home_of(self);
+            FakeGpu& f = fake_gpu_of(self);
             TRY(enter(f, Call::waits));
-            return f.job_is_at_home ? Status{} : f.cpu.table->wait(f.cpu.self(), fence, sum);
+            return f.job_is_on_device ? Status{} : f.cpu.table->wait(f.cpu.self(), fence, sum);
         },
-    .home = &kFakeHomeTable,
+    .layers = &kFakeGpuLayers,
 };
 
 // Puts it at the head of `devices`, which borrow it.
-inline void add_fake_home(FakeHome& fake, Pool& pool, std::vector<Device>& devices) {
+inline void add_fake_gpu(FakeGpu& fake, Pool& pool, std::vector<Device>& devices) {
     REQUIRE_OK(cpu_open({&pool}, &fake.cpu));
-    devices.insert(devices.begin(), make_device(Backend::cuda, "fake", kFakeHomeDevice, &fake));
+    devices.insert(devices.begin(), make_device(Backend::cuda, "fake", kFakeGpuTable, &fake));
 }
 
 }  // namespace spillway

@@ -1,4 +1,5 @@
-// A home as a sampler. It reads logits that lie in the arena from its own copy, and works in its scratch.
+// A layer's GPU as a sampler. It reads logits that lie in the arena from its own copy, and works in its
+// scratch.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Products for many tokens: N of them by 256 rows of packed weights in a block. Weights go straight from
+// Gemm for many tokens: N of them by 256 rows of packed weights in a block. Weights go straight from
 // memory to a warp's registers and are unpacked there; the tokens, which every warp needs, pass through
 // shared memory in stages. Experts are one launch, since each tile names its own.
 #include "backend/gpu/nvidia/codecs.h"
@@ -32,11 +32,14 @@ DEVICE WeightRow at_step(const WeightRow& row, uint step) {
 
 // The rows that a lane has of a fragment that starts at `first_row`. Gated, the lower half is up's.
 template <class Codec>
-DEVICE void find_rows(WeightRow (&rows)[2], const Products& p, const Share& s, int first_row) {
-    const int row = first_row + threadIdx.x % kTeam / 4;
+DEVICE void find_rows(WeightRow (&rows)[2], const Gemm& p, const BlockTile& s, int first_row) {
+    const int row = first_row + threadIdx.x % kWarpSize / 4;
     rows[0] = weight_row(p, s, Codec::kFormat, false, row);
     rows[1] = weight_row(p, s, Codec::kFormat, p.gated, p.gated ? row : row + 8);
-    for (WeightRow& r : rows) r.codes += threadIdx.x % 4 * 16, r.scales += lane_scale_offset<Codec>();
+    for (WeightRow& r : rows) {
+        r.codes += threadIdx.x % 4 * 16;
+        r.scales += lane_scale_offset<Codec>();
+    }
 }
 
 // An FP8 scale is split. Its exponent, up to what still fits beside 2^120, goes into the weights, which that
@@ -73,17 +76,17 @@ DEVICE void multiply_atom(float (&sums)[kFragments][N / 8][4], uint (&a)[4][kFra
 #ifdef SPILLWAY_WARPGROUPS
 #pragma unroll
     for (int i = 0; i < 16 * kFragments; i++) pin(a[i / 4 / kFragments][i / 4 % kFragments][i % 4]);
-    begin_warpgroup_products();
+    wgmma_begin();
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; i++)
         warpgroup_mma_bf16(sums[i % kFragments], a[i / kFragments][i % kFragments],
                            swizzled_matrix(atom) + i / kFragments * 2);
-    commit_warpgroup_products();
-    await_warpgroup_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
 #pragma unroll
     for (int i = 0; i < kFragments * N / 2; i++) pin(sums[i / (N / 2)][i % (N / 2) / 4][i % 4]);
 #else
-    const int lane = threadIdx.x % kTeam;
+    const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int first = 0; first < N / 8; first += 4) {
         if (8 * first >= tokens) break;
@@ -114,8 +117,8 @@ DEVICE void change_unit(float (&sums)[N / 8][4], int half, float& unit, float ne
 
 // Eight lanes store a token's neighbouring results together.
 template <int N>
-DEVICE void store_fragment(const Products& p, const Share& s, int first_row, const float (&sums)[N / 8][4]) {
-    const int lane = threadIdx.x % kTeam, row = first_row + lane / 4, rows = p.matrices[s.matrix].rows;
+DEVICE void store_fragment(const Gemm& p, const BlockTile& s, int first_row, const float (&sums)[N / 8][4]) {
+    const int lane = threadIdx.x % kWarpSize, row = first_row + lane / 4, rows = p.matrices[s.matrix].rows;
     const auto stride_bytes = uint((p.gated ? p.staged.rows : p.matrices[s.matrix].y).stride_bytes);
 
     const int tokens = row < rows ? s.count - lane % 4 * 2 : 0;
@@ -143,14 +146,14 @@ DEVICE void store_fragment(const Products& p, const Share& s, int first_row, con
 
 template <class Codec, int N>
 static __global__ __launch_bounds__(kTileThreads,
-                                    N == kFewTokens ? 2 : 1) void multiply_tiles(const IN_PLACE Products p) {
+                                    N == kFewTokens ? 2 : 1) void multiply_tiles(const IN_PLACE Gemm p) {
     using S = Stages<Codec, N>;
-    const TakeTurn turn(p.turn);
-    turn.await();
-    const Share s = locate(p);
+    const DependentLaunch dependency(p.order);
+    dependency.await();
+    const BlockTile s = locate(p);
     if (s.count == 0) return;
     const int fragment_rows = p.gated ? 8 : 16,
-              first_row = s.first_row + threadIdx.x / kTeam * kFragments * fragment_rows;
+              first_row = s.first_row + threadIdx.x / kWarpSize * kFragments * fragment_rows;
     constexpr int kRepeats = kHasBf16Scales<Codec> ? 2 : 1;
     const int term_stages = p.cols / S::kCols * kRepeats, stages = p.terms * term_stages;
 
@@ -211,8 +214,10 @@ static __global__ __launch_bounds__(kTileThreads,
     }
 #pragma unroll
     for (int f = 0; f < kFragments; f++) {
-        if constexpr (Codec::kFormat == Format::fp8)
-            change_unit<N>(sums[f], 0, units[f][0], 1), change_unit<N>(sums[f], 1, units[f][1], 1);
+        if constexpr (Codec::kFormat == Format::fp8) {
+            change_unit<N>(sums[f], 0, units[f][0], 1);
+            change_unit<N>(sums[f], 1, units[f][1], 1);
+        }
         store_fragment<N>(p, s, first_row + f * fragment_rows, sums[f]);
     }
 }
@@ -223,14 +228,14 @@ int tensor_tile_tokens(const Staging& staging, int64_t usual_tokens) {
 }
 
 template <class Codec, int N>
-static Launch launch_tiles(Products& p) {
+static Launch launch_tiles(Gemm& p) {
     const dim3 blocks = divide_grid(p);
     return launch_of(multiply_tiles<Codec, N>,
                      {blocks, kTileThreads, Stages<Codec, N>::kCount * Stages<Codec, N>::kBytes}, p);
 }
 
-Launch tensor_tile_products(Products p) {
-    p.block_rows = kTileThreads / kTeam * kFragments * (p.gated ? 8 : 16);
+Launch tensor_gemm(Gemm p) {
+    p.block_rows = kTileThreads / kWarpSize * kFragments * (p.gated ? 8 : 16);
     return with_tensor_codec(p.format, [&]<class Codec>(Codec) {
         return p.tile_tokens == kFewTokens ? launch_tiles<Codec, kFewTokens>(p)
                                            : launch_tiles<Codec, kManyTokens>(p);

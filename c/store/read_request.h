@@ -9,31 +9,31 @@ namespace spillway {
 
 constexpr int64_t kBlockBytes = 4096;  // direct reads start and end on its multiples
 
-struct Parcel {
+struct ReadRequest {
     static constexpr size_t kMatrices = 3;
     std::array<Weight, kMatrices> matrices = {};  // those not in use have no rows
 };
 
-inline Parcel parcel_of(const Weight& w) { return {{w}}; }
-inline Parcel parcel_of(const Expert& e) { return {{e.gate, e.up, e.down}}; }
-inline Expert expert_of(const Parcel& p) { return {p.matrices[0], p.matrices[1], p.matrices[2]}; }
+inline ReadRequest read_request(const Weight& w) { return {{w}}; }
+inline ReadRequest read_request(const Expert& e) { return {{e.gate, e.up, e.down}}; }
+inline Expert expert_of(const ReadRequest& p) { return {p.matrices[0], p.matrices[1], p.matrices[2]}; }
 
-using ParcelKey = std::pair<const uint8_t*, int64_t>;  // a matrix and its first rows start at one address
-inline ParcelKey key_of(const Parcel& p) { return {p.matrices[0].codes, p.matrices[0].rows}; }
+using ReadKey = std::pair<const uint8_t*, int64_t>;  // a matrix and its first rows start at one address
+inline ReadKey key_of(const ReadRequest& p) { return {p.matrices[0].codes, p.matrices[0].rows}; }
 
 // visit(pointer, bytes) for the codes and the scales of each matrix.
-template <class SomeParcel, class Visit>
-void for_planes(SomeParcel& parcel, const Visit& visit) {
-    for (auto& w : parcel.matrices) {
+template <class SomeRequest, class Visit>
+void for_planes(SomeRequest& request, const Visit& visit) {
+    for (auto& w : request.matrices) {
         if (code_bytes(w) > 0) visit(w.codes, code_bytes(w));
         if (scale_bytes(w) > 0) visit(w.scales, scale_bytes(w));
     }
 }
 
 // The memory that a read of it takes at most, wherever its planes lie in their files.
-inline int64_t landing_bytes(const Parcel& parcel) {
+inline int64_t read_buffer_bytes(const ReadRequest& request) {
     int64_t total = 0;
-    for_planes(parcel,
+    for_planes(request,
                [&](const uint8_t*, int64_t bytes) { total += round_up(bytes, kBlockBytes) + kBlockBytes; });
     return total;
 }

@@ -9,13 +9,13 @@ namespace spillway {
 
 // Recent drafts, in classes that resemble their neighbours. A class without evidence is taken to be like the
 // one below it, and the lowest to be always wrong.
-struct Odds {
+struct AcceptanceRates {
     static constexpr int kClasses = 16;
     double hits[kClasses] = {}, trials[kClasses] = {};
 };
 
-double chance(const Odds& odds, int of_class);
-void tally(Odds& odds, int of_class, bool hit);
+double chance(const AcceptanceRates& rates, int of_class);
+void tally(AcceptanceRates& rates, int of_class, bool hit);
 
 // A step's time is a level, which drifts with the context and the caches, times a factor for its rows.
 // Both are kept as logarithms.
@@ -35,14 +35,14 @@ void note_step(StepCosts& costs, int64_t rows, double seconds);
 // beyond twice the largest that has.
 double step_seconds(const StepCosts& costs, int64_t rows);
 
-struct Payoff {
+struct DraftChoice {
     int64_t drafts;
     double tokens_per_second;
 };
 
 // How many drafts to verify beside a row for each request. `survivals` are the chances that each is kept, in
 // descending order, and `drafting_seconds` is what they take to make.
-Payoff best_payoff(const StepCosts& costs, int64_t requests, std::span<const double> survivals,
-                   double drafting_seconds);
+DraftChoice choose_draft_count(const StepCosts& costs, int64_t requests, std::span<const double> survivals,
+                               double drafting_seconds);
 
 }  // namespace spillway
