@@ -8,6 +8,7 @@
 
 #include "bench/tiers.h"
 #include "models/manifest.h"
+#include "text/reply.h"
 
 namespace spillway {
 

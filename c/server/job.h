@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "engine/scheduler.h"
-#include "text/chat.h"
+#include "text/reply.h"
 #include "text/grammar.h"
 #include "text/reasoning_budget.h"
 #include "text/stops.h"

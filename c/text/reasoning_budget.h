@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "text/chat.h"
+#include "text/reply.h"
 
 namespace spillway {
 

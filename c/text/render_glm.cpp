@@ -5,6 +5,7 @@
 
 #include "text/markers.h"
 #include "text/render.h"
+#include "text/reply.h"
 #include "text/unicode.h"
 
 namespace spillway {

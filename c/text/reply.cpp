@@ -1,6 +1,8 @@
 // Sorting generated tokens into reasoning, content and tool calls. Only control tokens change the channel, so
 // a model that quotes a marker's string stays where it is. The formats' markers do not clash, so one parser
 // knows them all.
+#include "text/reply.h"
+
 #include <utility>
 
 #include "text/calls.h"

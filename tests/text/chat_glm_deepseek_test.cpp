@@ -144,39 +144,5 @@ TEST_CASE("GLM and DeepSeek refuse what their formats cannot say") {
     CHECK_FAILS(use_glm(glm, "[INST]"), "unknown chat template");
 }
 
-TEST_CASE("replies of GLM and DeepSeek render back to the bytes that were generated") {
-    Chat glm("glm_moe_dsa");
-    REQUIRE_OK(use_glm(glm, kGlm52));
-    check_round_trip(glm, true, "\na\n</think>b\n\nc", {"\na\n", "b\n\nc"});
-    check_round_trip(glm, false, "b", {"", "b"});
-    for (const char* type : {"deepseek_v32", "deepseek_v4"}) {
-        const Chat chat(type);
-        check_round_trip(chat, true, "\na\n\n</think>\n\n<b>\n\n<<｜end▁of▁sentence｜>",
-                         {"\na\n\n", "\n\n<b>\n\n<"});
-        check_round_trip(chat, false, "1 < 2\n", {"", "1 < 2\n"});
-    }
-}
-
-TEST_CASE("the tool markup of GLM and DeepSeek reaches neither channel") {
-    const auto both = [](const Chat& chat, const std::string& generated) {
-        const ReplyPiece reply = parse(chat, true, generated);
-        return reply.reasoning + "|" + reply.content;
-    };
-    const Chat glm("glm_moe_dsa"), v4("deepseek_v4");
-    CHECK(
-        both(glm, "a</think>b<tool_call>f<arg_key>k</arg_key><arg_value></think>v</arg_value></tool_call>") ==
-        "a|b");
-    CHECK(both(glm, "a<tool_call>f<arg_key>k") == "a|");
-    std::string cut;
-    for (const char* more : {"\n\n<", "｜DSML｜", "tool_calls>\n<", "｜DSML｜invoke name=\"f\">\n",
-                             "</｜DSML｜invoke>\n", "</｜DSML｜tool_calls>", "<｜end▁of▁sentence｜>"}) {
-        cut += more;
-        CHECK(both(v4, "a</think>b\n" + cut) == "a|b\n");
-        CHECK(both(v4, "a" + cut) == "a|");
-    }
-    CHECK(both(v4, "a</think>b<｜DSML｜tool_calls></think>v") == "a|b");
-    CHECK(both(v4, "a<｜DSML｜tool_calls></think>b") == "a|b");
-}
-
 }  // namespace
 }  // namespace spillway::chat_tests

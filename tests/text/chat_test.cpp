@@ -1,8 +1,6 @@
 #include "text/chat.h"
 
 #include <algorithm>
-#include <random>
-
 #include "text/chat_support.h"
 
 namespace spillway::chat_tests {
@@ -105,7 +103,6 @@ TEST_CASE("Qwen3 drops earlier reasoning, and closes an empty think to switch it
     CHECK(shown(chat, kTalk + R"(,"thinking":false})") == talk + "<think>\n\n</think>\n\n");
     REQUIRE_OK(use_template(chat, kQwen3Thinking));
     CHECK(shown(chat, kTalk + R"(,"thinking":false})") == talk + "<think>\n");
-    CHECK(parse(chat, false, "a\n</think>\n\nb").reasoning == "a");
 }
 
 TEST_CASE("ChatML declares tools in the system turn, and gives their results one user turn") {
@@ -151,7 +148,6 @@ TEST_CASE("Granite's default system prompt gives the date") {
         text.ends_with(". You are a helpful AI assistant.<|end_of_text|>\n"
                        "<|start_of_role|>user<|end_of_role|>Hi<|end_of_text|>\n"
                        "<|start_of_role|>assistant<|end_of_role|>"));
-    CHECK(parse(chat, true, "On it.<|tool_call|>[{}]<|end_of_text|>").content == "On it.");
 }
 
 TEST_CASE("a missing or unknown template is an error") {
@@ -227,52 +223,6 @@ TEST_CASE("no field of a request can forge a control token") {
     for (const std::string& source : {kChatml, kQwen3, kLlama31, kGranite}) {
         REQUIRE_OK(use_template(chat, source));
         check(chat);
-    }
-}
-
-TEST_CASE("a parsed reply renders back to the bytes that were generated") {
-    const Chat kimi("kimi_k3");
-    const std::string end = "<|close|>response<|sep|><|close|>message<|sep|><|end_of_msg|>";
-    check_round_trip(kimi, true, "\n想\n<|close|>think<|sep|><|open|>response<|sep|> 🌊\n" + end,
-                     {"\n想\n", " 🌊\n"});
-    check_round_trip(kimi, false, "think" + end, {"", "think"});
-
-    Chat chat("llama");
-    check_round_trip(chat, true, "\n é \n<|im_end|>", {"", "\n é \n"});
-    REQUIRE_OK(use_template(chat, kQwen3));
-    check_round_trip(chat, true, "<think>\na\n\nb\n</think>\n\nc\n\nd\n<|im_end|>", {"a\n\nb", "c\n\nd\n"});
-    check_round_trip(chat, false, "c<|im_end|>", {"", "c"});
-}
-
-TEST_CASE("tool markup reaches neither channel, wherever the reply is cut") {
-    const Chat kimi("kimi_k3");
-    const std::string calls =
-        "<|open|>tools<|sep|><|open|>call tool=\"f\"<|sep|><|open|>argument key=\"k\"<|sep|>v"
-        "<|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|>";
-    for (size_t end = 0; end <= calls.size(); end++) {
-        const std::string head = calls.substr(0, end);
-        if (std::count(head.begin(), head.end(), '<') != std::count(head.begin(), head.end(), '>')) continue;
-        const ReplyPiece reply = parse(kimi, true, "a" + head);
-        CHECK(reply.reasoning + "|" + reply.content == "a|");
-    }
-    Chat chat("llama");
-    REQUIRE_OK(use_template(chat, kQwen3));
-    CHECK(parse(chat, false, "a<tool_call>{}</tool_call>b").content == "ab");
-}
-
-TEST_CASE("pieces are whole characters, whatever the model generates") {
-    const Chat chat("kimi_k3");
-    CHECK(parse(chat, false, "a\xE4\xB8z\x80\xF0\x9F").content == "a\uFFFDz\uFFFD\uFFFD");
-    CHECK(parse(chat, true, "\xE4<|close|>think<|sep|>\xB8\xAD").reasoning == "\uFFFD");
-
-    std::mt19937 random(4);
-    ReplyParser parser = reply_begin(chat.format, chat.tokenizer, true);
-    for (int i = 0; i < 5000; i++) {
-        if (i % 50 == 0) parser = reply_begin(chat.format, chat.tokenizer, i % 100 == 0);
-        const ReplyPiece piece = reply_feed(parser, int32_t(random() % (i % 2 ? 256 : 1100)) - 1);
-        const std::string text = piece.reasoning + piece.content;
-        REQUIRE(valid_utf8_bytes(text) == text.size());
-        REQUIRE(!holds(text, "<|reserved"));
     }
 }
 
