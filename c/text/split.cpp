@@ -29,28 +29,22 @@ Status pattern_compile(std::string_view regex, const std::string& source, Patter
     return {};
 }
 
-struct FreeRegion {
-    void operator()(OnigRegion* region) const { onig_region_free(region, 1); }
-};
-
-// A match keeps about 32 bytes for each character, in case it has to give that back.
-constexpr unsigned kMaxPieceCharacters = 20'000'000;
-
-using Limits = std::unique_ptr<OnigMatchParam, decltype(&onig_free_match_param)>;
-
-// Oniguruma's own limit is a fixed one, which a long run of spaces passes, and holds for each starting point.
-static Limits backtracking_limits(size_t text_bytes) {
-    const size_t retries = 100'000 + 64 * text_bytes;
-    Limits limits(onig_new_match_param(), onig_free_match_param);
-    onig_set_retry_limit_in_match_of_match_param(limits.get(), retries);
-    onig_set_retry_limit_in_search_of_match_param(limits.get(), retries);
-    onig_set_match_stack_limit_size_of_match_param(limits.get(), kMaxPieceCharacters);
-    return limits;
+Splitter make_splitter(unsigned longest_word) {
+    Splitter splitter = {{onig_region_new(), [](OnigRegion* region) { onig_region_free(region, 1); }},
+                         {onig_new_match_param(), onig_free_match_param},
+                         longest_word};
+    onig_set_match_stack_limit_size_of_match_param(splitter.limits.get(), longest_word);
+    return splitter;
 }
 
-Status pattern_split(const Pattern& pattern, std::string_view text, std::vector<std::string_view>* pieces) {
-    const std::unique_ptr<OnigRegion, FreeRegion> match(onig_region_new());
-    const Limits limits = backtracking_limits(text.size());
+Status pattern_split(Splitter& splitter, const Pattern& pattern, std::string_view text,
+                     std::vector<std::string_view>* pieces) {
+    const auto& [match, limits, longest_word] = splitter;
+    // Oniguruma's own limit is a fixed one, which a long run of spaces passes, and holds for each starting
+    // point.
+    const size_t retries = 100'000 + 64 * text.size();
+    onig_set_retry_limit_in_match_of_match_param(limits.get(), retries);
+    onig_set_retry_limit_in_search_of_match_param(limits.get(), retries);
     const auto* begin = reinterpret_cast<const OnigUChar*>(text.data());
     const auto* end = begin + text.size();
     size_t done = 0;
@@ -63,7 +57,7 @@ Status pattern_split(const Pattern& pattern, std::string_view text, std::vector<
                                                  ONIG_OPTION_NONE, limits.get());
         if (found == ONIG_MISMATCH) break;
         if (found == ONIGERR_MATCH_STACK_LIMIT_OVER)
-            return fail("the text has a word or a run of spaces of over %u characters", kMaxPieceCharacters);
+            return fail("the text has a word or a run of spaces of over %u characters", longest_word);
         if (found < 0)
             return fail("cannot split the text into words: %s", error_text(found, nullptr).c_str());
         cut_at(found);

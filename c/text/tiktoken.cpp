@@ -82,6 +82,10 @@ Status load_tiktoken(const std::string& folder, TokenizerTables* tables) {
     tables->vocabulary.whole_pieces = true;
     TRY(load_ranks(folder + "/tiktoken.model", &tables->vocabulary));
     TRY(load_controls(folder + "/tokenizer_config.json", &tables->vocabulary));
+    std::vector<AddedToken> controls;
+    for (const auto& [token_text, id] : tables->vocabulary.control_ids)
+        controls.push_back({std::string(token_text), id});
+    tables->added = index_added_tokens(std::move(controls));
     return pattern_compile(kimi_pattern(), "Kimi's split pattern", &tables->patterns.emplace_back());
 }
 

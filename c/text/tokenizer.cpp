@@ -2,11 +2,8 @@
 
 #include "base/file.h"
 #include "text/tokenizer_tables.h"
-#include "text/unicode.h"
 
 namespace spillway {
-
-static_assert(3 * kMaxReadBytes < INT32_MAX);  // offsets are 32-bit, and NFC can triple a text
 
 void FreeTokenizerTables::operator()(TokenizerTables* tables) const { delete tables; }
 
@@ -22,31 +19,9 @@ Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer) {
     if (path_exists(folder + "/tiktoken.model"))
         TRY(load_tiktoken(folder, loaded.tables.get()));
     else
-        TRY(load_tokenizer_json(folder + "/tokenizer.json", loaded.tables.get()));
+        TRY(load_tokenizer_json(folder, loaded.tables.get()));
     *tokenizer = std::move(loaded);
     return {};
-}
-
-Status encode(const Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>* ids) {
-    if (!tokenizer.tables) return fail("no tokenizer is loaded");
-    const TokenizerTables& tables = *tokenizer.tables;
-    if (std::ssize(text) > kMaxReadBytes)
-        return fail("the text is over the limit of %s", human_bytes(kMaxReadBytes).c_str());
-    if (const size_t valid = valid_utf8_bytes(text); valid < text.size())
-        return fail("the text is not UTF-8: byte 0x%02X at offset %zu", uint8_t(text[valid]), valid);
-
-    const std::string normalised = tables.nfc ? to_nfc(text) : "";
-    if (tables.nfc) text = normalised;
-    std::vector<std::string_view> pieces = tables.cuts_long_runs ? cut_long_runs(text) : std::vector{text};
-    for (const Pattern& pattern : tables.patterns) {
-        std::vector<std::string_view> finer;
-        for (const std::string_view piece : pieces) TRY(pattern_split(pattern, piece, &finer));
-        pieces = std::move(finer);
-    }
-    const size_t before = ids->size();
-    Status status = bpe_encode(tables.vocabulary, pieces, ids);
-    if (!status.ok()) ids->resize(before);
-    return status;
 }
 
 int32_t token_count(const Tokenizer& tokenizer) {

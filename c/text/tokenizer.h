@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,9 +29,24 @@ bool has_tokenizer(const std::string& folder);
 // Reads tiktoken.model and tokenizer_config.json if the folder has the former, else tokenizer.json.
 Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer);
 
-// Appends the ids of `text` and nothing else. A control token's string is ordinary text here, so no
-// text can forge one. Fails, with *ids untouched, unless the text is UTF-8.
-Status encode(const Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>* ids);
+struct EncodeOptions {
+    // Whether the spelling of a control token is that token, as in a prompt that the caller formatted.
+    bool controls = false;
+    // Empty, or a byte for each of the text's: where it is not 0, no control token is read.
+    std::span<const uint8_t> text_only = {};
+    // Adds what the post-processor puts around a text, such as Llama 3's first token, unless that is there.
+    bool frame = false;
+    // A character that the vocabulary cannot spell becomes U+FFFD instead of an error.
+    bool replace_unknown = false;
+    // Encoding may stop once *ids is longer than this, which is no failure. Those ids are good only for
+    // telling that the text is too long.
+    int64_t max_ids = INT64_MAX;
+};
+
+// Appends the ids of `text`. By default a control token's string is ordinary text, so no text can forge
+// one. Fails, with *ids untouched, unless the text is UTF-8.
+Status encode(const Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>* ids,
+              const EncodeOptions& options = {});
 
 // May be part of a character. Empty if the id has no token; a control token gives its string.
 std::string_view token_bytes(const Tokenizer& tokenizer, int32_t id);

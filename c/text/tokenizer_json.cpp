@@ -1,10 +1,15 @@
 // Hugging Face's tokenizer.json, where it describes byte-level BPE. Whatever else would change the ids
-// is refused by name. The post-processor is not read: chat formats add their own first token.
+// is refused by name.
 #include <simdjson.h>
 
+#include <map>
+#include <set>
+
+#include "base/file.h"
 #include "base/text_file.h"
 #include "text/encoding.h"
 #include "text/json_list.h"
+#include "text/template_files.h"
 #include "text/tokenizer_tables.h"
 
 namespace spillway {
@@ -41,7 +46,7 @@ static void add_pattern(const Fields& f, std::string_view regex, TokenizerTables
         *f.status = pattern_compile(regex, f.source + "pattern", &tables->patterns.emplace_back());
 }
 
-// *byte_level says whether that step has been met. Patterns after it would see retokenized bytes.
+// *byte_level says whether that step has been met. Patterns after it would see the byte-level alphabet.
 static void read_pre_tokenizer(const Fields& f, TokenizerTables* tables, bool* byte_level) {
     const std::string type = text(f, "type");
     expect(f, !*byte_level, "type", "follows ByteLevel, which is not supported");
@@ -72,7 +77,87 @@ static void read_model(const Fields& f, Vocabulary* vocabulary) {
     vocabulary->whole_pieces = boolean(f, "ignore_merges", false);
 }
 
-static Status read_settings(const Json& settings, const std::string& path, TokenizerTables* tables) {
+static void read_post_processor(const Fields& f, TokenizerTables* tables) {
+    const std::string type = text(f, "type");
+    if (type == "Sequence") {
+        for (const Fields& step : objects(f, "processors")) read_post_processor(step, tables);
+    } else if (type == "TemplateProcessing") {
+        std::vector<int32_t>* side = &tables->first_ids;
+        for (const Fields& piece : objects(f, "single")) {
+            if (has(piece, "Sequence")) side = &tables->last_ids;
+            const std::string name = text(section(piece, "SpecialToken"), "id", "");
+            const Fields token = section(section(f, "special_tokens"), name.c_str());
+            for (const int64_t id : integers(token, "ids", 0, kMaxTokens - 1)) side->push_back(int32_t(id));
+        }
+    } else if (type != "ByteLevel") {
+        refuse(f, "type", type, "Sequence, TemplateProcessing and ByteLevel");
+    }
+}
+
+using AddedById = std::map<int64_t, AddedToken>;
+
+// Here `control` says only whether it is marked special.
+static AddedToken read_added_token(const Fields& f, int64_t id) {
+    const bool special = boolean(f, "special", true);
+    AddedToken token = {.text = text(f, "content"),
+                        .id = int32_t(id),
+                        .control = special,
+                        .normalized = boolean(f, "normalized", !special),
+                        .single_word = boolean(f, "single_word", false),
+                        .takes_left_spaces = boolean(f, "lstrip", false),
+                        .takes_right_spaces = boolean(f, "rstrip", false)};
+    expect(f, !token.text.empty(), "content", "is empty");
+    return token;
+}
+
+// transformers also adds the tokens that only tokenizer_config.json lists.
+static Status read_configured_tokens(const std::string& path, AddedById* added) {
+    if (!path_exists(path)) return {};
+    Json config;
+    TRY(read_json(path, &config));
+    Status status;
+    const Fields listed = section(fields_of(config, path, &status), "added_tokens_decoder");
+    if (!listed.object) return status;
+    for (const auto& [key, value] : listed.object->items()) {
+        const int64_t id = strtoll(key.c_str(), nullptr, 10);
+        expect(listed, key == std::to_string(id) && id >= 0 && id < kMaxTokens, key.c_str(),
+               "is not a token id");
+        added->emplace(id, read_added_token(fields_of(value, listed.source + key, &status), id));
+    }
+    return status;
+}
+
+static Status add_controls(const std::string& folder, AddedById& added, Vocabulary* vocabulary) {
+    TemplateFiles files;
+    TRY(read_template_files(folder, &files));
+    const std::string templates = files.standard.source + files.tool_use.source;
+    std::set<std::string_view> special, seen;
+    for (const auto& named : files.special_tokens) special.insert(named.second);
+    for (auto& [id, token] : added) {
+        if (seen.contains(token.text))
+            return fail("%s has two ids for the added token %.60s", folder.c_str(), token.text.c_str());
+        seen.insert(token.text);
+        token.control = token.control || special.contains(token.text) || is_marker(token.text, templates);
+        if (token.control) TRY(add_token(vocabulary, id, {token.text, true}, folder + "/tokenizer.json"));
+    }
+    return {};
+}
+
+// A word that is not in the model's own vocabulary gets its text, but merging cannot reach it.
+static void add_words(const AddedById& added, TokenizerTables* tables) {
+    std::vector<AddedToken> as_given, normalized;
+    std::deque<KnownToken>& tokens = tables->vocabulary.tokens;
+    for (const auto& [id, token] : added) {
+        if (id >= std::ssize(tokens)) tokens.resize(id + 1);
+        if (tokens[id].bytes.empty()) tokens[id].bytes = token.text;
+        (token.normalized && !token.control ? normalized : as_given).push_back(token);
+    }
+    tables->added = index_added_tokens(std::move(as_given));
+    tables->normalized_words = index_added_tokens(std::move(normalized));
+}
+
+static Status read_settings(const Json& settings, const std::string& path, TokenizerTables* tables,
+                            AddedById* added) {
     Status status;
     const Fields f = fields_of(settings, path, &status);
     read_model(section(f, "model"), &tables->vocabulary);
@@ -84,11 +169,12 @@ static Status read_settings(const Json& settings, const std::string& path, Token
     if (const std::string type = text(decoder, "type", "ByteLevel"); type != "ByteLevel")
         refuse(decoder, "type", type, "ByteLevel");
 
-    for (const Fields& added : objects(f, "added_tokens")) {
-        const int64_t id = integer(added, "id", 0, kMaxTokens - 1);
-        KnownToken token = {.bytes = text(added, "content"), .control = true};
-        TRY(status);
-        TRY(add_token(&tables->vocabulary, id, std::move(token), path));
+    if (has(f, "post_processor")) read_post_processor(section(f, "post_processor"), tables);
+
+    for (const Fields& token : objects(f, "added_tokens")) {
+        const int64_t id = integer(token, "id", 0, kMaxTokens - 1);
+        expect(token, !added->contains(id), "id", "is given to two tokens");
+        (*added)[id] = read_added_token(token, id);
     }
     return status;
 }
@@ -162,7 +248,8 @@ static Status read_merges(dom::array merges, const std::string& path, Vocabulary
     return {};
 }
 
-Status load_tokenizer_json(const std::string& path, TokenizerTables* tables) {
+Status load_tokenizer_json(const std::string& folder, TokenizerTables* tables) {
+    const std::string path = folder + "/tokenizer.json";
     std::string data;
     TRY(read_text_file(path, &data));
     dom::parser parser;
@@ -173,13 +260,17 @@ Status load_tokenizer_json(const std::string& path, TokenizerTables* tables) {
 
     Json settings;
     TRY(parse_json(without_lists(root, true), path, &settings));
-    TRY(read_settings(settings, path, tables));
+    AddedById added;
+    TRY(read_settings(settings, path, tables, &added));
+    TRY(read_configured_tokens(folder + "/tokenizer_config.json", &added));
+    TRY(add_controls(folder, added, &tables->vocabulary));
 
     dom::object vocab;
     dom::array merges;
     if (root["model"]["vocab"].get(vocab)) return fail("%s: model.vocab must be an object", path.c_str());
     if (root["model"]["merges"].get(merges)) return fail("%s: model.merges must be an array", path.c_str());
     TRY(read_vocab(vocab, path, &tables->vocabulary));
+    add_words(added, tables);
     return read_merges(merges, path, &tables->vocabulary);
 }
 

@@ -15,6 +15,13 @@ Character first_character(std::string_view text) {
     return bytes > 0 ? Character{code, size_t(bytes)} : Character{-1, 1};
 }
 
+Character last_character(std::string_view text) {
+    size_t bytes = 1;
+    while (bytes < std::min<size_t>(text.size(), 4) && (text[text.size() - bytes] & 0xC0) == 0x80) bytes++;
+    const Character c = first_character(text.substr(text.size() - bytes));
+    return c.bytes == bytes ? c : Character{-1, 1};
+}
+
 size_t valid_utf8_bytes(std::string_view text) {
     size_t at = 0;
     while (at < text.size()) {
@@ -56,23 +63,29 @@ bool is_space(int32_t code) {
     return category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
 }
 
-std::string_view trim_spaces(std::string_view text) {
-    size_t begin = text.size(), end = text.size();
-    for (size_t at = 0; at < text.size();) {
-        const Character c = first_character(text.substr(at));
-        if (!is_space(c.code)) {
-            begin = std::min(begin, at);
-            end = at + c.bytes;
-        }
-        at += c.bytes;
-    }
-    return text.substr(begin, end - begin);
+std::string_view trim_start(std::string_view text) {
+    while (!text.empty() && is_space(first_character(text).code))
+        text.remove_prefix(first_character(text).bytes);
+    return text;
+}
+
+std::string_view trim_end(std::string_view text) {
+    while (!text.empty() && is_space(last_character(text).code))
+        text.remove_suffix(last_character(text).bytes);
+    return text;
+}
+
+bool is_word_character(int32_t code) {
+    const utf8proc_category_t category = utf8proc_category(code);
+    return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
+           category == UTF8PROC_CATEGORY_PC;
 }
 
 static int combining_class(int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
 // utf8proc_map does the same, but orders a run of combining marks in quadratic time.
 std::string to_nfc(std::string_view text) {
+    if (std::ranges::all_of(text, [](uint8_t byte) { return byte < 0x80; })) return std::string(text);
     constexpr auto kNfc = utf8proc_option_t(UTF8PROC_STABLE | UTF8PROC_COMPOSE);
     constexpr int kLongestDecomposition = 4;
     std::vector<int32_t> codes;

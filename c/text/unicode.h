@@ -14,6 +14,7 @@ struct Character {
 
 // `text` is not empty.
 Character first_character(std::string_view text);
+Character last_character(std::string_view text);
 // The length of the longest prefix that is UTF-8.
 size_t valid_utf8_bytes(std::string_view text);
 
@@ -26,7 +27,11 @@ size_t overlap_bytes(std::string_view text, std::string_view word);
 
 // As Python's str.isspace and str.strip, in which the vendors' formats are defined.
 bool is_space(int32_t code);
-std::string_view trim_spaces(std::string_view text);
+std::string_view trim_start(std::string_view text);
+std::string_view trim_end(std::string_view text);
+inline std::string_view trim_spaces(std::string_view text) { return trim_start(trim_end(text)); }
+// A letter, a mark, a digit or an underscore.
+bool is_word_character(int32_t code);
 
 // `text` is UTF-8.
 std::string to_nfc(std::string_view text);

@@ -9,6 +9,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "support.h"
+#include "text/added_tokens.h"
 #include "text/encoding.h"
 #include "text/split.h"
 #include "text/synthetic.h"
@@ -200,11 +201,12 @@ TEST_CASE("the end of a long piece can change its first token") {
 TEST_CASE("a pattern may backtrack over any run of spaces, but not without end") {
     std::vector<std::string_view> pieces;
     Pattern pattern;
+    Splitter splitter = make_splitter();
     REQUIRE_OK(pattern_compile(R"(\s*a|\s*b|\s*c|\s*d|\s*e|\s*f|\s+)", "", &pattern));
-    REQUIRE_OK(pattern_split(pattern, std::string(2'000'000, ' '), &pieces));
+    REQUIRE_OK(pattern_split(splitter, pattern, std::string(2'000'000, ' '), &pieces));
     CHECK(pieces.size() == 1);
     REQUIRE_OK(pattern_compile("(a|aa)+(?=b)", "", &pattern));
-    CHECK_FAILS(pattern_split(pattern, std::string(100, 'a'), &pieces), "cannot split");
+    CHECK_FAILS(pattern_split(splitter, pattern, std::string(100, 'a'), &pieces), "cannot split");
 }
 
 TEST_CASE("pre-tokenizers split in sequence") {
@@ -246,6 +248,78 @@ TEST_CASE("text never becomes a control token, even one that the merges lead to"
     for (const int32_t id : {-1, 299, 301, INT32_MAX}) CHECK(token_bytes(tokenizer, id).empty());
 }
 
+// With each control token in brackets.
+std::string marked(const Tokenizer& tokenizer, std::string_view text, const EncodeOptions& options) {
+    std::vector<int32_t> ids;
+    REQUIRE_OK(encode(tokenizer, text, &ids, options));
+    std::string tokens;
+    for (const int32_t id : ids)
+        tokens +=
+            strf(is_control(tokenizer, id) ? "[%s]" : "%s", std::string(token_bytes(tokenizer, id)).c_str());
+    return tokens;
+}
+
+TEST_CASE("an added word is text, in and out, unless it looks like a marker") {
+    const Tokenizer tokenizer = made_from({.added = R"(
+        {"id":256,"content":"Zor","special":false},{"id":257,"content":"Zorblat","special":false},
+        {"id":258,"content":"<ent>","special":false,"normalized":false,"lstrip":true,"rstrip":true},
+        {"id":259,"content":"ox","special":false,"single_word":true},
+        {"id":260,"content":"<think>","special":false},{"id":261,"content":"<|a|>","special":false})"});
+    CHECK(cut(tokenizer, "a ZorblatZorb") == "a| |Zorblat|Zor|b|");
+    CHECK(cut(tokenizer, "a \n<ent> b") == "a|<ent>|b|");
+    CHECK(cut(tokenizer, "ox box ox_ ox.") == "ox| |b|o|x| |o|x|_| |ox|.|");
+    CHECK(cut(tokenizer, "<think><|a|>", "") == "<think><|a|>");
+    CHECK(is_marker("[INST]", "{{ '[INST]' }}"));
+    CHECK_FALSE(is_marker("Zorblat", "You are Zorblat."));
+}
+
+TEST_CASE("control tokens count where the caller says so, and the longest wins") {
+    const Tokenizer tokenizer =
+        made_from({.added = R"({"id":256,"content":"<s>"},{"id":257,"content":"<s>>"})"});
+    CHECK(marked(tokenizer, "<<s>a<s>><s", {.controls = true}) == "<[<s>]a[<s>>]<s");
+    const uint8_t text_only[] = {0, 0, 0, 1, 0, 1, 0};
+    CHECK(marked(tokenizer, "<s>><s>", {.controls = true, .text_only = text_only}) == "[<s>]><s>");
+    CHECK(marked(tiktoken_with({}), "a<|reserved_token_256|>", {.controls = true}) ==
+          "a[<|reserved_token_256|>]");
+}
+
+TEST_CASE("a raw prompt gets the post-processor's first token, once") {
+    const Tokenizer tokenizer = made_from({.added = R"({"id":256,"content":"<s>"})", .normalizer = R"(null,
+        "post_processor":{"type":"Sequence","processors":[{"type":"ByteLevel"},{"type":"TemplateProcessing",
+        "single":[{"SpecialToken":{"id":"<s>"}},{"Sequence":{"id":"A"}}],"special_tokens":{"<s>":{"ids":[256]}}}]})"});
+    CHECK(marked(tokenizer, "a", {}) == "a");
+    for (const char* text : {"a", "<s>a"})
+        CHECK(marked(tokenizer, text, {.controls = true, .frame = true}) == "[<s>]a");
+}
+
+TEST_CASE("characters up to Unicode 16 are split by their category") {
+    for (const char* pieces :
+         {"a| \U0001FA77\U0001FAE9|", "a\U00031350\uA7CB|", "1\U00010D40|", "a| |\U0001FAEA|"}) {
+        std::string text = pieces;
+        std::erase(text, '|');
+        const std::string split =
+            R"({"type":"Sequence","pretokenizers":[{"type":"Split","behavior":"Isolated",)"
+            R"("pattern":{"Regex":" ?\\p{S}+|\\p{L}+|\\p{N}+|."}},)" +
+            kByteLevel + "]}";
+        CHECK(cut(made_from({.tokens = parts_of(text),
+                             .model_options = R"("ignore_merges":true,)",
+                             .pre_tokenizer = split}),
+                  text) == pieces);
+    }
+}
+
+TEST_CASE("encoding stops soon after a limit, and is whole up to it") {
+    const Tokenizer tokenizer = made_from({.tokens = {"aa"}, .merges = R"("a a")"});
+    const std::string text = "b" + std::string(600'000, 'a');
+    std::vector<int32_t> whole, at_limit, cut_short;
+    REQUIRE_OK(encode(tokenizer, text, &whole));
+    REQUIRE_OK(encode(tokenizer, text, &at_limit, {.max_ids = std::ssize(whole)}));
+    CHECK(at_limit == whole);
+    REQUIRE_OK(encode(tokenizer, text, &cut_short, {.max_ids = 1000}));
+    CHECK(cut_short.size() > 1000);
+    CHECK(cut_short.size() < whole.size() / 2);
+}
+
 TEST_CASE("text that cannot be encoded is an error, and adds no ids") {
     const Tokenizer tokenizer = made_from({.pre_tokenizer = R"({"type":"ByteLevel"})", .missing_byte = 4});
     std::vector<int32_t> ids = {7};
@@ -254,6 +328,7 @@ TEST_CASE("text that cannot be encoded is an error, and adds no ids") {
         CHECK_FAILS(encode(tokenizer, text, &ids), "at offset 2");
     CHECK_FAILS(encode(Tokenizer(), "a", &ids), "no tokenizer");
     CHECK(ids == std::vector<int32_t>{7});
+    CHECK(marked(tokenizer, "ok \x04", {.replace_unknown = true}) == "ok \uFFFD");
 }
 
 TEST_CASE("synthetic tokenizers fill their vocabulary and lose no text") {

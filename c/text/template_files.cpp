@@ -1,0 +1,58 @@
+#include "text/template_files.h"
+
+#include "base/file.h"
+#include "base/text_file.h"
+#include "text/json_list.h"
+
+namespace spillway {
+
+// A token is its text, or an object that holds it.
+static void read_special_tokens(const Fields& f, TemplateFiles* files) {
+    for (const auto& [key, value] : f.object->items()) {
+        if (!key.ends_with("_token")) continue;
+        if (value.is_string()) files->special_tokens[key] = value;
+        if (value.is_object()) files->special_tokens[key] = text(section(f, key.c_str()), "content");
+    }
+}
+
+// The field is one template, or a list of named ones.
+static void read_templates(const Fields& f, const std::string& path, TemplateFiles* files) {
+    if (!has(f, "chat_template")) return;
+    if (!(*f.object)["chat_template"].is_array()) {
+        files->standard = {path, text(f, "chat_template")};
+        return;
+    }
+    for (const Fields& named : objects(f, "chat_template")) {
+        if (text(named, "name") == "default") files->standard = {path, text(named, "template")};
+        if (text(named, "name") == "tool_use") files->tool_use = {path, text(named, "template")};
+    }
+}
+
+static Status read_config(const std::string& path, TemplateFiles* files) {
+    if (!path_exists(path)) return {};
+    Json config;
+    TRY(read_json(path, &config));
+    Status status;
+    const Fields f = fields_of(config, path, &status);
+    TRY(status);
+    read_special_tokens(f, files);
+    read_templates(f, path, files);
+    return status;
+}
+
+static Status read_jinja(const std::string& path, TemplateFile* file) {
+    if (!path_exists(path)) return {};
+    file->path = path;
+    return read_text_file(path, &file->source);
+}
+
+Status read_template_files(const std::string& folder, TemplateFiles* files) {
+    *files = {};
+    TRY(read_config(folder + "/special_tokens_map.json", files));
+    TRY(read_config(folder + "/tokenizer_config.json", files));
+    if (path_exists(folder + "/chat_template.jinja")) files->tool_use = {};
+    TRY(read_jinja(folder + "/chat_template.jinja", &files->standard));
+    return read_jinja(folder + "/additional_chat_templates/tool_use.jinja", &files->tool_use);
+}
+
+}  // namespace spillway
