@@ -70,6 +70,16 @@ Status chat_format_load(const std::string& folder, std::string_view model_type, 
         TRY(recognise_glm_template(folder, &loaded));
     else
         TRY(recognise_chat_template(folder, &loaded));
+    const ChatStyle style = loaded.style;
+    loaded.calls = style == ChatStyle::kimi_k3        ? CallFormat::kimi_k3
+                   : style == ChatStyle::deepseek_v32 ? CallFormat::deepseek_v32
+                   : is_deepseek(style)               ? CallFormat::deepseek_v4
+                   : is_glm(style)                    ? CallFormat::glm
+                   : is_chatml(style)                 ? CallFormat::hermes
+                   : style == ChatStyle::llama3       ? CallFormat::llama3
+                                                      : CallFormat::granite;
+    loaded.must_think = must_think(style);
+    loaded.pads_think = is_chatml(style);
     TRY(check_markers(folder, loaded, tokenizer));
     TRY(load_stop_ids(folder, tokenizer, &loaded));
     *format = std::move(loaded);
@@ -99,6 +109,9 @@ Status chat_render(const ChatFormat& format, const Tokenizer& tokenizer, const C
     TRY(render(w, format, request));
     end_run(w);
     TRY(w.status);
+    if (format.must_think || (format.can_think && request.thinking))
+        w.prompt.reply_start =
+            format.style == ChatStyle::qwen3 ? ReplyStart::undecided : ReplyStart::reasoning;
     *prompt = std::move(w.prompt);
     return {};
 }

@@ -25,6 +25,7 @@ struct Message {
     std::string name = {};
     std::vector<ToolCall> tool_calls = {};
     std::string tool_call_id = {};  // the call that a tool message answers
+    std::string tools = {};  // a JSON array of those that are declared from here on; also in the request's
 };
 
 enum class ToolChoice { automatic, required, none };
@@ -32,20 +33,41 @@ enum class ResponseFormat { text, json_object, json_schema };
 
 struct ChatRequest {
     std::vector<Message> messages = {};
-    bool thinking = true;               // ignored by formats that cannot think
-    std::string reasoning_effort = {};  // empty for the format's default
+    bool thinking = true;               // a model that must think takes false as its lowest effort
+    std::string reasoning_effort = {};  // none or one of kEfforts; empty for the format's default
     std::string tools = {};             // a JSON array; empty for none
     ToolChoice tool_choice = ToolChoice::automatic;
     std::string required_tool = {};  // with ToolChoice::required; empty for any
     ResponseFormat response_format = ResponseFormat::text;
     std::string response_schema = {};         // JSON, with json_schema
     bool generation_prompt = true;            // end by opening the assistant's turn
-    std::optional<bool> clear_thinking = {};  // GLM: drop the reasoning before the user's last turn
+    std::optional<bool> clear_thinking = {};  // drop the reasoning before the user's last turn
+    bool continue_final_message = false;      // a prefill: leave the assistant's last message open
+    std::string template_kwargs = {};  // a JSON object of more variables for the template; empty for none
+    // Rendering may stop once the prompt is longer than this. It is then good only for saying so.
+    int64_t max_prompt_tokens = INT64_MAX;
 };
 
-// Reads one request in the shape of OpenAI's chat completions.
-Status chat_request_parse(std::string_view json_line, ChatRequest* request);
+// Reads one request in the shape of OpenAI's chat completions, except for its ways to switch thinking.
 ChatRequest chat_request_read(const Fields& f);
+// The same from a line of `tokenize --chat`, whose other fields all go to the template as they are.
+Status chat_request_parse(std::string_view json_line, ChatRequest* request);
+
+// The text that stands for a part of a message that the model cannot see, by the part's type.
+std::string unseen_content(std::string_view type);
+
+// How a model writes a tool call.
+enum class CallFormat {
+    none,  // in no way that we can parse
+    kimi_k3,
+    deepseek_v32,
+    deepseek_v4,
+    glm,
+    hermes,    // <tool_call>{"name": ..., "arguments": {...}}</tool_call>
+    qwen_xml,  // <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>
+    llama3,    // {"name": ..., "parameters": {...}} as the whole answer, perhaps after <|python_tag|>
+    granite,   // <|tool_call|>[{"name": ..., "arguments": {...}}]
+};
 
 // A family's versions are in the order of their release.
 enum class ChatStyle {
@@ -78,9 +100,13 @@ inline bool must_think(ChatStyle style) {
 
 struct ChatFormat {
     ChatStyle style = ChatStyle::chatml;
+    CallFormat calls = CallFormat::none;
     bool can_think = false;
-    std::string default_system = {};  // used unless the conversation opens with a system message
-    std::string system_header = {};   // Llama 3.1 and 3.2 put their dates before any system text
+    bool must_think = false;
+    bool pads_think = false;  // the newlines around <think> and </think> belong to the format, as in Qwen3
+    std::vector<std::string> efforts = {};  // the model's own levels, from the lowest up
+    std::string default_system = {};        // used unless the conversation opens with a system message
+    std::string system_header = {};         // Llama 3.1 and 3.2 put their dates before any system text
     std::vector<int32_t> stop_ids = {};
 };
 
@@ -90,12 +116,21 @@ Status chat_format_load(const std::string& folder, std::string_view model_type, 
                         ChatFormat* format);
 bool is_stop(const ChatFormat& format, int32_t id);
 
+// Where the first token of a reply belongs.
+enum class ReplyStart {
+    content,
+    reasoning,
+    undecided,  // the model may open its reasoning itself
+};
+
 struct Prompt {
     std::string text;  // for people: encoding it would not give the ids
     std::vector<int32_t> ids;
     // Lengths of `ids` that later prompts are likely to share; 0 if there is no such place.
     int64_t system_end = 0;  // what the first user turn follows
     int64_t turns_end = 0;   // the messages, where history may spell what follows in another way
+    ReplyStart reply_start = ReplyStart::content;
+    bool continues = false;  // the reply goes on from a prefill
 };
 
 // Replaces *prompt. Control tokens come from the format alone, never from the request's text.

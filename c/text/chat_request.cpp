@@ -4,72 +4,153 @@
 
 namespace spillway {
 
-static std::vector<std::string> read_content(const Fields& message) {
-    if (!has(message, "content")) return {};
-    if (!(*message.object)["content"].is_array()) return {text(message, "content")};
-    std::vector<std::string> parts;
-    for (const Fields& part : objects(message, "content")) {
-        const std::string type = text(part, "type");
-        expect(part, type == "text", "type", strf("is %.40s; only text is supported", type.c_str()));
-        parts.push_back(text(part, "text"));
+std::string unseen_content(std::string_view type) {
+    const char* what = "attachment";
+    for (const char* kind : {"file", "document", "image", "audio", "video"})
+        if (type.find(kind) != type.npos) what = kind;
+    return strf("[%s left out: this model reads only text]", what);
+}
+
+// Null if the field is absent.
+static const Json& member(const Fields& f, const char* key) {
+    static const Json kNull;
+    return has(f, key) ? (*f.object)[key] : kNull;
+}
+
+// Mistral's clients send reasoning as a part, which holds a text or parts of its own.
+static void read_thinking_part(const Fields& part, Message* message) {
+    if (!message->reasoning.empty()) return;
+    if (!member(part, "thinking").is_array()) {
+        message->reasoning = text(part, has(part, "thinking") ? "thinking" : "text", "");
+        return;
     }
-    return parts;
+    for (const Fields& inner : objects(part, "thinking")) message->reasoning += text(inner, "text", "");
 }
 
-static ToolCall read_call(const Fields& call) {
-    const Fields function = section(call, "function");
-    const bool parsed = has(function, "arguments") && (*function.object)["arguments"].is_object();
-    return {
-        .id = text(call, "id", ""),
-        .name = text(function, "name"),
-        .arguments = parsed ? dump_json((*function.object)["arguments"]) : text(function, "arguments", "")};
+static void read_part(const Fields& part, Message* message) {
+    const std::string type = text(part, "type", has(part, "text") ? "text" : nullptr);
+    if (type == "text" || type == "input_text" || type == "output_text")
+        message->content.push_back(text(part, "text", ""));
+    else if (type == "refusal")
+        message->content.push_back(text(part, "refusal", ""));
+    else if (type == "thinking" || type == "reasoning")
+        read_thinking_part(part, message);
+    else if (type != "redacted_thinking")
+        message->content.push_back(unseen_content(type));
 }
 
-static Message read_message(const Fields& f) {
+static void read_content(const Fields& f, Message* message) {
+    const Json& content = member(f, "content");
+    if (content.is_array()) {
+        for (size_t i = 0; i < content.size(); i++) {
+            if (content[i].is_string()) {
+                message->content.push_back(content[i]);
+                continue;
+            }
+            expect(f, content[i].is_object(), "content", "must hold texts or objects");
+            if (content[i].is_object())
+                read_part({&content[i], f.source + strf("content[%zu].", i), f.status}, message);
+        }
+    } else if (message->role == "tool" && !content.is_null() && !content.is_string()) {
+        message->content = {dump_json(content)};
+    } else if (content.is_object()) {
+        read_part(section(f, "content"), message);
+    } else if (has(f, "content") || has(f, "refusal")) {
+        message->content.push_back(text(f, has(f, "content") ? "content" : "refusal"));
+    }
+}
+
+static ToolCall read_call(const std::string& id, const Fields& function) {
+    const char* key = has(function, "input") ? "input" : "arguments";  // the former in a custom tool's call
+    const Json& arguments = member(function, key);
+    const bool is_text = arguments.is_string() || arguments.is_null();
+    return {id, text(function, "name"), is_text ? text(function, key, "") : dump_json(arguments)};
+}
+
+// Tools of other types are run by a vendor's servers.
+static Json read_functions(const Fields& f) {
+    Json functions = Json::array();
+    for (const Fields& tool : objects(f, "tools"))
+        if (text(tool, "type", "function") == "function") functions.push_back(*tool.object);
+    return functions;
+}
+
+static Message read_message(const Fields& f, Json* all_tools) {
+    const std::string role = text(f, "role");
     Message message = {
-        .role = text(f, "role"),
-        .content = read_content(f),
+        .role = role == "developer"  ? "system"
+                : role == "function" ? "tool"
+                                     : role,
         .reasoning = text(f, has(f, "reasoning_content") ? "reasoning_content" : "reasoning", ""),
         .name = text(f, "name", ""),
         .tool_call_id = text(f, "tool_call_id", "")};
-    for (const Fields& call : objects(f, "tool_calls")) message.tool_calls.push_back(read_call(call));
+    read_content(f, &message);
+    for (const Fields& call : objects(f, "tool_calls"))
+        message.tool_calls.push_back(
+            read_call(text(call, "id", ""), section(call, has(call, "custom") ? "custom" : "function")));
+    if (has(f, "function_call")) message.tool_calls.push_back(read_call("", section(f, "function_call")));
+    if (const Json tools = read_functions(f); !tools.empty()) {
+        message.tools = dump_json(tools);
+        all_tools->insert(all_tools->end(), tools.begin(), tools.end());
+    }
     return message;
 }
 
 static ToolChoice read_tool_choice(const Fields& f) {
-    if (has(f, "tool_choice") && (*f.object)["tool_choice"].is_object()) return ToolChoice::required;
+    if (member(f, "tool_choice").is_object()) return ToolChoice::required;
     const std::string choice = text(f, "tool_choice", "auto");
-    if (choice == "required") return ToolChoice::required;
+    if (choice == "required" || choice == "any") return ToolChoice::required;
     if (choice == "none") return ToolChoice::none;
     expect(f, choice == "auto", "tool_choice", "must be auto, required, none or a function");
     return ToolChoice::automatic;
 }
 
+// OpenAI wraps the schema in json_schema, and llama.cpp takes it beside either type.
 static void read_response_format(const Fields& f, ChatRequest* request) {
     const std::string type = text(f, "type");
-    if (type == "json_object") {
-        request->response_format = ResponseFormat::json_object;
-    } else if (type == "json_schema") {
-        const Fields wrapper = section(f, "json_schema"), schema = section(wrapper, "schema");
-        expect(wrapper, schema.object != nullptr, "schema", "is missing");
-        request->response_format = ResponseFormat::json_schema;
-        if (schema.object) request->response_schema = dump_json(*schema.object);
-    } else {
-        expect(f, type == "text", "type", "must be text, json_object or json_schema");
-    }
+    if (type == "text") return;
+    expect(f, type == "json_object" || type == "json_schema", "type",
+           "must be text, json_object or json_schema");
+    const Fields wrapper = has(f, "schema") ? f : section(f, "json_schema");
+    const bool is_bare = has(wrapper, "type") && !has(wrapper, "schema");
+    const Fields schema = is_bare ? wrapper : section(wrapper, "schema");
+    expect(wrapper, schema.object || type == "json_object", "schema", "is missing");
+    request->response_format = schema.object ? ResponseFormat::json_schema : ResponseFormat::json_object;
+    if (schema.object) request->response_schema = dump_json(*schema.object);
+}
+
+// These may stand at the top of a request or among the template's variables.
+static void read_switches(const Fields& f, ChatRequest* request) {
+    for (const char* key : {"thinking_effort", "reasoning_effort"})
+        if (has(f, key)) request->reasoning_effort = text(f, key);
+    if (has(f, "clear_thinking")) request->clear_thinking = boolean(f, "clear_thinking", false);
+    request->continue_final_message = boolean(f, "continue_final_message", request->continue_final_message);
+    request->generation_prompt = boolean(f, "add_generation_prompt", request->generation_prompt);
 }
 
 ChatRequest chat_request_read(const Fields& f) {
-    ChatRequest request = {.reasoning_effort = text(f, "reasoning_effort", ""),
-                           .tool_choice = read_tool_choice(f),
-                           .generation_prompt = boolean(f, "add_generation_prompt", true)};
-    if (request.tool_choice == ToolChoice::required && (*f.object)["tool_choice"].is_object())
+    ChatRequest request = {.tool_choice = read_tool_choice(f)};
+    if (member(f, "tool_choice").is_object())
         request.required_tool = text(section(section(f, "tool_choice"), "function"), "name");
     expect(f, has(f, "messages"), "messages", "is missing");
-    for (const Fields& message : objects(f, "messages")) request.messages.push_back(read_message(message));
-    if (!objects(f, "tools").empty()) request.tools = dump_json((*f.object)["tools"]);
-    if (has(f, "clear_thinking")) request.clear_thinking = boolean(f, "clear_thinking", false);
+    Json tools = read_functions(f);
+    for (const Fields& message : objects(f, "messages")) {
+        request.messages.push_back(read_message(message, &tools));
+        // DeepSeek's and Moonshot's ways to ask for a prefill.
+        request.continue_final_message =
+            boolean(message, "prefix", false) || boolean(message, "partial", false);
+    }
+    if (!tools.empty()) request.tools = dump_json(tools);
     if (has(f, "response_format")) read_response_format(section(f, "response_format"), &request);
+
+    const Fields kwargs = section(f, "chat_template_kwargs");
+    read_switches(kwargs, &request);
+    read_switches(f, &request);
+    if (kwargs.object) {
+        Json others = *kwargs.object;
+        others.erase("reasoning_effort");
+        request.template_kwargs = dump_json(others);
+    }
     return request;
 }
 
@@ -79,8 +160,17 @@ Status chat_request_parse(std::string_view json_line, ChatRequest* request) {
     Status status;
     const Fields f = fields_of(json, "the request", &status);
     *request = chat_request_read(f);
-    request->thinking = boolean(f, "thinking", true);
-    return status;
+    const Fields kwargs = section(f, "chat_template_kwargs");
+    for (const Fields& where : {kwargs, f})
+        for (const char* key : {"enable_thinking", "thinking"})
+            request->thinking = boolean(where, key, request->thinking);
+    TRY(status);
+
+    Json variables = kwargs.object ? *kwargs.object : Json::object();
+    for (const char* key : {"messages", "tools", "thinking", "chat_template_kwargs"}) json.erase(key);
+    variables.update(json);
+    request->template_kwargs = dump_json(variables);
+    return {};
 }
 
 }  // namespace spillway

@@ -138,7 +138,7 @@ TEST_CASE("GLM and DeepSeek refuse what their formats cannot say") {
     CHECK_FAILS(render(glm, kHi + R"(,"reasoning_effort":"high"})", &p), "reasoning_effort");
     CHECK_FAILS(render(v32, kHi + R"(,"reasoning_effort":"high"})", &p), "reasoning_effort");
     CHECK_FAILS(render(v4, kHi + R"(,"reasoning_effort":"medium"})", &p), "medium");
-    CHECK_FAILS(render(v4, kHi + R"(,"tools":[{"type":"web_search"}]})", &p), "tools[0]");
+    CHECK_FAILS(render(v4, kHi + R"(,"tools":[{"type":"function"}]})", &p), "tools[0]");
     REQUIRE_OK(use_glm(glm, kGlm53));
     CHECK_FAILS(render(glm, kHi + R"(,"thinking":false})", &p), "leave thinking on");
     CHECK_FAILS(use_glm(glm, "[INST]"), "unknown chat template");

@@ -184,9 +184,9 @@ TEST_CASE("a request that cannot be honoured is refused by name") {
     CHECK_FAILS(render(kimi, R"({"messages":"Hi"})", &p), "array of objects");
     CHECK_FAILS(render(kimi, R"({"messages":[{"role":"pilot"}]})", &p), "pilot");
     CHECK_FAILS(render(kimi, R"({"messages":[{"role":"user","content":7}]})", &p), "messages[0].content");
-    CHECK_FAILS(render(kimi, R"({"messages":[{"role":"user","content":[{"type":"image"}]}]})", &p), "image");
+
     CHECK_FAILS(render(kimi, kHi + R"(,"reasoning_effort":"medium"})", &p), "medium");
-    CHECK_FAILS(render(kimi, kHi + R"(,"tool_choice":"any"})", &p), "tool_choice");
+    CHECK_FAILS(render(kimi, kHi + R"(,"tool_choice":"all"})", &p), "tool_choice");
     CHECK_FAILS(render(kimi, kHi + R"(,"response_format":{"type":"json_schema"}})", &p), "schema is missing");
     CHECK_FAILS(render(small, kHi + R"(,"tools":[{}]})", &p), "tools");
     REQUIRE_OK(use_template(small, kLlama3));
