@@ -47,7 +47,7 @@ HTTP_FLAGS = $(shell pkg-config --cflags cpp-httplib)
 TEST_FLAGS = -Itests $(HTTP_FLAGS)
 # libc precedes Oniguruma, whose regcomp would otherwise stand in for the one that GPU drivers expect.
 LIBS = -Wl,--push-state,--no-as-needed $(if $(SANITIZE),,-lmimalloc) -Wl,-lc,--pop-state \
-       $(shell pkg-config --libs $(PACKAGES) cpp-httplib) -ldl $(LDFLAGS)
+       $(shell pkg-config --libs $(PACKAGES) libmicrohttpd cpp-httplib) -ldl $(LDFLAGS)
 
 # g++ 12 takes the undefined operands of its own AVX-512 intrinsics for mistakes.
 ISA_avx2 := -mavx2 -mfma -mf16c
@@ -197,8 +197,6 @@ $(COLD_OBJECTS): $(COLD_HEADER:=.gch)
 $(BUILD)/host/libraries.h.gch: $(BUILD)/host/flags
 	@printf '#include <%s>\n' atomic deque filesystem span thread variant nlohmann/json.hpp > $(basename $@)
 	@$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(COLD_FLAGS) -x c++-header $(basename $@) -o $@
-
-$(BUILD)/host/c/server/http.o: private PACKAGE_FLAGS += $(HTTP_FLAGS)
 
 $(BUILD)/host/c/models/manifest.o: $(BUILD)/generated/manifests.inc
 $(BUILD)/generated/manifests.inc: models $(wildcard models/*.json) | $(SETUP)

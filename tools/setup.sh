@@ -24,6 +24,7 @@ build_needs=(
     "libedit-dev           header histedit.h"
     "doctest-dev           header doctest/doctest.h"
     "libcpp-httplib-dev    header httplib.h"
+    "libmicrohttpd-dev     header microhttpd.h"
     "patchelf              program patchelf"
 )
 python_needs=(

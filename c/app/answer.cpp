@@ -72,6 +72,10 @@ static PrefixSettings prefix_settings(const App& app, const ModelConfig& config,
     return {cache_folder(app.environment) + "/prefixes", app.options.prefix_disk_bytes, identity};
 }
 
+HttpLimits server_limits(const Options& options) {
+    return http_limits(options.plan.ram_bytes ? options.plan.ram_bytes : INT64_MAX);
+}
+
 PlanSettings plan_settings(const Options& options, Talk talk) {
     PlanSettings settings = options.plan;
     // A turn leaves up to three forks, and a system prompt one more.
@@ -79,6 +83,9 @@ PlanSettings plan_settings(const Options& options, Talk talk) {
     if (talk == Talk::serving) {
         settings.sequences = options.parallel.value_or(kDefaultParallel);
         settings.snapshots = kReservedSnapshots + 4 + 2 * settings.sequences;
+        settings.scored_rows = 32;
+        settings.front_end_bytes = http_bytes(server_limits(options));
+        settings.front_end_token_bytes = queue_token_bytes(settings.sequences);
     }
     return settings;
 }

@@ -3,6 +3,7 @@
 
 #include "app/app.h"
 #include "engine/prefixes.h"
+#include "server/limits.h"
 #include "text/chat.h"
 
 namespace spillway {
@@ -22,6 +23,7 @@ constexpr int64_t kDefaultParallel = 2;
 
 enum class Talk { conversation, serving, one_turn, raw_tokens };
 
+HttpLimits server_limits(const Options& options);
 // The options, with the sequences and snapshots that such talk keeps.
 PlanSettings plan_settings(const Options& options, Talk talk);
 Status speaker_open(App& app, Talk talk, Speaker* speaker);

@@ -5,8 +5,6 @@
 
 namespace spillway {
 
-constexpr int kSpareThreads = 32;  // for health checks and refusals while the queue is full
-
 // A folder goes by its own name, so that no reply shows a path.
 static std::string served_name(const std::string& model) {
     if (!is_folder(model)) return model;
@@ -36,8 +34,7 @@ Status serve_command(App& app) {
     server.keeps_seed = options.seed.has_value();
     server.started = time(nullptr);
     server.worker.slots = speaker.loaded.engine.plan.settings.sequences;
-    http_start(http, int(server.worker.slots + kMaxWaiting) + kSpareThreads,
-               [&](const HttpRequest& request) { return server_handle(server, request); });
+    TRY(http_start(http, server_limits(options), server_handlers(server)));
 
     const std::string host =
         options.host.find(':') == std::string::npos ? options.host : '[' + options.host + ']';

@@ -174,6 +174,7 @@ static int64_t size_buffers(const Model& model, const StepCost& cost, Plan& plan
             plan.settings.sequences * plan.settings.drafts * model.network.vocab * kFloatBytes;
     plan.workspace.ram = kProgramBytes + plan.settings.front_end_bytes + cost.activation_bytes +
                          cost.logit_bytes + plan.draft_mass_bytes + cost.devices.ram;
+    plan.workspace.ram += plan.settings.context * plan.settings.front_end_token_bytes;
     size_indexer(model, cost, plan);
     place_rest(model, cost, plan);
     return size_weights(model, cost, plan);

@@ -26,11 +26,18 @@ struct PlanSettings {
     WeightFormats formats = {};
     int64_t drafts = 0;           // for each sequence in a step; kAutoDrafts: as many as pay
     int64_t front_end_bytes = 0;  // of RAM that the caller needs beside the engine, such as for requests
+    int64_t front_end_token_bytes = 0;  // more of it, for each token of the context
+    int64_t scored_rows = 0;            // of prompts, whose logits a step may ask for besides
 };
 
 // Every possible draft costs ring and recurrent state a row, and those beyond these gain little.
 inline int64_t most_drafts(const PlanSettings& settings) {
     return settings.drafts == kAutoDrafts ? 7 : settings.drafts;
+}
+
+// The rows of a step that may ask for logits.
+inline int64_t most_output_rows(const PlanSettings& s) {
+    return s.all_logits ? s.step_rows : std::min(s.step_rows, s.sequences * (1 + most_drafts(s)) + s.scored_rows);
 }
 
 // How a model must be opened for these settings.

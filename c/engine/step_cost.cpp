@@ -45,8 +45,7 @@ void record_largest_step(const Network& network, const PlanSettings& settings, C
     step.chain = &chain;
     step.vocab = network.vocab;
     step.rows = rows;
-    step.output_rows =
-        settings.all_logits ? rows : std::min(rows, settings.sequences * (1 + most_drafts(settings)));
+    step.output_rows = most_output_rows(settings);
     begin_pass(step, nullptr);
     network.forward(step, network.weights.get());
     flush(step);

@@ -60,7 +60,7 @@ static Status check_chat(const Query& query) {
     return {};
 }
 
-static Status read_query(Exchange& x, const std::string& body) {
+static Status read_query(Exchange& x, std::string_view body) {
     const Server& server = x.server;
     Json json;
     TRY(parse_json(body, "the request", &json, kMaxRequestMembers));
@@ -86,12 +86,7 @@ static std::optional<Refusal> read_prompt(Exchange& x, const HttpRequest& reques
     if (x.place >= x.server.worker.slots + kMaxWaiting)
         return Refusal{429, strf("%ld requests are waiting already; try again later", kMaxWaiting),
                        "rate_limit_exceeded"};
-    std::string body;
-    const Body read = request.read_body(&body);
-    if (read == Body::too_large)
-        return Refusal{413, strf("the request is over the limit of %ld bytes", kMaxBodyBytes)};
-    if (read == Body::broken) return Refusal{400, "the request's body did not arrive whole"};
-    const Status status = read_query(x, body);
+    const Status status = read_query(x, request.body);
     return status.ok() ? std::nullopt : std::optional(Refusal{400, status.message});
 }
 
@@ -200,6 +195,9 @@ HttpResponse answer(Server& server, const Api& api, const HttpRequest& request) 
              "context_length_exceeded"});
     const Status status = prepare_job(x);
     if (!status.ok()) return refuse(server, api, {400, status.message});
+    x.query.chat = {};
+    x.query.raw_text = std::string();
+    request.release_body();
     x.is_submitted = true;
     worker_submit(server.worker, x.job);
     if (!x.query.stream) return reply_whole(x, request);

@@ -115,21 +115,45 @@ constexpr Route kRoutes[] = {
     {"GET", "/metrics", nullptr, metrics},
 };
 
-HttpResponse server_handle(Server& server, const HttpRequest& request) {
+// Null if there is none.
+static const Route* find_route(const Server& server, const HttpRequest& request) {
     const std::string path = request.path == "/v1/models/" + server.model ? "/v1/models" : request.path;
     const Route* route = std::ranges::find(kRoutes, path, &Route::path);
-    const bool is_known = route != std::end(kRoutes);
-    const Api& api = is_known && route->api                        ? *route->api
-                     : request.header("anthropic-version").empty() ? kOpenAiChat
-                                                                   : kAnthropicMessages;
+    return route == std::end(kRoutes) ? nullptr : route;
+}
+
+static const Api& api_of(const Route* route, const HttpRequest& request) {
+    if (route && route->api) return *route->api;
+    return request.header("anthropic-version").empty() ? kOpenAiChat : kAnthropicMessages;
+}
+
+// Answers all but the requests whose body must be read.
+static std::optional<HttpResponse> screen(Server& server, const HttpRequest& request) {
+    const Route* route = find_route(server, request);
+    const Api& api = api_of(route, request);
+    const char* path = request.path.c_str();
     if (const std::optional<Refusal> refusal = check_sender(server, request))
         return refuse(server, api, *refusal);
-    if (path != "/health" && !has_key(server, request))
+    if (request.path != "/health" && !has_key(server, request))
         return refuse(server, api, {401, "the API key is missing or wrong", "invalid_api_key"});
-    if (!is_known) return refuse(server, api, {404, strf("there is nothing at %.100s", path.c_str())});
+    if (!route) return refuse(server, api, {404, strf("there is nothing at %.100s", path)});
     if ((request.method == "HEAD" ? "GET" : request.method) != route->method)
-        return refuse(server, api, {405, strf("%s takes only %s", path.c_str(), route->method.data())});
+        return refuse(server, api, {405, strf("%s takes only %s", path, route->method.data())});
+    if (route->method == "POST") return {};
     return route->handle(server, api, request);
+}
+
+HttpHandlers server_handlers(Server& server) {
+    return {.screen = [&server](const HttpRequest& request) { return screen(server, request); },
+            .answer =
+                [&server](const HttpRequest& request) {
+                    const Route* route = find_route(server, request);
+                    return route->handle(server, api_of(route, request), request);
+                },
+            .refuse =
+                [&server](const HttpRequest& request, int status, const std::string& message) {
+                    return refuse(server, api_of(find_route(server, request), request), {status, message});
+                }};
 }
 
 }  // namespace spillway

@@ -7,8 +7,6 @@
 
 namespace spillway {
 
-constexpr int64_t kMaxWaiting = 64;  // requests beyond those that are running
-
 struct Server {
     const Tokenizer& tokenizer;
     const ChatFormat& format;
@@ -32,7 +30,6 @@ struct Server {
 // A name or an address, without a port.
 bool is_loopback(const std::string& host);
 
-// On any thread.
-HttpResponse server_handle(Server& server, const HttpRequest& request);
+HttpHandlers server_handlers(Server& server);
 
 }  // namespace spillway

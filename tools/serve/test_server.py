@@ -333,7 +333,7 @@ def test_limits(server):
     assert server.fetch(CHAT)[0] == 405
     with socket.create_connection(("127.0.0.1", server.port)) as raw:
         raw.sendall(b"GET /health HTTP/1.1\r\nLong: " + b"x" * (1 << 20))
-        assert raw.recv(12) == b"HTTP/1.1 400"
+        assert raw.recv(12) == b"HTTP/1.1 431"
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         claude(server).messages.create(model="any", max_tokens=1, messages=[user("x" * 70000)])
     assert server.fetch("/health")[0] == 200

@@ -1,0 +1,71 @@
+// The connections of the HTTP server, and how they share its memory.
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "base/memory.h"
+#include "server/http.h"
+
+struct MHD_Connection;
+
+namespace spillway {
+
+enum class Stage {
+    head,       // its request line and headers are arriving
+    body,       // its body is arriving, or is paused for lack of memory
+    queued,     // it is whole, and waits for the memory to be parsed in
+    answering,  // its handler has yet to give a response
+    sending,
+};
+
+// What a handler's thread hands to the thread that writes.
+struct Outbox {
+    std::mutex mutex;                  // guards the rest
+    std::optional<HttpResponse> head;  // without its body
+    std::string bytes;
+    size_t sent_bytes = 0;
+    bool is_streamed = false, is_complete = false;
+};
+
+struct Connection {
+    MHD_Connection* handle = nullptr;  // null once the library has closed it
+    int fd = -1;
+    Stage stage = Stage::head;
+    bool is_suspended = false, is_dropped = false, is_read_whole = false;
+    double opened_seconds = 0;
+    double window_seconds = 0;  // since when the client has moved `window_bytes`
+    int64_t window_bytes = 0;
+
+    const char *method = nullptr, *path = nullptr;  // the library's
+    Mapping body;
+    int64_t body_bytes = 0;
+    ParseCost parse_cost;
+
+    std::thread thread;  // it uses the body, and shares only what follows
+    std::atomic<bool> has_left = false, is_released = false, has_ended = false;
+    Outbox outbox;
+};
+
+struct Connections {
+    HttpLimits limits;
+    std::list<Connection> all = {};     // the oldest first
+    const Connection* leader = nullptr;  // its body may exceed limits.buffered_bytes, so one always finishes
+    int64_t buffered_bytes = 0;          // of the others' bodies
+};
+
+// Counts the bytes against the limits. False if the connection must pause instead.
+bool take_body_bytes(Connections& connections, Connection& c, int64_t bytes);
+// Counts anew what the bodies hold, and names the paused connections that may read on.
+std::vector<Connection*> choose_readers(Connections& connections);
+// The queued connections that there is memory to parse.
+std::vector<Connection*> choose_parsers(Connections& connections);
+// Those that are overdue, or are slow and hold what others wait for.
+std::vector<Connection*> choose_dropped(Connections& connections, double now);
+
+// From here on it is the client that we wait for.
+void start_window(Connection& c);
+
+}  // namespace spillway
