@@ -19,13 +19,29 @@ static std::string conversations_folder(const App& app) {
            "/spillway/conversations";
 }
 
-static void save(App& app, Conversation& conversation) {
+namespace {
+
+struct Chat {
+    App& app;
+    Conversation conversation;
+    Speaker speaker = {};
+    Status saving = {};  // the last failure, which the exit status reports
+};
+
+}  // namespace
+
+static void save(Chat& chat) {
+    App& app = chat.app;
+    Conversation& conversation = chat.conversation;
     if (!app.options.save) return;
     const std::string& model = app.options.model;
     conversation.model = is_folder(model) ? std::filesystem::absolute(model).string() : model;
     const std::string id = conversation.id;
     const Status status = conversation_save(conversations_folder(app), conversation);
-    if (!status.ok()) console_note(app.console, "the conversation was not saved: " + status.message);
+    if (!status.ok()) {
+        chat.saving = fail("the conversation was not saved: %s", status.message.c_str());
+        console_note(app.console, chat.saving.message);
+    }
     if (conversation.id != id) console_note(app.console, "saved as " + conversation.id);
 }
 
@@ -54,8 +70,12 @@ static Status render_turn(const Speaker& speaker, const Conversation& conversati
     return {};
 }
 
-// An answer that was interrupted stays in the history as far as it got; a turn that failed leaves none.
-static Status take_turn(App& app, Speaker& speaker, Conversation& conversation, const std::string& text) {
+// An answer that was interrupted, or could no longer be shown, stays in the history as far as it got. A turn
+// that failed leaves none.
+static Status take_turn(Chat& chat, const std::string& text) {
+    App& app = chat.app;
+    Speaker& speaker = chat.speaker;
+    Conversation& conversation = chat.conversation;
     ChatRequest request = conversation.request;
     request.messages.push_back({"user", {text}});
     Prompt prompt;
@@ -63,22 +83,25 @@ static Status take_turn(App& app, Speaker& speaker, Conversation& conversation, 
 
     Answer answer;
     Status status = give_answer(app, speaker, prompt, request.thinking, &answer);
-    if (status.outcome == Outcome::failed) return status;
-    if (!status.ok()) console_note(app.console, "interrupted");
-    if (!answer.tokens.empty()) {
+    const bool is_over = app.signals.terminate || app.console.out.is_broken;
+    if (status.outcome == Outcome::failed && !is_over) return status;
+    if (status.outcome == Outcome::cancelled) console_note(app.console, "interrupted");
+    if (!answer.tokens.empty() || is_over) {
         request.messages.push_back({"assistant", {answer.content}, answer.reasoning});
         conversation.request = std::move(request);
         conversation.tokens = std::move(prompt.ids);
         conversation.tokens.insert(conversation.tokens.end(), answer.tokens.begin(), answer.tokens.end());
-        save(app, conversation);
+        save(chat);
         console_note(app.console, summarise(answer.statistics));
     }
     prefixes_save_all(speaker.prefixes);
-    return app.signals.terminate ? status : Status{};
+    return is_over ? status : Status{};
 }
 
 // Anything else that starts with a slash, such as a path, is a message.
-static Status take_line(App& app, Speaker& speaker, Conversation& conversation, const std::string& line) {
+static Status take_line(Chat& chat, const std::string& line) {
+    App& app = chat.app;
+    Conversation& conversation = chat.conversation;
     if (line == "/list") return list_conversations(app);
     if (line == "/resume") return resume(app, "last", &conversation);
     if (line.starts_with("/resume ")) return resume(app, line.substr(line.rfind(' ') + 1), &conversation);
@@ -90,18 +113,18 @@ static Status take_line(App& app, Speaker& speaker, Conversation& conversation, 
     } else if (line == "/think on" || line == "/think off") {
         conversation.request.thinking = line == "/think on";
     } else {
-        return take_turn(app, speaker, conversation, line);
+        return take_turn(chat, line);
     }
     return {};
 }
 
 Status chat_command(App& app) {
     if (app.options.list) return list_conversations(app);
-    Conversation conversation = {.request = new_request(app.options)};
-    if (app.options.resume) TRY(resume(app, *app.options.resume, &conversation));
-    if (app.options.model.empty()) app.options.model = conversation.model;
+    Chat chat = {app, {.request = new_request(app.options)}};
+    if (app.options.resume) TRY(resume(app, *app.options.resume, &chat.conversation));
+    if (app.options.model.empty()) app.options.model = chat.conversation.model;
 
-    Speaker speaker;
+    Speaker& speaker = chat.speaker;
     TRY(speaker_open(app, Talk::conversation, &speaker));
     Editor editor;
     TRY(editor_open(&editor));
@@ -111,11 +134,11 @@ Status chat_command(App& app) {
     for (std::string line; !app.signals.terminate && (interactive || !app.signals.cancel);) {
         if (interactive) console_note(app.console, "");
         const Input input = editor_read(editor, "> ", &line);
-        if (input == Input::end || line == "/exit" || line == "/quit") return {};
+        if (input == Input::end || line == "/exit" || line == "/quit") return chat.saving;
         if (input == Input::interrupted || line.empty()) continue;
         app.signals.cancel = app.signals.terminate.load();
-        const Status status = take_line(app, speaker, conversation, line);
-        if (!interactive || app.signals.terminate) TRY(status);
+        const Status status = take_line(chat, line);
+        if (!interactive || app.signals.terminate || app.console.out.is_broken) TRY(status);
         if (!status.ok()) console_error(app.console, status.message);
     }
     return cancelled();

@@ -1,6 +1,7 @@
 #include "app/conversations.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <nlohmann/json.hpp>
@@ -53,12 +54,21 @@ static Status sync(const File& file) {
     return fsync(file.fd) == 0 ? Status{} : fail("cannot write %s: %s", file.path.c_str(), strerror(errno));
 }
 
+// One that cannot be read is not ours to replace either.
+static bool has_changed(const std::string& path, const Conversation& conversation) {
+    std::string found;
+    const Status read = read_file(path, &found);
+    return read.ok() ? found != conversation.stored : path_exists(path);
+}
+
 Status conversation_save(const std::string& folder, Conversation& conversation) {
     TRY(make_private_folder(folder));
-    std::string found;
-    const bool has_changed =
-        read_file(path_of(folder, conversation.id), &found).ok() && found != conversation.stored;
-    const std::string id = conversation.id.empty() || has_changed ? new_id(folder) : conversation.id;
+    File directory;  // locked, so that nobody saves between our look at the file and our replacing it
+    TRY(file_open(folder, O_RDONLY, &directory));
+    TEMP_FAILURE_RETRY(flock(directory.fd, LOCK_EX));
+    const bool is_new =
+        conversation.id.empty() || has_changed(path_of(folder, conversation.id), conversation);
+    const std::string id = is_new ? new_id(folder) : conversation.id;
     std::string text = file_text(conversation);
     const auto write = [&](const File& file) {
         fchmod(file.fd, 0600);
@@ -68,8 +78,6 @@ Status conversation_save(const std::string& folder, Conversation& conversation) 
     TRY(replace_file(path_of(folder, id), write));
     conversation.id = id;
     conversation.stored = std::move(text);
-    File directory;
-    TRY(file_open(folder, O_RDONLY, &directory));
     return sync(directory);
 }
 

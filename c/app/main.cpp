@@ -27,6 +27,12 @@ static void handle(int number, void (*handler)(int)) {
     sigaction(number, &action, nullptr);
 }
 
+static bool is_ignored(int number) {
+    struct sigaction action = {};
+    sigaction(number, nullptr, &action);
+    return action.sa_handler == SIG_IGN;
+}
+
 static Status dispatch(App& app) {
     switch (app.options.command) {
         case Command::none: return print_line(app, app.options.message);
@@ -50,6 +56,7 @@ int main(int argc, char** argv) {
     using namespace spillway;
     handle(SIGINT, on_signal);
     handle(SIGTERM, on_signal);
+    if (!is_ignored(SIGHUP)) handle(SIGHUP, on_signal);  // nohup asks us to go on
     handle(SIGPIPE, SIG_IGN);
     handle(SIGXFSZ, SIG_IGN);
     std::set_new_handler(on_out_of_memory);

@@ -123,6 +123,7 @@ Status make_folders(const std::string& path) {
 }
 
 Status make_private_folder(const std::string& path) {
+    if (is_folder(path)) return {};  // it may be someone else's, such as one that a link leads to
     TRY(make_folders(path));
     return chmod(path.c_str(), 0700) == 0 ? Status{} : cannot("protect", path);
 }

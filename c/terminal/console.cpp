@@ -57,7 +57,9 @@ static bool put(const Console& console, ConsoleStream& stream, std::string_view 
 }
 
 static Status put_content(Console& console, std::string_view text) {
-    if (put(console, console.out, text)) return {};
+    const bool is_written = put(console, console.out, text);
+    if (is_written) return {};
+    console.out.is_broken = errno != EINTR;
     return errno == EINTR ? cancelled() : fail("cannot write to standard output: %s", strerror(errno));
 }
 

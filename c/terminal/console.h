@@ -16,7 +16,8 @@ namespace spillway {
 struct ConsoleStream {
     int fd;
     bool is_terminal = isatty(fd) == 1;
-    bool mid_line = false;  // the last text written did not end its line
+    bool mid_line = false;   // the last text written did not end its line
+    bool is_broken = false;  // a write has failed: the terminal or the pipe has gone
 };
 
 struct ConsoleTask {  // the one whose progress is being reported

@@ -60,7 +60,7 @@ TEST_CASE("chat saves a conversation, starts fresh unless asked, and resumes it 
     REQUIRE(sh("spillway chat --list | awk '{print $2, $NF}'") == 0);
     CHECK(sh.out == "4 one\n2 three\n");
     CHECK((sh("spillway chat --resume ../x") == 1 && sh.said("--list")));
-    CHECK((sh("echo one | XDG_DATA_HOME=m/config.json " + chat + "m") == 0 && sh.said("was not saved")));
+    CHECK((sh("echo one | XDG_DATA_HOME=m/config.json " + chat + "m") == 1 && sh.said("was not saved")));
 }
 
 TEST_CASE("a conversation of the first format opens, and two chats that go on from it both keep theirs") {
