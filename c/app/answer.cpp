@@ -1,7 +1,5 @@
 #include "app/answer.h"
 
-#include <sys/stat.h>
-
 #include <nlohmann/json.hpp>
 
 #include <random>
@@ -53,17 +51,12 @@ static Status plain_format(const ModelConfig& config, ChatFormat* format) {
     return status;
 }
 
-static std::string stamp(const std::string& path) {
-    struct stat info = {};
-    stat(path.c_str(), &info);
-    return strf("\n%lu %ld %ld.%ld", info.st_ino, info.st_size, info.st_ctim.tv_sec, info.st_ctim.tv_nsec);
-}
-
 // Hashing the weights would take minutes, and a file cannot change without its stamp doing so.
 static PrefixSettings prefix_settings(const App& app, const ModelConfig& config, const LoadedModel& loaded) {
     if (!app.options.save) return {};
-    std::string identity = dump_json(*config.json) + stamp("/proc/self/exe");
-    for (const Shard& shard : loaded.model.checkpoint.shards) identity += stamp(shard.file.path);
+    std::string identity = dump_json(*config.json) + stamp_text(file_stamp("/proc/self/exe"));
+    for (const Shard& shard : loaded.model.checkpoint.shards)
+        if (!shard.rebuild) identity += stamp_text(shard.stamp);  // the others follow from these
     for (const Device& device : loaded.machine.devices) identity += '\n' + device.description;
     const PlanSettings& plan = app.options.plan;
     for (const std::optional<Format>& format : {plan.formats.dense, plan.formats.experts})

@@ -37,6 +37,15 @@ static Status read_index(Index& index) {
     return {};
 }
 
+Status read_tensor_index(const std::string& folder,
+                         const std::function<void(std::string_view name, std::string_view file)>& take) {
+    Index index;
+    index.path = folder + "/" + kIndexFile;
+    TRY(read_index(index));
+    for (const auto& [name, file] : index.tensors) take(name, file);
+    return {};
+}
+
 static Status open_shards(const std::set<std::string_view>& files, Checkpoint& checkpoint) {
     std::string incomplete;
     for (const std::string_view file : files) {
@@ -143,14 +152,40 @@ Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequ
     return {};
 }
 
+// A new stamp alone says little, since a link, a change of owner or a repair gives one too. But nobody has a
+// reason to write to a file that we derived.
+static bool is_unchanged(const Shard& shard, const FileStamp& stamp) {
+    if (stamp == shard.stamp) return true;
+    if (stamp.bytes < shard.need_bytes || (shard.rebuild && stamp.modified_ns != shard.stamp.modified_ns) ||
+        sample_file(shard.file, shard.file_bytes) != shard.sample)
+        return false;
+    shard.stamp = stamp;
+    return true;
+}
+
+Status checkpoint_repair(const Checkpoint& checkpoint) {
+    for (const Shard& shard : checkpoint.shards) {
+        if (!shard.rebuild || is_unchanged(shard, file_stamp(shard.file))) continue;
+        TRY(shard.rebuild(checkpoint, shard));
+        shard.stamp = file_stamp(shard.file);
+    }
+    return {};
+}
+
 // A mapping shows zeros, without a signal, in the rest of the page where its file now ends.
 Status checkpoint_check(const Checkpoint& checkpoint) {
     Status status;
     for (const Shard& shard : checkpoint.shards) {
         const bool gave_zeros = rearm(shard.guard, shard.file);
-        int64_t bytes = 0;
-        if (file_size(shard.file, &bytes).ok() && bytes < shard.need_bytes)
+        const FileStamp stamp = file_stamp(shard.file);
+        const bool is_same = stamp == FileStamp{} || is_unchanged(shard, stamp);
+        if (!is_same && shard.rebuild)
+            status = fail("%s was damaged while in use; the next request encodes it again",
+                          shard.file.path.c_str());
+        else if (!is_same && stamp.bytes < shard.need_bytes)
             status = has_shrunk(shard);
+        else if (!is_same)
+            status = fail("%s was changed while in use; start again to load it", shard.file.path.c_str());
         else if (gave_zeros)
             status = fail("cannot read %s: its drive has failed, or it was changed while in use",
                           shard.file.path.c_str());

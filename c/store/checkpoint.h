@@ -35,8 +35,14 @@ void checkpoint_unmap_pages(const Checkpoint& checkpoint);
 Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequest> requests,
                           const Monitor& monitor);
 const Shard* shard_holding(const Checkpoint& checkpoint, const uint8_t* address);  // or null
-// Fails, naming the file, if a shard is now too short, or if its mapping has given zeros for weights since
-// the last check. What was computed since then must be thrown away.
+// Fails, naming the file, if a shard is now too short or holds other weights, or if its mapping has given
+// zeros for weights since the last check. What was computed since then must be thrown away.
 Status checkpoint_check(const Checkpoint& checkpoint);
+// Between steps: makes again the re-encoded shards that have been damaged.
+Status checkpoint_repair(const Checkpoint& checkpoint);
+
+// Calls `take` with each tensor of the folder's index, and the file that it is in.
+Status read_tensor_index(const std::string& folder,
+                         const std::function<void(std::string_view name, std::string_view file)>& take);
 
 }  // namespace spillway

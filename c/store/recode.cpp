@@ -1,21 +1,21 @@
 #include "store/recode.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstring>
-#include <filesystem>
 
+#include "base/file_lock.h"
 #include "base/random.h"
 #include "format/quantize.h"
 #include "store/reader.h"
 
 namespace spillway {
 
-// A file is a block that starts with its signature, then each matrix as a GPU's slot would hold it.
+// A file is a block that starts with its signature, then each matrix as a GPU's slot would hold it. Beside
+// it, NAME.stamp has the stamp that it had when it was finished.
 constexpr int kFileVersion = 1;
 constexpr int64_t kSliceBytes = 16 << 20;  // of the source, read and encoded at a time
 
@@ -59,20 +59,20 @@ Status recode(Recoding& recoding, const Checkpoint& checkpoint, const std::strin
 }
 
 // It changes with the list of matrices, and whenever a shard that holds one is written to or replaced.
-static std::string signature_of(const RecodedFile& file, const Checkpoint& checkpoint) {
+static std::string signature_of(std::span<const RecodedMatrix> matrices, const Checkpoint& checkpoint) {
     uint64_t key = 0;
     const Shard* shard = nullptr;
     const auto add = [&](std::initializer_list<int64_t> values) {
         for (const int64_t value : values) key = random_bits(key, uint64_t(value));
     };
-    for (const auto& [from, to] : file.matrices) {
+    for (const auto& [from, to] : matrices) {
         add({int(from.format), int(to.format), from.rows, from.cols});
         for (const uint8_t* plane : {from.codes, from.scales}) {
             if (!shard || !holds(*shard, plane)) {
                 shard = shard_holding(checkpoint, plane);
-                struct stat info;
-                if (!shard || fstat(shard->file.fd, &info) != 0) continue;
-                add({info.st_size, info.st_mtim.tv_sec, info.st_mtim.tv_nsec});
+                if (!shard) continue;
+                const FileStamp stamp = file_stamp(shard->file);
+                add({stamp.inode, stamp.bytes, stamp.modified_ns, stamp.changed_ns});
             }
             add({plane - shard->mapping.get()});
         }
@@ -80,12 +80,22 @@ static std::string signature_of(const RecodedFile& file, const Checkpoint& check
     return strf("spillway weights %d\n%016lx\n", kFileVersion, key);
 }
 
-static bool is_current(const std::string& path, const RecodedFile& file, const std::string& signature) {
+static Status write_stamp(const std::string& path) {
+    return write_file(path + ".stamp", stamp_text(file_stamp(path)));
+}
+
+static Status read_start(const std::string& path, int64_t bytes, std::string* start, std::string* stamp) {
     File opened;
-    int64_t bytes;
-    std::string start;
-    return file_open(path, O_RDONLY, &opened).ok() && file_size(opened, &bytes).ok() && bytes == file.bytes &&
-           file_read_at(opened, 0, std::ssize(signature), &start).ok() && start == signature;
+    TRY(file_open(path, O_RDONLY, &opened));
+    TRY(file_read_at(opened, 0, bytes, start));
+    return read_file(path + ".stamp", stamp);
+}
+
+static bool is_current(const std::string& path, const RecodedFile& file, const std::string& signature) {
+    std::string start, stamp;
+    const Status read = read_start(path, std::ssize(signature), &start, &stamp);
+    const FileStamp now = file_stamp(path);
+    return read.ok() && start == signature && now.bytes == file.bytes && stamp == stamp_text(now);
 }
 
 struct Encoder {
@@ -98,7 +108,7 @@ struct Encoder {
     Reader reader = Reader();
 };
 
-static Status encode_slice(Encoder& e, const Weight& from, const Weight& to, const RecodedFile& file,
+static Status encode_slice(Encoder& e, const Weight& from, const Weight& to, const uint8_t* base,
                            const File& out) {
     if (is_cancelled(e.monitor)) return cancelled();
     read_start(e.reader, e.read, read_request(from), e.input.get(), Urgency::needed);
@@ -110,24 +120,52 @@ static Status encode_slice(Encoder& e, const Weight& from, const Weight& to, con
                      reinterpret_cast<uint8_t*>(e.codes.data()) + row * code_bytes(to.format, to.cols),
                      reinterpret_cast<uint8_t*>(e.scales.data()) + row * scale_bytes(to.format, to.cols));
     });
-    TRY(file_write_at(out, to.codes - file.space.get(), e.codes));
-    TRY(file_write_at(out, to.scales - file.space.get(), e.scales));
+    TRY(file_write_at(out, to.codes - base, e.codes));
+    TRY(file_write_at(out, to.scales - base, e.scales));
     progress(e.monitor, "encoding weights", e.done_bytes += weight_bytes(to), e.total_bytes, Unit::bytes);
     return {};
 }
 
-static Status encode_file(Encoder& e, const RecodedFile& file, const std::string& signature,
-                          const File& out) {
+// `base` is where the file is, or will be, mapped.
+static Status encode_file(Encoder& e, std::span<const RecodedMatrix> matrices, const uint8_t* base,
+                          int64_t bytes, const std::string& signature, const File& out) {
     TRY(file_write_at(out, 0, signature));
-    for (const auto& [from, to] : file.matrices) {
+    for (const auto& [from, to] : matrices) {
         const int64_t slice_rows = std::max<int64_t>(1, kSliceBytes / code_bytes(from.format, from.cols));
         for (int64_t first = 0; first < from.rows; first += slice_rows) {
             const int64_t rows = std::min(slice_rows, from.rows - first);
-            TRY(encode_slice(e, weight_rows(from, first, rows), weight_rows(to, first, rows), file, out));
+            TRY(encode_slice(e, weight_rows(from, first, rows), weight_rows(to, first, rows), base, out));
         }
     }
-    if (ftruncate(out.fd, file.bytes) == 0 && fdatasync(out.fd) == 0) return {};
-    return fail("cannot write %s: %s", out.path.c_str(), strerror(errno));
+    const bool is_written = ftruncate(out.fd, bytes) == 0 && fdatasync(out.fd) == 0;
+    return is_written ? Status{} : fail("cannot write %s: %s", out.path.c_str(), strerror(errno));
+}
+
+static Status encoder_open(const Checkpoint& checkpoint, Encoder& e) {
+    TRY(map_memory(2 * kSliceBytes, &e.input));
+    return reader_open(checkpoint.shards, &e.reader);
+}
+
+// In place, so that every descriptor and mapping of the file stays good. Its date is put back, or another
+// process that uses it would take the repair for damage.
+static Status rebuild_file(std::span<const RecodedMatrix> matrices, const std::string& signature, Pool& pool,
+                           const Monitor& monitor, const Checkpoint& checkpoint, const Shard& shard) {
+    const char* path = shard.file.path.c_str();
+    if (signature_of(matrices, checkpoint) != signature)
+        return fail("%s is damaged, and its source has changed too; start again", path);
+    notice(monitor, strf("%s was damaged; encoding it again", path));
+    Encoder encoder = {pool, monitor, 0};
+    for (const RecodedMatrix& matrix : matrices) encoder.total_bytes += weight_bytes(matrix.to);
+    File out;
+    TRY(file_open(strf("/proc/self/fd/%d", shard.file.fd), O_WRONLY | O_TRUNC, &out));
+    out.path = path;
+    TRY(encoder_open(checkpoint, encoder));
+    TRY(encode_file(encoder, matrices, shard.mapping.get(), shard.file_bytes, signature, out));
+    const timespec modified = {shard.stamp.modified_ns / 1'000'000'000,
+                               shard.stamp.modified_ns % 1'000'000'000};
+    const timespec times[] = {modified, modified};
+    futimens(out.fd, times);
+    return file_stamp(out) == file_stamp(out.path) ? write_stamp(out.path) : Status{};
 }
 
 static Status encode_missing(std::span<const RecodedFile* const> files, const std::string& folder, Pool& pool,
@@ -135,7 +173,7 @@ static Status encode_missing(std::span<const RecodedFile* const> files, const st
     std::vector<const RecodedFile*> missing;
     Encoder encoder = {pool, monitor, 0};
     for (const RecodedFile* file : files) {
-        if (is_current(folder + "/" + file->name, *file, signature_of(*file, checkpoint))) continue;
+        if (is_current(folder + "/" + file->name, *file, signature_of(file->matrices, checkpoint))) continue;
         missing.push_back(file);
         unlink((folder + "/" + file->name).c_str());
         for (const RecodedMatrix& matrix : file->matrices) encoder.total_bytes += weight_bytes(matrix.to);
@@ -144,26 +182,33 @@ static Status encode_missing(std::span<const RecodedFile* const> files, const st
     TRY(check_space(folder, encoder.total_bytes));
     notice(monitor, strf("encoding %s of weights, once, into %s", human_bytes(encoder.total_bytes).c_str(),
                          folder.c_str()));
-    TRY(map_memory(2 * kSliceBytes, &encoder.input));
-    TRY(reader_open(checkpoint.shards, &encoder.reader));
-    for (const RecodedFile* file : missing)
-        TRY(replace_file(folder + "/" + file->name, [&](const File& out) {
-            return encode_file(encoder, *file, signature_of(*file, checkpoint), out);
+    TRY(encoder_open(checkpoint, encoder));
+    for (const RecodedFile* file : missing) {
+        const std::string path = folder + "/" + file->name,
+                          signature = signature_of(file->matrices, checkpoint);
+        TRY(check_space(folder, file->bytes));
+        TRY(replace_file(path, [&](const File& out) {
+            return encode_file(encoder, file->matrices, file->space.get(), file->bytes, signature, out);
         }));
+        TRY(write_stamp(path));
+    }
     return {};
+}
+
+// NAME.q8.PID.tmp, or the like.
+static bool is_unfinished(const std::string& name) {
+    if (!name.ends_with(".tmp")) return false;
+    const std::string stem = name.substr(0, name.find_last_not_of("0123456789", name.size() - 5));
+    return stem.ends_with(".q8") || stem.ends_with(".q4");
 }
 
 // One process encodes at a time, so what it finds half written was left by one that was killed.
 static Status lock_folder(const std::string& folder, const Monitor& monitor, File* lock) {
     TRY(make_folders(folder));
     TRY(file_open(folder + "/lock", O_RDWR | O_CREAT, lock));
-    if (flock(lock->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        notice(monitor, "waiting for another spillway, which is encoding this model");
-        if (flock(lock->fd, LOCK_EX) != 0) return cancelled();
-    }
-    std::error_code ignored;
-    for (const auto& entry : std::filesystem::directory_iterator(folder, ignored))
-        if (entry.path().extension() == ".tmp") std::filesystem::remove(entry.path(), ignored);
+    TRY(wait_for_lock(*lock, monitor, "waiting for another spillway, which is encoding this model"));
+    for (const std::string& name : list_folder(folder))
+        if (is_unfinished(name)) unlink((folder + "/").append(name).c_str());
     return {};
 }
 
@@ -184,6 +229,13 @@ Status open_recoded(Recoding& recoding, const std::string& folder, Pool& pool, c
         TRY(file_open(folder + "/" + file->name, O_RDONLY, &shard.file));
         TRY(map_file_over(shard.file, shard.mapping.get(), shard.mapping.get_deleter().bytes));
         TRY(guard_mapping(shard.mapping, &shard.guard));
+        shard.stamp = file_stamp(shard.file);
+        shard.sample = sample_file(shard.file, shard.file_bytes);
+        std::string signature = signature_of(file->matrices, checkpoint);
+        shard.rebuild = [matrices = std::move(file->matrices), source = std::move(signature), &pool, monitor](
+                            const Checkpoint& of, const Shard& damaged) {
+            return rebuild_file(matrices, source, pool, monitor, of, damaged);
+        };
     }
     recoding = {recoding.formats};
     return {};

@@ -108,6 +108,8 @@ Status shard_open(const std::string& path, Shard* shard) {
     TRY(refuse_stand_in(path));
     TRY(file_open(path, O_RDONLY, &shard->file));
     TRY(file_size(shard->file, &shard->file_bytes));
+    shard->stamp = file_stamp(shard->file);
+    shard->sample = sample_file(shard->file, shard->file_bytes);
     shard->need_bytes = kLengthBytes;
     if (shard->file_bytes < shard->need_bytes) return {};
     std::string contents;

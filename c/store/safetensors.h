@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "store/guard.h"
+#include "store/stamp.h"
 
 namespace spillway {
 
@@ -34,6 +35,8 @@ struct StoredTensor {
     int64_t begin_bytes, end_bytes;  // within the file
 };
 
+struct Checkpoint;
+
 struct Shard {
     File file;  // for headers and small tensors: a fault in the mapping would read megabytes around each
     Mapping mapping;
@@ -41,6 +44,11 @@ struct Shard {
     int64_t file_bytes = 0;
     int64_t need_bytes = 0;  // what the header implies; more than file_bytes if the file is cut short
     std::vector<StoredTensor> tensors;
+
+    mutable FileStamp stamp;  // when its contents were last found to be those that it was opened with
+    uint64_t sample = 0;
+    // Of a file that we derived from other shards: writes it again, in place.
+    std::function<Status(const Checkpoint&, const Shard&)> rebuild;
 };
 
 inline bool holds(const Shard& shard, const uint8_t* address) {

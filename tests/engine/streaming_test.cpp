@@ -189,10 +189,11 @@ TEST_CASE(
     const WeightFormats formats = {Format::q4, Format::q4};
     const int64_t all_bytes = Recoded(model.path, other_cache.path, formats).encoded_bytes;
     CHECK(Recoded(model.path, cache.path, formats, all_bytes / 2).status.outcome == Outcome::cancelled);
-    REQUIRE_OK(write_file(cache.path + "/killed.1.tmp", "half"));
+    REQUIRE_OK(write_file(cache.path + "/killed.q4.1.tmp", "half"));
     const Recoded resumed(model.path, cache.path, formats);
     CHECK((resumed.status.ok() && resumed.encoded_bytes > 0 && resumed.encoded_bytes < all_bytes * 3 / 4));
     for (const auto& entry : std::filesystem::directory_iterator(cache.path)) {
+        if (entry.path().extension() == ".stamp") continue;
         std::string made, want;
         REQUIRE_OK(read_file(entry.path(), &made));
         REQUIRE_OK(read_file(other_cache.path / entry.path().filename(), &want));
