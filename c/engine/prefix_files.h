@@ -1,47 +1,71 @@
-// Snapshots on disk. A snapshot is a record, which lists its tokens and names its blocks: pages, the
-// fixed block and logits. Every file is named by its SHA-256, so that snapshots share pages and damage
-// shows.
+// Snapshots on disk. A snapshot is a record, which names its last page, its fixed block and its logits, and
+// each page names the one before it. Files are named by their SHA-256, so that snapshots share pages and
+// damage shows. Tokens appear only as hashes of whole prefixes.
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "base/status.h"
+#include "engine/scheduler.h"
 
 namespace spillway {
 
-struct Record {
-    std::vector<int32_t> tokens;
-    int64_t committed = 0;
-    std::vector<std::string> pages = {};
-    std::string fixed = {}, logits = {};  // empty if there is none
+using Digest = std::array<uint8_t, 16>;  // the first half of a SHA-256; zeros for none
+
+// Element n is the hash of the first n whole blocks of kMatchBlockTokens.
+std::vector<Digest> block_hashes(std::span<const int32_t> tokens);
+// The hash of all of `tokens`, given the block hashes of any text that starts with them.
+Digest prefix_hash(std::span<const Digest> blocks, std::span<const int32_t> tokens);
+
+constexpr int64_t kPageBlocks = kPageRows / kMatchBlockTokens;
+
+// It precedes the bytes of a page, a fixed block or logits, and its own hash is the file's name.
+struct BlockHeader {
+    Digest data = {};
+    Digest parent = {};                             // of a page: the one before it
+    std::array<Digest, kPageBlocks> prefixes = {};  // of a page: the hash at the end of each whole block
 };
 
-// A folder that several models, and processes, may use at once. The files that were used least recently go
-// first, and a record that has lost a block is no more than a miss.
+struct Record {
+    int64_t length = 0, committed = 0;
+    Digest prefix = {};  // the hash of its tokens
+    Digest last_page = {}, fixed = {}, logits = {};
+};
+
+// A folder that several models, and processes, may use at once, and that may hold other people's files. Of
+// ours, those that were used least recently go first. It is for one thread at a time.
 struct PrefixFolder {
     std::string path;
     std::string key;  // begins the names of this model's records
     int64_t max_bytes = 0;
     int64_t used_bytes = 0;  // as of the last count, plus what has been written since
     double counted_seconds = 0;
+    std::vector<Digest> lost = {};  // files that were evicted, or found damaged or gone
 };
 
 // `identity` says all that the state's bits depend on. Gives the names of its records, the oldest first.
 Status prefix_folder_open(const std::string& path, int64_t max_bytes, std::string_view identity,
-                          PrefixFolder* folder, std::vector<std::string>* records);
+                          PrefixFolder* folder, std::vector<Digest>* records);
 
-// Both write nothing if the file is there. They are for one thread at a time.
-Status write_block(PrefixFolder& folder, std::string_view bytes, std::string* name);
-Status write_record(PrefixFolder& folder, const Record& record, std::string* name);
+// Fails unless a snapshot of so many bytes could stay, with all other files of ours evicted.
+Status check_room(const PrefixFolder& folder, int64_t bytes);
 
-// Both delete a file that is damaged.
-Status read_block(const PrefixFolder& folder, const std::string& name, int64_t bytes, std::string* data);
-Status read_record(const PrefixFolder& folder, const std::string& name, Record* record);
+// Both write nothing if the file is there. write_block fills in the header's hash of the data.
+Status write_block(PrefixFolder& folder, BlockHeader& header, std::string_view data, Digest* name);
+Status write_record(PrefixFolder& folder, const Record& record, Digest* name);
 
-// Counts as a use. False if the file has gone.
-bool touch_file(const PrefixFolder& folder, const std::string& name);
-void drop_file(const PrefixFolder& folder, const std::string& name);
+// These delete a file that is damaged.
+Status read_header(PrefixFolder& folder, const Digest& name, BlockHeader* header);
+Status read_block(PrefixFolder& folder, const Digest& name, std::span<char> data);
+Status read_record(PrefixFolder& folder, const Digest& name, Record* record);
+
+// These count as a use. False if the file has gone.
+bool touch_block(PrefixFolder& folder, const Digest& name);
+bool touch_record(PrefixFolder& folder, const Digest& name);
+
+void drop_record(const PrefixFolder& folder, const Digest& name);
 
 }  // namespace spillway

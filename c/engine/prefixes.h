@@ -30,7 +30,7 @@ PrefixStore prefixes_store(Prefixes& prefixes);
 std::vector<int64_t> choose_snapshots(const Engine& engine, int64_t prompt_tokens,
                                       std::initializer_list<int64_t> shared);
 
-// Call it between steps. If the last write has ended, it copies about a page for another thread to write.
+// Call it between steps. If the last write has ended, it copies a few megabytes for another thread to write.
 // True while anything is unsaved.
 bool prefixes_save_some(Prefixes& prefixes);
 // Waits for the write in progress, for a moment at most.

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/os.h"
+#include "engine/chunk_size.h"
 #include "engine/drafter.h"
 
 namespace spillway {
@@ -14,9 +15,12 @@ struct SequenceSlot {
     std::vector<int32_t> text;           // the prompt and the answer so far, whose last token is not yet fed
     int64_t read_from = 0, read_to = 0;  // the part of it that prefill has to compute
     double start_seconds = 0;            // of the prefill, and then of the decoding
-    int64_t turn = 0;                    // when it was last admitted to
+    int64_t turn = 0;                    // when it was last admitted to, or given rows of its prompt
+    int64_t scored = 0;                  // the tokens of the prompt that need no log-probability any more
+    bool is_restoring = false;           // the store has the sequence
 
-    int64_t alone_until = 0;  // a length: up to it, a step that failed is tried again without company
+    int64_t alone_until = 0;     // a length: up to it, a step that failed is tried again without company
+    int64_t suspect_tokens = 0;  // of cached state after which the request failed; it is being recomputed
 
     // Its part in the step in progress.
     int64_t position = 0, rows = 0;
@@ -34,8 +38,7 @@ struct SchedulerState {
     Drafter drafter = {};
     Sampler sampler = {};
     int64_t turns = 0;
-    double decode_step_seconds = 0;
-    int64_t shared_rows = 4 * kShortSpanRows;  // of prompts, in a step that streams are waiting for
+    ChunkSize chunk_size = {};
 
     // The step in progress: first the slots that decode, then those that read their prompts.
     std::vector<SequenceSlot*> members = {}, choosers = {};
@@ -62,6 +65,8 @@ static int64_t length(const SequenceSlot& slot) { return std::ssize(slot.sequenc
 static int64_t unread(const SequenceSlot& slot) { return slot.read_to - length(slot); }
 static bool has_answered(const SequenceSlot& slot) { return slot.request->statistics.generated_tokens > 0; }
 
+static bool is_scoring(const SequenceSlot& slot) { return slot.scored < std::ssize(slot.request->prompt); }
+
 static int64_t usable_vocab(const State& s, const Request& request) {
     return std::min(request.vocab, s.engine.model->network.vocab);
 }
@@ -75,19 +80,33 @@ static void finish(Request& request, Status status) {
     if (request.on_finish) request.on_finish(request.context);
 }
 
+static void stop_restoring(State& s, SequenceSlot& slot) {
+    if (slot.is_restoring) s.store.stop_restoring(s.store.context, slot.sequence);
+    slot.is_restoring = false;
+}
+
 static void finish(State& s, SequenceSlot& slot, Status status) {
+    stop_restoring(s, slot);
     Request& request = *std::exchange(slot.request, nullptr);
+    if (s.store.forget && slot.suspect_tokens > 0 && status.ok())
+        s.store.forget(s.store.context, request, slot.suspect_tokens);
     if (s.store.offer && length(slot) > 0) s.store.offer(s.store.context, request, slot.sequence, {});
     finish(request, std::move(status));
 }
 
-// For a failure that the state may have caused. After the loss of a GPU the request waits for `recover`.
-static void abandon(State& s, SequenceSlot& slot, Status status) {
+static void start_reading(State& s, SequenceSlot& slot);
+
+// Only numbers that are not finite can be the fault of cached state. The request is then computed afresh, and
+// if that succeeds the state is forgotten. After the loss of a GPU the request waits for `recover`.
+static void abandon(State& s, SequenceSlot& slot, Status status, bool keeps_state = false) {
     if (engine_has_lost_gpu(s.engine)) return;
-    sequence_rewind(slot.sequence, 0);
-    if (s.store.forget && slot.request->statistics.cached_tokens > 0)
-        s.store.forget(s.store.context, *slot.request);
-    finish(s, slot, std::move(status));
+    const bool is_numerical = status.message.find("not finite") != std::string::npos;
+    if (is_numerical || !keeps_state) sequence_rewind(slot.sequence, 0);
+    const int64_t cached_tokens = slot.request->statistics.cached_tokens;
+    if (!is_numerical || cached_tokens == 0 || slot.suspect_tokens > 0)
+        return finish(s, slot, std::move(status));
+    slot.suspect_tokens = cached_tokens;
+    start_reading(s, slot);
 }
 
 // ---- Choosing tokens
@@ -178,8 +197,24 @@ static void choose_tokens(State& s, const Device& device) {
     s.candidates.clear();
 }
 
+// Row i of the logits follows the token at slot.position + i.
+static Status score_prompt(const State& s, SequenceSlot& slot, const Tensor& logits) {
+    const Request& request = *slot.request;
+    for (; is_scoring(slot) && slot.scored <= length(slot); slot.scored++) {
+        const int32_t id = request.prompt[slot.scored];
+        const std::span<const float> row(row_of(logits, slot.scored - 1 - slot.position),
+                                         std::max<int64_t>(usable_vocab(s, request), id + 1));
+        Logprob likeliest[kMaxAlternatives];
+        const std::span alternatives(likeliest, std::min(request.alternatives, std::ssize(row)));
+        TRY(request.on_prompt_token(request.context,
+                                    {id, log_probabilities(row, id, alternatives), alternatives}));
+    }
+    return {};
+}
+
 // The prompt has been read, and these logits follow it.
 static void begin_answer(State& s, SequenceSlot& slot, const Tensor& logits) {
+    if (slot.request->max_tokens == 0) return finish(s, slot, {});
     Status status = prepare_rows(s, slot);
     if (status.ok())
         add_chooser(s, slot, logits);
@@ -189,11 +224,12 @@ static void begin_answer(State& s, SequenceSlot& slot, const Tensor& logits) {
 
 // ---- Admission
 
-// The last token must run, to give logits.
-static int64_t reusable_tokens(const SequenceSlot& slot, std::span<const int32_t> prompt) {
-    const std::span<const int32_t> prefix = prompt.first(prompt.size() - 1);
-    const int64_t shared = std::ranges::mismatch(slot.sequence.tokens, prefix).in2 - prefix.begin();
-    return sequence_can_rewind(slot.sequence, shared) ? shared : 0;
+static int64_t reusable_tokens(const SequenceSlot& slot, const Request& request) {
+    if (request.on_prompt_token) return 0;
+    const std::vector<int32_t>& prompt = request.prompt;
+    const int64_t shared = std::ranges::mismatch(slot.sequence.tokens, prompt).in2 - prompt.begin();
+    const int64_t matched = matched_tokens(shared, length(slot), false, std::ssize(prompt));
+    return sequence_can_rewind(slot.sequence, matched) ? matched : 0;
 }
 
 static bool has_pages(const State& s, int64_t pages) {
@@ -206,14 +242,17 @@ static void empty_idle_slots(State& s, int64_t wanted_pages) {
 }
 
 // Takes what the store has of the prompt. An answer in progress is then read as a prompt is, up to the token
-// that it was about to feed.
+// that it was about to feed. It is called again in each step for as long as the store is reading its disk.
 static void start_reading(State& s, SequenceSlot& slot) {
     Request& request = *slot.request;
     slot.draft = {};
     slot.read_to = std::ssize(slot.text) - has_answered(slot);
-    if (s.store.restore) {
-        empty_idle_slots(s, sequence_new_pages(slot.sequence, unread(slot)));
-        s.store.restore(s.store.context, request, slot.sequence, &s.restored_logits);
+    if (s.store.restore && !is_scoring(slot) && slot.suspect_tokens == 0) {
+        // A snapshot from the disk shares no pages.
+        empty_idle_slots(s, ceil_div(slot.read_to, kPageRows) + 1);
+        slot.is_restoring = !s.store.restore(s.store.context, request, slot.sequence, &s.restored_logits,
+                                             allowed_step_seconds(s.chunk_size) / 4);
+        if (slot.is_restoring) return;
     }
     slot.read_from = length(slot);
     if (has_answered(slot)) return;
@@ -229,14 +268,21 @@ static void admit(State& s, SequenceSlot& slot, Request& request) {
     slot.request = &request;
     slot.turn = ++s.turns;
     slot.alone_until = 0;
+    slot.suspect_tokens = 0;
+    slot.scored = request.on_prompt_token ? 1 : std::ssize(request.prompt);
     slot.text = request.prompt;
-    sequence_rewind(slot.sequence, reusable_tokens(slot, request.prompt));
+    Status repaired = checkpoint_repair(s.engine.model->checkpoint);
+    if (!repaired.ok()) return finish(s, slot, std::move(repaired));
+    sequence_rewind(slot.sequence, reusable_tokens(slot, request));
     start_reading(s, slot);
 }
 
 // All state in memory went with the GPU. Without a plan that fits, every request fails.
 static void recover(State& s) {
-    for (SequenceSlot& slot : s.slots) sequence_rewind(slot.sequence, 0);
+    for (SequenceSlot& slot : s.slots) {
+        stop_restoring(s, slot);
+        sequence_rewind(slot.sequence, 0);
+    }
     while (s.store.release && s.store.release(s.store.context)) {
     }
     s.drafter = {};
@@ -253,7 +299,7 @@ static SequenceSlot* best_slot(State& s, const Request& request) {
     std::pair<int64_t, int64_t> best_merit;
     for (SequenceSlot& slot : s.slots) {
         if (slot.request) continue;
-        const std::pair merit(reusable_tokens(slot, request.prompt), -slot.turn);
+        const std::pair merit(reusable_tokens(slot, request), -slot.turn);
         if (!best || merit > best_merit) {
             best = &slot;
             best_merit = merit;
@@ -263,11 +309,14 @@ static SequenceSlot* best_slot(State& s, const Request& request) {
 }
 
 static void admit_requests(State& s) {
-    for (SequenceSlot& slot : s.slots)
+    for (SequenceSlot& slot : s.slots) {
         if (slot.request && is_cancelled(s, *slot.request)) finish(s, slot, cancelled());
+        if (slot.is_restoring) start_reading(s, slot);
+    }
     for (size_t i = 0; i < s.waiting.size();) {
         Request& request = *s.waiting[i];
-        const bool needs_slot = !is_cancelled(s, request) && request.max_tokens > 0;
+        const bool has_work = request.max_tokens > 0 || request.on_prompt_token;
+        const bool needs_slot = has_work && !is_cancelled(s, request);
         SequenceSlot* slot = needs_slot ? best_slot(s, request) : nullptr;
         if (needs_slot && !slot) {
             i++;
@@ -277,7 +326,7 @@ static void admit_requests(State& s) {
         if (slot)
             admit(s, *slot, request);
         else
-            finish(request, request.max_tokens > 0 ? cancelled() : Status{});
+            finish(request, has_work ? cancelled() : Status{});
     }
 }
 
@@ -339,31 +388,50 @@ static bool is_snapshot(const State& s, const Request& request, int64_t position
     return s.store.offer && std::ranges::binary_search(request.snapshots, position);
 }
 
-// The prompts that are nearest their end go first. One joins another only with the whole chunk that it would
-// get alone, so that company changes neither's rounding.
-static PrefillProgress add_prefills(State& s, std::vector<SequenceSlot*>& readers, int64_t most_rows) {
-    std::ranges::sort(readers, {},
-                      [](const SequenceSlot* slot) { return std::pair(unread(*slot), slot->turn); });
-    PrefillProgress prefill;
-    int64_t free_rows = most_rows;
+static void add_prefill(State& s, SequenceSlot& slot, int64_t rows) {
+    const Request& request = *slot.request;
+    const bool ends_snapshot = is_snapshot(s, request, length(slot) + rows);
+    const bool wants_last = (rows == unread(slot) && !has_answered(slot)) || ends_snapshot;
+    const Outputs outputs = is_scoring(slot) ? Outputs::all : wants_last ? Outputs::last : Outputs::none;
+    add_member(s, slot,
+               {&slot.sequence, std::span(slot.text).subspan(length(slot), rows), outputs, false,
+                !request.logprobs && !ends_snapshot && !is_scoring(slot)});
+    slot.turn = ++s.turns;
+}
+
+struct Prefills {
+    PrefillProgress progress = {};
+    int64_t rows = 0;
+    double share = 0;                             // of what the step has room for
+    int64_t deepest = 0, deepest_limit_rows = 0;  // a position, and the room that there is at it
+};
+
+// Prompts take turns, so each makes progress. One joins another only with the whole chunk that it would get
+// alone, so that company changes neither's rounding.
+static Prefills add_prefills(State& s, std::vector<SequenceSlot*>& readers, int64_t decode_rows) {
+    const PlanSettings& settings = s.engine.plan.settings;
+    const int64_t scored_rows = most_output_rows(settings) - decode_rows - std::ssize(readers) + 1;
+    std::ranges::sort(readers, {}, &SequenceSlot::turn);
+    Prefills prefills;
     for (SequenceSlot* slot : readers) {
-        const Request& request = *slot->request;
-        int64_t end = length(*slot) + std::min(unread(*slot), most_rows);
-        const auto mark = std::ranges::upper_bound(request.snapshots, length(*slot));
-        if (s.store.offer && mark != request.snapshots.end()) end = std::min(end, *mark);
-        const int64_t rows = end - length(*slot);
-        if (rows > free_rows) continue;
-        free_rows -= rows;
-        const bool wants_logits =
-            (rows == unread(*slot) && !has_answered(*slot)) || is_snapshot(s, request, end);
-        add_member(s, *slot,
-                   {&slot->sequence, std::span(slot->text).subspan(length(*slot), rows),
-                    wants_logits ? Outputs::last : Outputs::none, false,
-                    !request.logprobs && !is_snapshot(s, request, end)});
-        prefill.done_tokens += slot->position - slot->read_from;
-        prefill.total_tokens += slot->read_to - slot->read_from;
+        int64_t limit_rows = settings.step_rows - decode_rows;
+        if (decode_rows > 0) limit_rows = std::min(limit_rows, chunk_rows(s.chunk_size, length(*slot)));
+        if (is_scoring(*slot)) limit_rows = std::min(limit_rows, scored_rows);
+        int64_t rows = std::min(unread(*slot), limit_rows);
+        const std::vector<int64_t>& snapshots = slot->request->snapshots;
+        const auto mark = std::ranges::upper_bound(snapshots, length(*slot));
+        if (s.store.offer && mark != snapshots.end()) rows = std::min(rows, *mark - length(*slot));
+        const double share = double(rows) / double(limit_rows);
+        if (prefills.share + share > 1) continue;
+        add_prefill(s, *slot, rows);
+        prefills.rows += rows;
+        prefills.share += share;
+        prefills.deepest = std::max(prefills.deepest, slot->position);
+        if (prefills.deepest == slot->position) prefills.deepest_limit_rows = limit_rows;
+        prefills.progress.done_tokens += slot->position - slot->read_from;
+        prefills.progress.total_tokens += slot->read_to - slot->read_from;
     }
-    return prefill;
+    return prefills;
 }
 
 static bool reads_prompt(const SequenceSlot& slot) { return slot.position < slot.read_to; }
@@ -391,29 +459,30 @@ static Status run_step(State& s, PrefillProgress prefill, Tensor* logits) {
     return status;
 }
 
+static void take_prompt_outputs(State& s, SequenceSlot& slot, Tensor logits) {
+    Request& request = *slot.request;
+    if (!has_answered(slot)) request.statistics.prefill_seconds = now_seconds() - slot.start_seconds;
+    Status scored = score_prompt(s, slot, logits);
+    if (!scored.ok()) return finish(s, slot, std::move(scored));
+    if (logits.rows == 0) return;
+    logits.data = row_of(logits, logits.rows - 1);
+    logits.rows = 1;
+    if (is_snapshot(s, request, length(slot)))
+        s.store.offer(s.store.context, request, slot.sequence, {logits.data, size_t(logits.cols)});
+    if (unread(slot) == 0 && !has_answered(slot)) begin_answer(s, slot, logits);
+}
+
 static void take_outputs(State& s, Tensor logits) {
     for (size_t i = 0; i < s.members.size(); i++) {
         SequenceSlot& slot = *s.members[i];
-        Request& request = *slot.request;
         logits.rows = s.feeds[i].outputs == Outputs::all ? slot.rows : s.feeds[i].outputs == Outputs::last;
-        if (reads_prompt(slot)) {
-            if (!has_answered(slot)) request.statistics.prefill_seconds = now_seconds() - slot.start_seconds;
-            if (is_snapshot(s, request, length(slot)))
-                s.store.offer(s.store.context, request, slot.sequence, {logits.data, size_t(logits.cols)});
-            if (unread(slot) == 0 && !has_answered(slot)) begin_answer(s, slot, logits);
-        } else {
+        if (reads_prompt(slot))
+            take_prompt_outputs(s, slot, logits);
+        else
             add_chooser(s, slot, logits);
-        }
         logits.data = row_of(logits, logits.rows);
     }
     choose_tokens(s, engine_sampler(s.engine));
-}
-
-// Prompts may slow the streams beside them to a quarter of their pace, or to five tokens a second.
-static void adapt_prefill_rows(State& s, int64_t prompt_rows, double seconds) {
-    const double allowed_seconds = std::max(0.2, 4 * s.decode_step_seconds);
-    if (seconds > allowed_seconds) s.shared_rows = std::max(kShortSpanRows, s.shared_rows / 2);
-    if (seconds < allowed_seconds / 2 && prompt_rows == s.shared_rows) s.shared_rows *= 2;
 }
 
 static int64_t member_rows(const State& s) {
@@ -430,7 +499,7 @@ static void fail_step(State& s, const Status& status) {
         if (status.outcome == Outcome::cancelled) {
             finish(s, *slot, status);
         } else if (s.members.size() == 1) {
-            abandon(s, *slot, status);
+            abandon(s, *slot, status, true);  // the engine has taken the failed rows back
         } else {
             slot->alone_until = slot->position + (reads_prompt(*slot) ? slot->rows : 1);
             start_reading(s, *slot);
@@ -441,32 +510,36 @@ static void fail_step(State& s, const Status& status) {
 static void take_step(State& s) {
     s.members.clear();
     s.feeds.clear();
+    const auto is_ready = [](const SequenceSlot& slot) { return slot.request && !slot.is_restoring; };
     const auto suspect = std::ranges::find_if(
-        s.slots, [](const SequenceSlot& slot) { return slot.request && length(slot) < slot.alone_until; });
+        s.slots, [&](const SequenceSlot& slot) { return is_ready(slot) && length(slot) < slot.alone_until; });
     std::vector<SequenceSlot*> decoders, readers;
     for (SequenceSlot& slot : s.slots)
-        if (slot.request && (suspect == s.slots.end() || &slot == &*suspect))
+        if (is_ready(slot) && (suspect == s.slots.end() || &slot == &*suspect))
             (unread(slot) > 0 ? readers : decoders).push_back(&slot);
     const int64_t step_rows = s.engine.plan.settings.step_rows;
     const int64_t spare_rows = step_rows - std::ssize(decoders) - std::ssize(readers);
     add_decodes(s, decoders, spare_rows / (readers.empty() ? 1 : 2));
     const int64_t decode_rows = member_rows(s);
-    const PrefillProgress prefill =
-        add_prefills(s, readers, decode_rows ? std::min(s.shared_rows, step_rows - decode_rows) : step_rows);
+    const Prefills prefills = add_prefills(s, readers, decode_rows);
     if (s.members.empty()) return;
-    const int64_t prompt_rows = member_rows(s) - decode_rows;
 
     const double start_seconds = now_seconds();
     Tensor logits;
-    const Status status = run_step(s, prefill, &logits);
+    const Status status = run_step(s, prefills.progress, &logits);
     if (!status.ok()) return fail_step(s, status);
-    if (prompt_rows > 0)
-        progress(s.engine.monitor, "reading the prompt", prefill.done_tokens + prompt_rows,
-                 prefill.total_tokens, Unit::tokens);
+    if (prefills.rows > 0)
+        progress(s.engine.monitor, "reading the prompt", prefills.progress.done_tokens + prefills.rows,
+                 prefills.progress.total_tokens, Unit::tokens);
     const double seconds = now_seconds() - start_seconds;
     take_outputs(s, logits);
-    if (prompt_rows == 0) drafter_note_step(s.drafter, decode_rows, s.decode_step_seconds = seconds);
-    if (prompt_rows > 0 && decode_rows > 0) adapt_prefill_rows(s, prompt_rows, seconds);
+    if (prefills.rows == 0) {
+        s.chunk_size.decode_step_seconds = seconds;
+        drafter_note_step(s.drafter, decode_rows, seconds);
+    } else if (decode_rows > 0) {
+        note_chunk(s.chunk_size, prefills.deepest, prefills.share * double(prefills.deepest_limit_rows),
+                   prefills.share == 1, seconds);
+    }
 }
 
 Status scheduler_open(Engine& engine, const PrefixStore& store, Scheduler* scheduler) {

@@ -36,13 +36,16 @@ struct Request {
     int64_t vocab = INT64_MAX;       // ids from here on have no token, and are never chosen
     std::vector<int32_t> stop_ids;
     bool logprobs = false;
-    int64_t alternatives = 0;  // with logprobs; at most kMaxAlternatives
+    int64_t alternatives = 0;  // for each token that has a log-probability; at most kMaxAlternatives
     std::vector<int64_t>
         snapshots;  // ascending lengths of the prompt at which the store is offered the state
 
     void* context = nullptr;
     // Gets every generated token, the stop token too. Setting `stop` ends the answer as a stop token does.
     Status (*on_token)(void* context, const Token& token, bool* stop) = nullptr;
+    // Gets each token of the prompt but the first, with its log-probability and alternatives, before any
+    // generated one. The whole prompt is then computed, even if max_tokens is 0.
+    Status (*on_prompt_token)(void* context, const Token& token) = nullptr;
     // Says which ids may follow those that on_token has had and then `drafts`, and forgets the drafts. Id i
     // is bit i % 32 of allowed[i / 32], and all are set at first. Each draft was allowed, and none is a stop
     // token.
@@ -58,20 +61,35 @@ struct Request {
     Status status;          // once it has finished; a failure of a callback ends this request alone
 };
 
+// State that only begins as a prompt does is reused in whole blocks. If it were reused to the token,
+// cached_tokens would let a client guess another's prompt one token at a time.
+constexpr int64_t kMatchBlockTokens = 16;
+
+// How much of a prompt is saved by state of `length` tokens that shares `shared` with it. Without the logits
+// that follow the state, the prompt's last token must run.
+inline int64_t matched_tokens(int64_t shared, int64_t length, bool has_logits, int64_t prompt_tokens) {
+    if (shared == length && (has_logits || length < prompt_tokens)) return length;
+    return std::min(shared, prompt_tokens - 1) / kMatchBlockTokens * kMatchBlockTokens;
+}
+
 // Keeps the state of prefixes beyond the life of a slot. Every member may be null.
 struct PrefixStore {
     void* context = nullptr;
     // `sequence` has a prefix of the prompt, perhaps empty, and the store replaces it if it knows a longer
     // one. The whole prompt counts only with the logits that follow it, which go into `logits`.
-    void (*restore)(void* context, const Request&, Sequence& sequence, std::vector<float>* logits) = nullptr;
+    // False if it needs more than `seconds`. The sequence is then the store's, until a later call gives true
+    // or stop_restoring is called.
+    bool (*restore)(void* context, const Request&, Sequence& sequence, std::vector<float>* logits,
+                    double seconds) = nullptr;
+    void (*stop_restoring)(void* context, Sequence& sequence) = nullptr;
     // At each of the request's snapshots that is computed, with the logits that follow. Without logits when
     // the request ends or is cancelled; the sequence may then end in speculative rows.
     void (*offer)(void* context, const Request&, const Sequence& sequence,
                   std::span<const float> logits) = nullptr;
     // A step needs pages that the store's forks hold: drops one of those forks. False if it has none.
     bool (*release)(void* context) = nullptr;
-    // The request has failed, perhaps because of the state that it resumed from.
-    void (*forget)(void* context, const Request&) = nullptr;
+    // The state that the request had resumed from, of so many tokens, has proved to be bad.
+    void (*forget)(void* context, const Request&, int64_t cached_tokens) = nullptr;
 };
 
 // Whether the scheduler takes one of the plan's snapshots, to keep a prompt's finished steps if the next is

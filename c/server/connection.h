@@ -51,7 +51,7 @@ struct Connection {
 
 struct Connections {
     HttpLimits limits;
-    std::list<Connection> all = {};     // the oldest first
+    std::list<Connection> all = {};      // the oldest first
     const Connection* leader = nullptr;  // its body may exceed limits.buffered_bytes, so one always finishes
     int64_t buffered_bytes = 0;          // of the others' bodies
 };

@@ -9,8 +9,8 @@ namespace spillway {
 constexpr int64_t kMaxWaiting = 64;  // requests beyond those that are running
 constexpr int64_t kMaxBodyBytes = 16 << 20;
 constexpr int64_t kConnectionBufferBytes = 36 << 10;  // it holds a head of 32 kB, and later passes the body
-constexpr int64_t kUncountedBytes = 4 << 10;          // of a body or a response: they count with the connection
-constexpr int64_t kLeastParseBytes = 1 << 20;         // what any request is taken to need for parsing
+constexpr int64_t kUncountedBytes = 4 << 10;   // of a body or a response: they count with the connection
+constexpr int64_t kLeastParseBytes = 1 << 20;  // what any request is taken to need for parsing
 
 struct HttpLimits {
     int64_t connections = 768;  // beyond them, the one that has kept us waiting longest is closed

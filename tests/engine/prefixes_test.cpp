@@ -1,9 +1,9 @@
 // Resuming from forks and files gives the logits of a cold run.
 #include "engine/prefixes.h"
 
-#include <fcntl.h>
+#include <openssl/sha.h>
 
-#include "runner.h"
+#include "engine/poison.h"
 
 namespace spillway {
 namespace {
@@ -169,7 +169,7 @@ TEST_CASE("conversations that take turns in a pool with room for one come back f
     CHECK((again.cached == 1000 && again.logprobs == first.logprobs));
 }
 
-TEST_CASE("a request that fails after a restore takes that snapshot with it, and no other") {
+TEST_CASE("state that proves bad is computed afresh and forgotten, and no other") {
     const Synthetic model(fixture("llama"));
     const TempFolder disk;
     Life life(model, {disk.path, 1 << 30});
@@ -179,11 +179,95 @@ TEST_CASE("a request that fails after a restore takes that snapshot with it, and
     const Result cold = life.ask(a);
     PagePool& pool = life.runner.engine.pages;
     memset(pool.memory.get(), 0xFF, pool.references.size() * pool.layout.page_bytes);
-    Request failing = {.prompt = joined(a, {1})};
-    CHECK_FAILS(generate(life.scheduler, failing), "not finite");
+    const Tokens longer = joined(a, {1});
+    const Result healed = life.ask(longer);
+    CHECK(healed.cached == 0);
+    check_same(healed, Life(model, {}).ask(longer));
     Life later(model, {disk.path, 1 << 30});
     const Result retry = later.ask(a);
-    CHECK((retry.cached <= 20 && retry.answer == cold.answer && later.ask(b).cached == 220));
+    CHECK((retry.cached == 208 && retry.answer == cold.answer && later.ask(b).cached == 220));
+}
+
+TEST_CASE("a request that fails for another cause deletes no state") {
+    const Synthetic model(fixture("llama"));
+    const TempFolder disk;
+    const Tokens prompt = random_tokens(1, 200);
+    fill_rows(model, "embed_tokens.weight", '\xff', 300);
+    Life life(model, {disk.path, 1 << 30});
+    life.ask(prompt);
+    Request poisoned = {.prompt = joined(prompt, {300})}, unread = {.prompt = joined(prompt, {1})};
+    CHECK_FAILS(generate(life.scheduler, poisoned), "not finite");
+    fs::resize_file(life.runner.model.checkpoint.shards[0].file.path, 100);
+    CHECK_FAILS(generate(life.scheduler, unread), "has shrunk");
+    CHECK(Life(Synthetic(fixture("llama")), {disk.path, 1 << 30}).ask(prompt).cached == 200);
+}
+
+TEST_CASE("other people's files in the folder stay as they are, and those of version 1 go") {
+    const Synthetic model(fixture("llama"));
+    const TempFolder disk;
+    fs::permissions(disk.path, fs::perms(0755));
+    const std::string block(64, 'a'), record = "ids\1" + block;
+    uint8_t hash[SHA256_DIGEST_LENGTH];
+    SHA256(reinterpret_cast<const uint8_t*>(record.data()), record.size(), hash);
+    std::string record_name = "0123456789abcdef-";
+    for (const uint8_t byte : hash) record_name += strf("%02x", byte);
+    const std::string others[] = {"thesis.txt", "x.1.tmp", std::string(64, 'b'), "0123456789abcdef-" + block};
+    for (const std::string& name : others)
+        REQUIRE_OK(write_file(disk.path + '/' + name, std::string(99999, 'x')));
+    for (const std::string& name : {block, record_name})
+        REQUIRE_OK(write_file(disk.path + '/' + name, record));
+    Life life(model, {disk.path, 300'000});
+    for (uint64_t seed = 0; seed < 4; seed++) life.ask(random_tokens(seed, 100));
+    for (const std::string& name : others) CHECK(path_exists(disk.path + '/' + name));
+    CHECK((!path_exists(disk.path + '/' + block) && !path_exists(disk.path + '/' + record_name)));
+    CHECK(fs::status(disk.path).permissions() == fs::perms(0755));
+}
+
+TEST_CASE("the files hold no token ids, and each turn adds as much as the one before") {
+    const Synthetic model(fixture("llama"));
+    const TempFolder disk;
+    Life life(model, {disk.path, 1 << 30});
+    Tokens prompt;
+    std::vector<int64_t> sizes;
+    for (uint64_t turn = 0; turn < 5; turn++) {
+        prompt = joined(prompt, random_tokens(turn, kPageRows));
+        life.ask(prompt);
+        sizes.push_back(folder_bytes(disk.path));
+    }
+    CHECK(sizes[4] - sizes[3] == sizes[2] - sizes[1]);
+    for (const fs::directory_entry& entry : fs::directory_iterator(disk.path)) {
+        std::string bytes;
+        REQUIRE_OK(read_file(entry.path(), &bytes));
+        CHECK(bytes.find(std::string_view(reinterpret_cast<const char*>(prompt.data()), 16)) == bytes.npos);
+    }
+}
+
+TEST_CASE("a partial match counts in whole blocks, in memory and on disk") {
+    const Synthetic model(fixture("llama"));
+    const TempFolder disk;
+    const Tokens secret = random_tokens(1, 150);
+    Life life(model, {disk.path, 1 << 30});
+    life.ask(secret);
+    for (const int64_t known : {15, 128, 129, 143, 149}) {
+        const Tokens guess = joined(Tokens(secret.begin(), secret.begin() + known), {400, 401});
+        CHECK(Life(model, {disk.path, 1 << 30}).ask(guess).cached == known / 16 * 16);
+        CHECK(life.ask(guess).cached == known / 16 * 16);
+    }
+}
+
+TEST_CASE("state that is hit only in memory stays on disk, and is written again if it has gone") {
+    const Synthetic model(fixture("kimi_k3"), {.layers = 4, .seed = 1});
+    const TempFolder disk;
+    const std::string path = disk.path + "/prefixes";
+    const Tokens system = random_tokens(1, 130);
+    Life(model, {disk.path + "/one", 1 << 30}).ask(joined(system, {1, 2}), 130);
+    const PrefixSettings settings = {path, 3 * folder_bytes(disk.path + "/one")};
+    Life life(model, settings);
+    for (uint64_t seed = 2; seed < 10; seed++) life.ask(joined(system, random_tokens(seed, 4)), 130);
+    CHECK(Life(model, settings).ask(joined(system, {400})).cached == 130);
+    fs::remove_all(path);
+    CHECK(life.ask(joined(system, {401})).cached == 130);
+    CHECK(Life(model, settings).ask(joined(system, {402})).cached == 130);
 }
 
 TEST_CASE("a folder that cannot be written costs only the saving") {
@@ -191,6 +275,7 @@ TEST_CASE("a folder that cannot be written costs only the saving") {
     const TempFolder disk;
     Life life(model, {disk.path + "/gone", 1 << 30});
     fs::remove(disk.path + "/gone");
+    REQUIRE_OK(write_file(disk.path + "/gone", "a file"));
     life.ask(random_tokens(1, 100));
     CHECK(life.ask(random_tokens(1, 100)).cached == 100);
     CHECK(Life(model, {model.path + "/config.json/x", 1 << 30}).ask(random_tokens(1, 100)).answer.size() ==

@@ -2,6 +2,7 @@
 #include <list>
 
 #include "engine/asking.h"
+#include "engine/chunk_size.h"
 #include "engine/poison.h"
 
 namespace spillway {
@@ -51,6 +52,70 @@ TEST_CASE("a stream goes on beside a long prompt, whose progress is reported") {
     for (; reader.finishes == 0; steps++) scheduler_step(scheduler);
     CHECK((steps >= 3 && stream.answer.size() == 1 + steps));
     CHECK((std::ranges::is_sorted(done) && done.size() > 2 * steps && done.back() == 300));
+}
+
+TEST_CASE("a long prompt gets every other step while short ones keep coming") {
+    const Synthetic model(fixture("llama"));
+    Runner runner(model.path, {.step_rows = 16, .sequences = 2});
+    Scheduler scheduler;
+    REQUIRE_OK(scheduler_open(runner.engine, {}, &scheduler));
+    Asked reader(random_tokens(1, 160), 1);
+    std::list<Asked> others;
+    REQUIRE_OK(scheduler_submit(scheduler, reader));
+    for (uint64_t step = 0; step < 20; step++) {
+        REQUIRE_OK(scheduler_submit(scheduler, others.emplace_back(random_tokens(2 + step, 5), 1)));
+        scheduler_step(scheduler);
+    }
+    CHECK(reader.finishes == 1);
+    CHECK(std::ranges::count(others, 1, &Asked::finishes) >= 10);
+}
+
+TEST_CASE("a chunk beside running answers shrinks with its position, and follows the time that it took") {
+    ChunkSize size;
+    for (int step = 0; step < 5; step++) note_chunk(size, 0, double(chunk_rows(size, 0)), true, 0.01);
+    CHECK(chunk_rows(size, 500) == 2048);
+    CHECK(chunk_rows(size, 32768) == 64);
+    note_chunk(size, 32768, 8, false, 0.01);
+    CHECK(chunk_rows(size, 32768) == 64);
+    note_chunk(size, 32768, 64, true, 0.3);
+    CHECK(chunk_rows(size, 32768) == 32);
+    CHECK(chunk_rows(size, 1 << 20) == kShortSpanRows);
+}
+
+TEST_CASE("a prompt's log-probabilities are the model's, though it is cached and shares its steps") {
+    for (const char* name : {"llama", "kimi_k3"}) {
+        const Synthetic model(fixture(name));
+        Runner runner(model.path, {.exact = true, .step_rows = 16, .sequences = 2}),
+            plain(model.path, {.exact = true});
+        Scheduler scheduler;
+        REQUIRE_OK(scheduler_open(runner.engine, {}, &scheduler));
+        struct Scored : Asked {
+            using Asked::Asked;
+            std::vector<Logprob> chosen, likeliest;
+        };
+        Scored request(random_tokens(1, 40), 0);
+        request.alternatives = 2;
+        request.on_prompt_token = [](void* self, const Token& token) {
+            auto& scored = static_cast<Scored&>(Asked::of(self));
+            scored.chosen.push_back({token.id, token.logprob});
+            scored.likeliest.push_back(token.alternatives[0]);
+            return Status{};
+        };
+        Asked earlier(request.prompt, 1), stream(random_tokens(2, 3), 9);
+        REQUIRE_OK(generate(scheduler, earlier));
+        REQUIRE_OK(scheduler_submit(scheduler, stream));
+        REQUIRE_OK(generate(scheduler, request));
+        REQUIRE((request.chosen.size() == 39 && request.answer.empty()));
+        const Logits logits = plain.logits(request.prompt, 40);
+        for (size_t n = 0; n < 39; n++) {
+            double total = 0;
+            for (const double logit : logits[n]) total += std::exp(logit);
+            CHECK(request.chosen[n].id == request.prompt[n + 1]);
+            CHECK(std::abs(request.chosen[n].logprob - logits[n][request.prompt[n + 1]] + std::log(total)) <
+                  2e-4);
+            CHECK(request.likeliest[n].id == std::ranges::max_element(logits[n]) - logits[n].begin());
+        }
+    }
 }
 
 TEST_CASE("generation ends at a stop token, a callback's word or a full context, and never cuts a prompt") {
@@ -158,7 +223,8 @@ struct Shelf {
     std::list<Entry> entries = {};
     int releases = 0;
 
-    static void restore(void* self, const Request& request, Sequence& sequence, std::vector<float>* logits) {
+    static bool restore(void* self, const Request& request, Sequence& sequence, std::vector<float>* logits,
+                        double) {
         for (const Entry& entry : static_cast<Shelf*>(self)->entries) {
             const Tokens& tokens = entry.sequence.tokens;
             if (std::ranges::mismatch(tokens, request.prompt).in1 != tokens.end() ||
@@ -167,6 +233,7 @@ struct Shelf {
             sequence_copy(sequence, entry.sequence);
             *logits = entry.logits;
         }
+        return true;
     }
 
     static void offer(void* self, const Request&, const Sequence& sequence, std::span<const float> logits) {
@@ -184,7 +251,7 @@ struct Shelf {
         return ++shelf.releases;
     }
 
-    PrefixStore store() { return {this, restore, offer, release}; }
+    PrefixStore store() { return {this, restore, nullptr, offer, release}; }
 };
 
 TEST_CASE("a prompt resumes from its slot or the store, and is answered as a cold one is") {
@@ -211,12 +278,33 @@ TEST_CASE("a prompt resumes from its slot or the store, and is answered as a col
         text.resize(20);
         CHECK(cached_tokens(text) == 20);  // from the stored logits
         text.insert(text.end(), {1, 2, 3, 4});
-        CHECK(cached_tokens(text) == 25);  // all but the answer's last token, which was never fed
-        text[15] ^= 1;
-        CHECK(cached_tokens(text) == (rewinds ? 15 : 11));
+        CHECK(cached_tokens(text) == 25);            // all but the answer's last token, which was never fed
+        for (const size_t changed : {21, 19, 16}) {  // a partial match tells no more than its block
+            text[changed] ^= 1;
+            CHECK(cached_tokens(text) == (changed > 20 ? 20 : rewinds ? 16 : 11));
+        }
         text[3] ^= 1;
-        CHECK(cached_tokens(text) == (rewinds ? 3 : 0));
+        CHECK(cached_tokens(text) == 0);
     }
+}
+
+TEST_CASE("a stream goes on while the store reads its disk, and a request may leave meanwhile") {
+    const Synthetic model(fixture("llama"));
+    Runner runner(model.path, {.sequences = 2});
+    int stops = 0;
+    const PrefixStore slow = {.context = &stops,
+                              .restore = [](void*, const Request& request, Sequence&, std::vector<float>*,
+                                            double) { return request.prompt.size() < 10; },
+                              .stop_restoring = [](void* count, Sequence&) { ++*static_cast<int*>(count); }};
+    Scheduler scheduler;
+    REQUIRE_OK(scheduler_open(runner.engine, slow, &scheduler));
+    Asked restored(random_tokens(1, 20), 1), stream(random_tokens(2, 4), 6);
+    for (Asked* request : {&restored, &stream}) REQUIRE_OK(scheduler_submit(scheduler, *request));
+    for (int step = 0; step < 6; step++) scheduler_step(scheduler);
+    CHECK((stream.finishes == 1 && restored.finishes == 0));
+    restored.cancel = true;
+    scheduler_step(scheduler);
+    CHECK((restored.status.outcome == Outcome::cancelled && stops == 1));
 }
 
 TEST_CASE("the store gives up its pages to a request that needs them") {

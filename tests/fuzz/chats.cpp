@@ -7,7 +7,7 @@
 
 #include "app/conversations.h"
 #include "base/file.h"
-#include "engine/prefix_files.h"
+#include "engine/prefix_index.h"
 #include "fuzz/target.h"
 #include "server/api.h"
 #include "text/markers.h"
@@ -235,15 +235,10 @@ static Seeds state_seeds(const std::string& folder) {
         seeds.push_back(char(style) + conversation.stored);
     }
     PrefixFolder prefixes;
-    Seeds names;
+    std::vector<Digest> names;
     must(prefix_folder_open(folder + "/prefixes", 1 << 20, "", &prefixes, &names));
-    const std::string block(2 * SHA256_DIGEST_LENGTH, 'a');
-    for (const Record& record : {Record{{1, 2, 3}, 2, {block}, block, block}, Record{{7}, 0, {block}}}) {
-        std::string name, bytes;
-        must(write_record(prefixes, record, &name));
-        must(read_file(prefixes.path + '/' + name, &bytes));
-        seeds.push_back('\x80' + bytes);
-    }
+    for (const Record& record : {Record{3, 2}, Record{1, 0}})
+        seeds.push_back('\x80' + std::string(reinterpret_cast<const char*>(&record), sizeof record));
     std::filesystem::remove_all(folder + "/saved");
     must(make_folders(folder + "/saved"));
     return seeds;
@@ -251,14 +246,16 @@ static Seeds state_seeds(const std::string& folder) {
 
 static Status run_record(const std::string& folder, View bytes) {
     PrefixFolder prefixes = {folder + "/prefixes", "", 1 << 20};
-    std::string name;
-    must(write_block(prefixes, bytes, &name));
-    Record record;
+    Record written, record;
+    bytes.copy(reinterpret_cast<char*>(&written), sizeof written);
+    Digest name;
+    must(write_record(prefixes, written, &name));
+    PrefixIndex index;
+    index_read(index, prefixes, name);
+    assert(index.records.empty());  // it has no pages
     TRY(read_record(prefixes, name, &record));
-    drop_file(prefixes, name);
-    assert(record.committed <= std::ssize(record.tokens));
-    assert(std::ssize(record.pages) == ceil_div(std::ssize(record.tokens), kPageRows));
-    for (const std::string& page : record.pages) assert(page.find_first_of("./") == page.npos);
+    drop_record(prefixes, name);
+    assert(record.length > 0 && record.committed <= record.length);
     return {};
 }
 
