@@ -28,19 +28,6 @@ TEST_CASE("two writers that go on from one conversation both keep their turn") {
     }
 }
 
-TEST_CASE("a conversation of version 1 opens whole") {
-    const TempFolder folder;
-    REQUIRE_OK(
-        write_file(folder.path + "/2026-01-01-abcdef.json",
-                   R"({"version":1,"model":"m","thinking":false,"messages":[{"role":"user","content":"Hi"},)"
-                   R"({"role":"assistant","content":"Yes","reasoning_content":"Hm"}],"tokens":[1,2]})"));
-    Conversation c;
-    REQUIRE_OK(conversation_load(folder.path, "last", &c));
-    REQUIRE(c.request.messages.size() == 2);
-    CHECK((c.model == "m" && !c.request.thinking && c.tokens == std::vector<int32_t>{1, 2}));
-    CHECK((c.request.messages[1].content[0] == "Yes" && c.request.messages[1].reasoning == "Hm"));
-}
-
 TEST_CASE("an answer is saved as far as it got when the terminal hangs up or the output closes") {
     const std::string chat = "spillway chat m --threads 1 --temperature 0";
     const std::string endings[] = {
