@@ -9,28 +9,43 @@
 #include "base/text_file.h"
 #include "bench/tiers.h"
 #include "models/manifest.h"
+#include "models/preflight.h"
+#include "text/chat.h"
 
 namespace spillway {
 
+// Before a terabyte is fetched in vain.
+static Status vet(const Options& options, const std::string& folder, const std::vector<std::string>& shards) {
+    TRY(preflight(folder, shards));
+    const bool is_chat = options.command == Command::chat || options.command == Command::serve ||
+                         (options.command == Command::run && options.tokens_file.empty());
+    if (!is_chat) return {};
+    ModelConfig config;
+    Tokenizer tokenizer;
+    ChatFormat format;
+    TRY(config_open(folder, &config));
+    TRY(tokenizer_load(folder, &tokenizer));
+    return chat_format_load(folder, config.model_type, tokenizer, &format);
+}
+
 static HubSettings hub_of(const App& app) {
     HubSettings hub = hub_settings(app.environment);
-    hub.vet = [](const std::string& folder) {  // before a terabyte is fetched in vain
-        ModelConfig config;
-        return config_open(folder, &config);
-    };
+    hub.drives = app.options.drives;
+    hub.vet = std::bind_front(vet, std::cref(app.options));
     return hub;
 }
 
 // A manifest's name stands for its hub id.
 static std::string expand_name(const std::string& model) {
+    const std::string name = model.substr(0, model.find('@'));
     Json manifest;
-    return !path_exists(model) && find_manifest(model, &manifest) ? manifest["hub_id"].get<std::string>()
-                                                                  : model;
+    const bool is_known = !path_exists(model) && find_manifest(name, &manifest);
+    return is_known ? manifest["hub_id"].get<std::string>() + model.substr(name.size()) : model;
 }
 
 Status pull_command(App& app) {
     std::string folder;
-    TRY(hub_pull(hub_settings(app.environment), expand_name(app.options.model), app.monitor, &folder));
+    TRY(hub_pull(hub_of(app), expand_name(app.options.model), app.monitor, &folder));
     return print_line(app, folder);
 }
 

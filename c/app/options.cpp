@@ -70,6 +70,13 @@ static Status parse_backends(Text text, Options& options) {
     return {};
 }
 
+static Status parse_drives(Text text, Options& options) {
+    options.drives = CLI::detail::split(text, ',');
+    for (std::string& folder : options.drives) CLI::detail::trim(folder);
+    const bool is_list = !text.ends_with(',') && std::ranges::count(options.drives, "") == 0;
+    return is_list ? Status{} : wrong_usage("must be a list of folders, such as /mnt/a,/mnt/b");
+}
+
 static Status parse_format(Text text, std::optional<Format>* format) {
     const std::string word = lower(text);
     *format = word == "q8" ? Format::q8 : word == "q4" ? std::optional(Format::q4) : std::nullopt;
@@ -162,6 +169,7 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return assign(t, &o.api_key); }},
     {"parallel", "N", kServe | kPlan, "requests that serve answers at once (default: 2; without it, plan is for chat)",
      [](Text t, Options& o) { return parse_count(t, 1, 256, &o.parallel); }},
+    {"to", "DIR,...", bit(Command::pull), "folders on other drives to spread the shards over (default: the cache)", parse_drives},
     {"tokens", "FILE", kRun | kLogits, "a JSON array of token ids, used as it is",
      [](Text t, Options& o) { return assign(t, &o.tokens_file); }},
     {"out", "FILE", kLogits, "the .npy file to write",
@@ -194,7 +202,8 @@ constexpr CommandForm kCommands[] = {
      nullptr, 0},
     {Command::run, "run", "Give one answer; without PROMPT, to standard input", "MODEL", "PROMPT", 1},
     {Command::serve, "serve", "Serve the HTTP APIs of OpenAI and Anthropic", "MODEL", nullptr, 1},
-    {Command::pull, "pull", "Download a model from the Hugging Face hub", "HUB_ID", nullptr, 1},
+    {Command::pull, "pull", "Download a model from the Hugging Face hub; HUB_ID may end in @REVISION",
+     "HUB_ID", nullptr, 1},
     {Command::plan, "plan", "Show where a model's bytes will live and its expected speed; needs no download",
      "MODEL", nullptr, 1},
     {Command::bench, "bench", "Time the expert kernels, or MODEL, against this machine's limits", "MODEL",
@@ -256,6 +265,7 @@ static Status apply_options(const CLI::App& command, Environment environment, Op
     const char* home = environment("HOME");
     for (std::string* path : {&options.model, &options.tokens_file, &options.out_file})
         *path = expand_home(*path, home);
+    for (std::string& folder : options.drives) folder = expand_home(folder, home);
     if (options.operand && (bit(options.command) & (kPerplexity | kSynth)))
         options.operand = expand_home(*options.operand, home);
     return {};

@@ -41,6 +41,7 @@ struct Options {
     int port = 8080;
     std::optional<int64_t> parallel;
 
+    std::vector<std::string> drives;  // for `pull`
     std::string tokens_file, out_file;
     bool json = false, jsonl = false, chat = false, generation = false;
     SyntheticSettings synth;

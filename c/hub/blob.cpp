@@ -9,63 +9,84 @@
 #include <cerrno>
 #include <cstring>
 
-#include "base/file.h"
-
 namespace spillway {
 
-namespace {
+constexpr int64_t kHashBytes = 4 << 20;
+constexpr const char *kPrefix = ".incomplete", *kParts = ".parts", *kGaps = ".missing";
 
-struct CloseDigest {
-    void operator()(EVP_MD_CTX* digest) const { EVP_MD_CTX_free(digest); }
-};
-
-struct Blob {  // a file on disk, hashed as far as it is known
-    const HubFile& listed;
-    const Tally& tally;
-    File file{};
-    std::unique_ptr<EVP_MD_CTX, CloseDigest> digest{EVP_MD_CTX_new()};
-    int64_t hashed_bytes = 0;
-};
-
-}  // namespace
-
-static std::string partial_path(const std::string& path) { return path + ".incomplete"; }
+void CloseDigest::operator()(EVP_MD_CTX* digest) const { EVP_MD_CTX_free(digest); }
 
 int64_t size_on_disk(const std::string& path) {
     struct stat info;
     return stat(path.c_str(), &info) == 0 ? info.st_size : -1;
 }
 
-int64_t blob_missing_bytes(const std::string& path, const HubFile& file) {
-    return file.bytes - std::clamp<int64_t>(size_on_disk(partial_path(path)), 0, file.bytes);
+// A list that is lost or damaged counts everything as missing. A wrong one shows in the hash.
+static std::vector<ByteRange> read_gaps(const std::string& path, int64_t file_bytes) {
+    std::string list;
+    const Status read = read_file(path + kGaps, &list);
+    std::vector<ByteRange> gaps(list.size() / sizeof(ByteRange));
+    list.copy(reinterpret_cast<char*>(gaps.data()), gaps.size() * sizeof(ByteRange));
+    bool is_sound = read.ok();
+    int64_t end = 0;
+    for (const ByteRange& gap : gaps) {
+        is_sound &= gap.begin >= end && gap.end > gap.begin && gap.end <= file_bytes;
+        end = gap.end;
+    }
+    is_sound &= size_on_disk(path + kParts) == file_bytes;
+    return is_sound ? gaps : std::vector<ByteRange>{{0, file_bytes}};
 }
 
-static void report(const Tally& tally, int64_t bytes) {
-    progress(tally.monitor, tally.task, tally.earlier_bytes + bytes, tally.total_bytes, Unit::bytes);
+std::vector<ByteRange> missing_ranges(const std::string& path, const HubFile& file) {
+    if (path_exists(path + kParts)) return read_gaps(path, file.bytes);
+    const int64_t have_bytes = std::max<int64_t>(0, size_on_disk(path + kPrefix));
+    if (have_bytes >= file.bytes) return {};
+    return {{have_bytes, file.bytes}};
 }
 
-static void hash_more(Blob& blob, std::string_view data) {
-    EVP_DigestUpdate(blob.digest.get(), data.data(), data.size());
-    blob.hashed_bytes += int64_t(data.size());
+int64_t missing_bytes(const std::string& path, const HubFile& file) {
+    int64_t bytes = 0;
+    for (const ByteRange& gap : missing_ranges(path, file)) bytes += gap.end - gap.begin;
+    return bytes;
 }
 
-// Opens the file and hashes what it holds, reporting that to `tally`.
-static Status blob_open(const std::string& path, int flags, const Tally& tally, Blob* blob) {
-    const HubFile& listed = blob->listed;
-    if (!blob->digest ||
-        !EVP_DigestInit_ex(blob->digest.get(), listed.in_lfs ? EVP_sha256() : EVP_sha1(), nullptr))
-        return fail("OpenSSL cannot hash %s", listed.path.c_str());
+static Status start_hash(const HubFile& listed, Blob* blob) {
+    blob->listed = &listed;
+    blob->hashed_bytes = 0;
+    blob->digest.reset(EVP_MD_CTX_new());
+    const bool has_started =
+        blob->digest &&
+        EVP_DigestInit_ex(blob->digest.get(), listed.in_lfs ? EVP_sha256() : EVP_sha1(), nullptr);
+    if (!has_started) return fail("OpenSSL cannot hash %s", listed.path.c_str());
     const std::string git_header = strf("blob %ld", listed.bytes);  // hashed with its closing zero
     if (!listed.in_lfs) EVP_DigestUpdate(blob->digest.get(), git_header.c_str(), git_header.size() + 1);
+    return {};
+}
 
-    TRY(file_open(path, flags, &blob->file));
-    std::string buffer(1 << 20, '\0');
-    while (const ssize_t got = read(blob->file.fd, buffer.data(), buffer.size())) {
-        if (is_cancelled(tally.monitor)) return cancelled();
-        if (got < 0) return fail("cannot read %s: %s", path.c_str(), strerror(errno));
-        hash_more(*blob, {buffer.data(), size_t(got)});
-        report(tally, blob->hashed_bytes);
-    }
+Status blob_open(const std::string& path, const HubFile& file, Blob* blob) {
+    blob->path = path;
+    TRY(start_hash(file, blob));
+    return file_open(path + (path_exists(path + kParts) ? kParts : kPrefix), O_RDWR | O_CREAT, &blob->file);
+}
+
+// huggingface_hub would take a file with gaps for a whole prefix, so such a file has another name.
+Status blob_save_gaps(Blob& blob, std::span<const ByteRange> gaps) {
+    const bool is_prefix = blob.file.path.ends_with(kPrefix);
+    if (is_prefix && gaps.size() <= 1) return {};
+    TRY(write_file(blob.path + kGaps, {reinterpret_cast<const char*>(gaps.data()), gaps.size_bytes()}));
+    if (!is_prefix) return {};
+    TRY(rename_file(blob.file.path, blob.path + kParts));
+    blob.file.path = blob.path + kParts;
+    const int sized = ftruncate(blob.file.fd, blob.listed->bytes);
+    return sized == 0 ? Status{} : fail("cannot write %s: %s", blob.file.path.c_str(), strerror(errno));
+}
+
+Status blob_hash_some(Blob& blob, int64_t end_bytes) {
+    std::string data;
+    TRY(file_read_at(blob.file, blob.hashed_bytes, std::min(kHashBytes, end_bytes - blob.hashed_bytes),
+                     &data));
+    EVP_DigestUpdate(blob.digest.get(), data.data(), data.size());
+    blob.hashed_bytes += std::ssize(data);
     return {};
 }
 
@@ -75,54 +96,34 @@ static bool hash_matches(Blob& blob) {
     EVP_DigestFinal_ex(blob.digest.get(), hash, &hash_bytes);
     std::string hex;
     for (unsigned i = 0; i < hash_bytes; i++) hex += strf("%02x", hash[i]);
-    return blob.hashed_bytes == blob.listed.bytes && hex == blob.listed.hash;
+    return size_on_disk(blob.file.path) == blob.listed->bytes && hex == blob.listed->hash;
 }
 
-Status blob_check(const std::string& path, const HubFile& file, const Tally& tally, bool* intact) {
-    Blob blob{file, tally};
-    TRY(blob_open(path, O_RDONLY, tally, &blob));
-    *intact = hash_matches(blob);
-    return {};
-}
-
-static Status take_piece(void* context, int64_t offset_bytes, std::string_view data) {
-    Blob& blob = *static_cast<Blob*>(context);
-    if (offset_bytes + int64_t(data.size()) > blob.listed.bytes)
-        return fail("the server sent more than the %ld bytes listed for %s", blob.listed.bytes,
-                    blob.listed.path.c_str());
-    data.remove_prefix(std::min(data.size(), size_t(blob.hashed_bytes - offset_bytes)));
-    TRY(file_write_at(blob.file, blob.hashed_bytes, data));
-    hash_more(blob, data);
-    report(blob.tally, blob.hashed_bytes);
-    return {};
-}
-
-static Status complete(Http& http, const std::string& url, const std::string& partial, Blob* blob) {
-    const HubFile& file = blob->listed;
-    const Tally resuming{http.monitor, "Resuming " + file.path, size_on_disk(partial)};
-    TRY(blob_open(partial, O_RDWR | O_CREAT, resuming, blob));
-    if (blob->hashed_bytes < file.bytes)
-        TRY(http_get(http, url, file.path, blob->hashed_bytes, {blob, take_piece}));
-    if (blob->hashed_bytes < file.bytes)
-        return fail("the server sent %ld of the %ld bytes of %s; try again", blob->hashed_bytes, file.bytes,
-                    file.path.c_str());
-    // Without this, a power cut could leave the final name on a file with holes.
-    if (fdatasync(blob->file.fd) != 0) return fail("cannot write %s: %s", partial.c_str(), strerror(errno));
-    return {};
-}
-
-Status blob_download(Http& http, const std::string& url, const std::string& path, const HubFile& file,
-                     const Tally& tally) {
-    const std::string partial = partial_path(path);
-    for (const bool last_try : {false, true}) {  // the fault may lie in the bytes that were on disk
-        Blob blob{file, tally};
-        TRY(complete(http, url, partial, &blob));
-        if (hash_matches(blob)) return rename_file(partial, path);
-        unlink(partial.c_str());
-        if (!last_try) notice(http.monitor, file.path + " does not match its hash; starting it again");
+Status blob_finish(Blob& blob, bool* is_intact) {
+    *is_intact = hash_matches(blob);
+    if (*is_intact) {
+        // Without this, a power cut could leave the final name on a file with holes.
+        const int synced = fdatasync(blob.file.fd);
+        if (synced != 0) return fail("cannot write %s: %s", blob.file.path.c_str(), strerror(errno));
+        TRY(rename_file(blob.file.path, blob.path));
+    } else {
+        unlink(blob.file.path.c_str());
     }
-    return fail("%s from %s does not match its hash %s", file.path.c_str(), http.settings.endpoint.c_str(),
-                file.hash.c_str());
+    unlink((blob.path + kGaps).c_str());
+    return {};
+}
+
+Status blob_check(const std::string& path, const HubFile& file,
+                  const std::function<Status(int64_t)>& on_progress, bool* is_intact) {
+    Blob blob;
+    TRY(start_hash(file, &blob));
+    TRY(file_open(path, O_RDONLY, &blob.file));
+    while (blob.hashed_bytes < file.bytes) {
+        TRY(blob_hash_some(blob, file.bytes));
+        TRY(on_progress(blob.hashed_bytes));
+    }
+    *is_intact = hash_matches(blob);
+    return {};
 }
 
 }  // namespace spillway

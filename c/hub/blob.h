@@ -1,28 +1,47 @@
-// One file's bytes: downloading them and checking them against the listing.
+// One file's bytes on disk: those that have arrived, and checking them against the listing.
+//   PATH.incomplete  its first bytes, as huggingface_hub leaves and continues them
+//   PATH.parts       instead, once it is fetched in several places; PATH.missing then lists the gaps
 #pragma once
 
-#include <cstdint>
-#include <string>
+#include <openssl/types.h>
 
+#include "base/file.h"
 #include "hub/listing.h"
 
 namespace spillway {
 
-// One task's progress over several files.
-struct Tally {
-    const Monitor& monitor;
-    std::string task;
-    int64_t total_bytes;
-    int64_t earlier_bytes = 0;  // of the files that are done
+struct ByteRange {
+    int64_t begin, end;
+};
+
+struct CloseDigest {
+    void operator()(EVP_MD_CTX* digest) const;
+};
+
+struct Blob {
+    const HubFile* listed = nullptr;
+    std::string path;  // that it gets once it is whole
+    File file;
+    std::unique_ptr<EVP_MD_CTX, CloseDigest> digest;
+    int64_t hashed_bytes = 0;
 };
 
 int64_t size_on_disk(const std::string& path);  // -1 if absent
-// The bytes that a download to `path` has yet to fetch.
-int64_t blob_missing_bytes(const std::string& path, const HubFile& file);
+// What a download to `path` has yet to fetch, in order.
+std::vector<ByteRange> missing_ranges(const std::string& path, const HubFile& file);
+int64_t missing_bytes(const std::string& path, const HubFile& file);
 
-Status blob_check(const std::string& path, const HubFile& file, const Tally& tally, bool* intact);
-// Continues `path`.incomplete, and renames it once its size and hash are right.
-Status blob_download(Http& http, const std::string& url, const std::string& path, const HubFile& file,
-                     const Tally& tally);
+// Opens what has arrived, or a new file.
+Status blob_open(const std::string& path, const HubFile& file, Blob* blob);
+// It must be called before any byte is written beyond a gap, and may be at any time.
+Status blob_save_gaps(Blob& blob, std::span<const ByteRange> gaps);
+// Hashes a few more megabytes, if there are any before `end_bytes`.
+Status blob_hash_some(Blob& blob, int64_t end_bytes);
+// Once all is hashed: gives the file its name if its hash is right, and else deletes it.
+Status blob_finish(Blob& blob, bool* is_intact);
+
+// Hashes a whole file, and calls `on_progress` with the bytes so far; its failure ends that.
+Status blob_check(const std::string& path, const HubFile& file,
+                  const std::function<Status(int64_t)>& on_progress, bool* is_intact);
 
 }  // namespace spillway

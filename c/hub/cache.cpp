@@ -1,13 +1,13 @@
 #include "hub/cache.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
 
+#include "base/file_lock.h"
 #include "base/text_file.h"
 
 namespace spillway {
@@ -28,14 +28,22 @@ std::string snapshot_path(const CachedModel& model, const std::string& commit) {
     return model.folder + "/snapshots/" + commit;
 }
 
-Status lock_blob(const CachedModel& model, const HubFile& file, const Monitor& monitor, File* lock) {
+std::string blob_home(const CachedModel& model, const HubFile& file) {
+    const fs::path path = blob_path(model, file);
+    std::error_code is_no_link;
+    const fs::path target = fs::read_symlink(path, is_no_link);
+    return is_no_link ? path : path.parent_path() / target;
+}
+
+std::string stored_path(const CachedModel& model, const std::string& commit, const HubFile& file) {
+    std::string linked = snapshot_path(model, commit) + "/" + file.path;
+    return path_exists(linked) ? linked : blob_path(model, file);
+}
+
+Status try_lock_blob(const CachedModel& model, const HubFile& file, File* lock, bool* is_locked) {
     TRY(make_folders(model.locks_folder));
     TRY(file_open(model.locks_folder + "/" + file.hash + ".lock", O_RDWR | O_CREAT, lock));
-    // Any other error is from a filesystem without locks, where going on is the best we can do.
-    for (int waits = 0; flock(lock->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; waits++) {
-        if (waits == 0) notice(monitor, "Waiting for another process that is downloading " + file.path);
-        TRY(pause_for(0.1, monitor));
-    }
+    *is_locked = try_lock(*lock);
     return {};
 }
 
@@ -51,9 +59,11 @@ Status link_blob(const CachedModel& model, const std::string& commit, const HubF
     return rename_file(blob_path(model, file), link);  // exFAT and the like have no links
 }
 
-Status set_main(const CachedModel& model, const std::string& commit) {
-    TRY(make_folders(model.folder + "/refs"));
-    return write_file(model.folder + "/refs/main", commit);
+Status set_ref(const CachedModel& model, const std::string& revision, const std::string& commit) {
+    if (revision == commit) return {};
+    const fs::path path = model.folder + "/refs/" + revision;
+    TRY(make_folders(path.parent_path()));
+    return write_file(path, commit);
 }
 
 static std::vector<fs::path> folder_entries(const fs::path& folder) {
@@ -62,13 +72,13 @@ static std::vector<fs::path> folder_entries(const fs::path& folder) {
     return paths;
 }
 
-std::string find_snapshot(const std::string& model_folder) {
-    std::string commit;
-    if (read_text_file(model_folder + "/refs/main", &commit).ok()) {
-        commit = commit.substr(0, commit.find('\n'));
-        std::string snapshot = model_folder + "/snapshots/" + commit;
-        if (is_commit(commit) && is_folder(snapshot)) return snapshot;
-    }
+std::string find_snapshot(const std::string& model_folder, const std::string& revision) {
+    std::string ref;
+    const Status read = read_text_file(model_folder + "/refs/" + revision, &ref);
+    const std::string commit = read.ok() ? ref.substr(0, ref.find('\n')) : revision;
+    std::string snapshot = model_folder + "/snapshots/" + commit;
+    if (is_commit(commit) && is_folder(snapshot)) return snapshot;
+    if (revision != kMainBranch) return "";
     const std::vector<fs::path> all = folder_entries(model_folder + "/snapshots");
     const auto newest = std::max_element(all.begin(), all.end(), [](const fs::path& a, const fs::path& b) {
         std::error_code ignored;

@@ -1,7 +1,7 @@
 // The layout that huggingface_hub gives a model in its cache:
-//   models--ORG--NAME/blobs/HASH             a file's bytes; HASH.incomplete until verified
+//   models--ORG--NAME/blobs/HASH             a file's bytes once verified, or a link to them on another drive
 //   models--ORG--NAME/snapshots/COMMIT/PATH  a link to its blob
-//   models--ORG--NAME/refs/main              the commit in use
+//   models--ORG--NAME/refs/REVISION          the commit in use for a branch or tag
 //   .locks/models--ORG--NAME/HASH.lock       held by whoever downloads that blob
 #pragma once
 
@@ -20,13 +20,21 @@ CachedModel cached_model(const std::string& cache_folder, const std::string& hub
 std::string blob_path(const CachedModel& model, const HubFile& file);
 std::string snapshot_path(const CachedModel& model, const std::string& commit);
 
-// Waits for any other process that has the blob. Closing `lock` releases it.
-Status lock_blob(const CachedModel& model, const HubFile& file, const Monitor& monitor, File* lock);
-Status link_blob(const CachedModel& model, const std::string& commit, const HubFile& file);
-Status set_main(const CachedModel& model, const std::string& commit);
+// Where the blob's bytes lie or will: at blob_path, or where that leads.
+std::string blob_home(const CachedModel& model, const HubFile& file);
+// Where the cache has the file, or else where it will. A cache without links has no blobs.
+std::string stored_path(const CachedModel& model, const std::string& commit, const HubFile& file);
 
-// The snapshot of the main branch, or else the newest one; empty if there is none.
-std::string find_snapshot(const std::string& model_folder);
+// Closing `lock` releases it. `is_locked` is false if another process has the blob.
+Status try_lock_blob(const CachedModel& model, const HubFile& file, File* lock, bool* is_locked);
+Status link_blob(const CachedModel& model, const std::string& commit, const HubFile& file);
+Status set_ref(const CachedModel& model, const std::string& revision, const std::string& commit);
+
+constexpr const char* kMainBranch = "main";
+
+// The snapshot of a branch, tag or commit; for the main branch, failing that, the newest. Empty if there is
+// none.
+std::string find_snapshot(const std::string& model_folder, const std::string& revision = kMainBranch);
 
 // Judged without the hub's listing, since other tools fetch only the files that they need.
 bool has_small_files(const std::string& snapshot);

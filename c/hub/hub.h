@@ -1,7 +1,9 @@
 // Models from the Hugging Face hub, kept in the cache that huggingface_hub uses too.
 #pragma once
 
+#include <functional>
 #include <string>
+#include <vector>
 
 #include "base/monitor.h"
 #include "base/status.h"
@@ -15,12 +17,16 @@ struct HubSettings {
     std::string ca_file;       // certificates to trust; empty for those libcurl was built with
     bool offline = false;      // use the cache only
 
-    double stall_seconds = 30;  // a transfer this long without data is cut and retried
-    double retry_seconds = 1;   // the first pause before a retry; it doubles
+    double stall_seconds = 30;     // a transfer this long without data is cut and retried
+    double retry_seconds = 1;      // the first pause before a retry; it doubles, up to 30 times that
+    double outage_seconds = 1800;  // how long a transfer may go on failing without a new byte
 
-    // Optional. Given a folder with the small files, before any weight is fetched; a failure stops the
-    // download. Not called under Fetch::no_weights, nor for a model that is resolved from disk.
-    Status (*vet)(const std::string& folder) = nullptr;
+    std::vector<std::string> drives = {};  // folders to spread the shards over, instead of the cache
+
+    // Optional. Given a folder with the small files, and the names of the shards that are to come, before any
+    // is fetched; a failure stops the download. Not called under Fetch::no_weights, nor for a model that is
+    // resolved from disk.
+    std::function<Status(const std::string& folder, const std::vector<std::string>& shards)> vet = {};
 };
 
 // Follows huggingface_hub: HF_ENDPOINT, HF_TOKEN or the token file, HF_HUB_CACHE, HF_HOME,
@@ -29,7 +35,9 @@ HubSettings hub_settings(const char* (*lookup)(const char* name));
 
 enum class Fetch { everything, no_weights };
 
-// Brings the cache up to the hub's main branch and gives the snapshot's folder. Files already there
+// A hub id is ORG/NAME, then perhaps @ and a branch, tag or commit; without that it means the main branch.
+
+// Brings the cache up to the hub and gives the snapshot's folder. Files already there
 // are checked against their hashes, and fetched again if damaged.
 Status hub_pull(const HubSettings& settings, const std::string& hub_id, const Monitor& monitor,
                 std::string* folder);

@@ -20,7 +20,7 @@ static bool is_hex(std::string_view text, size_t digits) {
 
 bool is_commit(std::string_view text) { return is_hex(text, 40); }
 
-static bool stays_inside(const std::string& path) {
+bool stays_inside(const std::string& path) {
     const std::string enclosed = "/" + path + "/";
     for (const char* part : {"//", "/./", "/../"})
         if (enclosed.find(part) != std::string::npos) return false;
@@ -93,12 +93,13 @@ static void choose_files(const std::vector<HubFile>& files, Listing* listing) {
         std::erase_if(listing->weights, is_second);
 }
 
-Status fetch_listing(Http& http, const std::string& hub_id, Listing* listing) {
+Status fetch_listing(Http& http, const std::string& hub_id, const std::string& revision, Listing* listing) {
     const std::string api = http.settings.endpoint + "/api/models/" + hub_id;
-    Json revision;
-    TRY(get_json(http, api + "/revision/main", hub_id, &revision));
+    Json reply;
+    TRY(get_json(http, api + "/revision/" + url_encode(revision, ""),
+                 revision == "main" ? hub_id : hub_id + '@' + revision, &reply));
     Status status;
-    const Fields f = fields_of(revision, "the hub's reply for " + hub_id, &status);
+    const Fields f = fields_of(reply, "the hub's reply for " + hub_id, &status);
     listing->commit = text(f, "sha");
     expect(f, is_commit(listing->commit), "sha", "is not a commit");
     TRY(status);

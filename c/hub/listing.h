@@ -22,8 +22,11 @@ struct Listing {
     std::vector<HubFile> weights;      // safetensors; copies in other formats are left out
 };
 
-// Lists the main branch.
-Status fetch_listing(Http& http, const std::string& hub_id, Listing* listing);
+// `revision` is a branch, a tag or a commit.
+Status fetch_listing(Http& http, const std::string& hub_id, const std::string& revision, Listing* listing);
+
+// Whether a relative path stays inside its folder.
+bool stays_inside(const std::string& path);
 
 bool is_commit(std::string_view text);
 

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "models/preflight.h"
+
 namespace spillway {
 
 Status config_from(const Json& json, const std::string& source, ModelConfig* config) {
@@ -54,19 +56,23 @@ Status model_open(const ModelConfig& config, const std::string& folder, const St
     model->model_type = config.model_type;
     model->is_synthetic = config.json->contains("synthetic_seed");
     model->state = state;
-    if (!folder.empty()) TRY(checkpoint_open(folder, &model->checkpoint));
+    TRY(folder.empty() ? check_quantization(config) : checkpoint_open(folder, &model->checkpoint));
     Binder binder = {folder.empty() ? nullptr : &model->checkpoint};
     binder.recoding = &(model->recoding = {formats});
     const Binder unused = binder;
     Status status = bind_network(config, binder, model->state, &model->network);
     if (!status.ok()) {
-        if (!state.with_draft_head) return status;
+        // Shards that bind are taken whatever their config says: a copy in BF16 often keeps its source's.
+        const Status quantization = check_quantization(config);
+        if (!state.with_draft_head) return quantization.ok() ? status : quantization;
         model->draft_head = std::move(status);  // many copies of a checkpoint leave it out
         model->state = state;
         model->state.with_draft_head = false;
         model->network = {};
         model->recoding = {formats};
-        TRY(bind_network(config, binder = unused, model->state, &model->network));
+        binder = unused;
+        status = bind_network(config, binder, model->state, &model->network);
+        if (!status.ok()) return quantization.ok() ? status : quantization;
     }
     model->weight_bytes = binder.bytes;
     model->small_bytes = binder.small_bytes;

@@ -1,26 +1,27 @@
 #include "hub/hub.h"
 
 #include <fcntl.h>
-#include <httplib.h>
 #include <openssl/evp.h>
 #include <sys/file.h>
+#include <unistd.h>
 
 #include <map>
 #include <random>
+#include <thread>
 
 #include "base/file.h"
 #include "base/os.h"
+#include "hub/http.h"
+#include "server/http.h"
 #include "support.h"
 
 namespace spillway {
 namespace {
 
-using httplib::Request, httplib::Response;
-
 constexpr const char* kShard = "model-2.safetensors";  // the one that faults strike
 constexpr size_t kShardBytes = 100'000, kCutBytes = 30'000;
 
-enum class Fault { none, drop, stall, ignore_range, busy, corrupt, gated };
+enum class Fault { none, drop, stall, ignore_range, busy, expired, page, corrupt, gated };
 
 std::string seeded_bytes(unsigned seed) {
     std::minstd_rand random(seed);
@@ -48,19 +49,16 @@ std::string hash_of(const std::string& path, const std::string& data) {
 }
 
 struct Loopback {
-    httplib::Server server;
-    std::string address = strf("http://127.0.0.1:%d", server.bind_to_any_port("127.0.0.1"));
-    std::thread thread;
+    HttpServer server;
+    std::string address;
 
-    void start() {
-        server.new_task_queue = [] { return new httplib::ThreadPool(2); };
-        server.set_tcp_nodelay(true);
-        thread = std::thread([this] { server.listen_after_bind(); });
-        while (!server.is_running()) std::this_thread::yield();
+    Loopback() {
+        REQUIRE_OK(http_bind("127.0.0.1", 0, &server));
+        address = strf("http://127.0.0.1:%d", server.port);
     }
-    ~Loopback() {
-        server.stop();
-        thread.join();
+    void start(std::function<HttpResponse(const HttpRequest&)> answer) {
+        REQUIRE_OK(
+            http_start(server, {}, {[](const HttpRequest&) { return std::nullopt; }, std::move(answer)}));
     }
 };
 
@@ -91,14 +89,14 @@ struct Hub {
     TempFolder cache;
     std::string model = cache.path + "/models--org--tiny", folder;
     Loopback hub, cdn;
-    HubSettings settings{hub.address, "secret", cache.path, "", false, 30, 0.001};
+    HubSettings settings{hub.address, "secret", cache.path, "", false, 30, 0.001, 0};
 
     Hub();
-    void list(const Request& request, Response& reply);
-    void redirect(const Request& request, Response& reply);
-    void send_lfs(const Request& request, Response& reply);
+    HttpResponse answer(const HttpRequest& request);
+    HttpResponse list(const HttpRequest& request);
+    HttpResponse send_lfs(const HttpRequest& request);
 
-    Status pull() { return hub_pull(settings, "org/tiny", monitor, &folder); }
+    Status pull(const std::string& name = "org/tiny") { return hub_pull(settings, name, monitor, &folder); }
     Status resolve(const std::string& name = "org/tiny", Fetch fetch = Fetch::everything) {
         return resolve_model(settings, name, fetch, monitor, &folder);
     }
@@ -112,26 +110,32 @@ struct Hub {
 
 Hub::Hub() {
     setenv("no_proxy", "127.0.0.1", 1);
-    hub.server.Get("/api/models/org/tiny/revision/main", [this](const Request& request, Response& reply) {
-        requests++;
-        if (request.get_header_value("Authorization") != "Bearer secret") reply.status = 401;
-        reply.body = R"({"sha": ")" + commit + "\"}";
-    });
-    hub.server.Get("/api/models/org/tiny/tree/\\w+",
-                   [this](auto& request, auto& reply) { list(request, reply); });
-    hub.server.Get("/org/tiny/resolve/\\w+/(.+)",
-                   [this](auto& request, auto& reply) { redirect(request, reply); });
-    hub.server.Get("/small/(.+)",
-                   [this](auto& request, auto& reply) { reply.body = files[request.matches[1]]; });
-    cdn.server.Get("/(.+)", [this](auto& request, auto& reply) { send_lfs(request, reply); });
-    hub.start();
-    cdn.start();
+    hub.start([this](const HttpRequest& request) { return answer(request); });
+    cdn.start([this](const HttpRequest& request) { return send_lfs(request); });
 }
 
-void Hub::list(const Request& request, Response& reply) {
-    const bool second_page = request.has_param("cursor");
-    if (!second_page) reply.set_header("Link", "<" + hub.address + request.path + "?cursor=2>; rel=\"next\"");
-    reply.body = "[" + extra_entries;
+HttpResponse Hub::answer(const HttpRequest& request) {
+    const std::string &path = request.path, api = "/api/models/org/tiny/", files_at = "/org/tiny/resolve/";
+    if (path == api + "revision/refs/pr/1") return {.body = R"({"sha": ")" + std::string(40, 'c') + "\"}"};
+    if (path == api + "revision/main") {
+        requests++;
+        return {.status = request.header("Authorization") == "Bearer secret" ? 200 : 401,
+                .body = R"({"sha": ")" + commit + "\"}"};
+    }
+    if (path.starts_with(api + "revision/"))
+        return {.status = 404, .headers = {{"X-Error-Code", "RevisionNotFound"}}};
+    if (path.starts_with(api + "tree/")) return list(request);
+    if (path.starts_with("/small/")) return {.body = files.at(path.substr(7))};
+    if (!path.starts_with(files_at)) return {.status = 404};
+    if (fault == Fault::gated) return {.status = 403, .headers = {{"X-Error-Code", "GatedRepo"}}};
+    const std::string name = url_encode(path.substr(files_at.size() + commit.size()), "/");
+    return {.status = 302, .headers = {{"Location", (in_lfs(name) ? cdn.address : "/small") + name}}};
+}
+
+HttpResponse Hub::list(const HttpRequest& request) {
+    const bool second_page = request.path.ends_with("/more");
+    HttpResponse reply = {.body = "[" + extra_entries};
+    if (!second_page) reply.headers = {{"Link", "<" + hub.address + request.path + "/more>; rel=\"next\""}};
     for (const auto& [path, data] : files) {
         if (in_lfs(path) != second_page) continue;
         const std::string content =
@@ -140,33 +144,34 @@ void Hub::list(const Request& request, Response& reply) {
                            (in_lfs(path) ? "\"lfs\": {" + content + "}" : content).c_str());
     }
     reply.body += R"({"type": "directory", "path": "onnx"}])";
+    return reply;
 }
 
-void Hub::redirect(const Request& request, Response& reply) {
-    const std::string encoded = request.target.substr(request.target.find(commit) + commit.size());
-    if (fault != Fault::gated)
-        return reply.set_redirect((in_lfs(encoded) ? cdn.address : "/small") + encoded);
-    reply.status = 403;
-    reply.set_header("X-Error-Code", "GatedRepo");
-}
-
-void Hub::send_lfs(const Request& request, Response& reply) {
-    leaked_tokens += request.has_header("Authorization");
-    std::string data = files[request.matches[1]];
-    const bool is_shard = request.matches[1] == kShard;
+HttpResponse Hub::send_lfs(const HttpRequest& request) {
+    leaked_tokens += !request.header("Authorization").empty();
+    const std::string name = request.path.substr(1), range = request.header("Range");
+    const bool is_shard = name == kShard;
     shard_requests += is_shard;
-    const Fault now = is_shard && faults_left-- > 0 ? fault.load() : Fault::none;
-    if (!request.ranges.empty()) resumed_bytes = int(request.ranges[0].first);
-    if (now == Fault::busy) reply.status = 503;
-    if (now == Fault::corrupt) data[kShardBytes - 1] ^= 1;
-    if (now == Fault::ignore_range) const_cast<Request&>(request).ranges.clear();
-    const auto send = [data, now](size_t offset, size_t bytes, httplib::DataSink& sink) {
-        if (now != Fault::drop && now != Fault::stall) return sink.write(data.data() + offset, bytes);
-        sink.write(data.data() + offset, std::min(bytes, kCutBytes));
-        if (now == Fault::stall) usleep(700'000);
-        return false;
+    faults_left -= is_shard;
+    const Fault now = is_shard && faults_left >= 0 ? fault.load() : Fault::none;
+    if (now == Fault::busy || now == Fault::expired) return {.status = now == Fault::busy ? 503 : 403};
+    if (now == Fault::page) return {.type = "text/html", .body = "<p>Please log in"};
+    HttpResponse reply = {.body = files.at(name)};
+    if (now == Fault::corrupt) reply.body.back() ^= 1;
+    if (!range.empty()) resumed_bytes = atoi(range.c_str() + 6);
+    if (!range.empty() && now != Fault::ignore_range) {
+        reply.status = 206;
+        reply.headers = {
+            {"Content-Range", strf("bytes %d-%zu/%zu", +resumed_bytes, kShardBytes - 1, kShardBytes)}};
+        reply.body.erase(0, resumed_bytes);
+    }
+    if (now != Fault::drop && now != Fault::stall) return reply;
+    reply.stream = [start = reply.body.substr(0, kCutBytes), now](const Send& send) {
+        send(start);
+        while (now == Fault::stall && send("")) usleep(10'000);
     };
-    reply.set_content_provider(data.size(), "application/octet-stream", send);
+    reply.body.clear();
+    return reply;
 }
 
 }  // namespace
@@ -215,6 +220,16 @@ TEST_CASE_FIXTURE(Hub, "a download outlasts a bad network") {
     SUBCASE("busy") {
         fault = Fault::busy;
         faults_left = 3;
+        expected_bytes = 0;
+    }
+    SUBCASE("refused by the CDN for a long time") {
+        fault = Fault::expired;
+        faults_left = 9;
+        settings.outage_seconds = 600;
+        expected_bytes = 0;
+    }
+    SUBCASE("answered with a page") {
+        fault = Fault::page;
         expected_bytes = 0;
     }
     SUBCASE("garbled once") {
@@ -283,7 +298,7 @@ TEST_CASE_FIXTURE(Hub, "a download that fails says why and leaves no shard") {
         words = "are needed";
     }
     SUBCASE("refused by the caller") {
-        settings.vet = [](const std::string& at) {
+        settings.vet = [](const std::string& at, const std::vector<std::string>&) {
             return fail("config %s", contents(at + "/config.json").c_str());
         };
         words = "config {}";
@@ -308,6 +323,48 @@ TEST_CASE_FIXTURE(Hub, "a pull fetches only what is damaged or new") {
     REQUIRE_OK(pull());
     CHECK(contents(model + "/refs/main") == commit);
     CHECK(shard_requests == 3);
+}
+
+TEST_CASE_FIXTURE(Hub, "a small file that someone has edited is kept beside the hub's") {
+    REQUIRE_OK(pull());
+    REQUIRE_OK(write_file(folder + "/config.json", R"({"mine": 1})"));
+    REQUIRE_OK(pull());
+    CHECK(contents(folder + "/config.json") == "{}");
+    CHECK(contents(folder + "/config.json.changed") == R"({"mine": 1})");
+}
+
+TEST_CASE_FIXTURE(Hub, "a revision has its own snapshot, and is found again without the network") {
+    REQUIRE_OK(pull());
+    REQUIRE_OK(pull("org/tiny@refs/pr/1"));
+    CHECK((contents(model + "/refs/main") == commit && shard_requests == 1));
+    CHECK_FAILS(pull("org/tiny@nowhere"), "no such branch");
+    for (const char* name : {"org/tiny@", "org/tiny@../x"}) CHECK(pull(name).outcome == Outcome::wrong_usage);
+    settings.offline = true;
+    for (const std::string& revision : {std::string("refs/pr/1"), std::string(40, 'c')}) {
+        REQUIRE_OK(resolve("org/tiny@" + revision));
+        CHECK(folder.ends_with(std::string(40, 'c')));
+    }
+    CHECK_FAILS(resolve("org/tiny@other"), "HF_HUB_OFFLINE");
+}
+
+TEST_CASE_FIXTURE(Hub, "shards are spread over drives, and later runs complete and repair them there") {
+    const TempFolder drives;
+    settings.drives = {drives.path + "/a", drives.path + "/b"};
+    fault = Fault::busy;
+    faults_left = 100;
+    CHECK_FAILS(pull(), "HTTP 503");
+    faults_left = 0;
+    settings.drives = {};
+    REQUIRE_OK(resolve());
+    const auto home = [&](const char* name) {
+        return std::filesystem::canonical(folder + "/" + name).string();
+    };
+    CHECK(home("model-1.safetensors").find("/a/models--org--tiny/") != std::string::npos);
+    REQUIRE_OK(write_file(home(kShard), seeded_bytes(3)));
+    REQUIRE_OK(pull());
+    CHECK((shard_is_right() && home(kShard).find("/b/models--org--tiny/") != std::string::npos));
+    std::filesystem::remove_all(drives.path + "/b");
+    CHECK_FAILS(resolve(), "mount its drive");
 }
 
 TEST_CASE_FIXTURE(Hub, "cancelling ends any wait, and the next run goes on") {

@@ -45,6 +45,7 @@ TEST_CASE("manifests describe experts of the published size") {
         {"deepseek-v3.2", 58 * 256, 44'050'944},
         {"deepseek-v4-flash-0731", 43 * 256, 13'369'344},
         {"deepseek-v4-pro", 61 * 384, 35'094'528},
+        {"deepseek-ai/DeepSeek-V4-Pro-0813", 61 * 384, 35'094'528},
         {kStarterModel, 0, 0}};
     for (const auto& [name, experts, bytes] : known) {
         Json manifest;

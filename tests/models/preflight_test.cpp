@@ -1,0 +1,67 @@
+// What can be told of a checkpoint before its shards are there.
+#include "models/preflight.h"
+
+#include <nlohmann/json.hpp>
+
+#include "runner.h"
+
+namespace spillway {
+
+static std::vector<std::string> shards_of(const Synthetic& model) {
+    std::vector<std::string> names = list_folder(model.path);
+    std::erase_if(names, [](const std::string& name) { return !name.ends_with(".safetensors"); });
+    return names;
+}
+
+static void edit(const std::string& path, const std::function<void(Json&)>& change) {
+    Json json;
+    REQUIRE_OK(read_json(path, &json));
+    change(json);
+    REQUIRE_OK(write_file(path, dump_json(json)));
+}
+
+TEST_CASE("a config and an index tell whether the shards will bind") {
+    for (const char* name : {"kimi_k3", "glm5", "deepseek_v4", "llama", "granitemoe"}) {
+        INFO(std::string(name));
+        const Synthetic model(fixture(name));
+        const std::string index = model.path + "/" + kIndexFile;
+        std::vector<std::string> shards = shards_of(model);
+        REQUIRE_OK(preflight(model.path, shards));
+        CHECK_FAILS(preflight(model.path, {shards[0]}), "which the repository lacks");
+        edit(index, [](Json& json) {
+            Json& map = json["weight_map"];
+            const auto is_wanted = [](const auto& item) {
+                return item.key().find("layers.1.") != std::string::npos;
+            };
+            const Json before = map;
+            for (const auto& item : before.items())
+                if (is_wanted(item)) map.erase(item.key());
+        });
+        CHECK_FAILS(preflight(model.path, shards), "(in layers 1)");
+        edit(index, [&](Json& json) { json["weight_map"]["layers.1.q.qweight"] = shards[0]; });
+        CHECK_FAILS(preflight(model.path, shards), "GPTQ or AWQ");
+    }
+}
+
+TEST_CASE("an unknown quantisation is refused by name, unless the shards turn out not to have it") {
+    const std::pair<const char*, const char*> schemes[] = {
+        {R"({"quant_method": "awq", "bits": 4})", "awq"},
+        {R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})", "modelopt (NVFP4)"},
+        {R"({"quant_method": "compressed-tensors", "format": "pack-quantized"})", "(pack-quantized)"},
+        {R"({"quant_method": "fp8"})", "fp8 without blocks"},
+        {R"({"group_size": 64, "bits": 4})", "MLX"}};
+    const Synthetic model(fixture("glm5"));
+    ModelConfig config;
+    for (const auto& scheme : schemes) {
+        edit(model.path + "/config.json",
+             [&](Json& json) { json["quantization_config"] = Json::parse(scheme.first); });
+        CHECK_FAILS(preflight(model.path, shards_of(model)), scheme.second);
+    }
+    REQUIRE_OK(config_open(model.path, &config));
+    Model opened, broken;
+    REQUIRE_OK(model_open(config, model.path, {}, &opened));
+    (*config.json)["hidden_size"] = 2 * (*config.json)["hidden_size"].get<int64_t>();
+    CHECK_FAILS(model_open(config, model.path, {}, &broken), "MLX");
+}
+
+}  // namespace spillway
