@@ -15,7 +15,20 @@ HIPCC ?= $(shell command -v hipcc || command -v "$${ROCM_PATH:-/opt/rocm}/bin/hi
 GLSLANG ?= $(if $(shell pkg-config --exists vulkan 2>/dev/null && echo found),glslangValidator)
 # Vulkan drivers leak a little, which a sanitizer would blame on the tests.
 VK ?= $(if $(SANITIZE),0)
-CUDA_ARCHS ?= 80 90a
+
+NVCC_RELEASE := $(if $(filter 0,$(CUDA)),,$(shell "$(NVCC)" --version 2>/dev/null | sed -n 's/.*release \([0-9.]*\).*/\1/p'))
+ifneq ($(filter 7.% 8.% 9.% 10.% 11.%,$(NVCC_RELEASE)),)
+OLD_NVCC := $(NVCC) is CUDA $(NVCC_RELEASE), and the CUDA backend needs 12 or newer; install that, and put it on PATH or set NVCC
+$(if $(filter 1,$(CUDA)),$(error $(OLD_NVCC)),$(info Building without CUDA: $(OLD_NVCC)))
+override CUDA := 0
+endif
+
+# Code for 8.0 runs on all of 8.x. 12.0 is RTX 50, and 12.1 is DGX Spark.
+ifeq ($(origin CUDA_ARCHS),undefined)
+CUDA_ARCHS := $(strip 80 90a $(if $(filter 0,$(CUDA)),,\
+              $(patsubst sm_%,%,$(filter sm_120 sm_121,$(shell "$(NVCC)" --list-gpu-code 2>/dev/null)))))
+CUDA_PTX ?= 90
+endif
 
 # $(call rocm_since,VERSION,ARCHS): ARCHS if HIP is at least that new.
 ROCM_VERSION = $(shell HIP_PLATFORM=amd "$(HIPCC:hipcc=hipconfig)" --version 2>/dev/null)
@@ -41,13 +54,16 @@ HOST_FLAGS := -std=c++20 $(OPT) -ffp-contract=off -fno-math-errno -fPIC -fvisibi
               -I$(BUILD)/generated -DSPILLWAY_VERSION=\"$(VERSION)\" $(WARNINGS) \
               $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all) \
               $(if $(filter-out x86_64,$(ARCH)),-fsigned-char) $(CXXFLAGS)
-PACKAGE_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))
+# $(call pkg_config,OPTION,PACKAGES,FALLBACK): a library without a .pc file is taken to be in the usual place.
+pkg_config = $(shell pkg-config $1 $2 2>/dev/null || for p in $2; do pkg-config $1 $$p 2>/dev/null || $3; done)
+package_flags = $(patsubst -I%,-isystem %,$(call pkg_config,--cflags,$1,:))
+PACKAGE_FLAGS = $(call package_flags,$(PACKAGES))
+PACKAGE_LIBS = $(call pkg_config,--libs,$(PACKAGES) libmicrohttpd,echo " -l$${p#lib}" | sed s/oniguruma/onig/)
 VULKAN_FLAGS = -Ishaders $(shell pkg-config --cflags vulkan)
-HTTP_FLAGS = $(shell pkg-config --cflags cpp-httplib)
-TEST_FLAGS = -Itests $(HTTP_FLAGS)
+TEST_FLAGS = -Itests
 # libc precedes Oniguruma, whose regcomp would otherwise stand in for the one that GPU drivers expect.
 LIBS = -Wl,--push-state,--no-as-needed $(if $(SANITIZE),,-lmimalloc) -Wl,-lc,--pop-state \
-       $(shell pkg-config --libs $(PACKAGES) libmicrohttpd cpp-httplib) -ldl $(LDFLAGS)
+       $(PACKAGE_LIBS) -ldl $(LDFLAGS)
 
 # g++ 12 takes the undefined operands of its own AVX-512 intrinsics for mistakes.
 ISA_avx2 := -mavx2 -mfma -mf16c
@@ -56,8 +72,7 @@ ISA_avx512 := $(ISA_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnn
 ISA_avx512_bf16 := $(ISA_avx512) -mavx512bf16 -mavx512vbmi
 ISA_neon := -march=armv8.2-a+dotprod
 
-# Code for 8.0 runs on all of 8.x. The last architecture is also kept as PTX, which newer cards compile when
-# they load it. PORTABLE=1 builds for CUDA only what HIP builds.
+# Cards that have no native code compile the PTX when they load it. PORTABLE=1 builds for CUDA only what HIP builds.
 CUDA_PTX ?= $(patsubst %a,%,$(lastword $(CUDA_ARCHS)))
 COMPILE_cuda = "$(NVCC)" -std=c++20 -O3 -Ic -lineinfo -fmad=false --expt-relaxed-constexpr -diag-suppress 2810 \
                -Xcompiler -fPIC,-fvisibility=hidden $(foreach a,$(CUDA_ARCHS),-gencode arch=compute_$a,code=sm_$a) \
@@ -93,7 +108,7 @@ SOURCES_emulated := $(SOURCES_hip) $(NVIDIA_SOURCES) $(wildcard tests/emulator/*
 OBJECTS := $(SOURCES:%.cpp=$(BUILD)/host/%.o)
 TEST_OBJECTS := $(TEST_SOURCES:%.cpp=$(BUILD)/host/%.o)
 VULKAN_OBJECTS := $(VULKAN_SOURCES:%.cpp=$(BUILD)/host/%.o)
-BASE_OBJECTS := $(patsubst %,$(BUILD)/host/c/base/%.o,status file memory os pool)
+BASE_OBJECTS := $(patsubst %,$(BUILD)/host/c/base/%.o,status file memory os pool) $(BUILD)/host/c/device/build_id.o
 LIBRARIES := $(BACKENDS:%=$(BIN)/libspillway-%.so)
 FAMILIES := kimi_k3 glm5 deepseek_v4
 
@@ -197,6 +212,12 @@ $(COLD_OBJECTS): $(COLD_HEADER:=.gch)
 $(BUILD)/host/libraries.h.gch: $(BUILD)/host/flags
 	@printf '#include <%s>\n' atomic deque filesystem span thread variant nlohmann/json.hpp > $(basename $@)
 	@$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(COLD_FLAGS) -x c++-header $(basename $@) -o $@
+
+$(BUILD)/host/c/server/http.o: private PACKAGE_FLAGS += $(call package_flags,libmicrohttpd)
+
+$(BUILD)/host/c/device/build_id.o tidy/c/device/build_id.cpp: $(BUILD)/generated/source_hash.inc
+$(BUILD)/generated/source_hash.inc: FORCE | $(SETUP)
+	$(call remember,"$(shell find c shaders -type f | LC_ALL=C sort | xargs cat | sha256sum | cut -c1-12)")
 
 $(BUILD)/host/c/models/manifest.o: $(BUILD)/generated/manifests.inc
 $(BUILD)/generated/manifests.inc: models $(wildcard models/*.json) | $(SETUP)

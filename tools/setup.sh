@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the system packages that are missing, and says nothing if there are none.
+# Installs the system packages that are missing and checks their versions. It says nothing if all is well.
 #   tools/setup.sh [build]      what the program and its tests need
 #   tools/setup.sh python       also Python with pip
 #   tools/setup.sh arm          also a compiler for aarch64, and an emulator of other CPUs
@@ -23,9 +23,17 @@ build_needs=(
     "libcli11-dev          header CLI/CLI.hpp"
     "libedit-dev           header histedit.h"
     "doctest-dev           header doctest/doctest.h"
-    "libcpp-httplib-dev    header httplib.h"
     "libmicrohttpd-dev     header microhttpd.h"
     "patchelf              program patchelf"
+)
+# Each line: the name that pkg-config knows, the oldest version that works, and for a library without a .pc
+# file, a header and what it must satisfy.
+floors=(
+    "libcurl       7.87.0 curl/curlver.h      LIBCURL_VERSION_NUM >= 0x075700"
+    "libcrypto     3.0.0  openssl/opensslv.h  OPENSSL_VERSION_MAJOR >= 3"
+    "libmicrohttpd 0.9.71 microhttpd.h        MHD_VERSION >= 0x00097100"
+    "nlohmann_json 3.9.0  nlohmann/json.hpp   NLOHMANN_JSON_VERSION_MAJOR * 100 + NLOHMANN_JSON_VERSION_MINOR >= 309"
+    "CLI11         2.0.0  CLI/Version.hpp     CLI11_VERSION_MAJOR >= 2"
 )
 python_needs=(
     "python3               program python3"
@@ -61,12 +69,33 @@ certificates() {
         -s /etc/ssl/ca-bundle.pem || -s /etc/ssl/cert.pem ]]
 }
 
-# The compiler is asked only about a header that is not in the usual place, which keeps this instant.
-header() {
-    [[ -f /usr/include/$1 ]] && return
+# holds CONDITION [HEADER]: asks the preprocessor.
+holds() {
     # shellcheck disable=SC2086 # these variables hold several words
-    printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" |
-        ${CXX:-g++} ${CPPFLAGS:-} -std=c++20 -E -x c++ - >/dev/null 2>&1
+    printf '%s\n#if !(%s)\n#error\n#endif\n' "${2:+#include <$2>}" "$1" |
+        ${CXX:-g++} ${CPPFLAGS:-} ${CXXFLAGS:-} -std=c++20 -E -x c++ - >/dev/null 2>&1
+}
+
+# The compiler is asked only about a header that is not in the usual place, which keeps this instant.
+header() { [[ -f /usr/include/$1 ]] || holds "__has_include(<$1>)"; }
+
+check_versions() {
+    local floor name oldest file condition found old=()
+    holds "__clang_major__ >= 14 || __GNUC__ >= 12" ||
+        die "${CXX:-g++} is too old. Install g++ 12 or clang 14, or newer, and name it: make CXX=g++-12"
+    for floor in "${floors[@]}"; do
+        read -r name oldest file condition <<<"$floor"
+        if found=$(pkg-config --modversion "$name" 2>/dev/null); then
+            printf '%s\n' "$oldest" "$found" | sort -C -V && continue
+        else
+            holds "$condition" "$file" && continue
+        fi
+        old+=("$name $oldest or newer is needed, and this system has ${found:-an older one}")
+    done
+    ((${#old[@]})) || return 0
+    printf '    %s\n' "${old[@]}" >&2
+    die "Install newer ones from your distribution's backports or from source, and add the folder of their .pc files
+to PKG_CONFIG_PATH. Debian 12 and Ubuntu 24.04 have all that is needed."
 }
 
 # Fills `missing` with packages and `sought` with what each is wanted for.
@@ -123,3 +152,4 @@ if ((${#missing[@]})); then
     printf '    %s\n' "${sought[@]}" >&2
     die "These are missing. Install them with this system's package manager, then try again."
 fi
+check_versions

@@ -2,7 +2,10 @@
 
 #include <dlfcn.h>
 
+#include <cstring>
+
 #include "base/os.h"
+#include "device/build_id.h"
 
 namespace spillway {
 
@@ -21,6 +24,11 @@ Status device_open(Backend backend, const DeviceSettings& settings, Device* devi
     void* library = dlopen(library_path(backend).c_str(), RTLD_NOW | RTLD_LOCAL);
     void* entry = library ? dlsym(library, "spillway_open_backend") : nullptr;
     if (!entry) return fail("%s", dlerror());
+    // The tables and structs that it shares with the program may differ in any other build.
+    const auto its_id = reinterpret_cast<decltype(&spillway_build_id)>(dlsym(library, "spillway_build_id"));
+    if (!its_id || strcmp(its_id(), spillway_build_id()) != 0)
+        return fail("%s is from another build (%.60s) than the program (%s); build and install them together",
+                    library_path(backend).c_str(), its_id ? its_id() : "0.1.0", spillway_build_id());
     Status status;
     reinterpret_cast<decltype(&spillway_open_backend)>(entry)(settings, device, &status);
     return status;
