@@ -4,40 +4,28 @@
 
 #include <random>
 
+#include "app/generation_config.h"
 #include "bench/tiers.h"
 #include "models/manifest.h"
 #include "text/reply.h"
 
 namespace spillway {
 
-static void read_sampling(const Fields& f, Sampling& sampling) {
-    sampling.temperature = number(f, "temperature", 0, 100, sampling.temperature);
-    sampling.top_k = integer(f, "top_k", 0, kMaxVocab, sampling.top_k);
-    sampling.top_p = number(f, "top_p", 0, 1, sampling.top_p);
-    sampling.min_p = number(f, "min_p", 0, 1, sampling.min_p);
-}
-
 // Greedy, unless the model's manifest, then its generation_config.json, then the options say otherwise.
-static Status choose_sampling(const Options& options, const std::string& folder, const ModelConfig& config,
-                              Sampling* chosen) {
+static Status choose_sampling(const Options& options, Speaker* speaker) {
     Status status;
-    Sampling& sampling = *chosen;
+    Sampling& sampling = speaker->sampling;
     Json json;
-    if (match_manifest(*config.json, &json))
+    if (match_manifest(*speaker->config.json, &json))
         read_sampling(fields_of(json["sampling"], "manifest", &status), sampling);
-    if (const std::string path = folder + "/generation_config.json"; path_exists(path)) {
-        TRY(read_json(path, &json));
-        const Fields f = fields_of(json, path, &status);
-        if (boolean(f, "do_sample", false)) sampling.temperature = 1;
-        if (boolean(f, "do_sample", true)) read_sampling(f, sampling);
-    }
+    TRY(read_generation_config(speaker->folder, &sampling, &speaker->max_new_tokens));
     if (sampling.temperature == 0 && (options.top_k || options.top_p || options.min_p))
         sampling.temperature = 1;
-    sampling = {.temperature = options.temperature.value_or(sampling.temperature),
-                .top_k = options.top_k.value_or(sampling.top_k),
-                .top_p = options.top_p.value_or(sampling.top_p),
-                .min_p = options.min_p.value_or(sampling.min_p),
-                .seed = options.seed ? uint64_t(*options.seed) : std::random_device()()};
+    sampling.temperature = options.temperature.value_or(sampling.temperature);
+    sampling.top_k = options.top_k.value_or(sampling.top_k);
+    sampling.top_p = options.top_p.value_or(sampling.top_p);
+    sampling.min_p = options.min_p.value_or(sampling.min_p);
+    sampling.seed = options.seed ? uint64_t(*options.seed) : std::random_device()();
     return status;
 }
 
@@ -90,7 +78,7 @@ Status speaker_read(App& app, Talk talk, Speaker* speaker) {
     if (talk != Talk::raw_tokens || has_tokenizer(folder)) TRY(tokenizer_load(folder, &speaker->tokenizer));
     Status status = chat_format_load(folder, config.model_type, speaker->tokenizer, &speaker->format);
     TRY(!status.ok() && talk == Talk::raw_tokens ? plain_format(config, &speaker->format) : status);
-    return choose_sampling(app.options, folder, config, &speaker->sampling);
+    return choose_sampling(app.options, speaker);
 }
 
 Status speaker_load(App& app, Talk talk, std::span<const int32_t> prompt, Speaker* speaker) {
@@ -148,7 +136,7 @@ Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, bool thinki
     Request request = {
         .prompt = prompt.ids,
         .sampling = speaker.sampling,
-        .max_tokens = app.options.max_tokens,
+        .max_tokens = app.options.max_tokens < INT64_MAX ? app.options.max_tokens : speaker.max_new_tokens,
         .vocab = speaker.tokenizer.tables ? token_count(speaker.tokenizer) : INT64_MAX,
         .stop_ids = app.options.ignore_eos ? std::vector<int32_t>() : speaker.format.stop_ids,
         .snapshots = choose_snapshots(speaker.loaded.engine, std::ssize(prompt.ids),

@@ -14,6 +14,7 @@ struct Speaker {
     Tokenizer tokenizer;  // raw tokens can do without
     ChatFormat format;
     Sampling sampling;
+    int64_t max_new_tokens = INT64_MAX;  // the folder's, for an answer that is given no limit of its own
     LoadedModel loaded;
     Prefixes prefixes;  // for conversations and serving
     Scheduler scheduler;
