@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/file.h"
 #include "models/preflight.h"
 
 namespace spillway {
@@ -40,10 +41,32 @@ static Status listed_format(const ModelConfig& config, Format* format) {
     return status;
 }
 
+// What transformers would act on in any family.
+static void refuse_general_settings(const Fields& f) {
+    expect(f, boolean(f, "is_causal", true), "is_causal", "is false, which is not supported");
+    expect(f, !has(f, "per_layer_config") || (*f.object)["per_layer_config"].empty(), "per_layer_config",
+           "is not supported");
+    const std::string weights = text(f, "transformers_weights", kIndexFile);
+    expect(f, weights == kIndexFile || weights == "model.safetensors", "transformers_weights",
+           "names other weights than model*.safetensors, which is not supported");
+}
+
+// transformers would apply it to the weights beside it.
+static Status refuse_adapter(const std::string& folder) {
+    const bool has_weights =
+        path_exists(folder + "/adapter_model.safetensors") || path_exists(folder + "/adapter_model.bin");
+    if (!has_weights || !path_exists(folder + "/adapter_config.json")) return {};
+    return fail(
+        "%s/adapter_config.json describes an adapter, which is not supported; merge it into the weights, or "
+        "move it away if they hold it already",
+        folder.c_str());
+}
+
 Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& state, Network* network) {
     if (!binder.checkpoint) TRY(listed_format(config, &binder.format));
     Status status;
     const Fields top = fields_of(*config.json, config.source, &status);
+    refuse_general_settings(top);
     const char* key = config.family->config_section;
     config.family->bind(key ? section(top, key) : top, binder, state, network);
     TRY(status);
@@ -56,6 +79,7 @@ Status model_open(const ModelConfig& config, const std::string& folder, const St
     model->model_type = config.model_type;
     model->is_synthetic = config.json->contains("synthetic_seed");
     model->state = state;
+    if (!folder.empty()) TRY(refuse_adapter(folder));
     TRY(folder.empty() ? check_quantization(config) : checkpoint_open(folder, &model->checkpoint));
     Binder binder = {folder.empty() ? nullptr : &model->checkpoint};
     binder.recoding = &(model->recoding = {formats});

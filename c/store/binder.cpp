@@ -31,7 +31,9 @@ int64_t layer_of(const std::string& name) {
 
 static const Located* locate(const Binder& binder, const std::string& name) {
     if (!binder.checkpoint) return nullptr;
-    const auto found = binder.checkpoint->by_name.find(name);
+    auto found = binder.checkpoint->by_name.find(name);
+    if (found == binder.checkpoint->by_name.end() && binder.other_name)
+        found = binder.checkpoint->by_name.find(binder.other_name(name));
     return found == binder.checkpoint->by_name.end() ? nullptr : &found->second;
 }
 
@@ -166,6 +168,22 @@ Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, 
         w.format = recoded_format(binder.recoding->formats, listed.role, w);
     binder.bytes += weight_bytes(w);
     return w;
+}
+
+static bool has_matrix(const Binder& binder, const std::string& name) {
+    return locate(binder, name + ".weight") || locate(binder, name + kPackedMxfp4.codes_suffix);
+}
+
+Weight bind_embedding(Binder& binder, const HeadTie& tie, const Shape& shape) {
+    const bool is_stored_as_head =
+        tie.is_tied && !has_matrix(binder, tie.embedding) && has_matrix(binder, tie.head);
+    return bind_matrix(binder, is_stored_as_head ? tie.head : tie.embedding, shape,
+                       tie.is_tied ? kHead : kEmbedding);
+}
+
+Weight bind_head(Binder& binder, const HeadTie& tie, const Weight& embedding) {
+    if (tie.is_tied && !(has_matrix(binder, tie.embedding) && has_matrix(binder, tie.head))) return embedding;
+    return bind_matrix(binder, tie.head, {embedding.rows, embedding.cols}, kHead);
 }
 
 const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& shape, int64_t ids_below) {

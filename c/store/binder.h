@@ -44,6 +44,7 @@ struct Binder {
     std::vector<std::vector<float>> vectors = {};  // what bind_vector's results point into
 
     Recoding* recoding = nullptr;  // borrowed; null leaves every format as it is
+    std::string (*other_name)(const std::string& name) = nullptr;  // tried for a tensor that is not there
 
     int64_t bytes = 0;        // of all that was asked for
     int64_t small_bytes = 0;  // of RAM, for what is no matrix: copies of vectors, and tables of ids
@@ -70,6 +71,16 @@ constexpr Listed kExact = {.role = Role::exact}, kHead = {.role = Role::vocabula
 
 // NAME.weight, or any Packing of NAME. Leading dimensions all count as rows.
 Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, Listed listed = {});
+
+// The names of the embedding and of the output head, and whether the config says that they are one matrix.
+// As in transformers, they are then one only if the checkpoint has just one of them.
+struct HeadTie {
+    const char *embedding, *head;
+    bool is_tied;
+};
+
+Weight bind_embedding(Binder& binder, const HeadTie& tie, const Shape& shape);
+Weight bind_head(Binder& binder, const HeadTie& tie, const Weight& embedding);
 
 // A matrix of floats under its full name; listed as float32.
 Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape);

@@ -8,8 +8,8 @@ namespace spillway {
 
 TEST_CASE("every family matches its oracle, on every backend and at any step") {
     for (const std::string name :
-         {"kimi_k3", "kimi_k3-plain", "kimi_k3-defaults", "llama", "qwen3", "qwen3_moe", "granitemoe", "glm5",
-          "deepseek_v32", "glm4_moe_lite", "deepseek_v4"}) {
+         {"kimi_k3", "kimi_k3-plain", "kimi_k3-defaults", "llama", "llama-linear", "qwen3", "qwen3-yarn",
+          "qwen3_moe", "granitemoe", "glm5", "deepseek_v32", "glm4_moe_lite", "deepseek_v4"}) {
         const Synthetic model(fixture(name));
         Json json;
         REQUIRE_OK(read_json(fixture(name) + "/tokens.json", &json));
@@ -84,7 +84,12 @@ TEST_CASE("a config that is wrong, or of another architecture, is refused by nam
         {"llama", "/attention_bias", "true", "attention_bias"},
         {"llama", "/num_key_value_heads", "-2", "num_key_value_heads"},
         {"llama", "/head_dim", "7", "head_dim"},
-        {"qwen3", "/rope_parameters", R"({"rope_type": "yarn"})", "yarn"},
+        {"qwen3", "/rope_parameters", R"({"rope_type": "longrope"})", "longrope"},
+        {"qwen3", "/layer_types", R"(["sliding_attention"])", "layer_types"},
+        {"qwen3", "/is_causal", "false", "is_causal"},
+        {"deepseek_v32", "/rope_scaling/attention_factor", "2", "attention_factor"},
+        {"deepseek_v4", "/mlp_layer_types", R"(["moe", "hash_moe"])", "mlp_layer_types"},
+        {"deepseek_v4", "/compress_rate_csa", "8", "compress_rate_csa"},
     };
     for (const auto& c : cases) {
         Json json;

@@ -1,15 +1,79 @@
+// The config as DeepSeek publishes it, and as transformers saves it again.
 #include <nlohmann/json.hpp>
+
+#include <algorithm>
 
 #include "blocks/moe.h"
 #include "models/deepseek_v4/deepseek_v4.h"
 
 namespace spillway::deepseek_v4 {
 
+// Those of the draft blocks follow, if the config lists them.
+static std::vector<int64_t> read_ratios(const Fields& f, int64_t layers) {
+    std::vector<int64_t> ratios = integers(f, "compress_ratios", 0, kPageRows);
+    const std::vector<std::string> kinds = texts(f, "layer_types");
+    ratios.resize(std::max(ratios.size(), kinds.size()));
+    for (size_t l = 0; l < kinds.size(); l++) {
+        ratios[l] = kinds[l] == "compressed_sparse_attention"    ? kIndexedRatio
+                    : kinds[l] == "heavily_compressed_attention" ? 128
+                                                                 : 0;
+        expect(f, ratios[l] > 0 || kinds[l] == "sliding_attention", "layer_types",
+               strf("holds %.40s, which is not supported", kinds[l].c_str()));
+    }
+    for (const auto& [key, short_key, rate] :
+         {std::tuple("compressed_sparse_attention", "compress_rate_csa", kIndexedRatio),
+          {"heavily_compressed_attention", "compress_rate_hca", 128}}) {
+        integer(section(f, "compress_rates"), key, rate, rate, rate);
+        integer(f, short_key, rate, rate, rate);
+    }
+    expect(f, std::ssize(ratios) >= layers, kinds.empty() ? "compress_ratios" : "layer_types",
+           "must have an entry for each layer");
+    for (const int64_t ratio : ratios)
+        expect(f, ratio == 0 || ratio == kIndexedRatio || ratio == 128, "compress_ratios",
+               "may hold only 0, 4 and 128");
+    return ratios;
+}
+
+static void read_ropes(const Fields& f, Config& c) {
+    const double share = number(f, "partial_rotary_factor", 1e-3, 1, 0);
+    c.rope_cols =
+        share > 0 ? int64_t(share * double(c.head_dim)) : integer(f, "qk_rope_head_dim", 2, c.head_dim);
+    expect(f, c.rope_cols > 0 && c.rope_cols % 2 == 0,
+           share > 0 ? "partial_rotary_factor" : "qk_rope_head_dim", "must turn an even number of columns");
+
+    const Fields scaling = rope_section(f), main = section(scaling, "main");
+    const bool is_nested = has(scaling, "main") && has(scaling, "compress");
+    const Fields compress = is_nested ? section(scaling, "compress") : scaling;
+    const auto theta = [&](const Fields& nested, const char* key, double fallback) {
+        return number(is_nested && has(nested, "rope_theta") ? nested : f,
+                      is_nested && has(nested, "rope_theta") ? "rope_theta" : key, 1.001, 1e12, fallback);
+    };
+    c.window_rope = make_rope(c.rope_cols, theta(main, "rope_theta", 1e4), main, f);
+    c.compressed_rope = make_rope(c.rope_cols, theta(compress, "compress_rope_theta", 1.6e5), compress, f);
+    // The published form implies a factor of 1.
+    expect(compress, c.compressed_rope.magnitude == 1 || !(is_nested || has(compress, "attention_factor")),
+           "attention_factor", "must be 1");
+    expect(main, c.window_rope.magnitude == 1, "attention_factor", "must be 1");
+    for (const Fields& nested : {main, compress})
+        expect(nested,
+               !has(nested, "partial_rotary_factor") ||
+                   int64_t(number(nested, "partial_rotary_factor", 0, 1) * double(c.head_dim)) == c.rope_cols,
+               "partial_rotary_factor", "must agree with qk_rope_head_dim");
+}
+
+static int64_t read_hash_layers(const Fields& f) {
+    const std::vector<std::string> kinds = texts(f, "mlp_layer_types");
+    if (kinds.empty()) return integer(f, "num_hash_layers", 0, kMaxLayers, 3);
+    const int64_t count = std::ranges::count(kinds, "hash_moe");
+    expect(f, std::count(kinds.begin() + count, kinds.end(), "moe") == std::ssize(kinds) - count,
+           "mlp_layer_types", "must list hash_moe for the first layers and moe for the rest");
+    return count;
+}
+
 static void read_attention(const Fields& f, Config& c) {
     c.heads = integer(f, "num_attention_heads", 1, 512);
     c.head_dim = integer(f, "head_dim", 2, kMaxKeyWidth);
-    c.rope_cols = integer(f, "qk_rope_head_dim", 2, c.head_dim);
-    expect(f, c.rope_cols % 2 == 0, "qk_rope_head_dim", "must be even");
+    read_ropes(f, c);
     c.q_rank = integer(f, "q_lora_rank", 1, kMaxWidth);
     c.out_groups = integer(f, "o_groups", 1, c.heads);
     expect(f, c.heads % c.out_groups == 0, "o_groups", "must divide num_attention_heads");
@@ -17,17 +81,7 @@ static void read_attention(const Fields& f, Config& c) {
     c.window = integer(f, "sliding_window", 1, 1 << 16);
     c.indexer = indexer_config(f, c.rope_cols);
 
-    c.ratios = integers(f, "compress_ratios", 0, kPageRows);  // those of the draft blocks follow
-    expect(f, std::ssize(c.ratios) >= c.layers, "compress_ratios", "must have an entry for each layer");
-    for (const int64_t ratio : c.ratios)
-        expect(f, ratio == 0 || ratio == kIndexedRatio || ratio == 128, "compress_ratios",
-               "may hold only 0, 4 and 128");
-
-    c.window_rope = make_rope(c.rope_cols, rope_theta(f), {nullptr, f.source, f.status}, "yarn");
-    c.compressed_rope = make_rope(c.rope_cols, number(f, "compress_rope_theta", 1.001, 1e12),
-                                  section(f, "rope_scaling"), "yarn");
-    expect(f, !has(f, "rope_parameters"), "rope_parameters",
-           "is not how DeepSeek publishes this config; use the original file");
+    c.ratios = read_ratios(f, c.layers);
 }
 
 Config read_config(const Fields& f) {
@@ -40,7 +94,8 @@ Config read_config(const Fields& f) {
     c.hyper = hyper_config(f, c.eps);
     read_attention(f, c);
 
-    c.hash_layers = integer(f, "num_hash_layers", 0, kMaxLayers);
+    expect(f, !boolean(f, "mlp_bias", false), "mlp_bias", "is true, which is not supported");
+    c.hash_layers = read_hash_layers(f);
     c.experts = integer(f, "n_routed_experts", 1, kMaxExperts);
     c.expert_hidden = integer(f, "moe_intermediate_size", 1, kMaxWidth);
     c.shared_experts = integer(f, "n_shared_experts", 0, kMaxWidth / c.expert_hidden, 1);
@@ -51,12 +106,13 @@ Config read_config(const Fields& f) {
     return c;
 }
 
-// The config's num_nextn_predict_layers does not count its layers.
-DsparkConfig read_dspark(const Fields& f, const Config& c) {
+// num_nextn_predict_layers does not count its layers, and transformers drops them from the list of ratios.
+DsparkConfig read_dspark(const Fields& f, const Config& c, int64_t stored_layers) {
     DsparkConfig d = {std::ssize(c.ratios) - c.layers, integer(f, "dspark_block_size", 1, kShortSpanRows - 1),
                       integer(f, "dspark_markov_rank", 1, kMaxWidth / 2),
                       int32_t(integer(f, "dspark_noise_token_id", 0, c.vocab - 1)),
                       integers(f, "dspark_target_layer_ids", 0, c.layers - 1)};
+    if (!has(f, "compress_ratios")) d.layers = stored_layers > 0 ? stored_layers : std::ssize(d.targets);
     expect(f, d.layers > 0 && d.layers <= kMaxLayers, "compress_ratios",
            "must have an entry for each draft block");
     expect(f, !d.targets.empty() && std::ssize(d.targets) <= kMaxStreams, "dspark_target_layer_ids",
@@ -68,7 +124,7 @@ constexpr const char* kDsparkKeys[] = {"dspark_block_size", "dspark_noise_token_
                                        "dspark_target_layer_ids", "dspark_markov_rank"};
 
 Status resize_config(Json& config, int64_t layers, int64_t experts) {
-    keep_layers(config, layers, {"compress_ratios"});
+    keep_layers(config, layers, {"compress_ratios", "layer_types", "mlp_layer_types"});
     config["num_nextn_predict_layers"] = 0;
     for (const char* key : kDsparkKeys) config.erase(key);
     if (experts) set_experts(config, "n_routed_experts", "num_experts_per_tok", experts);
@@ -79,9 +135,9 @@ void announce_head(Json& config, const Json& before) {
     const auto layers = config["num_hidden_layers"].get<int64_t>(),
                old_layers = before["num_hidden_layers"].get<int64_t>();
     config["num_nextn_predict_layers"] = 1;
-    config["compress_ratios"].push_back(0);
+    if (before.contains("compress_ratios")) config["compress_ratios"].push_back(0);
     if (!before.contains("dspark_block_size")) return;
-    for (int64_t l = old_layers + 1; l < std::ssize(before["compress_ratios"]); l++)
+    for (int64_t l = old_layers + 1; l < std::ssize(before.value("compress_ratios", Json())); l++)
         config["compress_ratios"].push_back(0);
     for (const char* key : kDsparkKeys) config[key] = before[key];
     for (Json& target : config["dspark_target_layer_ids"])  // as far from the end as they were

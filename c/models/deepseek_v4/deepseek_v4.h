@@ -97,7 +97,8 @@ struct Weights {
 
 Config read_config(const Fields& f);
 Status resize_config(Json& config, int64_t layers, int64_t experts);
-DsparkConfig read_dspark(const Fields& f, const Config& c);
+// `stored_layers` are those of the head in the checkpoint; 0 without one.
+DsparkConfig read_dspark(const Fields& f, const Config& c, int64_t stored_layers);
 void announce_head(Json& config, const Json& before);
 Tensor forward(Step& s, const Weights& w);
 DraftHead mtp_head();

@@ -83,7 +83,9 @@ static DraftHead bind_mtp(Binder& b, StateLayout& state, Weights& w) {
 
 static DraftHead bind_dspark(const Fields& config, Binder& b, StateLayout& state, Weights& w) {
     const Config& c = w.config;
-    const DsparkConfig d = read_dspark(config, c);
+    int64_t stored_layers = 0;
+    while (stored_shape(b, strf("mtp.%ld.attn_norm.weight", stored_layers))) stored_layers++;
+    const DsparkConfig d = read_dspark(config, c, stored_layers);
     if (!config.status->ok()) return {};
     for (int64_t l = 0; l < d.layers; l++)
         w.draft_layers.push_back(bind_layer(b, state, c, c.layers + l, c.window));
@@ -101,16 +103,25 @@ static DraftHead bind_dspark(const Fields& config, Binder& b, StateLayout& state
     return dspark_head(d);
 }
 
+// The name under which transformers saves a tensor again.
+static std::string resaved_name(const std::string& name) {
+    if (name.starts_with("embed.")) return "model.embed_tokens" + name.substr(name.find('.'));
+    if (name.starts_with("hc_head_")) return "model.hc_head.hc" + name.substr(name.rfind('_'));
+    if (name.ends_with(".kv_norm.weight"))
+        return "model." + name.substr(0, name.rfind("kv_")) + "norm.weight";
+    return "model." + name;
+}
+
 static void bind(const Fields& config, Binder& b, StateLayout& state, Network* network) {
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
-    w.embedding = bind_matrix(b, "embed", {c.vocab, c.hidden}, kEmbedding);
+    b.other_name = resaved_name;
+    const HeadTie tie = {"embed", "head", boolean(config, "tie_word_embeddings", false)};
+    w.embedding = bind_embedding(b, tie, {c.vocab, c.hidden});
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l, c.window - 1));
     w.output = bind_output(b, "", c);
-    w.head = boolean(config, "tie_word_embeddings", false)
-                 ? w.embedding
-                 : bind_matrix(b, "head", {c.vocab, c.hidden}, kHead);
+    w.head = bind_head(b, tie, w.embedding);
     if (state.with_draft_head && has(config, "dspark_block_size"))
         network->head = bind_dspark(config, b, state, w);
     else if (state.with_draft_head && integer(config, "num_nextn_predict_layers", 0, kMaxLayers, 0) > 0)

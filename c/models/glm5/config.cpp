@@ -71,13 +71,12 @@ Config read_config(const Fields& f) {
     c.mla = mla_config(f);
     expect(f, c.mla.shared_dim % 2 == 0, "qk_rope_head_dim", "must be even");
     const Fields scaling = rope_section(f);
-    c.mla.rope = make_rope(c.mla.shared_dim, rope_theta(f), scaling, "yarn");
+    c.mla.rope = make_rope(c.mla.shared_dim, rope_theta(f), scaling, f);
     c.mla.rope_interleaves = boolean(f, "rope_interleave", true);
-    // Anything else would scale sine and cosine as well.
-    expect(scaling,
-           number(scaling, "factor", 1, 1e6, 1) == 1 ||
-               number(scaling, "mscale", 0, 100, 1) == number(scaling, "mscale_all_dim", 0, 100, 0),
-           "mscale", "must equal mscale_all_dim");
+    expect(scaling, c.mla.rope.magnitude == 1,
+           has(scaling, "attention_factor") ? "attention_factor" : "mscale",
+           "would scale sine and cosine, which is not supported for this family");
+    for (const Fields& where : {f, scaling}) number(where, "partial_rotary_factor", 1, 1, 1);
     // Engines disagree on the latent norms. These follow the ones that the vendor recommends for GLM-5, and
     // transformers for GLM-4.7-Flash.
     c.mla.eps = type == "glm4_moe_lite" ? 1e-6f : c.eps;

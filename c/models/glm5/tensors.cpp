@@ -54,12 +54,11 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
-    w.embedding = bind_matrix(b, "model.embed_tokens", {c.vocab, c.hidden}, kEmbedding);
+    const HeadTie tie = {"model.embed_tokens", "lm_head", boolean(config, "tie_word_embeddings", false)};
+    w.embedding = bind_embedding(b, tie, {c.vocab, c.hidden});
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_norm = bind_gain(b, "model.norm", c.hidden);
-    w.head = boolean(config, "tie_word_embeddings", false)
-                 ? w.embedding
-                 : bind_matrix(b, "lm_head", {c.vocab, c.hidden}, kHead);
+    w.head = bind_head(b, tie, w.embedding);
     if (state.with_draft_head && integer(config, "num_nextn_predict_layers", 0, kMaxLayers, 0) > 0) {
         w.mtp = bind_mtp(b, state, c);
         network->head = mtp_head();

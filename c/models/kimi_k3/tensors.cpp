@@ -50,13 +50,13 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
-    w.embedding = bind_matrix(b, "language_model.model.embed_tokens", {c.vocab, c.hidden}, kEmbedding);
+    const HeadTie tie = {"language_model.model.embed_tokens", "language_model.lm_head",
+                         boolean(config, "tie_word_embeddings", false)};
+    w.embedding = bind_embedding(b, tie, {c.vocab, c.hidden});
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_mix = bind_mix(b, "language_model.model.output_attn", c);
     w.output_norm = bind_gain(b, "language_model.model.norm", c.hidden);
-    w.head = boolean(config, "tie_word_embeddings", false)
-                 ? w.embedding
-                 : bind_matrix(b, "language_model.lm_head", {c.vocab, c.hidden}, kHead);
+    w.head = bind_head(b, tie, w.embedding);
     adopt<Weights, forward>(network, std::move(w));
 }
 

@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <cmath>
 
 #include "models/llama/llama.h"
@@ -47,12 +48,16 @@ Config read_config(const Fields& f) {
     c.attention_scale = is_granite ? multiplier("attention_multiplier") : 1 / std::sqrt(float(c.head_dim));
     c.residual_scale = multiplier("residual_multiplier");
     c.logit_scale = 1 / multiplier("logits_scaling");
-    c.rope = make_rope(std::min(c.head_dim, kMaxKeyWidth), rope_theta(f), rope_section(f), "llama3");
+    c.rope = make_rope(std::min(c.head_dim, kMaxKeyWidth), rope_theta(f), rope_section(f), f);
+    c.attention_scale *= c.rope.magnitude * c.rope.magnitude;  // every column of queries and keys is turned
+    c.max_context = std::clamp(c.rope.context, c.max_context, kMaxContext);
     for (const Fields& where : {f, rope_section(f)}) number(where, "partial_rotary_factor", 1, 1, 1);
 
     expect(f, text(f, "hidden_act", "silu") == "silu", "hidden_act", "must be silu");
     for (const char* key : {"attention_bias", "mlp_bias", "use_sliding_window"})
         expect(f, !boolean(f, key, false), key, "is true, which is not supported");
+    for (const std::string& kind : texts(f, "layer_types"))
+        expect(f, kind == "full_attention", "layer_types", "may hold only full_attention");
     expect(f, !has(f, "quantization_config"), "quantization_config", "is not supported for this family");
     return c;
 }

@@ -49,10 +49,11 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
-    w.embedding = bind_matrix(b, "model.embed_tokens", {c.vocab, c.hidden}, c.tied_head ? kHead : kEmbedding);
+    const HeadTie tie = {"model.embed_tokens", "lm_head", c.tied_head};
+    w.embedding = bind_embedding(b, tie, {c.vocab, c.hidden});
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_norm = bind_gain(b, "model.norm", c.hidden);
-    w.head = c.tied_head ? w.embedding : bind_matrix(b, "lm_head", {c.vocab, c.hidden}, kHead);
+    w.head = bind_head(b, tie, w.embedding);
     adopt<Weights, forward>(network, std::move(w));
 }
 
