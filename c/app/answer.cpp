@@ -122,16 +122,22 @@ struct Listener {
     TierCounts after_prompt = {};
 };
 
-static Status hear(Listener& listener, const ReplyPiece& piece) {
-    listener.answer.reasoning += piece.reasoning;
-    listener.answer.content += piece.content;
-    if (listener.app.options.json) return {};
-    console_reasoning(listener.app.console, piece.reasoning);
-    return console_content(listener.app.console, piece.content);
+// No tools are offered, so a part is reasoning or content.
+static Status hear(Listener& listener, const ReplyParts& parts) {
+    for (const ReplyPart& part : parts) {
+        const bool is_reasoning = part.kind == PartKind::reasoning;
+        (is_reasoning ? listener.answer.reasoning : listener.answer.content) += part.text;
+        if (listener.app.options.json) continue;
+        if (is_reasoning)
+            console_reasoning(listener.app.console, part.text);
+        else
+            TRY(console_content(listener.app.console, part.text));
+    }
+    return {};
 }
 
-Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, bool thinking, Answer* answer) {
-    Listener listener = {app, *answer, reply_begin(speaker.format, speaker.tokenizer, thinking),
+Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, Answer* answer) {
+    Listener listener = {app, *answer, reply_begin(speaker.format, speaker.tokenizer, prompt),
                          speaker.loaded.engine};
     Request request = {
         .prompt = prompt.ids,
@@ -148,7 +154,8 @@ Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, bool thinki
                 if (l.answer.tokens.empty()) l.after_prompt = tier_counts(l.engine);
                 l.answer.tokens.push_back(token.id);
                 if (l.parser.tokenizer->tables) return hear(l, reply_feed(l.parser, token.id));
-                return hear(l, {.content = strf(l.answer.content.empty() ? "%d" : " %d", token.id)});
+                return hear(l,
+                            {{PartKind::content, strf(l.answer.content.empty() ? "%d" : " %d", token.id)}});
             },
     };
     Status status = generate(speaker.scheduler, request);

@@ -44,6 +44,6 @@ struct Answer {
 };
 
 // Generates, and streams to the console unless --json is given. `answer` has what was said even on failure.
-Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, bool thinking, Answer* answer);
+Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, Answer* answer);
 
 }  // namespace spillway

@@ -82,7 +82,7 @@ static Status take_turn(Chat& chat, const std::string& text) {
     TRY(render_turn(speaker, conversation, request, &prompt));
 
     Answer answer;
-    Status status = give_answer(app, speaker, prompt, request.thinking, &answer);
+    Status status = give_answer(app, speaker, prompt, &answer);
     const bool is_over = app.signals.terminate || app.console.out.is_broken;
     if (status.outcome == Outcome::failed && !is_over) return status;
     if (status.outcome == Outcome::cancelled) console_note(app.console, "interrupted");

@@ -13,6 +13,7 @@ struct Option {
     unsigned commands;  // a bit for each that takes it
     const char* help;
     Status (*set)(const std::string&, Options&);
+    bool repeats = false;  // if not, the last value counts
 };
 
 struct CommandForm {

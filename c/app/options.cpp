@@ -77,6 +77,23 @@ static Status parse_drives(Text text, Options& options) {
     return is_list ? Status{} : wrong_usage("must be a list of folders, such as /mnt/a,/mnt/b");
 }
 
+// A browser sends an origin without a path, and without the port that its scheme implies.
+static Status parse_origins(Text text, Options& options) {
+    for (const std::string& item : CLI::detail::split(text, ',')) {
+        std::string origin = lower(CLI::detail::trim_copy(item));
+        if (origin.ends_with('/')) origin.pop_back();
+        const size_t scheme = origin.find("://");
+        const bool is_origin =
+            scheme != origin.npos && origin.find_first_of("/* ", scheme + 3) == origin.npos;
+        if (!is_origin && origin != "*" && origin != "null")
+            return wrong_usage(
+                "must be * or a scheme and a host without a path, such as https://example.com");
+        if (origin.ends_with(origin.starts_with("https:") ? ":443" : ":80")) origin.resize(origin.rfind(':'));
+        options.origins.push_back(origin);
+    }
+    return {};
+}
+
 static Status parse_format(Text text, std::optional<Format>* format) {
     const std::string word = lower(text);
     *format = word == "q8" ? Format::q8 : word == "q4" ? std::optional(Format::q4) : std::nullopt;
@@ -167,6 +184,8 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_count(t, 0, 65535, &o.port); }},
     {"api-key", "KEY", kServe, "the key that clients must send",
      [](Text t, Options& o) { return assign(t, &o.api_key); }},
+    {"allow-origin", "ORIGIN", kServe, "a web page or app that may call, such as https://example.com; may be repeated",
+     parse_origins, true},
     {"parallel", "N", kServe | kPlan, "requests that serve answers at once (default: 2; without it, plan is for chat)",
      [](Text t, Options& o) { return parse_count(t, 1, 256, &o.parallel); }},
     {"to", "DIR,...", bit(Command::pull), "folders on other drives to spread the shards over (default: the cache)", parse_drives},
@@ -257,10 +276,11 @@ static Status apply_options(const CLI::App& command, Environment environment, Op
                           variable = variable_name("spillway", option.name);
         std::string value = environment(variable.c_str()) ? environment(variable.c_str()) : "";
         if (value.ends_with('\r')) value.pop_back();  // from a file of variables with CRLF
-        if (const CLI::Option* given = command.get_option(flag); given->count() > 0)
-            TRY(named(flag + " ", given->results().back(), option.set(given->results().back(), options)));
-        else if (!value.empty())
-            TRY(named(variable + "=", value, option.set(value, options)));
+        const std::vector<std::string>& given = command.get_option(flag)->results();
+        for (size_t i = 0; i < given.size(); i++)
+            if (option.repeats || i + 1 == given.size())
+                TRY(named(flag + " ", given[i], option.set(given[i], options)));
+        if (given.empty() && !value.empty()) TRY(named(variable + "=", value, option.set(value, options)));
     }
     const char* home = environment("HOME");
     for (std::string* path : {&options.model, &options.tokens_file, &options.out_file})

@@ -38,6 +38,7 @@ struct Options {
     int64_t prefix_disk_bytes = int64_t(32) << 30;
     std::optional<std::string> resume;
     std::string host = "127.0.0.1", api_key;
+    std::vector<std::string> origins;
     int port = 8080;
     std::optional<int64_t> parallel;
 

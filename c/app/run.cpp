@@ -32,7 +32,7 @@ Status run_command(App& app) {
     TRY(speaker_load(app, talk, prompt.ids, &speaker));
 
     Answer answer;
-    TRY(give_answer(app, speaker, prompt, request.thinking && !raw, &answer));
+    TRY(give_answer(app, speaker, prompt, &answer));
     if (!options.json) return {};
     Json report = statistics_json(answer.statistics, speaker.loaded.engine);
     report["reasoning"] = answer.reasoning;

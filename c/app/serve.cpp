@@ -12,6 +12,12 @@ static std::string served_name(const std::string& model) {
     return (path.has_filename() ? path : path.parent_path()).filename();
 }
 
+static std::string answer_tokens_path(const App& app, const Speaker& speaker) {
+    const size_t model =
+        std::hash<std::string>()(std::filesystem::absolute(speaker.folder).lexically_normal() / "");
+    return strf("%s/answers/%016zx", cache_folder(app.environment).c_str(), model);
+}
+
 Status serve_command(App& app) {
     const Options& options = app.options;
     const bool loopback = is_loopback(options.host);
@@ -19,17 +25,21 @@ Status serve_command(App& app) {
         return wrong_usage("--host %s lets other machines connect; give --api-key too", options.host.c_str());
 
     Speaker speaker;
+    Console log_console = {.colour = app.console.colour};  // the engine's thread has the program's own
     Server server = {speaker.tokenizer,          speaker.format,  speaker.loaded.engine,
                      served_name(options.model), options.api_key, loopback};
     HttpServer http;  // bound first, so that a port in use is not found after minutes of loading
     TRY(http_bind(options.host, options.port, &http));
     TRY(speaker_open(app, Talk::serving, &speaker));
 
-    const ChatStyle style = speaker.format.style;
-    server.defaults = {.chat = {.thinking = options.think || must_think(style)},
-                       .style = style,
+    server.defaults = {.chat = {.thinking = options.think},
+                       .must_think = speaker.format.must_think,
                        .sampling = speaker.sampling,
                        .max_tokens = options.max_tokens};
+    server.origins = options.origins;
+    server.log = console_monitor(log_console);
+    if (options.save) server.answer_tokens.path = answer_tokens_path(app, speaker);
+    answer_tokens_load(server.answer_tokens);
     server.default_system = options.system;
     server.keeps_seed = options.seed.has_value();
     server.started = time(nullptr);

@@ -6,26 +6,36 @@ namespace spillway {
 
 // ---- Requests
 
-static void append_text(Message& message, const std::string& more) {
-    if (message.content.empty())
-        message.content.push_back(more);
-    else
-        message.content[0] += "\n\n" + more;
-}
+static std::string read_text(const Fields& f, const char* key);
 
-static void refuse_block(const Fields& block) {
-    expect(block, false, "type", strf("is %.40s, which is not supported here", text(block, "type").c_str()));
-}
-
-// A string, or a list of text blocks.
-static Message read_text(const Fields& f, const char* key, const char* role) {
-    if (!has(f, key) || !(*f.object)[key].is_array()) return {role, {text(f, key, "")}};
-    Message message = {role};
-    for (const Fields& block : objects(f, key)) {
-        if (text(block, "type") != "text") refuse_block(block);
-        append_text(message, text(block, "text"));
+// The text that the model is given for a block of any type.
+static std::string block_text(const Fields& block) {
+    const std::string type = text(block, "type", "text");
+    if (type == "text") return text(block, "text", "");
+    if (type == "search_result") return read_text(block, "content");
+    if (type == "tool_reference") return "The tool " + text(block, "tool_name", "") + " is available.";
+    if (type == "document" && field(block, "source").is_object()) {
+        const Fields source = section(block, "source");
+        if (field(source, "type") == "text") return text(source, "data", "");
+        if (field(source, "type") == "content") return read_text(source, "content");
     }
-    return message;
+    return unseen_content(type);
+}
+
+// A string, or a list of blocks.
+static std::string read_text(const Fields& f, const char* key) {
+    if (!field(f, key).is_array()) return text(f, key, "");
+    Message message = {.content = {""}};
+    for (const Fields& block : objects(f, key)) append_text(message, block_text(block));
+    return std::move(message.content[0]);
+}
+
+static Message read_result(const Fields& block) {
+    Message result = {.role = "tool",
+                      .content = {read_text(block, "content")},
+                      .tool_call_id = text(block, "tool_use_id", "")};
+    if (boolean(block, "is_error", false)) result.content.insert(result.content.begin(), "Error: ");
+    return result;
 }
 
 // Each result of a tool becomes a message, ahead of the text that came with it.
@@ -33,46 +43,44 @@ static void read_message(const Fields& f, std::vector<Message>& messages) {
     Message message = {text(f, "role")};
     const bool is_assistant = message.role == "assistant";
     expect(f, is_assistant || message.role == "user" || message.role == "system", "role",
-           "must be user or assistant");
-    if (!has(f, "content") || !(*f.object)["content"].is_array())
-        return messages.push_back({message.role, {text(f, "content")}});
+           "must be user, assistant or system");
+    if (!field(f, "content").is_array()) return messages.push_back({message.role, {text(f, "content", "")}});
+    const size_t earlier = messages.size();
     for (const Fields& block : objects(f, "content")) {
-        const std::string type = text(block, "type");
-        if (type == "text") {
-            append_text(message, text(block, "text"));
-        } else if (type == "thinking" && is_assistant) {
-            message.reasoning += text(block, "thinking");
+        const std::string type = text(block, "type", "text");
+        if (type == "thinking") {
+            const std::string shown = text(block, "thinking", "");
+            message.reasoning += shown.empty() ? unpack_reasoning(text(block, "signature", "")) : shown;
         } else if (type == "tool_use" && is_assistant) {
-            const Json* input = section(block, "input").object;
+            const Json& input = field(block, "input");
             message.tool_calls.push_back(
-                {text(block, "id"), text(block, "name"), input ? dump_json(*input) : "{}"});
+                {text(block, "id", ""), text(block, "name"), input.is_null() ? "{}" : dump_json(input)});
         } else if (type == "tool_result" && !is_assistant) {
-            messages.push_back(read_text(block, "content", "tool"));
-            Message& result = messages.back();
-            result.tool_call_id = text(block, "tool_use_id");
-            if (boolean(block, "is_error", false)) result.content.insert(result.content.begin(), "Error: ");
+            messages.push_back(read_result(block));
         } else if (type != "redacted_thinking") {  // which only its maker can read
-            refuse_block(block);
+            append_text(message, block_text(block));
         }
     }
-    if (is_assistant || !message.content.empty()) messages.push_back(std::move(message));
+    const bool is_needless =
+        message.content.empty() && (messages.size() > earlier || message.role == "system");
+    if (!is_needless) messages.push_back(std::move(message));
 }
 
-// The formats were trained on tools in OpenAI's shape.
-static std::string read_tools(const Fields& f) {
+// A tool that has a type of its own is run by Anthropic, or has a schema that only its models know. A
+// deferred tool is declared from the start, which keeps the prompt's beginning the same.
+static std::string read_tools(const Fields& f, Query* query) {
     Json tools;
     for (const Fields& tool : objects(f, "tools")) {
-        if (text(tool, "type", "custom") != "custom") refuse_block(tool);
-        refuse_others(tool, {"type", "name", "description", "input_schema", "input_examples", "strict",
-                             "cache_control", "eager_input_streaming", "defer_loading"});
-        expect(tool, !boolean(tool, "defer_loading", false), "defer_loading",
-               "is not supported; leave it out");
-        Json function = {{"name", text(tool, "name")}};
-        if (has(tool, "description")) function["description"] = text(tool, "description");
-        if (const Json* schema = section(tool, "input_schema").object) function["parameters"] = *schema;
-        if (has(tool, "input_examples")) function["input_examples"] = (*tool.object)["input_examples"];
-        if (boolean(tool, "strict", false)) function["strict"] = true;
-        tools.push_back({{"type", "function"}, {"function", std::move(function)}});
+        const std::string type = text(tool, "type", "custom");
+        if (type != "custom" && !has(tool, "input_schema")) {
+            note_ignored(query, "tools of type " + type);
+            continue;
+        }
+        note_unknown(tool,
+                     {"type", "name", "description", "input_schema", "input_examples", "strict",
+                      "cache_control", "eager_input_streaming", "defer_loading"},
+                     query);
+        add_function(tool, text(tool, "name"), field(tool, "input_schema"), tools);
     }
     return tools.empty() ? "" : dump_json(tools);
 }
@@ -89,17 +97,10 @@ static void read_tool_choice(const Fields& f, Query* query) {
     if (type == "tool" || boolean(f, "disable_parallel_tool_use", false)) query->max_calls = 1;
 }
 
-static void read_output_config(const Fields& f, ChatRequest& chat) {
-    refuse_others(f, {"effort", "format"});
-    const std::string effort = text(f, "effort", "high");
-    if (effort != "high") chat.reasoning_effort = effort;  // the API defines high as what is done unasked
-    if (!has(f, "format")) return;
-    const Fields format = section(f, "format");
-    const Json* schema = section(format, "schema").object;
-    expect(format, text(format, "type") == "json_schema" && schema, "type",
-           "must be json_schema, with a schema");
-    chat.response_format = ResponseFormat::json_schema;
-    if (schema) chat.response_schema = dump_json(*schema);
+static void read_format(const Fields& format, ChatRequest& chat) {
+    if (!format.object) return;
+    expect(format, text(format, "type") == "json_schema", "type", "must be json_schema");
+    read_schema(format, "schema", chat);
 }
 
 // Drops the reasoning of all but the last `turns` answers. An answer goes on through the results of its
@@ -116,10 +117,12 @@ static void clear_reasoning(std::vector<Message>& messages, int64_t turns) {
 }
 
 static void read_context_management(const Fields& f, Query* query) {
-    refuse_others(f, {"edits"});
+    note_unknown(f, {"edits"}, query);
     for (const Fields& edit : objects(f, "edits")) {
-        if (text(edit, "type") != "clear_thinking_20251015") refuse_block(edit);
-        if (is_glm(query->style)) query->chat.clear_thinking = false;  // this edit decides instead
+        const std::string type = text(edit, "type");
+        expect(edit, type.starts_with("clear_thinking_"), "type",
+               strf("is %.40s, which is not supported; leave it out", type.c_str()));
+        query->chat.clear_thinking = false;  // this edit decides instead
         if (!has(edit, "keep"))
             clear_reasoning(query->chat.messages, 1);
         else if ((*edit.object)["keep"] != "all" && text(section(edit, "keep"), "type") != "all")
@@ -127,25 +130,37 @@ static void read_context_management(const Fields& f, Query* query) {
     }
 }
 
+// An assistant's message at the end is the beginning of the answer, unless it calls a tool.
+static void read_prefill(ChatRequest& chat) {
+    if (chat.messages.empty()) return;
+    const Message& last = chat.messages.back();
+    if (last.role != "assistant" || !last.tool_calls.empty()) return;
+    const bool is_empty = last.reasoning.empty() && (last.content.empty() || last.content[0].empty());
+    chat.continue_final_message = !is_empty;
+    if (is_empty) chat.messages.pop_back();
+}
+
 static void read_request(const Fields& f, Query* query) {
     read_common(f, "stop_sequences",
-                {"messages", "stop_sequences", "system", "tools", "tool_choice", "thinking", "output_config",
-                 "max_tokens", "context_management"},
-                query);
+                {"messages", "system", "tools", "tool_choice", "output_format", "context_management"}, query);
     ChatRequest& chat = query->chat;
-    if (has(f, "system")) chat.messages = {read_text(f, "system", "system")};
+    if (has(f, "system")) chat.messages.push_back({"system", {read_text(f, "system")}});
     drop_billing_line(chat);
     expect(f, has(f, "messages"), "messages", "is missing");
-    for (const Fields& message : objects(f, "messages")) read_message(message, chat.messages);
-    expect(f, chat.messages.empty() || chat.messages.back().role != "assistant", "messages",
-           "must end with a user message: an answer cannot be prefilled");
-    chat.tools = read_tools(f);
+    const std::vector<Fields> messages = objects(f, "messages");
+    for (const Fields& message : messages) read_message(message, chat.messages);
+    read_prefill(chat);
+    chat.tools = read_tools(f, query);
     read_tool_choice(section(f, "tool_choice"), query);
-    read_output_config(section(f, "output_config"), chat);
+    const Fields config = section(f, "output_config");
+    note_unknown(config, {"effort", "format"}, query);
+    read_format(has(config, "format") ? section(config, "format") : section(f, "output_format"), chat);
     read_context_management(section(f, "context_management"), query);
-    chat.thinking = must_think(query->style);
-    if (has(f, "thinking")) read_thinking(section(f, "thinking"), query);
-    query->max_tokens = std::min(query->max_tokens, integer(f, "max_tokens", 1, INT64_MAX, INT64_MAX));
+
+    chat.thinking = query->must_think;  // in this API, reasoning is asked for
+    read_reasoning(f, query);
+    if (has(f, "thinking") && !chat.thinking) return;
+    for (const Fields& message : messages) read_effort(section(message, "output_config"), "effort", query);
 }
 
 // ---- Replies
@@ -161,106 +176,112 @@ static std::string refusal(const Refusal& r) {
     return dump_json({{"type", "error"}, {"error", {{"type", type}, {"message", r.message}}}});
 }
 
-static Json usage(const Statistics& s) {
-    return {{"input_tokens", s.prompt_tokens - s.cached_tokens},
+static Json usage(const Reply& reply) {
+    const Usage u = total_usage(reply);
+    return {{"input_tokens", u.prompt - u.cached},
             {"cache_creation_input_tokens", 0},
-            {"cache_read_input_tokens", s.cached_tokens},
-            {"output_tokens", s.generated_tokens}};
+            {"cache_read_input_tokens", u.cached},
+            {"output_tokens", u.generated},
+            {"output_tokens_details", {{"thinking_tokens", u.reasoning}}}};
 }
 
 static Json ending(const Reply& reply) {
-    const Finish finish = reply.statistics.finish;
-    const char* reason = reply.stop_string           ? "stop_sequence"
-                         : finish == Finish::length  ? "max_tokens"
-                         : finish == Finish::context ? "model_context_window_exceeded"
-                         : reply.calls > 0           ? "tool_use"
-                                                     : "end_turn";
-    return {{"stop_reason", reason},
-            {"stop_sequence", reply.stop_string ? Json(*reply.stop_string) : Json()}};
+    const ChoiceState& choice = reply.choices[0];
+    const bool is_cut = is_cut_short(choice), is_stopped = choice.stop_string && !is_cut;
+    const char* reason = is_stopped                                    ? "stop_sequence"
+                         : choice.statistics.finish == Finish::context ? "model_context_window_exceeded"
+                         : is_cut                                      ? "max_tokens"
+                         : choice.calls > 0                            ? "tool_use"
+                                                                       : "end_turn";
+    return {{"stop_reason", reason}, {"stop_sequence", is_stopped ? Json(*choice.stop_string) : Json()}};
 }
 
 static Json empty_message(const Reply& reply) {
-    return {{"id", "msg_" + reply.id},  {"type", "message"},
-            {"role", "assistant"},      {"model", reply.model},
-            {"content", Json::array()}, {"stop_reason", nullptr},
-            {"stop_sequence", nullptr}, {"usage", usage(reply.statistics)}};
+    return {{"id", "msg_" + reply.id},  {"type", "message"},        {"role", "assistant"},
+            {"model", reply.model},     {"content", Json::array()}, {"stop_reason", nullptr},
+            {"stop_sequence", nullptr}, {"usage", usage(reply)}};
 }
 
-// Clients drop a thinking block that has no signature. It is not checked when it comes back.
-constexpr const char* kSignature = "unsigned";
-
-// Calls `add(empty block, text)` for each part of a piece. The block is null if the last one goes on.
-static void for_each_part(Reply& reply, const ReplyPiece& piece,
-                          const std::function<void(Json, const std::string&)>& add) {
-    const auto part = [&](Block kind, Json block, const std::string& text) {
-        const bool is_new = std::exchange(reply.block, kind) != kind || kind == Block::call;
-        add(is_new ? std::move(block) : Json(), text);
-    };
-    if (!piece.reasoning.empty())
-        part(Block::reasoning, {{"type", "thinking"}, {"thinking", ""}, {"signature", kSignature}},
-             piece.reasoning);
-    if (!piece.content.empty()) part(Block::content, {{"type", "text"}, {"text", ""}}, piece.content);
-    for (const ToolCall& call : piece.calls) {
-        part(Block::call,
-             {{"type", "tool_use"},
-              {"id", call_id("toolu", reply)},
-              {"name", call.name},
-              {"input", Json::object()}},
-             call.arguments);
-        reply.calls++;
-    }
+// Clients drop a thinking block that has no signature. Reasoning that is hidden travels in it.
+static std::string signature(const Reply& reply, const ReplyBlock& block) {
+    return pack_reasoning(reply.query->hides_reasoning ? block.text : "");
 }
 
-static const char* text_key(Block block) { return block == Block::reasoning ? "thinking" : "text"; }
+// An open block is empty.
+static Json block_json(const Reply& reply, const ReplyBlock& block) {
+    if (block.kind == PartKind::content) return {{"type", "text"}, {"text", block.text}};
+    if (block.kind == PartKind::reasoning)
+        return {{"type", "thinking"},
+                {"thinking", reply.query->hides_reasoning ? "" : block.text},
+                {"signature", block.is_open ? "" : signature(reply, block)}};
+    return {{"type", "tool_use"},
+            {"id", block.call_id},
+            {"name", block.name},
+            {"input", block.is_open ? Json::object() : Json::parse(block.text)}};
+}
 
-static std::string whole(Reply& reply, std::span<const Delta> deltas) {
-    Json message = empty_message(reply), &blocks = message["content"];
-    for (const Delta& delta : deltas)
-        for_each_part(reply, delta.piece, [&](Json block, const std::string& text) {
-            if (!block.is_null()) blocks.push_back(std::move(block));
-            if (reply.block == Block::call)
-                blocks.back()["input"] = Json::parse(text);
-            else
-                blocks.back()[text_key(reply.block)].get_ref<std::string&>() += text;
-        });
+static std::string whole(Reply& reply, std::span<const Delta> answers) {
+    const BlockEvents silent = {"toolu"};
+    write_blocks(reply, answers[0], silent);
+    close_block(reply, silent);
+    Json message = empty_message(reply);
+    for (const ReplyBlock& block : reply.blocks) message["content"].push_back(block_json(reply, block));
     message.update(ending(reply));
     return dump_json(message);
 }
 
-static std::string event(const std::string& type, const Json& fields = Json::object()) {
-    Json data = {{"type", type}};
-    data.update(fields);
-    return "event: " + type + "\ndata: " + dump_json(data) + "\n\n";
+static std::string block_event(const Reply& reply, const std::string& type, Json fields = Json::object()) {
+    fields["index"] = reply.blocks.size() - 1;
+    return typed_event("content_block_" + type, fields);
 }
 
-static std::string stop_block(const Reply& reply) {
-    return reply.blocks > 0 ? event("content_block_stop", {{"index", reply.blocks - 1}}) : "";
+static std::string block_delta(const Reply& reply, const char* type, const char* key,
+                               const std::string& text) {
+    return block_event(reply, "delta", {{"delta", {{"type", type}, {key, text}}}});
 }
 
-static std::string delta_events(Reply& reply, const Delta& delta) {
-    std::string events;
-    const auto add = [&](const std::string& type, const char* key, const std::string& text) {
-        events += event("content_block_delta",
-                        {{"index", reply.blocks - 1}, {"delta", {{"type", type + "_delta"}, {key, text}}}});
-    };
-    for_each_part(reply, delta.piece, [&](Json block, const std::string& text) {
-        if (!block.is_null()) {
-            events += stop_block(reply);
-            events += event("content_block_start",
-                            {{"index", reply.blocks++}, {"content_block", std::move(block)}});
-        }
-        if (reply.block == Block::call)
-            add("input_json", "partial_json", text);
-        else
-            add(text_key(reply.block), text_key(reply.block), text);
-    });
-    return events;
+static std::string add_to_block(Reply& reply, const std::string& text, std::span<const TokenLogprobs> = {}) {
+    const PartKind kind = reply.blocks.back().kind;
+    if (kind == PartKind::content) return block_delta(reply, "text_delta", "text", text);
+    if (kind == PartKind::call_begin) return block_delta(reply, "input_json_delta", "partial_json", text);
+    const bool is_hidden = reply.query->hides_reasoning && !text.empty();
+    return is_hidden ? "" : block_delta(reply, "thinking_delta", "thinking", text);
+}
+
+static std::string stop_block(Reply& reply) {
+    const ReplyBlock& block = reply.blocks.back();
+    const bool is_signed = block.kind == PartKind::reasoning;
+    return (is_signed ? block_delta(reply, "signature_delta", "signature", signature(reply, block)) : "") +
+           block_event(reply, "stop");
+}
+
+constexpr BlockEvents kEvents = {
+    .call_prefix = "toolu",
+    .open =
+        [](Reply& r) {
+            return block_event(r, "start", {{"content_block", block_json(r, r.blocks.back())}});
+        },
+    .add = add_to_block,
+    .close = stop_block,
+};
+
+// Claude Code counts no ping as progress, but it does an empty delta. That needs an open block, so a long
+// wait opens the one that is likeliest to come.
+static std::string heartbeat(Reply& reply, double silent_seconds) {
+    constexpr double kPingsOnlySeconds = 3;
+    std::string events = typed_event("ping", Json::object());
+    if (reply.blocks.empty() || !reply.blocks.back().is_open) {
+        if (silent_seconds < kPingsOnlySeconds) return events;
+        const bool reasons = reply.blocks.empty() && reply.starts_in_reasoning;
+        events += open_block(reply, {reasons ? PartKind::reasoning : PartKind::content}, kEvents);
+    }
+    return events + add_to_block(reply, "");
 }
 
 static std::string last_events(Reply& reply) {
-    return stop_block(reply) +
-           event("message_delta", {{"delta", ending(reply)}, {"usage", usage(reply.statistics)}}) +
-           event("message_stop");
+    const std::string closing = close_block(reply, kEvents);
+    return closing + typed_event("message_delta", {{"delta", ending(reply)}, {"usage", usage(reply)}}) +
+           typed_event("message_stop", Json::object());
 }
 
 const Api kAnthropicMessages = {
@@ -269,12 +290,12 @@ const Api kAnthropicMessages = {
     .whole = whole,
     .begin =
         [](Reply& reply) {
-            return event("message_start", {{"message", empty_message(reply)}});
+            return typed_event("message_start", {{"message", empty_message(reply)}});
         },
-    .delta = delta_events,
-    .ping = [](Reply&) { return event("ping"); },
+    .delta = [](Reply& reply, const Delta& delta) { return write_blocks(reply, delta, kEvents); },
+    .heartbeat = heartbeat,
     .end = last_events,
-    .error_event = "event: error\ndata: ",
+    .failure = [](Reply&, const Refusal& r) { return "event: error\ndata: " + refusal(r) + "\n\n"; },
 };
 
 }  // namespace spillway

@@ -3,75 +3,128 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <cmath>
 
 namespace spillway {
 
-constexpr size_t kMaxStops = 64, kMaxStopBytes = 256;
-
-constexpr std::string_view kCommonFields[] = {
-    "model", "stream", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty",
-    "frequency_penalty", "repetition_penalty", "ignore_eos",
-    // These are about accounts and the vendor's own caches, and change no reply.
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
-    "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"};
-
-static void read_sampling(const Fields& f, Sampling& s) {
-    s.temperature = number(f, "temperature", 0, 100, s.temperature);
-    s.top_p = number(f, "top_p", 0, 1, s.top_p);
-    s.top_k = integer(f, "top_k", 0, INT32_MAX, s.top_k);
-    s.min_p = number(f, "min_p", 0, 1, s.min_p);
-    s.seed = uint64_t(integer(f, "seed", INT64_MIN, INT64_MAX, int64_t(s.seed)));
-    s.presence_penalty = number(f, "presence_penalty", -2, 2, s.presence_penalty);
-    s.frequency_penalty = number(f, "frequency_penalty", -2, 2, s.frequency_penalty);
-    s.repetition_penalty = number(f, "repetition_penalty", 0.01, 100, s.repetition_penalty);
-}
-
-void refuse_others(const Fields& f, Keys known, std::span<const std::string_view> more) {
-    if (!f.object) return;
-    for (const auto& field : f.object->items()) {
-        const std::string& key = field.key();
-        const bool is_known = std::ranges::count(known, key) + std::ranges::count(more, key) > 0;
-        expect(f, is_known || field.value().is_null(), key.substr(0, 80).c_str(),
-               "is not supported; leave it out");
+void gather(Delta& all, Delta delta) {
+    for (ReplyPart& part : delta.parts) {
+        if (part.kind != PartKind::call_abandoned) {
+            append_part(all.parts, std::move(part));
+            continue;
+        }
+        while (all.parts.back().kind != PartKind::call_begin) all.parts.pop_back();
+        all.parts.pop_back();
     }
+    std::ranges::move(delta.logprobs, std::back_inserter(all.logprobs));
+    all.choice = delta.choice;
+    all.is_last = delta.is_last;
 }
 
-void read_common(const Fields& f, const char* stop_key, Keys others, Query* query) {
-    read_sampling(f, query->sampling);
-    query->stream = boolean(f, "stream", false);
-    query->ignore_eos = boolean(f, "ignore_eos", false);
-    query->stops = texts(f, stop_key);
-    const auto fits = [](const std::string& stop) { return !stop.empty() && stop.size() <= kMaxStopBytes; };
-    expect(f, query->stops.size() <= kMaxStops && std::ranges::all_of(query->stops, fits), stop_key,
-           strf("must be at most %zu strings of 1 to %zu bytes", kMaxStops, kMaxStopBytes));
-    refuse_others(f, others, kCommonFields);
+bool is_cut_short(const ChoiceState& choice) {
+    return choice.has_abandoned_call || (choice.statistics.finish != Finish::stop && !choice.stop_string);
 }
 
-void read_thinking(const Fields& thinking, Query* query) {
-    refuse_others(thinking, {"type", "budget_tokens", "display", "clear_thinking"});
-    const std::string type = text(thinking, "type"), display = text(thinking, "display", "summarized");
-    expect(thinking, type == "enabled" || type == "adaptive" || type == "disabled", "type",
-           "must be enabled, adaptive or disabled");
-    expect(thinking, display == "summarized" || display == "omitted", "display",
-           "must be summarized or omitted");
-    query->chat.thinking = type != "disabled";
-    query->hides_reasoning = display == "omitted";
-    if (has(thinking, "budget_tokens"))
-        query->reasoning_budget = integer(thinking, "budget_tokens", 0, INT64_MAX);
-    if (has(thinking, "clear_thinking"))
-        query->chat.clear_thinking = boolean(thinking, "clear_thinking", false);
+// A prompt counts once, however many answers it has.
+Usage total_usage(const Reply& reply) {
+    Usage usage;
+    for (int64_t i = 0; i < std::ssize(reply.choices); i++) {
+        const Statistics& s = reply.choices[i].statistics;
+        usage.generated += s.generated_tokens;
+        usage.reasoning += reply.choices[i].reasoning_tokens;
+        if (i % reply.query->choices > 0) continue;
+        usage.prompt += s.prompt_tokens;
+        usage.cached += s.cached_tokens;
+    }
+    return usage;
 }
 
-void drop_billing_line(ChatRequest& chat) {
-    if (chat.messages.empty() || chat.messages[0].role != "system" || chat.messages[0].content.empty())
-        return;
-    std::string& text = chat.messages[0].content[0];
-    if (text.starts_with("x-anthropic-billing-header:"))
-        text.erase(0, text.find_first_not_of('\n', text.find('\n')));
+std::string call_id(const char* prefix, const Reply& reply, int64_t choice) {
+    return strf("%s_%s%02lx%ld", prefix, reply.id.c_str(), choice, reply.choices[choice].calls);
 }
 
-std::string call_id(const char* prefix, const Reply& reply) {
-    return strf("%s_%s%ld", prefix, reply.id.c_str(), reply.calls);
+std::string openai_refusal(const Refusal& r) {
+    const char* type = r.status >= 500   ? "server_error"
+                       : r.status == 429 ? "rate_limit_error"
+                                         : "invalid_request_error";
+    return dump_json({{"error",
+                       {{"message", r.message},
+                        {"type", type},
+                        {"param", nullptr},
+                        {"code", r.code ? Json(r.code) : Json()}}}});
+}
+
+double finite_logprob(float logprob) { return std::isfinite(logprob) ? logprob : -9999; }
+
+int64_t count_characters(std::string_view utf8) {
+    return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+Json logprobs_json(const Reply& reply, std::span<const TokenLogprobs> tokens) {
+    const auto token_json = [&](const Logprob& token) -> Json {
+        const std::string_view bytes = token_bytes(*reply.tokenizer, token.id);
+        return {{"token", bytes},
+                {"logprob", finite_logprob(token.logprob)},
+                {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+    };
+    Json list = Json::array();
+    for (const TokenLogprobs& token : tokens) {
+        Json others = Json::array();
+        for (const Logprob& other : token.alternatives) others.push_back(token_json(other));
+        list.emplace_back(token_json(token.chosen))["top_logprobs"] = std::move(others);
+    }
+    return list;
+}
+
+std::string typed_event(const std::string& type, const Json& fields) {
+    Json data = {{"type", type}};
+    data.update(fields);
+    return "event: " + type + "\ndata: " + dump_json(data) + "\n\n";
+}
+
+std::string close_block(Reply& reply, const BlockEvents& events) {
+    if (reply.blocks.empty() || !reply.blocks.back().is_open) return {};
+    reply.blocks.back().is_open = false;
+    return events.close ? events.close(reply) : "";
+}
+
+std::string open_block(Reply& reply, ReplyBlock block, const BlockEvents& events) {
+    const std::string closing = close_block(reply, events);
+    reply.blocks.push_back(std::move(block));
+    return closing + (events.open ? events.open(reply) : "");
+}
+
+static std::string write_part(Reply& reply, const ReplyPart& part, std::span<const TokenLogprobs> logprobs,
+                              const BlockEvents& events) {
+    ChoiceState& choice = reply.choices[0];
+    if (part.kind == PartKind::call_begin) {
+        ReplyBlock call = {part.kind, part.text, call_id(events.call_prefix, reply, 0)};
+        choice.calls++;
+        return open_block(reply, std::move(call), events);
+    }
+    if (part.kind == PartKind::call_abandoned)
+        choice.has_abandoned_call = reply.blocks.back().is_abandoned = true;
+    if (part.kind == PartKind::call_abandoned || part.kind == PartKind::call_end)
+        return close_block(reply, events);
+
+    const bool goes_on =
+        part.kind == PartKind::arguments || (!reply.blocks.empty() && reply.blocks.back().kind == part.kind);
+    const std::string opening = goes_on ? "" : open_block(reply, {part.kind}, events);
+    ReplyBlock& block = reply.blocks.back();
+    block.text += part.text;
+    block.logprobs.insert(block.logprobs.end(), logprobs.begin(), logprobs.end());
+    return opening + (events.add ? events.add(reply, part.text, logprobs) : "");
+}
+
+std::string write_blocks(Reply& reply, const Delta& delta, const BlockEvents& events) {
+    std::string written;
+    std::span<const TokenLogprobs> logprobs = delta.logprobs;
+    for (const ReplyPart& part : delta.parts) {
+        const bool is_content = part.kind == PartKind::content;
+        written += write_part(reply, part, is_content ? logprobs : logprobs.first(0), events);
+        if (is_content) logprobs = {};
+    }
+    return written;
 }
 
 }  // namespace spillway

@@ -2,27 +2,9 @@
 #pragma once
 
 #include "server/job.h"
+#include "server/query.h"
 
 namespace spillway {
-
-// It holds the server's defaults until a request is read into it.
-struct Query {
-    ChatRequest chat;
-    ChatStyle style = {};  // the model's
-    bool is_raw = false;   // no chat, but text or ids to continue
-    std::string raw_text = {};
-    std::vector<int32_t> raw_ids = {};
-
-    Sampling sampling = {};
-    int64_t max_tokens = INT64_MAX, max_calls = INT64_MAX;
-    std::optional<int64_t> reasoning_budget = {};  // tokens
-    bool hides_reasoning = false;
-    std::vector<std::string> stops = {};
-    bool ignore_eos = false;
-    bool stream = false, stream_usage = false;
-    bool logprobs = false;
-    int64_t alternatives = 0;
-};
 
 struct Refusal {
     int status = 400;
@@ -30,55 +12,90 @@ struct Refusal {
     const char* code = nullptr;  // OpenAI's, where clients act on it
 };
 
-enum class Block { none, reasoning, content, call };
-
-struct Reply {
-    const Tokenizer* tokenizer = nullptr;
-    std::string model = {}, id = {};
-    int64_t created = 0;
-    bool logprobs = false, stream_usage = false;
-
+// One of a request's answers.
+struct ChoiceState {
     Statistics statistics = {};  // only the prompt's length until the end
+    bool has_ended = false;
+    int64_t reasoning_tokens = 0;
     std::optional<std::string> stop_string = {};
 
     // What has been written so far.
-    int64_t calls = 0, blocks = 0, text_offset = 0;
-    Block block = Block::none;
+    int64_t calls = 0, text_offset = 0;
+    bool has_abandoned_call = false;  // only in a stream, which cannot take it back
+};
+
+// A stretch of reasoning or content, or one call.
+struct ReplyBlock {
+    PartKind kind;  // reasoning, content or call_begin
+    std::string name = {}, call_id = {};
+    std::string text = {};  // of a call, its arguments
+    std::vector<TokenLogprobs> logprobs = {};
+    bool is_open = true, is_abandoned = false;
+};
+
+struct Reply {
+    const Query* query = nullptr;  // borrowed, as is the tokenizer
+    const Tokenizer* tokenizer = nullptr;
+    std::string model = {}, id = {};
+    int64_t created = 0;
+    bool starts_in_reasoning = false;
+    std::vector<ChoiceState> choices = {};  // prompt by prompt
+
+    // In the APIs that give one answer as a list.
+    std::vector<ReplyBlock> blocks = {};
+    int64_t events = 0;
 };
 
 // Each function but `read` gives the bytes to send.
 struct Api {
     void (*read)(const Fields& request, Query* query);
     std::string (*refusal)(const Refusal&);
-    std::string (*whole)(Reply&, std::span<const Delta>);
+    std::string (*whole)(Reply&, std::span<const Delta>);  // a delta for each choice, with all of it
 
     std::string (*begin)(Reply&);
     std::string (*delta)(Reply&, const Delta&);
-    std::string (*ping)(Reply&);  // an event that says nothing: some clients time out in spite of comments
+    // Events that add nothing, but that clients count as progress. `silent_seconds` have passed without news.
+    std::string (*heartbeat)(Reply&, double silent_seconds);
     std::string (*end)(Reply&);
-    const char* error_event;  // what precedes a refusal within a stream
+    std::string (*failure)(Reply&, const Refusal&);  // instead of the end
 };
 
-extern const Api kOpenAiChat, kOpenAiCompletions, kAnthropicMessages;
+extern const Api kOpenAiChat, kOpenAiCompletions, kOpenAiResponses, kAnthropicMessages;
 
 // ---- What they share
 
-using Keys = std::initializer_list<std::string_view>;
+// Adds a delta to all that its choice has had, for a whole reply. An abandoned call is taken back.
+void gather(Delta& all, Delta delta);
 
-// Refuses, by its name, any field that is not among these.
-void refuse_others(const Fields& f, Keys known, std::span<const std::string_view> more = {});
+// A stream with an abandoned call ends as one that a limit has cut, so that its client runs no call.
+bool is_cut_short(const ChoiceState& choice);
 
-// Reads temperature and its kin, the extensions top_k, min_p and ignore_eos, `stream`, and the stop strings
-// at `stop_key`. Then refuses any field that is neither common nor among `others`, which include that key.
-void read_common(const Fields& f, const char* stop_key, Keys others, Query* query);
+struct Usage {
+    int64_t prompt = 0, cached = 0, generated = 0, reasoning = 0;  // tokens
+};
 
-// The object `thinking`, which both APIs take.
-void read_thinking(const Fields& thinking, Query* query);
+Usage total_usage(const Reply& reply);
 
-// Claude Code opens its system prompt with a line that changes in every request, and is not meant for the
-// model.
-void drop_billing_line(ChatRequest& chat);
+std::string call_id(const char* prefix, const Reply& reply, int64_t choice);  // of its next call
+std::string openai_refusal(const Refusal& refusal);
+// The shape of chat completions and of responses.
+Json logprobs_json(const Reply& reply, std::span<const TokenLogprobs> tokens);
+double finite_logprob(float logprob);
+int64_t count_characters(std::string_view utf8);
 
-std::string call_id(const char* prefix, const Reply& reply);  // of the reply's next call
+// An event whose data repeats its type.
+std::string typed_event(const std::string& type, const Json& fields);
+
+// The events about the reply's last block. Without them, the blocks are only collected.
+struct BlockEvents {
+    const char* call_prefix;
+    std::string (*open)(Reply&) = nullptr;
+    std::string (*add)(Reply&, const std::string& text, std::span<const TokenLogprobs>) = nullptr;
+    std::string (*close)(Reply&) = nullptr;
+};
+
+std::string write_blocks(Reply& reply, const Delta& delta, const BlockEvents& events);
+std::string open_block(Reply& reply, ReplyBlock block, const BlockEvents& events);
+std::string close_block(Reply& reply, const BlockEvents& events);
 
 }  // namespace spillway

@@ -1,12 +1,18 @@
-// A request for an answer, from its body to its reply.
+// A request for answers, from its body to its reply.
 #pragma once
 
 #include "server/server.h"
 
 namespace spillway {
 
-HttpResponse refuse(Server& server, const Api& api, const Refusal& refusal);
+// Reads the request's body with `read`, on top of the server's defaults, and logs what has no effect.
+Status read_query(Server& server, const HttpRequest& request, void (*read)(const Fields&, Query*),
+                  Query* query);
+
+// Gives a prompt for the chat or for each raw one. One that is over `most_tokens` may be cut to just over
+// them.
+Status make_prompts(const Server& server, Query& query, int64_t most_tokens, std::vector<Prompt>* prompts);
+
 HttpResponse answer(Server& server, const Api& api, const HttpRequest& request);
-HttpResponse count_tokens(Server& server, const Api& api, const HttpRequest& request);
 
 }  // namespace spillway

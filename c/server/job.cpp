@@ -7,27 +7,68 @@ namespace spillway {
 // Each waking takes a core from the engine, so a fast stream is sent a few tokens at a time.
 constexpr std::chrono::milliseconds kGatherTime(15);
 
-static ReplyPiece parse(Job& job, int32_t id) {
-    if (job.parser) return reply_feed(*job.parser, id);
-    if (!is_control(*job.tokenizer, id)) job.unfinished += token_bytes(*job.tokenizer, id);
-    return {.content = take_characters(&job.unfinished, false)};
+static void post(Job& job, Delta delta) {
+    if (delta.parts.empty() && delta.logprobs.empty() && !delta.is_last) return;
+    DeltaQueue& queue = *job.queue;
+    delta.choice = job.choice;
+    const std::lock_guard lock(queue.mutex);
+    queue.has_last |= delta.is_last;
+    queue.deltas.push_back(std::move(delta));
+    if (queue.has_last || (queue.is_streamed && queue.deltas.size() == 1)) queue.changed.notify_one();
 }
 
-// True if the answer is to end here. Stop strings apply to the content alone.
-static bool deliver(Job& job, Delta delta, bool last) {
-    ReplyPiece& piece = delta.piece;
-    if (job.hides_reasoning) piece.reasoning.clear();
-    piece.content = stop_filter(job.stops, piece.content, last || !piece.calls.empty());
-    piece.calls.resize(job.stops.found ? 0 : std::min(std::ssize(piece.calls), job.calls_left));
-    job.calls_left -= std::ssize(piece.calls);
-    const bool ends = job.stops.found || (!piece.calls.empty() && job.calls_left == 0);
-    if (piece.reasoning.empty() && piece.content.empty() && piece.calls.empty() && !delta.logprobs)
-        return ends;
+static bool is_over(const Job& job) { return job.stops.found || job.calls_left == 0; }
 
-    const std::lock_guard lock(job.mutex);
-    job.deltas.push_back(std::move(delta));
-    if (job.is_streamed && job.deltas.size() == 1) job.changed.notify_one();
-    return ends;
+// Passes on what precedes the first stop string and the end of the last call that is allowed. Stop strings
+// apply to the content alone.
+static void deliver(Job& job, ReplyParts parts, bool is_last) {
+    Delta delta = {.is_last = is_last};
+    const auto add_content = [&](std::string_view text, bool releases) {
+        append_part(delta.parts, {PartKind::content, stop_filter(job.stops, text, releases)});
+    };
+    for (ReplyPart& part : parts) {
+        if (is_over(job)) break;
+        if (part.kind == PartKind::content) {
+            add_content(part.text, false);
+            continue;
+        }
+        add_content("", true);
+        job.calls_left -= part.kind == PartKind::call_end;
+        delta.parts.push_back(std::move(part));
+    }
+    if (is_last) add_content("", true);
+    const bool has_content = std::ranges::count(delta.parts, PartKind::content, &ReplyPart::kind) > 0;
+    if (has_content || is_last) delta.logprobs = std::exchange(job.logprobs, {});
+    post(job, std::move(delta));
+}
+
+static TokenLogprobs logprobs_of(const Token& token) {
+    return {{token.id, token.logprob}, {token.alternatives.begin(), token.alternatives.end()}};
+}
+
+// Harnesses count on an entry for each generated token, so the stop token has one too.
+static ReplyParts take_raw(Job& job, const Token& token, bool stops) {
+    if (job.request.logprobs) job.logprobs.push_back(logprobs_of(token));
+    if (!stops && !(job.skips_special_tokens && is_control(*job.tokenizer, token.id)))
+        job.unfinished += token_bytes(*job.tokenizer, token.id);
+    return {{PartKind::content, take_characters(&job.unfinished, false)}};
+}
+
+static ReplyParts take_parsed(Job& job, const Token& token, bool stops) {
+    ReplyParser& parser = *job.parser;
+    if (stops) return reply_stop(parser);
+    if (job.budget) budget_spend(*job.budget, parser, token.id);
+    const bool was_reasoning = parser.in_reasoning;
+    ReplyParts parts = reply_feed(parser, token.id);
+    const bool is_reasoning = was_reasoning || parser.in_reasoning;
+    job.reasoning_tokens += is_reasoning;
+    const bool is_shown = !parts.empty() && parts.back().kind == PartKind::content;
+    const bool is_text = reply_is_in_text(parser) || !parser.unfinished.empty();
+    const bool is_content =
+        !is_reasoning && (is_shown || (is_text && !parser.call && parser.place != CallPlace::after_call &&
+                                       !is_control(*job.tokenizer, token.id)));
+    if (job.request.logprobs && is_content) job.logprobs.push_back(logprobs_of(token));
+    return parts;
 }
 
 Status job_blame_grammar(Job& job, const Status& status) {
@@ -39,16 +80,12 @@ Status job_blame_grammar(Job& job, const Status& status) {
 
 static Status on_token(void* context, const Token& token, bool* stop) {
     Job& job = *static_cast<Job*>(context);
-    if (std::ranges::count(job.request.stop_ids, token.id) > 0) return {};
-    if (job.matcher.state) TRY(job_blame_grammar(job, matcher_accept(job.matcher, token.id)));
-    if (job.budget) budget_spend(*job.budget, *job.parser, token.id);
-    Delta delta = {parse(job, token.id)};
-    const bool is_content =
-        !job.parser || (job.parser->channel == ReplyChannel::content &&
-                        job.parser->tag_state == TagState::outside && !is_control(*job.tokenizer, token.id));
-    if (job.request.logprobs && is_content)
-        delta.logprobs = {{token.id, token.logprob}, {token.alternatives.begin(), token.alternatives.end()}};
-    *stop = deliver(job, std::move(delta), false);
+    const bool stops = std::ranges::count(job.request.stop_ids, token.id) > 0;
+    job.has_begun = true;
+    job.answer.push_back(token.id);
+    if (job.matcher.state && !stops) TRY(job_blame_grammar(job, matcher_accept(job.matcher, token.id)));
+    deliver(job, job.parser ? take_parsed(job, token, stops) : take_raw(job, token, stops), false);
+    *stop = is_over(job);
     return {};
 }
 
@@ -70,24 +107,33 @@ void job_connect(Job& job) {
     if (job.matcher.state || job.budget) job.request.fill_mask = fill_mask;
 }
 
-void job_finish(Job& job) {
-    deliver(job,
-            {job.parser ? reply_finish(*job.parser)
-                        : ReplyPiece{.content = take_characters(&job.unfinished, true)}},
-            true);
-    const std::lock_guard lock(job.mutex);
-    job.is_finished = true;
-    job.changed.notify_one();
+void job_echo(Job& job, const std::string& text) {
+    Delta delta = {.parts = {{PartKind::content, text}}};
+    if (job.request.logprobs) {
+        delta.logprobs = {{.chosen = {job.request.prompt[0], 0}, .is_scored = false}};
+        job.request.on_prompt_token = [](void* context, const Token& token) {
+            post(*static_cast<Job*>(context), {.logprobs = {logprobs_of(token)}});
+            return Status{};
+        };
+    }
+    post(job, std::move(delta));
 }
 
-bool job_take(Job& job, double seconds, std::vector<Delta>* deltas) {
-    std::unique_lock lock(job.mutex);
-    job.changed.wait_for(lock, kGatherTime, [&] { return job.is_finished; });
-    job.changed.wait_for(lock, std::chrono::duration<double>(seconds),
-                         [&] { return job.is_finished || (job.is_streamed && !job.deltas.empty()); });
-    std::ranges::move(job.deltas, std::back_inserter(*deltas));
-    job.deltas.clear();
-    return job.is_finished;
+void job_finish(Job& job) {
+    job.has_begun = true;
+    deliver(job,
+            job.parser ? reply_finish(*job.parser)
+                       : ReplyParts{{PartKind::content, take_characters(&job.unfinished, true)}},
+            true);
+}
+
+std::vector<Delta> take_queued(DeltaQueue& queue, double seconds) {
+    std::unique_lock lock(queue.mutex);
+    queue.changed.wait_for(lock, kGatherTime, [&] { return queue.has_last; });
+    queue.changed.wait_for(lock, std::chrono::duration<double>(seconds),
+                           [&] { return queue.has_last || (queue.is_streamed && !queue.deltas.empty()); });
+    queue.has_last = false;
+    return std::exchange(queue.deltas, {});
 }
 
 }  // namespace spillway

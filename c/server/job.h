@@ -6,53 +6,69 @@
 #include <mutex>
 
 #include "engine/scheduler.h"
-#include "text/reply.h"
 #include "text/grammar.h"
 #include "text/reasoning_budget.h"
+#include "text/reply.h"
 #include "text/stops.h"
 
 namespace spillway {
 
 struct TokenLogprobs {
     Logprob chosen;
-    std::vector<Logprob> alternatives;
+    std::vector<Logprob> alternatives = {};
+    bool is_scored = true;  // the first token of a prompt is not
 };
 
 struct Delta {
-    ReplyPiece piece;
-    std::optional<TokenLogprobs> logprobs = {};  // of a token of the content, if they were asked for
+    int64_t choice = 0;
+    ReplyParts parts = {};
+    std::vector<TokenLogprobs> logprobs = {};  // of the content's tokens, if they were asked for
+    bool is_last = false;                      // all of the job is the client's again
 };
 
-struct Job {
-    Request request;
-    std::optional<ReplyParser> parser;  // without one, all the text is content
-    const Tokenizer* tokenizer = nullptr;
-    std::string unfinished;  // the first bytes of a character, without a parser
-    StopFilter stops;
-    int64_t calls_left = 0;  // the answer ends with the last; with none to begin with, calls are dropped
-    Matcher matcher;         // if it has a state
-    std::string grammar_source;
-    std::optional<ReasoningBudget> budget;
-    bool hides_reasoning = false;
+// The jobs of one request share it.
+struct DeltaQueue {
     bool is_streamed = false;
-    bool grammar_failed = false;
-    std::function<void()> on_finish;  // the worker's
 
     std::mutex mutex;  // guards the rest
     std::condition_variable changed;
     std::vector<Delta> deltas;
-    bool is_finished = false;  // all of the job is the client's again
+    bool has_last = false;  // one of them is
+};
+
+struct Job {
+    Request request;
+    DeltaQueue* queue = nullptr;
+    int64_t choice = 0;
+    const Tokenizer* tokenizer = nullptr;
+
+    std::optional<ReplyParser> parser;  // without one, all the text is content
+    std::string unfinished;             // the first bytes of a character, without a parser
+    bool skips_special_tokens = false;  // likewise
+    StopFilter stops;
+    int64_t calls_left = INT64_MAX;  // the answer ends with the last
+    Matcher matcher;                 // if it has a state
+    std::string grammar_source;
+    std::optional<ReasoningBudget> budget;
+    std::function<void()> on_finish;  // the worker's
+
+    std::atomic<bool> has_begun = false;  // its prompt has been read
+    std::vector<int32_t> answer;
+    int64_t reasoning_tokens = 0;
+    std::vector<TokenLogprobs> logprobs;  // of tokens whose text is still held back
+    bool grammar_failed = false;
 };
 
 // Words a failure of its grammar as the request's own.
 Status job_blame_grammar(Job& job, const Status& status);
 // Sets the callbacks of the request.
 void job_connect(Job& job);
+// Has the answer begin with `text` and, if log-probabilities are wanted, with those of the prompt.
+void job_echo(Job& job, const std::string& text);
 // On the engine's thread, after the request has finished.
 void job_finish(Job& job);
 
-// Waits up to `seconds` for the end or, if the job is streamed, for news. Appends that, and says if it has
-// ended.
-bool job_take(Job& job, double seconds, std::vector<Delta>* deltas);
+// Waits up to `seconds` for the end of a job or, in a stream, for any news.
+std::vector<Delta> take_queued(DeltaQueue& queue, double seconds);
 
 }  // namespace spillway

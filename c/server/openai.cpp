@@ -2,7 +2,6 @@
 #include <nlohmann/json.hpp>
 
 #include <charconv>
-#include <cmath>
 
 #include "server/api.h"
 #include "text/json_list.h"
@@ -25,51 +24,36 @@ static void read_bias(const Fields& f, Sampling& sampling) {
 
 static void read_shared(const Fields& f, Query* query) {
     read_bias(f, query->sampling);
-    integer(f, "n", 1, 1, 1);
+    query->choices = integer(f, "n", 1, kMaxChoices, 1);
+    expect(f, integer(f, "best_of", 1, INT64_MAX, 1) <= query->choices, "best_of",
+           "above n is not supported");
     const Fields options = section(f, "stream_options");
-    refuse_others(options, {"include_usage", "include_obfuscation"});
-    expect(options, !boolean(options, "include_obfuscation", false), "include_obfuscation",
-           "is not supported; leave it out");
+    note_unknown(options, {"include_usage", "include_obfuscation"}, query);
     query->stream_usage = boolean(options, "include_usage", false);
-}
-
-// Each vendor of an open model has given the switch another name.
-static void read_thinking_switches(const Fields& f, bool by_default, Query* query) {
-    ChatRequest& chat = query->chat;
-    const Fields arguments = section(f, "chat_template_kwargs");
-    refuse_others(arguments, {"enable_thinking", "thinking"});
-    by_default |= !chat.reasoning_effort.empty();
-    chat.thinking = boolean(arguments, "enable_thinking", boolean(arguments, "thinking", by_default));
-    if (has(f, "thinking") && (*f.object)["thinking"].is_object())
-        read_thinking(section(f, "thinking"), query);
-    else
-        chat.thinking = boolean(f, "thinking", chat.thinking);
-    if (chat.reasoning_effort != "none") return;
-    chat.thinking = false;
-    chat.reasoning_effort.clear();
 }
 
 static void read_chat(const Fields& f, Query* query) {
     read_common(f, "stop",
-                {"messages", "stop", "tools", "tool_choice", "parallel_tool_calls", "response_format",
-                 "reasoning_effort", "thinking", "clear_thinking", "chat_template_kwargs", "max_tokens",
-                 "max_completion_tokens", "logprobs", "top_logprobs", "logit_bias", "n", "stream_options",
-                 "modalities", "prediction"},
+                {"messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "json_schema",
+                 "guided_json", "logprobs", "top_logprobs", "logit_bias", "n", "best_of", "stream_options",
+                 "modalities", "prediction", "continue_final_message", "add_generation_prompt"},
                 query);
     read_shared(f, query);
     const bool thinks_by_default = query->chat.thinking;
-    ChatRequest& chat = query->chat = chat_request_read(f);
-    read_thinking_switches(f, thinks_by_default, query);
-    for (const Fields& message : objects(f, "messages"))  // two ways to prefill an answer, and a retired call
-        for (const char* key : {"prefix", "partial", "function_call"})
-            expect(message, !has(message, key) || (*message.object)[key] == false, key,
-                   "is not supported; leave it out");
-    for (Message& message : chat.messages)
-        if (message.role == "developer") message.role = "system";
+    const std::string default_effort = query->chat.reasoning_effort;
+    ChatRequest& chat = query->chat;
+    chat = chat_request_read(f);
+    chat.thinking = thinks_by_default;
+    chat.reasoning_effort = default_effort;
+    read_reasoning(f, query);
     drop_billing_line(chat);
+    for (const char* key : {"json_schema", "guided_json"})  // llama.cpp's and vLLM's
+        if (has(f, key)) read_schema(f, key, chat);
+    for (const Fields& tool : objects(f, "tools")) {
+        const std::string type = text(tool, "type", "function");
+        if (type != "function") note_ignored(query, "tools of type " + type);
+    }
 
-    for (const char* key : {"max_tokens", "max_completion_tokens"})
-        query->max_tokens = std::min(query->max_tokens, integer(f, key, 1, INT64_MAX, INT64_MAX));
     if (!boolean(f, "parallel_tool_calls", true) || !chat.required_tool.empty()) query->max_calls = 1;
     query->logprobs = boolean(f, "logprobs", false);
     query->alternatives = integer(f, "top_logprobs", 0, kMaxAlternatives, 0);
@@ -78,207 +62,215 @@ static void read_chat(const Fields& f, Query* query) {
         expect(f, kind == "text", "modalities", "must be text");
 }
 
-static void read_completion(const Fields& f, Query* query) {
-    read_common(
-        f, "stop",
-        {"prompt", "stop", "max_tokens", "logprobs", "logit_bias", "n", "best_of", "echo", "stream_options"},
-        query);
-    read_shared(f, query);
-    query->is_raw = true;
-    query->max_tokens = std::min(query->max_tokens, integer(f, "max_tokens", 1, INT64_MAX, 16));
-    query->logprobs = has(f, "logprobs");
-    query->alternatives = integer(f, "logprobs", 0, kMaxAlternatives, 0);
-    integer(f, "best_of", 1, 1, 1);
-    expect(f, !boolean(f, "echo", false), "echo", "is not supported; leave it out");
+static RawPrompt read_raw_prompt(const Fields& f, const Json& value) {
+    if (value.is_string()) return {value.get<std::string>()};
+    const auto is_id = [](const Json& id) { return id.is_number_integer() && id >= 0 && id <= INT32_MAX; };
+    const bool is_ids = value.is_array() && std::all_of(value.begin(), value.end(), is_id);
+    expect(f, is_ids, "prompt", "must be a text, a list of token ids, or a list of either");
+    return {.ids = is_ids ? value.get<std::vector<int32_t>>() : std::vector<int32_t>()};
+}
 
-    Json alone = {{"prompt", f.object->value("prompt", Json())}};
-    Json& prompt = alone["prompt"];
-    if (prompt.is_array() && !prompt.empty() && !prompt[0].is_number()) {
-        expect(f, prompt.size() == 1, "prompt", "holds several prompts; send each in a request of its own");
-        prompt = Json(prompt[0]);
-    }
-    const Fields one = {&alone, f.source, f.status};
-    if (!prompt.is_array()) query->raw_text = text(one, "prompt");
-    if (prompt.is_array())
-        for (const int64_t id : integers(one, "prompt", 0, INT32_MAX)) query->raw_ids.push_back(int32_t(id));
+static void read_completion(const Fields& f, Query* query) {
+    const Json& prompt = field(f, "prompt");
+    const bool is_batch = prompt.is_array() && !prompt.empty() && !prompt[0].is_number();
+    if (!is_batch) query->raw_prompts = {read_raw_prompt(f, prompt)};
+    for (size_t i = 0; is_batch && i < std::min<size_t>(prompt.size(), kMaxChoices + 1); i++)
+        query->raw_prompts.push_back(read_raw_prompt(f, prompt[i]));
+    read_common(f, "stop",
+                {"prompt", "logprobs", "logit_bias", "n", "best_of", "echo", "stream_options",
+                 "add_special_tokens", "skip_special_tokens"},
+                query);
+    read_shared(f, query);
+    expect(f, std::ssize(query->raw_prompts) * query->choices <= kMaxChoices, "prompt",
+           strf("and n ask for more than %ld answers", kMaxChoices));
+    const Json& logprobs = field(f, "logprobs");
+    query->logprobs = !logprobs.is_null() && logprobs != false;
+    if (!logprobs.is_boolean()) query->alternatives = integer(f, "logprobs", 0, kMaxAlternatives, 0);
+    query->echo = boolean(f, "echo", false);
+    query->adds_special_tokens = boolean(f, "add_special_tokens", true);
+    query->skips_special_tokens = boolean(f, "skip_special_tokens", false);
 }
 
 // ---- Replies
 
-static std::string refusal(const Refusal& r) {
-    const char* type = r.status >= 500   ? "server_error"
-                       : r.status == 429 ? "rate_limit_error"
-                                         : "invalid_request_error";
-    return dump_json({{"error",
-                       {{"message", r.message},
-                        {"type", type},
-                        {"param", nullptr},
-                        {"code", r.code ? Json(r.code) : Json()}}}});
+constexpr std::string_view kChunk = "chat.completion.chunk", kCompletion = "text_completion";
+
+static Json usage(const Reply& reply) {
+    const Usage u = total_usage(reply);
+    return {{"prompt_tokens", u.prompt},
+            {"completion_tokens", u.generated},
+            {"total_tokens", u.prompt + u.generated},
+            {"prompt_tokens_details", {{"cached_tokens", u.cached}}},
+            {"completion_tokens_details", {{"reasoning_tokens", u.reasoning}}}};
 }
 
-static Json usage(const Statistics& s) {
-    return {{"prompt_tokens", s.prompt_tokens},
-            {"completion_tokens", s.generated_tokens},
-            {"total_tokens", s.prompt_tokens + s.generated_tokens},
-            {"prompt_tokens_details", {{"cached_tokens", s.cached_tokens}}}};
+static Json finish_reason(const ChoiceState& choice) {
+    return is_cut_short(choice) ? "length" : choice.calls > 0 ? "tool_calls" : "stop";
 }
 
-static const char* finish_reason(const Reply& reply) {
-    if (reply.statistics.finish != Finish::stop && !reply.stop_string) return "length";
-    return reply.calls > 0 ? "tool_calls" : "stop";
-}
-
-static Json choice(const char* key, Json value, Json logprobs = {}, Json finish = {}) {
-    return {{"index", 0},
+static Json choice_json(int64_t index, const char* key, Json value, Json logprobs = {}, Json finish = {}) {
+    return {{"index", index},
             {key, std::move(value)},
             {"logprobs", std::move(logprobs)},
             {"finish_reason", std::move(finish)}};
 }
 
-constexpr std::string_view kChunk = "chat.completion.chunk", kCompletion = "text_completion";
-
-// With a choice, the usage, or both.
-static std::string envelope(const Reply& reply, std::string_view object, Json only_choice, Json used = {}) {
+static std::string envelope(const Reply& reply, std::string_view object, Json choices, Json used = {}) {
     Json json = {{"id", (object == kCompletion ? "cmpl-" : "chatcmpl-") + reply.id},
                  {"object", object},
                  {"created", reply.created},
                  {"model", reply.model},
-                 {"choices", Json::array()}};
-    if (!only_choice.is_null()) json["choices"].push_back(std::move(only_choice));
-    if (!used.is_null() || reply.stream_usage) json["usage"] = std::move(used);
+                 {"choices", std::move(choices)}};
+    if (!used.is_null() || reply.query->stream_usage) json["usage"] = std::move(used);
     return dump_json(json);
 }
 
 static std::string event(const std::string& data) { return "data: " + data + "\n\n"; }
 
-static std::string last_events(const Reply& reply, std::string_view object, Json last_choice) {
-    return event(envelope(reply, object, std::move(last_choice))) +
-           (reply.stream_usage ? event(envelope(reply, object, {}, usage(reply.statistics))) : "") +
+static std::string chunk(const Reply& reply, std::string_view object, Json choice) {
+    return event(envelope(reply, object, Json::array({std::move(choice)})));
+}
+
+static std::string last_events(const Reply& reply, std::string_view object) {
+    return (reply.query->stream_usage ? event(envelope(reply, object, Json::array(), usage(reply))) : "") +
            event("[DONE]");
 }
 
-static double finite(float logprob) { return std::isfinite(logprob) ? logprob : -9999; }
-
-static Json token_json(const Reply& reply, const Logprob& token) {
-    const std::string_view bytes = token_bytes(*reply.tokenizer, token.id);
-    return {{"token", bytes},
-            {"logprob", finite(token.logprob)},
-            {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+static int64_t first_unfinished(const Reply& reply) {
+    return std::ranges::find(reply.choices, false, &ChoiceState::has_ended) - reply.choices.begin();
 }
 
-static Json chat_logprobs(const Reply& reply, std::span<const Delta> deltas) {
-    if (!reply.logprobs) return {};
-    Json tokens = Json::array();
-    for (const Delta& delta : deltas) {
-        if (!delta.logprobs) continue;
-        Json& others = tokens.emplace_back(token_json(reply, delta.logprobs->chosen))["top_logprobs"] =
-            Json::array();
-        for (const Logprob& other : delta.logprobs->alternatives) others.push_back(token_json(reply, other));
-    }
-    return {{"content", std::move(tokens)}, {"refusal", nullptr}};
+static std::string failure(Reply&, const Refusal& refusal) { return event(openai_refusal(refusal)); }
+
+// ---- Chat completions
+
+static Json chat_logprobs(const Reply& reply, const Delta& delta) {
+    return {{"content", logprobs_json(reply, delta.logprobs)}, {"refusal", nullptr}};
 }
 
-// A message, or what a chunk adds to one.
-static Json message_json(Reply& reply, std::span<const Delta> deltas, bool is_chunk) {
+// What a delta adds to its message.
+static Json message_json(Reply& reply, const Delta& delta) {
+    ChoiceState& choice = reply.choices[delta.choice];
     std::string reasoning, content;
-    Json calls, message = Json::object();
-    for (const Delta& delta : deltas) {
-        reasoning += delta.piece.reasoning;
-        content += delta.piece.content;
-        for (const ToolCall& call : delta.piece.calls) {
-            calls.push_back({{"id", call_id("call", reply)},
+    Json calls;
+    for (const ReplyPart& part : delta.parts) {
+        if (part.kind == PartKind::reasoning && !reply.query->hides_reasoning) reasoning += part.text;
+        if (part.kind == PartKind::content) content += part.text;
+        if (part.kind == PartKind::call_abandoned) choice.has_abandoned_call = true;
+        if (part.kind == PartKind::call_begin) {
+            calls.push_back({{"id", call_id("call", reply, delta.choice)},
                              {"type", "function"},
-                             {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
-            if (is_chunk) calls.back()["index"] = reply.calls;
-            reply.calls++;
+                             {"function", {{"name", part.text}}}});
+            if (reply.query->stream) calls.back()["index"] = choice.calls;
+            choice.calls++;
         }
+        if (part.kind == PartKind::arguments && calls.empty()) calls.push_back({{"index", choice.calls - 1}});
+        if (part.kind == PartKind::arguments) calls.back()["function"]["arguments"] = part.text;
     }
-    if (!is_chunk)
-        message = {
-            {"role", "assistant"}, {"content", calls.empty() ? Json("") : Json()}, {"refusal", nullptr}};
+    Json message = Json::object();
     if (!reasoning.empty()) message["reasoning_content"] = reasoning;
     if (!content.empty()) message["content"] = content;
     if (!calls.empty()) message["tool_calls"] = calls;
     return message;
 }
 
-static Json completion_logprobs(Reply& reply, std::span<const Delta> deltas) {
-    if (!reply.logprobs) return {};
+static std::string whole_chat(Reply& reply, std::span<const Delta> answers) {
+    Json choices;
+    for (const Delta& answer : answers) {
+        const Json said = message_json(reply, answer);
+        Json message = {{"role", "assistant"},
+                        {"content", said.contains("tool_calls") ? Json() : Json("")},
+                        {"refusal", nullptr}};
+        message.update(said);
+        choices.push_back(choice_json(answer.choice, "message", std::move(message),
+                                      reply.query->logprobs ? chat_logprobs(reply, answer) : Json(),
+                                      finish_reason(reply.choices[answer.choice])));
+    }
+    return envelope(reply, "chat.completion", std::move(choices), usage(reply));
+}
+
+static std::string begin_chat(Reply& reply) {
+    std::string events;
+    for (int64_t i = 0; i < std::ssize(reply.choices); i++)
+        events += chunk(reply, kChunk, choice_json(i, "delta", {{"role", "assistant"}, {"content", ""}}));
+    return events;
+}
+
+static std::string chat_delta(Reply& reply, const Delta& delta) {
+    Json said = message_json(reply, delta);
+    std::string events;
+    if (!said.empty() || !delta.logprobs.empty())
+        events = chunk(reply, kChunk,
+                       choice_json(delta.choice, "delta", std::move(said),
+                                   delta.logprobs.empty() ? Json() : chat_logprobs(reply, delta)));
+    if (!delta.is_last) return events;
+    return events + chunk(reply, kChunk,
+                          choice_json(delta.choice, "delta", Json::object(), {},
+                                      finish_reason(reply.choices[delta.choice])));
+}
+
+const Api kOpenAiChat = {
+    .read = read_chat,
+    .refusal = openai_refusal,
+    .whole = whole_chat,
+    .begin = begin_chat,
+    .delta = chat_delta,
+    .heartbeat =
+        [](Reply& r, double) {
+            return chunk(r, kChunk, choice_json(first_unfinished(r), "delta", {{"content", ""}}));
+        },
+    .end = [](Reply& r) { return last_events(r, kChunk); },
+    .failure = failure,
+};
+
+// ---- Completions
+
+static Json completion_logprobs(Reply& reply, const Delta& delta) {
+    if (!reply.query->logprobs) return {};
     const Json none = Json::array();
     Json json = {{"tokens", none}, {"token_logprobs", none}, {"top_logprobs", none}, {"text_offset", none}};
     const auto token_text = [&](const Logprob& token) {
         std::string bytes(token_bytes(*reply.tokenizer, token.id));
         return take_characters(&bytes, true);
     };
-    for (const Delta& delta : deltas) {
-        if (!delta.logprobs) continue;
-        const Logprob& chosen = delta.logprobs->chosen;
-        Json likeliest = Json::object();
-        for (const Logprob& other : delta.logprobs->alternatives)
-            likeliest.emplace(token_text(other), finite(other.logprob));
-        json["tokens"].push_back(token_text(chosen));
-        json["token_logprobs"].push_back(finite(chosen.logprob));
+    int64_t& offset = reply.choices[delta.choice].text_offset;
+    for (const TokenLogprobs& token : delta.logprobs) {
+        Json likeliest = token.is_scored ? Json::object() : Json();
+        for (const Logprob& other : token.alternatives)
+            likeliest.emplace(token_text(other), finite_logprob(other.logprob));
+        json["tokens"].push_back(token_text(token.chosen));
+        json["token_logprobs"].push_back(token.is_scored ? Json(finite_logprob(token.chosen.logprob))
+                                                         : Json());
         json["top_logprobs"].push_back(std::move(likeliest));
-        json["text_offset"].push_back(reply.text_offset);
-        if (is_control(*reply.tokenizer, chosen.id)) continue;
-        for (const char byte : token_bytes(*reply.tokenizer, chosen.id))
-            reply.text_offset += (byte & 0xC0) != 0x80;
+        json["text_offset"].push_back(std::max<int64_t>(offset, 0));
+        if (!reply.query->skips_special_tokens || !is_control(*reply.tokenizer, token.chosen.id))
+            offset += count_characters(token_bytes(*reply.tokenizer, token.chosen.id));
     }
     return json;
 }
 
-static std::string whole_chat(Reply& reply, std::span<const Delta> deltas) {
-    Json message = message_json(reply, deltas, false);
-    return envelope(reply, "chat.completion",
-                    choice("message", std::move(message), chat_logprobs(reply, deltas), finish_reason(reply)),
-                    usage(reply.statistics));
+static Json completion_choice(Reply& reply, const Delta& delta) {
+    return choice_json(delta.choice, "text", reply_message(delta.parts).content[0],
+                       completion_logprobs(reply, delta),
+                       delta.is_last ? finish_reason(reply.choices[delta.choice]) : Json());
 }
 
-static std::string chat_delta(Reply& reply, const Delta& delta) {
-    return event(envelope(reply, kChunk,
-                          choice("delta", message_json(reply, {&delta, 1}, true),
-                                 delta.logprobs ? chat_logprobs(reply, {&delta, 1}) : Json())));
+static std::string whole_completion(Reply& reply, std::span<const Delta> answers) {
+    Json choices;
+    for (const Delta& answer : answers) choices.push_back(completion_choice(reply, answer));
+    return envelope(reply, kCompletion, std::move(choices), usage(reply));
 }
-
-static std::string whole_completion(Reply& reply, std::span<const Delta> deltas) {
-    std::string text;
-    for (const Delta& delta : deltas) text += delta.piece.content;
-    return envelope(reply, kCompletion,
-                    choice("text", text, completion_logprobs(reply, deltas), finish_reason(reply)),
-                    usage(reply.statistics));
-}
-
-static std::string completion_delta(Reply& reply, const Delta& delta) {
-    return event(envelope(reply, kCompletion,
-                          choice("text", delta.piece.content, completion_logprobs(reply, {&delta, 1}))));
-}
-
-const Api kOpenAiChat = {
-    .read = read_chat,
-    .refusal = refusal,
-    .whole = whole_chat,
-    .begin =
-        [](Reply& r) {
-            return event(envelope(r, kChunk, choice("delta", {{"role", "assistant"}, {"content", ""}})));
-        },
-    .delta = chat_delta,
-    .ping = [](Reply& r) { return chat_delta(r, {}); },
-    .end =
-        [](Reply& r) {
-            return last_events(r, kChunk, choice("delta", Json::object(), {}, finish_reason(r)));
-        },
-    .error_event = "data: ",
-};
 
 const Api kOpenAiCompletions = {
     .read = read_completion,
-    .refusal = refusal,
+    .refusal = openai_refusal,
     .whole = whole_completion,
     .begin = [](Reply&) { return std::string(); },
-    .delta = completion_delta,
-    .ping = [](Reply& r) { return completion_delta(r, {}); },
-    .end = [](Reply& r) { return last_events(r, kCompletion, choice("text", "", {}, finish_reason(r))); },
-    .error_event = "data: ",
+    .delta = [](Reply& r, const Delta& delta) { return chunk(r, kCompletion, completion_choice(r, delta)); },
+    .heartbeat = [](Reply& r,
+                    double) { return chunk(r, kCompletion, completion_choice(r, {first_unfinished(r)})); },
+    .end = [](Reply& r) { return last_events(r, kCompletion); },
+    .failure = failure,
 };
 
 }  // namespace spillway

@@ -6,10 +6,50 @@
 #include <nlohmann/json.hpp>
 
 #include "server/exchange.h"
+#include "server/tokens.h"
 
 namespace spillway {
 
 constexpr int64_t kFailuresOfADeadEngine = 3;
+constexpr size_t kMaxLoggedOnce = 1024;
+
+// ---- The log
+
+// A line holds names and paths that a client chose, which must not pass for lines of their own.
+static void write_log(const Server& server, std::string line) {
+    std::ranges::replace_if(
+        line, [](char c) { return uint8_t(c) < ' '; }, '?');
+    notice(server.log, take_characters(&line, true));
+}
+
+void log_once(Server& server, const std::string& line) {
+    const std::lock_guard lock(server.log_mutex);
+    if (server.logged.size() >= kMaxLoggedOnce || server.logged.contains(line)) return;
+    server.logged.insert(line);
+    write_log(server, line);
+}
+
+// The log holds no text of a request, so the values that a message quotes are taken out.
+static std::string without_values(std::string message) {
+    message.resize(std::min(message.find("; last read"), message.size()));
+    const size_t value = message.find(" is "), wanted = message.rfind("; it must be");
+    if (wanted != std::string::npos && value < wanted) message.erase(value, wanted + strlen("; it") - value);
+    return message;
+}
+
+void log_refusal(Server& server, const HttpRequest& request, const Refusal& refusal) {
+    const std::lock_guard lock(server.log_mutex);
+    write_log(server, strf("refused %.10s %.100s with %d: %s", request.method.c_str(), request.path.c_str(),
+                           refusal.status, without_values(refusal.message).c_str()));
+}
+
+HttpResponse refuse(Server& server, const Api& api, const HttpRequest& request, const Refusal& refusal) {
+    server.refused += refusal.status < 500;
+    log_refusal(server, request, refusal);
+    return {.status = refusal.status, .body = api.refusal(refusal)};
+}
+
+// ---- Who may call
 
 bool is_loopback(const std::string& host) {
     in_addr v4;
@@ -27,15 +67,49 @@ static bool names_loopback(const std::string& authority) {
     return is_loopback(host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host);
 }
 
+static bool admits_origin(const Server& server, const std::string& origin) {
+    const bool is_web = origin.starts_with("http://") || origin.starts_with("https://");
+    if (is_web && names_loopback(origin.substr(origin.find('/') + 2))) return true;
+    return std::ranges::any_of(server.origins, [&](const std::string& allowed) {
+        return allowed == "*" || strcasecmp(allowed.c_str(), origin.c_str()) == 0;
+    });
+}
+
 // A web page can send requests to any port, and by rebinding its own name can read the replies too.
 static std::optional<Refusal> check_sender(const Server& server, const HttpRequest& request) {
     if (server.is_loopback && !names_loopback(request.header("Host")))
         return Refusal{403, "the Host header must be localhost or a loopback address"};
     const std::string origin = request.header("Origin");
-    const bool is_web = origin.starts_with("http://") || origin.starts_with("https://");
-    if (!origin.empty() && !(is_web && names_loopback(origin.substr(origin.find('/') + 2))))
-        return Refusal{403, "the Origin header names a web page that may not use this server"};
-    return {};
+    if (origin.empty() || admits_origin(server, origin)) return {};
+    return Refusal{
+        403, strf("the Origin %.100s may not use this server; --allow-origin admits one", origin.c_str())};
+}
+
+// Whether a request's header can be repeated in a response.
+static bool is_printable(const std::string& value) {
+    return !value.empty() && std::ranges::all_of(value, [](char c) { return c >= ' ' && c <= '~'; });
+}
+
+static HttpResponse with_cors(const Server& server, const HttpRequest& request, HttpResponse response) {
+    const std::string origin = request.header("Origin");
+    if (!is_printable(origin) || check_sender(server, request)) return response;
+    response.headers.insert(response.headers.end(),
+                            {{"Access-Control-Allow-Origin", origin}, {"Vary", "Origin"}});
+    return response;
+}
+
+// A browser asks before it sends the key.
+static HttpResponse preflight(const HttpRequest& request) {
+    HttpResponse response = {.status = 204,
+                             .headers = {{"Access-Control-Allow-Methods", "GET, POST, OPTIONS"},
+                                         {"Access-Control-Allow-Private-Network", "true"},
+                                         {"Access-Control-Max-Age", "600"}}};
+    const std::string wanted = request.header("Access-Control-Request-Headers");
+    const bool is_usable = is_printable(wanted) && wanted.size() <= 2048;
+    response.headers.emplace_back(
+        "Access-Control-Allow-Headers",
+        is_usable ? wanted : "Authorization, Content-Type, x-api-key, anthropic-version");
+    return response;
 }
 
 static bool has_key(const Server& server, const HttpRequest& request) {
@@ -47,6 +121,8 @@ static bool has_key(const Server& server, const HttpRequest& request) {
     return server.api_key.empty() || is_key(request.header("x-api-key")) ||
            (strncasecmp(authorization.c_str(), "Bearer ", 7) == 0 && is_key(authorization.substr(7)));
 }
+
+// ---- Routes
 
 static HttpResponse health(Server& server, const Api&, const HttpRequest&) {
     const bool is_well = worker_totals(server.worker).failed_in_a_row < kFailuresOfADeadEngine;
@@ -108,8 +184,12 @@ struct Route {
 constexpr Route kRoutes[] = {
     {"POST", "/v1/chat/completions", &kOpenAiChat, answer},
     {"POST", "/v1/completions", &kOpenAiCompletions, answer},
+    {"POST", "/v1/responses", &kOpenAiResponses, answer},
+    {"POST", "/v1/responses/input_tokens", &kOpenAiResponses, count_tokens},
     {"POST", "/v1/messages", &kAnthropicMessages, answer},
     {"POST", "/v1/messages/count_tokens", &kAnthropicMessages, count_tokens},
+    {"POST", "/tokenize", nullptr, tokenize},
+    {"POST", "/detokenize", nullptr, detokenize},
     {"GET", "/v1/models", nullptr, models},
     {"GET", "/health", nullptr, health},
     {"GET", "/metrics", nullptr, metrics},
@@ -132,27 +212,33 @@ static std::optional<HttpResponse> screen(Server& server, const HttpRequest& req
     const Route* route = find_route(server, request);
     const Api& api = api_of(route, request);
     const char* path = request.path.c_str();
-    if (const std::optional<Refusal> refusal = check_sender(server, request))
-        return refuse(server, api, *refusal);
+    const std::optional<Refusal> refusal = check_sender(server, request);
+    if (refusal) return refuse(server, api, request, *refusal);
+    if (request.method == "OPTIONS") return preflight(request);
     if (request.path != "/health" && !has_key(server, request))
-        return refuse(server, api, {401, "the API key is missing or wrong", "invalid_api_key"});
-    if (!route) return refuse(server, api, {404, strf("there is nothing at %.100s", path)});
+        return refuse(server, api, request, {401, "the API key is missing or wrong", "invalid_api_key"});
+    if (!route) return refuse(server, api, request, {404, strf("there is nothing at %.100s", path)});
     if ((request.method == "HEAD" ? "GET" : request.method) != route->method)
-        return refuse(server, api, {405, strf("%s takes only %s", path, route->method.data())});
+        return refuse(server, api, request, {405, strf("%s takes only %s", path, route->method.data())});
     if (route->method == "POST") return {};
     return route->handle(server, api, request);
 }
 
 HttpHandlers server_handlers(Server& server) {
-    return {.screen = [&server](const HttpRequest& request) { return screen(server, request); },
+    return {.screen = [&server](const HttpRequest& request) -> std::optional<HttpResponse> {
+                std::optional<HttpResponse> response = screen(server, request);
+                if (!response) return {};
+                return with_cors(server, request, std::move(*response));
+            },
             .answer =
                 [&server](const HttpRequest& request) {
                     const Route* route = find_route(server, request);
-                    return route->handle(server, api_of(route, request), request);
+                    return with_cors(server, request, route->handle(server, api_of(route, request), request));
                 },
             .refuse =
                 [&server](const HttpRequest& request, int status, const std::string& message) {
-                    return refuse(server, api_of(find_route(server, request), request), {status, message});
+                    const Api& api = api_of(find_route(server, request), request);
+                    return with_cors(server, request, refuse(server, api, request, {status, message}));
                 }};
 }
 

@@ -1,121 +1,303 @@
 #include "text/calls.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 
 #include "text/tool_json.h"
-#include "text/tool_schema.h"
 #include "text/unicode.h"
 
 namespace spillway {
 
 using View = std::string_view;
 
-static std::string marker(View token_text) { return kMarkerByte + std::string(token_text); }
+static std::string escaped(View text) {
+    const std::string quoted = dump_json(text);
+    return quoted.substr(1, quoted.size() - 2);
+}
 
-// A control token within a value is the text that it spells.
-static std::string plain(View markup) {
+// Models put raw line breaks into JSON strings, so those are escaped.
+static void scan_byte(JsonScan& scan, char byte, std::string* json) {
+    if (byte == kMarkerByte) return;
+    const bool is_control = scan.in_string && !scan.is_escaped && uint8_t(byte) < ' ';
+    *json += is_control ? escaped({&byte, 1}) : std::string(1, byte);
+    if (byte == '"' && !scan.is_escaped) scan.in_string = !scan.in_string;
+    scan.is_escaped = scan.in_string && byte == '\\' && !scan.is_escaped;
+    if (!scan.in_string) scan.depth += (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
+}
+
+// Appends to *json until its value ends or a tag interrupts it. Fails, at the end, if the markup ends first.
+static Cursor after_json(Cursor c, JsonScan& scan, std::string* json) {
+    while (c.ok && !is_at_end(c)) {
+        const char byte = c.rest[0];
+        const View ends = scan.depth > 0 ? "<\xFF" : "<\xFF,}] \t\r\n";
+        if (!scan.in_string && ends.find(byte) != View::npos) return c;
+        scan_byte(scan, byte, json);
+        c = advanced(c, 1);
+        if (!scan.in_string && scan.depth == 0 && (byte == '"' || byte == '}' || byte == ']')) return c;
+    }
+    return failed(c);
+}
+
+static Cursor after_json_string(Cursor c, std::string* text) {
+    JsonScan scan;
+    std::string json;
+    c = after_json(after(c, "\"").ok ? c : failed(c), scan, &json);
+    if (!c.ok || !json_type(json)) return failed(c);
+    *text = Json::parse(json).get<std::string>();
+    return c;
+}
+
+// ---- Writing the arguments
+
+static const ValueTypes& argument_types(const CallReader& r) {
+    return types_of(r.head.tool->arguments, r.argument.key);
+}
+
+static void begin_argument(CallReader& r, const ArgumentHead& argument, CallStage stage) {
+    r.stage = r.head.keys.contains(argument.key) ? CallStage::malformed : stage;
+    r.head.keys.insert(argument.key);
+    r.argument = argument;
+    r.kind = ValueKind::undecided;
+    r.value.clear();
+    r.scan = {};
+}
+
+static void write_key(CallReader& r) {
+    r.json += (r.head.keys.size() == 1 ? "{" : ", ") + dump_json(r.argument.key) + ": ";
+}
+
+static void write_whole_value(CallReader& r) {
+    write_key(r);
+    r.json += typed_value(r.value, r.argument.notation, argument_types(r));
+}
+
+static void complete(CallReader& r) {
+    r.json += r.head.keys.empty() ? "{}" : "}";
+    r.stage = CallStage::complete;
+}
+
+// ---- Arguments between tags
+
+// Once the value's type is certain, its text is passed on as it comes.
+static void add_text(CallReader& r, View markup) {
     std::string text(markup);
-    std::erase(text, kMarkerByte);
-    return text;
-}
-
-// Moves *rest past `end`, and gives what preceded it. Nothing, with *rest untouched, if there is no `end`.
-static std::optional<View> take_until(View* rest, View end) {
-    const size_t at = rest->find(end);
-    if (at == View::npos) return {};
-    const View before = rest->substr(0, at);
-    rest->remove_prefix(at + end.size());
-    return before;
-}
-
-static std::string attribute(View attributes, const std::string& name) {
-    if (!take_until(&attributes, " " + name + "=\"")) return {};
-    return plain(take_until(&attributes, "\"").value_or(""));
-}
-
-// (call tool="f" index="1")(argument key="k" type="string")v(/argument), or (json type="object"){}(/json)
-static std::optional<ToolCall> read_kimi_k3(View rest) {
-    const std::string open = marker("<|open|>"), close = marker("<|close|>"), sep = marker("<|sep|>");
-    const std::optional<View> head = take_until(&rest, open + "call") ? take_until(&rest, sep) : std::nullopt;
-    if (!head) return {};
-    const std::string name = unescape_attribute(attribute(*head, "tool"));
-    std::vector<Argument> arguments;
-    while (take_until(&rest, open)) {
-        const std::optional<View> tag = take_until(&rest, sep), value = take_until(&rest, close);
-        if (!tag || !value) return {};
-        if (tag->starts_with("json"))
-            return ToolCall{.name = name, .arguments = join_arguments(spell_arguments(plain(*value)))};
-        arguments.push_back({unescape_attribute(attribute(*tag, "key")),
-                             attribute(*tag, "type") == "string" ? "string" : "json", plain(*value)});
+    if (r.kind == ValueKind::undecided) {
+        r.value += r.argument.has_value_tag ? markup_text(markup) : text;
+        if (!r.argument.has_value_tag || r.value.empty()) return;
+        r.kind = foresee_value(r.value, r.argument.notation, argument_types(r));
+        if (r.kind == ValueKind::undecided) return;
+        write_key(r);
+        if (r.kind == ValueKind::string) r.json += '"';
+        text = std::exchange(r.value, {});
     }
-    return ToolCall{.name = name, .arguments = join_arguments(arguments)};
+    const size_t before = r.value.size();
+    if (r.kind == ValueKind::structure)
+        for (const char byte : text) scan_byte(r.scan, byte, &r.value);
+    r.json += r.kind == ValueKind::string ? escaped(markup_text(text)) : r.value.substr(before);
 }
 
-// <｜DSML｜invoke name="f"><｜DSML｜parameter name="k" string="true">v</｜DSML｜parameter>
-static std::optional<ToolCall> read_deepseek(View rest) {
-    const std::string parameter = marker("｜DSML｜parameter");
-    const std::optional<View> head =
-        take_until(&rest, marker("｜DSML｜invoke")) ? take_until(&rest, ">") : std::nullopt;
-    if (!head) return {};
-    std::vector<Argument> arguments;
-    while (take_until(&rest, parameter)) {
-        const std::optional<View> tag = take_until(&rest, "\">"), value = take_until(&rest, "</" + parameter);
-        if (!tag || !value) return {};
-        const std::string attributes = std::string(*tag) + '"';
-        arguments.push_back({attribute(attributes, "name"),
-                             attribute(attributes, "string") == "false" ? "json" : "string", plain(*value)});
+// A value that lacks its opening tag has one reading only if it is plain text.
+static bool is_sound(const CallReader& r, bool is_closed) {
+    if (r.kind == ValueKind::structure) return json_type(r.value) != nullptr;
+    if (r.argument.has_value_tag) return true;
+    return r.value.find(kMarkerByte) == View::npos && (is_closed || !trim_spaces(r.value).empty());
+}
+
+static Cursor read_value(const ReplySyntax& s, Cursor c, CallReader& r) {
+    const ValueScan scan = scan_value(s, c, r.head);
+    if (scan.end != ValueEnd::missing) add_text(r, c.rest.substr(0, scan.text_bytes));
+    if (scan.end == ValueEnd::pending) return advanced(c, scan.read_bytes);
+    const bool is_whole = scan.end == ValueEnd::found && is_sound(r, scan.read_bytes > scan.text_bytes);
+    r.stage = is_whole ? CallStage::arguments : CallStage::malformed;
+    if (is_whole && r.kind == ValueKind::undecided) write_whole_value(r);
+    if (is_whole && r.kind == ValueKind::string) r.json += '"';
+    return advanced(c, scan.read_bytes);
+}
+
+// Without its closing tag a call may have lost arguments too, so it must have some, and all that are
+// required.
+static bool may_lack_close(const ReplySyntax& s, Cursor c, const CallReader& r) {
+    const auto is_given = [&](const std::string& key) { return r.head.keys.contains(key); };
+    return ends_call(s, c) && !(c.rest.empty() && c.ending == Ending::cut) &&
+           (r.has_json_body ||
+            (!r.head.keys.empty() && std::ranges::all_of(r.head.tool->arguments.required, is_given)));
+}
+
+static Cursor read_arguments(const ReplySyntax& s, Cursor start, CallReader& r) {
+    const Cursor c = after_spaces(after_optional(after_spaces(start), s.json_close));
+    const Cursor closed = after(c, s.call_close);
+    std::map<std::string, std::string> attributes;
+    const Cursor tagged = after_attributes(s, after(c, s.json_open), &attributes);
+    const Cursor body = after(tagged.ok ? tagged : c, " {");
+    ArgumentHead argument;
+    const Cursor value = closed.ok || body.ok ? failed(c) : after_argument_head(s, c, r.head, &argument);
+    const bool is_unclosed = !closed.ok && may_lack_close(s, c, r);
+    if (must_wait(c)) return start;
+    if (closed.ok || is_unclosed) {
+        complete(r);
+        return closed.ok ? closed : c;
     }
-    return ToolCall{.name = attribute(*head, "name"), .arguments = join_arguments(arguments)};
-}
-
-// <tool_call>f<arg_key>k</arg_key><arg_value>v</arg_value>
-static std::optional<ToolCall> read_glm(View rest, const std::string& tools) {
-    if (!take_until(&rest, marker("<tool_call>"))) return {};
-    const std::string name(trim_spaces(rest.substr(0, rest.find(kMarkerByte))));
-    std::vector<Argument> arguments;
-    while (take_until(&rest, marker("<arg_key>"))) {
-        const std::optional<View> key = take_until(&rest, marker("</arg_key>"));
-        const std::optional<View> value = take_until(&rest, marker("<arg_value>"))
-                                              ? take_until(&rest, marker("</arg_value>"))
-                                              : std::nullopt;
-        if (!key || !value) return {};
-        arguments.push_back({std::string(trim_spaces(plain(*key))), "json", plain(*value)});
+    if (value.ok) {
+        begin_argument(r, argument, CallStage::value);
+        return value;
     }
-    settle_types(tools, name, arguments);
-    return ToolCall{.name = name, .arguments = join_arguments(arguments)};
+    const bool is_json = body.ok && r.head.keys.empty() && !r.has_json_body;
+    r.stage = is_json ? CallStage::members : CallStage::malformed;
+    r.has_json_body = is_json;
+    return is_json ? body : c;
 }
 
-// <tool_call>{"name": "f", "arguments": {"k": "v"}}. SmolLM2 was taught to put a list of them there.
-static void read_chatml(View rest, std::vector<ToolCall>* calls) {
-    if (!take_until(&rest, marker("<tool_call>"))) return;
-    for (const std::string& object : split_list(plain(rest))) {
-        std::vector<Argument> members;
-        split_arguments(object, &members);
-        ToolCall call = {.arguments = "{}"};
-        for (const Argument& member : members) {
-            if (member.key == "name") call.name = member.value;
-            if (member.key == "arguments") call.arguments = join_arguments(spell_arguments(member.value));
+// ---- Arguments as the members of a JSON object
+
+static Cursor read_members(Cursor start, CallReader& r) {
+    const Cursor closed = after(start, " ,? }");
+    ArgumentHead argument = {.notation = Notation::json};
+    const Cursor key = after(start, r.head.keys.empty() ? " " : " , ");
+    const Cursor value = closed.ok ? failed(start) : after(after_json_string(key, &argument.key), " : ");
+    if (must_wait(start)) return start;
+    if (!value.ok) {
+        r.stage = !closed.ok     ? CallStage::malformed
+                  : r.is_wrapped ? CallStage::object_end
+                                 : CallStage::arguments;
+        return closed.ok ? closed : start;
+    }
+    begin_argument(r, argument, CallStage::member_value);
+    r.kind =
+        foresee_value(value.rest.substr(0, 1),
+                      value.rest.starts_with('"') ? Notation::string : Notation::json, argument_types(r));
+    if (r.kind != ValueKind::undecided && r.stage != CallStage::malformed) write_key(r);
+    return value;
+}
+
+static Cursor read_member_value(Cursor start, CallReader& r) {
+    const size_t before = r.value.size();
+    Cursor c = after_json(start, r.scan, &r.value);
+    if (r.kind != ValueKind::undecided) r.json += r.value.substr(before);
+    const bool is_whole = c.ok;
+    c.ok = true;
+    if (must_wait(c)) return c;
+    const bool is_python = r.value == "True" || r.value == "False" || r.value == "None";
+    r.stage = is_whole && (json_type(r.value) || is_python) ? CallStage::members : CallStage::malformed;
+    if (r.stage == CallStage::members && r.kind == ValueKind::undecided) write_whole_value(r);
+    return c;
+}
+
+// The brace that closes the object around the name and the arguments, unless the call's end makes it
+// needless.
+static Cursor read_object_end(const ReplySyntax& s, Cursor start, CallReader& r) {
+    const Cursor c = after_spaces(start), closed = after(c, ",? }");
+    const bool has_ended = closed.ok || after(c, s.call_close).ok || after(c, "]").ok ||
+                           (is_at_end(c) && c.ending == Ending::stopped);
+    if (must_wait(c)) return start;
+    r.stage = CallStage::malformed;
+    if (has_ended) complete(r);
+    return closed.ok ? closed : c;
+}
+
+Cursor call_read(const ReplySyntax& s, Cursor c, CallReader& r) {
+    while (true) {
+        const CallStage stage = r.stage;
+        *c.ran_out = false;
+        switch (stage) {
+            case CallStage::arguments: c = read_arguments(s, c, r); break;
+            case CallStage::value: c = read_value(s, c, r); break;
+            case CallStage::members: c = read_members(c, r); break;
+            case CallStage::member_value: c = read_member_value(c, r); break;
+            case CallStage::object_end: c = read_object_end(s, c, r); break;
+            default: break;
         }
-        if (!call.name.empty()) calls->push_back(std::move(call));
+        if (r.stage == stage) return c;
     }
 }
 
-void take_calls(ChatStyle style, const std::string& tools, std::string* markup,
-                std::vector<ToolCall>* calls) {
-    if (markup->empty()) return;
-    const std::string end = style == ChatStyle::kimi_k3 ? marker("<|close|>call") + marker("<|sep|>")
-                            : is_deepseek(style)        ? "</" + marker("｜DSML｜invoke>")
-                                                        : marker("</tool_call>");
-    View rest = *markup;
-    while (const std::optional<View> body = take_until(&rest, end)) {
-        std::optional<ToolCall> call;
-        if (style == ChatStyle::kimi_k3) call = read_kimi_k3(*body);
-        if (is_deepseek(style)) call = read_deepseek(*body);
-        if (is_glm(style)) call = read_glm(*body, tools);
-        if (is_chatml(style)) read_chatml(*body, calls);
-        if (call && !call->name.empty()) calls->push_back(std::move(*call));
+// ---- A call as one JSON object: {"name": "f", "arguments": {"k": "v"}}
+
+static bool names_arguments(const std::string& key) { return key == "arguments" || key == "parameters"; }
+
+// Any order of members, and arguments that are absent or within a string. It is read only once it is whole.
+static Cursor after_whole_object(Cursor c, std::span<const Tool> tools, CallReader* r) {
+    JsonScan scan;
+    std::string json;
+    c = after_json(c, scan, &json);
+    Json object, arguments;
+    if (!c.ok || !parse_json(json, "", &object).ok()) return failed(c);
+    for (const auto& member : object.items()) {
+        const std::string& key = member.key();
+        if (key == "name" && member.value().is_string())
+            r->head.tool = find_tool(tools, member.value().get<std::string>());
+        else if (names_arguments(key) && arguments.is_null())
+            arguments = member.value();
+        else if (key != "type" && key != "id")
+            return failed(c);
     }
-    markup->erase(0, markup->size() - rest.size());
+    if (arguments.is_string() && !parse_json(arguments.get<std::string>(), "", &arguments).ok())
+        return failed(c);
+    if (!r->head.tool || !(arguments.is_object() || arguments.is_null())) return failed(c);
+    for (const auto& member : arguments.items()) {
+        begin_argument(*r, {member.key(), Notation::json}, CallStage::members);
+        r->value = dump_json(member.value());
+        write_whole_value(*r);
+    }
+    complete(*r);
+    return c;
+}
+
+// `may_stream` lets the call begin before the object has ended.
+static Cursor after_json_call(Cursor start, std::span<const Tool> tools, bool may_stream, CallReader* r) {
+    std::string first, name, second;
+    const Cursor members = after_optional(after(start, "{ "), R"("type" : "function" , )");
+    const Cursor value = after(after_json_string(members, &first), " : ");
+    if (!value.ok || (first != "name" && first != "id" && !names_arguments(first))) return failed(start);
+    if (first == "name") {
+        const Cursor named = after_json_string(value, &name);
+        const Tool* tool = find_tool(tools, name);
+        if (!named.ok || !tool) return failed(start);
+        const Cursor body = after(after_json_string(after(named, " , "), &second), " : {");
+        if (body.ok && names_arguments(second) && may_stream) {
+            *r = {.head = {tool}, .stage = CallStage::members, .is_wrapped = true};
+            return body;
+        }
+    }
+    return after_whole_object(start, tools, r);
+}
+
+// Llama 3 needs no tag before a call. In other formats an untagged object is an answer, unless a closing tag
+// or an earlier call shows that it is not.
+static Cursor after_untagged_call(const ReplySyntax& s, Cursor c, std::span<const Tool> tools,
+                                  CallPlace place, CallReader* r) {
+    if (place == CallPlace::after_call) return after_json_call(after(c, " ,?;? "), tools, true, r);
+    if (place == CallPlace::within_text) return failed(c);
+    const bool is_llama = s.calls == CallFormat::llama3;
+    c = after_json_call(after(c, is_llama ? " [? " : " "), tools, is_llama, r);
+    if (is_llama) return r->is_wrapped || !r->head.keys.empty() ? c : failed(c);
+    return after(after_spaces(c), s.call_close).ok ? c : failed(c);
+}
+
+Cursor after_call_start(const ReplySyntax& s, Cursor start, std::span<const Tool> tools, CallPlace place,
+                        CallReader* r) {
+    Cursor c = place == CallPlace::after_call ? after_spaces(start) : after_optional(start, s.before_calls);
+    const Cursor block = after(c, s.block_open);
+    if (block.ok) c = after_spaces(block);
+    const bool has_tags = !s.argument_open.empty();
+    *r = {};
+    const Cursor head =
+        has_tags ? after_call_head(s, c, tools, place != CallPlace::within_text, &r->head) : failed(c);
+    if (head.ok) return head;
+    *r = {};
+    const Cursor opened = block.ok ? block : after(c, s.call_open);
+    if (opened.ok) return after_json_call(after(opened, " [? "), tools, true, r);
+    return has_tags ? failed(c) : after_untagged_call(s, start, tools, place, r);
+}
+
+Cursor after_call_end(const ReplySyntax& s, Cursor start) {
+    Cursor c = start;
+    if (s.argument_open.empty()) c = after_optional(after_optional(c, " }"), " ]");
+    for (const Tag* tag : {&s.call_close, &s.block_close}) {
+        const Cursor closed = after(after_spaces(c), *tag);
+        if (closed.ok) c = closed;
+    }
+    return is_at_end(after_spaces(c)) ? after_spaces(c) : c;
 }
 
 }  // namespace spillway

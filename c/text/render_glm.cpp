@@ -5,7 +5,6 @@
 
 #include "text/markers.h"
 #include "text/render.h"
-#include "text/reply.h"
 #include "text/unicode.h"
 
 namespace spillway {
@@ -54,7 +53,11 @@ static Status put_tools(PromptWriter& w, ChatStyle style, const ChatRequest& req
 }
 
 // Some clients send the reasoning back as a think block at the head of the content.
-static ReplyPiece split_thought(const Message& message) {
+struct Thought {
+    std::string reasoning, content;
+};
+
+static Thought split_thought(const Message& message) {
     constexpr std::string_view kOpen = "<think>", kClose = "</think>";
     const std::string content = joined_content(message);
     const size_t close = content.find(kClose);
@@ -81,7 +84,7 @@ static void put_call(PromptWriter& w, const ToolCall& call) {
 // A `current` message follows the user's last one.
 static void put_assistant(PromptWriter& w, ChatStyle style, const Message& message, bool current,
                           bool clears) {
-    const ReplyPiece said = split_thought(message);
+    const Thought said = split_thought(message);
     put_marker(w, "<|assistant|>");
     if (said.reasoning.empty() ? current && style == ChatStyle::glm51 : current || !clears)
         put_element(w, "<think>", style < ChatStyle::glm52 ? trim_spaces(said.reasoning) : said.reasoning,

@@ -1,52 +1,67 @@
-// Generated tokens back to reasoning, content and tool calls.
+// Generated tokens back to reasoning, content and tool calls. What is not part of the format ends up in one
+// of the three: a marker where the format allows none is text, and so is a call that cannot be read.
 #pragma once
 
-#include "text/chat.h"
+#include "text/calls.h"
 
 namespace spillway {
 
-// Whole UTF-8 characters, free of markers and tag names, in the order of the members.
-struct ReplyPiece {
-    std::string reasoning, content;
-    std::vector<ToolCall> calls = {};  // each whole, with a JSON object as its arguments, and without an id
+// A call is its begin, its arguments in one part or more, and then either end. Nothing comes between these.
+enum class PartKind {
+    reasoning,
+    content,
+    call_begin,  // the text is the tool's name
+    arguments,   // more of a JSON object, which is closed only if the call is complete
+    call_end,
+    call_abandoned,  // it could not be completed; all of it follows as content
 };
 
-enum class ReplyChannel { content, reasoning, tool_calls };
-enum class TagState { outside, opening, closing };
+struct ReplyPart {
+    PartKind kind;
+    std::string text = {};  // whole UTF-8 characters
+};
+
+using ReplyParts = std::vector<ReplyPart>;
+
+// Joins text to the last part if that is of the same kind. Leaves out empty text.
+void append_part(ReplyParts& parts, ReplyPart part);
+// The assistant's message, without the calls that were abandoned. Calls have no ids.
+Message reply_message(std::span<const ReplyPart> parts);
 
 struct ReplyParser {
-    const Tokenizer* tokenizer = nullptr;  // borrowed
-    ChatStyle style = ChatStyle::chatml;
-    std::string tools = {};
-    ReplyChannel channel = ReplyChannel::content;
-    std::string unfinished = {};  // the first bytes of a character
-    std::string markup = {};      // of the call in progress, as text/calls.h reads it
+    const ChatFormat* format = nullptr;  // borrowed, as are the next two
+    const Tokenizer* tokenizer = nullptr;
+    std::span<const Tool> tools = {};
+    ReplySyntax syntax = {};
 
-    // K3 spells a tag's name in ordinary tokens between two markers.
-    TagState tag_state = TagState::outside;
-    std::string tag = {};
-
-    bool think_is_open = false;  // if not, a think marker in a tool call is part of an argument
-
-    // In Qwen3, the newlines around <think> and </think> belong to the format, not to the text.
-    bool pads_think = false;
+    bool in_reasoning = false;
+    bool may_open_reasoning = false;
     bool skips_newlines = false;
-    bool holds_newlines = false;
-    // Ordinary text that belongs to the format if a call's marker follows, which only the next token tells.
-    std::string_view call_start = {};
-    std::string held = {};
+    CallPlace place = CallPlace::start_of_text;
+    bool has_shown_marker = false;  // as text; after that, a tag that is cut off is text too
+    int64_t quoted_arguments = 0;   // open in the text. A call within one is quoted too.
 
-    // Without a token for <tool_call>, as in SmolLM2, the model spells the tag out.
-    bool spells_calls = false;
-    std::string spelled = {};  // may yet become one
+    std::string unfinished = {};  // the first bytes of a character
+    std::string markup = {};      // all that may still turn out to be text
+    size_t begin = 0, at = 0;     // in `markup`: the start of that, and how far it has been read
+
+    std::optional<CallReader> call = {};
+    size_t head_bytes = 0;  // from `begin` to the arguments of the first call
+    bool call_has_begun = false;
+    ReplyParts held = {};  // calls within reasoning, which count only if nothing follows them
 };
 
-// `thinking` and `tools` are those of the request that was rendered.
-ReplyParser reply_begin(const ChatFormat& format, const Tokenizer& tokenizer, bool thinking,
-                        const std::string& tools = {});
+// `tools` are those that the model may call.
+ReplyParser reply_begin(const ChatFormat& format, const Tokenizer& tokenizer, const Prompt& prompt,
+                        std::span<const Tool> tools = {});
 // Takes any id, stop tokens included.
-ReplyPiece reply_feed(ReplyParser& parser, int32_t id);
-// Gives what was held back, unless it is an unfinished tool call. An unfinished character becomes U+FFFD.
-ReplyPiece reply_finish(ReplyParser& parser);
+ReplyParts reply_feed(ReplyParser& parser, int32_t id);
+// These give what was held back, when the model has ended the reply and when a limit has. An unfinished
+// character becomes U+FFFD.
+ReplyParts reply_stop(ReplyParser& parser);
+ReplyParts reply_finish(ReplyParser& parser);
+
+// False within a character, a tag or a call.
+bool reply_is_in_text(const ReplyParser& parser);
 
 }  // namespace spillway

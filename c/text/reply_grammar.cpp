@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "text/tool_schema.h"
+#include "text/tool_json.h"
 
 namespace spillway {
 
@@ -15,13 +15,17 @@ using Text = const std::string&;
 // Every function here gives an expression. Those that need a name of their own are added to `rules`.
 struct Writer {
     const Tokenizer& tokenizer;
-    ChatStyle style;
+    CallFormat calls;
     std::string rules = "TEXT: /(?s:.*)/\n";
     int64_t named = 0;
     Status status = {};
 };
 
 }  // namespace
+
+static bool is_deepseek(const Writer& w) {
+    return w.calls == CallFormat::deepseek_v32 || w.calls == CallFormat::deepseek_v4;
+}
 
 static std::string literal(Text text) { return ' ' + dump_json(text) + ' '; }
 
@@ -98,25 +102,44 @@ static std::string dsml(const Writer& w, Text before, Text after) {
     return literal(before) + token(w, "｜DSML｜") + literal(after);
 }
 
-static std::string argument(Writer& w, Text key, const Variant& variant) {
-    const bool is_string = variant.type == "string";
-    const std::string value = is_string ? raw_string(w, key, variant.schema) : json_value(w, variant.schema);
-    if (w.style == ChatStyle::kimi_k3)
-        return open_tag(w, literal("argument key=\"" + escape_attribute(key) + "\" type=\"" + variant.type +
-                                   '"')) +
+// `key` and `value` are expressions. So is `type`, in the formats that state one.
+static std::string tagged_argument(Writer& w, Text key, Text type, Text value, bool is_text) {
+    if (w.calls == CallFormat::kimi_k3)
+        return open_tag(w, named(w, "HEAD",
+                                 literal("argument key=\"") + key + literal("\" type=\"") + type +
+                                     literal("\""))) +
                value + close_tag(w, "argument");
-    if (is_glm(w.style))
-        return token(w, "<arg_key>") + literal(key) + token(w, "</arg_key>") + token(w, "<arg_value>") +
-               value + token(w, "</arg_value>");
-    // The value and the "</" after it are one expression, as a lexer would take both for the value.
-    const std::string closed = is_string ? named(w, "VALUE", value + literal("</")) : value + literal("</");
-    return dsml(w, "<",
-                "parameter name=\"" + key + (is_string ? R"(" string="true">)" : R"(" string="false">)")) +
-           closed + token(w, "｜DSML｜") + literal("parameter>\n");
+    if (w.calls == CallFormat::glm)
+        return token(w, "<arg_key>") + key + token(w, "</arg_key>") + token(w, "<arg_value>") + value +
+               token(w, "</arg_value>");
+    // A text and the tag after it are one expression, as a lexer would take both for the text.
+    if (w.calls == CallFormat::qwen_xml) {
+        const std::string closed = value + literal("\n</parameter>\n"), rule = strf("text_%ld", w.named++);
+        if (is_text) w.rules += rule + "[lazy]: " + closed + '\n';
+        return literal("<parameter=") + key + literal(">\n") + (is_text ? rule : closed);
+    }
+    const std::string head =
+        literal("parameter name=\"") + key + literal("\" string=\"") + type + literal("\">");
+    const std::string closed = is_text ? named(w, "VALUE", value + literal("</")) : value + literal("</");
+    return literal("<") + token(w, "｜DSML｜") + named(w, "HEAD", head) + closed + token(w, "｜DSML｜") +
+           literal("parameter>\n");
+}
+
+static std::string argument(Writer& w, Text key, const Variant& variant) {
+    const bool is_string = variant.type == "string", is_kimi = w.calls == CallFormat::kimi_k3;
+    const std::string value = is_string ? raw_string(w, key, variant.schema) : json_value(w, variant.schema);
+    const std::string type = is_kimi ? variant.type : is_string ? "true" : "false";
+    return tagged_argument(w, literal(is_kimi ? escape_attribute(key) : key), literal(type), value,
+                           is_string);
+}
+
+static std::string free_arguments(Writer& w) {
+    return "(" + tagged_argument(w, R"( /[^"<>\n]{1,200}/ )", " /[a-z]{4,7}/ ", " TEXT ", true) + ")*";
 }
 
 // In the order of the schema, and no others.
 static std::string arguments(Writer& w, const Tool& tool) {
+    if (!tool.strict) return free_arguments(w);
     std::vector<Parameter> parameters;
     if (w.status.ok() && w.rules.size() > kMaxExpandedBytes)
         w.status = fail("the tools' branches are too large");
@@ -133,84 +156,135 @@ static std::string arguments(Writer& w, const Tool& tool) {
     return all;
 }
 
+static std::string json_call(Writer& w, const Tool& tool) {
+    const char* key = w.calls == CallFormat::llama3 ? "parameters" : "arguments";
+    return literal(strf(R"({"name": %s, "%s": )", dump_json(tool.name).c_str(), key)) +
+           json_value(w, tool.strict ? tool.schema : R"({"type": "object"})") + literal("}");
+}
+
 // From just after the call's first marker.
 static std::string call(Writer& w, const Tool& tool) {
-    if (w.style == ChatStyle::kimi_k3)
+    if (w.calls == CallFormat::kimi_k3)
         return literal("call tool=\"" + escape_attribute(tool.name) + "\" index=\"") + R"(/[1-9][0-9]?"/)" +
                token(w, "<|sep|>") + arguments(w, tool) + close_tag(w, "call");
-    if (is_glm(w.style)) return literal(tool.name) + arguments(w, tool) + token(w, "</tool_call>");
-    if (is_deepseek(w.style))
+    if (w.calls == CallFormat::glm) return literal(tool.name) + arguments(w, tool) + token(w, "</tool_call>");
+    if (is_deepseek(w))
         return literal("invoke name=\"" + tool.name + "\">\n") + arguments(w, tool) +
                any_of({literal("</"), literal("\n</")}) + token(w, "｜DSML｜") + literal("invoke>\n");
-    return literal("\n{\"name\": " + dump_json(tool.name) + ", \"arguments\": ") +
-           json_value(w, tool.schema) + literal("}\n") + token(w, "</tool_call>");
+    if (w.calls == CallFormat::qwen_xml)
+        return literal("\n<function=" + tool.name + ">\n") + arguments(w, tool) + literal("</function>\n") +
+               token(w, "</tool_call>");
+    if (w.calls != CallFormat::hermes) return json_call(w, tool);
+    return literal("\n") + json_call(w, tool) + literal("\n") + token(w, "</tool_call>");
+}
+
+// Free text if `prose`, and then the marker that opens the calls.
+static std::string up_to_marker(Writer& w, Text marker, bool prose) {
+    if (!prose) return token(w, marker);
+    if (find_control(w.tokenizer, marker) != kNoToken) return " TEXT " + token(w, marker);
+    w.rules += "until_call[lazy]: TEXT" + literal(marker) + '\n';
+    return " until_call ";
 }
 
 // One call or more, after free text if `prose`.
-static std::string calls(Writer& w, const std::vector<Tool>& tools, bool prose) {
+static std::string calls(Writer& w, const ReplyRules& rules, std::span<const Tool> tools, bool prose) {
     std::vector<std::string> choices;
     choices.reserve(tools.size());
     for (const Tool& tool : tools) choices.push_back(call(w, tool));
     const std::string one = named(w, "call", any_of(choices)), text = prose ? " TEXT " : "";
-    if (w.style == ChatStyle::kimi_k3)
-        return text + close_tag(w, "response") + open_tag(w, literal("tools")) + "(" + token(w, "<|open|>") +
-               one + ")+" + close_tag(w, "tools");
-    if (is_deepseek(w.style)) {
-        const std::string block = w.style == ChatStyle::deepseek_v32 ? "function_calls>" : "tool_calls>";
-        return (prose ? text : literal("\n\n<")) + token(w, "｜DSML｜") + literal(block + "\n") + "(" +
-               literal("<") + token(w, "｜DSML｜") + one + ")+" + dsml(w, "</", block);
+    const auto series = [&](Text between) {
+        return rules.is_single_call ? one : one + "(" + between + one + ")*";
+    };
+    if (w.calls == CallFormat::kimi_k3)
+        return text + close_tag(w, "response") + open_tag(w, literal("tools")) + token(w, "<|open|>") +
+               series(token(w, "<|open|>")) + close_tag(w, "tools");
+    if (is_deepseek(w)) {
+        const std::string block = w.calls == CallFormat::deepseek_v32 ? "function_calls>" : "tool_calls>";
+        const std::string open = literal("<") + token(w, "｜DSML｜");
+        return (prose ? text : literal("\n\n<")) + token(w, "｜DSML｜") + literal(block + "\n") + open +
+               series(open) + dsml(w, "</", block);
     }
-    const std::string open = token(w, "<tool_call>"), between = is_glm(w.style) ? "" : literal("\n");
-    const bool is_spelled = prose && find_control(w.tokenizer, "<tool_call>") == kNoToken;
-    if (is_spelled) w.rules += "until_call[lazy]: TEXT" + open + '\n';
-    return (is_spelled ? "until_call" : text + open) + one + "(" + between + open + one + ")*";
+    if (w.calls == CallFormat::llama3) {  // only the tag can tell a call from an answer in JSON
+        const bool is_json = rules.request.response_format != ResponseFormat::text;
+        const bool has_tag = find_control(w.tokenizer, "<|python_tag|>") != kNoToken;
+        return (is_json ? token(w, "<|python_tag|>") : has_tag ? token(w, "<|python_tag|>") + "?" : "") + one;
+    }
+    if (w.calls == CallFormat::granite)
+        return up_to_marker(w, "<|tool_call|>", prose) + literal("[") + series(literal(", ")) + literal("]");
+    const std::string between = w.calls == CallFormat::glm ? "" : literal("\n");
+    return up_to_marker(w, "<tool_call>", prose) + series(between + token(w, "<tool_call>"));
 }
 
-static std::string reasoning(const Writer& w, bool thinking) {
-    const std::string thought = " TEXT " + token(w, "</think>");
-    if (w.style == ChatStyle::qwen3_thinking) return thought + literal("\n\n");
-    if (!thinking) return "";
-    if (w.style == ChatStyle::kimi_k3)
+static std::string reasoning(const Writer& w, const ReplyRules& rules) {
+    const ReplyStart start = rules.prompt.reply_start;
+    if (start == ReplyStart::content) return "";
+    if (w.calls == CallFormat::kimi_k3)
         return " TEXT " + close_tag(w, "think") + open_tag(w, literal("response"));
-    if (w.style == ChatStyle::qwen3) return "(" + token(w, "<think>") + thought + literal("\n\n") + ")?";
-    return is_glm(w.style) || is_deepseek(w.style) ? thought : "";
+    const std::string thought =
+        " TEXT " + token(w, "</think>") + (rules.format.pads_think ? literal("\n\n") : "");
+    return start == ReplyStart::reasoning ? thought : "(" + token(w, "<think>") + thought + ")?";
 }
 
-static Status callable_tools(const ChatRequest& request, std::vector<Tool>* tools) {
+static std::string answer(Writer& w, const ChatRequest& request) {
+    if (request.response_format == ResponseFormat::json_schema) return json_value(w, request.response_schema);
+    if (request.response_format == ResponseFormat::json_object) return json_value(w, R"({"type": "object"})");
+    // In Llama 3, whatever begins with {"n is left to the calls.
+    return w.calls == CallFormat::llama3 ? R"( /(?s:\s*([^{\s]|\{[^"]|\{"[^n]).*)/ )" : " TEXT ";
+}
+
+// Holds the strict ones of `tools` to their schemas. Fails if the library cannot compile the result.
+static Status write_grammar(const Grammars& grammars, const ReplyRules& rules, std::span<const Tool> tools,
+                            std::string* lark) {
+    Writer w = {rules.tokenizer, rules.format.calls};
+    const bool is_kimi = w.calls == CallFormat::kimi_k3;
+    const bool must_call = rules.request.tool_choice == ToolChoice::required;
+    const bool is_json = rules.request.response_format != ResponseFormat::text;
+    std::vector<std::string> choices;
+    if (!must_call) choices.push_back(answer(w, rules.request) + (is_kimi ? close_tag(w, "response") : ""));
+    if (!tools.empty() && w.calls != CallFormat::none)
+        choices.push_back(calls(w, rules, tools, !must_call && !is_json));
+    TRY(w.status);
+    *lark = "start: " + reasoning(w, rules) + any_of(choices) + (is_kimi ? close_tag(w, "message") : "") +
+            '\n' + w.rules;
+    Matcher matcher;
+    return matcher_open(grammars, *lark, &matcher);
+}
+
+Status callable_tools(const ChatRequest& request, std::vector<Tool>* tools) {
     TRY(read_tools(request.tools, tools));
     if (request.tool_choice == ToolChoice::none) tools->clear();
     if (!request.required_tool.empty())
         std::erase_if(*tools, [&](const Tool& tool) { return tool.name != request.required_tool; });
     if (request.tool_choice == ToolChoice::required && tools->empty())
-        return fail("tool_choice asks for a tool that is not in tools");
+        return fail("tool_choice asks for a tool that is not among the functions in tools");
     return {};
 }
 
-Status reply_grammar(const ChatFormat& format, const Tokenizer& tokenizer, const ChatRequest& request,
-                     ReplyGrammar* grammar) {
-    std::vector<Tool> tools;
-    TRY(callable_tools(request, &tools));
-    const bool must_call = request.tool_choice == ToolChoice::required;
-    const bool is_json = request.response_format != ResponseFormat::text;
-    *grammar = {};
-    if (!must_call && !is_json && std::ranges::none_of(tools, &Tool::strict)) return {};
-    grammar->source = must_call ? "tool_choice" : is_json ? "response_format" : "tools with strict";
+const char* grammar_source(const ReplyRules& rules) {
+    if (rules.request.tool_choice == ToolChoice::required) return "tool_choice";
+    if (rules.request.response_format != ResponseFormat::text) return "response_format";
+    return std::ranges::any_of(rules.tools, &Tool::strict) ? "tools with strict" : nullptr;
+}
 
-    Writer w = {tokenizer, format.style};
-    const bool is_kimi = format.style == ChatStyle::kimi_k3;
-    std::vector<std::string> choices;
-    if (!must_call) {
-        const bool has_schema = request.response_format == ResponseFormat::json_schema;
-        const std::string answer =
-            is_json ? json_value(w, has_schema ? request.response_schema : R"({"type": "object"})")
-                    : " TEXT ";
-        choices.push_back(answer + (is_kimi ? close_tag(w, "response") : ""));
+Status reply_grammar(const Grammars& grammars, const ReplyRules& rules, std::string* lark) {
+    const bool must_call = rules.request.tool_choice == ToolChoice::required;
+    std::vector<Tool> tools(rules.tools.begin(), rules.tools.end());
+    for (Tool& tool : tools) tool.strict |= must_call;
+    if (rules.format.calls == CallFormat::none && std::ranges::any_of(tools, &Tool::strict))
+        return fail("this model's chat template writes tool calls in an unknown format");
+    if (write_grammar(grammars, rules, tools, lark).ok()) return {};
+
+    if (!must_call) TRY(write_grammar(grammars, rules, {}, lark));
+    for (size_t i = 0; i < tools.size(); i++) {
+        const Status status =
+            tools[i].strict ? write_grammar(grammars, rules, {&tools[i], 1}, lark) : Status{};
+        if (status.ok()) continue;
+        if (rules.tools[i].strict)
+            return fail("the strict tool %.80s: %s", tools[i].name.c_str(), status.message.c_str());
+        tools[i].schema = schema_of_types(tools[i]);
     }
-    if (!tools.empty()) choices.push_back(calls(w, tools, !must_call && !is_json));
-    if (!w.status.ok()) return fail("%s: %s", grammar->source.c_str(), w.status.message.c_str());
-    grammar->lark = "start: " + reasoning(w, request.thinking) + any_of(choices) +
-                    (is_kimi ? close_tag(w, "message") : "") + '\n' + w.rules;
-    return {};
+    if (write_grammar(grammars, rules, tools, lark).ok()) return {};
+    return write_grammar(grammars, rules, rules.tools, lark);
 }
 
 }  // namespace spillway

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "text/json_list.h"
+#include "text/tool_json.h"
 
 namespace spillway {
 
@@ -18,9 +19,36 @@ Status read_tools(const std::string& json, std::vector<Tool>* tools) {
         const Fields function = section(tool, "function"), parameters = section(function, "parameters");
         Json schema = parameters.object ? *parameters.object : Json{{"additionalProperties", false}};
         schema["type"] = "object";
-        tools->push_back({text(function, "name"), boolean(function, "strict", false), dump_json(schema)});
+        tools->push_back({text(function, "name"), boolean(function, "strict", false), dump_json(schema),
+                          read_argument_types(schema)});
+        expect(function, !tools->back().name.empty(), "name", "is empty");
     }
     return status;
+}
+
+const Tool* find_tool(std::span<const Tool> tools, std::string_view name) {
+    const auto found = std::ranges::find(tools, name, &Tool::name);
+    return found == tools.end() ? nullptr : &*found;
+}
+
+std::string schema_of_types(const Tool& tool) {
+    constexpr std::pair<unsigned, const char*> kNames[] = {
+        {kStringType, "string"},   {kIntegerType, "integer"}, {kFractionType, "number"},
+        {kBooleanType, "boolean"}, {kNullType, "null"},       {kObjectType, "object"},
+        {kArrayType, "array"}};
+    // Models write arguments in the order of the schema, so that is kept.
+    Json properties = Json::parse(tool.schema).value("properties", Json());
+    if (!properties.is_object()) properties = Json::object();
+    for (const auto& [key, types] : tool.arguments.declared) {
+        Json names = Json::array();
+        for (const auto& [bit, name] : kNames)
+            if (types.bits & bit) names.push_back(name);
+        properties[key] = names.empty() ? Json::object() : Json{{"type", names}};
+    }
+    return dump_json({{"type", "object"},
+                      {"properties", properties},
+                      {"required", tool.arguments.required},
+                      {"additionalProperties", properties.empty()}});
 }
 
 static std::string type_name(const Json& value) { return json_type(dump_json(value)); }
@@ -80,11 +108,17 @@ static void add_variants(const Json& root, Json schema, Spent& spent, Parameter&
     }
 }
 
+// Schema generators put a type that refers to itself among the definitions, and only a reference at the top.
+static Json without_reference(const Json& root) {
+    const Json* target = follow_reference(root, root);
+    return target && !root.contains("properties") ? *target : root;
+}
+
 Status read_parameters(const Tool& tool, std::vector<Parameter>* parameters) {
     try {
-        const Json root = Json::parse(tool.schema);
-        const Json required = root.value("required", Json::array());
-        Json properties = root.value("properties", Json::object());
+        const Json root = Json::parse(tool.schema), top = without_reference(root);
+        const Json required = top.value("required", Json::array());
+        Json properties = top.value("properties", Json::object());
         if (required.size() > kMaxRequestMembers) throw std::length_error("it requires too many arguments");
         for (const Json& key : required) properties.emplace(key.get<std::string>(), true);
         Spent spent;
@@ -98,30 +132,11 @@ Status read_parameters(const Tool& tool, std::vector<Parameter>* parameters) {
         for (const char* key :
              {"$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "dependentRequired",
               "dependentSchemas", "minProperties", "maxProperties", "patternProperties"})
-            if (root.contains(key)) throw std::invalid_argument(strf("it has %s at its top", key));
+            if (top.contains(key)) throw std::invalid_argument(strf("it has %s at its top", key));
     } catch (const std::exception& error) {
-        return fail("the parameters of the tool %.80s cannot be enforced: %.200s", tool.name.c_str(),
-                    error.what());
+        return fail("its parameters are beyond the limits: %.200s", error.what());
     }
     return {};
-}
-
-void settle_types(const std::string& tools, const std::string& name, std::vector<Argument>& arguments) {
-    // What cannot be read says nothing, and a value then keeps the type that it looks like.
-    std::vector<Tool> declared;
-    std::vector<Parameter> parameters;
-    std::ignore = read_tools(tools, &declared);
-    if (const auto tool = std::ranges::find(declared, name, &Tool::name); tool != declared.end())
-        std::ignore = read_parameters(*tool, &parameters);
-    for (Argument& a : arguments) {
-        const auto parameter = std::ranges::find(parameters, a.key, &Parameter::key);
-        const auto allows = [&](std::string_view type) {
-            return std::ranges::count(parameter->variants, type, &Variant::type) > 0;
-        };
-        const char* type = json_type(a.value);
-        const bool is_text = !type || (parameter != parameters.end() && allows("string") && !allows(type));
-        a.type = is_text ? "string" : type;
-    }
 }
 
 }  // namespace spillway

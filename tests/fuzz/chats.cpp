@@ -14,6 +14,7 @@
 #include "text/reply_grammar.h"
 #include "text/retokenize.h"
 #include "text/synthetic.h"
+#include "text/tool_json.h"
 #include "text/unicode.h"
 
 namespace spillway::fuzz {
@@ -69,7 +70,16 @@ static ChatFormat format_of(int choice) {
     const auto style = ChatStyle(choice % kStyles);
     const bool is_plain =
         style == ChatStyle::chatml || style == ChatStyle::llama3 || style == ChatStyle::granite;
-    return {.style = style, .can_think = !is_plain, .stop_ids = {kFirstMarker}};
+    const CallFormat calls = style == ChatStyle::kimi_k3 ? CallFormat::kimi_k3
+                             : is_glm(style)             ? CallFormat::glm
+                             : is_deepseek(style)        ? CallFormat::deepseek_v4
+                                                         : CallFormat::hermes;
+    return {.style = style,
+            .calls = calls,
+            .can_think = !is_plain,
+            .must_think = must_think(style),
+            .pads_think = is_chatml(style),
+            .stop_ids = {kFirstMarker}};
 }
 
 static bool is_utf8(View text) { return valid_utf8_bytes(text) == text.size(); }
@@ -96,7 +106,9 @@ constexpr const char* kSchema =
     R"("force":{"anyOf":[{"type":["boolean","null"]}]}},"additionalProperties":false})";
 
 static std::string tools() {
-    return strf(R"([{"type":"function","function":{"name":"edit","strict":true,"parameters":%s}}])", kSchema);
+    return strf(R"([{"type":"function","function":{"name":"edit","strict":true,"parameters":%s}},)"
+                R"({"type":"function","function":{"name":"wait"}}])",
+                kSchema);
 }
 
 // ---- A reply, as text in which a marker's string is that marker.
@@ -136,27 +148,34 @@ static int32_t take_token(const Tokenizer& tokenizer, View* text) {
 static Status run_reply(const std::string& folder, View input) {
     const Tokenizer& tokenizer = tokenizer_of(folder);
     const int choice = take_byte(&input);
-    ReplyParser parser =
-        reply_begin(format_of(choice), tokenizer, choice % 64 < 32, choice < 128 ? tools() : "");
-    parser.spells_calls = is_chatml(parser.style) && choice % 128 >= 64;
-    size_t calls = 0;
-    for (bool is_last = false; !is_last;) {
-        is_last = input.empty();
-        const ReplyPiece piece =
-            is_last ? reply_finish(parser) : reply_feed(parser, take_token(tokenizer, &input));
-        assert(is_utf8(piece.reasoning) && is_utf8(piece.content));
-        for (const ToolCall& call : piece.calls)
-            assert(!call.name.empty() && is_utf8(call.name) && is_object(call.arguments));
-        calls += piece.calls.size();
-    }
+    const ChatFormat format = format_of(choice);
+    std::vector<Tool> offered;
+    must(read_tools(choice < 128 ? tools() : "", &offered));
+    const bool reasons = format.can_think && choice % 64 < 32;
+    const ReplyStart start = !reasons                                  ? ReplyStart::content
+                             : format.pads_think && !format.must_think ? ReplyStart::undecided
+                                                                       : ReplyStart::reasoning;
+    ReplyParser parser = reply_begin(format, tokenizer, {.reply_start = start}, offered);
+    ReplyParts parts;
+    const auto add = [&](ReplyParts more) {
+        for (ReplyPart& part : more) append_part(parts, std::move(part));
+    };
+    while (!input.empty()) add(reply_feed(parser, take_token(tokenizer, &input)));
+    if (choice % 128 < 64) add(reply_stop(parser));
+    add(reply_finish(parser));
+    const Message reply = reply_message(parts);
+    assert(parser.markup.empty() && is_utf8(reply.reasoning) && is_utf8(reply.content[0]));
+    for (const ToolCall& call : reply.tool_calls)
+        assert(find_tool(offered, call.name) && json_type(call.arguments));
+    const size_t calls = reply.tool_calls.size();
     return calls >= 2 ? Status{} : fail("a call was lost");
 }
 
 const Target kReply = {"reply", reply_seeds, run_reply};
 
-// ---- A request, taken as far as its prompt and its grammar.
+// ---- A request, taken as far as its prompt and the schemas of its tools.
 
-constexpr const Api* kApis[] = {&kOpenAiChat, &kAnthropicMessages, &kOpenAiCompletions};
+constexpr const Api* kApis[] = {&kOpenAiChat, &kAnthropicMessages, &kOpenAiCompletions, &kOpenAiResponses};
 
 static Seeds request_seeds(const std::string&) {
     const std::string plain = strf(
@@ -177,10 +196,18 @@ static Seeds request_seeds(const std::string&) {
         R"("thinking":"Hm"},{"type":"tool_use","id":"a","name":"edit","input":{"text":"a"}}]},{"role":"user",)"
         R"("content":[{"type":"tool_result","tool_use_id":"a","content":"ok"},{"type":"text","text":"More"}]}],)"
         R"("tools":[{"name":"edit","description":"d","input_schema":%s}],"tool_choice":{"type":"any"},)"
-        R"("thinking":{"type":"enabled"},"stop_sequences":["x"],"output_config":{"effort":"high"}})",
+        R"("thinking":{"type":"enabled"},"stop_sequences":["x"],"top_k":-1})",
+        kSchema);
+    const std::string responses = strf(
+        R"({"instructions":"Be brief.","input":[{"role":"user","content":[{"type":"input_image"}]},)"
+        R"({"type":"reasoning","summary":[{"text":"Hm"}]},{"type":"function_call","call_id":"a","name":"edit",)"
+        R"("arguments":"{}"},{"type":"function_call_output","call_id":"a","output":"\ud83d"}],)"
+        R"("tools":[{"type":"namespace","name":"n","tools":[{"name":"edit","parameters":%s}]},)"
+        R"({"type":"custom","name":"c"}],"reasoning":{"effort":"high"},"text":{"format":{"type":"text"}}})",
         kSchema);
     Seeds seeds = {char(2 * kStyles) + std::string(R"({"prompt":[[1,2]],"logprobs":1,"top_k":3})"),
-                   char(2 * kStyles) + std::string(R"({"prompt":"Once","stop":"x","n":1})")};
+                   char(2 * kStyles) + std::string(R"({"prompt":"Once","stop":"x","n":2})"),
+                   char(3 * kStyles) + responses};
     for (int style = 0; style < kStyles; style++) {
         seeds.push_back(char(style) + plain);
         if (ChatStyle(style) == ChatStyle::llama3 || ChatStyle(style) == ChatStyle::granite) continue;
@@ -193,19 +220,24 @@ static Seeds request_seeds(const std::string&) {
 static Status answer_request(const Api& api, const ChatFormat& format, const Tokenizer& tokenizer,
                              View body) {
     Json json;
-    TRY(parse_json(body, "the request", &json, kMaxRequestMembers));
+    TRY(parse_body(body, &json));
     Status status;
-    const Fields f = fields_of(json, "the request", &status);
-    TRY(status);
-    Query query = {.style = format.style};
-    api.read(f, &query);
+    Query query = {.must_think = format.must_think};
+    api.read({&json, "", &status}, &query);
     TRY(status);
     TRY(check_sampling(query.sampling, token_count(tokenizer)));
-    if (query.is_raw) return encode(tokenizer, query.raw_text, &query.raw_ids);
+    for (RawPrompt& raw : query.raw_prompts) TRY(encode(tokenizer, raw.text, &raw.ids, {.controls = true}));
+    if (!query.raw_prompts.empty()) return {};
     Prompt prompt;
     TRY(render(format, tokenizer, query.chat, &prompt));
-    ReplyGrammar grammar;
-    return reply_grammar(format, tokenizer, query.chat, &grammar);
+    std::vector<Tool> offered;
+    TRY(callable_tools(query.chat, &offered));
+    for (const Tool& tool : offered) {
+        std::vector<Parameter> parameters;
+        assert(is_object(schema_of_types(tool)));
+        TRY(read_parameters(tool, &parameters));
+    }
+    return {};
 }
 
 static Status run_request(const std::string& folder, View input) {

@@ -11,7 +11,7 @@ FUZZ_FLAGS := $(filter-out -Wno-restrict,$(HOST_FLAGS)) -O1 -gline-tables-only -
 # Only the parsers are instrumented. What else a model's config reaches comes from the ordinary build.
 FUZZED := $(filter $(addprefix c/,base/file.% base/json.% store/checkpoint.% store/safetensors.% store/binder.% \
                    blocks/% models/% text/% engine/prefix_files.% engine/prefix_index.% app/conversations.% server/api.% \
-                   server/openai.% server/anthropic.%),$(SOURCES))
+                   server/query.% server/responses.% server/openai.% server/anthropic.%),$(SOURCES))
 FUZZED := $(filter-out %/forward.cpp %/synthetic.cpp %/manifest.cpp %/grammar.cpp,$(FUZZED))
 UNFUZZED := $(filter-out $(FUZZED) $(addprefix c/,app/% bench/% hub/% server/% terminal/%),$(SOURCES))
 FUZZ_OBJECTS := $(patsubst %.cpp,$(FUZZ)/objects/%.o,$(FUZZED) $(filter-out %_test.cpp,$(wildcard tests/fuzz/*.cpp)))

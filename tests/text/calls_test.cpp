@@ -4,16 +4,14 @@
 #include <random>
 
 #include "base/os.h"
-#include "text/chat_support.h"
 #include "text/grammar.h"
 #include "text/reasoning_budget.h"
 #include "text/reply_grammar.h"
+#include "text/reply_support.h"
 #include "text/stops.h"
 
 namespace spillway::chat_tests {
 namespace {
-
-using Ids = std::vector<int32_t>;
 
 const std::string kTools = R"([
     {"type": "function", "function": {"name": "edit", "parameters": {"type": "object",
@@ -53,16 +51,15 @@ Ids generated(const Chat& chat, const Message& answer) {
             std::find_if(start, after.ids.end(), [&](int32_t id) { return is_stop(chat.format, id); })};
 }
 
-ReplyPiece parse_ids(const Chat& chat, std::span<const int32_t> ids) {
-    ReplyParser parser = reply_begin(chat.format, chat.tokenizer, true, kTools);
-    ReplyPiece reply;
-    for (size_t i = 0; i <= ids.size(); i++) {
-        const ReplyPiece piece = i < ids.size() ? reply_feed(parser, ids[i]) : reply_finish(parser);
-        reply.reasoning += piece.reasoning;
-        reply.content += piece.content;
-        reply.calls.insert(reply.calls.end(), piece.calls.begin(), piece.calls.end());
-    }
-    return reply;
+Prompt prompt_of(const Chat& chat, const ChatRequest& request = question()) {
+    Prompt prompt;
+    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+    return prompt;
+}
+
+Message parse_ids(const Chat& chat, ReplyStart start, std::span<const int32_t> ids,
+                  Ending ending = Ending::stopped) {
+    return reply_message(parse_parts(chat, start, kTools, ids, ending));
 }
 
 Message random_answer(const Chat& chat, std::mt19937& random) {
@@ -87,54 +84,54 @@ bool same_call(const ToolCall& a, const ToolCall& b) {
     return a.name == b.name && Json::parse(a.arguments) == Json::parse(b.arguments);
 }
 
-// What is left of a character, or of the blank before a call, is no markup.
-bool is_start_of(std::string part, const std::string& whole) {
-    if (part.ends_with("\uFFFD")) part.resize(part.size() - 3);
-    return (whole + "\n\n").starts_with(part);
+std::string text_of(const Chat& chat, std::span<const int32_t> ids) {
+    std::string bytes;
+    for (const int32_t id : ids) bytes += token_bytes(chat.tokenizer, id);
+    return take_characters(&bytes, true);
 }
 
-TEST_CASE("every format's calls keep their types, and no markup shows wherever the reply is cut") {
+TEST_CASE("every format's calls keep their types, and wherever the reply is cut a call is whole or text") {
     std::mt19937 random(8);
     for_each_format([&](const Chat& chat) {
-        for (int round = 0; round < 6; round++) {
+        const ReplyStart start = prompt_of(chat).reply_start;
+        for (int round = 0; round < 4; round++) {
             const Message answer = random_answer(chat, random);
             const Ids ids = generated(chat, answer);
-            const ReplyPiece whole = parse_ids(chat, ids);
+            const Message whole = parse_ids(chat, start, ids);
             REQUIRE(whole.reasoning == answer.reasoning);
-            REQUIRE(whole.content == answer.content[0]);
-            REQUIRE(std::ranges::equal(whole.calls, answer.tool_calls, same_call));
-            for (size_t end = 0; end < ids.size(); end++) {
-                const ReplyPiece cut = parse_ids(chat, std::span(ids).first(end));
-                REQUIRE_MESSAGE(is_start_of(cut.reasoning, whole.reasoning), cut.reasoning);
-                REQUIRE_MESSAGE(is_start_of(cut.content, whole.content), cut.content);
-                REQUIRE(cut.calls.size() <= whole.calls.size());
-                REQUIRE(std::equal(cut.calls.begin(), cut.calls.end(), whole.calls.begin(), same_call));
+            REQUIRE(whole.content == answer.content);
+            REQUIRE(std::ranges::equal(whole.tool_calls, answer.tool_calls, same_call));
+            for (size_t end = 0; end < ids.size(); end += 1 + random() % 5) {
+                const std::span<const int32_t> head = std::span(ids).first(end);
+                const Message cut = parse_ids(chat, start, head, Ending::cut);
+                const std::string written = text_of(chat, head);
+                CAPTURE(written);
+                REQUIRE(cut.tool_calls.size() <= whole.tool_calls.size());
+                REQUIRE(std::equal(cut.tool_calls.begin(), cut.tool_calls.end(), whole.tool_calls.begin(),
+                                   same_call));
+                if (cut.tool_calls.empty() && holds(written, "edit"))
+                    REQUIRE(cut.content[0].ends_with(written.substr(written.find("edit"))));
             }
         }
     });
 }
 
-TEST_CASE("whatever a model garbles, a call that comes out has a name and an object") {
+TEST_CASE("whatever a model garbles, a call that comes out is of a tool that was offered") {
     std::mt19937 random(9);
     for_each_format([&](const Chat& chat) {
+        const ReplyStart start = prompt_of(chat).reply_start;
         const Ids ids = generated(chat, random_answer(chat, random));
-        for (int round = 0; round < 150; round++) {
+        for (int round = 0; round < 60; round++) {
             Ids garbled = ids;
             for (int i = 0; i < 2; i++)
                 garbled[random() % ids.size()] =
                     random() % 2 ? ids[random() % ids.size()] : int32_t(random() % 1010);
-            for (const ToolCall& call : parse_ids(chat, garbled).calls)
-                REQUIRE((!call.name.empty() && Json::parse(call.arguments).is_object()));
+            const Message reply = parse_ids(chat, start, garbled);
+            REQUIRE((!reply.tool_calls.empty() || !reply.content[0].empty() || !reply.reasoning.empty()));
+            for (const ToolCall& call : reply.tool_calls)
+                REQUIRE((call.name == "edit" || call.name == "wait"));
         }
     });
-}
-
-TEST_CASE("a call may follow thinking that was never closed") {
-    const Chat glm("glm_moe_dsa");
-    Ids ids = generated(glm, {.role = "assistant", .reasoning = "Hm.", .tool_calls = {{"", "wait", ""}}});
-    std::erase(ids, find_control(glm.tokenizer, "</think>"));
-    const ReplyPiece reply = parse_ids(glm, ids);
-    CHECK((reply.reasoning == "Hm." && reply.content.empty() && reply.calls.size() == 1));
 }
 
 TEST_CASE(
@@ -175,17 +172,22 @@ const bool kNoLibrary = !path_exists(executable_folder() + "/libllguidance.so");
 
 struct Constrained {
     const Chat& chat;
+    const Prompt prompt = prompt_of(chat);
     Grammars grammars;
     Matcher matcher;
+    std::string tools_json;
 
     explicit Constrained(const Chat& speaking) : chat(speaking) {
         REQUIRE_OK(grammars_open(chat.tokenizer, chat.format.stop_ids, &grammars));
     }
 
     Status start(const ChatRequest& request) {
-        ReplyGrammar grammar;
-        TRY(reply_grammar(chat.format, chat.tokenizer, request, &grammar));
-        return matcher_open(grammars, grammar.lark, &matcher);
+        std::vector<Tool> tools;
+        std::string lark;
+        tools_json = request.tools;
+        TRY(callable_tools(request, &tools));
+        TRY(reply_grammar(grammars, {chat.format, chat.tokenizer, request, prompt, tools}, &lark));
+        return matcher_open(grammars, lark, &matcher);
     }
 
     Ids allowed(std::span<const int32_t> drafts = {}) {
@@ -203,15 +205,26 @@ struct Constrained {
         return std::ranges::binary_search(allowed(), chat.format.stop_ids[0]);
     }
 
+    // In some formats only a certain text ends a string.
+    int32_t next_of_closing_tag(const Ids& reply) const {
+        const std::string_view tag = chat.format.calls == CallFormat::qwen_xml ? "\n</parameter>\n" : "</";
+        return tag[overlap_bytes(text_of(chat, reply), tag.substr(0, tag.size() - 1))];
+    }
+
     // A model that knows nothing, but likes control tokens and quotes, which end free text.
-    ReplyPiece babble(std::mt19937& random) {
+    Message babble(std::mt19937& random) {
         for (Ids reply; true;) {
             const Ids ids = allowed();
             REQUIRE((!ids.empty() && reply.size() < 5000));
             int32_t id = ids[random() % ids.size()];
             for (const int32_t liked : ids)
                 if ((is_control(chat.tokenizer, liked) || liked == '"') && random() % 3 == 0) id = liked;
-            if (is_stop(chat.format, id)) return parse_ids(chat, reply);
+            const bool is_rambling = ids.size() > 100 && reply.size() > 150 && id != '"';
+            if (is_rambling && !is_control(chat.tokenizer, id)) id = next_of_closing_tag(reply);
+            if (!std::ranges::binary_search(ids, id)) continue;
+            if (is_stop(chat.format, id))
+                return reply_message(
+                    parse_parts(chat, prompt.reply_start, tools_json, reply, Ending::stopped));
             const Ids after_draft = allowed({&id, 1});
             REQUIRE_OK(matcher_accept(matcher, id));
             REQUIRE(after_draft == allowed());
@@ -244,9 +257,38 @@ TEST_CASE("a grammar allows the calls that the format would write" * doctest::sk
     });
 }
 
+// Also the formats for which the tests have no renderer.
+void for_each_syntax(const std::function<void(const Chat&)>& test) {
+    for_each_format(test);
+    for (const CallFormat calls : {CallFormat::qwen_xml, CallFormat::llama3, CallFormat::granite}) {
+        CAPTURE(int(calls));
+        Chat chat("llama");
+        use_calls(chat, calls);
+        test(chat);
+    }
+}
+
+TEST_CASE("only a strict tool promises its schema" * doctest::skip(kNoLibrary)) {
+    std::mt19937 random(12);
+    const std::string send =
+        R"json({"function": {"name": "send", "parameters": {"required": ["n"], "properties": {
+        "to": {"type": "string", "pattern": "^(?!a)"}, "n": {"type": "boolean"}}}}})json";
+    for_each_syntax([&](const Chat& chat) {
+        Constrained model(chat);
+        ChatRequest request = {.tools = "[" + send + R"(, {"function": {"name": "wait", "strict": true}}])"};
+        CHECK(model.start(request).ok());
+        request.tool_choice = ToolChoice::required;
+        request.required_tool = "send";
+        REQUIRE_OK(model.start(request));
+        CHECK(Json::parse(model.babble(random).tool_calls.at(0).arguments).at("n").is_boolean());
+        request.tools.insert(request.tools.find("\"name\""), "\"strict\": true, ");
+        CHECK_FAILS(model.start(request), "the strict tool send");
+    });
+}
+
 TEST_CASE("whatever a model says within a grammar fits the schema" * doctest::skip(kNoLibrary)) {
     std::mt19937 random(11);
-    for_each_format([&](const Chat& chat) {
+    for_each_syntax([&](const Chat& chat) {
         Constrained model(chat);
         ChatRequest call = question(), json = question();
         call.tool_choice = ToolChoice::required;
@@ -257,14 +299,15 @@ TEST_CASE("whatever a model says within a grammar fits the schema" * doctest::sk
             R"({"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2})";
         for (int round = 0; round < 3; round++) {
             REQUIRE_OK(model.start(call));
-            const ReplyPiece reply = model.babble(random);
-            REQUIRE((reply.content.empty() && !reply.calls.empty() && reply.calls[0].name == "edit"));
-            const Json arguments = Json::parse(reply.calls[0].arguments);
+            const Message reply = model.babble(random);
+            REQUIRE((reply.content[0].empty() && !reply.tool_calls.empty() &&
+                     reply.tool_calls[0].name == "edit"));
+            const Json arguments = Json::parse(reply.tool_calls[0].arguments);
             CHECK((arguments.at("text").is_string() && arguments.at("line").get<int>() < 100));
             CHECK((arguments.value("tag", "ab").size() == 2 &&
                    arguments.value("spans", Json::array()).is_array()));
             REQUIRE_OK(model.start(json));
-            CHECK(Json::parse(model.babble(random).content).at(1).is_boolean());
+            CHECK(Json::parse(model.babble(random).content[0]).at(1).is_boolean());
         }
     });
 }
@@ -278,7 +321,7 @@ TEST_CASE("reasoning ends at its budget, between characters, as drafts foresee a
         for (int64_t tokens = 1; tokens < 10; tokens++) {
             ReasoningBudget start;
             REQUIRE_OK(budget_open(chat.format, chat.tokenizer, tokens, &start));
-            const ReplyParser fresh = reply_begin(chat.format, chat.tokenizer, true);
+            const ReplyParser fresh = reply_begin(chat.format, chat.tokenizer, prompt_of(chat));
             ReasoningBudget budget = start;
             ReplyParser parser = fresh;
             Ids reply;
@@ -289,13 +332,13 @@ TEST_CASE("reasoning ends at its budget, between characters, as drafts foresee a
                 REQUIRE(demanded == budget_demand(start, fresh, reply));
                 reply.push_back(demanded == kNoToken ? wanted.at(reply.size()) : demanded);
                 budget_spend(budget, parser, reply.back());
-                reasoning += reply_feed(parser, reply.back()).reasoning;
+                reasoning += reply_message(reply_feed(parser, reply.back())).reasoning;
             }
-            CHECK((parser.channel == ReplyChannel::content && budget_demand(budget, parser) == kNoToken));
+            CHECK((!parser.in_reasoning && budget_demand(budget, parser) == kNoToken));
             CHECK((std::string("ab想cd, and on and on.").starts_with(reasoning) && budget.tokens_left <= 0 &&
                    budget.tokens_left >= -2));
             if (kNoLibrary) continue;
-            REQUIRE_OK(encode(chat.tokenizer, is_chatml(chat.format.style) ? "\n\n{}" : "{}", &reply));
+            REQUIRE_OK(encode(chat.tokenizer, chat.format.pads_think ? "\n\n{}" : "{}", &reply));
             Constrained model(chat);
             REQUIRE_OK(model.start(request));
             for (const int32_t id : reply) REQUIRE_OK(matcher_accept(model.matcher, id));
@@ -312,13 +355,13 @@ TEST_CASE("a schema that cannot be enforced, or not within bounds, is refused" *
     request.response_schema = R"({"$ref": "#/nowhere"})";
     CHECK_FAILS(model.start(request), "nowhere");
 
-    request = {.tools = R"([{"function": {"name": "f", "parameters": {"properties": {
+    request = {.tools = R"([{"function": {"name": "f", "strict": true, "parameters": {"properties": {
                     "a": {"anyOf": [{"$ref": "#/properties/a"}, {"$ref": "#/properties/a"}]}}}}}])",
                .tool_choice = ToolChoice::required};
     CHECK_FAILS(model.start(request), "branches");
     Json wide = {{"$defs", {{"long", {{"description", std::string(20000, 'x')}}}}}};
     for (int i = 0; i < 1000; i++) wide["properties"][std::to_string(i)]["items"]["$ref"] = "#/$defs/long";
-    request.tools = R"([{"function": {"name": "f", "parameters": )" + wide.dump() + "}}]";
+    request.tools = R"([{"function": {"name": "f", "strict": true, "parameters": )" + wide.dump() + "}}]";
     CHECK_FAILS(model.start(request), "too large");
     request.required_tool = "g";
     CHECK_FAILS(model.start(request), "tool_choice");

@@ -1,5 +1,6 @@
 """A real server on loopback: the vendors' own clients, bad requests, and clients that leave."""
 
+import http.client
 import json
 import signal
 import socket
@@ -187,14 +188,57 @@ def test_reasoning_ends_at_its_budget(family):
     hidden = both_ways_anthropic(
         family, thinking={"type": "enabled", "budget_tokens": 5, "display": "omitted"}, **asked
     )
-    assert hidden.content == shown.content[-1:]
-
-
-def test_a_last_system_message_is_refused_where_it_would_open_no_turn(family):
-    status, text = family.fetch(
-        CHAT, {"messages": [*HI, {"role": "system", "content": "So"}], "max_tokens": 1}
+    assert (
+        hidden.content[-1] == shown.content[-1]
+        and [b.thinking for b in hidden.content[:-1]] == [""] * can_think
     )
-    assert "must end with" in text if "deepseek" in family.fetch("/v1/models")[1] else status == 200
+
+
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]}
+CUT_CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": '{"k'}}]}
+USUAL_REQUESTS = {
+    CHAT: [
+        {"messages": [*HI, {"role": "system", "content": "So"}]},
+        {"messages": [*HI, {"role": "assistant", "content": "So"}]},
+        {"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}]), user("\ud83d \udc00")]},
+        {"messages": [*HI, CUT_CALL, {"role": "tool", "tool_call_id": "b", "content": None}]},
+        {"max_tokens": -1, "max_completion_tokens": 1.0, "top_k": -1, "seed": -1, "repeat_penalty": 1.1},
+        {"mirostat": 0, "typical_p": 1.0, "grammar": "", "stream_options": {"continuous_usage_stats": True}},
+        {"tools": [{"type": "web_search"}], "clear_thinking": True},
+        {"chat_template_kwargs": {"enable_thinking": False, "clear_thinking": False, "other": [1]}},
+    ],
+    "/v1/messages": [
+        {"messages": [*HI, USE, user([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}])]},
+        {"messages": [user([IMAGE]), {"role": "assistant", "content": [{"type": "server_tool_use"}]}, *HI]},
+        {"messages": [*HI, {"role": "assistant", "content": ""}], "thinking": {"type": "disabled"}},
+        {
+            "tools": [
+                {"type": "web_search_20250305", "name": "web_search"},
+                {"name": "f", "defer_loading": True},
+            ]
+        },
+    ],
+    "/v1/responses": [
+        {"input": [user([{"type": "input_image"}]), {"type": "web_search_call"}, {"type": "compaction"}]},
+        {
+            "input": [
+                {"role": "developer", "content": "So"},
+                *HI,
+                {"type": "reasoning", "encrypted_content": "?"},
+            ]
+        },
+    ],
+}
+
+
+@pytest.mark.parametrize("path", USUAL_REQUESTS)
+def test_what_clients_usually_send_is_answered(family, path):
+    for fields in USUAL_REQUESTS[path]:
+        status, text = family.fetch(path, {"messages": HI, "max_tokens": 1} | fields)
+        assert status == 200, (fields, text)
+    broken = b'{"input": "a\xff", "messages": [{"role": "user", "content": "\xe4b"}], "max_tokens": 1}'
+    assert family.fetch(path, broken)[0] == 200
 
 
 def test_history_is_edited_as_asked(tmp_path):
@@ -279,26 +323,96 @@ def test_completions_agree_with_run(server, model, tmp_path):
     whole = client.completions.create(model="any", prompt="Hi", temperature=0, logprobs=1).choices[0]
     chunks = client.completions.create(model="any", prompt=[72, 105], temperature=0, stream=True)
     assert whole.text == "".join(chunk.choices[0].text for chunk in chunks) == json.loads(run.stdout)["text"]
-    assert len(whole.logprobs.tokens) == 16
+    assert len(whole.logprobs.tokens) == json.loads(run.stdout)["generated_tokens"]
     assert [m.id for m in client.models.list()] == [m.id for m in claude(server).models.list()] == ["llama"]
+
+
+def test_several_answers_are_those_of_separate_requests(server):
+    def complete(**fields):
+        return gpt(server).completions.create(model="any", max_tokens=6, temperature=2, **fields)
+
+    alone = [complete(prompt=p, seed=seed).choices[0].text for p in ("Hi", "Ho!") for seed in (5, 6)]
+    together = complete(prompt=["Hi", "Ho!"], n=2, seed=5)
+    assert [(c.index, c.text) for c in together.choices] == list(enumerate(alone)) and len(set(alone)) == 4
+    assert (together.usage.prompt_tokens, together.usage.completion_tokens) == (5, 24)
+    chunks = [chunk.choices[0] for chunk in complete(prompt=["Hi", "Ho!"], n=2, seed=5, stream=True)]
+    assert ["".join(c.text for c in chunks if c.index == i) for i in range(4)] == alone
+    assert sorted(c.index for c in chunks if c.finish_reason) == [0, 1, 2, 3]
+    chat = server.chat(HI, n=3, max_tokens=4)["choices"]
+    assert [choice["message"] for choice in chat] == [
+        server.chat(HI, max_tokens=4)["choices"][0]["message"]
+    ] * 3
+
+
+def test_an_echo_scores_the_prompt_as_generating_it_did(server):
+    def complete(prompt, **fields):
+        return gpt(server).completions.create(model="any", prompt=prompt, logprobs=1, **fields).choices[0]
+
+    made = complete("Hi", max_tokens=3, logit_bias={"65": 100}).logprobs
+    echoed = complete("HiAAA", max_tokens=0, echo=True)
+    assert echoed.text == "HiAAA" and echoed.logprobs.text_offset == [0, 1, 2, 3, 4]
+    assert echoed.logprobs.token_logprobs[0] is None and echoed.logprobs.top_logprobs[0] is None
+    assert echoed.logprobs.token_logprobs[2:] == pytest.approx(made.token_logprobs, abs=1e-4)
+    stopped = complete([72, 105], max_tokens=1, echo=True, logit_bias={"511": 100})
+    assert (stopped.text, stopped.logprobs.tokens) == ("Hi", ["H", "i", "<|im_end|>"])
+
+
+def test_a_raw_prompt_is_the_callers_own_format(server):
+    text = "<|im_start|>user\né"
+    ids = json.loads(server.fetch("/tokenize", {"prompt": text})[1])["tokens"]
+    assert ids == json.loads(server.fetch("/tokenize", {"content": text})[1])["tokens"] and ids[0] == 510
+    assert json.loads(server.fetch("/detokenize", {"tokens": ids})[1]) == {"prompt": text, "content": text}
+    assert server.fetch("/detokenize", {"tokens": [512]})[0] == 400
+    reply = gpt(server).completions.create(model="any", prompt=text, max_tokens=1, logit_bias={"510": 100})
+    assert (reply.usage.prompt_tokens, reply.choices[0].text) == (len(ids), "<|im_start|>")
+
+
+def test_the_log_names_unknown_fields_once_and_each_refusal_without_its_text(server):
+    for _ in range(2):
+        server.chat(HI, max_tokens=1, **{"sparkle\nforged": 1})
+        assert server.fetch("/v1/responses", {"input": "Hi", "temperature": "private"})[0] == 400
+    assert server.fetch(CHAT, b'{"messages": "private')[0] == 400
+    log = server.log.read_text()
+    assert log.count("ignored in requests: sparkle?forged") == 1 and "private" not in log
+    assert log.count("refused POST /v1/responses with 400: temperature must be a number") == 2
+
+
+def test_a_named_origin_may_call(server, model, tmp_path):
+    def ask(of, method, origin):
+        connection = http.client.HTTPConnection("127.0.0.1", of.port)
+        headers = {"Origin": origin, "Access-Control-Request-Headers": "x-api-key, x-other"}
+        connection.request(method, CHAT, b"{}" if method == "POST" else None, headers)
+        response = connection.getresponse()
+        allowed = [response.getheader("Access-Control-Allow-" + name) for name in ("Origin", "Headers")]
+        return response.status, *allowed
+
+    app, page = "app://obsidian.md", "https://example.test"
+    assert ask(server, "OPTIONS", app) == (403, None, None)
+    options = ["--api-key", "k", "--allow-origin", app, "--allow-origin", "HTTPS://example.test:443/"]
+    with Server(model, tmp_path, *options) as wider:
+        for origin in (app, page, "http://localhost:3000"):
+            assert ask(wider, "OPTIONS", origin) == (204, origin, "x-api-key, x-other")
+            assert ask(wider, "POST", origin) == (401, origin, None)
+        assert ask(wider, "POST", page + ".other.test") == (403, None, None)
+    assert (
+        subprocess.run([PROGRAM, "serve", model, "--allow-origin", "a.test"], capture_output=True).returncode
+        == 2
+    )
 
 
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"n": 2}, "n is 2"),
+        ({"n": 129}, "n is 129"),
         ({"mirostat": 1}, "mirostat"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": 2**64}, "max_tokens"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
         ({"stop": [""]}, "stop"),
-        ({"stream_options": {"continuous_usage_stats": True}}, "continuous_usage_stats"),
-        ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "budget_tokens"),
-        ({"clear_thinking": True}, "clear_thinking"),
-        ({"messages": [*HI, {"role": "assistant", "content": "So", "prefix": True}]}, "prefix"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -2}}, "budget_tokens"),
+        ({"reasoning_effort": "plenty"}, "reasoning_effort"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"messages": [user("x" * 70000)]}, "65536 maximum"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
             "response_format",
@@ -314,8 +428,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, named):
     ("fields", "named"),
     [
         ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "clear_tool_uses"),
-        ({"output_config": {"task_budget": {"total": 1}}}, "task_budget"),
-        ({"tools": [{"name": "f", "defer_loading": True}]}, "defer_loading"),
+        ({"output_config": {"effort": "plenty"}}, "output_config.effort"),
         ({"thinking": {"type": "sometimes"}}, "thinking.type"),
     ],
 )
@@ -365,7 +478,8 @@ def test_a_full_queue_refuses_pings_those_who_wait_and_empties_when_they_leave(s
     with server.send("/v1/messages", {"messages": HI, "stream": True}).getresponse() as response:
         assert server.fetch(CHAT, ENDLESS)[0] == 429 and server.fetch("/health")[0] == 200
         stream = events(response)
-        assert [next(stream)["type"], next(stream)["type"]] == ["message_start", "ping"]
+        kinds = [next(stream)["type"] for _ in range(5)]
+        assert kinds == ["message_start", "ping", "ping", "content_block_start", "content_block_delta"]
     for connection in waiting:
         connection.close()
     wait_for(server, "requests_running", 0)

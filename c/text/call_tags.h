@@ -1,0 +1,46 @@
+// The calls of the formats that write arguments one by one, each between tags. A tag may be missing, and a
+// value may mention one, so a tag counts only if what follows it fits.
+#pragma once
+
+#include <set>
+
+#include "text/markup.h"
+#include "text/tool_schema.h"
+
+namespace spillway {
+
+// A call as far as it has been read.
+struct CallHead {
+    const Tool* tool = nullptr;
+    std::set<std::string> keys = {};
+};
+
+struct ArgumentHead {
+    std::string key = {};
+    Notation notation = Notation::untyped;
+    bool has_value_tag = true;
+};
+
+// The opening of a call, if it names one of `tools`. `may_omit_tag` lets GLM's call begin with the name.
+Cursor after_call_head(const ReplySyntax& s, Cursor c, std::span<const Tool> tools, bool may_omit_tag,
+                       CallHead* call);
+// The tags up to an argument's value.
+Cursor after_argument_head(const ReplySyntax& s, Cursor c, const CallHead& call, ArgumentHead* argument);
+// The attributes of an opening tag, and its end.
+Cursor after_attributes(const ReplySyntax& s, Cursor c, std::map<std::string, std::string>* attributes);
+
+// Whether only the reply's end, or another call, follows.
+bool ends_call(const ReplySyntax& s, Cursor c);
+
+enum class ValueEnd { pending, found, missing };
+
+struct ValueScan {
+    ValueEnd end;
+    size_t text_bytes;  // that are known to belong to the value
+    size_t read_bytes;  // those, and the closing tag if it was found
+};
+
+// Reads on in a value. Where a tag in it has two readings, it stays pending until the reply ends.
+ValueScan scan_value(const ReplySyntax& s, Cursor c, const CallHead& call);
+
+}  // namespace spillway
