@@ -9,12 +9,16 @@
 
 namespace spillway {
 
-constexpr int64_t kProgramBytes = 96 << 20;  // code, stacks, the tokenizer and tables of tensors
-constexpr int64_t kMinContext = 1024;        // the lowest that the plan chooses by itself
+constexpr int64_t kMinContext = 1024;  // the lowest that the plan chooses by itself
 constexpr int64_t kMinStepRows = 32, kUsualStepRows = 512, kMaxStepRows = 4096;
 constexpr int64_t kSpillingStepRows =
     8192;  // when each step takes nearly every expert from a drive or over the bus
 constexpr auto kFloatBytes = int64_t(sizeof(float));
+
+// Code and stacks, and then the tokenizer and tables of tensors, which are small where the vocabulary is.
+static int64_t program_bytes(const Model& model) {
+    return (32 << 20) + std::min<int64_t>(64 << 20, 512 * model.network.vocab);
+}
 
 static Placed state_bytes(const StateLayout& state, const Plan& plan, int64_t context) {
     const PlanSettings& s = plan.settings;
@@ -172,7 +176,7 @@ static int64_t size_buffers(const Model& model, const StepCost& cost, Plan& plan
     if (model.network.head.max_drafts > 0 && plan.settings.drafts > 0)
         plan.draft_mass_bytes =
             plan.settings.sequences * plan.settings.drafts * model.network.vocab * kFloatBytes;
-    plan.workspace.ram = kProgramBytes + plan.settings.front_end_bytes + cost.activation_bytes +
+    plan.workspace.ram = program_bytes(model) + plan.settings.front_end_bytes + cost.activation_bytes +
                          cost.logit_bytes + plan.draft_mass_bytes + cost.devices.ram;
     plan.workspace.ram += plan.settings.context * plan.settings.front_end_token_bytes;
     size_indexer(model, cost, plan);

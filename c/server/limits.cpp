@@ -9,7 +9,7 @@
 namespace spillway {
 
 HttpLimits http_limits(int64_t ram_bytes) {
-    constexpr int64_t kOtherBytes = 160 << 20;  // the program, the connections and a small model
+    constexpr int64_t kOtherBytes = 172 << 20;  // the program, the connections and a small model
     return {.body_bytes = std::clamp<int64_t>((ram_bytes - kOtherBytes) / 8, 1 << 20, kMaxBodyBytes)};
 }
 

@@ -29,7 +29,7 @@ struct HttpLimits {
     int64_t slow_bytes = 192 << 10;
 };
 
-// Bodies may be smaller than kMaxBodyBytes under a budget of less than 288 MB.
+// Bodies may be smaller than kMaxBodyBytes under a budget of less than 300M.
 HttpLimits http_limits(int64_t ram_bytes);
 int64_t http_bytes(const HttpLimits& limits);
 // What the requests that wait and run hold, for each token of the context.
