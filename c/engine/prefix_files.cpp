@@ -189,16 +189,17 @@ static Status make_room(PrefixFolder& folder, int64_t bytes) {
 // is named after its own hash is taken for one.
 static void delete_version_1(const std::string& path) {
     constexpr size_t kDigits = 2 * SHA256_DIGEST_LENGTH;
+    const auto path_of = [&](const std::string& file) { return path + '/' + file; };
     for (const std::string& file : list_folder(path)) {
         const std::string_view name = without_key(file);
         std::string data;
         if (name.size() == file.size() || !is_hex(name, kDigits)) continue;
-        const Status read = read_file(path + '/' + file, &data);
+        const Status read = read_file(path_of(file), &data);
         if (!read.ok() || !name.starts_with(hex(digest(data)))) continue;
         for (size_t end = data.size(); end > kDigits && is_hex(data.substr(end - kDigits, kDigits), kDigits);
              end -= kDigits)
-            unlink((path + '/' + data.substr(end - kDigits, kDigits)).c_str());
-        unlink((path + '/' + file).c_str());
+            unlink(path_of(data.substr(end - kDigits, kDigits)).c_str());
+        unlink(path_of(file).c_str());
     }
 }
 

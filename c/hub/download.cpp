@@ -12,11 +12,12 @@
 namespace spillway {
 
 constexpr int64_t kConnections = 16;
-constexpr int64_t kMinPartBytes = 256 << 10;
+constexpr int64_t kMinPartBytes = 128 << 10;
 constexpr double kJudgeSeconds = 0.1;  // a transfer's rate is known after so long
-constexpr double kSplitSeconds = 0.5;  // one that will end sooner is not worth another request
-constexpr double kTickSeconds = 0.05, kSaveSeconds = 0.5;
-constexpr int kMaxTries = 3;  // of a file whose hash turns out wrong
+constexpr double kSplitSeconds = 0.3;  // one that will end sooner is not worth another request
+constexpr double kTickSeconds = 0.02, kSaveSeconds = 0.5;
+constexpr double kStartSeconds = 0.003;  // between requests: a burst can overflow a small mirror's backlog
+constexpr int kMaxTries = 3;             // of a file whose hash turns out wrong
 
 namespace {
 
@@ -40,6 +41,7 @@ struct Downloader {
     std::list<Download> active = {};
     Ranges ranges = Ranges::unknown;
     int64_t total_bytes = 0, done_bytes = 0;
+    double started_seconds = 0;  // of the last request
     bool has_said_locked = false;
 };
 
@@ -175,6 +177,16 @@ static Status check_downloads(Downloader& d, bool* is_behind) {
     return {};
 }
 
+// Lowers `wait_seconds` if another part is ready.
+static Status start_a_part(Downloader& d, std::span<Get* const> parts, double* wait_seconds) {
+    const auto ready = std::ranges::find_if(parts, [&](const Get* part) { return can_start(d.http, *part); });
+    if (ready == parts.end()) return {};
+    *wait_seconds = std::min(*wait_seconds, kStartSeconds);
+    if (now_seconds() - d.started_seconds < kStartSeconds) return {};
+    d.started_seconds = now_seconds();
+    return get_start(d.http, **ready);
+}
+
 static Status run_downloads(Downloader& d) {
     double saved_seconds = now_seconds();
     while (true) {
@@ -184,10 +196,9 @@ static Status run_downloads(Downloader& d) {
         if (d.waiting.empty() && d.active.empty()) return {};
         TRY(split_slowest(d));
         const std::vector<Get*> parts = all_parts(d);
-        for (Get* part : parts)
-            if (can_start(d.http, *part)) TRY(get_start(d.http, *part));
-        TRY(http_advance(d.http, parts,
-                         is_behind ? 0 : std::min(kTickSeconds, d.http.settings.retry_seconds)));
+        double wait_seconds = is_behind ? 0 : kTickSeconds;
+        TRY(start_a_part(d, parts, &wait_seconds));
+        TRY(http_advance(d.http, parts, wait_seconds));
         note_ranges(d, parts);
         progress(d.http.monitor, "Downloading", std::min(d.done_bytes, d.total_bytes), d.total_bytes,
                  Unit::bytes);

@@ -255,7 +255,7 @@ Status http_get_text(Http& http, const std::string& url, const std::string& what
     Get* const gets[] = {&get};
     while (!get.is_done) {
         if (can_start(http, get)) TRY(get_start(http, get));
-        TRY(http_advance(http, gets, http.settings.retry_seconds));
+        TRY(http_advance(http, gets, kCancelPollSeconds));
     }
     return {};
 }

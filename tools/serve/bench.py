@@ -4,6 +4,7 @@
 import argparse
 import json
 import random
+import socket
 import statistics
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import PROGRAM, Json, Server, computed, events, private_environment, synthesise, user
+from mock_hub import Hub, files_of
 
 
 def prose(seed: int, characters: int) -> str:
@@ -158,7 +160,79 @@ def speed(model: Path, home: Path, arguments: argparse.Namespace) -> None:
     print(f"  served / run, the median: {statistics.median(ratios):.3f}")
 
 
-BENCHMARKS = {"follow-up": follow_up, "soak": soak, "kill": kill, "speed": speed}
+def peak_bytes(server: Server) -> int:
+    lines = Path(f"/proc/{server.process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+
+
+def memory(model: Path, home: Path, arguments: argparse.Namespace) -> None:
+    """Mixed requests from 8 clients under --ram 300M. One in a hundred has 16 MB."""
+    chat = "/v1/chat/completions"
+    turns = [{"role": ("user", "assistant")[i % 2], "content": prose(i, 200)} for i in range(101)]
+    large = [
+        json.dumps({"messages": [user(prose(0, 100_000) * 160)]}).encode(),
+        json.dumps({"messages": turns * 300 + [user(prose(0, 100_000) * 90)]}).encode(),
+        b'{"messages": [' + b"[]," * 5_300_000 + b"[]]}",
+    ]
+
+    def request(i: int) -> int:
+        if i % 100 == 0:
+            return server.fetch(chat, large[i // 100 % len(large)])[0]
+        if i % 10 == 1:
+            return server.fetch("/v1/messages/count_tokens", {"messages": turns})[0]
+        if i % 10 == 2:
+            return server.fetch(chat, b'{"messages": [' + prose(i, 5000).encode())[0]
+        body = {"messages": [user(prose(i, 20 + i % 100))], "max_tokens": 2, "stream": i % 2 == 0}
+        return server.fetch(chat, body)[0]
+
+    options = ["--ram", "300M", "--threads", "1", "--prefix-disk", "64M"]
+    tenth, statuses, megabytes = arguments.requests // 10, list[int](), []
+    with Server(model, home, *options) as server, ThreadPoolExecutor(8) as clients:
+        for first in range(0, 10 * tenth, tenth):
+            statuses += clients.map(request, range(first, first + tenth))
+            megabytes.append(round(server.resident_bytes() / 1e6))
+        print(f"  resident MB after each tenth: {megabytes}; at most {peak_bytes(server) / 1e6:.0f}")
+    print("  statuses:", {status: statuses.count(status) for status in sorted(set(statuses))})
+
+
+def health(model: Path, home: Path, arguments: argparse.Namespace) -> None:
+    """/health beside connections that are idle, or send a head or a body one byte at a time."""
+    starts = [b"", b"GET /", b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999\r\n\r\n"]
+    with Server(model, home) as server:
+        others = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(arguments.connections)]
+        milliseconds = []
+        for turn in range(100):
+            for i, other in enumerate(others):
+                other.sendall(b"x" if turn and i % 3 else starts[i % 3])
+            start = time.monotonic()
+            assert server.fetch("/health")[0] == 200
+            milliseconds.append(1000 * (time.monotonic() - start))
+        server.chat([user("Hi")], max_tokens=1)
+    print(f"  median {statistics.median(milliseconds):.1f} ms, at most {max(milliseconds):.1f}")
+
+
+def pull(model: Path, home: Path, arguments: argparse.Namespace) -> None:
+    """From a hub that gives each connection 2 MB/s."""
+    for shards in (1, 8, 40):
+        extra = {
+            f"extra-{i}.safetensors": random.Random(i).randbytes(80_000_000 // shards) for i in range(shards)
+        }
+        with Hub(files_of(model) | extra, home / str(shards), 2e6) as hub:
+            start = time.monotonic()
+            hub.pull()
+            rate = sum(map(len, hub.files.values())) / (time.monotonic() - start)
+        print(f"  80 MB in {shards} shards: {rate / 1e6:.1f} MB/s, {hub.most_at_once} transfers at once")
+
+
+BENCHMARKS = {
+    "follow-up": follow_up,
+    "soak": soak,
+    "kill": kill,
+    "speed": speed,
+    "memory": memory,
+    "health": health,
+    "pull": pull,
+}
 
 
 def main() -> None:
@@ -174,6 +248,8 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=7, help="speed: pairs of answers")
     parser.add_argument("--decode-tokens", type=int, default=256, help="speed: an answer's length")
+    parser.add_argument("--requests", type=int, default=10000, help="memory: their number")
+    parser.add_argument("--connections", type=int, default=500, help="health: idle and slow ones")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
