@@ -107,6 +107,12 @@ SOURCES_cuda := $(SOURCES_hip) $(if $(PORTABLE),,$(NVIDIA_SOURCES))
 SOURCES_emulated := $(SOURCES_hip) $(NVIDIA_SOURCES) $(wildcard tests/emulator/*.cpp)
 OBJECTS := $(SOURCES:%.cpp=$(BUILD)/host/%.o)
 TEST_OBJECTS := $(TEST_SOURCES:%.cpp=$(BUILD)/host/%.o)
+# PLAIN names a finished build without sanitizers. The objects that a sanitizer would learn nothing from are taken
+# from there: the tests' own, and for ThreadSanitizer the arithmetic and what only the main thread runs.
+UNTHREADED := $(addprefix $(BUILD)/host/c/,backend/cpu/simd/% bench/% blocks/% format/% hub/% models/% terminal/% app/%)
+borrow = $(if $(PLAIN),$(filter-out $2,$1) $(patsubst $(BUILD)/%,$(PLAIN)/%,$(filter $2,$1)),$1)
+OBJECTS := $(call borrow,$(OBJECTS),$(if $(filter thread,$(SANITIZE)),$(UNTHREADED)))
+TEST_OBJECTS := $(call borrow,$(TEST_OBJECTS),%)
 VULKAN_OBJECTS := $(VULKAN_SOURCES:%.cpp=$(BUILD)/host/%.o)
 BASE_OBJECTS := $(patsubst %,$(BUILD)/host/c/base/%.o,status file memory os pool) $(BUILD)/host/c/device/build_id.o
 LIBRARIES := $(BACKENDS:%=$(BIN)/libspillway-%.so)
@@ -173,13 +179,17 @@ FORMATTED = $(shell find c shaders tests tools -name '*.cpp' -o -name '*.h' -o -
 format:
 	@clang-format -i $(FORMATTED)
 
-lint: $(addprefix tidy/,$(SOURCES) $(SIMD_aarch64) $(TEST_SOURCES) $(if $(filter vulkan,$(BACKENDS)),$(VULKAN_SOURCES)))
+# Files that need flags of their own are checked one by one, and the others in batches.
+TIDY_ALONE := $(filter c/backend/cpu/simd/%,$(SOURCES)) $(SIMD_aarch64) c/device/build_id.cpp
+TIDY_FLAGS = $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) -Wno-unknown-warning-option -fno-caret-diagnostics
+
+lint: $(BUILD)/generated/manifests.inc $(addprefix tidy/,$(TIDY_ALONE) $(if $(filter vulkan,$(BACKENDS)),$(VULKAN_SOURCES)))
 	@clang-format --dry-run --Werror $(FORMATTED)
+	@tools/tidy.py $(filter-out $(TIDY_ALONE),$(SOURCES) $(TEST_SOURCES)) -- $(TIDY_FLAGS)
 
 tidy/$(SIMD_aarch64): PACKAGE_FLAGS = --target=aarch64-linux-gnu
 tidy/%: $(BUILD)/generated/manifests.inc FORCE
-	@clang-tidy --quiet $* -- $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(ISA_$(basename $(notdir $*))) \
-	    -Wno-unknown-warning-option -fno-caret-diagnostics
+	@clang-tidy --quiet $* -- $(TIDY_FLAGS) $(ISA_$(basename $(notdir $*)))
 
 # ---- Rules
 
@@ -203,7 +213,7 @@ $(BUILD)/host/tests/%.o: tests/%.cpp $(BUILD)/host/flags
 # Code that is never hot compiles several times faster when it is optimised less, calls ASan's checks instead of
 # inlining them, and has its libraries' headers precompiled, which ccache would not cache.
 COLD_OBJECTS := $(filter $(addprefix $(BUILD)/host/,c/app/% c/hub/% c/server/%),$(OBJECTS)) \
-                $(filter-out $(BUILD)/host/tests/backend/%,$(TEST_OBJECTS))
+                $(filter-out $(BUILD)/host/tests/backend/%,$(filter $(BUILD)/%,$(TEST_OBJECTS)))
 COLD_FLAGS := $(if $(and $(GCC),$(SANITIZE)),-Og --param asan-instrumentation-with-call-threshold=0,-O1)
 COLD_HEADER := $(if $(findstring ccache,$(CXX)),,$(if $(GCC),$(BUILD)/host/libraries.h))
 $(BUILD)/host/tests/backend/%.o: LIGHT := -O1
@@ -228,7 +238,8 @@ $(BIN)/spillway: $(OBJECTS)
 	@mkdir -p $(@D)
 	@$(CXX) $(HOST_FLAGS) $^ $(LIBS) -o $@
 
-$(BIN)/spillway-tests: $(TEST_OBJECTS) $(filter-out %/app/main.o,$(OBJECTS))
+# Of an inline function the linker keeps the first copy, which should be the one that a sanitizer has seen.
+$(BIN)/spillway-tests: $(filter-out %/app/main.o,$(OBJECTS)) $(TEST_OBJECTS)
 	@mkdir -p $(@D)
 	@$(CXX) $(HOST_FLAGS) $^ $(LIBS) -o $@
 
