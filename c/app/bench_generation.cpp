@@ -90,7 +90,7 @@ static Status report_model(App& app, Json& json, std::string& text) {
     speaker.scheduler = {};  // each measurement opens its own
     json["synthetic"] = speaker.loaded.model.is_synthetic;
     if (!speaker.loaded.model.is_synthetic) {
-        ChatRequest chat = {.thinking = must_think(speaker.format.style)};
+        ChatRequest chat = {.thinking = speaker.format.must_think};
         chat.messages.push_back({"user", {kRewriting}});
         Prompt prompt;
         TRY(chat_render(speaker.format, speaker.tokenizer, chat, &prompt));

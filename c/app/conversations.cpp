@@ -11,7 +11,7 @@
 #include <random>
 
 #include "base/file.h"
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace spillway {
 

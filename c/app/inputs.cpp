@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "base/text_file.h"
+#include "base/unicode.h"
 #include "models/family.h"
-#include "text/unicode.h"
 
 namespace spillway {
 

@@ -6,8 +6,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/unicode.h"
 #include "text/encoding.h"
-#include "text/unicode.h"
 
 namespace spillway {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/unicode.h"
 #include "text/markers.h"
 #include "text/tokenizer.h"
-#include "text/unicode.h"
 
 namespace spillway {
 

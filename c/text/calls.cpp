@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "base/unicode.h"
 #include "text/tool_json.h"
-#include "text/unicode.h"
 
 namespace spillway {
 

@@ -6,82 +6,78 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "text/chat_template.h"
+#include "text/deepseek_release.h"
+#include "text/effort.h"
 #include "text/markers.h"
 #include "text/render.h"
+#include "text/template_probes.h"
 
 namespace spillway {
 
-static std::vector<const char*> end_tokens(ChatStyle style) {
-    if (is_glm(style)) return {kGlmMarkers, kGlmMarkers + 3};
-    if (is_deepseek(style)) return {kDeepseekMarkers[0]};
-    switch (style) {
-        case ChatStyle::kimi_k3: return {"<|end_of_msg|>", "[EOS]"};
-        case ChatStyle::llama3: return {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"};
-        case ChatStyle::granite: return {"<|end_of_text|>"};
-        default: return {"<|im_end|>", "<|endoftext|>"};
+static std::vector<const char*> end_tokens(CallFormat calls) {
+    switch (calls) {
+        case CallFormat::kimi_k3: return {"<|end_of_msg|>", "[EOS]"};
+        case CallFormat::glm: return {kGlmMarkers, kGlmMarkers + 3};
+        default:
+            return {kDeepseekMarkers[0], "<|im_end|>", "<|endoftext|>",
+                    "<|eot_id|>",        "<|eom_id|>", "<|end_of_text|>"};
     }
 }
 
-static Status load_stop_ids(const std::string& folder, const Tokenizer& tokenizer, ChatFormat* format) {
-    // Some checkpoints name an ordinary token as their end; stopping there would cut answers short.
+// As in transformers, config.json's end tokens count if there is no generation_config.json.
+static Status load_stop_ids(const std::string& folder, const Tokenizer& tokenizer, const TemplateFiles& files,
+                            ChatFormat* format) {
     const auto add = [&](int32_t id) {
-        if (is_control(tokenizer, id) && !is_stop(*format, id)) format->stop_ids.push_back(id);
+        if (!token_bytes(tokenizer, id).empty() && !is_stop(*format, id)) format->stop_ids.push_back(id);
     };
-    for (const char* token_text : end_tokens(format->style)) add(find_control(tokenizer, token_text));
+    for (const char* token_text : end_tokens(format->calls)) add(find_control(tokenizer, token_text));
+    if (files.special_tokens.contains("eos_token"))
+        add(find_control(tokenizer, files.special_tokens.at("eos_token")));
 
-    const std::string path = folder + "/generation_config.json";
+    const bool is_stated = path_exists(folder + "/generation_config.json");
+    const std::string path = folder + (is_stated ? "/generation_config.json" : "/config.json");
     if (!path_exists(path)) return {};
     Json config;
     TRY(read_json(path, &config));
     Status status;
-    for (const int64_t id : integers(fields_of(config, path, &status), "eos_token_id", 0, INT32_MAX))
-        add(int32_t(id));
+    const Fields f = fields_of(config, path, &status);
+    // Some checkpoints keep a library's default of 0, 1 or 2, which in their vocabulary is a character.
+    for (const int64_t id : integers(f, "eos_token_id", 0, INT32_MAX))
+        if ((is_stated && id > 2) || is_control(tokenizer, int32_t(id))) add(int32_t(id));
     return status;
 }
 
-// An exchange uses the markers of every turn, so a tokenizer that lacks one is found before the chat begins.
-static Status check_markers(const std::string& folder, const ChatFormat& format, const Tokenizer& tokenizer) {
+static Status load_own_format(const std::string& folder, std::string_view model_type,
+                              const Tokenizer& tokenizer, ChatFormat* format) {
+    *format = {.calls = model_type == "kimi_k3" ? CallFormat::kimi_k3 : CallFormat::deepseek_v4,
+               .can_think = true,
+               .efforts = {"low", "high", "max"}};
+    if (model_type == "deepseek_v32") *format = {.calls = CallFormat::deepseek_v32, .can_think = true};
+    if (model_type == "deepseek_v4") TRY(has_revised_efforts(folder, &format->has_revised_efforts));
+    // An exchange uses the markers of every turn, so a tokenizer that lacks one is found before the chat
+    // begins.
     Prompt prompt;
     const ChatRequest exchange = {.messages = {{.role = "user"}, {.role = "assistant"}}};
-    const Status status = chat_render(format, tokenizer, exchange, &prompt);
+    const Status status = chat_render(*format, tokenizer, exchange, &prompt);
     return status.ok() ? status : fail("%s: %s", folder.c_str(), status.message.c_str());
-}
-
-// V4 ships no template. The release that reworded its efforts is the one that brought the DSpark draft head.
-static Status recognise_deepseek_v4(const std::string& folder, ChatFormat* format) {
-    Json config;
-    TRY(read_json(folder + "/config.json", &config));
-    const bool is_0731 = config.contains("dspark_block_size");
-    *format = {.style = is_0731 ? ChatStyle::deepseek_v4_0731 : ChatStyle::deepseek_v4, .can_think = true};
-    return {};
 }
 
 Status chat_format_load(const std::string& folder, std::string_view model_type, const Tokenizer& tokenizer,
                         ChatFormat* format) {
+    TemplateFiles files;
+    TRY(read_template_files(folder, &files));
+    const bool has_template = !files.standard.source.empty();
     ChatFormat loaded;
-    if (model_type == "kimi_k3")
-        loaded = {.style = ChatStyle::kimi_k3, .can_think = true};
-    else if (model_type == "deepseek_v32")
-        loaded = {.style = ChatStyle::deepseek_v32, .can_think = true};
-    else if (model_type == "deepseek_v4")
-        TRY(recognise_deepseek_v4(folder, &loaded));
-    else if (speaks_glm(model_type))
-        TRY(recognise_glm_template(folder, &loaded));
+    if (model_type == "kimi_k3" || (speaks_deepseek(model_type) && !has_template))
+        TRY(load_own_format(folder, model_type, tokenizer, &loaded));
+    else if (has_template)
+        TRY(learn_template(files, tokenizer, &loaded));
     else
-        TRY(recognise_chat_template(folder, &loaded));
-    const ChatStyle style = loaded.style;
-    loaded.calls = style == ChatStyle::kimi_k3        ? CallFormat::kimi_k3
-                   : style == ChatStyle::deepseek_v32 ? CallFormat::deepseek_v32
-                   : is_deepseek(style)               ? CallFormat::deepseek_v4
-                   : is_glm(style)                    ? CallFormat::glm
-                   : is_chatml(style)                 ? CallFormat::hermes
-                   : style == ChatStyle::llama3       ? CallFormat::llama3
-                                                      : CallFormat::granite;
-    loaded.must_think = must_think(style);
-    loaded.pads_think = is_chatml(style);
-    TRY(check_markers(folder, loaded, tokenizer));
-    TRY(load_stop_ids(folder, tokenizer, &loaded));
+        return fail(
+            "%s has no chat template in chat_template.jinja or tokenizer_config.json; "
+            "use the model's instruction-tuned release",
+            folder.c_str());
+    TRY(load_stop_ids(folder, tokenizer, files, &loaded));
     *format = std::move(loaded);
     return {};
 }
@@ -90,11 +86,33 @@ bool is_stop(const ChatFormat& format, int32_t id) {
     return std::find(format.stop_ids.begin(), format.stop_ids.end(), id) != format.stop_ids.end();
 }
 
-static Status render(PromptWriter& w, const ChatFormat& format, const ChatRequest& request) {
-    if (format.style == ChatStyle::kimi_k3) return render_kimi_k3(w, request);
-    if (is_glm(format.style)) return render_glm(w, format.style, request);
-    if (is_deepseek(format.style)) return render_deepseek(w, format.style, request);
-    return render_small(w, format, request);
+static Status choose_effort(Rendering& r) {
+    const std::string& asked = r.request.reasoning_effort;
+    if (!asked.empty() && asked != "none" && std::ranges::count(kEfforts, asked) == 0)
+        return fail("the reasoning effort is \"%.40s\"; use none, minimal, low, medium, high, xhigh or max",
+                    asked.c_str());
+    const bool is_wanted = r.request.thinking && asked != "none";
+    r.thinking = is_wanted || r.format.must_think;
+    if (is_wanted && !asked.empty()) r.effort = nearest_effort(r.format.efforts, asked);
+    if (!is_wanted && r.format.must_think) r.effort = nearest_effort(r.format.efforts, kEfforts[0]);
+    return {};
+}
+
+// A message with reasoning alone is continued there, and an empty one is like none.
+static Status choose_prefill(Rendering& r) {
+    if (!r.request.continue_final_message) return {};
+    const Message& last = r.messages.back();
+    if (last.role != "assistant" || !last.tool_calls.empty())
+        return fail(
+            "continue_final_message needs the last message to be the assistant's, without tool calls");
+    if (!std::ranges::all_of(last.content, &std::string::empty))
+        r.prefill = Prefill::content;
+    else if (!last.reasoning.empty() && r.thinking && r.format.can_think)
+        r.prefill = Prefill::reasoning;
+    else if (r.messages.size() > 1)
+        r.messages = r.messages.first(r.messages.size() - 1);
+    r.opens_turn = r.prefill == Prefill::none;
+    return {};
 }
 
 Status chat_render(const ChatFormat& format, const Tokenizer& tokenizer, const ChatRequest& request,
@@ -104,14 +122,24 @@ Status chat_render(const ChatFormat& format, const Tokenizer& tokenizer, const C
         if (m.role != "system" && m.role != "user" && m.role != "assistant" && m.role != "tool")
             return fail("a message has the role \"%.40s\"; use system, user, assistant or tool",
                         m.role.c_str());
+    Rendering r = {.format = format,
+                   .request = request,
+                   .messages = request.messages,
+                   .opens_turn = request.generation_prompt};
+    TRY(choose_effort(r));
+    TRY(choose_prefill(r));
 
-    PromptWriter w = {.tokenizer = tokenizer};
-    TRY(render(w, format, request));
+    PromptWriter w = {.tokenizer = tokenizer, .max_tokens = request.max_prompt_tokens};
+    if (format.templates) {
+        TRY(render_template(w, r));
+    } else {
+        TRY(format.calls == CallFormat::kimi_k3 ? render_kimi_k3(w, r) : render_deepseek(w, r));
+        if (r.thinking && r.opens_turn) w.prompt.reply_start = ReplyStart::reasoning;
+    }
     end_run(w);
     TRY(w.status);
-    if (format.must_think || (format.can_think && request.thinking))
-        w.prompt.reply_start =
-            format.style == ChatStyle::qwen3 ? ReplyStart::undecided : ReplyStart::reasoning;
+    if (r.prefill == Prefill::reasoning) w.prompt.reply_start = ReplyStart::reasoning;
+    w.prompt.continues = r.prefill != Prefill::none;
     *prompt = std::move(w.prompt);
     return {};
 }

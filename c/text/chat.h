@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "text/chat_template.h"
 #include "text/tokenizer.h"
 
 namespace spillway {
@@ -69,49 +70,19 @@ enum class CallFormat {
     granite,   // <|tool_call|>[{"name": ..., "arguments": {...}}]
 };
 
-// A family's versions are in the order of their release.
-enum class ChatStyle {
-    kimi_k3,
-    chatml,
-    qwen3,
-    qwen3_thinking,
-    llama3,
-    granite,
-    glm5,
-    glm51,
-    glm52,
-    glm53,
-    deepseek_v32,
-    deepseek_v4,
-    deepseek_v4_0731,
-};
-
-inline bool is_glm(ChatStyle style) { return style >= ChatStyle::glm5 && style <= ChatStyle::glm53; }
-inline bool is_deepseek(ChatStyle style) {
-    return style >= ChatStyle::deepseek_v32 && style <= ChatStyle::deepseek_v4_0731;
-}
-inline bool is_chatml(ChatStyle style) {
-    return style >= ChatStyle::chatml && style <= ChatStyle::qwen3_thinking;
-}
-
-inline bool must_think(ChatStyle style) {
-    return style == ChatStyle::glm53 || style == ChatStyle::qwen3_thinking;
-}
-
 struct ChatFormat {
-    ChatStyle style = ChatStyle::chatml;
     CallFormat calls = CallFormat::none;
     bool can_think = false;
     bool must_think = false;
     bool pads_think = false;  // the newlines around <think> and </think> belong to the format, as in Qwen3
     std::vector<std::string> efforts = {};  // the model's own levels, from the lowest up
-    std::string default_system = {};        // used unless the conversation opens with a system message
-    std::string system_header = {};         // Llama 3.1 and 3.2 put their dates before any system text
     std::vector<int32_t> stop_ids = {};
+    std::optional<ChatTemplates> templates =
+        {};                            // absent for the formats of Kimi K3 and DeepSeek, which are code
+    bool has_revised_efforts = false;  // DeepSeek V4 from 0731 on
 };
 
-// `model_type` is config.json's. Kimi K3 and DeepSeek are known by it, other models by their template.
-// Today's date, where a format gives it, is fixed here, so that a chat's prefix survives midnight.
+// `model_type` is config.json's. The folder's template decides, except for Kimi K3, and DeepSeek without one.
 Status chat_format_load(const std::string& folder, std::string_view model_type, const Tokenizer& tokenizer,
                         ChatFormat* format);
 bool is_stop(const ChatFormat& format, int32_t id);

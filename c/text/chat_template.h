@@ -1,14 +1,34 @@
-// Telling which chat format a model's Jinja template describes. The template is read, never run.
+// A model's chat template, and what trying it on a few small conversations has shown about it.
 #pragma once
 
+#include <map>
 #include <string>
 
-#include "text/chat.h"
+#include "jinja/template.h"
 
 namespace spillway {
 
-// Both read chat_template.jinja, or else tokenizer_config.json, and set all of *format but the stop ids.
-Status recognise_chat_template(const std::string& folder, ChatFormat* format);
-Status recognise_glm_template(const std::string& folder, ChatFormat* format);
+// What a template writes by itself. A conversation is fitted to it only where one of these is false.
+struct TemplateSkills {
+    bool tools = true;  // it lists the tools that are offered
+    bool calls = true, parallel_calls = true, results = true;
+    bool argument_objects = true;  // else it wants a call's arguments as JSON text
+    bool first_system = true, late_system = true;
+    bool repeated_roles = true, answer_first = true, no_question = true;
+};
+
+struct ChatTemplate {
+    std::string path;
+    jinja::Template program;
+    TemplateSkills skills;
+};
+
+struct ChatTemplates {
+    ChatTemplate standard, with_tools;  // most often the same program
+    std::map<std::string, std::string> special_tokens;
+    time_t now = 0;                   // fixed at loading, so that a chat's prefix survives midnight
+    std::string default_system = {};  // of a template that lists no tools, to go before our own list
+    int64_t opening_tokens[2] = {};   // what opens the assistant's turn, without and with thinking
+};
 
 }  // namespace spillway

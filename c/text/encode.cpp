@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "base/file.h"
+#include "base/unicode.h"
 #include "text/recent_characters.h"
 #include "text/tokenizer_tables.h"
-#include "text/unicode.h"
 
 namespace spillway {
 

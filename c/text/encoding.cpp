@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace spillway {
 

@@ -1,6 +1,6 @@
 #include "text/markup.h"
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace spillway {
 

@@ -1,10 +1,8 @@
 #include "text/recent_characters.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace spillway {
 
@@ -104,7 +102,7 @@ std::string without_recent_characters(std::string_view text) {
                                        : std::ranges::lower_bound(kRecent, c.code, {}, &RecentRange::last);
         if (range != std::end(kRecent) && c.code >= range->first) {
             if (replaced.empty()) replaced = text;
-            utf8proc_encode_char(range->substitute, reinterpret_cast<uint8_t*>(replaced.data() + at));
+            replaced.replace(at, c.bytes, to_utf8(range->substitute));
         }
         at += c.bytes;
     }

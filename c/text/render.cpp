@@ -53,18 +53,4 @@ bool sort_results(Run& results, const CallPositions& positions) {
     return true;
 }
 
-Status refuse_field(const char* what) {
-    return fail("%s cannot be used with this model's chat format; leave it out", what);
-}
-
-Status check_effort(const std::string& effort) {
-    if (effort.empty() || effort == "low" || effort == "high" || effort == "max") return {};
-    return fail("reasoning_effort is \"%.40s\"; this model takes low, high or max", effort.c_str());
-}
-
-Status offered_tools(const ChatRequest& request, ToolEncoding encoding, std::vector<std::string>* tools) {
-    if (request.tool_choice == ToolChoice::none || request.tools.empty()) return {};
-    return encode_tools(request.tools, encoding, tools);
-}
-
 }  // namespace spillway

@@ -11,10 +11,29 @@
 
 namespace spillway {
 
+enum class Prefill { none, reasoning, content };  // the part of the last message that is left open
+
+// A request, with what it leaves to the format decided. It has a message, and its roles are known.
+struct Rendering {
+    const ChatFormat& format;
+    const ChatRequest& request;
+    std::span<const Message> messages;
+    bool thinking = true;
+    std::string effort = {};  // one of the format's; empty for its default
+    Prefill prefill = Prefill::none;
+    bool opens_turn = true;  // a new one, for the assistant
+};
+
+// Formats without words for tool_choice hide the tools for "none", and leave "required" to a grammar.
+inline bool offers_tools(const ChatRequest& request) {
+    return !request.tools.empty() && request.tool_choice != ToolChoice::none;
+}
+
 // Builds a prompt from markers and text. Adjacent text is encoded as one run, as if the whole prompt had
 // been tokenised at once. The first failure is kept, so a renderer writes everything and checks once.
 struct PromptWriter {
     const Tokenizer& tokenizer;
+    int64_t max_tokens = INT64_MAX;  // text after these is not encoded
     Prompt prompt = {};
     size_t encoded_bytes = 0;  // of prompt.text
     bool has_user_turn = false;
@@ -25,7 +44,9 @@ inline void put_text(PromptWriter& w, std::string_view text) { w.prompt.text += 
 
 inline void end_run(PromptWriter& w) {
     const std::string_view run = std::string_view(w.prompt.text).substr(w.encoded_bytes);
-    if (w.status.ok() && !run.empty()) w.status = encode(w.tokenizer, run, &w.prompt.ids);
+    if (w.status.ok() && !run.empty())
+        w.status =
+            encode(w.tokenizer, run, &w.prompt.ids, {.replace_unknown = true, .max_ids = w.max_tokens});
     w.encoded_bytes = w.prompt.text.size();
 }
 
@@ -68,15 +89,16 @@ CallPositions call_positions(std::span<const ToolCall> calls);
 // False, with the results untouched, if one of them answers no call.
 bool sort_results(Run& results, const CallPositions& positions);
 
-Status refuse_field(const char* what);
-Status check_effort(const std::string& effort);
-// For formats with no words for tool_choice: "none" hides the tools, and "required" is left to a grammar.
-Status offered_tools(const ChatRequest& request, ToolEncoding encoding, std::vector<std::string>* tools);
+Status render_kimi_k3(PromptWriter& w, const Rendering& r);
+Status render_deepseek(PromptWriter& w, const Rendering& r);
+Status render_template(PromptWriter& w, const Rendering& r);
 
-// The request has a message, and its roles are known.
-Status render_kimi_k3(PromptWriter& w, const ChatRequest& request);
-Status render_glm(PromptWriter& w, ChatStyle style, const ChatRequest& request);
-Status render_deepseek(PromptWriter& w, ChatStyle style, const ChatRequest& request);
-Status render_small(PromptWriter& w, const ChatFormat& format, const ChatRequest& request);
+struct MarkedText {
+    std::string text;
+    std::vector<jinja::Mark> marks;  // one for each byte
+};
+
+// The first half of render_template.
+Status run_template(const Rendering& r, MarkedText* output);
 
 }  // namespace spillway

@@ -2,7 +2,6 @@
 //   <｜begin▁of▁sentence｜>Be brief.<｜User｜>Hi<｜Assistant｜><think>
 // The two differ in their wording, and in where the results of tools go.
 #include <algorithm>
-#include <utility>
 
 #include "text/deepseek_wording.h"
 #include "text/markers.h"
@@ -13,8 +12,9 @@ namespace spillway {
 namespace {
 
 struct Conversation {
-    const ChatRequest& request;
+    const Rendering& r;
     bool v4;
+    int64_t last_question;  // the reasoning before it is dropped
     std::vector<std::string> tools = {};
     std::string schema = {};  // empty for none
 };
@@ -23,15 +23,9 @@ struct Conversation {
 
 static void put(PromptWriter& w, std::string_view markup) { put_markup(w, kDeepseekMarkers, markup); }
 
-static Status put_effort(PromptWriter& w, ChatStyle style, const ChatRequest& request) {
-    const std::string& effort = request.reasoning_effort;
-    if (style == ChatStyle::deepseek_v32) return effort.empty() ? Status{} : refuse_field("reasoning_effort");
-    if (!request.thinking) return {};
-    TRY(check_effort(effort));
-    const bool is_0731 = style == ChatStyle::deepseek_v4_0731;
-    if (effort == "high" && is_0731) put_text(w, kV4HighEffort);
-    if (effort == "max") put_text(w, is_0731 ? kV4MaxEffort : kV4HighEffort);
-    return {};
+static void put_effort(PromptWriter& w, const Rendering& r) {
+    if (r.effort == "high" && r.format.has_revised_efforts) put_text(w, kV4HighEffort);
+    if (r.effort == "max") put_text(w, r.format.has_revised_efforts ? kV4MaxEffort : kV4HighEffort);
 }
 
 static void put_declarations(PromptWriter& w, const Conversation& c) {
@@ -61,12 +55,27 @@ static void put_call(PromptWriter& w, const ToolCall& call) {
     put(w, "</｜DSML｜invoke>\n");
 }
 
-static void put_assistant(PromptWriter& w, const Conversation& c, const Message& message, bool thinks) {
-    if (thinks) {
-        put_text(w, message.reasoning);
-        put(w, "</think>");
-    }
+// Opens the answer that is, or would be, message `at`. True if it leaves a think block open.
+static bool open_answer(PromptWriter& w, const Conversation& c, int64_t at) {
+    // V3.2 reads results inside the turn that made the calls.
+    const bool goes_on = !c.v4 && at > 0 && c.r.messages[at - 1].role == "tool";
+    const bool thinks = c.r.thinking && at > c.last_question;
+    if (c.v4) end_turns(w);
+    put(w, goes_on ? "\n\n" : "<｜Assistant｜>");
+    if (!c.v4) end_turns(w);
+    put(w, thinks ? "<think>" : "</think>");
+    return thinks;
+}
+
+static void put_assistant(PromptWriter& w, const Conversation& c, int64_t at) {
+    const Message& message = c.r.messages[at];
+    const Prefill prefill = at + 1 == std::ssize(c.r.messages) ? c.r.prefill : Prefill::none;
+    const bool thinks = open_answer(w, c, at);
+    if (thinks) put_text(w, message.reasoning);
+    if (prefill == Prefill::reasoning) return;
+    if (thinks) put(w, "</think>");
     put_text(w, joined_content(message));
+    if (prefill == Prefill::content) return;
     if (!message.tool_calls.empty()) {
         put(w, c.v4 ? "\n\n<｜DSML｜tool_calls>\n" : "\n\n<｜DSML｜function_calls>\n");
         for (const ToolCall& call : message.tool_calls) put_call(w, call);
@@ -75,33 +84,32 @@ static void put_assistant(PromptWriter& w, const Conversation& c, const Message&
     put(w, "<｜end▁of▁sentence｜>");
 }
 
-// Takes one user message or a run of results. True if it leaves a think block open.
-static bool put_v32_question(PromptWriter& w, const Conversation& c, int64_t last_user, int64_t* next) {
-    const std::span<const Message> messages = c.request.messages;
+// Takes one user message or a run of results, and the system messages that follow, which are the user's too.
+static void put_v32_question(PromptWriter& w, const Conversation& c, int64_t* next) {
+    const std::span<const Message> messages = c.r.messages;
     const Run results = take_run(messages, next, {"tool"});
-    if (results.empty()) {
-        begin_user_turn(w);
-        put(w, "<｜User｜>");
-        put_text(w, joined_content(messages[(*next)++]));
-    } else {
+    if (!results.empty()) {
         put_text(w, "\n\n<function_results>");
         for (const Message* result : results)
             put_text(w, "\n<result>" + joined_content(*result) + "</result>");
         put_text(w, "\n</function_results>");
     }
-    if (*next == std::ssize(messages) && !c.request.generation_prompt) return false;
-    const bool thinks = c.request.thinking && *next > last_user;
-    put(w, results.empty() ? "<｜Assistant｜>" : "\n\n");
-    end_turns(w);
-    put(w, thinks ? "<think>" : "</think>");
-    return thinks;
+    Run texts;
+    if (results.empty()) texts.push_back(&messages[(*next)++]);
+    for (const Message* system : take_run(messages, next, {"system"})) texts.push_back(system);
+    for (const Message* message : texts) {
+        if (message == texts[0]) begin_user_turn(w);
+        put(w, message == texts[0] ? "<｜User｜>" : "\n\n");
+        put_text(w, joined_content(*message));
+    }
+    // The vendor opens an answer after every question, even if none follows.
+    if (*next < std::ssize(messages) && messages[*next].role != "assistant") open_answer(w, c, *next);
 }
 
-// Takes a run of user messages and results, which make one turn. True if it leaves a think block open.
-static bool put_v4_question(PromptWriter& w, const Conversation& c, const CallPositions& calls,
-                            int64_t last_question, int64_t* next) {
-    const std::span<const Message> messages = c.request.messages;
-    const Run parts = take_run(messages, next, {"user", "tool"});
+// Takes a run of messages that are not the assistant's, which make one turn.
+static void put_v4_question(PromptWriter& w, const Conversation& c, const CallPositions& calls,
+                            int64_t* next) {
+    const Run parts = take_run(c.r.messages, next, {"user", "tool", "system"});
     Run results = parts;
     std::erase_if(results, [](const Message* m) { return m->role != "tool"; });
     sort_results(results, calls);
@@ -115,47 +123,43 @@ static bool put_v4_question(PromptWriter& w, const Conversation& c, const CallPo
         else
             put_text(w, joined_content(*parts[i]));
     }
-    if (*next == std::ssize(messages) ? !c.request.generation_prompt : messages[*next].role != "assistant")
-        return false;
-    const bool thinks = c.request.thinking && (!c.tools.empty() || *next > last_question);
-    end_turns(w);
-    put(w, thinks ? "<｜Assistant｜><think>" : "<｜Assistant｜></think>");
-    return thinks;
 }
 
 static void put_messages(PromptWriter& w, const Conversation& c) {
-    const std::span<const Message> messages = c.request.messages;
-    const int64_t last_user = last_with_role(messages, "user");
-    const int64_t last_question = std::max(last_user, last_with_role(messages, "tool"));
-    bool declared = last_with_role(messages, "system") < 0, thinks = false;
-    if (declared) put_declarations(w, c);
+    const std::span<const Message> messages = c.r.messages;
+    if (messages[0].role != "system") put_declarations(w, c);
     CallPositions calls;
     for (int64_t next = 0; next < std::ssize(messages);) {
         const Message& message = messages[next];
         if (message.role == "system") {
+            if (next > 0 && messages[next - 1].role == "system") put_text(w, "\n\n");
             put_text(w, joined_content(message));
-            if (!declared) put_declarations(w, c);
-            declared = true;
+            if (next == 0) put_declarations(w, c);
             next++;
         } else if (message.role == "assistant") {
-            put_assistant(w, c, message, std::exchange(thinks, false));
+            put_assistant(w, c, next++);
             if (!message.tool_calls.empty()) calls = call_positions(message.tool_calls);
-            next++;
+        } else if (c.v4) {
+            put_v4_question(w, c, calls, &next);
         } else {
-            thinks = c.v4 ? put_v4_question(w, c, calls, last_question, &next)
-                          : put_v32_question(w, c, last_user, &next);
+            put_v32_question(w, c, &next);
         }
     }
+    if (c.r.opens_turn) open_answer(w, c, std::ssize(messages));
 }
 
-Status render_deepseek(PromptWriter& w, ChatStyle style, const ChatRequest& request) {
-    Conversation c = {.request = request, .v4 = style != ChatStyle::deepseek_v32};
-    TRY(offered_tools(request, ToolEncoding::function, &c.tools));
+Status render_deepseek(PromptWriter& w, const Rendering& r) {
+    const ChatRequest& request = r.request;
+    Conversation c = {r, r.format.calls == CallFormat::deepseek_v4, last_with_role(r.messages, "user")};
+    if (offers_tools(request)) TRY(spell_functions(request.tools, &c.tools));
+    if (c.v4)
+        c.last_question =
+            c.tools.empty() ? std::max(c.last_question, last_with_role(r.messages, "tool")) : -1;
     if (request.response_format == ResponseFormat::json_object) c.schema = R"({"type": "json_object"})";
     if (request.response_format == ResponseFormat::json_schema)
         TRY(space_json(request.response_schema, "the response schema", &c.schema));
     put(w, "<｜begin▁of▁sentence｜>");
-    TRY(put_effort(w, style, request));
+    put_effort(w, r);
     put_messages(w, c);
     return {};
 }

@@ -2,12 +2,13 @@
 //   <|open|>message role="user"<|sep|>Hi<|close|>message<|sep|><|end_of_msg|>
 // Every segment is tokenised alone, down to the quotes of an attribute, so where segments end is part of
 // the format. So are the wordings of the system messages.
+#include <set>
 #include <span>
 #include <utility>
 
+#include "base/unicode.h"
 #include "text/render.h"
 #include "text/tool_json.h"
-#include "text/unicode.h"
 
 namespace spillway {
 
@@ -81,10 +82,27 @@ static void put_assistant_body(PromptWriter& w, const Message& message, bool thi
     close_tag(w, "tools");
 }
 
-static void put_message(PromptWriter& w, const Message& message, bool thinking) {
+static void open_message(PromptWriter& w, const Message& message) {
     Attributes attributes = {{"role", message.role}};
     if (!message.name.empty()) attributes.emplace_back("name", message.name);
     open_tag(w, "message", attributes);
+}
+
+static void put_prefill(PromptWriter& w, const Rendering& r) {
+    const Message& message = r.messages.back();
+    open_message(w, message);
+    if (r.thinking) {
+        open_tag(w, "think");
+        put_segment(w, message.reasoning);
+        if (r.prefill == Prefill::reasoning) return;
+        close_tag(w, "think");
+    }
+    open_tag(w, "response");
+    put_content(w, message);
+}
+
+static void put_message(PromptWriter& w, const Message& message, bool thinking) {
+    open_message(w, message);
     if (message.role == "assistant")
         put_assistant_body(w, message, thinking);
     else
@@ -102,54 +120,73 @@ struct OpenCalls {  // those of the latest assistant message
 
 }  // namespace
 
-static Status put_results(PromptWriter& w, Run results, OpenCalls& open) {
+static void put_results(PromptWriter& w, Run results, OpenCalls& open) {
     const bool by_id = sort_results(results, open.positions);
     for (const Message* result : results) {
         std::string name = by_id ? open.calls[open.positions[result->tool_call_id]].name : result->name;
         if (name.empty() && open.answered < open.calls.size()) name = open.calls[open.answered].name;
-        if (name.empty()) return fail("a tool message answers no call; give it a tool_call_id or a name");
+        if (name.empty()) name = "unknown";
         open_tag(w, "message",
                  {{"role", "tool"}, {"tool", name}, {"index", std::to_string(++open.answered)}});
         put_content(w, *result);
         end_message(w);
     }
+}
+
+constexpr const char* kFirstTools = "# Tools\nHere are the available tools, described in JSONSchema.";
+constexpr const char* kLaterTools =
+    "## New Tools Available\n"
+    "The system dynamically extends the toolset via lazy-loading.\n"
+    "You have access to all existing and extended tools.\n"
+    "Here are the specs for the extended tools.";
+
+static Status put_tools(PromptWriter& w, const std::string& heading, std::string_view tools) {
+    std::string sorted;
+    TRY(sort_json(tools, "tools", &sorted));
+    put_directive(w, "tool-declare", heading + "\n\n```json\n" + sorted + "\n```");
     return {};
 }
 
-static Status put_messages(PromptWriter& w, const ChatRequest& request) {
+// Those that no message declares.
+static Status put_first_tools(PromptWriter& w, const Rendering& r) {
+    std::set<std::string> later;
+    for (const Message& message : r.messages)
+        for (std::string& tool : split_list(message.tools)) later.insert(std::move(tool));
+    if (later.empty()) return put_tools(w, kFirstTools, r.request.tools);
+    std::string first;
+    for (const std::string& tool : split_list(r.request.tools))
+        if (!later.contains(tool)) first += (first.empty() ? '[' : ',') + tool;
+    return first.empty() ? Status{} : put_tools(w, kFirstTools, first + ']');
+}
+
+static Status put_messages(PromptWriter& w, const Rendering& r) {
     OpenCalls open;
     Run results;
-    for (const Message& message : request.messages) {
+    for (const Message& message :
+         r.messages.first(r.messages.size() - (r.prefill == Prefill::none ? 0 : 1))) {
         if (message.role == "tool") {
             results.push_back(&message);
             continue;
         }
-        TRY(put_results(w, std::exchange(results, {}), open));
+        put_results(w, std::exchange(results, {}), open);
         if (message.role == "assistant") open = {message.tool_calls, call_positions(message.tool_calls)};
         if (message.role == "user") begin_user_turn(w);
-        put_message(w, message, request.thinking);
+        if (!message.tools.empty()) TRY(put_tools(w, kLaterTools, message.tools));
+        const bool only_declares =
+            !message.tools.empty() && message.role == "system" && joined_content(message).empty();
+        if (!only_declares) put_message(w, message, r.thinking);
     }
-    return put_results(w, results, open);
-}
-
-static Status put_tools(PromptWriter& w, std::string_view tools) {
-    std::string sorted;
-    TRY(sort_json(tools, "tools", &sorted));
-    put_directive(
-        w, "tool-declare",
-        "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n" + sorted + "\n```");
+    put_results(w, results, open);
     return {};
 }
 
-static Status put_effort(PromptWriter& w, const std::string& effort) {
+static void put_effort(PromptWriter& w, const std::string& effort) {
     // The vendor refuses "medium", though its own wording lists it.
-    TRY(check_effort(effort));
     put_directive(w, "thinking-effort",
                   "`thinking_effort` guides on how much to think in your thinking channel (not including the "
                   "response channel), supported values include `low`, `medium`, `high`, and `max`.\n"
                   "Now the system is invoked with `thinking_effort=" +
                       effort + "`.");
-    return {};
 }
 
 static void put_tool_choice(PromptWriter& w, bool required) {
@@ -173,19 +210,20 @@ static Status put_response_format(PromptWriter& w, const ChatRequest& request) {
     return {};
 }
 
-Status render_kimi_k3(PromptWriter& w, const ChatRequest& request) {
-    if (!request.tools.empty()) TRY(put_tools(w, request.tools));
-    if (request.thinking)
-        TRY(put_effort(w, request.reasoning_effort.empty() ? "max" : request.reasoning_effort));
-    TRY(put_messages(w, request));
+Status render_kimi_k3(PromptWriter& w, const Rendering& r) {
+    const ChatRequest& request = r.request;
+    if (!request.tools.empty()) TRY(put_first_tools(w, r));
+    if (r.thinking) put_effort(w, r.effort.empty() ? "max" : r.effort);
+    TRY(put_messages(w, r));
     if (request.tool_choice != ToolChoice::automatic || request.response_format != ResponseFormat::text)
         end_turns(w);  // history keeps all but these directives
     if (request.tool_choice != ToolChoice::automatic)
         put_tool_choice(w, request.tool_choice == ToolChoice::required);
     if (request.response_format != ResponseFormat::text) TRY(put_response_format(w, request));
-    if (request.generation_prompt) {
+    if (r.prefill != Prefill::none) put_prefill(w, r);
+    if (r.opens_turn) {
         open_tag(w, "message", {{"role", "assistant"}});
-        open_tag(w, request.thinking ? "think" : "response");
+        open_tag(w, r.thinking ? "think" : "response");
     }
     return {};
 }

@@ -2,7 +2,7 @@
 
 #include <oniguruma.h>
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace spillway {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace spillway {
 

@@ -22,12 +22,42 @@ constexpr const char* kChatmlTemplate =
     R"({% endfor %})"
     R"({% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %})";
 
-constexpr const char* kGlmTemplate =
-    "[gMASK]<sop>{% for message in messages %}<|{{ message.role }}|>"
-    "{{ '</think>' + message.content.strip() if message.role == 'assistant' else message.content }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}"
-    "{% endif %}";
+// GLM-5's format. The wording around the tools is the vendor's.
+constexpr const char* kGlmTemplate = R"([gMASK]<sop>
+{%- if tools %}<|system|>
+# Tools
+
+You may call one or more functions to assist with the user query.
+
+You are provided with function signatures within <tools></tools> XML tags:
+<tools>
+{% for tool in tools %}{{ tool | tojson }}
+{% endfor %}</tools>
+
+For each function call, output the function name and arguments within the following XML format:
+<tool_call>{function-name}
+{%- for n in '12' %}<arg_key>{arg-key-{{ n }}}</arg_key><arg_value>{arg-value-{{ n }}}</arg_value>
+{%- endfor %}...</tool_call>
+{%- endif %}
+{%- set last = namespace(question=-1) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index0 %}{% endif %}{% endfor %}
+{%- for m in messages %}
+  {%- if m.role == 'tool' %}
+    {{- '<|observation|>' if loop.first or loop.previtem.role != 'tool' -}}
+    <tool_response>{{ m.content }}</tool_response>
+  {%- elif m.role == 'assistant' %}<|assistant|>
+    {%- if m.reasoning_content and (loop.index0 > last.question or clear_thinking is false) -%}
+      <think>{{ m.reasoning_content | trim }}
+    {%- endif %}</think>{{ m.content | trim }}
+    {%- for call in m.tool_calls %}<tool_call>{{ call.function.name }}
+      {%- for key, value in call.function.arguments | items -%}
+        <arg_key>{{ key }}</arg_key><arg_value>{{ value if value is string else value | tojson }}</arg_value>
+      {%- endfor %}</tool_call>
+    {%- endfor %}
+  {%- else %}<|{{ m.role }}|>{{ m.content }}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}{% endif %})";
 
 namespace {
 

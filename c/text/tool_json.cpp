@@ -115,17 +115,14 @@ Status space_json(std::string_view json, const std::string& source, std::string*
     return {};
 }
 
-Status encode_tools(std::string_view json, ToolEncoding encoding, std::vector<std::string>* tools) {
+Status spell_functions(std::string_view json, std::vector<std::string>* tools) {
     Json parsed;
     TRY(parse_json(json, "tools", &parsed));
     if (!parsed.is_array()) return fail("tools must be an array");
     for (Json& tool : parsed) {
         if (!tool.contains("function") || !tool["function"].is_object())
             return fail("tools[%zu] has no function object; only functions are supported", tools->size());
-        Json& function = tool["function"];
-        if (encoding == ToolEncoding::bare_function)
-            for (const char* key : {"strict", "defer_loading"}) function.erase(key);
-        tools->push_back(dump_spaced(encoding == ToolEncoding::whole ? tool : function));
+        tools->push_back(dump_spaced(tool["function"]));
     }
     return {};
 }
@@ -145,21 +142,6 @@ const char* json_type(std::string_view text) {
     // The parser would skip a byte order mark, and stop at a NUL.
     const bool plain = start != text.npos && uint8_t(text[start]) < 0x80 && text.find('\0') == text.npos;
     return plain && parse_json(text, "", &parsed).ok() ? type_of(text.substr(start)) : nullptr;
-}
-
-std::string join_arguments(const std::vector<Argument>& arguments) {
-    std::string members;
-    for (const Argument& a : arguments) {
-        const bool is_json = std::string_view(a.type) != "string" && json_type(a.value) != nullptr;
-        members += (members.empty() ? "" : ", ") + dump_json(a.key) + ": ";
-        members += is_json ? a.value : dump_json(a.value);
-    }
-    return '{' + members + '}';
-}
-
-std::string spell_call(const std::string& name, std::string_view arguments) {
-    return join_arguments(
-        {{"name", "string", name}, {"arguments", "object", join_arguments(spell_arguments(arguments))}});
 }
 
 std::string escape_attribute(std::string_view value) {

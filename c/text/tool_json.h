@@ -24,28 +24,18 @@ bool split_arguments(std::string_view json, std::vector<Argument>* arguments);
 // The items of an array, or any other value alone; nothing if `json` is not valid.
 std::vector<std::string> split_list(std::string_view json);
 
-// GLM and DeepSeek write JSON as Python does: keys in the order given, a space after each , and :.
+// DeepSeek writes JSON as Python does: keys in the order given, a space after each , and :.
 Status space_json(std::string_view json, const std::string& source, std::string* spaced);
 
-enum class ToolEncoding {
-    whole,
-    function,       // the tool's `function` object
-    bare_function,  // that, without `strict` and `defer_loading`
-};
-
-// Appends the spaced JSON of each tool in an array.
-Status encode_tools(std::string_view json, ToolEncoding encoding, std::vector<std::string>* tools);
+// Appends the spaced JSON of the `function` of each tool in an array.
+Status spell_functions(std::string_view json, std::vector<std::string>* tools);
 
 // As split_arguments, but with values as spaced JSON. Blank text has no arguments, and any other that is
 // not an object is one string, named "arguments".
 std::vector<Argument> spell_arguments(std::string_view json);
-// The JSON object of these members. A value that is not valid JSON becomes a string, whatever its type.
-std::string join_arguments(const std::vector<Argument>& arguments);
+
 // The type of valid JSON; null for any other text.
 const char* json_type(std::string_view text);
-
-// {"name": ..., "arguments": {...}}, with the arguments as spell_arguments gives them.
-std::string spell_call(const std::string& name, std::string_view arguments);
 
 // The value of an attribute in Kimi K3's tags.
 std::string escape_attribute(std::string_view value);

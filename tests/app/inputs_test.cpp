@@ -42,7 +42,8 @@ TEST_CASE("files saved on Windows give what the clean ones give") {
         if (family == "llama")
             REQUIRE_OK(
                 write_file(sh.path + "/m/chat_template.jinja",
-                           "{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}\n"
+                           "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + "
+                           "'<|im_end|>\n' }}{% endfor %}\n"
                            "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}\n"));
         const auto results = [&] {
             Json all = {answer(sh, "m <m/prompt"), answer(sh, "m --tokens m/ids.json")};

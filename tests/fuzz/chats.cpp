@@ -7,6 +7,7 @@
 
 #include "app/conversations.h"
 #include "base/file.h"
+#include "base/unicode.h"
 #include "engine/prefix_index.h"
 #include "fuzz/target.h"
 #include "server/api.h"
@@ -14,15 +15,15 @@
 #include "text/reply_grammar.h"
 #include "text/retokenize.h"
 #include "text/synthetic.h"
+#include "text/templates.h"
 #include "text/tool_json.h"
-#include "text/unicode.h"
 
 namespace spillway::fuzz {
 
 using Seeds = std::vector<std::string>;
 using View = std::string_view;
 
-constexpr int kStyles = int(ChatStyle::deepseek_v4_0731) + 1;
+constexpr int kFormats = 10;
 constexpr int32_t kFirstMarker = 300;
 
 // It has the markers of every format, and is loaded from the first folder that is prepared.
@@ -66,20 +67,25 @@ static uint8_t take_byte(View* input) {
     return uint8_t(first);
 }
 
-static ChatFormat format_of(int choice) {
-    const auto style = ChatStyle(choice % kStyles);
-    const bool is_plain =
-        style == ChatStyle::chatml || style == ChatStyle::llama3 || style == ChatStyle::granite;
-    const CallFormat calls = style == ChatStyle::kimi_k3 ? CallFormat::kimi_k3
-                             : is_glm(style)             ? CallFormat::glm
-                             : is_deepseek(style)        ? CallFormat::deepseek_v4
-                                                         : CallFormat::hermes;
-    return {.style = style,
-            .calls = calls,
-            .can_think = !is_plain,
-            .must_think = must_think(style),
-            .pads_think = is_chatml(style),
-            .stop_ids = {kFirstMarker}};
+static const ChatFormat& format_of(const std::string& folder, int choice) {
+    static const std::vector<ChatFormat> formats = [&] {
+        const Tokenizer& tokenizer = tokenizer_of(folder);
+        std::vector<ChatFormat> loaded;
+        const auto add = [&](const char* model_type) {
+            must(chat_format_load(folder, model_type, tokenizer, &loaded.emplace_back()));
+        };
+        add("glm_moe_dsa");
+        must(write_file(folder + "/tokenizer_config.json", "{}"));
+        must(write_file(folder + "/config.json", "{}"));
+        for (const char* model_type : {"kimi_k3", "deepseek_v32", "deepseek_v4"}) add(model_type);
+        using namespace chat_tests;
+        for (const std::string& source : {kChatml, kQwen3, kQwen3Thinking, kGranite, kStrict, kLlama3}) {
+            must(write_file(folder + "/chat_template.jinja", source));
+            add("llama");
+        }
+        return loaded;
+    }();
+    return formats.at(choice % kFormats);
 }
 
 static bool is_utf8(View text) { return valid_utf8_bytes(text) == text.size(); }
@@ -122,15 +128,15 @@ static Seeds reply_seeds(const std::string& folder) {
         .tool_calls = {{"a", "edit", R"({"text":"<b>\"&\n","line":7,"spans":[1.5,{"k":null}]})"},
                        {"b", "wait", "{}"}}};
     Seeds seeds;
-    for (int style = 0; style < kStyles; style++) {
+    for (int choice = 0; choice < kFormats; choice++) {
         ChatRequest answered = request;
         answered.messages.push_back(answer);
         answered.generation_prompt = false;
         Prompt before, after;
-        if (!render(format_of(style), tokenizer_of(folder), request, &before).ok())
-            continue;  // it has no tools
-        must(render(format_of(style), tokenizer_of(folder), answered, &after));
-        seeds.push_back(char(style) + after.text.substr(before.text.size()));
+        if (format_of(folder, choice).calls == CallFormat::llama3) continue;  // it has one call a turn
+        must(render(format_of(folder, choice), tokenizer_of(folder), request, &before));
+        must(render(format_of(folder, choice), tokenizer_of(folder), answered, &after));
+        seeds.push_back(char(choice) + after.text.substr(before.text.size()));
     }
     return seeds;
 }
@@ -148,7 +154,7 @@ static int32_t take_token(const Tokenizer& tokenizer, View* text) {
 static Status run_reply(const std::string& folder, View input) {
     const Tokenizer& tokenizer = tokenizer_of(folder);
     const int choice = take_byte(&input);
-    const ChatFormat format = format_of(choice);
+    const ChatFormat& format = format_of(folder, choice);
     std::vector<Tool> offered;
     must(read_tools(choice < 128 ? tools() : "", &offered));
     const bool reasons = format.can_think && choice % 64 < 32;
@@ -205,14 +211,13 @@ static Seeds request_seeds(const std::string&) {
         R"("tools":[{"type":"namespace","name":"n","tools":[{"name":"edit","parameters":%s}]},)"
         R"({"type":"custom","name":"c"}],"reasoning":{"effort":"high"},"text":{"format":{"type":"text"}}})",
         kSchema);
-    Seeds seeds = {char(2 * kStyles) + std::string(R"({"prompt":[[1,2]],"logprobs":1,"top_k":3})"),
-                   char(2 * kStyles) + std::string(R"({"prompt":"Once","stop":"x","n":2})"),
-                   char(3 * kStyles) + responses};
-    for (int style = 0; style < kStyles; style++) {
-        seeds.push_back(char(style) + plain);
-        if (ChatStyle(style) == ChatStyle::llama3 || ChatStyle(style) == ChatStyle::granite) continue;
-        seeds.push_back(char(style) + calling);
-        seeds.push_back(char(kStyles + style) + anthropic);
+    Seeds seeds = {char(2 * kFormats) + std::string(R"({"prompt":[[1,2]],"logprobs":1,"top_k":3})"),
+                   char(2 * kFormats) + std::string(R"({"prompt":"Once","stop":"x","n":2})"),
+                   char(3 * kFormats) + responses};
+    for (int choice = 0; choice < kFormats; choice++) {
+        seeds.push_back(char(choice) + plain);
+        seeds.push_back(char(choice) + calling);
+        seeds.push_back(char(kFormats + choice) + anthropic);
     }
     return seeds;
 }
@@ -242,8 +247,8 @@ static Status answer_request(const Api& api, const ChatFormat& format, const Tok
 
 static Status run_request(const std::string& folder, View input) {
     const int choice = take_byte(&input);
-    const Api& api = *kApis[choice / kStyles % std::size(kApis)];
-    Status status = answer_request(api, format_of(choice), tokenizer_of(folder), input);
+    const Api& api = *kApis[choice / kFormats % std::size(kApis)];
+    Status status = answer_request(api, format_of(folder, choice), tokenizer_of(folder), input);
     assert(status.ok() || is_object(api.refusal({400, status.message})));
     return status;
 }
@@ -259,12 +264,12 @@ static Seeds state_seeds(const std::string& folder) {
         .request = {
             .messages = {{"system", {"Be brief."}}, {"user", {"Hi é"}}, {"assistant", {"a b"}, "Hm"}}}};
     Seeds seeds;
-    for (int style = 0; style < kStyles; style += 3) {
+    for (int choice = 0; choice < kFormats; choice += 3) {
         Prompt prompt;
-        must(render(format_of(style), tokenizer_of(folder), conversation.request, &prompt));
+        must(render(format_of(folder, choice), tokenizer_of(folder), conversation.request, &prompt));
         conversation.tokens = prompt.ids;
         must(conversation_save(folder + "/saved", conversation));
-        seeds.push_back(char(style) + conversation.stored);
+        seeds.push_back(char(choice) + conversation.stored);
     }
     PrefixFolder prefixes;
     std::vector<Digest> names;
@@ -300,7 +305,7 @@ static Status run_state(const std::string& folder, View input) {
     TRY(conversation_load(folder + "/saved", "last", &conversation));
     const Tokenizer& tokenizer = tokenizer_of(folder);
     Prompt prompt;
-    TRY(render(format_of(choice), tokenizer, conversation.request, &prompt));
+    TRY(render(format_of(folder, choice), tokenizer, conversation.request, &prompt));
     std::string spelled;
     for (const int32_t id : retokenize(tokenizer, conversation.tokens, prompt.ids))
         spelled += token_bytes(tokenizer, id);

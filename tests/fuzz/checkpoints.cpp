@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "base/unicode.h"
 #include "engine/plan.h"
 #include "fuzz/target.h"
 #include "text/chat.h"
 #include "text/synthetic.h"
-#include "text/unicode.h"
 
 namespace spillway::fuzz {
 

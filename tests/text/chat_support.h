@@ -2,10 +2,11 @@
 #pragma once
 
 #include "base/file.h"
+#include "base/unicode.h"
 #include "support.h"
 #include "text/chat.h"
 #include "text/synthetic.h"
-#include "text/unicode.h"
+#include "text/templates.h"
 
 namespace spillway::chat_tests {
 
@@ -21,25 +22,6 @@ struct Chat {
         REQUIRE_OK(chat_format_load(folder.path, model_type, tokenizer, &format));
     }
 };
-
-// Templates cut down to the phrases by which the real ones are known.
-inline const std::string kChatmlTurns = R"({% for message in messages %}
-    {{- "<|im_start|>" + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n' }}{% endfor %})";
-inline const std::string kOpens = R"({%- if add_generation_prompt %}{{ '<|im_start|>assistant\n)";
-inline const std::string kChatml = kChatmlTurns + kOpens + "' }}{% endif %}";
-inline const std::string kQwenTurns = kChatmlTurns + "{% if loop.index0 > ns.last_query_index %}{% endif %}";
-inline const std::string kQwen3 = kQwenTurns + kOpens + R"(' }}
-    {% if enable_thinking is defined and enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}
-    {% endif %}{% endif %})";
-inline const std::string kQwen3Thinking = kQwenTurns + kOpens + R"(<think>\n' }}{% endif %})";
-inline const std::string kLlama3 = R"({{ bos_token }}{# it's a comment #}
-    {{ '<|start_header_id|>' + message.role + '<|end_header_id|>\n\n' + message.content | trim + '<|eot_id|>' }})";
-inline const std::string kLlama31 =
-    kLlama3 + R"({% set date_string = "26 Jul 2024" %}{% set system_message = "" %}
-    {{ "Cutting Knowledge Date: December 2023\n" }}{{ "Today Date: " + date_string + "\n\n" }})";
-inline const std::string kGranite = R"({% set system_message = "It is " + strftime_now('%B %d, %Y') + "." %}
-    {% if tools %}{% else %}{% set system_message = system_message + " You are a helpful AI assistant." %}
-    {{ '<|start_of_role|>' + message.role + '<|end_of_role|>' + message.content + '<|end_of_text|>\n' }})";
 
 // Gives a synthetic llama every small format's markers, and this template.
 inline Status use_template(Chat& chat, const std::string& source) {

@@ -1,10 +1,25 @@
 #include "text/chat.h"
 
 #include <algorithm>
+#include <array>
+#include <random>
 #include "text/chat_support.h"
 
 namespace spillway::chat_tests {
 namespace {
+
+void for_each_format(void (*check)(const Chat&)) {
+    for (const std::string type : {"kimi_k3", "glm_moe_dsa", "deepseek_v32", "deepseek_v4"}) {
+        CAPTURE(type);
+        check(Chat(type.c_str()));
+    }
+    Chat chat("llama");
+    for (const std::string& source : {kChatml, kQwen3, kLlama3, kGranite, kStrict}) {
+        CAPTURE(source);
+        REQUIRE_OK(use_template(chat, source));
+        check(chat);
+    }
+}
 
 TEST_CASE("K3 keeps reasoning in every turn when thinking, and in none otherwise") {
     const Chat chat("kimi_k3");
@@ -30,7 +45,7 @@ TEST_CASE("K3 tokenises each text part alone; the small formats join them") {
         REQUIRE_OK(chat_render(chat.format, chat.tokenizer, parts, &a));
         REQUIRE_OK(chat_render(chat.format, chat.tokenizer, joined, &b));
         CHECK(a.text == b.text);
-        CHECK(a.ids.size() == b.ids.size() + (chat.format.style == ChatStyle::kimi_k3));
+        CHECK(a.ids.size() == b.ids.size() + (chat.format.calls == CallFormat::kimi_k3));
     }
 }
 
@@ -67,8 +82,7 @@ TEST_CASE("K3 puts tool results in the order of the calls when it can") {
                 R"(tool="f" index="1")A(/message)$(message role="tool" tool="g" index="2")B)"));
     CHECK(holds(shown(chat, calls + R"({"role":"tool","tool_call_id":"9","name":"x","content":"A"}]})"),
                 R"(tool="f" index="1")B(/message)$(message role="tool" tool="x" index="2")A)"));
-    Prompt prompt;
-    CHECK_FAILS(render(chat, calls + R"({"role":"tool"},{"role":"tool"}]})", &prompt), "answers no call");
+    CHECK(holds(shown(chat, calls + R"({"role":"tool"},{"role":"tool"}]})"), R"(tool="unknown" index="3")"));
 }
 
 TEST_CASE("K3 declares tools first and constraints last, with sorted keys") {
@@ -82,97 +96,99 @@ TEST_CASE("K3 declares tools first and constraints last, with sorted keys") {
     }
 }
 
-TEST_CASE("ChatML takes its default system prompt from the template") {
-    Chat chat("llama");
-    const std::string hi = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n";
-    CHECK(shown(chat, kHi + "}") == hi);
-    REQUIRE_OK(use_template(chat, R"({{ '<|im_start|>system\nYou\'re "it".<|im_end|>\n' }})" + kChatml));
-    CHECK(shown(chat, kHi + "}") == "<|im_start|>system\nYou're \"it\".<|im_end|>\n" + hi);
-    CHECK(shown(chat, R"({"messages":[{"role":"system","content":"S"}],"add_generation_prompt":false})") ==
-          "<|im_start|>system\nS<|im_end|>\n");
-    CHECK_FALSE(chat.format.can_think);
+TEST_CASE("K3 declares a message's tools where that message is") {
+    const std::string text = shown(Chat("kimi_k3"), R"({"thinking":false,"tools":[{"a":1}],"messages":[
+        {"role":"user","content":"Hi"},{"role":"system","content":"","tools":[{"b":2}]}]})");
+    CHECK(holds(text, "JSONSchema.\n\n```json\n[{\"a\":1}]\n```(/message)$(message role=\"user\")Hi"));
+    CHECK(holds(text, "extended tools.\n\n```json\n[{\"b\":2}]\n```(/message)$(message role=\"assistant\")"));
 }
 
-TEST_CASE("Qwen3 drops earlier reasoning, and closes an empty think to switch it off") {
-    Chat chat("llama");
-    REQUIRE_OK(use_template(chat, kQwen3));
-    const std::string talk =
-        "<|im_start|>user\n Hi <|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n"
-        "<|im_start|>user\nBye<|im_end|>\n<|im_start|>assistant\n";
-    CHECK(shown(chat, kTalk + "}") == talk);
-    CHECK(shown(chat, kTalk + R"(,"thinking":false})") == talk + "<think>\n\n</think>\n\n");
-    REQUIRE_OK(use_template(chat, kQwen3Thinking));
-    CHECK(shown(chat, kTalk + R"(,"thinking":false})") == talk + "<think>\n");
-}
-
-TEST_CASE("ChatML declares tools in the system turn, and gives their results one user turn") {
-    const std::string text = shown(Chat("llama"), R"({"tools":[{"function":{"name":"f"}}],"messages":[
-        {"role":"system","content":"S"},{"role":"user","content":"Go"},
-        {"role":"assistant","content":"So.","tool_calls":[
-            {"function":{"name":"f","arguments":"{\"k\":[1,2]}"}},{"function":{"name":"g"}}]},
-        {"role":"tool","content":"A"},{"role":"tool","content":"B"}]})");
-    CHECK(text.starts_with("<|im_start|>system\nS\n\n# Tools\n\n"));
-    CHECK(holds(text, "<tools>\n{\"function\": {\"name\": \"f\"}}\n</tools>\n"));
-    CHECK(
-        text.ends_with("<|im_start|>assistant\nSo.\n"
-                       "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"k\": [1, 2]}}\n</tool_call>\n"
-                       "<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call><|im_end|>\n"
-                       "<|im_start|>user\n<tool_response>\nA\n</tool_response>\n"
-                       "<tool_response>\nB\n</tool_response><|im_end|>\n<|im_start|>assistant\n"));
-}
-
-TEST_CASE("Llama 3 trims its turns, and from 3.1 always has a dated system turn") {
-    Chat chat("llama");
-    const auto header = [](const char* role) {
-        return strf("<|start_header_id|>%s<|end_header_id|>\n\n", role);
+TEST_CASE("every effort becomes the model's nearest, and the higher on a tie") {
+    const Chat kimi("kimi_k3"), v32("deepseek_v32");
+    const auto at = [](const Chat& chat, const char* effort) {
+        return shown(chat, kHi + strf(R"(,"reasoning_effort":"%s"})", effort));
     };
-    const std::string talk = header("user") + "Hi<|eot_id|>" + header("assistant") + "Yes?<|eot_id|>" +
-                             header("user") + "Bye<|eot_id|>" + header("assistant");
-    REQUIRE_OK(use_template(chat, kLlama3));
-    CHECK(shown(chat, kTalk + "}") == "<|begin_of_text|>" + talk);
-    CHECK(is_stop(chat.format, find_control(chat.tokenizer, "<|eot_id|>")));
-    REQUIRE_OK(use_template(chat, kLlama31));
-    CHECK(shown(chat, kTalk + "}") ==
-          "<|begin_of_text|>" + header("system") +
-              "Cutting Knowledge Date: December 2023\nToday Date: 26 Jul 2024\n\n<|eot_id|>" + talk);
-    CHECK(trim_spaces("\u3000\x1c a b\u00a0\n") == "a b");
+    CHECK(at(kimi, "minimal") == at(kimi, "low"));
+    CHECK(holds(at(kimi, "medium"), "effort=high"));
+    CHECK(holds(at(kimi, "xhigh"), "effort=max"));
+    CHECK(at(kimi, "none") == shown(kimi, kHi + R"(,"thinking":false})"));
+    CHECK(at(v32, "high") == shown(v32, kHi + "}"));
+    CHECK(shown(kimi, kHi + R"(,"chat_template_kwargs":{"reasoning_effort":"low"}})") == at(kimi, "low"));
 }
 
-TEST_CASE("Granite's default system prompt gives the date") {
-    Chat chat("llama");
-    REQUIRE_OK(use_template(chat, kGranite));
-    const std::string text = shown(chat, kHi + "}");
-    CHECK(text.starts_with("<|start_of_role|>system<|end_of_role|>It is "));
-    CHECK(holds(text, ", 2"));
-    CHECK(
-        text.ends_with(". You are a helpful AI assistant.<|end_of_text|>\n"
-                       "<|start_of_role|>user<|end_of_role|>Hi<|end_of_text|>\n"
-                       "<|start_of_role|>assistant<|end_of_role|>"));
+TEST_CASE("a prefill is left open where a whole answer would go on, in every format") {
+    for_each_format([](const Chat& chat) {
+        ChatRequest request = {.messages = {{"user", {"Hi"}}, {"assistant", {"My colour"}, "Hm so"}}};
+        Prompt whole, open, fresh;
+        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &whole));
+        request.continue_final_message = true;
+        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &open));
+        CHECK(open.text == whole.text.substr(0, whole.text.find("colour") + 6));
+        CHECK((open.continues && open.reply_start == ReplyStart::content));
+
+        request.messages.back().content = {""};
+        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &open));
+        if (chat.format.can_think) CHECK(open.text == whole.text.substr(0, whole.text.find("Hm so") + 5));
+        CHECK((open.reply_start == ReplyStart::reasoning) == chat.format.can_think);
+
+        request.messages.back().reasoning.clear();
+        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &open));
+        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, {.messages = {{"user", {"Hi"}}}}, &fresh));
+        CHECK((open.ids == fresh.ids && !open.continues));
+    });
 }
 
-TEST_CASE("a missing or unknown template is an error") {
-    Chat chat("llama");
-    const std::string folder = chat.folder.path;
-    const auto load = [&](const char* type) {
-        return chat_format_load(folder, type, chat.tokenizer, &chat.format);
-    };
-    CHECK_FAILS(load("kimi_k3"), "no <|open|> token");
-    REQUIRE_OK(write_file(folder + "/tokenizer_config.json", "{}"));
-    CHECK_FAILS(load("llama"), "no chat template");
-    REQUIRE_OK(write_file(folder + "/tokenizer_config.json",
-                          R"({"chat_template":[{"name":"default","template":"[INST]"}]})"));
-    CHECK_FAILS(load("llama"), "unknown chat template");
-    for (const std::string& source : {"{{ bos_token }}" + kChatml, kChatml + "<think>", kChatmlTurns,
-                                      kLlama3 + "{{ 'system' }}", std::string("{# '"), std::string("'\\")})
-        CHECK_FAILS(use_template(chat, source), "unknown chat template");
+TEST_CASE("any order of roles gives a prompt that holds every message, in every format") {
+    for_each_format([](const Chat& chat) {
+        std::mt19937 random(5);
+        for (int round = 0; round < 60; round++) {
+            ChatRequest request = {.tools = round % 2 ? R"([{"function":{"name":"f"}}])" : ""};
+            std::string roles;
+            for (size_t i = 0, count = 1 + random() % 6; i < count; i++) {
+                const char* role = std::array{"system", "user", "assistant", "tool"}[random() % 4];
+                request.messages.push_back({role, {strf("word%zu.", i)}});
+                roles += role[0];
+            }
+            CAPTURE(roles);
+            Prompt prompt;
+            REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+            for (const Message& message : request.messages) CHECK(holds(prompt.text, message.content[0]));
+        }
+    });
 }
 
-TEST_CASE("stops are the format's own, and the control tokens that generation_config.json names") {
+TEST_CASE("rendering stops soon after the limit of tokens, in every format") {
+    for_each_format([](const Chat& chat) {
+        ChatRequest request = {.messages = {{"user", {std::string(600'000, '7')}}}, .max_prompt_tokens = 100};
+        Prompt prompt;
+        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+        CHECK((prompt.ids.size() > 100 && prompt.ids.size() < 300'000));
+    });
+}
+
+TEST_CASE("messages are read as clients write them, and what the model cannot see is named") {
+    ChatRequest request;
+    REQUIRE_OK(chat_request_parse(R"({"tools":[{"type":"web_search"}],"messages":[
+        {"role":"developer","content":["a",{"type":"input_text","text":"b"},{"type":"image_url"}]},
+        {"role":"assistant","content":[{"type":"thinking","thinking":"Hm"}],"function_call":{"name":"f","arguments":[1]}},
+        {"role":"function","content":{"ok":1}},{"role":"assistant","content":"So","prefix":true}],
+        "response_format":{"type":"json_object","schema":{"const":1}}})",
+                                  &request));
+    const std::vector<Message>& m = request.messages;
+    CHECK(m[0].content == std::vector<std::string>{"a", "b", "[image left out: this model reads only text]"});
+    CHECK((m[0].role == "system" && m[1].reasoning == "Hm" && m[1].tool_calls.at(0).arguments == "[1]"));
+    CHECK((m[2].role == "tool" && m[2].content.at(0) == R"({"ok":1})"));
+    CHECK((request.tools.empty() && request.continue_final_message &&
+           request.response_schema == R"({"const":1})"));
+}
+
+TEST_CASE("stops are the format's own, and the tokens that generation_config.json names") {
     Chat chat("kimi_k3");
-    REQUIRE_OK(write_file(chat.folder.path + "/generation_config.json", R"({"eos_token_id":[2,999,5000]})"));
+    REQUIRE_OK(
+        write_file(chat.folder.path + "/generation_config.json", R"({"eos_token_id":[2,999,10,5000]})"));
     REQUIRE_OK(chat_format_load(chat.folder.path, "kimi_k3", chat.tokenizer, &chat.format));
     CHECK(chat.format.stop_ids == std::vector<int32_t>{find_control(chat.tokenizer, "<|end_of_msg|>"),
-                                                       find_control(chat.tokenizer, "[EOS]"), 999});
+                                                       find_control(chat.tokenizer, "[EOS]"), 999, 10});
 }
 
 TEST_CASE("a request that cannot be honoured is refused by name") {
@@ -185,29 +201,26 @@ TEST_CASE("a request that cannot be honoured is refused by name") {
     CHECK_FAILS(render(kimi, R"({"messages":[{"role":"pilot"}]})", &p), "pilot");
     CHECK_FAILS(render(kimi, R"({"messages":[{"role":"user","content":7}]})", &p), "messages[0].content");
 
-    CHECK_FAILS(render(kimi, kHi + R"(,"reasoning_effort":"medium"})", &p), "medium");
+    CHECK_FAILS(render(kimi, kHi + R"(,"reasoning_effort":"keen"})", &p), "keen");
+    CHECK_FAILS(render(kimi, kHi + R"(,"continue_final_message":true})", &p), "the assistant's");
     CHECK_FAILS(render(kimi, kHi + R"(,"tool_choice":"all"})", &p), "tool_choice");
     CHECK_FAILS(render(kimi, kHi + R"(,"response_format":{"type":"json_schema"}})", &p), "schema is missing");
-    CHECK_FAILS(render(small, kHi + R"(,"tools":[{}]})", &p), "tools");
-    REQUIRE_OK(use_template(small, kLlama3));
-    CHECK_FAILS(render(small, R"({"messages":[{"role":"tool"}]})", &p), "tool message");
+    CHECK_FAILS(render(Chat("deepseek_v4"), kHi + R"(,"tools":[{}]})", &p), "tools[0]");
     const ChatRequest latin1 = {.messages = {{.role = "user", .content = {"caf\xE9"}}}};
     CHECK_FAILS(chat_render(small.format, small.tokenizer, latin1, &p), "not UTF-8");
 }
 
 TEST_CASE("no field of a request can forge a control token") {
-    const auto check = [](const Chat& chat) {
+    for_each_format([](const Chat& chat) {
         const auto controls = [&](const std::string& text) {
             ChatRequest request = {.messages = {{.role = "system", .content = {text}},
                                                 {.role = "user", .content = {text}, .name = text},
                                                 {.role = "assistant", .content = {text}, .reasoning = text}}};
-            const ChatStyle style = chat.format.style;
-            if (style != ChatStyle::llama3 && style != ChatStyle::granite) {
-                const std::string object = strf(R"({"%s":"%s"})", text.c_str(), text.c_str());
-                request.tools = R"([{"function":)" + object + "}]";
-                request.messages.back().tool_calls = {{"1", text, object}, {"2", text, text}};
-                request.messages.push_back({.role = "tool", .content = {text}, .tool_call_id = "1"});
-            }
+
+            const std::string object = strf(R"({"%s":"%s"})", text.c_str(), text.c_str());
+            request.tools = R"([{"function":)" + object + "}]";
+            request.messages.back().tool_calls = {{"1", text, object}, {"2", text, text}};
+            request.messages.push_back({.role = "tool", .content = {text}, .tool_call_id = "1"});
             Prompt prompt;
             REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
             std::erase_if(prompt.ids, [&](int32_t id) { return !is_control(chat.tokenizer, id); });
@@ -217,13 +230,7 @@ TEST_CASE("no field of a request can forge a control token") {
         for (int32_t id = 0; id < token_count(chat.tokenizer); id++)
             if (is_control(chat.tokenizer, id)) spellings += token_bytes(chat.tokenizer, id);
         CHECK(controls(spellings) == controls("x"));
-    };
-    for (const char* type : {"kimi_k3", "glm_moe_dsa", "deepseek_v32", "deepseek_v4"}) check(Chat(type));
-    Chat chat("llama");
-    for (const std::string& source : {kChatml, kQwen3, kLlama31, kGranite}) {
-        REQUIRE_OK(use_template(chat, source));
-        check(chat);
-    }
+    });
 }
 
 }  // namespace

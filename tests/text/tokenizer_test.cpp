@@ -8,12 +8,12 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "base/unicode.h"
 #include "support.h"
 #include "text/added_tokens.h"
 #include "text/encoding.h"
 #include "text/split.h"
 #include "text/synthetic.h"
-#include "text/unicode.h"
 
 namespace spillway {
 namespace {

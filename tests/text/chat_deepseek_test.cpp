@@ -1,17 +1,9 @@
 #include "text/chat_support.h"
+#include "text/deepseek_release.h"
+#include "text/markers.h"
 
 namespace spillway::chat_tests {
 namespace {
-
-const char* const kGlm5 = "[gMASK] enable_thinking";
-const char* const kGlm51 = "[gMASK] enable_thinking tool_to_json";
-const char* const kGlm52 = "[gMASK] enable_thinking tool_to_json Reasoning Effort";
-const char* const kGlm53 = "[gMASK] tool_to_json Reasoning Effort";
-
-Status use_glm(Chat& chat, const char* source) {
-    TRY(write_file(chat.folder.path + "/chat_template.jinja", source));
-    return chat_format_load(chat.folder.path, "glm_moe_dsa", chat.tokenizer, &chat.format);
-}
 
 const std::string kTools =
     R"(,"tools":[{"type":"function","function":{"name":"f","strict":true,"a":[1,"é,:"]}}])";
@@ -25,51 +17,6 @@ std::string tool_talk(const char* last_id = "1") {
                 last_id);
 }
 
-TEST_CASE("GLM's versions differ in effort, in the empty think block and in the reasoning they keep") {
-    Chat chat("glm4_moe_lite");
-    const auto talk = [](const char* effort, const char* thought, const char* opening) {
-        return strf("[gMASK]<sop>%s<|user|> Hi <|assistant|>%sYes?<|user|>Bye<|assistant|>%s", effort,
-                    thought, opening);
-    };
-    const char *max = "<|system|>Reasoning Effort: Max", *empty = "<think></think>",
-               *kept = "<think>Hm.</think>";
-    CHECK(chat.format.stop_ids.size() == 3);
-    CHECK(shown(chat, kTalk + "}") == talk("", "</think>", "<think>"));
-    CHECK(shown(chat, kTalk + R"(,"thinking":false,"clear_thinking":false})") == talk("", kept, "</think>"));
-    REQUIRE_OK(use_glm(chat, kGlm52));
-    CHECK(shown(chat, kTalk + R"(,"reasoning_effort":"low"})") == talk(max, empty, "<think>"));
-    CHECK(shown(chat, kTalk + R"(,"thinking":false})") == talk("", empty, empty));
-    REQUIRE_OK(use_glm(chat, kGlm53));
-    CHECK(shown(chat, kTalk + "}") == talk(max, kept, "<think>"));
-    CHECK(shown(chat, kTalk + R"(,"reasoning_effort":"low","clear_thinking":true})") ==
-          talk("<|system|>Reasoning Effort: Low", empty, "<think>"));
-    CHECK(holds(shown(chat, R"({"messages":[{"role":"assistant","content":"<think>a</think> b "}]})"),
-                "<think>a</think>b<|assistant|>"));
-}
-
-TEST_CASE("GLM's versions differ in how tools are declared and answered") {
-    Chat chat("glm_moe_dsa");
-    const std::string calls =
-        R"(<tool_call>f<arg_key>s</arg_key><arg_value>"x"</arg_value><arg_key>o</arg_key>)"
-        R"(<arg_value>{"k": [1, null]}</arg_value></tool_call><tool_call>g</tool_call>)";
-    const auto results = [](char first, char second) {
-        return strf("<|observation|><tool_response>%c</tool_response><tool_response>%c</tool_response>",
-                    first, second);
-    };
-    const auto says = [&](const std::string& words, const char* last_id = "1") {
-        return holds(shown(chat, tool_talk(last_id) + kTools + "}"), words);
-    };
-    REQUIRE_OK(use_glm(chat, kGlm5));
-    CHECK(says(R"({"type": "function", "function": {"name": "f", "strict": true, "a": [1, "é,:"]}})"));
-    CHECK(says("<|assistant|></think>" + calls + results('B', 'A')));
-    REQUIRE_OK(use_glm(chat, kGlm51));
-    CHECK(says("<tools>\n{\"name\": \"f\", \"a\": [1, \"é,:\"]}\n</tools>"));
-    CHECK(says("<|assistant|><think></think>" + calls + results('B', 'A')));
-    REQUIRE_OK(use_glm(chat, kGlm53));
-    CHECK(says(results('A', 'B')));
-    for (const char* unclear : {"2", "9"}) CHECK(says(results('B', 'A'), unclear));
-}
-
 TEST_CASE("DeepSeek keeps earlier reasoning only in V4, and only with tools") {
     for (const char* type : {"deepseek_v32", "deepseek_v4"}) {
         const Chat chat(type);
@@ -80,7 +27,7 @@ TEST_CASE("DeepSeek keeps earlier reasoning only in V4, and only with tools") {
         CHECK(shown(chat, kTalk + R"(,"thinking":false})") == talk + "<｜Assistant｜></think>");
         CHECK(shown(chat, kTalk + R"(,"add_generation_prompt":false})") == talk);
         CHECK(holds(shown(chat, kTalk + kTools + "}"), "<think>Hm.</think>") ==
-              (chat.format.style == ChatStyle::deepseek_v4));
+              (chat.format.calls == CallFormat::deepseek_v4));
         CHECK(shown(chat, kTalk + kTools + R"(,"tool_choice":"none"})") == shown(chat, kTalk + "}"));
         CHECK(holds(
             shown(
@@ -131,17 +78,53 @@ TEST_CASE("V4's efforts moved up one step with the DSpark release") {
     CHECK(holds(at("max"), "Beyond maximum"));
 }
 
-TEST_CASE("GLM and DeepSeek refuse what their formats cannot say") {
-    Chat glm("glm_moe_dsa");
+TEST_CASE("V4's release is known by its encoder, else by its name, else by its draft head") {
+    const TempFolder folder;
+    const auto is_revised = [&](const char* config) {
+        bool revised = false;
+        REQUIRE_OK(write_file(folder.path + "/config.json", config));
+        REQUIRE_OK(has_revised_efforts(folder.path, &revised));
+        return revised;
+    };
+    const char* preview = R"({"dspark_block_size":5,"_name_or_path":"deepseek-ai/DeepSeek-V4-Pro-DSpark"})";
+    CHECK_FALSE(is_revised(preview));
+    CHECK(is_revised(R"({"_name_or_path":"DeepSeek-V4-Flash-0731"})"));
+    REQUIRE_OK(write_file(folder.path + "/encoding_dsv4.py", "Reasoning Effort: Beyond maximum"));
+    CHECK(is_revised(preview));
+}
+
+TEST_CASE("DeepSeek takes system and assistant messages anywhere") {
+    const auto talk = [](const Chat& chat, std::string_view roles) {
+        std::string messages;
+        for (const char letter : roles) {
+            const char* role = letter == 's'   ? "system"
+                               : letter == 'u' ? "user"
+                               : letter == 't' ? "tool"
+                                               : "assistant";
+            messages += strf(R"(,{"role":"%s","content":"%c"})", role, letter);
+        }
+        return shown(chat, R"({"thinking":false,"messages":[)" + messages.substr(1) + "]}")
+            .substr(std::string_view(kDeepseekMarkers[1]).size());
+    };
+    const std::string open = "<｜Assistant｜></think>", answer = open + "a<｜end▁of▁sentence｜>";
     const Chat v32("deepseek_v32"), v4("deepseek_v4");
-    Prompt p;
-    CHECK_FAILS(render(glm, kHi + R"(,"reasoning_effort":"high"})", &p), "reasoning_effort");
-    CHECK_FAILS(render(v32, kHi + R"(,"reasoning_effort":"high"})", &p), "reasoning_effort");
-    CHECK_FAILS(render(v4, kHi + R"(,"reasoning_effort":"medium"})", &p), "medium");
-    CHECK_FAILS(render(v4, kHi + R"(,"tools":[{"type":"function"}]})", &p), "tools[0]");
-    REQUIRE_OK(use_glm(glm, kGlm53));
-    CHECK_FAILS(render(glm, kHi + R"(,"thinking":false})", &p), "leave thinking on");
-    CHECK_FAILS(use_glm(glm, "[INST]"), "unknown chat template");
+    for (const Chat* chat : {&v32, &v4}) {
+        CHECK(talk(*chat, "susau") == "s<｜User｜>u\n\ns" + answer + "<｜User｜>u" + open);
+        CHECK(talk(*chat, "ssaa") == "s\n\ns" + answer + answer + open);
+        CHECK(talk(*chat, "uas") == "<｜User｜>u" + answer + "s" + open);
+        CHECK(shown(*chat, R"({"messages":[{"role":"user"},{"role":"system"}])" + kTools + "}")
+                  .ends_with("<｜User｜>\n\n<｜Assistant｜><think>"));
+    }
+    CHECK(talk(v4, "uats").ends_with("<tool_result>t</tool_result>\n\ns" + open));
+    CHECK(talk(v32, "uats").ends_with("</function_results><｜User｜>s" + open));
+}
+
+TEST_CASE("a template in DeepSeek's folder takes the place of its own format") {
+    Chat chat("deepseek_v4");
+    REQUIRE_OK(
+        write_file(chat.folder.path + "/chat_template.jinja", "<｜User｜>Q: {{ messages[-1].content }}"));
+    REQUIRE_OK(chat_format_load(chat.folder.path, "deepseek_v4", chat.tokenizer, &chat.format));
+    CHECK(shown(chat, kHi + "}") == "<｜User｜>Q: Hi");
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 #include <utf8proc.h>
 
@@ -20,6 +20,11 @@ Character last_character(std::string_view text) {
     while (bytes < std::min<size_t>(text.size(), 4) && (text[text.size() - bytes] & 0xC0) == 0x80) bytes++;
     const Character c = first_character(text.substr(text.size() - bytes));
     return c.bytes == bytes ? c : Character{-1, 1};
+}
+
+std::string to_utf8(int32_t code) {
+    uint8_t bytes[4];
+    return {bytes, bytes + utf8proc_encode_char(code, bytes)};
 }
 
 size_t valid_utf8_bytes(std::string_view text) {
@@ -79,6 +84,11 @@ bool is_word_character(int32_t code) {
     const utf8proc_category_t category = utf8proc_category(code);
     return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
            category == UTF8PROC_CATEGORY_PC;
+}
+
+bool is_printable(int32_t code) {
+    const utf8proc_category_t category = utf8proc_category(code);
+    return code == ' ' || (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_SO);
 }
 
 static int combining_class(int32_t code) { return utf8proc_get_property(code)->combining_class; }

@@ -1,0 +1,44 @@
+#include "text/deepseek_release.h"
+
+#include <nlohmann/json.hpp>
+
+#include <filesystem>
+
+#include "base/file.h"
+#include "base/json.h"
+
+namespace spillway {
+
+static bool holds(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
+
+// The last part of a path or a hub id that holds "v4", in lower case.
+static std::string model_name(std::string path) {
+    for (char& c : path) c = c >= 'A' && c <= 'Z' ? char(c - 'A' + 'a') : c;
+    const size_t at = path.rfind("v4");
+    return at == path.npos ? "" : path.substr(at, path.find('/', at) - at);
+}
+
+Status has_revised_efforts(const std::string& folder, bool* is_revised) {
+    for (const char* name : {"/encoding/encoding_dsv4.py", "/encoding_dsv4.py"}) {
+        std::string encoder;
+        if (path_exists(folder + name)) TRY(read_file(folder + name, &encoder));
+        *is_revised = holds(encoder, "Beyond maximum");
+        if (holds(encoder, "Reasoning Effort:")) return {};
+    }
+    Json config;
+    TRY(read_json(folder + "/config.json", &config));
+    Status status;
+    const Fields f = fields_of(config, folder + "/config.json", &status);
+    std::error_code ignored;
+    for (const std::string& path :
+         {text(f, "_name_or_path", ""), std::filesystem::absolute(folder, ignored).string()}) {
+        const std::string name = model_name(path);
+        *is_revised = holds(name, "-0731") || holds(name, "-0813");
+        // These two are the first release with a draft head added.
+        if (*is_revised || holds(name, "v4-flash-dspark") || holds(name, "v4-pro-dspark")) return status;
+    }
+    *is_revised = has(f, "dspark_block_size");
+    return status;
+}
+
+}  // namespace spillway
