@@ -35,7 +35,8 @@ Status serve_command(App& app) {
     server.defaults = {.chat = {.thinking = options.think},
                        .must_think = speaker.format.must_think,
                        .sampling = speaker.sampling,
-                       .max_tokens = options.max_tokens};
+                       .max_tokens = options.max_tokens,
+                       .default_max_tokens = speaker.max_new_tokens};
     server.origins = options.origins;
     server.log = console_monitor(log_console);
     if (options.save) server.answer_tokens.path = answer_tokens_path(app, speaker);

@@ -196,7 +196,8 @@ static Status add_jobs(Exchange& x, std::span<const Prompt> prompts) {
 static std::optional<Refusal> prepare(Exchange& x) {
     Server& server = x.server;
     x.places = 1;
-    if (server.open_requests++ >= server.worker.slots + kMaxWaiting)
+    const int64_t place = server.open_requests++;
+    if (place >= server.worker.slots + kMaxWaiting)
         return Refusal{429, strf("%ld requests are waiting already; try again later", kMaxWaiting),
                        "rate_limit_exceeded"};
     const int64_t context = server.engine.pages.context, counted_tokens = 2 * context;

@@ -158,8 +158,8 @@ static void read_max_tokens(const Fields& f, Query* query) {
     const bool is_raw = !query->raw_prompts.empty();
     for (const char* key : kLimitFields)
         query->max_tokens = std::min(query->max_tokens, read_limit(f, key, is_raw ? 0 : 1));
-    if (is_raw && std::ranges::none_of(kLimitFields, [&](const char* key) { return has(f, key); }))
-        query->max_tokens = std::min<int64_t>(query->max_tokens, 16);
+    if (std::ranges::none_of(kLimitFields, [&](const char* key) { return has(f, key); }))
+        query->max_tokens = std::min(query->max_tokens, is_raw ? 16 : query->default_max_tokens);
 }
 
 void read_common(const Fields& f, const char* stop_key, Keys own, Query* query) {

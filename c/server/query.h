@@ -33,6 +33,7 @@ struct Query {
     Sampling sampling = {};
     int64_t choices = 1;  // for each prompt
     int64_t max_tokens = INT64_MAX, max_calls = INT64_MAX;
+    int64_t default_max_tokens = INT64_MAX;        // the model's, for a request that gives no limit
     std::optional<int64_t> reasoning_budget = {};  // tokens
     bool hides_reasoning = false;
     std::vector<std::string> stops = {};

@@ -192,6 +192,7 @@ constexpr Route kRoutes[] = {
     {"POST", "/detokenize", nullptr, detokenize},
     {"GET", "/v1/models", nullptr, models},
     {"GET", "/health", nullptr, health},
+    {"GET", "/api/hello", nullptr, health},  // Claude Code opens its connection with this
     {"GET", "/metrics", nullptr, metrics},
 };
 
@@ -215,7 +216,7 @@ static std::optional<HttpResponse> screen(Server& server, const HttpRequest& req
     const std::optional<Refusal> refusal = check_sender(server, request);
     if (refusal) return refuse(server, api, request, *refusal);
     if (request.method == "OPTIONS") return preflight(request);
-    if (request.path != "/health" && !has_key(server, request))
+    if (!(route && route->handle == health) && !has_key(server, request))
         return refuse(server, api, request, {401, "the API key is missing or wrong", "invalid_api_key"});
     if (!route) return refuse(server, api, request, {404, strf("there is nothing at %.100s", path)});
     if ((request.method == "HEAD" ? "GET" : request.method) != route->method)

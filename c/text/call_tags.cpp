@@ -111,10 +111,10 @@ static bool follows_value(const ReplySyntax& s, Cursor c, const CallHead& call) 
 // Whether the text after a closing tag looks less like more of the value than like another argument whose
 // head is damaged. `c` is at the tag, and `next` after it.
 static bool may_hide_argument(const ReplySyntax& s, Cursor c, Cursor next) {
-    if (s.calls == CallFormat::kimi_k3)
-        return !next.rest.empty() && View(" \n.,;:)`'\xFF").find(next.rest[0]) == View::npos;
+    if (next.rest.empty() || after(next, s.argument_close).ok) return false;
+    if (s.calls == CallFormat::kimi_k3) return View(" \n.,;:)`'").find(next.rest[0]) == View::npos;
     if (s.calls == CallFormat::qwen_xml) return c.rest.starts_with('\n') && next.rest.starts_with('\n');
-    if (s.calls != CallFormat::glm) return after(c, s.argument_close[0]).ok && next.rest.starts_with('\n');
+    if (s.calls != CallFormat::glm) return next.rest.starts_with('\n') || next.rest.starts_with('<');
     const Cursor tag = advanced(next, std::min(next.rest.find(kMarkerByte), next.rest.size()));
     return after(tag, s.argument_open).ok || after(tag, s.key_close).ok || after(tag, s.value_open).ok;
 }
@@ -129,19 +129,33 @@ static Cursor after_inner_head(const ReplySyntax& s, Cursor c, const CallHead& c
     return after(after_spaces(after(c, s.key_close)), s.value_open);
 }
 
-// For a reply that has ended. Quoted arguments nest. The value's own closing tag is preferred, and only if
-// there is none does the value end where the next argument begins or the call ends.
-static ValueScan resolve_value(const ReplySyntax& s, Cursor start, size_t from, const CallHead& call) {
+// Where a value ends that lacks its closing tag: after that tag's spelling, or where the next argument begins
+// or the call ends.
+static Cursor after_unclosed_value(const ReplySyntax& s, Cursor c, const CallHead& call) {
+    const Cursor spelled = after(c, s.unmarked_argument_close);
+    if (spelled.ok && follows_value(s, spelled, call)) return spelled;
+    bool is_next = false;
+    after_inner_head(s, c, call, &is_next);
+    return is_next || closes_call(s, c) ? c : failed(c);
+}
+
+// For a reply that has ended. Quoted arguments nest. The value's own closing tag is preferred. It is taken to
+// be missing only from a value without markers, for one of those could be what is left of the tag.
+static ValueScan resolve_value(const ReplySyntax& s, Cursor start, size_t from, const CallHead& call,
+                               bool has_marker) {
     const auto offset = [&](Cursor c) { return start.rest.size() - c.rest.size(); };
     std::optional<ValueScan> before_prose, unclosed;
-    bool may_be_unclosed = start.ending == Ending::stopped;
+    bool may_be_unclosed = start.ending == Ending::stopped && !has_marker;
+    const size_t first_marker = start.rest.find(kMarkerByte);
     int64_t depth = 0;
     for (size_t at = from; at < start.rest.size();) {
         const Cursor c = advanced(start, at), closed = after(c, s.argument_close);
         bool is_next = false;
         const Cursor inner = after_inner_head(s, c, call, &is_next);
         if (before_prose && after(c, s.call_open).ok) break;
-        if (may_be_unclosed && (is_next || closes_call(s, c))) unclosed = {ValueEnd::found, at, at};
+        const Cursor ended =
+            may_be_unclosed && at <= first_marker ? after_unclosed_value(s, c, call) : failed(c);
+        if (ended.ok) unclosed = {ValueEnd::found, at, offset(ended)};
         if (unclosed || closed.ok || inner.ok) may_be_unclosed = false;
         if (closed.ok && depth == 0) {
             const ValueScan here = {ValueEnd::found, at, offset(closed)};
@@ -158,18 +172,18 @@ static ValueScan resolve_value(const ReplySyntax& s, Cursor start, size_t from, 
     return before_prose.value_or(unclosed.value_or(ValueScan{ValueEnd::missing, 0, 0}));
 }
 
-ValueScan scan_value(const ReplySyntax& s, Cursor start, const CallHead& call) {
+ValueScan scan_value(const ReplySyntax& s, Cursor start, const CallHead& call, bool has_marker) {
     const bool is_open = start.ending == Ending::open;
     for (size_t at = start.rest.find_first_of(kTagStarts); at != View::npos;
          at = start.rest.find_first_of(kTagStarts, at + 1)) {
         const Cursor c = advanced(start, at), closed = after(c, s.argument_close);
         bool is_next = false;
         const bool is_end = closed.ok && follows_value(s, closed, call);
-        const bool is_doubtful =
-            !is_end && (closed.ok || after_inner_head(s, c, call, &is_next).ok || closes_call(s, c));
+        const bool is_doubtful = !is_end && (closed.ok || after_inner_head(s, c, call, &is_next).ok ||
+                                             after_unclosed_value(s, c, call).ok);
         if (must_wait(c) || (is_doubtful && is_open)) return {ValueEnd::pending, at, at};
         if (is_end) return {ValueEnd::found, at, start.rest.size() - closed.rest.size()};
-        if (is_doubtful) return resolve_value(s, start, at, call);
+        if (is_doubtful) return resolve_value(s, start, at, call, has_marker);
     }
     return {is_open ? ValueEnd::pending : ValueEnd::missing, start.rest.size(), start.rest.size()};
 }

@@ -41,6 +41,7 @@ struct ValueScan {
 };
 
 // Reads on in a value. Where a tag in it has two readings, it stays pending until the reply ends.
-ValueScan scan_value(const ReplySyntax& s, Cursor c, const CallHead& call);
+// `has_marker` says that the part before `c` holds one.
+ValueScan scan_value(const ReplySyntax& s, Cursor c, const CallHead& call, bool has_marker);
 
 }  // namespace spillway

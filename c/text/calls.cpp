@@ -60,6 +60,7 @@ static void begin_argument(CallReader& r, const ArgumentHead& argument, CallStag
     r.argument = argument;
     r.kind = ValueKind::undecided;
     r.value.clear();
+    r.has_marker = false;
     r.scan = {};
 }
 
@@ -81,9 +82,10 @@ static void complete(CallReader& r) {
 
 // Once the value's type is certain, its text is passed on as it comes.
 static void add_text(CallReader& r, View markup) {
-    std::string text(markup);
+    std::string text = markup_text(markup);
+    r.has_marker |= text.size() < markup.size();
     if (r.kind == ValueKind::undecided) {
-        r.value += r.argument.has_value_tag ? markup_text(markup) : text;
+        r.value += text;
         if (!r.argument.has_value_tag || r.value.empty()) return;
         r.kind = foresee_value(r.value, r.argument.notation, argument_types(r));
         if (r.kind == ValueKind::undecided) return;
@@ -94,18 +96,18 @@ static void add_text(CallReader& r, View markup) {
     const size_t before = r.value.size();
     if (r.kind == ValueKind::structure)
         for (const char byte : text) scan_byte(r.scan, byte, &r.value);
-    r.json += r.kind == ValueKind::string ? escaped(markup_text(text)) : r.value.substr(before);
+    r.json += r.kind == ValueKind::string ? escaped(text) : r.value.substr(before);
 }
 
 // A value that lacks its opening tag has one reading only if it is plain text.
 static bool is_sound(const CallReader& r, bool is_closed) {
     if (r.kind == ValueKind::structure) return json_type(r.value) != nullptr;
     if (r.argument.has_value_tag) return true;
-    return r.value.find(kMarkerByte) == View::npos && (is_closed || !trim_spaces(r.value).empty());
+    return !r.has_marker && (is_closed || !trim_spaces(r.value).empty());
 }
 
 static Cursor read_value(const ReplySyntax& s, Cursor c, CallReader& r) {
-    const ValueScan scan = scan_value(s, c, r.head);
+    const ValueScan scan = scan_value(s, c, r.head, r.has_marker);
     if (scan.end != ValueEnd::missing) add_text(r, c.rest.substr(0, scan.text_bytes));
     if (scan.end == ValueEnd::pending) return advanced(c, scan.read_bytes);
     const bool is_whole = scan.end == ValueEnd::found && is_sound(r, scan.read_bytes > scan.text_bytes);

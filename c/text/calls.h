@@ -23,6 +23,7 @@ struct CallReader {
     ArgumentHead argument = {};
     ValueKind kind = ValueKind::undecided;
     std::string value = {};  // unless it is a string that is passed on as it comes
+    bool has_marker = false;
     JsonScan scan = {};
 
     // More of the object, for the caller to take. It is closed only when the call is complete.

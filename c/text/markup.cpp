@@ -43,7 +43,8 @@ static ReplySyntax deepseek_syntax() {
             .call_open = {"<[｜DSML｜] invoke"},
             .call_close = {"\n?</[｜DSML｜] invoke>", "\n?</invoke>"},
             .argument_open = {"\n?<[｜DSML｜] parameter"},
-            .argument_close = {"</[｜DSML｜] parameter>", "</parameter>"},
+            .argument_close = {"</[｜DSML｜] parameter>"},
+            .unmarked_argument_close = {"</parameter>"},
             .attributes_close = {">"}};
 }
 
@@ -52,6 +53,7 @@ static ReplySyntax glm_syntax() {
             .call_close = {"[</tool_call>]"},
             .argument_open = {"[<arg_key>]"},
             .argument_close = {"[</arg_value>]"},
+            .unmarked_argument_close = {"</arg_value>"},
             .key_close = {"[</arg_key>]"},
             .value_open = {"[<arg_value>]"}};
 }

@@ -25,7 +25,8 @@ struct ReplySyntax {
     Tag block_open = {}, block_close = {};  // around all the calls
     Tag call_open = {}, call_close = {};
     Tag argument_open = {}, argument_close = {};
-    Tag attributes_close = {};  // where the opening tags have attributes
+    Tag unmarked_argument_close = {};  // spelled without its marker, as models sometimes do
+    Tag attributes_close = {};         // where the opening tags have attributes
     Tag key_close = {}, value_open = {};
     Tag json_open = {}, json_close = {};  // around arguments that are given as one object
 };

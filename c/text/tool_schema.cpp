@@ -16,11 +16,14 @@ Status read_tools(const std::string& json, std::vector<Tool>* tools) {
     Status status;
     for (const Fields& tool : objects({&request, "", &status}, "tools")) {
         expect(tool, text(tool, "type", "function") == "function", "type", "must be function");
-        const Fields function = section(tool, "function"), parameters = section(function, "parameters");
+        const Fields function = section(tool, "function");
+        const bool is_strict = boolean(function, "strict", false);
+        const bool has_schema =
+            has(function, "parameters") && (is_strict || (*function.object)["parameters"].is_object());
+        const Fields parameters = has_schema ? section(function, "parameters") : Fields{};
         Json schema = parameters.object ? *parameters.object : Json{{"additionalProperties", false}};
         schema["type"] = "object";
-        tools->push_back({text(function, "name"), boolean(function, "strict", false), dump_json(schema),
-                          read_argument_types(schema)});
+        tools->push_back({text(function, "name"), is_strict, dump_json(schema), read_argument_types(schema)});
         expect(function, !tools->back().name.empty(), "name", "is empty");
     }
     return status;

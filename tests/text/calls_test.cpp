@@ -254,6 +254,8 @@ TEST_CASE("a grammar allows the calls that the format would write" * doctest::sk
         CHECK((model.start(strict).ok() && model.takes(generated(chat, prose))));
         CHECK((model.start(strict).ok() && !model.takes(generated(chat, wrong))));
         CHECK((model.start(required).ok() && !model.takes(generated(chat, prose))));
+        wrong.tool_calls = {{"", "wait", R"({"why": "a < b", "seconds": 2})"}};
+        CHECK((model.start(strict).ok() && model.takes(generated(chat, wrong))));
     });
 }
 

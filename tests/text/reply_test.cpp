@@ -121,6 +121,21 @@ TEST_CASE("a call that lacks any two tags is the same call or text") {
     });
 }
 
+TEST_CASE("a call that lacks any one control token is the same call or text") {
+    for_each_call([](const Chat& chat, const std::vector<std::string>& items) {
+        const Ids ids = spell(chat, joined(items));
+        for (size_t i = 0; i < ids.size(); i++) {
+            if (!is_control(chat.tokenizer, ids[i])) continue;
+            Ids fewer = ids;
+            fewer.erase(fewer.begin() + int64_t(i));
+            const Message reply = reply_message(parse_parts(chat, {}, kFind, fewer, Ending::stopped));
+            CAPTURE(i);
+            if (reply.tool_calls.empty()) CHECK(holds(reply.content[0], "red shoes"));
+            for (const ToolCall& call : reply.tool_calls) CHECK(call.name + call.arguments == kShoes);
+        }
+    });
+}
+
 TEST_CASE("an argument or an answer may mention any tag") {
     for_each_call([](const Chat& chat, const std::vector<std::string>& items) {
         std::vector<std::string> mentions = {"<think>", "</think>", "<|im_start|>"};
@@ -133,6 +148,9 @@ TEST_CASE("an argument or an answer may mention any tag") {
             if (!holds(sentence, "\n") || chat.format.calls != CallFormat::hermes)
                 CHECK(parsed(chat, with_value(items, sentence)) ==
                       "||find{\"text\": " + dump_json(sentence) + ", \"limit\": 5}");
+            if (!holds(mention, "\n"))
+                CHECK(parsed(chat, with_value(items, mention)) ==
+                      "||find{\"text\": " + dump_json(mention) + ", \"limit\": 5}");
             if (holds(mention, "quoted")) continue;
             CHECK(parsed(chat, sentence, "") == "|" + sentence + "|");
             check_is_text(chat, sentence);
@@ -161,6 +179,29 @@ TEST_CASE("arguments come as they are written, and a call that a limit cuts come
     });
 }
 
+TEST_CASE("however tags and words are shuffled, each word comes out once") {
+    std::mt19937 random(5);
+    for_each_call([&](const Chat& chat, const std::vector<std::string>& items) {
+        for (int round = 0; round < 300; round++) {
+            std::string text;
+            int words = 0;
+            size_t i = 0;
+            for (size_t steps = random() % 50; steps > 0; steps--) {
+                i = random() % 8 == 0 ? random() % items.size() : i + 1;
+                const std::string& item = items[i % items.size()];
+                text += item == "red shoes" || random() % 20 == 0 ? strf("(%d)", words++) : item;
+            }
+            const std::string reply = parsed(chat, text, kFind, ReplyStart(round % 3), Ending(1 + round % 2));
+            CAPTURE(text);
+            CAPTURE(reply);
+            for (int number = 0; number < words; number++) {
+                const std::string word = strf("(%d)", number);
+                REQUIRE((holds(reply, word) && reply.find(word) == reply.rfind(word)));
+            }
+        }
+    });
+}
+
 TEST_CASE("GLM's untidy calls") {
     const Chat glm("glm_moe_dsa");
     const std::string text = "<arg_key>text</arg_key><arg_value>a</arg_value>";
@@ -181,7 +222,7 @@ TEST_CASE("GLM's untidy calls") {
     CHECK(parsed(glm, "<tool_call>nope</tool_call><tool_call>find_all</tool_call>") ==
           "|<tool_call>nope</tool_call>|find_all{}");
     for (const std::string& unclear :
-         {"<tool_call>find" + text + text + "</tool_call>",
+         {joined({"<tool_call>find", text, text, "</tool_call>"}),
           "<tool_call>find" + text + "b<arg_key>limit</arg_key>5</tool_call>",
           "<tool_call>find" + text + "<arg_key>limit</arg_key></tool_call>",
           std::string("It says <tool_call>find"),
@@ -201,6 +242,9 @@ TEST_CASE("DeepSeek's and Kimi K3's untidy calls") {
     CHECK(invoked("<｜DSML｜parameter string='true' name='limit'>5</parameter>") == R"(|a|find{"limit": 5})");
     CHECK(invoked("<｜DSML｜parameter name=\"text\" string=\"false\">5</｜DSML｜parameter>") ==
           R"(|a|find{"text": "5"})");
+    CHECK(
+        invoked("<｜DSML｜parameter name=\"text\"></parameter></invoke></tool_calls>.</｜DSML｜parameter>") ==
+        R"(|a|find{"text": "</parameter></invoke></tool_calls>."})");
     CHECK(invoked("") == "|a|find{}");
     CHECK(invoked("red shoes").ends_with("red shoes\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>|"));
     check_is_text(v4, "1 < 2\n\n<b>\n\n<");
@@ -217,7 +261,7 @@ TEST_CASE("calls in JSON") {
         const auto tagged = [&](const std::string& body) {
             return parsed(chat, "<tool_call>" + body + "</tool_call>");
         };
-        CHECK(tagged("[" + call + ", " + call + "]") == "||" + kShoes + kShoes);
+        CHECK(tagged(joined({"[", call, ", ", call, "]"})) == "||" + kShoes + kShoes);
         CHECK(tagged(call.substr(0, call.size() - 1)) == "||" + kShoes);
         CHECK(tagged(R"({"arguments": "{\"text\": \"red shoes\", \"limit\": \"5\"}", "name": "find"})") ==
               "||" + kShoes);
