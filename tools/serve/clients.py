@@ -59,6 +59,7 @@ print(agent.run_sync(sys.argv[1]).output)
 CODEX_CONFIG = """
 model = "local"
 model_provider = "spillway"
+model_context_window = 200000
 
 [model_providers.spillway]
 name = "spillway"
@@ -79,7 +80,7 @@ def client_command(client: str, program: str | None, url: str, home: Path) -> li
         return [sys.executable, "-c", OPENAI_AGENTS if client == "openai-agents" else PYDANTIC_AI, QUESTION]
     program = program or shutil.which(client) or sys.exit(f"{client} is not on PATH; give --program")
     if client == "claude":
-        return [program, "-p", QUESTION, "--allowedTools", "Bash(touch:*)"]
+        return [program, "-p", QUESTION, "--max-turns", "4", "--allowedTools", "Bash(touch:*)"]
     (home / ".codex").mkdir()
     (home / ".codex/config.toml").write_text(CODEX_CONFIG.format(url=url))
     return [program, "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", QUESTION]
@@ -91,10 +92,9 @@ def run_client(client: str, program: str | None, url: str, folder: Path) -> str:
     environment = {"HOME": str(home), "PATH": os.defpath, "OPENAI_BASE_URL": url + "/v1"}
     environment |= {"OPENAI_API_KEY": "dummy", "ANTHROPIC_API_KEY": "dummy"}
     environment |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_MODEL": "local"}
-    command = client_command(client, program, url, home)
-    done = subprocess.run(
-        command, cwd=home, env=environment, input="", capture_output=True, text=True, timeout=300
-    )
+    environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = "200000"
+    command = ["timeout", "60", *client_command(client, program, url, home)]
+    done = subprocess.run(command, cwd=home, env=environment, input="", capture_output=True, text=True)
     print(done.stderr[-3000:], file=sys.stderr)
     return done.stdout
 
@@ -127,7 +127,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as path:
         folder = Path(path)
         model = scripted(options.fixture, folder, first, "Now I know.</think>" + ANSWER)
-        with Server(model, folder, "--context", "200000") as server:
+        with Server(model, folder, "--context", "200000", "--max-tokens", "200") as server:
             said = run_client(options.client, options.program, server.url, folder)
         log, has_run = server.log.read_text(), (folder / "home/called").exists()
     counts = re.findall(r"(\d+) tokens at .* prompt: (\d+) new at .* (\d+) cached", log)

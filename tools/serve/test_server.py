@@ -13,6 +13,8 @@ import pytest
 
 from harness import PROGRAM, Server, computed, events, private_environment, synthesise, user
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK on completions
+
 CHAT = "/v1/chat/completions"
 HI = [user("Hi")]
 SCHEMA = {
@@ -241,6 +243,25 @@ def test_what_clients_usually_send_is_answered(family, path):
     assert family.fetch(path, broken)[0] == 200
 
 
+def test_an_effort_means_the_same_however_it_is_given(tmp_path):
+    def counted(path, **fields):
+        status, text = v4.fetch(path, {"messages": HI, "input": HI} | fields)
+        assert status == 200, text
+        return json.loads(text).get("count") or json.loads(text)["input_tokens"]
+
+    with Server(make_model("deepseek_v4", tmp_path), tmp_path) as v4:
+        lengths = {}
+        for effort in ("none", "minimal", "low", "medium", "high", "xhigh", "max"):
+            (lengths[effort],) = {
+                counted("/tokenize", reasoning_effort=effort),
+                counted("/tokenize", chat_template_kwargs={"reasoning_effort": effort}),
+                counted("/tokenize", reasoning={"effort": effort.upper()}),
+                counted("/v1/responses/input_tokens", reasoning={"effort": effort}),
+                counted("/v1/messages/count_tokens", output_config={"effort": effort}),
+            }
+    assert lengths["minimal"] == lengths["low"] < lengths["max"] == lengths["xhigh"]
+
+
 def test_history_is_edited_as_asked(tmp_path):
     def answer(thought):
         blocks = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "So."}]
@@ -302,7 +323,6 @@ def test_stops_seeds_and_log_probabilities(server):
     assert server.chat(HI, max_tokens=3, logit_bias={"65": 100})["choices"][0]["message"]["content"] == "AAA"
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions_agree_with_run(server, model, tmp_path):
     (tmp_path / "ids").write_text("[72, 105]")
     command = [
