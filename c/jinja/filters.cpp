@@ -47,7 +47,9 @@ static Value format(Context& c, const Value& v, const Arguments& a) {
 static Value word_count(Context& c, const Value& v, const Arguments&) {
     int64_t words = 0;
     bool in_word = false;
-    for (std::string_view rest = view(to_string(c, v)); !rest.empty() && spend(c, 1);) {
+    std::string_view rest = view(to_string(c, v));
+    spend(c, std::ssize(rest));
+    while (!rest.empty() && is_running(c)) {
         const Character next = first_character(rest);
         words += !in_word && is_word_character(next.code);
         in_word = is_word_character(next.code);

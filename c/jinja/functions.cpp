@@ -26,7 +26,7 @@ static Value dict(Context& c, const Value&, const Arguments& a) {
     const Value first = argument(a, 0, "");
     const Value pairs = first.kind == Kind::dict ? dict_items(c, first) : iterate(c, first);
     Value made = kEmptyDict;
-    for (uint32_t i = 0; i < pairs.size && spend(c, 1); i++) {
+    for (uint32_t i = 0; i < pairs.size && is_running(c); i++) {
         const Value pair = iterate(c, item_at(pairs, i));
         if (pair.size != 2) return raise(c, "a dict is made of pairs");
         set_entry(c, &made, item_at(pair, 0), item_at(pair, 1));
@@ -37,7 +37,7 @@ static Value dict(Context& c, const Value&, const Arguments& a) {
 
 static Value name_space(Context& c, const Value& self, const Arguments& a) {
     const Value attributes = dict(c, self, a), holder = copy_list(c, {&attributes, 1});
-    return c.status.ok() ? Value{.kind = Kind::name_space, .dict = const_cast<Value*>(holder.items)}
+    return is_running(c) ? Value{.kind = Kind::name_space, .dict = const_cast<Value*>(holder.items)}
                          : Value{};
 }
 
@@ -49,7 +49,7 @@ static Value raise_exception(Context& c, const Value&, const Arguments& a) {
 // In English, whatever the user's locale.
 static Value strftime_now(Context& c, const Value&, const Arguments& a) {
     const Value layout = string_argument(c, a, 0, "format");
-    if (!spend(c, 100 + layout.size)) return {};
+    spend(c, 100 + layout.size);
     tm local = {};
     localtime_r(&c.now, &local);
     const locale_t english = newlocale(LC_ALL_MASK, "C", nullptr);
@@ -80,13 +80,13 @@ static Value copy(Context&, const Value& self, const Arguments&) { return self; 
 
 static Value values(Context& c, const Value& self, const Arguments&) {
     Value list = kEmptyList;
-    for (size_t i = 0; i < self.size && spend(c, 1); i++) push(c, &list, self.items[2 * i + 1]);
+    for (size_t i = 0; i < self.size && is_running(c); i++) push(c, &list, self.items[2 * i + 1]);
     return list;
 }
 
 static Value index(Context& c, const Value& self, const Arguments& a) {
     const Value wanted = argument(a, 0, "");
-    for (uint32_t i = 0; i < self.size && spend(c, 1); i++)
+    for (uint32_t i = 0; i < self.size && is_running(c); i++)
         if (equal(c, item_at(self, i), wanted)) return integer_value(i);
     return raise(c, "the item is not in the list");
 }
@@ -94,7 +94,7 @@ static Value index(Context& c, const Value& self, const Arguments& a) {
 static Value count(Context& c, const Value& self, const Arguments& a) {
     const Value wanted = argument(a, 0, "");
     int64_t found = 0;
-    for (uint32_t i = 0; i < self.size && spend(c, 1); i++) found += equal(c, item_at(self, i), wanted);
+    for (uint32_t i = 0; i < self.size && is_running(c); i++) found += equal(c, item_at(self, i), wanted);
     return integer_value(found);
 }
 

@@ -32,7 +32,8 @@ static Value integer_arithmetic(Context& c, Operator operation, int64_t a, int64
     if (operation == Operator::multiply) result *= b;
     if (operation == Operator::power) {
         result = 1;
-        for (int64_t i = 0; i < b && result == int64_t(result) && spend(c, 1); i++) result *= a;
+        spend(c, std::min<int64_t>(b, INT32_MAX));
+        for (int64_t i = 0; i < b && result == int64_t(result) && is_running(c); i++) result *= a;
     }
     if (operation == Operator::floor_divide || operation == Operator::modulo) {
         if (b == 0) return raise(c, "division by zero");
@@ -50,7 +51,7 @@ static bool is_joinable(const Value& v) {
 static Value joined(Context& c, const Value& a, const Value& b) {
     Value sum = a;
     if (!is_string(a)) {
-        for (uint32_t i = 0; i < b.size && spend(c, 1); i++) push(c, &sum, b.items[i]);
+        for (uint32_t i = 0; i < b.size && is_running(c); i++) push(c, &sum, b.items[i]);
         return sum;
     }
     const bool is_escaped = a.is_escaped || b.is_escaped;
@@ -62,7 +63,7 @@ static Value joined(Context& c, const Value& a, const Value& b) {
 
 static Value repeated(Context& c, const Value& sequence, int64_t count) {
     Value all = is_string(sequence) ? string_value("") : Value{.kind = sequence.kind};
-    for (int64_t i = 0; i < count && sequence.size > 0 && spend(c, 1); i++) all = joined(c, all, sequence);
+    for (int64_t i = 0; i < count && sequence.size > 0 && is_running(c); i++) all = joined(c, all, sequence);
     return all;
 }
 
@@ -86,7 +87,7 @@ static bool contains(Context& c, const Value& whole, const Value& part) {
         return is_string(part) && find_text(c, view(whole), view(part)) != std::string_view::npos;
     }
     const Value items = iterate(c, whole);
-    for (uint32_t i = 0; i < items.size && spend(c, 1); i++)
+    for (uint32_t i = 0; i < items.size && is_running(c); i++)
         if (equal(c, item_at(items, i), part)) return true;
     return false;
 }
@@ -191,7 +192,7 @@ Value get_slice(Context& c, const Value& object, const Value& start, const Value
         part.size = uint32_t(std::max<int64_t>(end - first, 0));
         return part;
     }
-    for (int64_t i = first; (stride > 0 ? i < end : i > end) && spend(c, 1); i += stride)
+    for (int64_t i = first; (stride > 0 ? i < end : i > end) && is_running(c); i += stride)
         push(c, &part, item_at(items, i));
     return is_string(object) ? join(c, part, string_value("")) : part;
 }

@@ -47,12 +47,12 @@ static std::string escape_of(const Printer& p, int32_t code) {
 
 static void put_quoted(Printer& p, const Value& string) {
     const std::string_view text = view(string);
-    if (!spend(p.c, std::ssize(text) / 4)) return;
+    spend(p.c, std::ssize(text) / 4);
     const char quote =
         p.is_json || (text.find('\'') != text.npos && text.find('"') == text.npos) ? '"' : '\'';
     put(p, {&quote, 1});
     size_t done = 0;
-    for (size_t at = 0, bytes = 0; at < text.size(); at += bytes) {
+    for (size_t at = 0, bytes = 0; at < text.size() && is_running(p.c); at += bytes) {
         const Character c = first_character(text.substr(at));
         bytes = c.bytes;
         const bool is_plain = c.code < 0x7F ? c.code >= ' ' && c.code != quote && c.code != '\\'
@@ -89,11 +89,12 @@ static void put_items(Printer& p, const Value& v) {
     const bool is_dict = v.kind == Kind::dict, is_tuple = v.kind == Kind::tuple && !p.is_json;
     std::vector<const Value*> keys;
     for (size_t i = 0; i < v.size && is_dict; i++) keys.push_back(v.items + 2 * i);
+    spend(p.c, std::ssize(keys));
     if (p.sorts_keys)
         std::ranges::stable_sort(keys, [&](const Value* a, const Value* b) { return less(p.c, *a, *b); });
     put(p, is_dict ? "{" : is_tuple ? "(" : "[");
     p.level++;
-    for (uint32_t i = 0; i < v.size && spend(p.c, 1); i++) {
+    for (uint32_t i = 0; i < v.size && is_running(p.c); i++) {
         if (i > 0) append(p.c, &p.text, p.comma);
         put_line(p);
         if (is_dict) put_key(p, *keys[i]);
@@ -106,7 +107,8 @@ static void put_items(Printer& p, const Value& v) {
 
 static void put_value(Printer& p, const Value& v) {
     const Nested nested(p.c);
-    if (!spend(p.c, 2)) return;
+    spend(p.c, 2);
+    if (!is_running(p.c)) return;
     switch (v.kind) {
         case Kind::none: return put(p, p.is_json ? "null" : "None");
         case Kind::boolean:

@@ -82,6 +82,7 @@ static void set_variable(Run& r, int symbol, const Value& value) {
 }
 
 static void assign(Run& r, const Node& target, const Value& value) {
+    spend(r.c, 1);
     if (target.kind == NodeKind::variable) {
         set_variable(r, target.symbol, value);
     } else if (target.kind == NodeKind::attribute) {
@@ -94,7 +95,7 @@ static void assign(Run& r, const Node& target, const Value& value) {
         const Value items = iterate(r.c, value);
         if (items.size != target.children.size())
             raise(r.c, "%u values cannot be unpacked into %zu", items.size, target.children.size());
-        for (uint32_t i = 0; i < items.size && spend(r.c, 1); i++)
+        for (uint32_t i = 0; i < items.size && is_running(r.c); i++)
             assign(r, child(r, target, i), item_at(items, i));
     }
 }
@@ -103,7 +104,8 @@ static void assign(Run& r, const Node& target, const Value& value) {
 
 static void spread(Run& r, const Node& node, CallArguments* arguments) {
     const Value given = evaluate_child(r, node, 0), items = iterate(r.c, given);
-    for (uint32_t i = 0; i < items.size && spend(r.c, 4); i++) {
+    spend(r.c, 4 * int64_t(items.size));
+    for (uint32_t i = 0; i < items.size && is_running(r.c); i++) {
         const Value item = item_at(items, i);
         if (node.text == "*")
             arguments->positional.push_back(item);
@@ -144,7 +146,8 @@ static Value capture(Run& r, const Node& body) {
 static void bind_parameters(Run& r, const Node& macro, const Arguments& arguments) {
     const size_t count = macro.children.size() - 1;
     Value others = kEmptyDict;
-    for (size_t i = 0; i < arguments.named.size() && spend(r.c, int64_t(count)); i += 2) {
+    spend(r.c, int64_t(count * (1 + arguments.named.size())));
+    for (size_t i = 0; i < arguments.named.size() && is_running(r.c); i += 2) {
         const std::string_view name = view(arguments.named[i]);
         const auto is_named = [&](int parameter) { return r.nodes[parameter].text == name; };
         if (name == "caller")
@@ -158,7 +161,7 @@ static void bind_parameters(Run& r, const Node& macro, const Arguments& argument
                  has_extra ? copy_list(r.c, arguments.positional.subspan(count), Kind::tuple)
                            : Value{.kind = Kind::tuple});
 
-    for (size_t i = 0; i < count && spend(r.c, 1 + std::ssize(arguments.named)); i++) {
+    for (size_t i = 0; i < count && is_running(r.c); i++) {
         const Node& parameter = child(r, macro, i + 1);
         const bool is_passed =
             i < arguments.positional.size() || find_entry(r.c, arguments.named, string_value(parameter.text));
@@ -171,7 +174,7 @@ static Value call(Run& r, const Node& node) {
     const Value callee = evaluate_child(r, node, 0);
     const CallArguments given = evaluate_arguments(r, node);
     const Arguments arguments = {given.positional, given.named};
-    if (!r.c.status.ok()) return {};
+    if (!is_running(r.c)) return {};
     if (callee.kind == Kind::function)
         return callee.function(r.c, callee.receiver ? *callee.receiver : Value{}, arguments);
     if (callee.kind != Kind::macro) return refuse(r.c, "call", callee);
@@ -186,7 +189,7 @@ static Value apply_filter(Run& r, const Node& node) {
     const Value subject = evaluate_child(r, node, 0);
     const CallArguments given = evaluate_arguments(r, node);
     if (!node.builtin) raise(r.c, "the %s is not supported", node.text.c_str());
-    return r.c.status.ok() ? node.builtin(r.c, subject, {given.positional, given.named}) : Value{};
+    return is_running(r.c) ? node.builtin(r.c, subject, {given.positional, given.named}) : Value{};
 }
 
 // ---- Expressions
@@ -228,7 +231,8 @@ static Value evaluate_compound(Run& r, const Node& node) {
 
 static Value evaluate(Run& r, const Node& node) {
     const Nested nested(r.c);
-    if (!spend(r.c, 1) || node.kind == NodeKind::nothing) return {};
+    spend(r.c, 1);
+    if (!is_running(r.c) || node.kind == NodeKind::nothing) return {};
     r.c.line = node.line;
     switch (node.kind) {
         case NodeKind::string: return string_value(node.text);
@@ -258,7 +262,7 @@ static Value loop_items(Run& r, const Node& loop) {
     const Value items = iterate(r.c, evaluate_child(r, loop, 1));
     if (child(r, loop, 2).kind == NodeKind::nothing) return items;
     Value kept = kEmptyList;
-    for (uint32_t i = 0; i < items.size && spend(r.c, 1); i++) {
+    for (uint32_t i = 0; i < items.size && is_running(r.c); i++) {
         const OpenScope scope(r);
         assign(r, child(r, loop, 0), item_at(items, i));
         if (is_true(evaluate_child(r, loop, 2))) push(r.c, &kept, item_at(items, i));
@@ -270,7 +274,7 @@ static Flow execute_loop(Run& r, const Node& loop, Value* output) {
     const Value items = loop_items(r, loop);
     const Value* kept_items = copy_list(r.c, {&items, 1}).items;  // a template may keep `loop` for later
     bool needs_else = true;
-    for (uint32_t i = 0; i < items.size && spend(r.c, 1); i++) {
+    for (uint32_t i = 0; i < items.size && is_running(r.c); i++) {
         const OpenScope scope(r);
         set_variable(r, kLoopSymbol, {.kind = Kind::loop, .size = i, .items = kept_items});
         assign(r, child(r, loop, 0), item_at(items, i));
@@ -290,7 +294,8 @@ static const Node& chosen_branch(Run& r, const Node& node) {
 
 static Flow execute(Run& r, const Node& node, Value* output) {
     const Nested nested(r.c);
-    if (!spend(r.c, 1)) return Flow::onward;
+    spend(r.c, 1);
+    if (!is_running(r.c)) return Flow::onward;
     Flow flow = Flow::onward;
     switch (node.kind) {
         case NodeKind::nothing: break;

@@ -22,7 +22,7 @@ static Value length(Context& c, const Value& v, const Arguments&) {
 static Value list(Context& c, const Value& v, const Arguments&) {
     Value items = get_slice(c, iterate(c, v), kNone, kNone, kNone);
     items.kind = Kind::list;
-    return c.status.ok() ? items : kEmptyList;
+    return is_running(c) ? items : kEmptyList;
 }
 
 template <int64_t kIndex>
@@ -43,7 +43,7 @@ static Value items_filter(Context& c, const Value& v, const Arguments&) {
 // path.
 static Value follow(Context& c, Value item, const Value& path) {
     if (!is_string(path)) return is_given(path) ? get_item(c, item, path) : item;
-    for (std::string_view rest = view(path); spend(c, 1);) {
+    for (std::string_view rest = view(path); is_running(c);) {
         const std::string_view name = rest.substr(0, find_text(c, rest, "."));
         int64_t index = 0;
         const char* end = name.data() + name.size();
@@ -58,7 +58,7 @@ static Value follow(Context& c, Value item, const Value& path) {
 static Value pluck(Context& c, const Value& v, const Value& path, const Value& fallback = kNone) {
     const Value items = iterate(c, v);
     Value found = kEmptyGenerator;
-    for (uint32_t i = 0; i < items.size && spend(c, 1); i++) {
+    for (uint32_t i = 0; i < items.size && is_running(c); i++) {
         const Value value = follow(c, item_at(items, i), path);
         push(c, &found, !is_defined(value) && is_given(fallback) ? fallback : value);
     }
@@ -93,7 +93,8 @@ static Value map(Context& c, const Value& v, const Arguments& a) {
     const Builtin filter = take_builtin(c, find_filter, 0, &rest);
     const Value items = iterate(c, v);
     Value mapped = kEmptyGenerator;
-    for (uint32_t i = 0; i < items.size && spend(c, 1 + std::ssize(a.named)); i++)
+    spend(c, items.size * (1 + std::ssize(a.named)));
+    for (uint32_t i = 0; i < items.size && is_running(c); i++)
         push(c, &mapped, filter(c, item_at(items, i), rest));
     return mapped;
 }
@@ -107,7 +108,8 @@ static Value select(Context& c, const Value& v, const Arguments& a) {
     const Builtin test =
         a.positional.size() > position ? take_builtin(c, find_test, position, &rest) : nullptr;
     Value kept = kEmptyGenerator;
-    for (uint32_t i = 0; i < items.size && spend(c, 1 + std::ssize(a.named)); i++) {
+    spend(c, items.size * (1 + std::ssize(a.named)));
+    for (uint32_t i = 0; i < items.size && is_running(c); i++) {
         const Value subject = follow(c, item_at(items, i), path);
         if (is_true(test ? test(c, subject, rest) : subject) == kWanted) push(c, &kept, item_at(items, i));
     }
@@ -128,7 +130,7 @@ static std::vector<Keyed> with_keys(Context& c, const Value& v, const Value& pat
                                     const Value& case_sensitive) {
     const Value items = iterate(c, v), keys = pluck(c, items, path);
     std::vector<Keyed> keyed;
-    for (uint32_t i = 0; i < keys.size && spend(c, 1); i++) {
+    for (uint32_t i = 0; i < keys.size && is_running(c); i++) {
         const Value& key = keys.items[i];
         const bool folds = is_string(key) && !is_true(case_sensitive);
         keyed.push_back({folds ? change_case(c, key, Casing::lower) : key, item_at(items, i)});
@@ -136,22 +138,10 @@ static std::vector<Keyed> with_keys(Context& c, const Value& v, const Value& pat
     return keyed;
 }
 
-// A merge sort of our own, because values may have no strict order, which the library's may rely on.
-static void merge_sort(Context& c, std::span<Keyed> keyed, bool descends) {
-    if (keyed.size() < 2) return;
-    const size_t half = keyed.size() / 2;
-    merge_sort(c, keyed.first(half), descends);
-    merge_sort(c, keyed.subspan(half), descends);
-    const auto precedes = [&](const Keyed& a, const Keyed& b) {
-        return !equal(c, a.key, b.key) && (descends ? less(c, b.key, a.key) : less(c, a.key, b.key));
-    };
-    std::vector<Keyed> merged(keyed.size());
-    std::ranges::merge(keyed.first(half), keyed.subspan(half), merged.begin(), precedes);
-    std::ranges::copy(merged, keyed.begin());
-}
-
 static Value sorted(Context& c, std::vector<Keyed> keyed, const Value& descends) {
-    merge_sort(c, keyed, is_true(descends));
+    std::ranges::stable_sort(keyed, [&](const Keyed& a, const Keyed& b) {
+        return !equal(c, a.key, b.key) && (is_true(descends) ? less(c, b.key, a.key) : less(c, a.key, b.key));
+    });
     Value items = kEmptyList;
     for (const Keyed& entry : keyed) push(c, &items, entry.item);
     return items;

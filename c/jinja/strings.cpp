@@ -29,8 +29,10 @@ size_t find_text(Context& c, View text, View part) {
 }
 
 static size_t find_last_text(Context& c, View text, View part) {
-    for (size_t end = text.size() + 1; end > part.size() && spend(c, 1 + std::ssize(part) / 64); end--)
+    for (size_t end = text.size() + 1; end > part.size() && is_running(c); end--) {
+        spend(c, 1 + std::ssize(part) / 64);
         if (text.substr(0, end - 1).ends_with(part)) return end - 1 - part.size();
+    }
     return View::npos;
 }
 
@@ -53,7 +55,7 @@ Value slice_string(Context& c, const Value& string, int64_t start, int64_t stop)
 Value join(Context& c, const Value& items, const Value& separator) {
     const Value list = iterate(c, items);
     Value text = string_value("");
-    for (uint32_t i = 0; i < list.size && spend(c, 1); i++) {
+    for (uint32_t i = 0; i < list.size && is_running(c); i++) {
         if (i > 0) append(c, &text, separator);
         append(c, &text, to_string(c, item_at(list, i)));
     }
@@ -82,12 +84,12 @@ static Value split(Context& c, const Value& string, const Value& separator, int6
     if (!is_given(separator)) {
         spend(c, std::ssize(rest) / 2);
         rest = from_end ? trim_end(rest) : trim_start(rest);
-        while (!rest.empty() && parts.size != count && spend(c, 1))
+        while (!rest.empty() && parts.size != count && is_running(c))
             push(c, &parts, substring(string, take_word(&rest, from_end)));
     } else if (!is_string(separator) || separator.size == 0) {
         raise(c, "a separator must be a string that is not empty");
     }
-    while (is_string(separator) && parts.size != count && spend(c, 1)) {
+    while (is_string(separator) && parts.size != count && is_running(c)) {
         const size_t at = (from_end ? find_last_text : find_text)(c, rest, view(separator));
         if (at == View::npos) break;
         const View before = rest.substr(0, at), after = rest.substr(at + separator.size);
@@ -117,9 +119,9 @@ Value split_lines(Context& c, const Value& string, bool keeps_ends) {
     constexpr std::u32string_view kEnds = U"\n\v\f\r\x1C\x1D\x1E\x85\u2028\u2029";
     const View text = view(string);
     Value lines = kEmptyList;
-    if (!spend(c, std::ssize(text) / 2)) return lines;
+    spend(c, std::ssize(text) / 2);
     size_t start = 0;
-    for (size_t at = 0, next = 0; at < text.size(); at = next) {
+    for (size_t at = 0, next = 0; at < text.size() && is_running(c); at = next) {
         const Character character = first_character(text.substr(at));
         next = at + (text.substr(at).starts_with("\r\n") ? 2 : character.bytes);
         if (kEnds.find(char32_t(character.code)) == kEnds.npos) continue;
@@ -135,7 +137,7 @@ Value split_lines(Context& c, const Value& string, bool keeps_ends) {
 Value replace(Context& c, const Value& string, const Value& from, const Value& to, int64_t count) {
     Value text = string_value("");
     View rest = view(string);
-    for (int64_t done = 0; done != count && spend(c, 1); done++) {
+    for (int64_t done = 0; done != count && is_running(c); done++) {
         size_t at = find_text(c, rest, view(from));
         if (from.size == 0 && done > 0) at = rest.empty() ? View::npos : first_character(rest).bytes;
         if (at == View::npos) break;
@@ -173,7 +175,7 @@ static bool wants_capital(Casing casing, int32_t previous) {
 Value change_case(Context& c, const Value& string, Casing casing) {
     Value text = string_value("");
     int32_t previous = -1;
-    for (size_t at = 0; at < string.size && spend(c, 1);) {
+    for (size_t at = 0; at < string.size && is_running(c);) {
         const Character character = first_character(view(string).substr(at));
         const int32_t code = character.code < 0 ? 0xFFFD : character.code;
         const bool is_capital = wants_capital(casing, previous);
@@ -195,14 +197,15 @@ static Value strip(Context& c, const Value& self, const Arguments& a) {
     const bool has_set = is_given(argument(a, 0, "chars"));
     const View set = has_set ? view(string_argument(c, a, 0, "chars")) : "";
     const auto is_stripped = [&](View character) {
-        return spend(c, 1) && (has_set ? find_text(c, set, character) != View::npos
-                                       : is_space(first_character(character).code));
+        return is_running(c) && (has_set ? find_text(c, set, character) != View::npos
+                                         : is_space(first_character(character).code));
     };
     View text = view(self);
     while (kStart && !text.empty() && is_stripped(text.substr(0, first_character(text).bytes)))
         text.remove_prefix(first_character(text).bytes);
     while (kEnd && !text.empty() && is_stripped(text.substr(text.size() - last_character(text).bytes)))
         text.remove_suffix(last_character(text).bytes);
+    spend(c, self.size - std::ssize(text));
     return substring(self, text);
 }
 
@@ -221,7 +224,8 @@ static Value has_affix(Context& c, const Value& self, const Arguments& a) {
     for (const Value& affix :
          given.kind == Kind::tuple ? std::span(given.items, given.size) : std::span(&given, 1)) {
         if (!is_string(affix)) return refuse(c, "search a string for", affix);
-        if (!spend(c, 1 + affix.size / 64)) break;
+        spend(c, 1 + affix.size / 64);
+        if (!is_running(c)) break;
         if (kAtEnd ? text.ends_with(view(affix)) : text.starts_with(view(affix))) return boolean_value(true);
     }
     return boolean_value(false);
@@ -251,8 +255,9 @@ static Value count(Context& c, const Value& self, const Arguments& a) {
 template <bool (*kHolds)(int32_t code)>
 static Value all_characters(Context& c, const Value& self, const Arguments&) {
     View rest = view(self);
-    while (!rest.empty() && spend(c, 1) && kHolds(first_character(rest).code))
+    while (!rest.empty() && is_running(c) && kHolds(first_character(rest).code))
         rest.remove_prefix(first_character(rest).bytes);
+    spend(c, self.size - std::ssize(rest));
     return boolean_value(self.size > 0 && rest.empty());
 }
 
@@ -274,7 +279,8 @@ static Value has_case(Context& c, const Value& self, const Arguments&) {
 Value percent_format(Context& c, const Value& string, std::span<const Value> values) {
     Value text = string_value("");
     View rest = view(string);
-    for (size_t at = find_text(c, rest, "%"); at != View::npos && spend(c, 1); at = find_text(c, rest, "%")) {
+    for (size_t at = find_text(c, rest, "%"); at != View::npos && is_running(c);
+         at = find_text(c, rest, "%")) {
         const char letter = at + 1 < rest.size() ? rest[at + 1] : ' ';
         append(c, &text, substring(string, rest.substr(0, letter == '%' ? at + 1 : at)));
         rest.remove_prefix(std::min(at + 2, rest.size()));
@@ -295,8 +301,9 @@ static Value brace_format(Context& c, const Value& self, const Arguments& a) {
     View rest = view(self);
     spend(c, std::ssize(rest) / 4);
     size_t next_position = 0;
-    for (size_t at = rest.find_first_of("{}"); at != View::npos && spend(c, 1 + std::ssize(a.named));
+    for (size_t at = rest.find_first_of("{}"); at != View::npos && is_running(c);
          at = rest.find_first_of("{}")) {
+        spend(c, 1 + std::ssize(a.named));
         const bool is_doubled = at + 1 < rest.size() && rest[at + 1] == rest[at];
         const size_t end = is_doubled ? at + 1 : rest.find('}', at + 1);
         if (!is_doubled && (rest[at] == '}' || end == View::npos))

@@ -9,7 +9,7 @@
 namespace spillway::jinja {
 
 Value raise(Context& c, const char* format, ...) {
-    if (!c.status.ok()) return {};
+    if (!is_running(c)) return {};
     std::string message(400, '\0');
     va_list values;
     va_start(values, format);
@@ -51,8 +51,8 @@ bool is_true(const Value& v) {
 static char* allocate(Context& c, size_t bytes) {
     c.left.bytes -= int64_t(bytes);
     if (c.left.bytes < 0 || bytes > INT32_MAX) raise(c, "it takes too much memory");
-    return spend(c, int64_t(1 + bytes / 64)) ? static_cast<char*>(c.memory.allocate(bytes, alignof(Value)))
-                                             : nullptr;
+    spend(c, int64_t(1 + bytes / 64));
+    return is_running(c) ? static_cast<char*>(c.memory.allocate(bytes, alignof(Value))) : nullptr;
 }
 
 static Block* new_block(Context& c, size_t capacity_bytes, bool with_marks) {
@@ -102,7 +102,8 @@ static void write_string(Block& block, const Value& string) {
 }
 
 static void append_copy(Context& c, Value* string, const Value& more) {
-    if (more.size == 0 || !spend(c, 1)) return;
+    spend(c, 1);
+    if (more.size == 0 || !is_running(c)) return;
     if (!can_grow(string->block, string->bytes + string->size, more.size)) {
         Block* block = new_block(c, (size_t(string->size) + more.size) * 3 / 2 + 32, true);
         if (!block) return;
@@ -119,6 +120,7 @@ void append(Context& c, Value* string, const Value& more) {
         append_copy(c, string, more);
         return;
     }
+    spend(c, 1);
     *string = more;
     string->is_escaped = false;
 }
@@ -138,6 +140,7 @@ Value copy_list(Context& c, std::span<const Value> items, Kind kind) {
 
 // Adds `more` to the `count` values that *holder has. False after a failure.
 static bool grow(Context& c, Value* holder, size_t count, std::initializer_list<Value> more) {
+    spend(c, 1);
     if (!can_grow(holder->block, holder->items + count, more.size() * sizeof(Value))) {
         Block* block = new_block(c, (2 * count + 4) * sizeof(Value), false);
         if (!block) return false;
@@ -162,13 +165,13 @@ Value iterate(Context& c, const Value& v) {
     if (is_list(v)) return v;
     Value list = kEmptyList;
     if (is_string(v)) {
-        for (std::string_view rest = view(v); !rest.empty() && spend(c, 1);) {
+        for (std::string_view rest = view(v); !rest.empty() && is_running(c);) {
             const size_t bytes = first_character(rest).bytes;
             push(c, &list, substring(v, rest.substr(0, bytes)));
             rest.remove_prefix(bytes);
         }
     } else if (v.kind == Kind::dict) {
-        for (size_t i = 0; i < v.size && spend(c, 1); i++) push(c, &list, v.items[2 * i]);
+        for (size_t i = 0; i < v.size && is_running(c); i++) push(c, &list, v.items[2 * i]);
     } else if (is_defined(v)) {
         refuse(c, "iterate over", v);
     }
@@ -187,8 +190,8 @@ Value copy_dict(Context& c, std::span<const Value> entries) {
 }
 
 const Value* find_entry(Context& c, std::span<const Value> entries, const Value& key) {
-    if (!spend(c, std::ssize(entries) / 8)) return nullptr;
-    for (size_t i = 0; i < entries.size(); i += 2) {
+    spend(c, 1 + std::ssize(entries) / 8);
+    for (size_t i = 0; i < entries.size() && is_running(c); i += 2) {
         const bool differs = is_string(key) && entries[i].size != key.size;
         if (!differs && equal(c, entries[i], key)) return &entries[i + 1];
     }
@@ -206,7 +209,7 @@ void set_entry(Context& c, Value* dict, const Value& key, const Value& value) {
 
 Value dict_items(Context& c, const Value& dict) {
     Value pairs = kEmptyList;
-    for (size_t i = 0; i < dict.size && spend(c, 1); i++)
+    for (size_t i = 0; i < dict.size && is_running(c); i++)
         push(c, &pairs, {.kind = Kind::tuple, .size = 2, .items = dict.items + 2 * i});
     return pairs;
 }
@@ -217,7 +220,7 @@ Value dict_items(Context& c, const Value& dict) {
 static uint32_t mismatch(Context& c, const Value& a, const Value& b) {
     const Nested nested(c);
     uint32_t i = 0;
-    while (i < std::min(a.size, b.size) && spend(c, 1) && equal(c, item_at(a, i), item_at(b, i))) i++;
+    while (i < std::min(a.size, b.size) && is_running(c) && equal(c, item_at(a, i), item_at(b, i))) i++;
     return i;
 }
 
@@ -225,13 +228,16 @@ static bool equal_dicts(Context& c, const Value& a, const Value& b) {
     const Nested nested(c);
     for (size_t i = 0; i < a.size; i++) {
         const Value* other = find_entry(c, entries(b), a.items[2 * i]);
-        if (!spend(c, 1) || !other || !equal(c, a.items[2 * i + 1], *other)) return false;
+        if (!other || !equal(c, a.items[2 * i + 1], *other)) return false;
     }
     return true;
 }
 
 bool equal(Context& c, const Value& a, const Value& b) {
-    if (is_string(a) && is_string(b)) return a.size == b.size && spend(c, a.size / 64) && view(a) == view(b);
+    const bool are_strings = is_string(a) && is_string(b);
+    spend(c, are_strings && a.size == b.size ? 1 + a.size / 64 : 1);
+    if (!is_running(c)) return false;
+    if (are_strings) return view(a) == view(b);
     if (is_whole(a) && is_whole(b)) return a.integer == b.integer;
     if (is_number(a) && is_number(b)) return as_real(a) == as_real(b);
     if (a.kind != b.kind) return false;
@@ -243,10 +249,12 @@ bool equal(Context& c, const Value& a, const Value& b) {
 
 bool less(Context& c, const Value& a, const Value& b) {
     const Nested nested(c);
-    if (!spend(c, 1)) return false;
+    const bool are_strings = is_string(a) && is_string(b);
+    spend(c, are_strings ? 1 + std::min(a.size, b.size) / 64 : 1);
+    if (!is_running(c)) return false;
     if (is_whole(a) && is_whole(b)) return a.integer < b.integer;
     if (is_number(a) && is_number(b)) return as_real(a) < as_real(b);
-    if (is_string(a) && is_string(b)) return spend(c, std::min(a.size, b.size) / 64) && view(a) < view(b);
+    if (are_strings) return view(a) < view(b);
     if (a.kind == b.kind && is_list(a)) {
         const uint32_t at = mismatch(c, a, b);
         return at < std::min(a.size, b.size) ? less(c, item_at(a, at), item_at(b, at)) : a.size < b.size;

@@ -97,11 +97,13 @@ struct Arguments {
 // Fails with "cannot <verb> <the value's type>".
 Value refuse(Context& c, const char* verb, const Value& value);
 
-// False once the rendering has failed, for this or any other reason.
-inline bool spend(Context& c, int64_t steps) {
+inline bool is_running(const Context& c) { return c.status.ok(); }
+
+// Comparing, appending and evaluating spend by themselves, so a loop that does one of these need only
+// stop once the rendering has failed.
+inline void spend(Context& c, int64_t steps) {
     c.left.steps -= steps;
     if (c.left.steps < 0) raise(c, "it takes too many steps");
-    return c.status.ok();
 }
 
 struct Nested {  // one level of recursion, for as long as it lives

@@ -167,7 +167,7 @@ Status chat_request_parse(std::string_view json_line, ChatRequest* request) {
     TRY(status);
 
     Json variables = kwargs.object ? *kwargs.object : Json::object();
-    for (const char* key : {"messages", "tools", "thinking", "chat_template_kwargs"}) json.erase(key);
+    for (const char* key : {"messages", "tools", "chat_template_kwargs"}) json.erase(key);
     variables.update(json);
     request->template_kwargs = dump_json(variables);
     return {};

@@ -68,7 +68,7 @@ static std::string without_unknown_bytes(const Vocabulary& vocabulary, std::stri
 }
 
 static Status encode_normalized(Encoder& e, std::string_view text) {
-    const std::string normalized = e.tables.nfc ? to_nfc(text) : "";
+    const std::string normalized = e.tables.nfc ? to_nfc_of_unicode_9(text) : "";
     if (e.tables.nfc) text = normalized;
     const std::string replaced =
         e.options.replace_unknown ? without_unknown_bytes(e.tables.vocabulary, text) : "";

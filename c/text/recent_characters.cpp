@@ -1,6 +1,7 @@
 #include "text/recent_characters.h"
 
 #include <algorithm>
+#include <span>
 
 #include "base/unicode.h"
 
@@ -10,8 +11,8 @@ namespace {
 
 struct RecentRange {
     int32_t first, last;
-    int32_t
-        substitute;  // of Unicode 13 or before; as long in UTF-8, of the same category, and Han if they are
+    int32_t substitute =
+        0;  // of Unicode 13 or before; as long in UTF-8, of the same category, and Han if they are
 };
 
 }  // namespace
@@ -93,20 +94,45 @@ constexpr RecentRange kRecent[] = {
     {0x1FAF0, 0x1FAF8, 0x1D000}, {0x1FBCB, 0x1FBEF, 0x1D000}, {0x2A6DE, 0x2A6DF, 0x20000},
     {0x2B735, 0x2B739, 0x20000}, {0x2EBF0, 0x2EE5D, 0x20000}, {0x31350, 0x323AF, 0x20000}};
 
+// What Unicode 10 to 16 assigned with a combining class or a part in a canonical decomposition.
+constexpr RecentRange kRecentMarks[] = {
+    {0x7FD, 0x7FD},     {0x897, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},     {0xC3C, 0xC3C},
+    {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x1715, 0x1715},   {0x1ABF, 0x1ACE},   {0x1DF6, 0x1DFA},
+    {0xA82C, 0xA82C},   {0x105C9, 0x105E4}, {0x10D24, 0x10D6D}, {0x10EAB, 0x10F85}, {0x11070, 0x11070},
+    {0x1133B, 0x1133B}, {0x11382, 0x113D0}, {0x1145E, 0x1145E}, {0x11839, 0x1183A}, {0x11930, 0x11A99},
+    {0x11D42, 0x11F42}, {0x1611E, 0x1612F}, {0x16D63, 0x16D6A}, {0x16FF0, 0x16FF1}, {0x1E08F, 0x1E5EF}};
+
+static const RecentRange* find_range(std::span<const RecentRange> ranges, int32_t code) {
+    if (code < ranges[0].first) return nullptr;
+    const auto range = std::ranges::lower_bound(ranges, code, {}, &RecentRange::last);
+    return range != ranges.end() && code >= range->first ? &*range : nullptr;
+}
+
 std::string without_recent_characters(std::string_view text) {
     std::string replaced;
     for (size_t at = 0; at < text.size();) {
         const Character c = first_character(text.substr(at));
-        const RecentRange* range = c.code < kRecent[0].first
-                                       ? kRecent
-                                       : std::ranges::lower_bound(kRecent, c.code, {}, &RecentRange::last);
-        if (range != std::end(kRecent) && c.code >= range->first) {
+        if (const RecentRange* range = find_range(kRecent, c.code)) {
             if (replaced.empty()) replaced = text;
             replaced.replace(at, c.bytes, to_utf8(range->substitute));
         }
         at += c.bytes;
     }
     return replaced;
+}
+
+std::string to_nfc_of_unicode_9(std::string_view text) {
+    std::string normalized;
+    size_t done = 0;
+    for (size_t at = 0; at < text.size();) {
+        const Character c = first_character(text.substr(at));
+        if (find_range(kRecentMarks, c.code)) {
+            normalized.append(to_nfc(text.substr(done, at - done))).append(text.substr(at, c.bytes));
+            done = at + c.bytes;
+        }
+        at += c.bytes;
+    }
+    return normalized.append(to_nfc(text.substr(done)));
 }
 
 }  // namespace spillway

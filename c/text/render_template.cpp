@@ -12,7 +12,7 @@ namespace spillway {
 using jinja::string_value;
 using jinja::Value;
 
-// Real templates take about a hundredth of this.
+// Up to a ceiling, the limits leave room for a template that looks at every message once for each.
 static jinja::Limits limits_for(const ChatRequest& request) {
     size_t bytes = request.tools.size() + request.template_kwargs.size();
     for (const Message& message : request.messages) {
@@ -53,6 +53,8 @@ static Status set_variables(jinja::Context& c, const Rendering& r, const Templat
     set("tools", skills.tools ? tools : jinja::kNone);
     set("add_generation_prompt", jinja::boolean_value(r.opens_turn));
     suggest("documents", jinja::kNone);
+    // Without markers of reasoning, a template's `thinking` may mean something else, as Granite's does.
+    suggest("enable_thinking", jinja::boolean_value(r.thinking));
     for (const char* name : {"enable_thinking", "thinking"})
         if (r.format.can_think) set(name, jinja::boolean_value(r.thinking));
     if (!r.effort.empty()) suggest("reasoning_effort", string_value(r.effort));

@@ -15,9 +15,14 @@ static void read_special_tokens(const Fields& f, TemplateFiles* files) {
     }
 }
 
-// The field is one template, or a list of named ones.
+// The field is one template, or a list or an object of named ones.
 static void read_templates(const Fields& f, const std::string& path, TemplateFiles* files) {
     if (!has(f, "chat_template")) return;
+    if ((*f.object)["chat_template"].is_object()) {
+        files->standard = {path, text(section(f, "chat_template"), "default", "")};
+        files->tool_use = {path, text(section(f, "chat_template"), "tool_use", "")};
+        return;
+    }
     if (!(*f.object)["chat_template"].is_array()) {
         files->standard = {path, text(f, "chat_template")};
         return;

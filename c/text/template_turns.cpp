@@ -140,10 +140,10 @@ static Turns with_single_calls(const Turns& turns) {
         }
         const CallPositions positions = call_positions(turn.calls);
         std::vector<Turns> results(turn.calls.size());
-        for (size_t order = 0; next < turns.size() && turns[next].role == "tool"; next++, order++) {
+        for (const size_t first = next; next < turns.size() && turns[next].role == "tool"; next++) {
             const auto known = positions.find(turns[next].call_id);
-            results[known != positions.end() ? known->second : std::min(order, results.size() - 1)].push_back(
-                turns[next]);
+            results[known != positions.end() ? known->second : std::min(next - first, results.size() - 1)]
+                .push_back(turns[next]);
         }
         for (size_t i = 0; i < results.size(); i++) {
             fitted.push_back(i == 0 ? turn : Turn{turn.role});

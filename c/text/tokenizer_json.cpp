@@ -110,19 +110,25 @@ static AddedToken read_added_token(const Fields& f, int64_t id) {
     return token;
 }
 
-// transformers also adds the tokens that only tokenizer_config.json lists.
-static Status read_configured_tokens(const std::string& path, AddedById* added) {
+// What transformers takes from tokenizer_config.json: two switches, and the added tokens that only it lists.
+static Status read_tokenizer_config(const std::string& path, AddedById* added) {
     if (!path_exists(path)) return {};
     Json config;
     TRY(read_json(path, &config));
     Status status;
-    const Fields listed = section(fields_of(config, path, &status), "added_tokens_decoder");
+    const Fields f = fields_of(config, path, &status), listed = section(f, "added_tokens_decoder");
+    require_off(f, "split_special_tokens");
+    const std::string kind = text(f, "tokenizer_class", "");
+    if (kind.starts_with("GPT2") || kind.starts_with("Qwen2")) require_off(f, "add_prefix_space");
     if (!listed.object) return status;
+    std::set<std::string> known;
+    for (const auto& entry : *added) known.insert(entry.second.text);
     for (const auto& [key, value] : listed.object->items()) {
         const int64_t id = strtoll(key.c_str(), nullptr, 10);
         expect(listed, key == std::to_string(id) && id >= 0 && id < kMaxTokens, key.c_str(),
                "is not a token id");
-        added->emplace(id, read_added_token(fields_of(value, listed.source + key, &status), id));
+        const AddedToken token = read_added_token(fields_of(value, listed.source + key, &status), id);
+        if (!known.contains(token.text)) added->emplace(id, token);
     }
     return status;
 }
@@ -262,7 +268,7 @@ Status load_tokenizer_json(const std::string& folder, TokenizerTables* tables) {
     TRY(parse_json(without_lists(root, true), path, &settings));
     AddedById added;
     TRY(read_settings(settings, path, tables, &added));
-    TRY(read_configured_tokens(folder + "/tokenizer_config.json", &added));
+    TRY(read_tokenizer_config(folder + "/tokenizer_config.json", &added));
     TRY(add_controls(folder, added, &tables->vocabulary));
 
     dom::object vocab;

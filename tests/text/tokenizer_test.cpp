@@ -232,6 +232,8 @@ TEST_CASE("NFC orders marks and composes") {
     CHECK(cut(made_from({}), "e\u0301", "") == "e\u0301");
     CHECK(to_nfc("q\u0307\u0323 \u1100\u1161 \u212b \u0958") == "q\u0323\u0307 \uac00 \u00c5 \u0915\u093c");
     CHECK(to_nfc("").empty());
+    CHECK(cut(made_from({.normalizer = R"({"type":"NFC"})"}), "a\u0301\u1DF6\u0323", "") ==
+          "\u00e1\u1DF6\u0323");
 }
 
 TEST_CASE("text never becomes a control token, even one that the merges lead to") {
@@ -271,6 +273,23 @@ TEST_CASE("an added word is text, in and out, unless it looks like a marker") {
     CHECK(cut(tokenizer, "<think><|a|>", "") == "<think><|a|>");
     CHECK(is_marker("[INST]", "{{ '[INST]' }}"));
     CHECK_FALSE(is_marker("Zorblat", "You are Zorblat."));
+}
+
+TEST_CASE("tokenizer_config.json may add tokens, and its switches are refused by name") {
+    const TempFolder folder;
+    Tokenizer tokenizer;
+    REQUIRE_OK(write_synthetic_tokenizer(folder.path, "llama", 300));
+    const auto load_with = [&](const char* config) {
+        REQUIRE_OK(write_file(folder.path + "/tokenizer_config.json", config));
+        return tokenizer_load(folder.path, &tokenizer);
+    };
+    REQUIRE_OK(load_with(
+        R"({"added_tokens_decoder":{"300":{"content":"Zor","special":false},"301":{"content":"<|im_end|>"}}})"));
+    CHECK(cut(tokenizer, "Zor") == "Zor|");
+    CHECK(find_control(tokenizer, "<|im_end|>") == 299);
+    CHECK_FAILS(load_with(R"({"tokenizer_class":"GPT2Tokenizer","add_prefix_space":true})"),
+                "add_prefix_space");
+    CHECK_FAILS(load_with(R"({"split_special_tokens":true})"), "split_special_tokens");
 }
 
 TEST_CASE("control tokens count where the caller says so, and the longest wins") {

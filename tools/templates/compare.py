@@ -135,10 +135,8 @@ def compare(template: Path, folder: Path, count: int) -> Counter[str]:
     (folder / "chat_template.jinja").write_text(source, encoding="utf-8")
     writers = [Writer(seed) for seed in range(count)]
     requests = [writer.request() for writer in writers]
-    # The tokenizer has no </think>, so spillway leaves the template's own switches to the request.
-    sent = [request | {"chat_template_kwargs": {"thinking": request["thinking"]}} for request in requests]
     counts: Counter[str] = Counter()
-    for seed, mine in enumerate(ours(folder, sent)):
+    for seed, mine in enumerate(ours(folder, requests)):
         other = theirs(source, requests[seed])
         found = verdict(mine, other, writers[seed].words)
         if found == "DIFFERENT" and not counts[found]:
