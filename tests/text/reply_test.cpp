@@ -261,7 +261,7 @@ TEST_CASE("calls in JSON") {
         const auto tagged = [&](const std::string& body) {
             return parsed(chat, "<tool_call>" + body + "</tool_call>");
         };
-        CHECK(tagged(joined({"[", call, ", ", call, "]"})) == "||" + kShoes + kShoes);
+        CHECK(tagged(joined({"[", call, ", ", call, "]"})) == joined({"||", kShoes, kShoes}));
         CHECK(tagged(call.substr(0, call.size() - 1)) == "||" + kShoes);
         CHECK(tagged(R"({"arguments": "{\"text\": \"red shoes\", \"limit\": \"5\"}", "name": "find"})") ==
               "||" + kShoes);
