@@ -35,7 +35,9 @@ static const AddedToken* longest_at(const AddedTokens& tokens, std::string_view 
     std::span<const AddedToken> candidates = tokens.sorted;
     for (size_t i = 0; at + i < text.size() && !candidates.empty(); i++) {
         const auto byte = [&](const AddedToken& token) { return uint8_t(token.text[i]); };
-        candidates = std::ranges::equal_range(candidates, uint8_t(text[at + i]), {}, byte);
+        const auto next = uint8_t(text[at + i]);
+        candidates = {std::ranges::lower_bound(candidates, next, {}, byte),
+                      std::ranges::upper_bound(candidates, next, {}, byte)};
         controls = controls && (text_only.empty() || text_only[at + i] == 0);
         if (candidates.empty() || candidates[0].text.size() > i + 1) continue;
         if (controls || !candidates[0].control) longest = candidates.data();

@@ -1,4 +1,6 @@
 // A chat request, from the JSON of OpenAI's chat completions.
+#include <set>
+
 #include "text/chat.h"
 #include "text/json_list.h"
 
@@ -96,13 +98,38 @@ static Message read_message(const Fields& f, Json* all_tools) {
     return message;
 }
 
-static ToolChoice read_tool_choice(const Fields& f) {
-    if (member(f, "tool_choice").is_object()) return ToolChoice::required;
-    const std::string choice = text(f, "tool_choice", "auto");
-    if (choice == "required" || choice == "any") return ToolChoice::required;
-    if (choice == "none") return ToolChoice::none;
-    expect(f, choice == "auto", "tool_choice", "must be auto, required, none or a function");
-    return ToolChoice::automatic;
+static std::string function_name(const Fields& f) {
+    return text(has(f, "function") ? section(f, "function") : f, "name", "");
+}
+
+static void keep_allowed_tools(const Fields& allowed, Json* tools) {
+    std::set<std::string> names;
+    for (const Fields& tool : objects(allowed, "tools")) names.insert(function_name(tool));
+    std::erase_if(tools->get_ref<Json::array_t&>(), [&](const Json& tool) {
+        return !names.contains(function_name({&tool, "tools[].", allowed.status}));
+    });
+}
+
+// A word, an object whose type is that word, one function, or a subset of the tools with a word for them.
+static void read_tool_choice(const Fields& f, ChatRequest* request, Json* tools) {
+    const bool is_object = member(f, "tool_choice").is_object();
+    std::string word =
+        is_object ? text(section(f, "tool_choice"), "type", "function") : text(f, "tool_choice", "auto");
+    if (is_object && word == "allowed_tools") {
+        const Fields allowed = section(section(f, "tool_choice"), "allowed_tools");
+        expect(f, allowed.object != nullptr, "tool_choice", "has no allowed_tools");
+        keep_allowed_tools(allowed, tools);
+        word = text(allowed, "mode", "auto");
+    } else if (is_object && word == "function") {
+        request->required_tool = function_name(section(f, "tool_choice"));
+        expect(f, !request->required_tool.empty(), "tool_choice", "names no function");
+        word = "required";
+    }
+    request->tool_choice = word == "required" || word == "any" ? ToolChoice::required
+                           : word == "none"                    ? ToolChoice::none
+                                                               : ToolChoice::automatic;
+    expect(f, word == "auto" || request->tool_choice != ToolChoice::automatic, "tool_choice",
+           "must be auto, required, none or a function");
 }
 
 // OpenAI wraps the schema in json_schema, and llama.cpp takes it beside either type.
@@ -129,9 +156,7 @@ static void read_switches(const Fields& f, ChatRequest* request) {
 }
 
 ChatRequest chat_request_read(const Fields& f) {
-    ChatRequest request = {.tool_choice = read_tool_choice(f)};
-    if (member(f, "tool_choice").is_object())
-        request.required_tool = text(section(section(f, "tool_choice"), "function"), "name");
+    ChatRequest request;
     expect(f, has(f, "messages"), "messages", "is missing");
     Json tools = read_functions(f);
     for (const Fields& message : objects(f, "messages")) {
@@ -140,6 +165,7 @@ ChatRequest chat_request_read(const Fields& f) {
         request.continue_final_message =
             boolean(message, "prefix", false) || boolean(message, "partial", false);
     }
+    read_tool_choice(f, &request, &tools);
     if (!tools.empty()) request.tools = dump_json(tools);
     if (has(f, "response_format")) read_response_format(section(f, "response_format"), &request);
 

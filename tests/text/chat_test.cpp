@@ -182,6 +182,22 @@ TEST_CASE("messages are read as clients write them, and what the model cannot se
            request.response_schema == R"({"const":1})"));
 }
 
+TEST_CASE("tool_choice is a word, a function or a subset of the tools") {
+    const auto read = [](const std::string& choice) {
+        ChatRequest request;
+        REQUIRE_OK(chat_request_parse(
+            kHi + R"(,"tools":[{"function":{"name":"f"}},{"function":{"name":"g"}}],"tool_choice":)" +
+                choice + "}",
+            &request));
+        return request;
+    };
+    CHECK(read(R"({"type":"none"})").tool_choice == ToolChoice::none);
+    CHECK(read(R"({"type":"function","function":{"name":"g"}})").required_tool == "g");
+    const ChatRequest subset = read(
+        R"({"type":"allowed_tools","allowed_tools":{"mode":"required","tools":[{"function":{"name":"g"}}]}})");
+    CHECK((subset.tool_choice == ToolChoice::required && subset.tools == R"([{"function":{"name":"g"}}])"));
+}
+
 TEST_CASE("stops are the format's own, and the tokens that generation_config.json names") {
     Chat chat("kimi_k3");
     REQUIRE_OK(
