@@ -12,18 +12,20 @@ namespace spillway {
 using jinja::string_value;
 using jinja::Value;
 
+static int64_t message_bytes(const Message& message) {
+    size_t bytes = 64 + message.reasoning.size() + message.name.size();
+    for (const std::string& part : message.content) bytes += part.size();
+    for (const ToolCall& call : message.tool_calls) bytes += 64 + call.name.size() + call.arguments.size();
+    return int64_t(bytes);
+}
+
 // Up to a ceiling, the limits leave room for a template that looks at every message once for each.
-static jinja::Limits limits_for(const ChatRequest& request) {
-    size_t bytes = request.tools.size() + request.template_kwargs.size();
-    for (const Message& message : request.messages) {
-        bytes += 64 + message.reasoning.size() + message.name.size();
-        for (const std::string& part : message.content) bytes += part.size();
-        for (const ToolCall& call : message.tool_calls)
-            bytes += 64 + call.name.size() + call.arguments.size();
-    }
+static jinja::Limits limits_for(const Rendering& r) {
+    int64_t bytes = std::ssize(r.request.tools) + std::ssize(r.request.template_kwargs);
+    for (const Message& message : r.messages) bytes += message_bytes(message);
     constexpr int64_t kMaxSteps = 200'000'000, kMaxBytes = 500'000'000;
-    return {.steps = std::min(1'000'000 + 1000 * int64_t(bytes), kMaxSteps),
-            .bytes = std::min(16'000'000 + 1000 * int64_t(bytes), kMaxBytes)};
+    return {.steps = std::min(1'000'000 + 1000 * bytes, kMaxSteps),
+            .bytes = std::min(16'000'000 + 1000 * bytes, kMaxBytes)};
 }
 
 // *value is left alone if there is no text.
@@ -65,7 +67,7 @@ static Status set_variables(jinja::Context& c, const Rendering& r, const Templat
 Status run_template(const Rendering& r, MarkedText* output) {
     const ChatTemplates& templates = *r.format.templates;
     const ChatTemplate& chosen = offers_tools(r.request) ? templates.with_tools : templates.standard;
-    jinja::Context c = {.left = limits_for(r.request), .now = templates.now};
+    jinja::Context c = {.left = limits_for(r), .now = templates.now};
     Value variables = jinja::kEmptyDict;
     TRY(set_variables(c, r, chosen.skills, &variables));
     const Value text = jinja::render(c, chosen.program, variables);
@@ -112,7 +114,7 @@ static int64_t tokens_before(const Tokenizer& tokenizer, std::span<const int32_t
     return int64_t(count);
 }
 
-Status render_template(PromptWriter& w, const Rendering& r) {
+static Status render_whole(PromptWriter& w, const Rendering& r) {
     MarkedText output;
     TRY(run_template(r, &output));
     if (r.prefill != Prefill::none) TRY(cut_at_prefill(output));
@@ -128,6 +130,41 @@ Status render_template(PromptWriter& w, const Rendering& r) {
     prompt.turns_end =
         std::max<int64_t>(0, std::ssize(prompt.ids) - r.format.templates->opening_tokens[r.thinking]);
     if (r.format.can_think) prompt.reply_start = reply_start(w.tokenizer, prompt.ids);
+    return {};
+}
+
+static std::string last_bytes(std::string_view text, int64_t most) {
+    size_t start = text.size() - std::min<size_t>(text.size(), most);
+    while (start < text.size() && (text[start] & 0xC0) == 0x80) start++;
+    return std::string(text.substr(start));
+}
+
+// About the last `bytes` of a conversation; nothing if it has no more than that.
+static std::vector<Message> last_messages(std::span<const Message> messages, int64_t bytes) {
+    size_t first = messages.size();
+    for (; first > 0 && message_bytes(messages[first - 1]) <= bytes; first--)
+        bytes -= message_bytes(messages[first - 1]);
+    if (first == 0) return {};
+    const Message& cut = messages[first - 1];
+    std::vector<Message> tail = {
+        {cut.role, {last_bytes(joined_content(cut), bytes)}, last_bytes(cut.reasoning, bytes)}};
+    tail.insert(tail.end(), messages.begin() + int64_t(first), messages.end());
+    return tail;
+}
+
+// Running a template takes several times the memory of its text. So the end of a conversation that is far
+// over the limit is rendered first, and if that alone passes the limit, it stands for the whole.
+Status render_template(PromptWriter& w, const Rendering& r) {
+    constexpr int64_t kBytesPerToken = 8;
+    constexpr int64_t kSpareTokens = 4096;  // for a default system message, which only the end may get
+    if (w.max_tokens > INT32_MAX) return render_whole(w, r);
+    PromptWriter trial = {.tokenizer = w.tokenizer, .max_tokens = w.max_tokens + kSpareTokens};
+    const std::vector<Message> tail = last_messages(r.messages, kBytesPerToken * trial.max_tokens);
+    Rendering shortened = r;
+    shortened.messages = tail;
+    const Status tried = tail.empty() ? Status{} : render_whole(trial, shortened);
+    if (!tried.ok() || std::ssize(trial.prompt.ids) <= trial.max_tokens) return render_whole(w, r);
+    w.prompt.ids = std::move(trial.prompt.ids);
     return {};
 }
 

@@ -21,8 +21,9 @@ static void rename_tensors(const std::string& folder,
     std::filesystem::remove(folder + "/" + kIndexFile);
     for (const std::string& name : list_folder(folder)) {
         if (!name.ends_with(".safetensors")) continue;
+        const std::string path = std::filesystem::path(folder) / name;
         std::string file, data;
-        REQUIRE_OK(read_file(folder + "/" + name, &file));
+        REQUIRE_OK(read_file(path, &file));
         uint64_t header_bytes = 0;
         memcpy(&header_bytes, file.data(), sizeof header_bytes);
         const Json before = Json::parse(file.substr(8, header_bytes));
@@ -36,9 +37,8 @@ static void rename_tensors(const std::string& folder,
         }
         std::string header = dump_json(after);
         header.resize(header_bytes = (header.size() + 63) / 64 * 64 + 56, ' ');
-        REQUIRE_OK(
-            write_file(folder + "/" + name,
-                       std::string(reinterpret_cast<char*>(&header_bytes), 8).append(header).append(data)));
+        REQUIRE_OK(write_file(
+            path, std::string(reinterpret_cast<char*>(&header_bytes), 8).append(header).append(data)));
     }
 }
 

@@ -108,13 +108,15 @@ TEST_CASE("DeepSeek takes system and assistant messages anywhere") {
     };
     const std::string open = "<｜Assistant｜></think>", answer = open + "a<｜end▁of▁sentence｜>";
     const Chat v32("deepseek_v32"), v4("deepseek_v4");
-    for (const Chat* chat : {&v32, &v4}) {
+    const auto check = [&](const Chat* chat) {
         CHECK(talk(*chat, "susau") == "s<｜User｜>u\n\ns" + answer + "<｜User｜>u" + open);
         CHECK(talk(*chat, "ssaa") == "s\n\ns" + answer + answer + open);
         CHECK(talk(*chat, "uas") == "<｜User｜>u" + answer + "s" + open);
         CHECK(shown(*chat, R"({"messages":[{"role":"user"},{"role":"system"}])" + kTools + "}")
                   .ends_with("<｜User｜>\n\n<｜Assistant｜><think>"));
-    }
+    };
+    check(&v32);
+    check(&v4);
     CHECK(talk(v4, "uats").ends_with("<tool_result>t</tool_result>\n\ns" + open));
     CHECK(talk(v32, "uats").ends_with("</function_results><｜User｜>s" + open));
 }

@@ -158,6 +158,19 @@ TEST_CASE("a template's efforts are learnt, and one that must think takes off as
     CHECK((effort(false, "") == "low" && effort(true, "none") == "low"));
 }
 
+TEST_CASE("only what a template writes counts against the limit of tokens") {
+    const Templated chat(kQwen3);
+    std::string thought;
+    while (thought.size() < 100'000) thought += "é7";
+    ChatRequest request = {.messages = {{"user", {"Hi"}}, {"assistant", {"So"}, thought}, {"user", {"Bye"}}}};
+    const Prompt whole = prompt_of(chat, request);
+    request.max_prompt_tokens = std::ssize(whole.ids);
+    CHECK(prompt_of(chat, request).ids == whole.ids);
+    request.messages.pop_back();
+    const int64_t tokens = std::ssize(prompt_of(chat, request).ids);
+    CHECK((tokens > request.max_prompt_tokens && tokens < 50'000));
+}
+
 TEST_CASE("a prefill keeps its last spaces unless the template trims them") {
     const ChatRequest request = {.messages = {{"user", {"Hi"}}, {"assistant", {"It is "}}},
                                  .continue_final_message = true};
