@@ -1,5 +1,6 @@
 #include "text/bpe.h"
 
+#include <atomic>
 #include <functional>
 #include <queue>
 
@@ -119,16 +120,24 @@ static Status merge_piece(Merger& m, std::string_view piece, std::vector<int32_t
     return {};
 }
 
+// Most words are one token.
+static Status encode_piece(Merger& m, std::string_view piece, std::vector<int32_t>* ids) {
+    const int32_t whole = find_text_token(m.vocabulary, piece);
+    if (whole == kNoToken) return merge_piece(m, piece, ids);
+    const std::atomic_ref<bool> merges_whole(m.vocabulary.tokens[whole].merges_whole);
+    if (m.vocabulary.whole_pieces || merges_whole.load(std::memory_order_relaxed)) {
+        ids->push_back(whole);
+        return {};
+    }
+    TRY(merge_piece(m, piece, ids));
+    if (ids->back() == whole) merges_whole.store(true, std::memory_order_relaxed);
+    return {};
+}
+
 Status bpe_encode(const Vocabulary& vocabulary, std::span<const std::string_view> pieces,
                   std::vector<int32_t>* ids) {
     Merger merger = {.vocabulary = vocabulary};
-    for (const std::string_view piece : pieces) {
-        const int32_t whole = vocabulary.whole_pieces ? find_text_token(vocabulary, piece) : kNoToken;
-        if (whole != kNoToken)
-            ids->push_back(whole);
-        else
-            TRY(merge_piece(merger, piece, ids));
-    }
+    for (const std::string_view piece : pieces) TRY(encode_piece(merger, piece, ids));
     return {};
 }
 

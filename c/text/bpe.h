@@ -20,6 +20,9 @@ constexpr int64_t kMaxTokens = 1 << 21;  // bounds what a file can make us alloc
 struct KnownToken {
     std::string bytes;  // empty for an unused id
     bool control = false;
+    // Merging its bytes has been seen to give the token itself, so that need not be done again. Threads
+    // reach it through std::atomic_ref.
+    mutable bool merges_whole = false;
 };
 
 struct Merge {

@@ -1,5 +1,5 @@
 // Text to token ids and back, for byte-level BPE in tiktoken's layout or Hugging Face's.
-// A loaded Tokenizer is never changed, so threads may share it.
+// Threads may share a loaded Tokenizer.
 #pragma once
 
 #include <cstdint>

@@ -152,7 +152,8 @@ TEST_CASE("long runs are cut by characters, not bytes") {
 TEST_CASE("listed merges go by their order, in either spelling") {
     for (const char* merges : {R"("b c","a b","ab c")", R"(["b","c"],["a","b"],["ab","c"])"}) {
         Recipe recipe = {.tokens = {"ab", "bc", "abc"}, .merges = merges};
-        CHECK(cut(made_from(recipe), "abc") == "a|bc|");
+        const Tokenizer merging = made_from(recipe);
+        for (int again = 0; again < 2; again++) CHECK(cut(merging, "abc") + cut(merging, "ab") == "a|bc|ab|");
         recipe.model_options = R"("ignore_merges":true,)";
         CHECK(cut(made_from(recipe), "abc") == "abc|");
         CHECK(cut(made_from(recipe), "abcab") == "a|bc|ab|");
