@@ -98,10 +98,10 @@ bool has_small_files(const std::string& snapshot) {
 
 // Searches the index for shard names: parsing its half a million entries would slow every start.
 bool has_weights(const std::string& snapshot) {
+    if (path_exists(snapshot + "/model.safetensors")) return true;
     std::string index;
-    if (!read_file(snapshot + "/model.safetensors.index.json", &index).ok())
-        return path_exists(snapshot + "/model.safetensors") ||
-               path_exists(snapshot + "/model-00001-of-00001.safetensors");
+    const Status read = read_file(snapshot + "/model.safetensors.index.json", &index);
+    if (!read.ok()) return path_exists(snapshot + "/model-00001-of-00001.safetensors");
     constexpr std::string_view kEnding = ".safetensors\"";
     std::vector<std::string_view> found;
     for (size_t at = index.find(kEnding); at != std::string::npos; at = index.find(kEnding, at + 1)) {

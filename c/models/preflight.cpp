@@ -91,7 +91,8 @@ Status preflight(const std::string& folder, const std::vector<std::string>& shar
     TRY(config_open(folder, &config));
     Model shapes;
     TRY(model_open(config, "", {}, &shapes));
-    if (path_exists(folder + "/" + kIndexFile)) return check_index(config, folder, shards);
+    if (path_exists(folder + "/" + kIndexFile) && std::ranges::count(shards, kSingleFile) == 0)
+        return check_index(config, folder, shards);
     if (std::ranges::any_of(shards, [](const std::string& name) { return name.starts_with("model"); }))
         return {};
     return fail("it has neither %s nor files named model*.safetensors", kIndexFile);

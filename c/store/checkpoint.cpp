@@ -10,8 +10,6 @@
 
 namespace spillway {
 
-constexpr const char* kSingleFile = "model.safetensors";
-
 struct Index {
     std::string path;
     simdjson::dom::parser parser;
@@ -80,7 +78,8 @@ Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint) {
     Index index;
     index.path = folder + "/" + kIndexFile;
     const std::vector<std::string> found = find_shards(folder);
-    if (path_exists(index.path))
+    // As in transformers: a fine-tune that was saved over a sharded model leaves the old index behind.
+    if (path_exists(index.path) && std::ranges::count(found, kSingleFile) == 0)
         TRY(read_index(index));
     else
         index.files = {found.begin(), found.end()};

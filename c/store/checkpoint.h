@@ -11,6 +11,7 @@
 namespace spillway {
 
 constexpr const char* kIndexFile = "model.safetensors.index.json";
+constexpr const char* kSingleFile = "model.safetensors";
 
 struct Located {
     const Shard* shard;
@@ -24,7 +25,7 @@ struct Checkpoint {
 };
 
 bool has_shards(const std::string& folder);
-// Opens the shards that the index names, or else model*.safetensors. Reads headers only.
+// Opens kSingleFile, or else the shards that the index names, or else model*.safetensors. Reads headers only.
 Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint);
 // Once the tensors are bound only the mappings matter, and Kimi K3's names take 150 MB.
 void checkpoint_forget_names(Checkpoint& checkpoint);

@@ -42,6 +42,14 @@ TEST_CASE("every missing or short shard is named at once, with its sizes") {
     CHECK_FAILS(open_model(model), shard_path(model, 4) + " has 0 of");
 }
 
+TEST_CASE("a single file of weights goes before an index that was left beside it") {
+    const Synthetic model(fixture("llama"));
+    REQUIRE_OK(write_file(model.path + "/" + kSingleFile, with_length("{}")));
+    Checkpoint checkpoint;
+    REQUIRE_OK(checkpoint_open(model.path, &checkpoint));
+    CHECK((checkpoint.shards.size() == 1 && checkpoint.by_name.empty()));
+}
+
 TEST_CASE("a header that lies is refused, naming the file") {
     const TempFolder folder;
     const std::string path = folder.path + "/model.safetensors";
