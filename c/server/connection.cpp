@@ -10,6 +10,9 @@ namespace spillway {
 
 constexpr double kLeastAgeSeconds = 0.25;  // a client gets this long to speak before it can be crowded out
 
+// What a chat template makes of a text, beyond the parser. A text that is far too long is not rendered.
+constexpr int64_t kRenderCopies = 12;
+
 static int64_t counted(int64_t bytes) { return std::max<int64_t>(0, bytes - kUncountedBytes); }
 
 static bool is_paused(const Connection& c) { return c.stage == Stage::body && c.is_suspended; }
@@ -17,8 +20,9 @@ static bool is_paused(const Connection& c) { return c.stage == Stage::body && c.
 // Large bodies leave a quarter of the memory to small ones.
 static bool has_room(const Connections& connections, const Connection& c, int64_t bytes) {
     const int64_t limit = connections.limits.buffered_bytes, total = c.body_bytes + bytes;
+    const bool is_small = std::max(total, c.declared_bytes) <= limit / 16;
     return &c == connections.leader || counted(total) == 0 ||
-           connections.buffered_bytes + bytes <= (total <= limit / 16 ? limit : limit / 4 * 3);
+           connections.buffered_bytes + bytes <= (is_small ? limit : limit / 4 * 3);
 }
 
 bool take_body_bytes(Connections& connections, Connection& c, int64_t bytes) {
@@ -30,17 +34,22 @@ bool take_body_bytes(Connections& connections, Connection& c, int64_t bytes) {
     return true;
 }
 
-std::vector<Connection*> choose_readers(Connections& connections) {
+// The oldest becomes the leader, so none starves. Otherwise the newest goes first, so that a crowd of stalled
+// uploads does not stand before it.
+Connection* choose_reader(Connections& connections) {
     if (connections.leader && connections.leader->is_released) connections.leader = nullptr;
     connections.buffered_bytes = 0;
     for (const Connection& c : connections.all) {
         if (!connections.leader && is_paused(c)) connections.leader = &c;
         if (&c != connections.leader && !c.is_released) connections.buffered_bytes += counted(c.body_bytes);
     }
-    std::vector<Connection*> readers;
-    for (Connection& c : connections.all)
-        if (is_paused(c) && has_room(connections, c, kConnectionBufferBytes)) readers.push_back(&c);
-    return readers;
+    Connection* reader = nullptr;
+    for (Connection& c : connections.all) {
+        if (!is_paused(c) || !has_room(connections, c, kConnectionBufferBytes)) continue;
+        if (&c == connections.leader) return &c;
+        reader = &c;
+    }
+    return reader;
 }
 
 // Small and large requests each go first come, first served.
@@ -48,8 +57,9 @@ std::vector<Connection*> choose_parsers(Connections& connections) {
     const HttpLimits& limits = connections.limits;
     int64_t small_bytes = limits.small_parse_bytes, large_bytes = limits.parse_bytes;
     const auto take = [&](const Connection& c) {
-        int64_t& free_bytes = c.parse_cost.bytes <= limits.small_parse_bytes / 2 ? small_bytes : large_bytes;
-        free_bytes -= c.parse_cost.bytes;
+        const int64_t bytes = std::min(limits.parse_bytes, c.parse_cost.bytes + kRenderCopies * c.body_bytes);
+        int64_t& free_bytes = bytes <= limits.small_parse_bytes / 2 ? small_bytes : large_bytes;
+        free_bytes -= bytes;
         return free_bytes;
     };
     for (const Connection& c : connections.all)

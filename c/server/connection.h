@@ -41,7 +41,7 @@ struct Connection {
 
     const char *method = nullptr, *path = nullptr;  // the library's
     Mapping body;
-    int64_t body_bytes = 0;
+    int64_t body_bytes = 0, declared_bytes = 0;  // so far, and by its Content-Length if it has one
     ParseCost parse_cost;
 
     std::thread thread;  // it uses the body, and shares only what follows
@@ -58,8 +58,8 @@ struct Connections {
 
 // Counts the bytes against the limits. False if the connection must pause instead.
 bool take_body_bytes(Connections& connections, Connection& c, int64_t bytes);
-// Counts anew what the bodies hold, and names the paused connections that may read on.
-std::vector<Connection*> choose_readers(Connections& connections);
+// Counts anew what the bodies hold, and names a paused connection that may read on, if there is one.
+Connection* choose_reader(Connections& connections);
 // The queued connections that there is memory to parse.
 std::vector<Connection*> choose_parsers(Connections& connections);
 // Those that are overdue, or are slow and hold what others wait for.

@@ -203,7 +203,9 @@ static MHD_Result take_head(const HttpState& s, Connection& c) {
     if (response) return respond_now(c, std::move(*response));
     const int64_t limit = s.connections.limits.body_bytes;
     if (declared_bytes > uint64_t(limit)) return refuse_size(s, c);
-    if (!map_memory(limit, &c.body).ok()) return MHD_NO;
+    c.declared_bytes = int64_t(declared_bytes);
+    const Status mapped = map_memory(limit, &c.body);
+    if (!mapped.ok()) return MHD_NO;
     madvise(c.body.get(), size_t(limit), MADV_NOHUGEPAGE);  // it must cost only what has arrived
     c.stage = Stage::body;
     start_window(c);
@@ -302,7 +304,9 @@ static bool tend_connections(HttpState& s) {
     Connections& connections = s.connections;
     forget_closed(connections);
     for (Connection* c : choose_parsers(connections)) start_handler(s, *c);
-    std::vector<Connection*> resumed = choose_readers(connections);
+    std::vector<Connection*> resumed;
+    Connection* reader = choose_reader(connections);
+    if (reader) resumed.push_back(reader);
     for (Connection& c : connections.all)
         if (c.is_suspended && c.stage >= Stage::answering && has_news(c)) resumed.push_back(&c);
     for (Connection* c : resumed) resume(*c);

@@ -35,7 +35,7 @@ int64_t http_bytes(const HttpLimits& limits);
 // What the requests that wait and run hold, for each token of the context.
 int64_t queue_token_bytes(int64_t slots);
 
-// Follows a JSON text as it arrives, to tell what parsing, rendering and tokenizing it will take.
+// Follows a JSON text as it arrives, to tell what parsing it will take.
 struct ParseCost {
     int64_t bytes = kLeastParseBytes;
     bool in_string = false, is_escaped = false;
