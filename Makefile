@@ -140,22 +140,25 @@ grammar: $(BIN)/libllguidance.so
 $(BIN)/libllguidance.so: tools/grammar.sh | $(SETUP)
 	@tools/grammar.sh $(BIN)
 
+# A backend that is asked for by name must also run.
+DEMANDS = SPILLWAY_TEST_BACKENDS="$(if $(filter 1,$(CUDA)),cuda) $(if $(filter 1,$(HIP)),hip) $(if $(filter 1,$(VK)),vulkan)"
+
 test-c: $(BUILD)/ready all $(BIN)/spillway-tests
-	$(BIN)/spillway-tests --test-suite-exclude=wide,faults
+		$(DEMANDS) $(BIN)/spillway-tests --test-suite-exclude=wide,faults
 
 test-wide: $(BUILD)/ready all $(BIN)/spillway-tests
-	$(BIN)/spillway-tests --test-suite=wide
+		$(DEMANDS) $(BIN)/spillway-tests --test-suite=wide
 
 test-gpu-kernels: $(EMULATED)/libspillway-cuda.so $(BIN)/spillway $(BIN)/spillway-tests
 	@ln -f $(BIN)/spillway $(BIN)/spillway-tests $(EMULATED)
-	$(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' --test-suite-exclude=wide,faults
+		SPILLWAY_TEST_BACKENDS=cuda $(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' --test-suite-exclude=wide,faults
 
 test-faults: all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite=faults --test-case='out of memory*'
 	$(BIN)/spillway-tests --test-suite=faults --test-case='a kernel fault*'
 
 test-vulkan: $(BIN)/spillway $(BIN)/libspillway-vulkan.so $(BIN)/spillway-tests
-	SPILLWAY_TEST_VULKAN=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/chain_test.cpp,*/vulkan_test.cpp'
+	SPILLWAY_TEST_BACKENDS=vulkan SPILLWAY_TEST_VULKAN_ALONE=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/service_test.cpp,*/vulkan_test.cpp'
 
 test-arm:
 	+@tools/test-arm.sh $(BUILD)/arm

@@ -60,10 +60,10 @@ struct Term {
     float weight;
 };
 
-// sum[t] = the sum, in rank order, of the terms [t, rank]
+// sum[t] = the terms [t, rank] in order, added to what it holds if `continues`
 struct SumArguments {
     uint64_t terms, sum;  // addresses
-    uint rows, cols, top_k;
+    uint rows, cols, top_k, continues;
 };
 
 struct CopyArguments {

@@ -15,7 +15,9 @@ void main() {
     if (col >= a.cols) return;
     for (uint row = gl_WorkGroupID.y; row < a.rows; row += gl_NumWorkGroups.y) {
         const uint end = (row + 1u) * a.top_k;
+        const uint64_t sum = a.sum + uint64_t(row) * a.cols * 4u;
         precise float total = 0.0;
+        if (a.continues != 0u) total = Floats(sum).at[col];
         for (uint first = row * a.top_k; first < end; first += kBatch) {
             Term terms[kBatch];
             float values[kBatch];
@@ -26,6 +28,6 @@ void main() {
             }
             UNROLLED(i, kBatch) total = fma(terms[i].weight, values[i], total);
         }
-        OutFloats(a.sum + uint64_t(row) * a.cols * 4u).at[col] = total;
+        OutFloats(sum).at[col] = total;
     }
 }

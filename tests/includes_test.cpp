@@ -24,7 +24,12 @@ static std::string private_folder(const std::string& path) {
     return end == path.npos ? "" : path.substr(0, end);
 }
 
-TEST_CASE("includes run one way, and none reaches into a backend or a family from outside") {
+static bool is_behind_engine(const std::string& header) {
+    return std::ranges::any_of(std::array{"state/", "experts/", "step/", "plan/", "runtime/", "engine/"},
+                               [&](const char* folder) { return header.starts_with(folder); });
+}
+
+TEST_CASE("includes run one way, and none reaches into a backend, a family or the engine from outside") {
     std::string page;
     REQUIRE_OK(read_file("docs/architecture.md", &page));
     const size_t start = page.find("| `base`");
@@ -48,6 +53,8 @@ TEST_CASE("includes run one way, and none reaches into a backend or a family fro
             INFO(path, " includes ", header);
             CHECK(rank(header) <= rank(path));
             CHECK((private_folder(header).empty() || private_folder(header) == private_folder(path)));
+            const bool is_front_end = rank(path) > rank("engine/") && !path.starts_with("bench/");
+            CHECK((!is_front_end || !is_behind_engine(header) || header == "engine/api.h"));
             includes++;
         }
     }

@@ -15,6 +15,11 @@ namespace spillway {
 
 using Doubles = std::vector<double>;
 
+// Whether SPILLWAY_TEST_BACKENDS names it.
+bool is_demanded(Backend backend);
+// A backend that is demanded must open, and the run's last line lists those that did.
+bool open_for_tests(Backend backend, const DeviceSettings& settings, Device* device);
+
 // Owns what a test makes. Every buffer has its exact size, so the sanitizers see any overrun.
 struct Lab {
     Pool pool;
@@ -61,14 +66,15 @@ struct Lab {
     // Vulkan device, even if it is software, and with slots like a card.
     std::vector<Device> devices() {
         std::vector<Device> all;
-        if (getenv("SPILLWAY_TEST_VULKAN")) {
+        if (getenv("SPILLWAY_TEST_VULKAN_ALONE")) {
             const DeviceSettings settings = {.pool = &pool, .vram_bytes = 1 << 30, .named = true};
-            REQUIRE_OK(device_open(Backend::vulkan, settings, &all.emplace_back()));
+            open_for_tests(Backend::vulkan, settings, &all.emplace_back());
             return all;
         }
         all = cpus();
         for (const Backend backend : {Backend::cuda, Backend::hip, Backend::vulkan})
-            if (Device gpu; device_open(backend, {&pool}, &gpu).ok()) all.insert(all.begin(), std::move(gpu));
+            if (Device gpu; open_for_tests(backend, {.pool = &pool, .named = is_demanded(backend)}, &gpu))
+                all.insert(all.begin(), std::move(gpu));
         return all;
     }
 };

@@ -74,6 +74,16 @@ struct Runner {
         REQUIRE_OK(engine_open(machine, model, plan, monitor, &engine));
     }
 
+    void close() {
+        std::destroy_at(&engine);
+        std::construct_at(&engine);
+    }
+
+    void reopen(const Plan& plan) {
+        close();
+        REQUIRE_OK(engine_open(machine, model, plan, {}, &engine));
+    }
+
     Logits step(std::span<const Feed> feeds) {
         Tensor logits;
         REQUIRE_OK(engine_step(engine, feeds, &logits, {0, std::ssize(feeds[0].tokens)}));

@@ -99,12 +99,12 @@ Status speaker_open(App& app, Talk talk, Speaker* speaker) {
 std::string describe(const Speaker& speaker) {
     const LoadedModel& loaded = speaker.loaded;
     std::string devices;
-    for (const Tier& tier : loaded.engine.chain.tiers)
-        devices += strf("%s%s (%s)", devices.empty() ? "" : ", ", backend_name(tier.device->backend),
-                        tier.device->description.c_str());
+    for (const DeviceUse& use : engine_devices(loaded.engine))
+        devices += strf("%s%s (%s)", devices.empty() ? "" : ", ", backend_name(use.device->backend),
+                        use.device->description.c_str());
     return strf("%s%s, %s, context %ld, on %s, %d threads", loaded.model.is_synthetic ? "synthetic " : "",
                 loaded.model.model_type.c_str(),
-                human_bytes(checkpoint_bytes(loaded.model.checkpoint)).c_str(), loaded.engine.pages.context,
+                human_bytes(checkpoint_bytes(loaded.model.checkpoint)).c_str(), engine_context(loaded.engine),
                 devices.c_str(), pool_threads(loaded.machine.pool));
 }
 
@@ -170,7 +170,7 @@ Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, Answer* ans
                                             answer->statistics.decode_seconds, speaker.loaded.rates)));
     if (status.ok() && answer->statistics.finish == Finish::context)
         console_note(app.console, strf("the answer was cut: the context of %ld tokens is full",
-                                       speaker.loaded.engine.pages.context));
+                                       engine_context(speaker.loaded.engine)));
     return status;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "app/app.h"
-#include "engine/prefixes.h"
+#include "engine/api.h"
 #include "server/limits.h"
 #include "text/chat.h"
 

@@ -149,20 +149,21 @@ static Status open_formats(const App& app, const std::string& cache, LoadedModel
     return open_recoded(recoding, cache, loaded.machine.pool, app.monitor, loaded.model.checkpoint);
 }
 
-static void start_warm(const App& app, const std::string& cache, LoadedModel& loaded) {
+// The caches start with the hot experts of the last run. A benchmark starts cold.
+static Status start_warm(const App& app, const std::string& cache, LoadedModel& loaded) {
     Engine& engine = loaded.engine;
-    if (!reads_directly(engine.streamer.reader))
+    if (engine_reads_buffered(engine))
         notice(app.monitor,
                "the model's filesystem refuses direct reads; buffered ones may be slower (--stats shows "
                "their rate)");
-    if (app.options.command == Command::bench) return;
-    load_heat(engine.chain.layers, loaded.heat_path = cache + "/heat");
-    ram_cache_warm(engine.streamer.experts);
+    if (!is_tiered(engine.plan)) return engine_warm(engine);
+    if (app.options.command == Command::bench) return {};
+    loaded.heat_path = cache + "/heat";
+    return engine_warm(engine, loaded.heat_path);
 }
 
 LoadedModel::~LoadedModel() {
-    if (!heat_path.empty())
-        std::ignore = save_heat(engine.chain.layers, heat_path);  // it is only a head start
+    if (!heat_path.empty()) std::ignore = engine_save_heat(engine, heat_path);  // it is only a head start
 }
 
 Status load_model(App& app, const ModelConfig& config, const std::string& folder,
@@ -179,13 +180,18 @@ Status load_model(App& app, const ModelConfig& config, const std::string& folder
         TRY(calibrate(loaded->machine, loaded->model, plan, cache_folder(app.environment),
                       is_bench ? Recall::afresh : Recall::remembered, app.monitor, &loaded->rates));
     TRY(engine_open(loaded->machine, loaded->model, plan, app.monitor, &loaded->engine));
-    if (loaded->engine.plan.streaming.is_used) start_warm(app, cache, *loaded);
-    return engine_preload(loaded->engine);
+    TRY(engine_preload(loaded->engine));
+    return start_warm(app, cache, *loaded);
 }
 
 Json statistics_json(const Statistics& s, const Engine& engine) {
-    const ExpertCounts& counts = engine.chain.counts;
-    Json experts;
+    const ExpertCounts& counts = engine_expert_counts(engine);
+    Json experts, devices;
+    for (const DeviceUse& use : engine_devices(engine))
+        devices.push_back({{"backend", backend_name(use.device->backend)},
+                           {"name", use.device->description},
+                           {"layers", use.layers},
+                           {"experts", use.pairs}});
     for (int i = 0; i < kBackends; i++) experts[kBackendNames[i]] = counts.pairs[i];
     return {{"prompt_tokens", s.prompt_tokens},
             {"cached_tokens", s.cached_tokens},
@@ -193,6 +199,7 @@ Json statistics_json(const Statistics& s, const Engine& engine) {
             {"prefill_tok_s", prefill_rate(s)},
             {"decode_tok_s", decode_rate(s)},
             {"experts", experts},
+            {"devices", devices},
             {"fallbacks", counts.fallbacks},
             {"disk_bytes", disk_read_bytes()},
             {"prefill_passes", engine.counts.prefill},

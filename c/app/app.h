@@ -3,7 +3,7 @@
 
 #include "app/options.h"
 #include "bench/calibration.h"
-#include "engine/scheduler.h"
+#include "engine/api.h"
 #include "hub/hub.h"
 #include "terminal/console.h"
 

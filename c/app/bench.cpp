@@ -132,6 +132,9 @@ static Status report_tiered(App& app, LoadedModel& loaded, Report& report) {
                             {"prefill_drive_s", t.drive_seconds},
                             {"prefill_bus_s", t.bus_seconds},
                             {"prefill_gpu_s", t.gpu_seconds},
+                            {"warm_prefill_s", t.warm_prefill_seconds},
+                            {"warm_prefill_split_s", t.split_seconds},
+                            {"streams", loaded.engine.plan.settings.sequences},
                             {"prefill_read_bytes", t.prefill_read_bytes},
                             {"prefill_upload_bytes", t.prefill_upload_bytes},
                             {"decode_tok_s", decode_tok_s},
@@ -148,6 +151,10 @@ static Status report_tiered(App& app, LoadedModel& loaded, Report& report) {
     for (const auto& [name, seconds] :
          {std::pair("drive", t.drive_seconds), {"bus", t.bus_seconds}, {"GPU", t.gpu_seconds}})
         if (seconds > 0) report.text += strf("; the %s alone %.2f s", name, seconds);
+    if (t.split_seconds > 0)
+        report.text += strf("\n%31.2f tok/s, warm: %.3f s; its experts alone, shared by CPU and bus, %.3f s",
+                            double(options.prompt_tokens) / t.warm_prefill_seconds, t.warm_prefill_seconds,
+                            t.split_seconds);
     report.text +=
         strf("\ndecode  %6ld tokens %9.2f tok/s; the plan expects %.2f\n%s\n", options.decode_tokens,
              decode_tok_s, expected_tok_s, tiers_text(loaded.engine, t.decode).c_str());
@@ -162,6 +169,7 @@ static Status report_model(App& app, Report& report) {
     LoadedModel loaded;
     PlanSettings settings = options.plan;
     settings.drafts = 0;
+    settings.sequences = options.parallel.value_or(1);
     TRY(load_model(app, config, folder, settings, &loaded));
     if (is_tiered(loaded.engine.plan)) return report_tiered(app, loaded, report);
     ModelTiming timing;

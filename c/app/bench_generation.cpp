@@ -3,6 +3,7 @@
 
 #include "app/answer.h"
 #include "bench/generation.h"
+#include "engine/api.h"
 
 namespace spillway {
 
@@ -66,7 +67,7 @@ static Status report_batch(App& app, Engine& engine, Json& json, std::string& te
     BatchTiming t;
     TRY(bench_batch(engine, app.options.decode_tokens, &t));
     const int64_t streams = engine.plan.settings.sequences;
-    const Device& device = engine.step.gpu ? *engine.step.gpu : *engine.step.cpu;
+    const Device& device = *std::ranges::max(engine_devices(engine), {}, &DeviceUse::layers).device;
     double limit = 0;
     TRY(device.table->read_rate(device.self(), probe_ram_bytes(engine.plan.settings), &limit));
     const double rate = t.step_bytes * t.tok_s / double(streams);
@@ -105,6 +106,13 @@ static Status report_model(App& app, Json& json, std::string& text) {
                      .max_tokens = 1 + options.decode_tokens,
                      .vocab = 256};
     TRY(report_drafts(engine, "random tokens", noise, json, text));
+    if (speaker.loaded.model.is_synthetic && engine.model->network.head.max_drafts > 0) {
+        Request replayed = {.prompt = random_prompt(2, 16, engine.model->network.vocab),
+                            .sampling = {.temperature = 1},
+                            .max_tokens = 1 + options.decode_tokens,
+                            .replayed_acceptance = kPublishedAcceptance};
+        TRY(report_drafts(engine, "published rates", replayed, json, text));
+    }
     return report_batch(app, engine, json, text);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "engine/sampler.h"
+#include "engine/api.h"
 
 namespace spillway {
 

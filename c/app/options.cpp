@@ -58,16 +58,29 @@ static Status parse_size(Text text, int64_t* bytes) {
     return wrong_usage("must be a size of at least 1M, such as 24G or 512M");
 }
 
-static Status parse_backends(Text text, Options& options) {
-    std::vector<Backend>& backends = options.backends.emplace();
+// parse(item, &value) for each item between the commas.
+template <class T>
+static Status parse_list(Text text, std::vector<T>* values, const auto& parse) {
+    values->clear();
     for (size_t start = 0, end; start <= text.size(); start = end + 1) {
         end = std::min(text.find(',', start), text.size());
-        const auto* name =
-            std::ranges::find(kBackendNames, lower(CLI::detail::trim_copy(text.substr(start, end - start))));
-        if (name == std::end(kBackendNames)) return wrong_usage("must be a list from cuda,hip,vulkan,cpu");
-        backends.push_back(Backend(name - kBackendNames));
+        TRY(parse(CLI::detail::trim_copy(text.substr(start, end - start)), &values->emplace_back()));
     }
     return {};
+}
+
+static Status parse_backends(Text text, Options& options) {
+    return parse_list(text, &options.backends.emplace(), [](Text item, Backend* backend) {
+        const auto* name = std::ranges::find(kBackendNames, lower(item));
+        if (name == std::end(kBackendNames)) return wrong_usage("must be a list from cuda,hip,vulkan,cpu");
+        *backend = Backend(name - kBackendNames);
+        return Status{};
+    });
+}
+
+static Status parse_counts(Text text, int64_t high, auto* values) {
+    return parse_list(text, values,
+                      [&](Text item, auto* value) { return parse_count(item, 0, high, value); });
 }
 
 static Status parse_drives(Text text, Options& options) {
@@ -125,12 +138,12 @@ constexpr Option kOptions[] = {
     {"backends", "LIST", kRunsModel, "the chain, from cuda,hip,vulkan,cpu (default: those that help)", parse_backends},
     {"ram", "SIZE", kRunsModel, "RAM to stay under, mapped pages included (default: what is free)",
      [](Text t, Options& o) { return parse_size(t, &o.plan.ram_bytes); }},
-    {"vram", "SIZE", kRunsModel, "VRAM to stay under, such as 20G (default: what is free)",
-     [](Text t, Options& o) { return parse_size(t, &o.machine.vram_bytes); }},
-    {"gpu", "N", kRunsModel, "which card to use, from 0 (default: 0)",
-     [](Text t, Options& o) { return parse_count(t, 0, 63, &o.machine.gpu_index); }},
-    {"gpu-layers", "N", kRunsModel, "most layers to run wholly on the GPU (default: all that fit)",
-     [](Text t, Options& o) { return parse_count(t, 0, kMaxLayers, &o.plan.max_gpu_layers); }},
+    {"vram", "SIZE[,...]", kRunsModel, "VRAM to stay under on each card, such as 20G (default: what is free)",
+     [](Text t, Options& o) { return parse_list(t, &o.machine.vram_bytes, parse_size); }},
+    {"gpu", "N[,...]", kRunsModel, "which cards to use, from 0 (default: all that help)",
+     [](Text t, Options& o) { return parse_counts(t, 63, &o.machine.cards); }},
+    {"gpu-layers", "N[,...]", kRunsModel, "most layers to run wholly on each card (default: all that fit)",
+     [](Text t, Options& o) { return parse_counts(t, kMaxLayers, &o.machine.max_layers); }},
     {"threads", "N", kRunsModel | kSynth, "worker threads (default: the physical cores)",
      [](Text t, Options& o) { return parse_count(t, 1, 1024, &o.machine.threads); }},
     {"cpu-kernels", "NAME", kRunsModel, "avx512-bf16, avx512, avx2, neon-dotprod or portable (default: the best here)",
@@ -186,7 +199,7 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return assign(t, &o.api_key); }},
     {"allow-origin", "ORIGIN", kServe, "a web page or app that may call, such as https://example.com; may be repeated",
      parse_origins, true},
-    {"parallel", "N", kServe | kPlan, "requests that serve answers at once (default: 2; without it, plan is for chat)",
+    {"parallel", "N", kServe | kPlan | kBench, "requests that serve answers at once (default: 2; without it, plan is for chat)",
      [](Text t, Options& o) { return parse_count(t, 1, 256, &o.parallel); }},
     {"to", "DIR,...", bit(Command::pull), "folders on other drives to spread the shards over (default: the cache)", parse_drives},
     {"tokens", "FILE", kRun | kLogits, "a JSON array of token ids, used as it is",

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/plan.h"
+#include "engine/api.h"
 #include "models/synthetic.h"
 
 namespace spillway {

@@ -41,7 +41,24 @@ static std::string bar(const Plan& plan, const char* name, int64_t Placed::*tier
                 human_bytes(capacity_bytes).c_str());
 }
 
-static std::string plan_text(const Model& model, const Plan& plan, const Rates& rates) {
+static std::string gpus_text(const Machine& machine, const Plan& plan) {
+    std::string text;
+    for (size_t i = 0; i < plan.gpus.size(); i++) {
+        const GpuLayers& gpu = plan.placement.gpus[i];
+        const Device& device = machine.devices[i];
+        text += strf("\n%s GPU %d ", backend_name(device.backend), device.card);
+        text += gpu.is_used ? strf("holds %ld of %zu layers", gpu.layers, plan.profile.layers.size())
+                            : "is not used";
+        if (plan.gpus[i].cache_bytes > 0)
+            text += strf(", and %s of experts while the context is short",
+                         human_bytes(plan.gpus[i].cache_bytes).c_str());
+        text += device.shares_ram ? "; its memory is part of the RAM." : ".";
+    }
+    return text;
+}
+
+static std::string plan_text(const Model& model, const Machine& machine, const Plan& plan,
+                             const Rates& rates) {
     const PlanSettings& s = plan.settings;
     std::string text = strf("%s: %s of weights (%s); context %ld, %ld prompt tokens a step\n\n",
                             model.model_type.c_str(), human_bytes(model.weight_bytes).c_str(),
@@ -55,8 +72,7 @@ static std::string plan_text(const Model& model, const Plan& plan, const Rates& 
             bar(plan, "RAM", &Placed::ram, plan.budget.ram) +
             bar(plan, "disk", &Placed::disk, model.weight_bytes);
     if (!plan.fits.ok()) return text + "\nIt does not fit: " + plan.fits.message + ".";
-    if (plan.budget.vram > 0)
-        text += strf("\nThe GPU holds %ld of %ld layers.", gpu_layers(model, plan), model.network.layers);
+    text += gpus_text(machine, plan);
     text +=
         "\nThe experts in VRAM and RAM are a cache. It also has what the state and the workspace "
         "are not using.\n";
@@ -71,7 +87,7 @@ static Json placed_json(const Placed& p) {
     return {{"vram_bytes", p.vram}, {"ram_bytes", p.ram}, {"disk_bytes", p.disk}};
 }
 
-static Json plan_json(const Model& model, const Plan& plan, const Rates& rates) {
+static Json plan_json(const Model& model, const Machine& machine, const Plan& plan, const Rates& rates) {
     Json json = {{"fits", plan.fits.ok()},
                  {"model_type", model.model_type},
                  {"weight_bytes", model.weight_bytes},
@@ -83,7 +99,8 @@ static Json plan_json(const Model& model, const Plan& plan, const Rates& rates) 
                  {"step", plan.settings.step_rows},
                  {"sequences", plan.settings.sequences},
                  {"checkpoints", plan.settings.snapshots},
-                 {"gpu_layers", gpu_layers(model, plan)},
+                 {"gpu_layers", gpu_layers(plan)},
+                 {"gpus", Json::array()},
                  {"prefill_workspace_factor", plan.settings.workspace_factor},
                  {"prefill_workspace_rows", plan.workspace_rows.attention},
                  {"indexer_buffer_rows", plan.workspace_rows.indexer},
@@ -92,6 +109,12 @@ static Json plan_json(const Model& model, const Plan& plan, const Rates& rates) 
                  {"read_per_token", placed_json(token_bytes(plan))},
                  {"streams", plan.streaming.is_used}};
     for (const PlanPart& part : kParts) json[part.key] = placed_json(plan.*part.placed);
+    for (size_t i = 0; i < plan.gpus.size(); i++)
+        json["gpus"].push_back({{"backend", backend_name(machine.devices[i].backend)},
+                                {"name", machine.devices[i].description},
+                                {"layers", plan.placement.gpus[i].layers},
+                                {"bytes", plan.gpus[i].all_bytes},
+                                {"expert_cache_bytes", plan.gpus[i].cache_bytes}});
     if (!plan.fits.ok()) json["reason"] = plan.fits.message;
     return json;
 }
@@ -129,7 +152,9 @@ static Json backends_json(Machine& machine, const MachineSettings& settings) {
     for (int i = 0; i < kBackends; i++) {
         const auto used = std::ranges::find(machine.devices, Backend(i), &Device::backend);
         const bool is_used = used != machine.devices.end();
-        const DeviceSettings named = {.pool = &machine.pool, .gpu_index = settings.gpu_index, .named = true};
+        const DeviceSettings named = {.pool = &machine.pool,
+                                      .gpu_index = settings.cards.empty() ? 0 : settings.cards[0],
+                                      .named = true};
         Device tried;
         const Status status = is_used ? Status{} : device_open(Backend(i), named, &tried);
         Json& backend = json[kBackendNames[i]] = {{"usable", status.ok()}, {"used", is_used}};
@@ -183,8 +208,8 @@ Status plan_command(App& app) {
         TRY(suggest_formats(config, loaded.machine, settings, expected_decode_rate(plan, rates), rates,
                             &suggestions));
     }
-    Json json = plan_json(loaded.model, plan, rates);
-    std::string text = plan_text(loaded.model, plan, rates);
+    Json json = plan_json(loaded.model, loaded.machine, plan, rates);
+    std::string text = plan_text(loaded.model, loaded.machine, plan, rates);
     for (const Suggestion& s : suggestions) {
         json["suggestions"].push_back({{"option", s.flag}, {"expected_decode_tok_s", s.rate}});
         text += strf("\nWith %s: %.2f tok/s, at a loss that `spillway perplexity` measures.", s.flag.c_str(),

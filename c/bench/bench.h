@@ -32,7 +32,7 @@ struct UploadTiming {
     double upload_seconds, cpu_seconds;  // for one expert
 };
 
-// Random experts through the chain, from host inputs to the host's sum. `uploads` may be null.
+// Random experts through the expert service, from host inputs to the host's sum. `uploads` may be null.
 Status bench_experts(Machine& machine, const ExpertShape& shape, bool exact, bool on_cpu,
                      const Monitor& monitor, std::vector<ExpertTiming>* resident,
                      std::vector<UploadTiming>* uploads);

@@ -98,15 +98,24 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
         *rate = known[key].get<double>();
         return Status{};
     };
-    const Device &cpu = machine.devices.back(), &gpu = machine.devices.front();
+    const Device& cpu = machine.devices.back();
     const int64_t ram_bytes = probe_ram_bytes(plan.settings);
     const std::string cpu_key = strf("%s, %s, %d threads, %ld MiB", cpu_name().c_str(),
                                      cpu.description.c_str(), pool_threads(machine.pool), ram_bytes >> 20);
     TRY(recall(cpu_key, &rates->ram,
                [&] { return cpu.table->read_rate(cpu.self(), ram_bytes, &rates->ram); }));
-    if (token_bytes(plan).vram > 0)
-        TRY(recall(gpu.description, &rates->vram,
-                   [&] { return gpu.table->read_rate(gpu.self(), ram_bytes, &rates->vram); }));
+    double vram_bytes = 0, vram_seconds = 0;  // several GPUs are read one after another
+    for (int i = 0; i < host_of(machine); i++) {
+        const Device& gpu = machine.devices[i];
+        const auto bytes = double(plan.gpus[i].all_bytes);
+        double rate = 0;
+        if (bytes == 0) continue;
+        TRY(recall(gpu.description, &rate,
+                   [&] { return gpu.table->read_rate(gpu.self(), ram_bytes, &rate); }));
+        vram_bytes += bytes;
+        vram_seconds += bytes / rate;
+        rates->vram = vram_bytes / vram_seconds;
+    }
 
     Status saved = make_folders(cache_folder);
     if (token_bytes(plan).disk > 0) {
@@ -138,10 +147,10 @@ double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& r)
 double expected_decode_rate(const Plan& plan, const Rates& rates) {
     const Rates reached = {kReachedShare.vram * rates.vram, kReachedShare.ram * rates.ram,
                            kReachedShare.disk * rates.disk};
-    const auto on_gpu = double(plan.layers_on_gpu);
-    const double routed_seconds = kRoutingSeconds + (plan.placement.experts ? 0 : kRoundTripSeconds);
+    const auto on_gpu = double(gpu_layers(plan));
+    const double routed_seconds = kRoutingSeconds + (plan.placement.holds_experts ? 0 : kRoundTripSeconds);
     return 1 / (limit_seconds(plan.token_trunk, plan.token_experts, reached) + on_gpu * kLayerSeconds +
-                std::min(on_gpu, double(plan.routed_layers)) * routed_seconds);
+                std::min(on_gpu, double(plan.profile.routed_layers)) * routed_seconds);
 }
 
 }  // namespace spillway

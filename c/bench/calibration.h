@@ -2,7 +2,7 @@
 // a second or two to measure, and is then remembered in the user's cache folder.
 #pragma once
 
-#include "engine/plan.h"
+#include "plan/plan.h"
 
 namespace spillway {
 
@@ -22,7 +22,7 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
                  Recall recall, const Monitor& monitor, Rates* rates);
 
 // The least time for a token: the trunk's, plus that of the slowest tier for the experts that it must
-// streamer.
+// supply.
 double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& rates);
 
 // Tokens a second at a short context; 0 if a rate is missing.

@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "bench/timing.h"
 #include "device/sample_scratch.h"
+#include "experts/replay.h"
 
 namespace spillway {
 
@@ -29,13 +30,15 @@ static void append_logits(const SamplerCase& c, std::vector<float>& logits) {
     }
 }
 
-// The logits become the arena of a layer's GPU without layers.
-static Status make_resident(const Device& gpu, Bytes logits) {
-    const JobLimits limits = {.scratch_bytes = sample_scratch_bytes(kSampledTogether, kSampledVocab)};
-    std::span<uint8_t> no_slots;
-    TRY(gpu.table->layers->allocate(gpu.self(), {.arena = {logits.data(), 1, std::ssize(logits), 0}}));
-    TRY(gpu.table->reserve(gpu.self(), limits, 0, &no_slots));
-    gpu.table->layers->send(gpu.self(), logits, false);
+Status make_resident(const Device& gpu, Bytes logits, int64_t rows, int64_t vocab) {
+    Bytes memory;
+    TRY(gpu.table->reserve(gpu.self(), {.sample_bytes = sample_scratch_bytes(rows, vocab)},
+                           std::ssize(logits), &memory));
+    if (memory.size() < logits.size())
+        return fail("the GPU has no room for %s of logits", human_bytes(std::ssize(logits)).c_str());
+    const Transfer results = {logits.data(), memory.data(), std::ssize(logits)};
+    gpu.table->layers->begin(gpu.self(), {}, {.results = results});
+    gpu.table->layers->send(gpu.self(), results);
     return {};
 }
 
@@ -46,7 +49,9 @@ Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<S
     Sampler sampler;
     std::vector<float> logits;
     for (const SamplerCase& c : kSamplerCases) append_logits(c, logits);
-    if (device.table->layers) TRY(make_resident(device, bytes_of(logits.data(), std::ssize(logits))));
+    if (device.table->layers)
+        TRY(make_resident(device, bytes_of(logits.data(), std::ssize(logits)), kSampledTogether,
+                          kSampledVocab));
     std::vector<std::vector<double>> times(std::size(kSamplerCases));
     for (int turn = 0; turn < kTurns && !is_cancelled(monitor); turn++) {
         float* next = logits.data();
@@ -90,6 +95,10 @@ Status bench_drafts(Engine& engine, Request& request, DraftTiming* timing) {
     constexpr int kTurns = 3;
     Request* const one[] = {&request};
     std::vector<double> off, on, speedups;
+    Replay routing;
+    const auto stop_replaying = [](ExpertService* experts) { experts->replay = nullptr; };
+    const std::unique_ptr<ExpertService, decltype(stop_replaying)> replaying(&engine.runtime.experts);
+    if (!request.replayed_acceptance.empty()) replaying->replay = &routing;
     TRY(answer_with(engine, 0, one));  // fills the caches
     for (int turn = 0; turn < kTurns; turn++) {
         TRY(answer_with(engine, 0, one));
@@ -117,11 +126,11 @@ Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing) {
     for (int run = 0; run < 2; run++) TRY(answer_with(engine, 0, all));  // the first fills the caches
     *timing = {};
     for (const Request& request : requests) timing->tok_s += decode_rate(request.statistics);
-    const DryRun& dry_run = engine.step.dry_run;
+    const Profile& profile = engine.plan.profile;
     const double share =
-        dry_run.routed_bytes ? double(dry_run.routed_token_bytes) / double(dry_run.routed_bytes) : 0;
+        profile.routed_bytes ? double(profile.routed_token_bytes) / double(profile.routed_bytes) : 0;
     timing->step_bytes =
-        double(dry_run.trunk_bytes) + double(dry_run.routed_bytes) * (1 - std::pow(1 - share, streams));
+        double(profile.trunk_bytes) + double(profile.routed_bytes) * (1 - std::pow(1 - share, streams));
     return {};
 }
 

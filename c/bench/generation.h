@@ -8,6 +8,10 @@ namespace spillway {
 
 constexpr int64_t kSampledVocab = 129280;
 
+// The GPU gives up what it had, and takes these logits as the results of a pass. It can sample so many rows
+// at once.
+Status make_resident(const Device& gpu, Bytes logits, int64_t rows, int64_t vocab);
+
 struct SamplerTiming {
     const char* logits;
     int64_t rows;

@@ -48,11 +48,12 @@ static Status time_decode(Engine& engine, Sequence& sequence, std::span<const in
 }
 
 Status bench_model(Engine& engine, int64_t prompt_tokens, int64_t decode_tokens, ModelTiming* timing) {
-    constexpr int64_t kWarmingTokens = 2;  // with which a GPU records its graphs
-    const Step& step = engine.step;
-    *timing = {.token_bytes = step.dry_run.trunk_bytes + step.dry_run.routed_token_bytes,
-               .token_flops = step.dry_run.token_flops,
-               .device = step.placement.experts ? step.gpu : step.cpu};
+    constexpr int64_t kWarmingTokens = 6;  // with which a GPU records its graphs, and the workspace shrinks
+    const Profile& profile = engine.plan.profile;
+    *timing = {.token_bytes = profile.trunk_bytes + profile.routed_token_bytes,
+               .token_flops = profile.token_flops,
+               .device = engine.plan.placement.first_gpu_layer == 0 ? &last_device(engine.runtime)
+                                                                    : &engine_cpu(engine)};
     const std::vector<int32_t> all =
         random_prompt(1, prompt_tokens + kWarmingTokens + decode_tokens, engine.model->network.vocab);
     TRY(check_prompt(engine, all));

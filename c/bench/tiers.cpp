@@ -6,12 +6,9 @@
 namespace spillway {
 
 TierCounts tier_counts(Engine& engine) {
-    return {engine.counts.all, engine.chain.counts.traffic,
-            engine.chain.streamer ? read_counts(engine.chain.streamer->reader) : ReadCounts{}};
-}
-
-bool is_tiered(const Plan& plan) {
-    return plan.streaming.is_used || (plan.token_experts.vram > 0 && plan.token_experts.ram > 0);
+    const ExpertService& experts = engine.runtime.experts;
+    return {engine.counts.all, experts.counts.traffic,
+            experts.streamer ? read_counts(experts.streamer->reader) : ReadCounts{}};
 }
 
 static double ratio(double a, double b) { return b > 0 ? a / b : 0; }
@@ -53,17 +50,17 @@ std::string tiers_text(const Engine& engine, const TierReport& r) {
     if (r.cpu_rate > 0) text += strf("CPU %.1f GB/s; ", r.cpu_rate / 1e9);
     if (r.drive_rate > 0)
         text += strf("drive %.2f GB/s, %s; ", r.drive_rate / 1e9,
-                     reads_directly(engine.chain.streamer->reader) ? "direct" : "buffered");
+                     reads_directly(engine.runtime.streamer.reader) ? "direct" : "buffered");
     return text + strf("%.0f%% of the limit", 100 * r.share_of_limit);
 }
 
 static Status time_prompt(Engine& engine, std::span<const int32_t> prompt, double* seconds) {
-    Chain& chain = engine.chain;
+    const ExpertService& experts = engine.runtime.experts;
     const int64_t rows = engine.plan.settings.step_rows;
-    for (int64_t layer = 0; chain.replay && layer < std::ssize(chain.layers); layer++)  // drawn off the clock
-        if (is_routed(chain.layers[layer]))
-            replay_guess(*chain.replay, layer, std::ssize(chain.layers[layer].experts),
-                         engine.step.dry_run.top_k, std::min(rows, std::ssize(prompt)));
+    for (int64_t i = 0; experts.replay && i < std::ssize(experts.groups); i++)  // drawn off the clock
+        if (const ExpertGroup& group = experts.groups[i]; group.is_routed)
+            replay_guess(*experts.replay, i, std::ssize(group.experts), group.top_k,
+                         std::min(rows, std::ssize(prompt)));
     Sequence sequence;
     TRY(sequence_open(engine.pages, &sequence));
     return time_steps(engine, sequence, prompt, rows, seconds);
@@ -71,31 +68,33 @@ static Status time_prompt(Engine& engine, std::span<const int32_t> prompt, doubl
 
 // With so few experts that it soon has them all. The first time also loads its kernels.
 static Status time_gpu_alone(Engine& engine, std::span<const int32_t> prompt, double* seconds) {
-    Chain& chain = engine.chain;
+    ExpertService& experts = engine.runtime.experts;
     Replay narrow = {.is_narrow = true};
-    Replay* const routing = std::exchange(chain.replay, &narrow);
+    Replay* const routing = std::exchange(experts.replay, &narrow);
     Status status;
     for (int run = 0; run < 2 && status.ok(); run++) status = time_prompt(engine, prompt, seconds);
-    chain.replay = routing;
-    chain_forget(chain);
-    if (chain.streamer) ram_cache_clear(chain.streamer->experts);
-    for (ExpertLayer& layer : chain.layers) clear_heat(layer);
+    experts.replay = routing;
+    service_forget(experts);
+    if (experts.streamer) ram_cache_clear(experts.streamer->experts);
+    for (ExpertLayer& layer : experts.layers) clear_heat(layer);
     return status;
 }
 
 static Status time_cold_prompt(Engine& engine, const Rates& rates, std::span<const int32_t> prompt,
                                TieredTiming* t) {
-    const Device* gpu = engine.plan.placement.first_gpu_layer == 0 ? engine.step.gpu : nullptr;
+    const Device* gpu = engine.plan.placement.first_gpu_layer == 0 ? &last_device(engine.runtime) : nullptr;
     double bus_rate = 0;
     if (gpu) TRY(gpu->table->layers->bus_rate(gpu->self(), &bus_rate));
     if (gpu) TRY(time_gpu_alone(engine, prompt, &t->gpu_seconds));
     const ReadCounts before = tier_counts(engine).reads;
-    const ExpertCounts counted = engine.chain.counts;
+    const ExpertCounts& counts = engine.runtime.experts.counts;
+    const ExpertCounts counted = counts;
     TRY(time_prompt(engine, prompt, &t->prefill_seconds));
     const ReadCounts after = tier_counts(engine).reads;
     t->prefill_read_bytes = after.bytes - before.bytes;
-    t->prefill_upload_bytes = engine.chain.counts.uploaded_bytes - counted.uploaded_bytes;
-    const int64_t chosen_bytes = engine.chain.counts.chosen_bytes - counted.chosen_bytes,
+    t->prefill_upload_bytes = counts.uploaded_bytes - counted.uploaded_bytes;
+
+    const int64_t chosen_bytes = counts.chosen_bytes - counted.chosen_bytes,
                   trunk_bytes = engine.plan.token_trunk.disk *
                                 ceil_div(std::ssize(prompt), engine.plan.settings.step_rows);
     const double drive_rate = ratio(double(t->prefill_read_bytes), after.busy_seconds - before.busy_seconds);
@@ -106,48 +105,83 @@ static Status time_cold_prompt(Engine& engine, const Rates& rates, std::span<con
 }
 
 // Of the last `tokens` that were replayed.
-static double lru_share(const Chain& chain, int64_t tokens) {
-    double slots = chain.streamer ? double(chain.streamer->experts.slots.size()) : 0, share = 0;
-    const auto layers = double(std::ranges::count_if(chain.layers, is_routed));
-    for (const Tier& tier : chain.tiers)
-        for (size_t i = 0; i < tier.layers.size(); i++)
-            slots += is_routed(chain.layers[i]) ? double(tier.layers[i].slots) : 0;
-    for (const Replay::Layer& layer : chain.replay->layers)
-        if (const RoutingWalk& r = layer.routing; r.experts > 0)
-            share += lru_hit_rate({r.experts, r.top_k, r.seed}, r.tokens - tokens, tokens, slots / layers) /
-                     layers;
+static double lru_share(const ExpertService& experts, int64_t tokens) {
+    double slots = experts.streamer ? double(experts.streamer->experts.slots.size()) : 0, share = 0;
+    const auto layers = double(std::ranges::count_if(experts.layers, is_routed));
+    for (const ExpertGpu& gpu : experts.gpus)
+        slots += double(std::ranges::count_if(gpu.cache.slots, &VramSlot::is_usable));
+    for (const Replay::Layer& layer : experts.replay->layers) {
+        if (layer.streams.empty()) continue;
+        const RoutingWalk& r = layer.streams[0];
+        share +=
+            lru_hit_rate({r.experts, r.top_k, r.seed}, r.tokens - tokens, tokens, slots / layers) / layers;
+    }
     return share;
+}
+
+// Each stream starts at another of the tokens. It chooses a token as an answer would, but is fed the next of
+// these.
+static Status time_streams(Engine& engine, std::span<const int32_t> tokens, size_t steps, double* seconds) {
+    std::deque<Sequence> sequences(engine.plan.settings.sequences);
+    std::vector<Feed> feeds;
+    std::vector<SampleRow> rows(sequences.size());
+    std::vector<int32_t> chosen(sequences.size());
+    for (Sequence& sequence : sequences) {
+        TRY(sequence_open(engine.pages, &sequence));
+        feeds.push_back({.sequence = &sequence, .only_sampled = true});
+    }
+    const double start = now_seconds();
+    for (size_t step = 0; step < steps; step++) {
+        for (size_t i = 0; i < feeds.size(); i++)
+            feeds[i].tokens = tokens.subspan((step + 37 * i) % tokens.size(), 1);
+        Tensor logits;
+        TRY(engine_step(engine, feeds, &logits));
+        for (size_t i = 0; i < feeds.size(); i++)
+            rows[i] = {{row_of(logits, int64_t(i)), size_t(logits.cols)}};
+        const Device& sampler = engine_sampler(engine);
+        TRY(sampler.table->sample(sampler.self(), rows, chosen.data()));
+        progress(engine.monitor, "timing", int64_t(step + 1), int64_t(steps), Unit::tokens);
+    }
+    *seconds = now_seconds() - start;
+    return {};
 }
 
 static Status time_decode(Engine& engine, const Rates& rates, std::span<const int32_t> answer,
                           TieredTiming* t) {
-    Sequence sequence;
-    TRY(sequence_open(engine.pages, &sequence));
+    ExpertService& experts = engine.runtime.experts;
+    const int64_t streams = engine.plan.settings.sequences;
+    if (experts.replay) experts.replay->streams = streams;
     double seconds;
-    TRY(time_steps(engine, sequence, answer.first(answer.size() / 2), 1,
-                   &seconds));  // for the caches to settle
-    sequence_rewind(sequence, 0);
+    TRY(time_streams(engine, answer, answer.size() / 2, &seconds));  // for the caches to settle
     const TierCounts before = tier_counts(engine);
-    TRY(time_steps(engine, sequence, answer, 1, &seconds));
-    t->decode_token_seconds = seconds / double(answer.size());
+    TRY(time_streams(engine, answer, answer.size(), &seconds));
+    t->decode_token_seconds = seconds / double(std::ssize(answer) * streams);
     t->decode = report_tiers(engine.plan, before, tier_counts(engine), seconds, rates);
-    if (engine.chain.replay) t->lru_share = lru_share(engine.chain, std::ssize(answer));
+    if (!experts.replay) return {};
+    t->lru_share = lru_share(experts, std::ssize(answer));
+    experts.replay->streams = 1;
     return {};
 }
 
 Status bench_tiers(Engine& engine, const Rates& rates, bool replay, int64_t prompt_tokens,
                    int64_t decode_tokens, TieredTiming* timing) {
-    const std::vector<int32_t> tokens =
-        random_prompt(1, prompt_tokens + decode_tokens, engine.model->network.vocab);
+    const int64_t vocab = engine.model->network.vocab;
+    const std::vector<int32_t> tokens = random_prompt(1, prompt_tokens + decode_tokens, vocab);
     const std::span<const int32_t> prompt = std::span(tokens).first(prompt_tokens),
                                    answer = std::span(tokens).last(decode_tokens);
     TRY(check_prompt(engine, prompt_tokens > decode_tokens ? prompt : answer));
     Replay routing;
-    engine.chain.replay = replay ? &routing : nullptr;
+    ExpertService& experts = engine.runtime.experts;
+    experts.replay = replay ? &routing : nullptr;
     *timing = {};
     Status status = time_cold_prompt(engine, rates, prompt, timing);
     if (status.ok()) status = time_decode(engine, rates, answer, timing);
-    engine.chain.replay = nullptr;
+    if (status.ok() && !experts.streamer) {
+        const double split_seconds = experts.counts.split_seconds;
+        status = time_prompt(engine, random_prompt(2, prompt_tokens, vocab), &timing->warm_prefill_seconds);
+        timing->split_seconds = experts.counts.split_seconds - split_seconds;
+    }
+    experts.replay = nullptr;
     return status;
 }
 

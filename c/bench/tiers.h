@@ -14,9 +14,6 @@ struct TierCounts {  // since the engine opened
 
 TierCounts tier_counts(Engine& engine);
 
-// Whether routed experts lie in more than one tier.
-bool is_tiered(const Plan& plan);
-
 struct TierReport {
     double vram_share, ram_share, drive_share;  // of the chosen experts, by where they lay
     double prefetched_share;                    // of those on a drive: the ones that were read ahead
@@ -37,13 +34,16 @@ struct TieredTiming {
     // The prompt's time for each alone, or 0: the drives and the bus for its experts, and a GPU that had
     // them.
     double drive_seconds, bus_seconds, gpu_seconds;
+    // Where the weights are mapped: another prompt, with the caches as decoding has left them; and the least
+    // time for its experts that any split between the CPU and the bus would take, at this run's rates.
+    double warm_prefill_seconds, split_seconds;
     double decode_token_seconds;
     TierReport decode;
     double lru_share;  // what an LRU for each layer, as large as the caches, would serve of replayed decoding
 };
 
-// A cold prompt, and then decoding with the caches as they have become. With `replay`, the routing is that of
-// experts/replay.h instead of the model's own.
+// A cold prompt, and then decoding with the caches as they have become, in a stream for each of the plan's
+// sequences. With `replay`, the routing is that of experts/replay.h instead of the model's own.
 Status bench_tiers(Engine& engine, const Rates& rates, bool replay, int64_t prompt_tokens,
                    int64_t decode_tokens, TieredTiming* timing);
 

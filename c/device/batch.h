@@ -65,10 +65,8 @@ struct Batch {
     std::span<const int32_t> tokens;       // one a row
     std::span<const int32_t> output_rows;  // the rows whose logits are wanted
     IndexerScratch indexer;
+    // The step's spans all have at most kShortSpanRows rows. A GPU has another arithmetic for the others.
+    bool is_short = true;
 };
-
-inline bool has_only_short_spans(const Batch& batch) {
-    return std::ranges::all_of(batch.spans, [](const Span& span) { return span.rows <= kShortSpanRows; });
-}
 
 }  // namespace spillway

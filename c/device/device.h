@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/pool.h"
 #include "device/layer_device.h"
@@ -18,19 +19,18 @@ constexpr const char* kBackendNames[kBackends] = {"cuda", "hip", "vulkan", "cpu"
 
 inline const char* backend_name(Backend backend) { return kBackendNames[int(backend)]; }
 
-using Fence = uint32_t;
-
 struct Capacity {
     int64_t host_bytes = 0;       // of RAM that the device takes for its jobs
-    int64_t workspace_bytes = 0;  // of its own memory, likewise
+    int64_t workspace_bytes = 0;  // of its own memory, likewise, beside what `reserve` gives out
     int64_t usable_bytes = 0;     // of its own memory, in all
 };
 
 struct DeviceTable {
     void (*close)(void* self);
 
-    // Runs ops in order. Only the CPU has this; a GPU runs ops as the device of layers.
+    // Only the CPU has these two. It runs ops at once, in order.
     void (*run)(void* self, std::span<const Op> ops, const Batch& batch);
+    Arithmetic (*arithmetic)(void* self, Format format, bool exact);
 
     // The stateless entry: uploads w, computes y = x w^T as MatmulOp does, and keeps nothing.
     // On failure y is untouched.
@@ -44,26 +44,30 @@ struct DeviceTable {
     Status (*measure)(void* self, const JobLimits& limits, Capacity* capacity);
 
     // Before any job: gives up what it had reserved, takes the workspace for `limits`, then up to
-    // `wanted_bytes` more for the caller to divide into expert slots. A device that reads host memory gives
-    // none.
-    Status (*reserve)(void* self, const JobLimits& limits, int64_t wanted_bytes, std::span<uint8_t>* slots);
+    // `wanted_bytes` more for the caller to divide. A device that reads host memory gives none.
+    Status (*reserve)(void* self, const JobLimits& limits, int64_t wanted_bytes, Bytes* memory);
+
+    // How much of that memory a job borrows. Null if none.
+    int64_t (*job_bytes)(const JobLimits& limits);
 
     // Whether it has kernels for experts like this one.
     bool (*accepts)(void* self, const Expert& expert);
 
-    // Starts a job; one runs at a time, and what it borrows must last until `wait` returns.
-    Status (*submit)(void* self, const ExpertJob& job, Fence* fence);
+    // Starts a job, which the CPU also ends. What the job borrows must last until `wait` returns, and one
+    // whose x is the host's must be waited for before the next.
+    Status (*submit)(void* self, const ExpertJob& job);
 
-    // The job's sum, [rows, width], in the device's staging memory until the next job.
-    Status (*wait)(void* self, Fence fence, const float** sum);
+    // Waits for all jobs. The last one's sum, [rows, width], is in staging memory until the next job.
+    Status (*wait)(void* self, const float** sum);
 
     const LayerTable* layers = nullptr;  // null for a device that runs only experts
 
-    // Lets it address this host memory, anonymous and page-aligned, so that experts which lie there need no
-    // staging. It replaces what was shared before, and an empty span shares nothing. Failure is harmless.
-    Status (*share)(void* self, Bytes memory) = nullptr;
-    // The same for whole pages of read-only file mappings, in rising order.
-    Status (*share_files)(void* self, std::span<const Bytes> ranges) = nullptr;
+    // Pins these ranges of host memory, whole pages in rising order, so that experts which lie there need no
+    // staging. They replace those that were pinned before. It pins what it can, and lists that in `pinned`;
+    // the failure of any part is returned, and is harmless.
+    Status (*pin)(void* self, std::span<const Bytes> ranges, std::vector<Bytes>* pinned) = nullptr;
+    // The same for read-only file mappings.
+    Status (*pin_files)(void* self, std::span<const Bytes> ranges, std::vector<Bytes>* pinned) = nullptr;
 
     // How long the last job took by the device's own clock, or 0 if it cannot tell.
     double (*job_seconds)(void* self) = nullptr;
@@ -71,6 +75,13 @@ struct DeviceTable {
     // A token for each row. Null for a device that leaves this to the CPU.
     Status (*sample)(void* self, std::span<const SampleRow> rows, int32_t* tokens) = nullptr;
 };
+
+// Whether one of the ranges, which are in rising order, holds the address.
+inline bool any_holds(std::span<const Bytes> ranges, const uint8_t* address) {
+    const auto after = std::ranges::upper_bound(ranges, address, {},
+                                                [](Bytes range) -> const uint8_t* { return range.data(); });
+    return after != ranges.begin() && address < after[-1].data() + after[-1].size();
+}
 
 struct CloseDevice {
     void (*close)(void*);
@@ -82,13 +93,22 @@ struct Device {
     std::string description;  // the GPU's name, or the CPU's kernels
     const DeviceTable* table = nullptr;
     std::unique_ptr<void, CloseDevice> state;
-    bool reads_ram = false;  // a GPU whose memory is the RAM: it gives no slots, and takes experts without
+    bool reads_ram = false;   // it gives no memory, and takes experts where they lie
+    bool shares_ram = false;  // the memory that it gives is part of the RAM
+    int card = 0, cards = 1;  // which of its backend's GPUs it is, and how many there are
+    int64_t max_layers = INT64_MAX;
 
     void* self() const { return state.get(); }
 };
 
 inline Device make_device(Backend backend, std::string description, const DeviceTable& table, void* self) {
     return {backend, std::move(description), &table, {self, {table.close}}};
+}
+
+// Whether a GPU can run all these experts, which are those of one layer.
+inline bool takes_experts(const Device& gpu, std::span<const Expert> experts) {
+    return gpu.table->accepts(gpu.self(), experts[0]) &&
+           std::ranges::all_of(experts, [&](const Expert& e) { return same_formats(e, experts[0]); });
 }
 
 struct DeviceSettings {
@@ -98,6 +118,7 @@ struct DeviceSettings {
     int gpu_index = 0;
     bool named = false;           // by the user; otherwise a device that is unlikely to help is refused
     double timeout_seconds = 30;  // of a wait for a GPU; CUDA and HIP give a prefill longer
+    int sharers = 1;              // the devices that are opened on this card, and divide its memory
 };
 
 // The message of a failure says why the backend is not usable here.

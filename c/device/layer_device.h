@@ -1,7 +1,5 @@
-// A GPU that holds layers: it keeps their weights and state, and runs their ops.
-//
-// Ops and batches always hold host addresses. The device mirrors the step's arena and its share of the state,
-// and has a copy of each weight that it was given, so it can tell where each address lies in its own memory.
+// A GPU that holds layers, and runs their ops. The runtime divides its memory, so every address in an op, a
+// batch's pages and its fixed blocks included, is the device's own.
 #pragma once
 
 #include "base/status.h"
@@ -9,97 +7,78 @@
 
 namespace spillway {
 
-using Bytes = std::span<uint8_t>;
-
-template <class T>
-Bytes bytes_of(const T* values, int64_t count) {
-    return {reinterpret_cast<uint8_t*>(const_cast<T*>(values)), size_t(count) * sizeof(T)};
-}
-
-// With the gaps between its rows.
-inline Bytes bytes_of(const Tensor& t) {
-    return bytes_of(t.data, t.rows ? (t.rows - 1) * t.stride + t.cols : 0);
-}
-
-// Of ranges in rising order.
-inline bool any_holds(std::span<const Bytes> ranges, const uint8_t* address) {
-    const auto after = std::ranges::upper_bound(ranges, address, {},
-                                                [](Bytes range) -> const uint8_t* { return range.data(); });
-    return after != ranges.begin() && address < after[-1].data() + after[-1].size();
-}
-
-// `count` blocks of host memory, of which the device keeps the bytes from `first_byte` on.
-struct Mirror {
-    uint8_t* base;
-    int64_t count, stride_bytes, first_byte;
+// Ops that run in order, on one of the pass's batches.
+struct Segment {
+    std::span<const Op> ops;
+    int64_t batch;
 };
 
-inline int64_t mirrored_bytes(const Mirror& m) { return m.count * (m.stride_bytes - m.first_byte); }
-
-struct LayerNeeds {  // of some ops
-    int64_t weight_bytes = 0;
-    int64_t scratch_bytes = 0;
-    int64_t first_page_byte = INT64_MAX, first_fixed_byte = INT64_MAX;  // the lowest state that they touch
+struct Transfer {
+    uint8_t *host, *device;
+    int64_t bytes;
 };
 
-inline void add_needs(LayerNeeds& total, const LayerNeeds& more) {
-    total = {total.weight_bytes + more.weight_bytes, std::max(total.scratch_bytes, more.scratch_bytes),
-             std::min(total.first_page_byte, more.first_page_byte),
-             std::min(total.first_fixed_byte, more.first_fixed_byte)};
-}
-
-struct DeviceLayout {  // the scratch comes with the job limits
-    Mirror arena, pages, fixed_blocks;
-    int64_t weight_bytes, score_bytes;
-    int64_t rows;  // the most in a batch
+// A pass's share of the device's memory, beside its activations.
+struct PassMemory {
+    Bytes tables;  // batch_table_bytes, where kernels find positions and pages
+    Bytes scratch;
+    Transfer results;  // logits that the sampler is asked for by their address on the host
 };
 
-// Room for a batch's description: its rows, its spans and their page tables.
-inline int64_t batch_table_bytes(const DeviceLayout& l) {
-    return round_up(1024 + 64 * l.rows + 128 * l.fixed_blocks.count + 8 * l.pages.count, 256);
+// For so many batches, with so many rows, spans and pages in all.
+constexpr int64_t batch_table_bytes(int64_t batches, int64_t rows, int64_t spans, int64_t pages) {
+    return round_up(256 * batches + 64 * rows + 128 * spans + 8 * pages, 256);
 }
 
-inline int64_t device_bytes(const DeviceLayout& l) {
-    constexpr int64_t kRoundingBytes = 2 << 20;
-    return mirrored_bytes(l.arena) + mirrored_bytes(l.pages) + mirrored_bytes(l.fixed_blocks) +
-           l.weight_bytes + l.score_bytes + batch_table_bytes(l) + kRoundingBytes;
-}
+struct DestroyLaunches {
+    void (*destroy)(void* launches);
+    void operator()(void* launches) const { destroy(launches); }
+};
 
-// Calls without a Status only queue their work. If that or a job fails, the device is lost, and every later
-// `fetch` fails too.
+// The launches of some segments, to be replayed for other batches of the same shapes.
+using Launches = std::unique_ptr<void, DestroyLaunches>;
+
+// Calls without a Status only queue their work. If that or a job on the device fails, the device is lost, and
+// every later call that waits for it fails too.
 struct LayerTable {
-    // Adds what the ops need. It reads no weight.
-    void (*measure)(void* self, std::span<const Op> ops, LayerNeeds* needs);
+    // The scratch that these ops need. It reads no address.
+    int64_t (*scratch_bytes)(std::span<const Op> ops);
 
-    // Gives up what it had as the device of layers, and takes device_bytes(layout). `reserve` must follow
-    // before ops run.
-    Status (*allocate)(void* self, const DeviceLayout& layout);
+    // Host memory that kernels can address too. It lasts until the next `reserve`.
+    Status (*allocate_mapped)(void* self, int64_t bytes, uint8_t** memory);
 
-    // Uploads the weights that the ops name, unless it has them.
-    Status (*upload)(void* self, std::span<const Op> ops);
+    // Lays the matrices out one after another, as a slot holds them.
+    Status (*upload)(void* self, uint8_t* slot, std::span<const Weight> matrices);
 
-    // Starts a pass, whose spans are all short or all long. Short passes of one `kind` and shape must run
-    // the same lists of ops, for only the first is read, and the others replay it.
-    void (*begin)(void* self, const Batch& batch, uint32_t kind);
-    void (*run)(void* self, std::span<const Op> ops);
+    // Starts a pass. The batches must last until it ends.
+    void (*begin)(void* self, std::span<const Batch> batches, const PassMemory& memory);
 
-    // Part of the arena, from the host: in place of the device's values, or added to them as floats.
-    void (*send)(void* self, Bytes values, bool add);
+    // With `launches`, the segments are compiled into them if they are empty, and not read otherwise. Ops
+    // that have a mailbox must be run that way.
+    void (*run)(void* self, std::span<const Segment> segments, Launches* launches);
 
-    // Waits for all that was queued, and brings these parts of the arena to the host.
-    Status (*fetch)(void* self, std::initializer_list<Bytes> values);
+    // Both move whole words. The host's memory is free again when they return, and `fetch` waits for all that
+    // was queued.
+    void (*send)(void* self, const Transfer& transfer);
+    Status (*fetch)(void* self, std::span<const Transfer> transfers);
 
-    // Each side is either in the device's share of the state, or plain memory that lasts until a `fetch`.
+    // Either side may be host memory that lasts until a `fetch`.
     void (*copy)(void* self, uint8_t* to, const uint8_t* from, int64_t bytes);
 
-    // Once the last job has run, uploads these experts from shared memory to their slots, beside the ops that
-    // follow. The next job, or a `wait`, waits for them.
-    void (*fill)(void* self, std::span<const ExpertTask> tasks);
+    // Waits until a mailbox's `posted` is set.
+    Status (*await_post)(void* self, const volatile uint32_t& posted);
 
-    // How long the last job's uploads took, by the device's clock; 0 until they have ended.
-    double (*upload_seconds)(void* self);
+    // Waits for all that was queued, and says why the device is lost, if it is.
+    Status (*check)(void* self);
 
-    // The limit of those: bytes a second from pinned memory.
+    // Uploads these experts to their slots beside the ops, at once or after those that are queued. Later jobs
+    // wait for them.
+    void (*fill)(void* self, std::span<const ExpertTask> tasks, bool after_ops);
+
+    // How many calls of `fill` have not ended; if it `waits`, none.
+    Status (*open_fills)(void* self, bool waits, int64_t* count);
+
+    // Bytes a second from pinned memory.
     Status (*bus_rate)(void* self, double* rate);
 };
 

@@ -1,5 +1,6 @@
 // The ops that a forward pass is recorded as. Each comment is the contract for every backend.
 // An op names no position or page: those come with the batch, so a recorded list can be replayed.
+// operands.h says what each op reads and writes.
 #pragma once
 
 #include <array>
@@ -7,12 +8,12 @@
 #include <variant>
 
 #include "base/memory.h"
+#include "device/arithmetic.h"
 #include "device/batch.h"
-#include "device/expert.h"
 
 namespace spillway {
 
-struct Tensor {  // float32 activations; borrows from the step's arena
+struct Tensor {  // float32 activations
     float* data = nullptr;
     int64_t rows = 0, cols = 0;
     int64_t stride = 0;  // floats from one row to the next
@@ -274,22 +275,71 @@ inline int64_t table_entry(const uint8_t* table, int64_t index) {  // it may be 
     return id;
 }
 
-// y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t]), by a layer's GPU that keeps all of
-// `experts`. Otherwise they go through the chain, which is the only way to the CPU.
+// y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t]). By itself it is a dense MLP; routed
+// experts are a DispatchOp and a CombineOp. The CPU gets none of the three, but jobs of the expert service.
 struct ExpertsOp {
     Tensor y, x;
-    std::span<const Expert> experts;  // of one shape and format
+    std::span<const Expert> experts;  // of one shape
     Activation activation;
     int64_t top_k;
     const int32_t* ids;    // [rows, top_k]; null for one expert that every row takes, with weight 1
     const float* weights;  // [rows, top_k]
     int64_t layer;         // to name if an id is -1
     bool exact;
+    const uint8_t* slots = nullptr;  // where a GPU has them all, one after another
 };
 
-using Op = std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, MatmulOp,
-                        HeadMatmulOp, CopyHeadTailsOp, MixResidualsOp, ReadStreamsOp, WriteStreamsOp, RopeOp,
-                        AppendOp, RememberOp, CompressOp, IndexerOp, AttentionOp, SparseAttentionOp,
-                        ShortConvOp, DeltaRuleOp, RouteOp, ExpertsOp, PreviousOp>;
+// How a GPU that has only some of a layer's experts leaves the others to the host, without the host
+// launching anything. All but `outputs` lies in memory that both can address.
+struct Mailbox {
+    const uint8_t* const* slot_of = nullptr;  // for each expert, where the GPU has it, or null
+    ExpertArithmetic arithmetic = {};
+    Tensor outputs = {};  // a row for each pair
+
+    // The GPU fills these in, and then sets `posted` to 1.
+    Tensor x = {};
+    int32_t *ids = nullptr, *next_ids = nullptr;
+    bool is_replayed = false;   // the host has written both lists, and the GPU follows them
+    int32_t* row_of = nullptr;  // for each pair: kTaken, or else 0
+    volatile uint32_t* posted = nullptr;
+
+    // The host computes the other pairs and writes their rows to `row_of`. Or it uploads a pair's expert
+    // meanwhile, and writes kUploaded and the slot. Then it sets `answered` to 1.
+    static constexpr int32_t kTaken = -1, kUploaded = -2;
+    const uint8_t** uploaded_slots = nullptr;
+    Tensor host_outputs = {};
+    volatile uint32_t* answered = nullptr;
+};
+
+inline bool is_open(const Mailbox& mailbox) { return mailbox.arithmetic.up.terms != Terms::unknown; }
+
+// Starts the call. A GPU that has all the experts does the whole of it, and one with a mailbox its part.
+struct DispatchOp {
+    ExpertsOp call;
+    const int32_t* next_ids;  // [rows, top_k]: a guess at the next layer's choice; may be null
+    Mailbox mailbox = {};
+};
+
+// After it, the call's y is complete.
+struct CombineOp {
+    ExpertsOp call;
+    Mailbox mailbox = {};
+};
+
+// y[t] = sum over rank of weights[t, rank] * outputs[row_of[t, rank]], added to y if `add`. A row of -1 is
+// left out.
+struct SumPairsOp {
+    Tensor y, outputs;
+    const int32_t* row_of;
+    const float* weights;
+    int64_t top_k;
+    bool add;
+};
+
+using Op =
+    std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, MatmulOp, HeadMatmulOp,
+                 CopyHeadTailsOp, MixResidualsOp, ReadStreamsOp, WriteStreamsOp, RopeOp, AppendOp, RememberOp,
+                 CompressOp, IndexerOp, AttentionOp, SparseAttentionOp, ShortConvOp, DeltaRuleOp, RouteOp,
+                 ExpertsOp, DispatchOp, CombineOp, SumPairsOp, PreviousOp>;
 
 }  // namespace spillway

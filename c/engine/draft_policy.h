@@ -7,6 +7,9 @@
 
 namespace spillway {
 
+// How often DSpark's first, second and third drafts are kept, as published.
+constexpr double kPublishedAcceptance[] = {0.76, 0.56, 0.31};
+
 // Recent drafts, in classes that resemble their neighbours. A class without evidence is taken to be like the
 // one below it, and the lowest to be always wrong.
 struct AcceptanceRates {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/os.h"
+#include "base/random.h"
 
 namespace spillway {
 
@@ -128,8 +129,8 @@ static bool takes_probe(Drafter& d, const Engine& engine) {
 // They are the last.
 static void give_up_head_experts(Engine& engine) {
     if (!engine.plan.streaming.is_used) return;
-    std::vector<ExpertLayer>& layers = engine.chain.layers;
-    RamCache& cache = engine.streamer.experts;
+    std::vector<ExpertLayer>& layers = engine.runtime.experts.layers;
+    RamCache& cache = engine.runtime.streamer.experts;
     for (int64_t l = std::ssize(layers) - 1, left = head_of(engine).layers; l >= 0 && left > 0; l--) {
         if (!is_routed(layers[l])) continue;
         left--;
@@ -210,6 +211,17 @@ Status drafter_propose(Drafter& d, Engine& engine, std::span<Draft* const> draft
     if (head_of(engine).max_drafts > 0 && spare_rows > 0) TRY(consult_head(d, engine, drafts));
     share_rows(d, engine, drafts, spare_rows, now_seconds() - start_seconds);
     return {};
+}
+
+Verdict replay_verdict(const Draft& draft, std::span<const double> acceptance, Verdict verdict) {
+    const std::vector<int32_t>& predicted = draft.predicted.tokens;
+    if (acceptance.empty() || predicted.empty() || verdict.bonus < 0) return verdict;
+    const double draw = random_unit(0, draft.of.text.size());
+    const int64_t right = std::min(
+        std::ranges::count_if(acceptance, [&](double kept) { return draw < kept; }), std::ssize(predicted));
+    verdict.correct_len = std::min(right, draft.verified);
+    if (right > draft.verified) verdict.bonus = predicted[draft.verified];
+    return verdict;
 }
 
 // on(i, hit) up to the first miss.

@@ -53,6 +53,9 @@ struct Drafter {
 // Fills in the drafts of a step, giving at most `spare_rows` of them rows.
 Status drafter_propose(Drafter& drafter, Engine& engine, std::span<Draft* const> drafts, int64_t spare_rows);
 
+// The verdict if the head's i-th draft were right with the i-th of these chances, and none beyond them.
+Verdict replay_verdict(const Draft& draft, std::span<const double> acceptance, Verdict verdict);
+
 // Holds both proposals against the tokens that came of the step. So even a draft that got no row counts.
 void drafter_learn(Drafter& drafter, const Draft& draft, std::span<const int32_t> emitted);
 

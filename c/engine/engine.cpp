@@ -6,123 +6,40 @@
 
 namespace spillway {
 
-static Status report_loading(void* context, int64_t layer) {
-    const Engine& e = *static_cast<Engine*>(context);
-    const int64_t first = e.plan.placement.first_gpu_layer, total_bytes = e.plan.gpu_needs.weight_bytes;
-    const int64_t layers = e.model->network.layers;
-    if (layer < first || layer >= layers) return {};
-    checkpoint_unmap_pages(e.model->checkpoint);  // what has been uploaded is not read again
-    progress(e.monitor, "loading the GPU", total_bytes * (layer - first) / (layers - first), total_bytes,
-             Unit::bytes);
-    return is_cancelled(e.monitor) ? cancelled() : Status{};
-}
-
-// Gives the GPU its share of the arena and the state. The weights follow with the first pass.
-static Status allocate_gpu(Engine& e, const Device& gpu) {
-    e.pages.gpu = &gpu;
-    e.pages.page_mirror.first_byte = e.plan.gpu_needs.first_page_byte;
-    e.pages.fixed_mirror.first_byte = e.plan.gpu_needs.first_fixed_byte;
-    DeviceLayout layout = device_layout(e.model->state, e.plan);
-    layout.arena.base = e.activations.get();
-    layout.pages = e.pages.page_mirror;
-    layout.fixed_blocks = e.pages.fixed_mirror;
-    e.step.gpu = &gpu;
-    e.step.loading = true;
-    e.step.between_layers = report_loading;
-    e.step.context = &e;
-    return gpu.table->layers->allocate(gpu.self(), layout);
-}
-
-constexpr int64_t kStepsBeforeLending =
-    4;  // so that prompts in quick succession do not empty the slab each time
-
-// Until the context fills, the weights have the state's memory, and between long steps most of the workspace.
-static int64_t lent_bytes(const Engine& e) {
-    return e.pages.untouched_pages * e.pages.page_mirror.first_byte +
-           (e.short_steps >= kStepsBeforeLending ? e.plan.streaming.step_bytes : 0);
-}
-
-static void resize_streamer(void* engine) {
-    Engine& e = *static_cast<Engine*>(engine);
-    streamer_resize(e.plan.streaming, lent_bytes(e), e.streamer);
-}
-
-static Status lend_workspace(Engine& e, std::span<const Feed> feeds) {
-    int64_t rows = 0;
-    for (const Feed& feed : feeds) rows += std::ssize(feed.tokens);
-    e.short_steps = rows > e.plan.streaming.short_rows ? 0 : e.short_steps + 1;
-    if (e.short_steps == kStepsBeforeLending) {
-        release_from(e.activations, e.plan.streaming.short_arena_bytes);
-        std::span<uint8_t> no_slots;
-        TRY(e.step.cpu->table->reserve(e.step.cpu->self(), e.chain.limits, 0,
-                                       &no_slots));  // anew, so untouched
-    }
-    if (e.short_steps == 0 || e.short_steps == kStepsBeforeLending) resize_streamer(&e);
-    return {};
-}
-
-static Status start_streaming(Engine& e) {
-    e.short_steps = kStepsBeforeLending;
-    e.pages.owner = &e;
-    e.pages.on_growth = resize_streamer;
-    return streamer_open(e.plan.streaming, lent_bytes(e), e.model->checkpoint, e.chain, &e.streamer);
-}
-
-static Status blame_gpu(Engine& e, Status status) {
-    if (status.outcome == Outcome::failed) e.loss = status;
-    return status;
-}
-
 // Takes all that e.plan names, but for the page pool.
 static Status follow_plan(Engine& e) {
-    Machine& machine = *e.machine;
-    const Model& model = *e.model;
-    const Plan& plan = e.plan;
-    const PlanSettings& settings = plan.settings;
-    TRY(map_memory(plan.activation_bytes, &e.activations));
-    TRY(map_memory(plan.logit_bytes, &e.logits));
-    TRY(map_memory(plan.score_bytes, &e.scores));
-    TRY(map_memory(plan.key_bytes, &e.keys));
-    TRY(map_memory(plan.draft_mass_bytes, &e.draft_masses));
-    e.tokens.reserve(settings.step_rows);
-    e.output_rows.reserve(settings.step_rows);
-    e.spans.reserve(settings.sequences);
-    e.requests.reserve(settings.sequences);
-
-    e.step = {.cpu = &machine.devices.back(), .placement = plan.placement};
-    e.step.arena = {e.activations.get(), plan.activation_bytes};
-    if (gpu_layers(model, plan) > 0) TRY(blame_gpu(e, allocate_gpu(e, *layer_gpu(machine))));
-    record_largest_step(model.network, settings, e.chain, e.step);
-    TRY(blame_gpu(e, std::exchange(e.step.status, {})));
-    if (std::exchange(e.step.loading, false))
-        progress(e.monitor, "loading the GPU", plan.gpu_needs.weight_bytes, plan.gpu_needs.weight_bytes,
-                 Unit::bytes);
-    e.chain.limits.scratch_bytes = plan.gpu_needs.scratch_bytes;
-    e.chain.max_resident_bytes = plan.slot_bytes;
-    e.chain.monitor = e.monitor;
-    e.chain.owner = e.step.gpu;
-    e.chain.pool = &machine.pool;
-    e.step.prefetched_layers = plan.placement.experts ? 0 : model.network.layers;
-    e.chain.short_handed = machine.is_short_handed;
-    TRY(checkpoint_check(model.checkpoint));
-    if (Status status = chain_reserve(e.chain, machine.devices); !status.ok()) {
-        const auto is_owner = [&](const Tier& tier) { return tier.device == e.step.gpu; };
-        return e.step.gpu && std::ranges::none_of(e.chain.tiers, is_owner) ? blame_gpu(e, status) : status;
+    Runtime& r = e.runtime;
+    r.model = e.model;
+    r.machine = e.machine;
+    r.plan = &e.plan;
+    r.pages = &e.pages;
+    r.monitor = e.monitor;
+    TRY(map_memory(e.plan.logit_bytes, &e.logits));
+    TRY(map_memory(e.plan.draft_mass_bytes, &e.draft_masses));
+    Status status = runtime_open(r);
+    if (r.failed_gpu >= 0) {
+        e.lost_gpu = r.failed_gpu;
+        e.loss = status;
     }
-    return plan.streaming.is_used ? start_streaming(e) : Status{};
+    return status;
 }
 
 // Gives back what follow_plan took, so that the next plan finds it free, and closes the GPU that is lost.
 static void give_up_plan(Engine& e) {
-    e.chain = {.counts = e.chain.counts};
-    std::destroy_at(&e.streamer);
-    std::construct_at(&e.streamer);
-    for (Mapping* memory : {&e.activations, &e.logits, &e.scores, &e.keys, &e.draft_masses}) memory->reset();
+    const ExpertCounts counts = e.runtime.experts.counts;
+    std::destroy_at(&e.runtime);
+    std::construct_at(&e.runtime);
+    e.runtime.experts.counts = counts;
+    e.logits.reset();
+    e.draft_masses.reset();
     page_pool_clear(e.pages);
-    const Device* gpu = std::exchange(e.step, {}).gpu;
-    if (!gpu) return;
-    notice(e.monitor, strf("going on without %s: %s", backend_name(gpu->backend), e.loss.message.c_str()));
-    e.machine->devices.erase(e.machine->devices.begin() + (gpu - e.machine->devices.data()));
+    if (e.lost_gpu < 0) return;
+    std::vector<Device>& devices = e.machine->devices;
+    const auto lost = devices.begin() + std::exchange(e.lost_gpu, -1);
+    const bool has_others = std::ranges::count(devices, lost->backend, &Device::backend) > 1;
+    notice(e.monitor, strf("going on without %s%s: %s", backend_name(lost->backend),
+                           has_others ? strf(" GPU %d", lost->card).c_str() : "", e.loss.message.c_str()));
+    devices.erase(lost);
     e.machine->is_short_handed = true;
 }
 
@@ -154,43 +71,70 @@ Status engine_open(Machine& machine, const Model& model, const Plan& plan, const
 }
 
 bool engine_has_lost_gpu(Engine& e) {
-    if (e.loss.ok()) e.loss = page_pool_check(e.pages);
+    if (e.loss.ok()) e.lost_gpu = find_lost_gpu(e.runtime, &e.loss);
     return !e.loss.ok();
 }
 
+// One fault may take several GPUs with it, such as those of one driver.
 Status engine_recover(Engine& e) {
-    give_up_plan(e);
-    PlanSettings settings = e.plan.given;
-    settings.context = e.pages.context;
-    settings.max_gpu_layers = 0;
-    Plan plan;
-    TRY(plan_again(e, settings, &plan));
-    settings.step_rows =
-        std::min(settings.sequences, e.plan.settings.step_rows);  // each has been promised a row
-    if (plan.settings.step_rows < settings.step_rows) TRY(plan_again(e, settings, &plan));
-    e.plan = plan;
-    const ExpertCounts counts = e.chain.counts;
-    Status status = follow_plan(e);
-    e.chain.counts = counts;
+    Status status;
+    do {
+        give_up_plan(e);
+        PlanSettings settings = e.plan.given;
+        settings.context = e.pages.context;
+        Plan plan;
+        TRY(plan_again(e, settings, &plan));
+        settings.step_rows =
+            std::min(settings.sequences, e.plan.settings.step_rows);  // each has been promised a row
+        if (plan.settings.step_rows < settings.step_rows) TRY(plan_again(e, settings, &plan));
+        e.plan = plan;
+        status = follow_plan(e);
+    } while (e.lost_gpu >= 0);
     if (status.ok()) e.loss = {};
     return status;
 }
 
 Status engine_preload(Engine& e) {
-    if (e.plan.streaming.is_used || e.plan.placement.experts || e.plan.mapped_bytes > available_ram_bytes())
+    const Plan& plan = e.plan;
+    if (plan.streaming.is_used || plan.placement.holds_experts || plan.mapped_bytes > available_ram_bytes())
         return {};
-    std::vector<ReadRequest> requests = e.plan.streaming.trunk;
-    for (const Weight& table : e.step.dry_run.tables) requests.push_back(read_request(table));
-    for (const ExpertLayer& layer : e.chain.layers)
-        for (const Expert& expert : layer.experts) requests.push_back(read_request(expert));
+    std::vector<ReadRequest> requests = plan.streaming.trunk;
+    for (const Weight& table : plan.profile.tables) requests.push_back(read_request(table));
+    for (const ExpertGroup& group : plan.placement.groups)
+        for (const Expert& expert : group.experts) requests.push_back(read_request(expert));
     std::ranges::sort(requests, {}, key_of);
     requests.erase(
         std::unique(requests.begin(), requests.end(),
                     [](const ReadRequest& a, const ReadRequest& b) { return key_of(a) == key_of(b); }),
         requests.end());
     TRY(checkpoint_preload(e.model->checkpoint, requests, e.monitor));
-    if (e.plan.mapped_bytes <= e.plan.streaming.room_bytes) chain_share_files(e.chain, e.model->checkpoint);
+    if (plan.mapped_bytes <= plan.streaming.room_bytes)
+        service_pin_files(e.runtime.experts, e.model->checkpoint);
     return {};
+}
+
+// A GPU that fails here is found to be lost by the first step.
+Status engine_warm(Engine& e, const std::string& heat_path) {
+    ExpertService& experts = e.runtime.experts;
+    if (!heat_path.empty()) load_heat(experts.layers, heat_path);
+    Status status = service_warm(experts);
+    if (experts.streamer) ram_cache_warm(experts.streamer->experts);
+    return status.outcome == Outcome::cancelled ? status : Status{};
+}
+
+Status engine_save_heat(const Engine& e, const std::string& heat_path) {
+    return save_heat(e.runtime.experts.layers, heat_path);
+}
+
+std::vector<DeviceUse> engine_devices(const Engine& e) {
+    const ExpertService& experts = e.runtime.experts;
+    std::vector<DeviceUse> uses;
+    for (size_t i = 0; i < experts.gpus.size(); i++)
+        if (const ExpertGpu& gpu = experts.gpus[i]; gpu.device)
+            uses.push_back({gpu.device, e.plan.placement.gpus[i].layers, gpu.pairs});
+    uses.push_back(
+        {&engine_cpu(e), e.plan.placement.first_gpu_layer, experts.counts.pairs[int(Backend::cpu)]});
+    return uses;
 }
 
 Status check_prompt(const Network& network, int64_t context, std::span<const int32_t> tokens) {
@@ -204,106 +148,59 @@ Status check_prompt(const Network& network, int64_t context, std::span<const int
     return {};
 }
 
-static bool has_indexer(const Engine& e) { return e.step.dry_run.indexer_keys.width > 0; }
-
-// Of e.tokens and e.output_rows, with the slicing that all the pass's indexers share.
-static Batch batch_of(Engine& e, std::span<const Span> spans) {
-    assert(std::ssize(e.tokens) <= e.plan.settings.step_rows);
-    Batch batch = {spans, e.tokens, e.output_rows};
-    if (!has_indexer(e)) return batch;
-    int64_t longest = 0;
-    for (const Span& span : spans) longest = std::max(longest, span.position + span.rows);
-    const Slicing slicing = slice_scores(std::ssize(e.tokens), longest / e.step.dry_run.indexer_keys.ratio,
-                                         e.plan.indexer_budget_bytes);
-    assert(slicing.slice_rows * slicing.row_bytes <= e.plan.score_bytes);
-    batch.indexer = {e.keys.get(), reinterpret_cast<float*>(e.scores.get()), slicing.slice_rows,
-                     slicing.row_bytes / int64_t(sizeof(float))};
-    e.counts.indexer_slices = std::max(e.counts.indexer_slices, slicing.slices);
-    return batch;
-}
+static bool has_indexer(const Engine& e) { return e.plan.profile.indexer_keys.width > 0; }
 
 static int64_t output_count(const Feed& feed) {
     return feed.outputs == Outputs::all ? std::ssize(feed.tokens) : feed.outputs == Outputs::last;
 }
 
-static Batch make_batch(Engine& e, std::span<const Feed> feeds, std::span<Span> spans) {
-    e.tokens.clear();
-    e.output_rows.clear();
+static void list_feeds(BatchLists& lists, std::span<const Feed> feeds, std::span<const Span> spans) {
+    lists.spans.assign(spans.begin(), spans.end());
+    lists.tokens.clear();
+    lists.output_rows.clear();
     for (size_t i = 0; i < feeds.size(); i++) {
         const Feed& feed = feeds[i];
-        spans[i].first_row = std::ssize(e.tokens);
-        e.tokens.insert(e.tokens.end(), feed.tokens.begin(), feed.tokens.end());
-        for (int64_t row = std::ssize(e.tokens) - output_count(feed); row < std::ssize(e.tokens); row++)
-            e.output_rows.push_back(int32_t(row));
+        lists.spans[i].first_row = std::ssize(lists.tokens);
+        lists.tokens.insert(lists.tokens.end(), feed.tokens.begin(), feed.tokens.end());
+        for (int64_t row = std::ssize(lists.tokens) - output_count(feed); row < std::ssize(lists.tokens);
+             row++)
+            lists.output_rows.push_back(int32_t(row));
     }
-    return batch_of(e, spans);
 }
 
-struct Running {
+struct PassClock {
     const Engine& engine;
     PrefillProgress prefill;
     double start_seconds;
 };
 
-static Status between_layers(void* context, int64_t layer) {
-    const Running& running = *static_cast<Running*>(context);
-    const Engine& e = running.engine;
-    const PrefillProgress& prefill = running.prefill;
-    const int64_t layers = e.model->network.layers;
-    if (layer >= layers) return {};
+static Status on_progress(void* context, double share) {
+    const PassClock& clock = *static_cast<PassClock*>(context);
+    const Engine& e = clock.engine;
+    const PrefillProgress& prefill = clock.prefill;
     if (prefill.total_tokens > 0)
-        progress(e.monitor, "reading the prompt", prefill.done_tokens + e.step.rows * layer / layers,
-                 prefill.total_tokens, Unit::tokens);
+        progress(e.monitor, "reading the prompt",
+                 prefill.done_tokens + int64_t(double(e.lists.tokens.size()) * share), prefill.total_tokens,
+                 Unit::tokens);
     const bool is_wanted = !prefill.goes_on || prefill.goes_on(prefill.context);
     // Stopping halfway can cost a sequence its state, so a quick step is left to finish.
-    const bool stops = (!is_wanted || is_cancelled(e.monitor)) && now_seconds() - running.start_seconds > 0.5;
+    const bool stops = (!is_wanted || is_cancelled(e.monitor)) && now_seconds() - clock.start_seconds > 0.5;
     return stops ? cancelled() : Status{};
 }
 
-// `record` begins a pass of the batch, and records it.
-template <class Record>
-static Status run_recorded(Engine& e, const Batch& batch, PrefillProgress prefill, const Record& record) {
-    Running running = {e, prefill, now_seconds()};
-    Step& s = e.step;
-    s.rows = std::ssize(batch.tokens);
-    s.output_rows = std::ssize(batch.output_rows);
-    s.between_layers = between_layers;
-    s.context = &running;
-    record(s, e.model->network.weights.get());
-    flush(s);
-    s.batch = nullptr;
-    s.context = nullptr;
-    return std::exchange(s.status, {});
-}
-
-enum PassKind : uint32_t { kForward, kFollow, kBeginDrafts, kNextDrafts };
-
-// An MTP head takes in the rows that were just fed, each one position earlier; position 0 has no such row.
-// The pass's own output rows pick them.
-static Status follow_with_head(Engine& e, std::span<const Span> spans) {
-    const Network& network = e.model->network;
-    // Where its tensors lie depends on the shape of the pass before.
-    const auto kind = uint32_t(kFollow | e.tokens.size() << 2 | e.output_rows.size() << 17);
-    e.head_spans.clear();
-    e.output_rows.clear();
-    for (Span span : spans) {
-        const int64_t skipped = span.position == 0, first_row = span.first_row + skipped;
-        span.first_row = std::ssize(e.output_rows);
-        span.position += skipped - 1;
-        span.rows -= skipped;
-        for (int64_t row = 0; row < span.rows; row++) {
-            e.tokens[e.output_rows.size()] = e.tokens[first_row + row];
-            e.output_rows.push_back(int32_t(first_row + row));
-        }
-        if (span.rows > 0) e.head_spans.push_back(span);
-    }
-    if (e.head_spans.empty()) return {};
-    e.tokens.resize(e.output_rows.size());
-    const Batch batch = batch_of(e, e.head_spans);
-    return run_recorded(e, batch, {}, [&](Step& s, const void* weights) {
-        begin_head_pass(s, &batch, kind, network.layers);
-        network.head.follow(s, weights, pick_outputs(s, s.for_head));
-    });
+// Of e.lists. Reading ahead takes time when the drives would be idle, and a trunk that streams leaves none.
+static Status run_listed(Engine& e, PassKind kind, const PrefillProgress& prefill = {}) {
+    Runtime& r = e.runtime;
+    assert(std::ssize(e.lists.tokens) <= e.plan.settings.step_rows);
+    cut_batches(e.model->network, e.plan, kind, e.lists,
+                {r.keys.get(), reinterpret_cast<float*>(r.scores.get())}, e.batches);
+    PassShape& shape = e.batches.shape;
+    shape.guesses = kind == PassKind::forward && r.experts.streamer && !e.plan.placement.holds_experts &&
+                    !is_streaming(r.streamer.trunk);
+    shape.replays = r.experts.replay != nullptr;
+    e.counts.indexer_slices = e.batches.indexer_slices;
+    PassClock clock = {e, prefill, now_seconds()};
+    return run_pass(r, shape, e.batches.batches, {kind == PassKind::forward ? on_progress : nullptr, &clock});
 }
 
 Status damaged_logits(const Engine& e) {
@@ -313,7 +210,7 @@ Status damaged_logits(const Engine& e) {
 
 // From the first row that the host reads to the last.
 static Tensor rows_to_read(const Engine& e, std::span<const Feed> feeds, Tensor logits) {
-    if (&engine_sampler(e) == e.step.cpu || logits.rows == 0) return logits;
+    if (&engine_sampler(e) == &engine_cpu(e) || logits.rows == 0) return logits;
     for (; !feeds.empty() && feeds.back().only_sampled; feeds = feeds.first(feeds.size() - 1))
         logits.rows -= output_count(feeds.back());
     for (; !feeds.empty() && feeds[0].only_sampled; feeds = feeds.subspan(1)) {
@@ -335,32 +232,28 @@ static Status check_logits(const Engine& e, std::span<const Feed> feeds, const T
     return not_finite ? damaged_logits(e) : Status{};
 }
 
-static Status run_pass(Engine& e, std::span<const Feed> feeds, const Batch& batch, Tensor* logits,
-                       PrefillProgress prefill) {
-    const Network& network = e.model->network;
+static Status run_forward(Engine& e, std::span<const Feed> feeds, Tensor* logits,
+                          const PrefillProgress& prefill) {
+    Runtime& r = e.runtime;
     e.counts.all++;
     e.counts.prefill += prefill.total_tokens > 0;
-    TRY(run_recorded(e, batch, prefill, [&](Step& s, const void* weights) {
-        begin_pass(s, &batch, kForward);
-        prefetch_first_layer(s);
-        *logits = network.forward(s, weights);
-        to_host(s, {bytes_of(rows_to_read(e, feeds, *logits))});
-        Status files = checkpoint_check(e.model->checkpoint);
-        if (!files.ok()) {
-            chain_forget(e.chain);
-            if (!e.chain.streamer) chain_unshare(e.chain);
-            s.status = std::move(files);
-        }
-    }));
-    TRY(check_logits(e, feeds, *logits));
-    return network.head.follow ? follow_with_head(e, batch.spans) : Status{};
+    Status status = run_listed(e, PassKind::forward, prefill);
+    if (status.ok()) {
+        *logits = result_on_host(r, r.last_pass->plan.logits);
+        status = fetch_results(r, {bytes_of(rows_to_read(e, feeds, *logits))});
+    }
+    Status files = checkpoint_check(e.model->checkpoint);
+    if (files.ok()) return status.ok() ? check_logits(e, feeds, *logits) : status;
+    service_forget(r.experts);
+    if (!r.experts.streamer) service_unpin(r.experts);
+    return files;
 }
 
 // A GPU has one arithmetic for short spans and another for long ones, so there they share no pass.
 static size_t spans_of_one_kind(const Engine& e, size_t first) {
     const auto is_short = [&](size_t i) { return e.spans[i].rows <= kShortSpanRows; };
     size_t end = first + 1;
-    while (end < e.spans.size() && (!e.step.gpu || is_short(end) == is_short(first))) end++;
+    while (end < e.spans.size() && (host_of(*e.machine) == 0 || is_short(end) == is_short(first))) end++;
     return end - first;
 }
 
@@ -376,7 +269,8 @@ static Status run_passes(Engine& e, std::span<const Feed> feeds, Tensor* logits,
                       e.plan.workspace_rows, &count));
         const std::span<const Feed> fed = feeds.subspan(first, count);
         e.has_collected = count < feeds.size();
-        TRY(run_pass(e, fed, make_batch(e, fed, std::span(e.spans).subspan(first, count)), logits, prefill));
+        list_feeds(e.lists, fed, std::span(e.spans).subspan(first, count));
+        TRY(run_forward(e, fed, logits, prefill));
         if (!e.has_collected) return {};
         for (int64_t row = 0; row < logits->rows; row++)
             std::copy_n(row_of(*logits, row), vocab, row_of(collected, collected.rows++));
@@ -396,7 +290,9 @@ static Status extend_sequences(Engine& e, std::span<const Feed> feeds) {
 
 Status engine_step(Engine& e, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill) {
     if (is_cancelled(e.monitor)) return cancelled();
-    if (e.plan.streaming.is_used) TRY(lend_workspace(e, feeds));
+    int64_t rows = 0;
+    for (const Feed& feed : feeds) rows += std::ssize(feed.tokens);
+    lend_workspace(e.runtime, rows);
     e.spans.clear();
     Status status = extend_sequences(e, feeds);
     if (status.ok()) status = run_passes(e, feeds, logits, prefill);
@@ -422,49 +318,39 @@ int64_t drafting_pages(const Engine& e, const Sequence& sequence) {
 Status engine_begin_drafts(Engine& e, std::span<const Anchor> anchors) {
     const Network& network = e.model->network;
     const int64_t rows = std::max<int64_t>(1, network.head.block_rows);
-    e.head_spans.clear();
-    e.tokens.clear();
-    e.output_rows.clear();
+    BatchLists& lists = e.lists = {};
     for (const Anchor& anchor : anchors) {
-        Span& span = e.head_spans.emplace_back();
+        Span& span = lists.spans.emplace_back();
         TRY(sequence_reserve(*anchor.sequence, drafting_rows(e), &span));
-        span.first_row = std::ssize(e.tokens);
+        span.first_row = std::ssize(lists.tokens);
         span.rows = rows;
-        e.tokens.push_back(anchor.token);
-        e.tokens.insert(e.tokens.end(), rows - 1, network.head.filler);
+        lists.tokens.push_back(anchor.token);
+        lists.tokens.insert(lists.tokens.end(), rows - 1, network.head.filler);
     }
     e.depth = 0;
-    const Batch batch = batch_of(e, e.head_spans);
-    return run_recorded(e, batch, {}, [&](Step& s, const void* weights) {
-        s.arena.used_bytes = 0;
-        begin_head_pass(s, &batch, kBeginDrafts, network.layers);
-        e.carried = network.head.begin(s, weights);
-        e.carried_bytes = s.arena.used_bytes;
-    });
+    return run_listed(e, PassKind::begin_drafts);
 }
 
 Status engine_next_drafts(Engine& e, std::span<const int32_t> tokens, Drafted* drafted) {
-    const Network& network = e.model->network;
-    const int64_t block_rows = network.head.block_rows;
-    assert(tokens.size() == e.head_spans.size() && e.depth < drafting_rows(e));
-    e.tokens.assign(tokens.begin(), tokens.end());
-    e.output_rows.clear();
-    for (Span& span : e.head_spans) {
-        span.first_row = std::ssize(e.output_rows);
+    const int64_t block_rows = e.model->network.head.block_rows;
+    BatchLists& lists = e.lists;
+    assert(tokens.size() == lists.spans.size() && e.depth < drafting_rows(e));
+    lists.tokens.assign(tokens.begin(), tokens.end());
+    lists.output_rows.clear();
+    for (Span& span : lists.spans) {
+        span.first_row = std::ssize(lists.output_rows);
         span.rows = 1;
         span.position += e.depth == 0 ? -1 : 1;
-        e.output_rows.push_back(int32_t(block_rows ? span.first_row * block_rows + e.depth : span.first_row));
+        lists.output_rows.push_back(
+            int32_t(block_rows ? span.first_row * block_rows + e.depth : span.first_row));
     }
     e.depth++;
     e.has_collected = false;
-    const Batch batch = batch_of(e, e.head_spans);
-    return run_recorded(e, batch, {}, [&](Step& s, const void* weights) {
-        s.arena.used_bytes = e.carried_bytes;
-        begin_head_pass(s, &batch, kNextDrafts, network.layers);
-        *drafted = network.head.next(s, weights, e.carried);
-        const bool on_cpu = &engine_sampler(e) == s.cpu;
-        to_host(s, {on_cpu ? bytes_of(drafted->logits) : Bytes(), bytes_of(drafted->confidence)});
-    });
+    TRY(run_listed(e, PassKind::next_drafts));
+    Runtime& r = e.runtime;
+    *drafted = {result_on_host(r, r.last_pass->plan.logits), result_on_host(r, r.last_pass->plan.confidence)};
+    const bool on_cpu = &engine_sampler(e) == &engine_cpu(e);
+    return fetch_results(r, {on_cpu ? bytes_of(drafted->logits) : Bytes(), bytes_of(drafted->confidence)});
 }
 
 void engine_end_drafts(std::span<const Anchor> anchors) {

@@ -1,8 +1,8 @@
 // A model on a machine, running steps within a plan.
 #pragma once
 
-#include "engine/plan.h"
-#include "state/sequence.h"
+#include "engine/batches.h"
+#include "runtime/runtime.h"
 
 namespace spillway {
 
@@ -18,30 +18,26 @@ struct Engine {
     Plan plan;
     Monitor monitor;
     PagePool pages;
-    Streamer streamer;        // used if the plan streams
-    int64_t short_steps = 0;  // in a row
-    Chain chain;
-    Mapping activations, logits, scores, keys, draft_masses;
-    Step step;
+    Runtime runtime;
+    Mapping logits, draft_masses;
     PassCounts counts;
-    Status loss;  // why the GPU that held layers is lost, until the engine has recovered
+    Status loss;  // why a GPU that held layers is lost, until the engine has recovered
+    int lost_gpu = -1;
 
     std::vector<Span> spans;  // of the step in progress
     std::vector<PassRequest> requests;
-    std::vector<int32_t> tokens, output_rows;  // of the pass in progress
-    bool has_collected = false;                // the last logits are those of several passes, on the host
-
-    std::vector<Span> head_spans;  // of the draft head's pass
-    Carried carried;
-    int64_t carried_bytes = 0, depth = 0;  // of the arena; the drafts so far
+    BatchLists lists;  // of the pass in progress
+    PassBatches batches;
+    bool has_collected = false;  // the last logits are those of several passes, on the host
+    int64_t depth = 0;           // the drafts so far
 };
 
-// Refuses a plan that does not fit. If the plan's GPU fails or runs out of memory, that leaves the machine,
-// and the engine makes a plan of its own.
+// Refuses a plan that does not fit. If one of the plan's GPUs fails or runs out of memory, that leaves the
+// machine, and the engine makes a plan of its own.
 Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
                    Engine* engine);
 
-// After a failure: whether the cause is that the GPU has been lost, and with it the state of every sequence.
+// After a failure: whether the cause is that a GPU has been lost, and with it the state of every sequence.
 bool engine_has_lost_gpu(Engine& engine);
 
 // Then takes that GPU out of the machine and plans anew, for the same context. Every sequence must be empty,
@@ -51,6 +47,27 @@ Status engine_recover(Engine& engine);
 // Reads in what a plan that maps the weights leaves in RAM, if that much is free. If the state will never
 // need that RAM, a GPU may then read the experts in place.
 Status engine_preload(Engine& engine);
+
+// Fills the experts' caches by their heat: those in VRAM at once, and that in RAM whenever the drives are
+// idle. It starts from what engine_save_heat has left at `heat_path`, if anything.
+Status engine_warm(Engine& engine, const std::string& heat_path = "");
+Status engine_save_heat(const Engine& engine, const std::string& heat_path);
+
+inline int64_t engine_context(const Engine& e) { return e.pages.context; }
+inline const ExpertCounts& engine_expert_counts(const Engine& e) { return e.runtime.experts.counts; }
+// Whether the weights stream from a filesystem that refuses direct reads.
+inline bool engine_reads_buffered(const Engine& e) {
+    return e.plan.streaming.is_used && !reads_directly(e.runtime.streamer.reader);
+}
+
+struct DeviceUse {
+    const Device* device;
+    int64_t layers;  // whose attention runs there
+    int64_t pairs;   // of tokens and experts, that it has computed
+};
+
+// Those that the plan uses, the CPU last.
+std::vector<DeviceUse> engine_devices(const Engine& engine);
 
 // Fails unless the tokens are in the vocabulary and fit the context. Steps take that for granted.
 Status check_prompt(const Network& network, int64_t context, std::span<const int32_t> tokens);
@@ -82,9 +99,12 @@ struct PrefillProgress {
 // it was if its state can go back, and else empty.
 Status engine_step(Engine& engine, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill = {});
 
+inline const Device& engine_cpu(const Engine& e) { return e.machine->devices.back(); }
+
 // The device that has the last logits, of a step or of drafts, and samples them.
 inline const Device& engine_sampler(const Engine& e) {
-    return e.step.gpu && e.step.gpu->table->sample && !e.has_collected ? *e.step.gpu : *e.step.cpu;
+    const Device& last = last_device(e.runtime);
+    return last.table->sample && !e.has_collected ? last : engine_cpu(e);
 }
 
 Status damaged_logits(const Engine& engine);

@@ -12,27 +12,27 @@ constexpr size_t kMaxUses = 64;
 
 // ---- Blocks
 
-static int64_t page_count(const Transfer& t) { return std::ssize(t.files.pages); }
-static int64_t block_count(const Transfer& t) { return page_count(t) + 2; }
+static int64_t page_count(const SnapshotTransfer& t) { return std::ssize(t.files.pages); }
+static int64_t block_count(const SnapshotTransfer& t) { return page_count(t) + 2; }
 
-static Digest& block_name(Transfer& t, int64_t block) {
+static Digest& block_name(SnapshotTransfer& t, int64_t block) {
     return block < page_count(t)    ? t.files.pages[block]
            : block == page_count(t) ? t.files.logits
                                     : t.files.fixed;
 }
 
-static int64_t block_bytes(const Transfer& t, int64_t block) {
+static int64_t block_bytes(const SnapshotTransfer& t, int64_t block) {
     const StateLayout& layout = t.sequence->pool->layout;
     if (block < page_count(t)) return layout.page_bytes;
     return block == page_count(t) ? int64_t(t.logits.size_bytes()) : layout.fixed_bytes;
 }
 
 // A page has a file even without bytes, since that holds the hashes of its tokens.
-static bool has_file(const Transfer& t, int64_t block) {
+static bool has_file(const SnapshotTransfer& t, int64_t block) {
     return block < page_count(t) || block_bytes(t, block) > 0;
 }
 
-static Status copy_block(const Transfer& t, int64_t block, char* buffer, bool is_saved) {
+static Status copy_block(const SnapshotTransfer& t, int64_t block, char* buffer, bool is_saved) {
     const Sequence& sequence = *t.sequence;
     const bool is_page = block < page_count(t), is_logits = block == page_count(t);
     if (block_bytes(t, block) == 0) return {};
@@ -57,7 +57,7 @@ struct Piece {
 }  // namespace
 
 // The blocks of the batch that move: for a save, those that have no file yet.
-static std::vector<Piece> pieces_of(PrefixDisk& disk, Transfer& t) {
+static std::vector<Piece> pieces_of(PrefixDisk& disk, SnapshotTransfer& t) {
     char* buffer = reinterpret_cast<char*>(disk.buffer.get());
     std::vector<Piece> pieces;
     int64_t offset_bytes = 0;
@@ -95,7 +95,7 @@ static Status check_saved_files(PrefixDisk& disk, int64_t bytes) {
 
 // The record goes last, so that it never names a block that is yet to come.
 static Status write_pieces(PrefixDisk& disk, const std::vector<Piece>& pieces) {
-    Transfer& t = disk.save;
+    SnapshotTransfer& t = disk.save;
     for (const auto& [block, bytes] : pieces) {
         BlockHeader header;
         if (block < page_count(t)) header.prefixes = page_prefixes(disk.save_hashes, block);
@@ -113,7 +113,7 @@ static Status write_pieces(PrefixDisk& disk, const std::vector<Piece>& pieces) {
 }
 
 template <class Work>
-static void start_task(PrefixDisk& disk, Transfer* transfer, Work work) {
+static void start_task(PrefixDisk& disk, SnapshotTransfer* transfer, Work work) {
     disk.task_of = transfer;
     disk.task = std::async(std::launch::async, [task = std::move(work)]() mutable -> Status {
         leave_signals_to_main_thread();
@@ -123,13 +123,13 @@ static void start_task(PrefixDisk& disk, Transfer* transfer, Work work) {
 
 // ---- On the engine's thread
 
-static void end_transfer(Transfer& t, Status status) {
+static void end_transfer(SnapshotTransfer& t, Status status) {
     t.status = std::move(status);
     t.sequence = nullptr;
 }
 
 static void continue_save(PrefixDisk& disk) {
-    Transfer& t = disk.save;
+    SnapshotTransfer& t = disk.save;
     if (!t.has_begun) {
         t.has_begun = true;
         int64_t bytes = 0;
@@ -155,7 +155,7 @@ static void continue_load(PrefixDisk& disk) {
     });
 }
 
-static Status take_batch(PrefixDisk& disk, Transfer& t) {
+static Status take_batch(PrefixDisk& disk, SnapshotTransfer& t) {
     if (&t == &disk.load) {
         for (const Piece& piece : pieces_of(disk, t))
             TRY(copy_block(t, piece.block, piece.bytes.data(), false));
@@ -168,7 +168,7 @@ static Status take_batch(PrefixDisk& disk, Transfer& t) {
 
 static void end_task(PrefixDisk& disk) {
     Status status = disk.task.get();
-    if (Transfer* t = disk.task_of) {
+    if (SnapshotTransfer* t = disk.task_of) {
         if (status.ok()) status = take_batch(disk, *t);
         if (!status.ok() || t->first == block_count(*t)) end_transfer(*t, std::move(status));
     }

@@ -15,7 +15,7 @@ struct SnapshotFiles {
 };
 
 // One snapshot, as the blocks in which it moves: its pages, then its logits, then its fixed block.
-struct Transfer {
+struct SnapshotTransfer {
     const Sequence* sequence = nullptr;  // null if there is none in progress
     std::span<float> logits = {};
     SnapshotFiles files = {};
@@ -27,14 +27,14 @@ struct Transfer {
 struct PrefixDisk {
     PrefixFolder folder;  // without a path if the disk is not used
     PrefixIndex index;
-    Transfer save, load;
+    SnapshotTransfer save, load;
     std::vector<Digest> save_hashes;  // the block hashes of what is being saved
     Record save_record;
     std::vector<SnapshotFiles> used;  // snapshots whose files are yet to be touched
 
     // Until `task` is ready, it owns the buffer, the folder's counts, and the files of its transfer.
     Mapping buffer;
-    Transfer* task_of = nullptr;
+    SnapshotTransfer* task_of = nullptr;
     std::future<Status> task;  // last, as its destructor waits
 };
 

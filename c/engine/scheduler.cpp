@@ -189,7 +189,9 @@ static void choose_tokens(State& s, const Device& device) {
     const Status status = verify(device, s.sampler, s.candidates);
     for (size_t i = 0; i < s.choosers.size(); i++) {
         if (status.ok())
-            settle(s, *s.choosers[i], s.candidates[i].logits, s.sampler.verdicts[i]);
+            settle(s, *s.choosers[i], s.candidates[i].logits,
+                   replay_verdict(s.choosers[i]->draft, s.choosers[i]->request->replayed_acceptance,
+                                  s.sampler.verdicts[i]));
         else
             abandon(s, *s.choosers[i], status);
     }
@@ -261,7 +263,7 @@ static void start_reading(State& s, SequenceSlot& slot) {
     if (unread(slot) > 0) return;
     assert(std::ssize(s.restored_logits) == s.engine.model->network.vocab);
     begin_answer(s, slot, {s.restored_logits.data(), 1, std::ssize(s.restored_logits)});
-    choose_tokens(s, *s.engine.step.cpu);
+    choose_tokens(s, engine_cpu(s.engine));
 }
 
 static void admit(State& s, SequenceSlot& slot, Request& request) {

@@ -40,6 +40,9 @@ struct Request {
     std::vector<int64_t>
         snapshots;  // ascending lengths of the prompt at which the store is offered the state
 
+    // For benchmarks on random weights: a head's i-th draft is kept this often, whatever the logits say.
+    std::span<const double> replayed_acceptance = {};
+
     void* context = nullptr;
     // Gets every generated token, the stop token too. Setting `stop` ends the answer as a stop token does.
     Status (*on_token)(void* context, const Token& token, bool* stop) = nullptr;

@@ -61,11 +61,14 @@ static Replay::Layer& coming_choice(Replay& replay, int64_t layer, int64_t exper
                                     int64_t rows) {
     while (std::ssize(replay.layers) <= layer) replay.layers.emplace_back();
     Replay::Layer& l = replay.layers[layer];
-    if (l.routing.experts == 0) l.routing = {replay.is_narrow ? top_k : experts, top_k, uint64_t(layer) + 1};
+    while (std::ssize(l.streams) < replay.streams)
+        l.streams.push_back(
+            {replay.is_narrow ? top_k : experts, top_k, uint64_t(layer) + 1 + (l.streams.size() << 32)});
     if (l.prefetched && std::ssize(l.ids) == rows * top_k) return l;
     l.prefetched = false;
     l.ids.resize(rows * top_k);
-    for (int64_t row = 0; row < rows; row++) walk(l.routing, std::span(l.ids).subspan(row * top_k, top_k));
+    for (int64_t row = 0; row < rows; row++)
+        walk(l.streams[row % replay.streams], std::span(l.ids).subspan(row * top_k, top_k));
     return l;
 }
 
@@ -79,7 +82,7 @@ const int32_t* replay_guess(Replay& replay, int64_t layer, int64_t experts, int6
     Replay::Layer& l = coming_choice(replay, layer, experts, top_k, rows);
     if (l.prefetched) return l.guesses.data();
     l.prefetched = true;
-    RoutingWalk guessing = l.routing;  // so that guessing changes no choice
+    RoutingWalk guessing = l.streams[0];  // so that guessing changes no choice
     guessing.seed = ~guessing.seed;
     l.guesses = l.ids;
     for (int64_t pair = 0; pair < rows * top_k; pair++) {

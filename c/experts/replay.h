@@ -28,11 +28,12 @@ double expected_hit_rate(int64_t experts, int64_t top_k, double slots);
 
 struct Replay {
     struct Layer {
-        RoutingWalk routing;
+        std::vector<RoutingWalk> streams;
         std::vector<int32_t> ids, guesses;
         bool prefetched = false;
     };
     bool is_narrow = false;  // all tokens choose the same experts
+    int64_t streams = 1;     // that have nothing to do with each other, and take a step's rows in turn
     std::vector<Layer> layers = {};
 };
 

@@ -1,147 +1,164 @@
+// A call's experts on their way from the drives.
 #include "experts/streamer.h"
+
+#include "experts/calls.h"
+#include "experts/replay.h"
 
 namespace spillway {
 
-// Each wrong guess costs a read, so they are taken by rank, the likeliest first.
-static void list_guesses(const CallState& t, int64_t next_layer) {
-    std::vector<int32_t>&guesses = t.chain.streamer->guesses, &listed = t.chain.streamer->wanted;
-    listed.assign(t.chain.layers[next_layer].experts.size(), false);
-    for (int64_t rank = 0; rank < t.call.top_k; rank++) {
-        for (int64_t row = 0; row < t.call.x.rows; row++) {
-            const int32_t id = t.call.next_ids[row * t.call.top_k + rank];
-            if (id >= 0 && id < std::ssize(listed) && !std::exchange(listed[id], true) &&
-                !holder_of(t.chain, next_layer, id))
-                guesses.push_back(id);
-        }
+// Each wrong guess costs a read, so those of a short step are taken by rank, the likeliest first. Among the
+// many rows of a long step, nearly every guess is right for some row, and they are needed by rising id.
+static void list_guesses(ExpertService& s, int64_t group, const int32_t* ids, int64_t rows,
+                         bool short_spans) {
+    Streamer& streamer = *s.streamer;
+    std::vector<int32_t>& is_listed = streamer.wanted;
+    const int64_t top_k = s.groups[group].top_k;
+    is_listed.assign(s.groups[group].experts.size(), false);
+    streamer.guessed_group = group;
+    for (int64_t i = 0; i < rows * top_k; i++) {
+        const int32_t id = ids[i % rows * top_k + i / rows];
+        if (id < 0 || id >= std::ssize(is_listed) || is_listed[id]) continue;
+        is_listed[id] = true;
+        if (!is_in_vram(s, group, id)) streamer.guesses.push_back(id);
     }
+    if (!short_spans) std::ranges::sort(streamer.guesses);
 }
 
-// Among the many rows of a long step, nearly every guess is right for some row.
-static void lease_guesses(const CallState& t) {
-    Streamer& streamer = *t.chain.streamer;
+static void lease_guesses(Streamer& streamer, bool short_spans) {
     if (streamer.guesses.empty()) return;
-    lease_experts(streamer.experts, next_routed_layer(t), streamer.guesses,
-                  t.call.short_spans ? Urgency::guessed : Urgency::ahead, Borrow::yes);
+    lease_experts(streamer.experts, streamer.guessed_group, streamer.guesses,
+                  short_spans ? Urgency::guessed : Urgency::ahead, Borrow::yes);
 }
 
-void read_first_layer(const CallState& t) {
-    Streamer& streamer = *t.chain.streamer;
-    streamer.guesses.clear();
-    release_all(streamer.experts);
-    list_guesses(t, next_routed_layer(t));
-    lease_guesses(t);
-}
-
-void begin_call(const CallState& t) {
-    Streamer& streamer = *t.chain.streamer;
-    if (t.call.experts.size() == 1) return;
-    streamer.at_hand.resize(t.chain.limits.tasks);
-    streamer.next_at_hand.resize(t.chain.limits.tasks);
-    streamer.in_use.clear();
-    streamer.guesses.clear();
-    release_all(streamer.experts, t.layer, t.chain.uses);
-    if (t.call.next_ids) list_guesses(t, next_routed_layer(t));
-}
-
-// A dense or shared MLP belongs to the trunk, unless the plan gave it to a GPU.
-static Status gather_mlp(const CallState& t) {
-    Streamer& streamer = *t.chain.streamer;
-    std::swap(t.chain.ready, t.chain.waiting);
-    if (holder_of(t.chain, t.layer, 0)) return {};
-    ReadRequest request = read_request(t.call.experts[0]);
-    streamer.used_mapping = !is_in_trunk(streamer.trunk, request);
-    TRY(trunk_lease(streamer.trunk, request));
-    streamer.at_hand.resize(std::max<size_t>(streamer.at_hand.size(), 1));
-    t.chain.ready[0].expert = &(streamer.at_hand[0] = expert_of(request));
+Status prefetch_first_layer(ExpertService& s, const int32_t* ids, int64_t rows, bool short_spans) {
+    const int64_t group = next_routed_group(s, -1);
+    const ExpertGroup& first = s.groups[group];
+    TRY(await_readers(s));
+    if (s.replay) ids = replay_guess(*s.replay, group, std::ssize(first.experts), first.top_k, rows);
+    s.streamer->guesses.clear();
+    release_all(s.streamer->experts);
+    list_guesses(s, group, ids, rows, short_spans);
+    lease_guesses(*s.streamer, short_spans);
     return {};
 }
 
-static RamSlot* lease_on(const CallState& t, int32_t id) {
-    RamSlot* slot = slot_of(t.chain.streamer->experts, t.layer, id);
+static RamSlot* lease_on(const Streamer& streamer, int64_t group, int32_t id) {
+    RamSlot* slot = slot_of(streamer.experts, group, id);
     return slot && slot->leased ? slot : nullptr;
 }
 
+static Borrow borrowing(const OpenCall& c) {
+    return c.call.x.rows > kShortSpanRows ? Borrow::yes : Borrow::no;
+}
+
 // The guesses have their turn once every waiting expert is on its way.
-static void lease_wanted(const CallState& t) {
-    Streamer& streamer = *t.chain.streamer;
-    const auto is_leased = [&](int32_t id) { return lease_on(t, id) != nullptr; };
-    const Borrow borrow = t.call.x.rows > kShortSpanRows ? Borrow::yes : Borrow::no;
+static void lease_wanted(Streamer& streamer, const OpenCall& c) {
     streamer.wanted.clear();
-    for (const ExpertTask& task : t.chain.waiting)
-        if (!holder_of(t.chain, t.layer, id_of(t, task))) streamer.wanted.push_back(id_of(t, task));
-    lease_experts(streamer.experts, t.layer, streamer.wanted, Urgency::needed, borrow);
-    if (std::ranges::all_of(streamer.wanted, is_leased)) {
-        lease_guesses(t);
-    } else if (std::ranges::none_of(streamer.wanted,
-                                    is_leased)) {  // a GPU has failed, and guesses hold every slot
-        release_all(streamer.experts);
-        lease_experts(streamer.experts, t.layer, streamer.wanted, Urgency::needed, borrow);
-    }
+    for (const Assignment& a : c.assignments)
+        if (!a.is_done && !a.is_ready && needs_ram(a)) streamer.wanted.push_back(a.id);
+    lease_experts(streamer.experts, c.group, streamer.wanted, Urgency::needed, borrowing(c));
+    if (std::ranges::all_of(streamer.wanted, [&](int32_t id) { return lease_on(streamer, c.group, id); }))
+        lease_guesses(streamer, c.call.short_spans);
+}
+
+void start_reads(ExpertService& s, OpenCall& c) {
+    Streamer& streamer = *s.streamer;
+    const int64_t next = next_routed_group(s, c.group);
+    streamer.at_hand.resize(std::max(streamer.at_hand.size(), c.call.experts.size()));
+    streamer.in_use.clear();
+    streamer.guesses.clear();
+    release_all(streamer.experts, c.group, c.uses);
+    if (c.call.next_ids && next >= 0)
+        list_guesses(s, next, c.call.next_ids, c.call.x.rows, c.call.short_spans);
+    lease_wanted(streamer, c);
+}
+
+static Status await_read(Streamer& streamer, const RamSlot& slot) {
+    Status status = read_wait(streamer.reader, slot.read);
+    if (!status.ok()) release_all(streamer.experts);  // a new lease reads again
+    return status;
 }
 
 // A round of a long step has its fixed costs, so it waits for several experts.
-static Status await_reads(const CallState& t) {
+static Status await_reads(Streamer& streamer, const OpenCall& c) {
     constexpr int64_t kLongRoundExperts = 8;
-    Streamer& streamer = *t.chain.streamer;
-    int64_t missing = t.call.short_spans ? 1 : kLongRoundExperts;
-    missing -= std::ssize(t.chain.waiting) - std::ssize(streamer.wanted);
-    for (const int32_t id : streamer.wanted)
-        if (const RamSlot* slot = lease_on(t, id)) missing -= is_complete(slot->read);
+    int64_t missing = c.call.short_spans ? 1 : kLongRoundExperts;
+    for (const Assignment& a : c.assignments) {
+        const RamSlot* slot = lease_on(streamer, c.group, a.id);
+        missing -= !a.is_done && (!needs_ram(a) || (slot && is_complete(slot->read)));
+    }
     for (const int32_t id : streamer.wanted) {
-        const RamSlot* slot = lease_on(t, id);
-        if (!slot || (!is_complete(slot->read) && missing-- <= 0)) continue;
-        Status status = read_wait(streamer.reader, slot->read);
-        if (!status.ok()) {
-            release_all(streamer.experts);  // a new lease reads again
-            return status;
-        }
+        const RamSlot* slot = lease_on(streamer, c.group, id);
+        if (!slot || (!is_complete(slot->read) && missing <= 0)) continue;
+        missing -= !is_complete(slot->read);
+        TRY(await_read(streamer, *slot));
     }
     return {};
 }
 
-static void take_completed(const CallState& t, ExpertTask task, RamSlot& slot) {
-    Streamer& streamer = *t.chain.streamer;
-    if (is_counted(t) && slot.fresh) {
-        Traffic& traffic = t.chain.counts.traffic;
-        traffic.drive += expert_bytes(*task.expert);
-        traffic.ram -= expert_bytes(*task.expert);
-        traffic.prefetched += slot.prefetched ? expert_bytes(*task.expert) : 0;
+static void take_completed(ExpertService& s, const OpenCall& c, Assignment& a, RamSlot& slot) {
+    Streamer& streamer = *s.streamer;
+    if (is_decoding(c) && slot.fresh) {
+        Traffic& traffic = s.counts.traffic;
+        const int64_t bytes = expert_bytes(*a.task.expert);
+        traffic.drive += bytes;
+        traffic.ram -= bytes;
+        traffic.prefetched += slot.prefetched ? bytes : 0;
     }
     mark_used(streamer.experts, slot);
+    set_spare(streamer.experts, slot, a.task.upload);  // a GPU will keep it
     streamer.in_use.push_back(&slot);
-    task.expert = &(streamer.at_hand[slot.id] = expert_of(slot.read.request));
-    t.chain.ready.push_back(task);
+    streamer.at_hand[a.id] = expert_of(slot.read.request);
+    a.task.expert = &streamer.at_hand[a.id];
 }
 
-Status gather_ready(const CallState& t) {
-    if (t.call.experts.size() == 1) return gather_mlp(t);
-    Streamer& streamer = *t.chain.streamer;
+// A GPU adds to its sum by rising id, so an expert that it must wait for holds up its later ones. A round
+// leaves slots for the drives to fill meanwhile.
+static bool mark_ready(ExpertService& s, OpenCall& c) {
+    Streamer& streamer = *s.streamer;
+    const size_t most_slots = std::max<size_t>(1, streamer.experts.slots.size() / 4);
+    uint64_t held_up = 0;  // a bit for each GPU
+    bool has_any = false;
+    for (Assignment& a : c.assignments) {
+        if (a.is_done || (a.is_summed && held_up >> a.device & 1)) continue;
+        RamSlot* slot = lease_on(streamer, c.group, a.id);
+        a.is_ready = !needs_ram(a) || (slot && is_complete(slot->read) && slot->read.status.ok() &&
+                                       streamer.in_use.size() < most_slots);
+        if (a.is_ready && needs_ram(a)) take_completed(s, c, a, *slot);
+        if (!a.is_ready && a.is_summed) held_up |= uint64_t(1) << a.device;
+        has_any |= a.is_ready;
+    }
+    return has_any;
+}
+
+Status gather_ready(ExpertService& s, OpenCall& c) {
+    Streamer& streamer = *s.streamer;
     for (RamSlot* slot : streamer.in_use) release(streamer.experts, *slot);
     streamer.in_use.clear();
-    lease_wanted(t);
-    TRY(await_reads(t));
-    // A round leaves slots for the drives to fill meanwhile.
-    const size_t most_slots = std::max<size_t>(1, streamer.experts.slots.size() / 4);
-    std::erase_if(t.chain.waiting, [&](const ExpertTask& task) {
-        if (holder_of(t.chain, t.layer, id_of(t, task))) {
-            t.chain.ready.push_back(task);
-            return true;
-        }
-        RamSlot* slot = lease_on(t, id_of(t, task));
-        if (!slot || !is_complete(slot->read) || !slot->read.status.ok() ||
-            streamer.in_use.size() == most_slots)
-            return false;
-        take_completed(t, task, *slot);
-        return true;
-    });
-    if (t.chain.waiting.empty()) lease_wanted(t);
+    lease_wanted(streamer, c);
+    TRY(await_reads(streamer, c));
+    const bool has_any = mark_ready(s, c);
+    if (!has_any) {  // nothing holds up the first, but guesses or later experts may have every slot
+        const int32_t first = streamer.wanted[0];
+        if (!lease_on(streamer, c.group, first)) release_all(streamer.experts);
+        lease_experts(streamer.experts, c.group, {&first, 1}, Urgency::needed, borrowing(c));
+        TRY(await_read(streamer, *lease_on(streamer, c.group, first)));
+        mark_ready(s, c);
+    }
+    if (std::ranges::all_of(c.assignments, [](const Assignment& a) { return a.is_done || a.is_ready; }))
+        lease_guesses(streamer, c.call.short_spans);
     return {};
 }
 
-// The last round's leases stand until the next call, for its device may still be reading them.
-void end_call(const CallState& t) {
-    Streamer& streamer = *t.chain.streamer;
-    if (std::exchange(streamer.used_mapping, false)) checkpoint_unmap_pages(*streamer.checkpoint);
+const Expert* expert_at_hand(ExpertService& s, int64_t group, int32_t id) {
+    if (!s.streamer) return &s.groups[group].experts[id];
+    Streamer& streamer = *s.streamer;
+    const RamSlot* slot = slot_of(streamer.experts, group, id);
+    if (!slot || !is_complete(slot->read) || !slot->read.status.ok()) return nullptr;
+    lease_experts(streamer.experts, group, {&id, 1}, Urgency::needed, Borrow::no);
+    streamer.at_hand.resize(std::max(streamer.at_hand.size(), s.groups[group].experts.size()));
+    streamer.at_hand[id] = expert_of(slot->read.request);
+    return &streamer.at_hand[id];
 }
 
 }  // namespace spillway

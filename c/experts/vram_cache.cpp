@@ -1,59 +1,81 @@
 #include "experts/vram_cache.h"
 
-#include <algorithm>
-
 namespace spillway {
 
-std::vector<Residency> divide_slots(std::span<const ExpertLayer> layers, std::span<uint8_t> memory) {
-    std::vector<Residency> shares(layers.size());
-    int64_t routed_left = std::ranges::count_if(layers, is_routed);
-    for (const bool routed : {false, true}) {
-        for (size_t i = 0; i < layers.size(); i++) {
-            if (is_routed(layers[i]) != routed) continue;
-            const int64_t experts = std::ssize(layers[i].experts), bytes = slot_bytes(layers[i].experts[0]);
-            const int64_t slots =
-                std::min(experts, std::ssize(memory) / (routed ? routed_left-- : 1) / bytes);
-            shares[i].slot_of.resize(experts);
-            shares[i].slots = slots;
-            for (int64_t slot = slots; slot-- > 0;) shares[i].empty.push_back(memory.data() + slot * bytes);
-            memory = memory.subspan(slots * bytes);
+void divide_slots(VramCache& cache, std::span<const ExpertLayer> layers, std::span<const int64_t> cached,
+                  Bytes mlp_memory, Bytes memory, int64_t clear_bytes, int64_t most_slots) {
+    int64_t all_bytes = 0, most_experts = 0;
+    for (const int64_t i : cached) {
+        const int64_t bytes = slot_bytes(layers[i].experts[0]);
+        if (is_routed(layers[i])) {
+            all_bytes += bytes * std::ssize(layers[i].experts);
+            most_experts = std::max(most_experts, std::ssize(layers[i].experts));
+        } else if (bytes <= std::ssize(mlp_memory)) {
+            cache.layers[i].empty = {mlp_memory.data()};
+            cache.layers[i].slots = 1;
+            mlp_memory = mlp_memory.subspan(bytes);
         }
     }
-    return shares;
+    const int64_t spare_bytes = std::clamp<int64_t>(std::ssize(memory) - all_bytes, 0, clear_bytes);
+    memory = memory.subspan(spare_bytes / kSlotAlignBytes * kSlotAlignBytes);
+    for (int64_t round = 0; round < std::min(most_experts, most_slots); round++) {
+        for (const int64_t i : cached) {
+            const int64_t bytes = slot_bytes(layers[i].experts[0]);
+            if (!is_routed(layers[i]) || round >= std::ssize(layers[i].experts)) continue;
+            if (bytes > std::ssize(memory)) return;
+            cache.slots.push_back({memory.first(bytes), i});
+            memory = memory.subspan(bytes);
+        }
+    }
 }
 
-int64_t coldest_resident(const Residency& residency, const ExpertLayer& layer,
-                         std::span<const int32_t> uses) {
+static bool lies_within(const VramSlot& slot, Bytes window) {
+    return slot.memory.data() >= window.data() &&
+           slot.memory.data() + slot.memory.size() <= window.data() + window.size();
+}
+
+bool changes_slots(const VramCache& cache, Bytes window) {
+    if (window.data() == cache.window.data() && window.size() == cache.window.size()) return false;
+    return std::ranges::any_of(
+        cache.slots, [&](const VramSlot& slot) { return slot.is_usable != lies_within(slot, window); });
+}
+
+bool set_window(VramCache& cache, Bytes window) {
+    bool has_gained = false;
+    cache.window = window;
+    for (VramSlot& slot : cache.slots) {
+        if (slot.is_usable == lies_within(slot, window)) continue;
+        slot.is_usable = !slot.is_usable;
+        VramLayer& held = cache.layers[slot.layer];
+        held.slots += slot.is_usable ? 1 : -1;
+        has_gained |= slot.is_usable;
+        const auto holder = std::ranges::find(held.slot_of, slot.memory.data());
+        if (holder != held.slot_of.end()) vacate(held, holder - held.slot_of.begin());
+        if (slot.is_usable)
+            held.empty.push_back(slot.memory.data());
+        else
+            std::erase(held.empty, slot.memory.data());
+    }
+    return has_gained;
+}
+
+int64_t coldest_resident(const VramLayer& held, const ExpertLayer& layer, std::span<const int32_t> uses) {
     int64_t coldest = -1;
-    for (int64_t id = 0; id < std::ssize(residency.slot_of); id++)
-        if (residency.slot_of[id] && (uses.empty() || uses[id] == 0) &&
-            (coldest < 0 || layer.heat[id] < layer.heat[coldest]))
+    for (int64_t id = 0; id < std::ssize(held.slot_of); id++)
+        if (held.published[id] && uses[id] == 0 && (coldest < 0 || layer.heat[id] < layer.heat[coldest]))
             coldest = id;
     return coldest;
 }
 
-void vacate(Residency& residency, int64_t id) {
-    if (residency.slot_of[id]) residency.empty.push_back(std::exchange(residency.slot_of[id], nullptr));
+uint8_t* occupy(VramLayer& held, int64_t id) {
+    held.slot_of[id] = held.empty.back();
+    held.empty.pop_back();
+    return held.slot_of[id];
 }
 
-// Page faults and other programs only ever slow a job down. And a way that seems slow is no longer taken, so
-// it would never be measured again: a slow sample is therefore believed only a little.
-void learn(CostEstimate& cost, double seconds, double units) {
-    constexpr double kMostGrowth = 2, kLeastWeight = 0.25;
-    const double weight = std::max(kLeastWeight, 1 / double(cost.samples + 1));
-    cost.seconds += weight * (std::min(seconds / units, kMostGrowth * cost.seconds) - cost.seconds);
-    cost.samples++;
-}
-
-Loads with_upload(const Loads& loads, const CostEstimate& cpu, const BusCost& bus, int64_t bytes,
-                  int64_t tokens) {
-    return {loads.cpu_seconds - cpu.seconds * cpu_units(bytes, tokens) + bus.feeding.seconds * double(bytes),
-            loads.bus_seconds + bus.done.seconds * double(bytes)};
-}
-
-double keeping_gain_seconds(const CostEstimate& cpu, int64_t bytes, float more_heat) {
-    constexpr double kTrust = 0.5;  // the hottest of several is partly just the luckiest
-    return kTrust * more_heat * cpu.seconds * cpu_units(bytes, 1);
+void vacate(VramLayer& held, int64_t id) {
+    held.published[id] = nullptr;
+    if (held.slot_of[id]) held.empty.push_back(std::exchange(held.slot_of[id], nullptr));
 }
 
 }  // namespace spillway

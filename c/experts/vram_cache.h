@@ -1,58 +1,55 @@
-// Which experts a GPU keeps, and when one that it lacks should cross the bus rather than be left to the CPU.
+// The experts that a GPU keeps. Its slots lie between the workspace, which grows from below with a long step,
+// and the state, which grows from above. Either takes slots away, and gives them back.
 #pragma once
 
+#include <deque>
+
+#include "device/job.h"
 #include "experts/heat.h"
 
 namespace spillway {
 
-// One layer's share of a device's memory.
-struct Residency {
+struct VramLayer {
     std::vector<uint8_t*> slot_of;  // for each expert, or null
-    std::vector<uint8_t*> empty;
+    // The same, for the experts whose upload has ended or is waited for. The GPU's mailboxes read it.
+    const uint8_t** published = nullptr;
+    std::vector<uint8_t*> empty = {};
     int64_t slots = 0;
 };
 
-// An expert that every token uses saves the most for its bytes, so those come first. The routed layers
-// share the rest evenly, which keeps the device and the CPU both busy in each.
-std::vector<Residency> divide_slots(std::span<const ExpertLayer> layers, std::span<uint8_t> memory);
-
-// The coldest resident expert that has no `uses`, if those are given; or -1.
-int64_t coldest_resident(const Residency& residency, const ExpertLayer& layer, std::span<const int32_t> uses);
-void vacate(Residency& residency, int64_t id);
-
-// Seconds for each unit of some work, learnt from jobs as they run.
-struct CostEstimate {
-    double seconds;
-    int64_t samples = 0;
+struct VramSlot {
+    Bytes memory;
+    int64_t layer;
+    bool is_usable = false;
 };
 
-void learn(CostEstimate& cost, double seconds, double units);
-
-// The CPU's unit: a byte of an expert, multiplied by one token. Reading it costs as much as a few more
-// tokens.
-constexpr double cpu_units(int64_t bytes, int64_t tokens) { return double(bytes) * double(tokens + 4); }
-
-constexpr CostEstimate kFirstCpuCost = {1 / cpu_units(50'000'000'000, 1)};
-// That of a fast CPU, for one that seemed too slow would be given no work, and so never be measured.
-constexpr CostEstimate kFirstLongCpuCost = {1.5e-12};
-
-struct BusCost {                         // for a byte of an expert that a GPU lacks
-    CostEstimate done = {1 / 25e9};      // until it has been uploaded and used
-    CostEstimate feeding = {1 / 200e9};  // of that, the time that the CPU loses
+struct OpenFill {  // uploads that no job waits for
+    int64_t layer;
+    std::vector<int32_t> ids;
 };
 
-// The time that is given out so far in a round of jobs. The CPU starts with all that no GPU holds.
-struct Loads {
-    double cpu_seconds = 0, bus_seconds = 0;
+struct VramCache {
+    std::vector<VramLayer> layers;
+    std::vector<VramSlot> slots;  // of routed experts, in rising order
+    Bytes window;
+    std::deque<OpenFill> fills;  // that have not been seen to end, the oldest first
 };
 
-// The loads if an expert went from the CPU to the bus.
-Loads with_upload(const Loads& loads, const CostEstimate& cpu, const BusCost& bus, int64_t bytes,
-                  int64_t tokens);
-inline double longest(const Loads& loads) { return std::max(loads.cpu_seconds, loads.bus_seconds); }
+// Gives the `cached` layers their slots. An MLP saves the most for its bytes, and has memory of its own. The
+// routed layers take theirs in turn, so that they lose them evenly, which keeps the GPU and the CPU both busy
+// in each. Those start unusable, and as far up as `clear_bytes` if there is room to spare.
+void divide_slots(VramCache& cache, std::span<const ExpertLayer> layers, std::span<const int64_t> cached,
+                  Bytes mlp_memory, Bytes memory, int64_t clear_bytes, int64_t most_slots);
 
-// The CPU's time that later tokens should save if the GPU keeps an expert that is so much hotter than the one
-// it replaces.
-double keeping_gain_seconds(const CostEstimate& cpu, int64_t bytes, float more_heat);
+// Whether `set_window` would change anything.
+bool changes_slots(const VramCache& cache, Bytes window);
+// Only the slots within the window are usable from now on. Returns whether any were gained.
+bool set_window(VramCache& cache, Bytes window);
+
+// The coldest published expert that has no `uses`, or -1.
+int64_t coldest_resident(const VramLayer& held, const ExpertLayer& layer, std::span<const int32_t> uses);
+// Gives the expert an empty slot.
+uint8_t* occupy(VramLayer& held, int64_t id);
+void vacate(VramLayer& held, int64_t id);
 
 }  // namespace spillway

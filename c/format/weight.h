@@ -25,24 +25,64 @@ struct Weight {  // borrows; may be unaligned
     int64_t phase = 0;  // FP8: how many rows of its block lie above row 0
 };
 
-SHARED_CONSTEXPR bool has_nibbles(Format format) { return format == Format::mxfp4 || format == Format::q4; }
+// All that sizes, reads and uploads need to know of a format.
+struct FormatTraits {
+    uint8_t code_bits;
+    uint8_t scale_bytes;  // of one scale; 0 if it has none
+    uint8_t
+        has_blocks;  // a scale is for a block of kBlockSide rows and columns, and not for a group in one row
+};
+
+constexpr FormatTraits kFormatTraits[kFormats] = {
+    {32, 0, false},  // f32
+    {16, 0, false},  // f16
+    {16, 0, false},  // bf16
+    {4, 1, false},   // mxfp4
+    {8, 4, true},    // fp8
+    {8, 2, false},   // q8
+    {4, 2, false},   // q4
+};
+
+// A column of the table as one constant. In a kernel, a load or a switch would cost a miss of the cache.
+template <uint8_t FormatTraits::*kField>
+constexpr uint64_t kTraitColumn = [] {
+    static_assert(kFormats <= sizeof(uint64_t));
+    uint64_t column = 0;
+    for (int i = 0; i < kFormats; i++) column |= uint64_t(kFormatTraits[i].*kField) << 8 * i;
+    return column;
+}();
+
+constexpr uint64_t kCodeBitsColumn = kTraitColumn<&FormatTraits::code_bits>,
+                   kScaleBytesColumn = kTraitColumn<&FormatTraits::scale_bytes>,
+                   kHasBlocksColumn = kTraitColumn<&FormatTraits::has_blocks>;
+
+SHARED_CONSTEXPR FormatTraits traits_of(Format format) {
+    const int shift = 8 * int(format);
+    return {uint8_t(kCodeBitsColumn >> shift), uint8_t(kScaleBytesColumn >> shift),
+            uint8_t(kHasBlocksColumn >> shift)};
+}
+
+SHARED_CONSTEXPR bool has_nibbles(Format format) { return traits_of(format).code_bits == 4; }
 
 // Whether each run of kGroupCols columns has a scale of its own.
-SHARED_CONSTEXPR bool has_groups(Format format) { return has_nibbles(format) || format == Format::q8; }
+SHARED_CONSTEXPR bool has_groups(Format format) {
+    return traits_of(format).scale_bytes > 0 && !traits_of(format).has_blocks;
+}
 
 // Bytes that the first `cols` columns of a row take.
 SHARED_CONSTEXPR int64_t code_bytes(Format format, int64_t cols) {
-    if (has_nibbles(format)) return (cols + 1) >> 1;
-    return cols * (format == Format::fp8 || format == Format::q8 ? 1 : format == Format::f32 ? 4 : 2);
+    return (cols * traits_of(format).code_bits + 7) >> 3;
 }
 
 SHARED_CONSTEXPR int64_t scale_bytes(Format format, int64_t cols) {
-    if (has_groups(format)) return (cols + kGroupCols - 1) / kGroupCols * (format == Format::mxfp4 ? 1 : 2);
-    return format == Format::fp8 ? (cols + kBlockSide - 1) / kBlockSide * 4 : 0;
+    const FormatTraits traits = traits_of(format);
+    const int64_t scales =
+        traits.has_blocks ? (cols + kBlockSide - 1) / kBlockSide : (cols + kGroupCols - 1) / kGroupCols;
+    return scales * traits.scale_bytes;
 }
 
 SHARED_CONSTEXPR int64_t scale_row(Format format, int64_t phase, int64_t row) {
-    return format == Format::fp8 ? int64_t(uint64_t(phase + row) / kBlockSide) : row;
+    return traits_of(format).has_blocks ? int64_t(uint64_t(phase + row) / kBlockSide) : row;
 }
 
 SHARED_CONSTEXPR int64_t code_bytes(const Weight& w) { return w.rows * code_bytes(w.format, w.cols); }

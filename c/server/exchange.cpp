@@ -200,7 +200,7 @@ static std::optional<Refusal> prepare(Exchange& x) {
     if (place >= server.worker.slots + kMaxWaiting)
         return Refusal{429, strf("%ld requests are waiting already; try again later", kMaxWaiting),
                        "rate_limit_exceeded"};
-    const int64_t context = server.engine.pages.context, counted_tokens = 2 * context;
+    const int64_t context = engine_context(server.engine), counted_tokens = 2 * context;
     std::vector<Prompt> prompts;
     Status status = read_query(server, x.request, x.api.read, &x.query);
     if (status.ok()) status = make_prompts(server, x.query, counted_tokens, &prompts);

@@ -5,7 +5,7 @@
 #include <functional>
 #include <mutex>
 
-#include "engine/scheduler.h"
+#include "engine/api.h"
 #include "text/grammar.h"
 #include "text/reasoning_budget.h"
 #include "text/reply.h"

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "engine/sampler.h"
+#include "engine/api.h"
 #include "text/chat.h"
 
 namespace spillway {

@@ -158,7 +158,7 @@ static Json model_json(const Server& server) {
     tm parts = {};
     char date[32];
     strftime(date, sizeof date, "%FT%TZ", gmtime_r(&started, &parts));
-    const int64_t context = server.engine.pages.context;
+    const int64_t context = engine_context(server.engine);
     return {{"id", server.model},        {"object", "model"},
             {"created", server.started}, {"owned_by", "spillway"},
             {"type", "model"},           {"display_name", server.model},

@@ -11,7 +11,7 @@ constexpr size_t kMaxTextBytes = 4 << 20, kMaxListedPieces = 1 << 16;
 
 static Status read_ids(Server& server, const HttpRequest& request, void (*read)(const Fields&, Query*),
                        Query* query, std::vector<int32_t>* ids) {
-    const int64_t most_tokens = std::max(kMaxTokenized, server.engine.pages.context);
+    const int64_t most_tokens = std::max(kMaxTokenized, engine_context(server.engine));
     std::vector<Prompt> prompts;
     TRY(read_query(server, request, read, query));
     TRY(make_prompts(server, *query, most_tokens, &prompts));
@@ -60,7 +60,7 @@ HttpResponse tokenize(Server& server, const Api& api, const HttpRequest& request
         status = fail("the text has %zu tokens; the texts of at most %zu are listed", ids.size(),
                       kMaxListedPieces);
     if (!status.ok()) return refuse(server, api, request, {400, status.message});
-    Json json = {{"count", ids.size()}, {"max_model_len", server.engine.pages.context}, {"tokens", ids}};
+    Json json = {{"count", ids.size()}, {"max_model_len", engine_context(server.engine)}, {"tokens", ids}};
     if (query.lists_token_texts) json["token_strs"] = Json::array();
     for (size_t i = 0; i < ids.size(); i++) {
         const std::string_view piece = token_bytes(server.tokenizer, ids[i]);

@@ -1,7 +1,7 @@
 // The engine's thread: it takes jobs from the clients' threads, steps them, and saves prefixes in between.
 #pragma once
 
-#include "engine/prefixes.h"
+#include "engine/api.h"
 #include "server/job.h"
 
 namespace spillway {

@@ -7,8 +7,26 @@ namespace spillway {
 // Never 0, so that a model without paged state still has distinct pages to count.
 static int64_t page_stride(const PagePool& pool) { return std::max(pool.layout.page_bytes, kCacheLineBytes); }
 
+static int64_t block_stride(const PagePool& pool) {
+    return std::max(pool.layout.fixed_bytes, kCacheLineBytes);
+}
+
+// Its number, or -1 for memory that is not the pool's.
+static int64_t number_in(const Mapping& memory, int64_t stride_bytes, const uint8_t* address) {
+    const uintptr_t offset = uintptr_t(address) - uintptr_t(memory.get());
+    return offset < uintptr_t(memory.get_deleter().bytes) ? int64_t(offset) / stride_bytes : -1;
+}
+
+static int64_t page_number(const PagePool& pool, const uint8_t* page) {
+    return number_in(pool.memory, page_stride(pool), page);
+}
+
+static int64_t block_number(const PagePool& pool, const uint8_t* block) {
+    return number_in(pool.fixed_memory, block_stride(pool), block);
+}
+
 static int32_t& references(PagePool& pool, const uint8_t* page) {
-    return pool.references[(page - pool.memory.get()) / page_stride(pool)];
+    return pool.references[page_number(pool, page)];
 }
 
 Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, int64_t blocks,
@@ -21,12 +39,36 @@ Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages,
     pool->untouched_pages = pages;
     for (int64_t page = pages; page-- > 0;)
         pool->free_pages.push_back(pool->memory.get() + page * page_stride(*pool));
-    TRY(map_memory(blocks * layout.fixed_bytes, &pool->fixed_memory));
+    TRY(map_memory(blocks * block_stride(*pool), &pool->fixed_memory));
     for (int64_t block = blocks; block-- > 0;)
-        pool->free_blocks.push_back(pool->fixed_memory.get() + block * layout.fixed_bytes);
-    pool->page_mirror = {pool->memory.get(), pages, layout.page_bytes, layout.page_bytes};
-    pool->fixed_mirror = {pool->fixed_memory.get(), blocks, layout.fixed_bytes, layout.fixed_bytes};
+        pool->free_blocks.push_back(pool->fixed_memory.get() + block * block_stride(*pool));
+    page_pool_clear(*pool);
     return {};
+}
+
+void page_pool_add_gpu(PagePool& pool, GpuState state) {
+    state.pages.addresses.resize(pool.references.size());
+    state.blocks.addresses.resize(pool.fixed_memory.get_deleter().bytes / block_stride(pool));
+    pool.host_page_bytes = std::min(pool.host_page_bytes, state.pages.first_byte);
+    pool.host_fixed_bytes = std::min(pool.host_fixed_bytes, state.blocks.first_byte);
+    pool.gpus.push_back(std::move(state));
+}
+
+// Ops add their offsets within the whole page or block, so the address is where that would begin.
+static uint8_t* origin_of(const StatePart& part, int64_t number) {
+    return part.addresses[number] ? part.addresses[number] - part.first_byte : nullptr;
+}
+
+Span span_on_gpu(const PagePool& pool, const GpuState& state, const Span& span,
+                 std::vector<uint8_t*>& pages) {
+    const int64_t count = ceil_div(span.position + span.rows, kPageRows);
+    assert(pages.size() + count <= pages.capacity());
+    Span placed = span;
+    placed.pages = pages.data() + pages.size();
+    placed.fixed = origin_of(state.blocks, block_number(pool, span.fixed));
+    for (const uint8_t* page : std::span(span.pages, count))
+        pages.push_back(origin_of(state.pages, page_number(pool, page)));
+    return placed;
 }
 
 void page_pool_clear(PagePool& pool) {
@@ -35,54 +77,81 @@ void page_pool_clear(PagePool& pool) {
     release_from(pool.fixed_memory, 0);
     pool.untouched_pages = std::ssize(pool.free_pages);
     pool.on_growth = nullptr;
-    pool.gpu = nullptr;
-    for (Mirror* mirror : {&pool.page_mirror, &pool.fixed_mirror}) mirror->first_byte = mirror->stride_bytes;
+    pool.host_page_bytes = pool.layout.page_bytes;
+    pool.host_fixed_bytes = pool.layout.fixed_bytes;
+    pool.gpus.clear();
 }
 
-// The GPU's part is only queued, and a failure of it shows when the GPU is next waited for.
-static void start_copy(const PagePool& pool, const Mirror& mirror, uint8_t* to, const uint8_t* from) {
-    memcpy(to, from, size_t(mirror.first_byte));
-    if (const int64_t bytes = mirror.stride_bytes - mirror.first_byte; bytes > 0)
-        pool.gpu->table->layers->copy(pool.gpu->self(), to + mirror.first_byte, from + mirror.first_byte,
-                                      bytes);
+// The GPUs' parts are only queued, and a failure shows when they are next waited for.
+static void start_copy(const PagePool& pool, StatePart GpuState::*kind, uint8_t* to, const uint8_t* from) {
+    const bool is_page = kind == &GpuState::pages;
+    memcpy(to, from, size_t(is_page ? pool.host_page_bytes : pool.host_fixed_bytes));
+    for (const GpuState& state : pool.gpus) {
+        const StatePart& part = state.*kind;
+        const auto locate = [&](const uint8_t* whole) {
+            const int64_t number = is_page ? page_number(pool, whole) : block_number(pool, whole);
+            return number < 0 ? const_cast<uint8_t*>(whole) + part.first_byte : part.addresses[number];
+        };
+        if (part.bytes > 0 && locate(to) && locate(from))
+            state.gpu->table->layers->copy(state.gpu->self(), locate(to), locate(from), part.bytes);
+    }
 }
 
-static Status finish_copies(const PagePool& pool) {
-    return pool.gpu ? pool.gpu->table->layers->fetch(pool.gpu->self(), {}) : Status{};
-}
-
-// A damaged router is reported once, and a lost GPU for ever.
 Status page_pool_check(const PagePool& pool) {
-    return finish_copies(pool).ok() ? Status{} : finish_copies(pool);
+    for (const GpuState& state : pool.gpus) {
+        TRY(state.failure);
+        TRY(state.gpu->table->layers->check(state.gpu->self()));
+    }
+    return {};
 }
 
 Status copy_page(const PagePool& pool, uint8_t* to, const uint8_t* from) {
-    start_copy(pool, pool.page_mirror, to, from);
-    return finish_copies(pool);
+    start_copy(pool, &GpuState::pages, to, from);
+    return page_pool_check(pool);
 }
 
 Status copy_fixed_block(const PagePool& pool, uint8_t* to, const uint8_t* from) {
-    start_copy(pool, pool.fixed_mirror, to, from);
-    return finish_copies(pool);
+    start_copy(pool, &GpuState::blocks, to, from);
+    return page_pool_check(pool);
 }
 
+static void acquire_on_gpus(PagePool& pool, StatePart GpuState::*kind, int64_t number, bool has_grown) {
+    for (GpuState& state : pool.gpus) has_grown |= acquire(state, state.*kind, number);
+    if (has_grown && pool.on_growth) pool.on_growth(pool.owner);
+}
+
+static void release_on_gpus(PagePool& pool, StatePart GpuState::*kind, int64_t number) {
+    for (GpuState& state : pool.gpus) release(state, state.*kind, number);
+}
+
+static void release_page(PagePool& pool, uint8_t* page) {
+    int32_t& left = references(pool, page);
+    left--;
+    if (left > 0) return;
+    pool.free_pages.push_back(page);
+    release_on_gpus(pool, &GpuState::pages, page_number(pool, page));
+}
+
+// A sequence's fixed block takes VRAM only while the sequence has pages.
 static void keep_pages(Sequence& sequence, int64_t count) {
-    for (; std::ssize(sequence.pages) > count; sequence.pages.pop_back()) {
-        int32_t& left = references(*sequence.pool, sequence.pages.back());
-        left--;
-        if (left == 0) sequence.pool->free_pages.push_back(sequence.pages.back());
-    }
+    for (; std::ssize(sequence.pages) > count; sequence.pages.pop_back())
+        release_page(*sequence.pool, sequence.pages.back());
+    if (count == 0 && sequence.pool)
+        release_on_gpus(*sequence.pool, &GpuState::blocks, block_number(*sequence.pool, sequence.fixed));
 }
 
-static void add_page(Sequence& sequence) {
-    PagePool& pool = *sequence.pool;
-    sequence.pages.push_back(pool.free_pages.back());
+static uint8_t* new_page(PagePool& pool) {
+    uint8_t* page = pool.free_pages.back();
     pool.free_pages.pop_back();
-    if (std::ssize(pool.free_pages) < pool.untouched_pages) {
-        pool.untouched_pages--;
-        if (pool.on_growth) pool.on_growth(pool.owner);
-    }
-    references(pool, sequence.pages.back()) = 1;
+    const bool is_untouched = std::ssize(pool.free_pages) < pool.untouched_pages;
+    if (is_untouched) pool.untouched_pages--;
+    references(pool, page) = 1;
+    acquire_on_gpus(pool, &GpuState::pages, page_number(pool, page), is_untouched);
+    return page;
+}
+
+static void acquire_block(const Sequence& sequence) {
+    acquire_on_gpus(*sequence.pool, &GpuState::blocks, block_number(*sequence.pool, sequence.fixed), false);
 }
 
 Sequence::~Sequence() {
@@ -120,13 +189,13 @@ Status sequence_reserve(Sequence& sequence, int64_t rows, Span* span) {
         return fail("%ld tokens do not fit the context of %ld; raise --context", end, pool.context);
     if (sequence_new_pages(sequence, rows) > std::ssize(pool.free_pages))
         return fail("the sequences in progress have used all the memory planned for them");
+    acquire_block(sequence);
     if (copies_last_page(sequence)) {
-        const uint8_t* shared = sequence.pages.back();
-        keep_pages(sequence, std::ssize(sequence.pages) - 1);
-        add_page(sequence);
-        start_copy(pool, pool.page_mirror, sequence.pages.back(), shared);
+        uint8_t* shared = std::exchange(sequence.pages.back(), new_page(pool));
+        start_copy(pool, &GpuState::pages, sequence.pages.back(), shared);
+        release_page(pool, shared);
     }
-    while (std::ssize(sequence.pages) < ceil_div(end, kPageRows)) add_page(sequence);
+    while (std::ssize(sequence.pages) < ceil_div(end, kPageRows)) sequence.pages.push_back(new_page(pool));
     *span = {0, rows, position, sequence.committed, true, sequence.pages.data(), sequence.fixed};
     return {};
 }
@@ -160,7 +229,8 @@ void sequence_copy(Sequence& to, const Sequence& from) {
     for (const uint8_t* page : to.pages) references(*to.pool, page)++;
     to.tokens = from.tokens;
     to.committed = from.committed;
-    start_copy(*to.pool, to.pool->fixed_mirror, to.fixed, from.fixed);
+    if (!to.pages.empty()) acquire_block(to);
+    start_copy(*to.pool, &GpuState::blocks, to.fixed, from.fixed);
 }
 
 }  // namespace spillway

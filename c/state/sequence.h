@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "device/device.h"
+#include "state/gpu_state.h"
 #include "state/layout.h"
 
 namespace spillway {
@@ -16,15 +16,15 @@ struct PagePool {
     std::vector<int32_t> references;  // for each page
     std::vector<uint8_t*> free_pages;
     int64_t untouched_pages = 0;               // the free ones that have never been used
-    void (*on_growth)(void* owner) = nullptr;  // called when there is one fewer, before it is touched
+    void (*on_growth)(void* owner) = nullptr;  // called when state takes more memory, before that is touched
     void* owner = nullptr;
     Mapping fixed_memory;
     std::vector<uint8_t*> free_blocks;  // every open sequence has one
 
-    // If a GPU holds the later layers, it keeps the tail of every page and fixed block. On the host
-    // those bytes are then only an address.
-    const Device* gpu = nullptr;
-    Mirror page_mirror = {}, fixed_mirror = {};
+    // The CPU's layers come first, and have the start of every page and fixed block. The GPUs have the rest,
+    // which on the host is only an address.
+    int64_t host_page_bytes = 0, host_fixed_bytes = 0;
+    std::vector<GpuState> gpus;
 };
 
 // A snapshot shares all its pages with the sequence that it is a prefix of, except the last.
@@ -35,11 +35,17 @@ constexpr int64_t page_count(int64_t context, int64_t sequences, int64_t snapsho
 Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, int64_t blocks,
                       PagePool* pool);
 
+// Hands the bytes that its parts name to a GPU. Every sequence must be empty.
+void page_pool_add_gpu(PagePool& pool, GpuState state);
+
+// The span as that GPU's kernels need it. Its list of pages is appended to `pages`, which must have the room.
+Span span_on_gpu(const PagePool& pool, const GpuState& state, const Span& span, std::vector<uint8_t*>& pages);
+
 // Gives back the memory of all the state, and from then on keeps it on the host. Every sequence must be
 // empty.
 void page_pool_clear(PagePool& pool);
 
-// Waits for the pool's GPU, if it has one, and says why that is lost, if it is.
+// Waits for the pool's GPUs, and says why one is lost, if it is.
 Status page_pool_check(const PagePool& pool);
 
 // A snapshot is a sequence too: a fork that is not extended.

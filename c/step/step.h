@@ -1,108 +1,38 @@
-// What a forward pass is written in. The calls read as if they computed, but each only takes its result
-// from the arena and records an op (device/op.h has the contracts). The list runs on the layer's device
-// when a result is needed elsewhere: before the chain's experts, at a change of device, and at the end.
-//
-// Without a batch nothing runs, and the same pass measures its own memory and traffic.
-// A failure sticks: later calls still record, but nothing more runs.
+// What a forward pass is written in. The calls read as if they computed, but each only names a buffer for its
+// result and records an op (device/op.h has the contracts). A pass knows how many rows it has, and nothing
+// else of its batch, so its program serves every batch of that shape.
 #pragma once
 
-#include <vector>
-
-#include "experts/chain.h"
-#include "store/read_request.h"
+#include "step/program.h"
 
 namespace spillway {
 
-struct TrunkUse {
-    ReadRequest request;
-    int64_t layer;
-    bool is_mlp;
-};
-
-struct Router {
-    Weight matrix;  // without rows in a layer that has none
-    Vector bias;
-    Routing routing;
-    const uint8_t* table;
-};
-
-// What a pass without a batch finds out.
-struct DryRun {
-    int64_t trunk_bytes = 0;  // matrices that every token reads, dense and shared MLPs included
-    int64_t mlp_bytes = 0;    // the part of them that goes through the chain
-    int64_t routed_bytes = 0, routed_token_bytes = 0;  // all routed experts; those that one token reads
-    int64_t routed_layers = 0, routed_experts = 0, top_k = 0;
-    int64_t routed_read_bytes = 0;  // of the largest
-    std::vector<TrunkUse> trunk;    // in order
-    std::vector<Router> routers;    // for each layer
-    std::vector<Weight> tables;     // of which a token reads a row
-    Paged indexer_keys = {};        // of width 0 if there is no indexer
-
-    // Only with a GPU.
-    std::vector<LayerNeeds> layer_needs;  // if it were each layer's device; the head counts with the last
-    int64_t embedding_slot_bytes = 0, routed_slot_bytes = 0;
-    bool mixes_formats = false;  // some layer's routed experts cannot all be kept there
-    double token_flops = 0;      // of the matmuls with weights
-};
-
-struct Placement {
-    int64_t first_gpu_layer = INT64_MAX;  // the layers before it have the CPU as their device
-    bool embedding = false;               // the GPU keeps the table too
-    bool experts = false;                 // and all routed experts, so that a step never waits for the host
-};
-
 struct Step {
-    const Device *cpu = nullptr, *gpu = nullptr;
-    Placement placement;
-    Chain* chain = nullptr;
-    Arena arena;
-    std::vector<Op> ops;
-
-    const Batch* batch = nullptr;
+    Program& program;
+    bool exact = false;
+    int64_t vocab = 0;
+    std::span<const Router> early_routers = {};  // by layer; each also runs a layer early, to guess
     int64_t rows = 0, output_rows = 0;
-    int64_t layer = 0, vocab = 0;
-    int64_t prefetched_layers = 0;  // the first so many have their routers run a layer early too
-    bool on_gpu = false;            // the present device
-    bool loading = false;           // a pass without a batch also gives the GPU its weights
-    bool repeats_weights = false;   // a pass without a batch has counted those of these ops already
-    Tensor for_head;                // what a forward pass leaves for its draft head's `follow`
-    Status status;
-    // Called as each layer begins; a failure stops the step.
-    Status (*between_layers)(void* context, int64_t layer) = nullptr;
-    void* context = nullptr;
-
-    DryRun dry_run;
+    int64_t layer = 0;
+    Tensor for_head = {};  // what a forward pass leaves for its draft head's `follow`
 };
 
-// What is taken from the arena during a Scope's life is freed at its end. Ops run in the order of
-// recording, so that is safe even though they have not run yet.
+// What is made during a Scope's life is not used after it. In a short pass none of those buffers shares
+// memory with another, so that a GPU can run independent ops side by side.
 struct Scope {
-    Arena& arena;
-    int64_t used_bytes;
+    Program& program;
+    size_t first_buffer;
 
-    explicit Scope(Step& s) : arena(s.arena), used_bytes(s.arena.used_bytes) {}
+    explicit Scope(Step& s) : program(s.program), first_buffer(s.program.buffers.size()) {}
     Scope(const Scope&) = delete;
-    ~Scope() { arena.used_bytes = used_bytes; }
+    ~Scope() {
+        for (Buffer& buffer : std::span(program.buffers).subspan(first_buffer))
+            buffer.scope_end = std::min(buffer.scope_end, std::ssize(program.ops));
+    }
 };
 
-// A GPU replays what it has run before, so passes of one `kind` and shape of batch must record the same ops.
-void begin_pass(Step& s, const Batch* batch, uint32_t kind = 0);
-// A pass of the draft head, whose layers start at `layer`. What is in the arena stays.
-void begin_head_pass(Step& s, const Batch* batch, uint32_t kind, int64_t layer);
-// If a table chooses the first layer's experts, the drives can start on them before the pass does.
-void prefetch_first_layer(Step& s);
-void flush(Step& s);
 // It comes before any op that uses the layer's state.
-void begin_layer(Step& s, int64_t layer);
-
-// For values that the host makes or reads: `to_device` after writing them, and `to_host` before reading.
-// Both run what has been recorded; a tensor that the host will write needs a flush first.
-void to_device(Step& s, const Tensor& x);
-void to_host(Step& s, std::initializer_list<Bytes> values);
-
-// host.cpp
-Status run_on_host(const Step& s, std::span<const Op> ops);
-bool trunk_is_streaming(const Step& s);
+inline void begin_layer(Step& s, int64_t layer) { s.layer = layer; }
 
 // Uninitialised, with a row for each of the step's.
 Tensor blank(Step& s, int64_t cols);
@@ -124,9 +54,6 @@ Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, 
 
 // Consecutive matmuls of one input become one op.
 Tensor linear(Step& s, const Tensor& x, const Weight& w);
-
-// By a matrix that the model has used elsewhere, so that it is planned for once.
-Tensor linear_again(Step& s, const Tensor& x, const Weight& w);
 
 // In float32 whatever the settings: for what selects or weighs.
 Tensor exact_linear(Step& s, const Tensor& x, const Weight& w);
@@ -169,8 +96,13 @@ struct Choice {
 
 Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing,
              const uint8_t* table = nullptr);
-Tensor run_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation,
-                   const Choice& choice);
+// What is recorded between these two runs while the experts are being fetched or computed elsewhere. It must
+// leave x as it is, and dispatch no others.
+using Ticket = ExpertsOp;
+Ticket dispatch_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation,
+                        const Choice& choice);
+Tensor combine_experts(Step& s, const Ticket& ticket);
+
 // A dense MLP: one expert that every row chooses.
 Tensor mlp(Step& s, const Tensor& x, const Expert& expert, Activation activation);
 

@@ -211,7 +211,7 @@ TEST_CASE("sizes are powers of 1024, and a family's toggles edit the chain") {
     const char* arguments[] = {"spillway", "chat", "--vram", "1.5gb", "--backends", "cuda,cpu"};
     Options options;
     REQUIRE_OK(parse_options(arguments, environment, &options));
-    CHECK(options.machine.vram_bytes == 3 << 29);
+    CHECK(options.machine.vram_bytes == std::vector<int64_t>{3 << 29});
     std::vector<WantedBackend> gpus;
     REQUIRE_OK(choose_gpus(options, environment, &kKimiK3, true, &gpus));
     CHECK((gpus.size() == 1 && gpus[0].backend == Backend::vulkan && gpus[0].named));

@@ -98,7 +98,7 @@ TEST_CASE("paths may start with ~, and sizes be spelled in any usual way") {
     };
     const Options logits = parsed({"spillway", "logits", "~/m", "--tokens=~/t", "--out", "~x"});
     CHECK((logits.model == "/h/m" && logits.tokens_file == "/h/t" && logits.out_file == "~x"));
-    CHECK(logits.machine.vram_bytes == int64_t(24) << 30);
+    CHECK(logits.machine.vram_bytes == std::vector{int64_t(24) << 30});
     CHECK(parsed({"spillway", "perplexity", "m", "~/t"}).operand == "/h/t");
     CHECK(parsed({"spillway", "run", "m", "~/t"}).operand == "~/t");
     for (const char* size : {"24GB", "24g", "24 GiB", "24.0gb", "24576M"})

@@ -7,12 +7,10 @@ namespace spillway {
 static bool open_vulkan(Lab& lab, DeviceSettings settings, Device* device) {
     settings.pool = &lab.pool;
     settings.named = true;
-    const Status status = device_open(Backend::vulkan, settings, device);
-    if (getenv("SPILLWAY_TEST_VULKAN")) REQUIRE_OK(status);
-    return status.ok();
+    return open_for_tests(Backend::vulkan, settings, device);
 }
 
-// Each row chooses one expert, and expert i has counts[i] rows. The CPU gives the expected sum.
+// Each row chooses one expert, and expert i has counts[i] rows. The CPU gives the expected outputs.
 struct PlainJob {
     std::vector<Expert> experts;
     std::vector<int32_t> pairs;
@@ -34,10 +32,12 @@ struct PlainJob {
         limits = {rows,          std::ssize(tasks),           rows * width,
                   rows * hidden, rows * padded_stride(width), slot_bytes(experts[0])};
         const Device cpu = std::move(lab.cpus().front());
-        reserve(cpu, 0);
-        const float* sum = run(cpu);
+        ExpertJob on_cpu = job;
+        on_cpu.outputs = lab.poisoned(rows, width);
+        REQUIRE_OK(cpu.table->submit(cpu.self(), on_cpu));
         for (int64_t row = 0; row < rows; row++)
-            want.emplace_back(sum + row * width, sum + (row + 1) * width);
+            for (double& value : want.emplace_back(doubles(on_cpu.outputs, pairs[row])))
+                value *= job.weights[row];
     }
 
     std::span<uint8_t> reserve(const Device& device, int64_t wanted_bytes) const {
@@ -47,10 +47,9 @@ struct PlainJob {
     }
 
     const float* run(const Device& device) const {
-        Fence fence;
         const float* sum;
-        REQUIRE_OK(device.table->submit(device.self(), job, &fence));
-        REQUIRE_OK(device.table->wait(device.self(), fence, &sum));
+        REQUIRE_OK(device.table->submit(device.self(), job));
+        REQUIRE_OK(device.table->wait(device.self(), &sum));
         return sum;
     }
 
@@ -144,7 +143,9 @@ TEST_CASE("Vulkan reads shared memory in place if its memory is the RAM, and oth
                     move(w->codes, code_bytes(*w));
                     move(w->scales, scale_bytes(*w));
                 }
-            const bool shares = device.table->share(device.self(), {memory.get(), kSharedBytes}).ok();
+            const Bytes range = {memory.get(), kSharedBytes};
+            std::vector<Bytes> pinned;
+            const bool shares = device.table->pin(device.self(), {&range, 1}, &pinned).ok();
             if (shares && device.reads_ram && misaligned_bytes != 1)
                 p.limits.slot_bytes = 0;  // no room for a copy
             CHECK(p.reserve(device, 1 << 20).empty() == device.reads_ram);
@@ -159,16 +160,15 @@ TEST_CASE("a Vulkan job that times out gives no sum, and nothing disturbs it whi
     if (!open_vulkan(lab, {.timeout_seconds = 0}, &device)) return;
     PlainJob p(lab, Format::f32, 512, 512, {64});
     p.reserve(device, 0);
-    Fence fence;
     const float* sum = nullptr;
-    REQUIRE_OK(device.table->submit(device.self(), p.job, &fence));
-    Status status = device.table->wait(device.self(), fence, &sum);
+    REQUIRE_OK(device.table->submit(device.self(), p.job));
+    Status status = device.table->wait(device.self(), &sum);
     if (!status.ok()) {  // a quick GPU may have finished all the same
         CHECK((sum == nullptr && status.message.ends_with("did not finish in time")));
-        std::ignore = device.table->submit(device.self(), p.job, &fence);
+        std::ignore = device.table->submit(device.self(), p.job);
     }
     for (const double start = now_seconds(); !status.ok() && now_seconds() - start < 60;)
-        status = device.table->wait(device.self(), fence, &sum);
+        status = device.table->wait(device.self(), &sum);
     REQUIRE_OK(status);
     CHECK(p.matches(sum));
 }

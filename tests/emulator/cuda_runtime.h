@@ -13,6 +13,7 @@
 
 // NOLINTBEGIN: the names are CUDA's
 #define __device__
+#define __host__
 #define __global__
 #define __grid_constant__
 #define __forceinline__ inline
@@ -41,8 +42,20 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-// Runs `kernel` for every thread, now or when the graph being recorded is replayed.
-bool launch(dim3 blocks, int threads, size_t shared_bytes, std::function<void()> kernel);
+struct Stream;
+struct Event;
+
+// Returns false if it cannot end yet. It is then run again from its start, and holds up its stream.
+using Work = std::function<bool()>;
+
+// It runs as soon as it can, unless a graph is being recorded.
+void enqueue(Stream* stream, Work work);
+
+// The work that runs `kernel` for every thread; empty if no GPU would launch it.
+Work launch(dim3 blocks, int threads, size_t shared_bytes, std::function<void()> kernel);
+
+// Ends the launch, for a kernel that waits for the host.
+[[noreturn]] void stall();
 
 // Returns once all 32 lanes have called it, with their `mine`, which last until this lane's next call.
 using Lane = unsigned[8];
@@ -97,11 +110,13 @@ enum cudaError_t {
     cudaErrorNotReady,
     cudaErrorMemoryAllocation,
     cudaErrorInvalidValue,
+    cudaErrorHostMemoryAlreadyRegistered,
     cudaErrorLaunchFailure
 };
 enum {
     cudaHostAllocMapped,
     cudaHostRegisterReadOnly,
+    cudaHostRegisterPortable,
     cudaEventDefault,
     cudaEventDisableTiming,
     cudaStreamNonBlocking,
@@ -114,13 +129,14 @@ enum {
     cudaLaunchAttributeProgrammaticStreamSerialization
 };
 
-using cudaStream_t = struct Stream*;
-using cudaEvent_t = struct Event*;
-using cudaGraph_t = std::vector<std::function<void()>>*;
+using cudaStream_t = emulator::Stream*;
+using cudaEvent_t = emulator::Event*;
+using cudaGraph_t = std::vector<emulator::Work>*;
 using cudaGraphExec_t = cudaGraph_t;
 
 struct cudaDeviceProp {
     const char* name = "emulated GPU";
+    int integrated = 0;
 };
 struct cudaFuncAttributes {
     int ptxVersion;
@@ -142,16 +158,27 @@ struct cudaLaunchConfig_t {
 
 template <class Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* c, void (*kernel)(Arguments), const Arguments& a) {
-    return emulator::launch(c->blocks, int(c->threads.x), c->shared_bytes, [=] { kernel(a); })
-               ? cudaSuccess
-               : cudaErrorInvalidValue;
+    const emulator::Work work =
+        emulator::launch(c->blocks, int(c->threads.x), c->shared_bytes, [=] { kernel(a); });
+    if (!work) return cudaErrorInvalidValue;
+    emulator::enqueue(c->stream, work);
+    return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** p, size_t bytes);
 cudaError_t cudaFree(void* p);
 cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes);
-cudaError_t cudaStreamBeginCapture(cudaStream_t, int);
-cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph);
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamQuery(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventQuery(cudaEvent_t event);
 
 inline cudaError_t cudaHostAlloc(void** p, size_t bytes, int) { return cudaMalloc(p, bytes); }
 inline cudaError_t cudaFreeHost(void* p) { return cudaFree(p); }
@@ -161,12 +188,12 @@ inline cudaError_t cudaGetDeviceCount(int* count) {
     *count = 1;
     return cudaSuccess;
 }
-inline cudaError_t cudaMemsetAsync(void* p, int byte, size_t bytes, cudaStream_t) {
-    memset(p, byte, bytes);
+inline cudaError_t cudaMemsetAsync(void* p, int byte, size_t bytes, cudaStream_t stream) {
+    emulator::enqueue(stream, [=] { return memset(p, byte, bytes) == p; });
     return cudaSuccess;
 }
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, cudaStream_t) {
-    memcpy(to, from, bytes);
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, cudaStream_t stream) {
+    emulator::enqueue(stream, [=] { return memcpy(to, from, bytes) == to; });
     return cudaSuccess;
 }
 inline cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* copy, cudaGraph_t graph, int) {
@@ -182,20 +209,12 @@ inline const char* cudaGetErrorString(cudaError_t error) {
     return error == cudaErrorMemoryAllocation ? "out of memory" : "invalid launch";
 }
 
-inline cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
-    for (const auto& node : *graph) node();
+inline cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+    for (const emulator::Work& node : *graph) emulator::enqueue(stream, node);
     return cudaSuccess;
 }
 
-// All work is done when it is queued, so these have nothing to do.
 constexpr auto succeed = [](auto...) { return cudaSuccess; };
-constexpr auto create = [](auto* handle, int) {
-    *handle = nullptr;
-    return cudaSuccess;
-};
 constexpr auto cudaSetDevice = succeed, cudaGetDeviceProperties = succeed, cudaGetLastError = succeed,
-               cudaFuncGetAttributes = succeed, cudaFuncSetAttribute = succeed, cudaStreamDestroy = succeed,
-               cudaStreamQuery = succeed, cudaEventDestroy = succeed, cudaEventRecord = succeed,
-               cudaEventQuery = succeed, cudaEventElapsedTime = succeed, cudaStreamWaitEvent = succeed;
-constexpr auto cudaStreamCreateWithFlags = create, cudaEventCreateWithFlags = create;
+               cudaFuncGetAttributes = succeed, cudaFuncSetAttribute = succeed;
 // NOLINTEND

@@ -43,7 +43,7 @@ struct Machine {
     const std::function<void()>* kernel;
     Lane lanes[2][kWarpSize];  // for even and odd meetings
     bool votes, outcome;
-    cudaGraph_t recording;
+    jmp_buf launch;
     std::map<void*, size_t> allocations;
     size_t used_bytes;
 };
@@ -110,11 +110,18 @@ static void run_block(size_t shared_bytes) {
     }
 }
 
-bool launch(dim3 blocks, int threads, size_t shared_bytes, std::function<void()> kernel) {
+// Its threads begin anew in the next launch.
+void stall() {
+    for (Thread& thread : machine.threads) thread.is_started = false;
+    _longjmp(machine.launch, 1);
+}
+
+Work launch(dim3 blocks, int threads, size_t shared_bytes, std::function<void()> kernel) {
     if (blocks.x == 0 || blocks.y - 1 >= 65535 || blocks.z - 1 >= 65535 || threads > kMaxThreads ||
         threads % kWarpSize != 0 || shared_bytes > kMaxSharedBytes)
-        return false;
-    const auto run = [=, body = std::move(kernel)] {
+        return {};
+    return [=, body = std::move(kernel)] {
+        if (_setjmp(machine.launch)) return false;
         machine.kernel = &body;
         gridDim = blocks;
         blockDim = unsigned(threads);
@@ -124,9 +131,8 @@ bool launch(dim3 blocks, int threads, size_t shared_bytes, std::function<void()>
                         unsigned(i / blocks.x / blocks.y)};
             run_block(shared_bytes);
         }
+        return true;
     };
-    machine.recording ? machine.recording->push_back(run) : run();
-    return true;
 }
 
 const Lane* meet_warp(const void* mine, size_t bytes) {
@@ -187,15 +193,5 @@ cudaError_t cudaFree(void* p) {
 cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
     *free_bytes = kMemoryBytes - machine.used_bytes;
     *total_bytes = kMemoryBytes;
-    return cudaSuccess;
-}
-
-cudaError_t cudaStreamBeginCapture(cudaStream_t, int) {
-    machine.recording = new std::vector<std::function<void()>>;
-    return cudaSuccess;
-}
-
-cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
-    *graph = std::exchange(machine.recording, nullptr);
     return cudaSuccess;
 }

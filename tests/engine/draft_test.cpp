@@ -28,8 +28,7 @@ static std::vector<Logits> head_rows(Engine& engine, std::span<Sequence* const> 
         for (const Tokens& own : next) tokens.push_back(own[depth]);
         Drafted drafted;
         REQUIRE_OK(engine_next_drafts(engine, tokens, &drafted));
-        if (const Device* gpu = engine.step.gpu)
-            REQUIRE_OK(gpu->table->layers->fetch(gpu->self(), {bytes_of(drafted.logits)}));
+        REQUIRE_OK(fetch_results(engine.runtime, {bytes_of(drafted.logits)}));
         for (int64_t i = 0; i < std::ssize(rows); i++) {
             Doubles& row = rows[i].emplace_back(doubles(drafted.logits, i));
             if (drafted.confidence.data) row.insert(row.begin(), *row_of(drafted.confidence, i));
@@ -185,7 +184,7 @@ TEST_CASE("a head is first tried once that is a small share of the time, and the
     const Network& network = runner.model.network;
     CHECK(std::abs(steps - 100 * network.head.layers * network.head.block_rows / network.layers) <= 1);
 
-    const RamCache& cache = runner.engine.streamer.experts;
+    const RamCache& cache = runner.engine.runtime.streamer.experts;
     const auto kept_experts = [&] {
         return std::ranges::count_if(cache.slots,
                                      [](const RamSlot& slot) { return slot.layer >= 0 && !slot.spare; });

@@ -84,10 +84,11 @@ TEST_CASE("a GPU that was asked for but cannot be used is reported once, and its
     int notices = 0;
     const Monitor monitor = {.context = &notices,
                              .on_notice = [](void* count, std::string_view) { ++*static_cast<int*>(count); }};
-    Runner runner(model.path, {}, {.gpus = {{Backend::vulkan, true}}, .gpu_index = 99}, monitor);
+    Runner runner(model.path, {}, {.gpus = {{Backend::vulkan, true}}, .cards = {99}}, monitor);
     runner.logits(random_tokens(1, 4), 1);
     CHECK(notices == 1);
-    CHECK(runner.engine.chain.counts.fallbacks == runner.engine.chain.counts.pairs[int(Backend::cpu)]);
+    CHECK(runner.engine.runtime.experts.counts.fallbacks ==
+          runner.engine.runtime.experts.counts.pairs[int(Backend::cpu)]);
 }
 
 }  // namespace spillway

@@ -1,7 +1,8 @@
 // Answers outlive the GPU that they began on.
 #include "engine/asking.h"
-#include "engine/fake_gpu.h"
 #include "engine/prefixes.h"
+
+#include "fake_gpu.h"
 
 namespace spillway {
 namespace {
@@ -20,7 +21,7 @@ struct Opened {
     }
 };
 
-// An engine with a fake device, which keeps only some of the experts unless all layers are there.
+// An engine with a fake GPU.
 struct FaultRig {
     FakeGpu gpu;
     std::vector<std::string> notices;
@@ -29,19 +30,20 @@ struct FaultRig {
     Prefixes prefixes;
     Scheduler scheduler;
 
-    FaultRig(const Opened& opened, FakeGpu fake, const std::string& folder = "") : gpu(std::move(fake)) {
+    FaultRig(const Opened& opened, const FakeSettings& fake, const std::string& folder = "") : gpu(fake) {
         const Monitor monitor = {.context = &notices, .on_notice = [](void* lines, std::string_view line) {
                                      static_cast<std::vector<std::string>*>(lines)->emplace_back(line);
                                  }};
         REQUIRE_OK(machine_open({.threads = 1}, monitor, &machine));
-        add_fake_gpu(gpu, machine.pool, machine.devices);
+        add_fake_gpu(gpu, machine.devices);
         Plan plan;
         REQUIRE_OK(make_plan(opened.model, machine, opened.settings, &plan));
+
         plan.streaming.is_used = opened.streams;
         plan.streaming.room_bytes = least_room_bytes(plan.streaming);
-        gpu.slot_bytes = plan.experts.vram * 3 / 4;
+
         REQUIRE_OK(engine_open(machine, opened.model, plan, monitor, &engine));
-        engine.chain.upload_tokens = INT64_MAX;  // so that no call depends on a timing
+
         const bool has_store = opened.settings.snapshots > 0;
         if (has_store) REQUIRE_OK(prefixes_open(engine, {folder, 1 << 30, "test"}, &prefixes));
         REQUIRE_OK(scheduler_open(engine, has_store ? prefixes_store(prefixes) : PrefixStore{}, &scheduler));
@@ -71,8 +73,8 @@ constexpr PlanSettings kSmall = {
 void sweep(const Opened& opened) {
     FaultRig sound(opened, {});
     const auto want = sound.two_answers();
-    REQUIRE((sound.notices.empty() && sound.engine.chain.counts.fallbacks == 0));
-    REQUIRE(gpu_layers(opened.model, sound.engine.plan) == opened.settings.max_gpu_layers);
+    REQUIRE((sound.notices.empty() && sound.engine.runtime.experts.counts.fallbacks == 0));
+    REQUIRE(gpu_layers(sound.engine.plan) == opened.settings.max_gpu_layers);
     const std::vector<Call>& calls = sound.gpu.calls;
     const int64_t last_fetch = calls.rend() - std::find(calls.rbegin(), calls.rend(), Call::fetches) - 1;
     for (const Fault fault :
@@ -83,7 +85,7 @@ void sweep(const Opened& opened) {
             FaultRig rig(opened, {fault, call});
             CHECK((rig.two_answers() == want));
             if (call > last_fetch) continue;  // nothing needed the GPU again
-            CHECK(rig.engine.chain.counts.fallbacks > 0);
+            CHECK(rig.engine.runtime.experts.counts.fallbacks > 0);
             CHECK(rig.gpu.is_closed == (fault != Fault::declined));
             CHECK(rig.notices.size() == size_t(rig.gpu.is_closed));
         }
@@ -99,6 +101,7 @@ TEST_CASE("any fault at any call of a layer's GPU leaves every family's answers 
         for (const int64_t layers : {1, 2}) {
             INFO(name, " with ", layers, " layers on the GPU");
             opened.settings.max_gpu_layers = layers;
+            opened.settings.max_gpu_experts = layers == 1 ? 2 : INT64_MAX;
             sweep(opened);
         }
     }
@@ -108,7 +111,10 @@ TEST_CASE("any fault while a head drafts leaves the answers as they were") {
     PlanSettings settings = kSmall;
     settings.drafts = 1;
     settings.max_gpu_layers = 2;
-    sweep(Opened("deepseek_v4", settings));
+    Opened opened("deepseek_v4", settings);
+    sweep(opened);
+    opened.settings.max_gpu_experts = 2;
+    sweep(opened);
 }
 
 TEST_CASE("the loss of a GPU while the weights stream leaves the answers as they were") {

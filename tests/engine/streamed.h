@@ -13,9 +13,7 @@ inline void stream(Runner& runner, double share) {
     s.is_used = true;
     s.step_bytes = std::min(s.step_bytes, all_bytes / 8);
     s.room_bytes = least_room_bytes(s) + int64_t(share * double(all_bytes - least_room_bytes(s)));
-    std::destroy_at(&runner.engine);
-    std::construct_at(&runner.engine);
-    REQUIRE_OK(engine_open(runner.machine, runner.model, plan, {}, &runner.engine));
+    runner.reopen(plan);
 }
 
 }  // namespace spillway

@@ -23,7 +23,8 @@ TEST_CASE(
         runner.feed(sequence, std::span(tokens).first(2), 1);
         runner.feed(sequence, std::span(tokens).subspan(2, tokens.size() - 8), 200);
         const auto held = [&] {
-            return runner.engine.streamer.trunk.kept + std::ssize(runner.engine.streamer.experts.slots);
+            return runner.engine.runtime.streamer.trunk.kept +
+                   std::ssize(runner.engine.runtime.streamer.experts.slots);
         };
         const int64_t held_when_long = held();
         Logits logits = runner.feed(sequence, std::span(tokens).last(6), 1);
@@ -38,7 +39,7 @@ TEST_CASE(
             INFO(std::string(name), " with ", share);
             stream(runner, share);
             CHECK((run(runner) == want));
-            const Streamer& streamer = *runner.engine.chain.streamer;
+            const Streamer& streamer = runner.engine.runtime.streamer;
             const Division least =
                 divide_room(runner.engine.plan.streaming, runner.engine.plan.streaming.step_bytes);
             CHECK((streamer.trunk.kept == least.kept_entries &&
@@ -74,17 +75,18 @@ TEST_CASE("the next layer's router reads ahead, and a hash layer's table does so
     Runner runner(model.path, {.context = 64});
     stream(runner, 1);
     runner.logits(random_tokens(1, 1), 1);
-    const Chain& chain = runner.engine.chain;
+    const ExpertService& service = runner.engine.runtime.experts;
     int64_t checked = 0;
-    for (int64_t layer = 0, routed = 0; layer < std::ssize(chain.layers); layer++) {
-        if (!is_routed(chain.layers[layer]) || !runner.engine.step.dry_run.routers[routed++].table) continue;
+    for (int64_t i = 0; i < std::ssize(service.groups); i++) {
+        const ExpertGroup& group = service.groups[i];
+        if (!group.is_routed || !runner.engine.plan.profile.routers[group.layer].table) continue;
         for (int64_t id = 0; id < 32; id++) {
-            const RamSlot* slot = slot_of(chain.streamer->experts, layer, id);
-            CHECK((chain.layers[layer].heat[id] > 0 ? slot && slot->prefetched : !slot));
+            const RamSlot* slot = slot_of(service.streamer->experts, i, id);
+            CHECK((service.layers[i].heat[id] > 0 ? slot && slot->prefetched : !slot));
             checked++;
         }
     }
-    CHECK((checked > 0 && chain.counts.traffic.prefetched > 0));
+    CHECK((checked > 0 && service.counts.traffic.prefetched > 0));
 }
 
 TEST_CASE("a shard that shrinks fails the request and is named, and once it is whole the next one works") {
@@ -225,7 +227,7 @@ TEST_CASE("re-encoded models stay close, mapped or streamed, and their routers s
             CHECK(median > 0);
             CHECK(median < std::exchange(bound, median / 5));  // q8's weights are 15 times closer
             CHECK(runner.model.weight_bytes < native.model.weight_bytes);
-            for (const Router& router : runner.engine.step.dry_run.routers)
+            for (const Router& router : runner.engine.plan.profile.routers)
                 CHECK_FALSE(has_groups(router.matrix.format));
             stream(runner, 0.1);
             CHECK((runner.logits(tokens, 20) == mapped));

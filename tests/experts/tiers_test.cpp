@@ -2,9 +2,10 @@
 #include <list>
 #include <numeric>
 
-#include "experts/fake_device.h"
+#include "bench/expert_rig.h"
 #include "experts/replay.h"
 #include "experts/streamer.h"
+#include "fake_gpu.h"
 #include "store/scattered.h"
 
 namespace spillway {
@@ -24,26 +25,29 @@ struct Tiers {
     Tensor x = lab.random(kMaxRows, 32), y = lab.poisoned(kMaxRows, 32);
     Vector weights = lab.vector(kMaxRows * kTopK);
     std::vector<int32_t> unused_ids = std::vector<int32_t>(kMaxRows * kTopK);
-    Fake gpu;
+    FakeGpu gpu{{.fault = Fault::declined, .holds_layers = false}};
     std::vector<Device> devices;
     Replay replay;
     Streamer streamer;
-    Chain chain = {.exact = true, .replay = &replay, .learns_costs = false};
+    ExpertRig rig;
+    ExpertService& service = rig.service;
     bool looks_ahead = true;
 
     // Slots for each layer; without any in RAM, the weights are mapped.
     Tiers(int64_t vram_slots, int64_t ram_slots) {
         for (const ReadRequest& request : files.requests) experts.push_back(expert_of(request));
-        gpu.capacity_bytes = kLayers * vram_slots * slot_bytes(experts[0]);
-        if (vram_slots > 0) devices.push_back(fake_device(Backend::cuda, gpu));
+        gpu.memory_bytes = kLayers * vram_slots * slot_bytes(experts[0]);
         REQUIRE_OK(cpu_open({&lab.pool}, &devices.emplace_back()));
-        for (int64_t layer = 0; layer < kLayers; layer++) chain_declare(chain, call(layer, kMaxRows));
-        REQUIRE_OK(chain_reserve(chain, devices));
+        if (vram_slots > 0) add_fake_gpu(gpu, devices);
+        std::vector<std::span<const Expert>> layers;
+        while (std::ssize(layers) < kLayers) layers.push_back(call(std::ssize(layers), 1).experts);
+        REQUIRE_OK(rig_open(lab.pool, devices, layers, {kMaxRows, kTopK, true}, &rig));
+        service.replay = &replay;
         if (ram_slots == 0) return;
         REQUIRE_OK(reader_open(files.checkpoint.shards, &streamer.reader));
-        REQUIRE_OK(ram_cache_open(streamer.reader, chain.layers, read_buffer_bytes(files.requests[0]),
+        REQUIRE_OK(ram_cache_open(streamer.reader, service.layers, read_buffer_bytes(files.requests[0]),
                                   kLayers * ram_slots, &streamer.experts));
-        chain.streamer = &streamer;
+        service.streamer = &streamer;
     }
 
     ExpertCall call(int64_t layer, int64_t rows) const {
@@ -55,7 +59,6 @@ struct Tiers {
                 unused_ids.data(),
                 weights.data(),
                 rows <= kShortSpanRows,
-                nullptr,
                 looks_ahead ? unused_ids.data() : nullptr};
     }
 
@@ -63,7 +66,7 @@ struct Tiers {
     Doubles run(int64_t steps, int64_t rows = 1) {
         Doubles outputs;
         for (int64_t i = 0; i < steps * kLayers; i++) {
-            REQUIRE_OK(chain_run(chain, call(i % kLayers, rows)));
+            REQUIRE_OK(rig_call(rig, call(i % kLayers, rows)));
             outputs.insert(outputs.end(), row_of(y, rows - 1), row_of(y, rows - 1) + y.cols);
         }
         return outputs;
@@ -77,14 +80,8 @@ struct Tiers {
     }
 
     double share(int64_t Traffic::*tier) const {
-        const Traffic& t = chain.counts.traffic;
+        const Traffic& t = service.counts.traffic;
         return double(t.*tier) / double(t.vram + t.ram + t.drive);
-    }
-
-    // How many times the CPU's time for one token an upload takes.
-    void set_bus(double slower) {
-        for (BusCost& bus : chain.tiers[0].bus)
-            bus = {{slower * kFirstCpuCost.seconds * cpu_units(1, 1)}, {0}};
     }
 };
 
@@ -116,88 +113,20 @@ TEST_CASE("on the CPU, experts give the same bits from any cache as from the map
     CHECK((shrinking.run_mixed() == want));
 }
 
-TEST_CASE("three tiers give the CPU's result, whatever the bus and wherever the GPU fails") {
+TEST_CASE("three tiers give the CPU's result, wherever the GPU fails") {
     const Doubles want = Tiers(0, 0).run_mixed();
-    for (const double slower : {0.1, 2.0, 50.0}) {
-        for (const int64_t first_fault : {int64_t(3), int64_t(40), int64_t(201), INT64_MAX}) {
-            Tiers tiers(5, first_fault % 2 ? 2 : 12);
-            tiers.set_bus(slower);
-            tiers.gpu.first_fault = first_fault;
-            tiers.gpu.faults = 2;
-            CHECK(difference(tiers.run_mixed(), want) < 1e-5);
-            CHECK((tiers.chain.counts.fallbacks > 0) == (tiers.gpu.calls > first_fault));
-        }
+    for (const int64_t faulty_call : {3, 4, 40, 41, 200, 201}) {
+        Tiers tiers(5, faulty_call % 2 ? 2 : 12);
+        tiers.gpu.fault = faulty_call % 4 == 1 ? Fault::declined : Fault::failed;
+        tiers.gpu.faulty_call = faulty_call;
+        CHECK(difference(tiers.run_mixed(), want) < 1e-5);
+        CHECK(tiers.service.counts.fallbacks > 0);
     }
 }
 
-// The fake as a layer's device, with y in its memory. It reads a job's weights as late as it may.
-struct LateGpu {
-    Fake& fake;
-    std::vector<ExpertTask> tasks = {};
-    std::deque<Expert> experts = {};
-    std::vector<float> y = {};
-    int64_t sends = 0;
-
-    void add(const float* rows, int64_t stride, bool adds) {
-        const Tensor& x = fake.job.x;
-        y.resize(x.rows * x.cols);
-        for (int64_t i = 0; i < std::ssize(y); i++)
-            y[i] = (adds ? y[i] : 0) + rows[i / x.cols * stride + i % x.cols];
-    }
-
-    Status finish() {
-        const float* sum;
-        if (tasks.empty()) return {};
-        TRY(fake_wait(&fake, 0, &sum));
-        add(sum, fake.job.x.cols, fake.job.continues);
-        tasks.clear();
-        return {};
-    }
-};
-
-static LateGpu& fake_gpu_of(void* self) { return *static_cast<LateGpu*>(self); }
-
-constexpr LayerTable kFakeGpuLayers = {.send = [](void* self, Bytes values, bool add) {
-    LateGpu& owner = fake_gpu_of(self);
-    REQUIRE_OK(owner.finish());
-    owner.add(reinterpret_cast<const float*>(values.data()), owner.fake.job.device_y.stride, add);
-    owner.sends++;
-}};
-
-constexpr DeviceTable kFakeGpuTable = {
-    .close = [](void*) {},
-    .accepts = [](void*, const Expert&) { return true; },
-    .submit =
-        [](void* self, const ExpertJob& job, Fence*) {
-            LateGpu& owner = fake_gpu_of(self);
-            REQUIRE(owner.tasks.empty());
-            owner.tasks.assign(job.tasks.begin(), job.tasks.end());
-            for (ExpertTask& task : owner.tasks) task.expert = &owner.experts.emplace_back(*task.expert);
-            (owner.fake.job = job).tasks = owner.tasks;
-            return Status{};
-        },
-    .wait = [](void* self, Fence, const float**) { return fake_gpu_of(self).finish(); },
-    .layers = &kFakeGpuLayers,
-};
-
-TEST_CASE("a layer's GPU gathers the rounds' sums, and in a long step spares the CPU the last few experts") {
-    for (const int64_t rows : {1, 100}) {
-        const Doubles want = Tiers(0, 0).run(4, rows);
-        Tiers tiers(5, 3);
-        LateGpu owner = {tiers.gpu};
-        tiers.devices[0] = make_device(Backend::cuda, "fake device", kFakeGpuTable, &owner);
-        tiers.set_bus(8);
-        Doubles outputs;
-        for (int64_t i = 0; i < 4 * Tiers::kLayers; i++) {
-            ExpertCall call = tiers.call(i % Tiers::kLayers, rows);
-            call.owner = tiers.devices.data();
-            REQUIRE_OK(chain_run(tiers.chain, call));
-            REQUIRE_OK(owner.finish());
-            outputs.insert(outputs.end(), owner.y.end() - 32, owner.y.end());
-        }
-        CHECK(difference(outputs, want) < 1e-5);
-        CHECK((owner.sends > 0) == (rows == 1));
-    }
+TEST_CASE("three tiers give the same bits, whatever RAM holds and however the reads are timed") {
+    const Doubles want = Tiers(5, 0).run_mixed();
+    for (const int64_t ram_slots : {1, 3, 20, 64}) CHECK((Tiers(5, ram_slots).run_mixed() == want));
 }
 
 // The same routing through one LRU for each layer.
@@ -234,47 +163,21 @@ TEST_CASE("a long step reads each expert once, and starts on the next layer") {
     for (int64_t layer = 0; layer < Tiers::kLayers; layer++) {
         tiers.looks_ahead = false;
         const int64_t turns = tiers.streamer.reader.tickets;
-        REQUIRE_OK(chain_run(tiers.chain, tiers.call(layer, Tiers::kMaxRows)));
-        chosen = std::ranges::count_if(tiers.chain.uses, [](int32_t uses) { return uses > 0; });
+        REQUIRE_OK(rig_call(tiers.rig, tiers.call(layer, Tiers::kMaxRows)));
+        chosen = std::ranges::count_if(tiers.service.routed.uses, [](int32_t uses) { return uses > 0; });
         CHECK((chosen > 36 && tiers.streamer.reader.tickets - turns == chosen));
     }
     tiers.looks_ahead = true;
-    REQUIRE_OK(chain_run(tiers.chain, tiers.call(0, Tiers::kMaxRows)));
+    REQUIRE_OK(rig_call(tiers.rig, tiers.call(0, Tiers::kMaxRows)));
     CHECK(tiers.streamer.experts.fresh > 16);
-}
-
-TEST_CASE("a GPU comes to hold the hot experts, and uploads no more than its bus can bear") {
-    Tiers quick(8, 0), slow(8, 0), hopeless(8, 0);
-    quick.set_bus(1);
-    slow.set_bus(6);
-    hopeless.set_bus(1000);
-    for (Tiers* tiers : {&quick, &slow, &hopeless}) tiers->run(300);
-    CHECK(hopeless.gpu.uploads == 8 * Tiers::kLayers);  // its empty slots
-    CHECK((hopeless.gpu.uploads < slow.gpu.uploads && 5 * slow.gpu.uploads < quick.gpu.uploads));
-    CHECK(slow.share(&Traffic::vram) > hopeless.share(&Traffic::vram));
-    CHECK(quick.share(&Traffic::vram) > hopeless.share(&Traffic::vram));
-
-    // By the costs, each takes less time than the CPU alone.
-    const auto uses = double(300 * Tiers::kLayers * Tiers::kTopK);
-    for (const auto& [tiers, slower] : {std::pair(&quick, 1), {&slow, 6}})
-        CHECK(double(tiers->chain.counts.pairs[int(Backend::cpu)] + slower * tiers->gpu.uploads) <
-              0.7 * uses);
-}
-
-TEST_CASE("one slow sample hardly moves a cost, but many do") {
-    CostEstimate cost = {1, 10};
-    learn(cost, 1e6, 1);
-    CHECK(cost.seconds < 1.5);
-    for (int i = 0; i < 30; i++) learn(cost, 20, 2);
-    CHECK(cost.seconds == doctest::Approx(10).epsilon(0.01));
 }
 
 TEST_CASE("a run starts with the last one's hot experts") {
     Tiers first(0, 16), second(0, 16), cold(0, 16);
     const std::string path = first.files.path + "/new/heat";
     first.run(50);
-    REQUIRE_OK(save_heat(first.chain.layers, path));
-    REQUIRE(load_heat(second.chain.layers, path));
+    REQUIRE_OK(save_heat(first.service.layers, path));
+    REQUIRE(load_heat(second.service.layers, path));
     ram_cache_warm(second.streamer.experts);
     for (const RamSlot& slot : second.streamer.experts.slots)
         REQUIRE_OK(read_wait(second.streamer.reader, slot.read));
@@ -283,7 +186,7 @@ TEST_CASE("a run starts with the last one's hot experts") {
     CHECK(second.share(&Traffic::ram) > cold.share(&Traffic::ram) + 0.25);
 
     REQUIRE_OK(write_file(path, "spillway heat 1\n" + std::string(768, '\xff')));
-    CHECK_FALSE(load_heat(second.chain.layers, path));
+    CHECK_FALSE(load_heat(second.service.layers, path));
 }
 
 }  // namespace spillway

@@ -5,8 +5,8 @@
 #include <filesystem>
 
 #include "base/unicode.h"
-#include "engine/plan.h"
 #include "fuzz/target.h"
+#include "plan/plan.h"
 #include "text/chat.h"
 #include "text/synthetic.h"
 

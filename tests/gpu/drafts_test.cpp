@@ -14,7 +14,7 @@ TEST_CASE("a head on a GPU makes the CPU's drafts, for two requests at once") {
                     model.path,
                     {.exact = true, .context = 64, .sequences = 2, .max_gpu_layers = layers, .drafts = 2},
                     on);
-                CHECK(gpu_layers(runner.model, runner.engine.plan) == layers);
+                CHECK(gpu_layers(runner.engine.plan) == layers);
                 Scheduler scheduler;
                 REQUIRE_OK(scheduler_open(runner.engine, {}, &scheduler));
                 Asked greedy(random_tokens(1, 17), 7), sampled(random_tokens(2, 3), 7, {.temperature = 1});

@@ -24,7 +24,7 @@ struct Trial {
         REQUIRE_MESSAGE(!machines.empty(), "this needs a GPU");
         on = machines[0];
         Runner sound(files.path, kSettings, on);
-        REQUIRE(sound.engine.step.gpu);
+        REQUIRE(gpu_layers(sound.engine.plan) > 0);
         want = answer_alone(sound.engine, request);
         request.answer.clear();
     }
@@ -32,8 +32,8 @@ struct Trial {
     void check(const Engine& engine) const {
         CHECK(request.answer == want);
         CHECK(notices == 1);
-        CHECK(!engine.step.gpu);
-        CHECK(engine.chain.counts.fallbacks > 0);
+        CHECK(gpu_layers(engine.plan) == 0);
+        CHECK(engine.runtime.experts.counts.fallbacks > 0);
     }
 
     // `spoil` gets the device between two tokens.
@@ -43,7 +43,7 @@ struct Trial {
         REQUIRE_OK(scheduler_open(runner.engine, {}, &scheduler));
         REQUIRE_OK(scheduler_submit(scheduler, request));
         while (request.answer.size() < 4) scheduler_step(scheduler);
-        spoil(runner.engine, *runner.engine.step.gpu);
+        spoil(runner.engine, runner.machine.devices[0]);
         while (scheduler_step(scheduler)) {
         }
         REQUIRE_OK(request.status);
@@ -51,15 +51,20 @@ struct Trial {
     }
 };
 
-// Rivals ask to be devices of ever smaller arenas, until not a megabyte is left.
+// Rivals reserve ever smaller amounts, until not a megabyte is left.
 std::vector<Device> take_all_vram(Backend backend, Pool& pool) {
     constexpr int kLargestBits = 39, kSmallestBits = 20;
     std::vector<Device> rivals(kLargestBits - kSmallestBits + 1);
     for (Device& rival : rivals) REQUIRE_OK(device_open(backend, {&pool}, &rival));
+    Bytes memory;
     for (int bits = kLargestBits; const Device& rival : rivals)
-        std::ignore =
-            rival.table->layers->allocate(rival.self(), {.arena = {nullptr, 1, int64_t(1) << bits--, 0}});
+        std::ignore = rival.table->reserve(rival.self(), {}, int64_t(1) << bits--, &memory);
     return rivals;
+}
+
+void run_alone(const Device& gpu, const Op& op) {
+    const Segment segment = {{&op, 1}, 0};
+    gpu.table->layers->run(gpu.self(), {&segment, 1}, nullptr);
 }
 
 }  // namespace
@@ -67,10 +72,9 @@ std::vector<Device> take_all_vram(Backend backend, Pool& pool) {
 TEST_CASE("an answer goes on after a launch has failed") {
     if (layer_machines().empty()) return;
     Trial().answer_despite([](const Engine& engine, const Device& gpu) {
-        const Tensor x = {reinterpret_cast<float*>(engine.activations.get()), 1, 4, 4};
-        const float unplanned_gain[4] = {};
-        const Op op = RmsNormOp{x, x, 4, unplanned_gain, 1};
-        gpu.table->layers->run(gpu.self(), {&op, 1});
+        const Tensor no_rows = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.data()), 0, 32, 32};
+        const ExpertsOp call = {no_rows, no_rows, engine.plan.profile.groups[0].experts};
+        run_alone(gpu, CombineOp{call, {.arithmetic = {{Terms::singles}}}});  // an empty grid
     });
 }
 
@@ -81,7 +85,7 @@ TEST_CASE("out of memory between the plan and the engine" * doctest::test_suite(
     REQUIRE_OK(machine_open(trial.on, {}, &machine));
     Plan plan;
     REQUIRE_OK(make_plan(runner.model, machine, kSettings, &plan));
-    REQUIRE(gpu_layers(runner.model, plan) > 0);
+    REQUIRE(gpu_layers(plan) > 0);
     const std::vector<Device> rivals = take_all_vram(trial.on.gpus[0].backend, runner.machine.pool);
     Engine engine;
     REQUIRE_OK(engine_open(machine, runner.model, plan, trial.monitor, &engine));
@@ -92,9 +96,8 @@ TEST_CASE("out of memory between the plan and the engine" * doctest::test_suite(
 TEST_CASE("a kernel fault in the middle of an answer" * doctest::test_suite("faults")) {
     Trial().answer_despite([](const Engine& engine, const Device& gpu) {
         constexpr uintptr_t kFarBytes = uintptr_t(1) << 44;  // from the arena: beyond any memory
-        const Tensor x = {reinterpret_cast<float*>(engine.activations.get()), 1, 4, 4};
-        const Op op = ScaleOp{{x.data + kFarBytes / sizeof(float), 1, 4, 4}, x, 1, false};
-        gpu.table->layers->run(gpu.self(), {&op, 1});
+        const Tensor x = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.data()), 1, 4, 4};
+        run_alone(gpu, ScaleOp{{x.data + kFarBytes / sizeof(float), 1, 4, 4}, x, 1, false});
     });
 }
 

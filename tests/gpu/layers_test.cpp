@@ -27,9 +27,9 @@ TEST_CASE("a model gives the CPU's logits with all, half or none of its layers o
                 INFO(name, " with ", layers, " layers there");
                 settings.max_gpu_layers = layers;
                 Runner runner(model.path, settings, machine);
-                CHECK(gpu_layers(runner.model, runner.engine.plan) == layers);
+                CHECK(gpu_layers(runner.engine.plan) == layers);
                 CHECK(errors(mixed_steps(runner, tokens), want).back() < 2e-4);
-                CHECK(runner.engine.chain.counts.fallbacks == 0);
+                CHECK(runner.engine.runtime.experts.counts.fallbacks == 0);
             }
         }
     }
@@ -75,18 +75,22 @@ TEST_CASE("a router that is not finite on a GPU fails the step, and the next one
         const auto write = [&](Script& t) {
             experts = {t.lab.expert(Format::bf16, 64, 64), t.lab.expert(Format::bf16, 64, 64)};
             const Weight router = t.lab.weight(Format::f32, 2, 64);
-            t.record = [&, router](Step& s) {
-                const Tensor x = t.input(s, 64, t.pass == 0 ? NAN : 1);
-                run_experts(s, x, experts, {}, route(s, x, router, {}, {Scoring::sigmoid, 1, true, 1}));
+            const Vector table = t.lab.vector(Script::kVocab * 64);
+            const_cast<float&>(table[0]) = NAN;
+            t.record = [&, router, table](Step& s) {
+                const Tensor x =
+                    embed(s, {Format::f32, bytes_of(table.data(), 0).data(), nullptr, Script::kVocab, 64});
+                const Choice choice = route(s, x, router, {}, {Scoring::sigmoid, 1, true, 1});
+                combine_experts(s, dispatch_experts(s, x, experts, {}, choice));
             };
         };
-        Stage stage(write, machine, {.context = 64});
-        for (const Tokens& tokens : {Tokens{1}, Tokens{1, 2}}) {
-            const Feed feed = {&stage.sequences[0], tokens};
+        ScriptRunner runner(write, machine, {.context = 64});
+        for (const Tokens& tokens : {Tokens{0}, Tokens{0, 2}}) {
+            const Feed feed = {&runner.sequences[0], tokens};
             Tensor none;
-            CHECK_FAILS(engine_step(stage.engine, {&feed, 1}, &none), "router scores of layer 0");
+            CHECK_FAILS(engine_step(runner.engine, {&feed, 1}, &none), "router scores of layer 0");
         }
-        stage.feed(std::array<int64_t, 1>{2});
+        runner.feed(std::array<int64_t, 1>{2});
     }
 }
 
@@ -98,14 +102,14 @@ TEST_CASE("a plan gives a GPU the layers that fit, and stays under --vram") {
         REQUIRE_OK(model_open(config, "", {}, &model));
         int64_t fewer_layers = -1;
         for (const int64_t mebibytes : {64, 3584}) {
-            on.vram_bytes = mebibytes << 20;
+            on.vram_bytes = {mebibytes << 20};
             Machine machine;
             REQUIRE_OK(machine_open(on, {}, &machine));
             Plan plan;
             REQUIRE_OK(make_plan(model, machine, {.ram_bytes = int64_t(256) << 30}, &plan));
-            CHECK(plan_total(plan).vram <= on.vram_bytes);
-            CHECK(gpu_layers(model, plan) > fewer_layers);
-            fewer_layers = gpu_layers(model, plan);
+            CHECK(plan_total(plan).vram <= on.vram_bytes[0]);
+            CHECK(gpu_layers(plan) > fewer_layers);
+            fewer_layers = gpu_layers(plan);
             CHECK(plan.settings.step_rows >= 256);
         }
         CHECK((fewer_layers > 0 && fewer_layers < model.network.layers));

@@ -42,7 +42,7 @@ static void streams(Script& t, int64_t m, int64_t width) {
 static void products(Script& t, Format format, int64_t cols, int64_t rows) {
     const Weight a = t.lab.weight(format, rows, cols),
                  b = weight_rows(t.lab.weight(format, 140, cols), 119, 21);
-    const Weight table = t.lab.weight(format, Stage::kVocab, cols),
+    const Weight table = t.lab.weight(format, Script::kVocab, cols),
                  by_head = t.lab.weight(format, 3 * 50, cols);
     t.record = [=, &t](Step& s) {
         const Tensor x = t.input(s, cols), raw = t.input(s, 3 * cols), short_heads = t.input(s, 3 * 38),
@@ -61,8 +61,8 @@ static void experts(Script& t, Format format, int64_t width, int64_t hidden) {
     const Weight router = t.lab.weight(Format::f32, 4, width);
     t.record = [=, &t](Step& s) {
         const Tensor x = rms(s, t.input(s, width), width, 0.1f);
-        t.expect(run_experts(s, x, std::span(*all).first(4), {4, 25, 5},
-                             route(s, x, router, {}, {Scoring::softmax, 2, true, 1})));
+        const Choice choice = route(s, x, router, {}, {Scoring::softmax, 2, true, 1});
+        t.expect(combine_experts(s, dispatch_experts(s, x, std::span(*all).first(4), {4, 25, 5}, choice)));
         t.expect(mlp(s, x, all->back(), {}));
     };
 }
@@ -70,13 +70,13 @@ static void experts(Script& t, Format format, int64_t width, int64_t hidden) {
 static void routing(Script& t, int64_t count, Routing how, bool by_token) {
     const Weight router = t.lab.weight(Format::f32, count, 9);
     const Vector bias = t.lab.vector(count);
-    auto table = std::make_shared<std::vector<int64_t>>(Stage::kVocab * how.top_k);
+    auto table = std::make_shared<std::vector<int64_t>>(Script::kVocab * how.top_k);
     for (size_t i = 0; i < table->size(); i++) (*table)[i] = int64_t(random_bits(5, i) % count);
     t.record = [=, &t](Step& s) {
         const Choice choice = route(s, t.input(s, 9, 2), router, bias, how,
                                     by_token ? reinterpret_cast<const uint8_t*>(table->data()) : nullptr);
         t.expect({const_cast<float*>(choice.weights), s.rows, how.top_k, how.top_k});
-        t.choices.push_back(bytes_of(choice.ids, s.rows * how.top_k));
+        t.expect(choice.ids, s.rows, how.top_k);
     };
 }
 
@@ -95,6 +95,23 @@ static void attention(Script& t, int64_t heads, int64_t cached, int64_t width, i
     };
 }
 
+struct RisingKeys {  // that an indexer tells apart in any format
+    Paged keys;
+    Ring ring;
+};
+
+// Each row gets the oldest or the newest.
+static Selection select_ends(Script& t, Step& s, const RisingKeys& rising, int64_t top_k) {
+    static constexpr float kOnes[] = {1, 1}, kFirst[] = {1, 0}, kSecond[] = {0, 1}, kTurn[] = {0.003f},
+                           kNoBias[8] = {};
+    const Recent ones = {t.constant(s, kOnes), rising.ring};
+    compress(s, {ones, ones, kNoBias, kFirst, 1e-6f, {kTurn, 2, 0, true}, rising.keys});
+    const Tensor q = t.constant(s, kSecond), weights = t.whole_input(s, 1);
+    const Selection selection = blank_selection(s, top_k);
+    select_keys(s, selection, q, weights, rising.keys);
+    return selection;
+}
+
 // As DeepSeek V4 has it: a window, and compressed rows of which an indexer may pick some.
 static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ratio, int64_t top_k) {
     const int64_t cols = (ratio == 4 ? 2 : 1) * width, window = 40;
@@ -102,6 +119,7 @@ static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ra
     const Ring ring = declare_ring(t.state, window - 1, width),
                open_values = declare_ring(t.state, 2 * ratio, cols),
                open_gates = declare_ring(t.state, 2 * ratio, cols);
+    const RisingKeys rising = {declare_paged(t.state, 1, 2, 4), declare_ring(t.state, 8, 2)};
     const Weight by_head = t.lab.weight(Format::fp8, heads * 64, width),
                  out = t.lab.weight(Format::bf16, 40, heads * 64);
     const Vector sinks = t.lab.vector(heads), bias = t.lab.vector(std::max<int64_t>(ratio, 1) * cols),
@@ -109,15 +127,7 @@ static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ra
     t.record = [=, &t](Step& s) {
         const Tensor q = t.input(s, heads * width, 2), recent = t.input(s, width), values = t.input(s, cols),
                      gates = t.input(s, cols, 4);
-        const Selection selection = top_k ? blank_selection(s, top_k) : Selection{};
-        flush(s);
-        for (size_t i = 0; s.batch && top_k && i < size_t(s.rows * top_k); i++)
-            selection.rows[i] = int32_t(i % top_k);
-        for (const Span& span : s.batch&& top_k ? s.batch->spans : std::span<const Span>())
-            for (int64_t row = 0; row < span.rows; row++)  // the last is the newest
-                selection.rows[(span.first_row + row + 1) * top_k - 1] =
-                    int32_t((span.position + row + 1) / ratio - 1);
-        if (top_k) to_device(s, {reinterpret_cast<float*>(selection.rows), s.rows, top_k, top_k});
+        const Selection selection = top_k ? select_ends(t, s, rising, top_k) : Selection{};
         if (ratio)
             compress(s, {{values, open_values},
                          {gates, open_gates},
@@ -133,19 +143,19 @@ static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ra
         unrope(s, y, {frequencies, width, width - 6, true});
         t.expect(y);
         t.expect(linear(s, head_linear(s, y, {by_head, heads, 0, 64}), out));
-        if (op.sees_span) s.ops.emplace_back(RememberOp{op.window});
+        if (op.sees_span) remember(s, op.window);
     };
 }
 
 static void indexer(Script& t, int64_t heads, int64_t width, int64_t top_k) {
     const Paged keys = declare_paged(t.state, 1, width);
     t.record = [=, &t](Step& s) {
-        const Tensor q = t.input(s, heads * width, 0.6, true), weights = t.input(s, heads, 1.4, true),
-                     k = t.input(s, width, 0.6, true);
+        const Tensor q = t.whole_input(s, heads * width), weights = t.whole_input(s, heads),
+                     k = t.whole_input(s, width);
         const Selection selection = blank_selection(s, top_k);
         append(s, keys, k);
         select_keys(s, selection, q, weights, keys);
-        t.choices.push_back(bytes_of(selection.rows, s.rows * top_k));
+        t.expect(selection.rows, s.rows, top_k);
     };
 }
 
@@ -158,8 +168,7 @@ static void recurrence(Script& t, int64_t dim, int64_t taps, float lower_bound) 
     t.record = [=, &t](Step& s) {
         const Tensor x = t.input(s, width), k = t.input(s, width), v = t.input(s, width),
                      decay = t.input(s, width, 12), beta = t.input(s, heads, 3);
-        const Tensor before = blank(s, width);
-        s.ops.emplace_back(PreviousOp{before, {x, ring}});
+        const Tensor before = previous(s, {x, ring});
         const Tensor q = short_conv(s, x, weights, ring);
         for (const Tensor& result :
              {before, q, delta_rule(s, {{}, q, k, v, decay, beta, bias, a_log, lower_bound, state})})
@@ -216,10 +225,10 @@ static std::vector<OpCase> op_cases() {
     return cases;
 }
 
-static void compare(const Stage& got, const Stage& want, double tolerance) {
+static void compare(const ScriptRunner& got, const ScriptRunner& want, double tolerance) {
     int64_t stray_writes = 0;
     for (size_t i = 0; i < want.arena().size(); i++)
-        stray_writes += want.arena()[i] == Stage::kGuard && got.arena()[i] != Stage::kGuard;
+        stray_writes += want.arena()[i] == ScriptRunner::kGuard && got.arena()[i] != ScriptRunner::kGuard;
     CHECK(stray_writes == 0);
     for (size_t i = 0; i < want.script.results.size(); i++) {
         double worst = 0;
@@ -232,7 +241,7 @@ static void compare(const Stage& got, const Stage& want, double tolerance) {
         CHECK(worst < tolerance);
     }
     for (size_t i = 0; i < want.script.choices.size(); i++)
-        CHECK(std::ranges::equal(got.script.choices[i], want.script.choices[i]));
+        CHECK(std::ranges::equal(bytes_of(got.script.choices[i]), bytes_of(want.script.choices[i])));
 }
 
 TEST_CASE("every op gives the CPU's results on every backend, and writes nothing else") {
@@ -245,16 +254,16 @@ TEST_CASE("every op gives the CPU's results on every backend, and writes nothing
             for (const bool exact : {true, false}) {
                 PlanSettings settings = {
                     .exact = true, .context = 256, .step_rows = c.first_rows + 17, .sequences = 2};
-                Stage want(c.write, {.threads = 1}, settings);
+                ScriptRunner want(c.write, {.threads = 1}, settings);
                 settings.exact = exact;
-                Stage got(c.write, machine, settings);
+                ScriptRunner got(c.write, machine, settings);
                 const std::vector<int64_t> passes[] = {
                     {c.first_rows, 17}, {3, 16}, {5}, {1, 1}, {1}, {1}, {1}};
                 for (const std::vector<int64_t>& rows : passes) {
                     INFO(c.name, " on ", got.machine.devices[0].description, ", exact ", exact, ", pass ",
-                         want.script.pass);
-                    for (Stage* stage : {&want, &got}) stage->feed_guarded(rows, rows[0] == 5);
-                    compare(got, want, exact ? 2e-5 : got.engine.step.gpu ? 1.5e-2 : 5e-2);
+                         want.passes);
+                    for (ScriptRunner* runner : {&want, &got}) runner->feed_guarded(rows, rows[0] == 5);
+                    compare(got, want, exact ? 2e-5 : machine.gpus.empty() ? 5e-2 : 1.5e-2);
                 }
             }
         }
@@ -266,28 +275,33 @@ TEST_CASE("a GPU's indexer takes 4,096 rows of a million keys within 1 GiB, to t
     constexpr int64_t kRows[] = {4096}, kContext = 1 << 20, kHeads = 32, kWidth = 128, kTopK = 2048;
     const auto write = [&](Script& t) {
         const Paged keys = declare_paged(t.state, 1, kWidth);
+        const Vector frequencies = t.lab.vector(kWidth / 2);
         t.record = [=, &t](Step& s) {
-            append(s, keys, t.input(s, kWidth));
-            if (s.batch && s.batch->spans[0].position + s.rows < kContext) return;
-            const Tensor q = t.input(s, kHeads * kWidth), weights = t.input(s, kHeads);
+            const Tensor k = t.input(s, kWidth), q = t.input(s, kHeads * kWidth),
+                         weights = t.input(s, kHeads);
+            rope(s, k, {frequencies, kWidth, 0, true});
+            append(s, keys, k);
             const Selection selection = blank_selection(s, kTopK);
-            select_keys(s, selection, q, weights, keys);
-            to_host(s, {t.choices.emplace_back(bytes_of(selection.rows, s.rows * kTopK))});
+            if (s.output_rows > 0) select_keys(s, selection, q, weights, keys);
+            t.expect(selection.rows, s.rows, kTopK);
         };
     };
     for (const MachineSettings& machine : layer_machines()) {
         PlanSettings settings = {.context = kContext, .step_rows = kRows[0], .indexer_fraction = 0.5};
-        Stage roomy(write, machine, settings);
+        ScriptRunner roomy(write, machine, settings);
         settings.indexer_fraction = double(1 << 30) / double(roomy.engine.plan.budget.vram);
-        Stage tight(write, machine, settings);
-        for (Stage* stage : {&roomy, &tight})
-            for (int64_t done = 0; done < kContext; done += kRows[0]) stage->feed(kRows);
+        ScriptRunner tight(write, machine, settings);
+        for (ScriptRunner* runner : {&roomy, &tight}) {
+            for (int64_t done = kRows[0]; done < kContext; done += kRows[0])
+                runner->feed(kRows, false, Outputs::none);
+            runner->feed_guarded(kRows);
+        }
         MESSAGE("slices: ", roomy.engine.counts.indexer_slices, " and ", tight.engine.counts.indexer_slices);
         CHECK(tight.engine.plan.score_bytes <= 1 << 30);
         CHECK(tight.engine.counts.indexer_slices > roomy.engine.counts.indexer_slices);
-        CHECK(std::ranges::equal(tight.script.choices[0], roomy.script.choices[0]));
+        CHECK(std::ranges::equal(bytes_of(tight.script.choices[0]), bytes_of(roomy.script.choices[0])));
         const std::span last_row(
-            reinterpret_cast<const int32_t*>(tight.script.choices[0].data()) + (kRows[0] - 1) * kTopK, kTopK);
+            reinterpret_cast<const int32_t*>(tight.script.choices[0].data) + (kRows[0] - 1) * kTopK, kTopK);
         CHECK((std::ranges::adjacent_find(last_row, std::greater_equal()) == last_row.end() &&
                last_row.back() > kContext * 0.99));
     }

@@ -14,7 +14,7 @@ TEST_CASE("state that lies partly on a GPU, and ends in drafts, comes back from 
             Runner runner(model.path,
                           {.exact = true, .context = 128, .snapshots = 4, .max_gpu_layers = 2, .drafts = 2},
                           on);
-            CHECK(gpu_layers(runner.model, runner.engine.plan) == (on.gpus.empty() ? 0 : 2));
+            CHECK(gpu_layers(runner.engine.plan) == (on.gpus.empty() ? 0 : 2));
             Prefixes prefixes;
             Scheduler scheduler;
             REQUIRE_OK(prefixes_open(runner.engine, settings, &prefixes));

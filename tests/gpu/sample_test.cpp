@@ -55,7 +55,7 @@ struct SampledRows {  // every kind of logits under a seeded choice of settings
     }
 };
 
-// The first half of the rows lie in the device's arena, and the host's copy of them is spoilt.
+// The first half of the rows lie on the GPU, and the host's copy of them is spoilt.
 static void compare_samplers(int64_t vocab, int64_t count) {
     for (const MachineSettings& settings : layer_machines()) {
         Machine machine;
@@ -67,11 +67,13 @@ static void compare_samplers(int64_t vocab, int64_t count) {
         CHECK(expected.first[12] == kNotFinite);
 
         const Bytes resident = bytes_of(sampled.logits.data(), count / 2 * vocab);
-        std::span<uint8_t> no_slots;
-        REQUIRE_OK(gpu.table->layers->allocate(gpu.self(), {{resident.data(), 1, std::ssize(resident), 0}}));
-        REQUIRE_OK(
-            gpu.table->reserve(gpu.self(), {.scratch_bytes = sample_scratch_bytes(8, vocab)}, 0, &no_slots));
-        gpu.table->layers->send(gpu.self(), resident, false);
+        const int64_t table_bytes = batch_table_bytes(0, 1, 0, 0);
+        Bytes memory;
+        REQUIRE_OK(gpu.table->reserve(gpu.self(), {.sample_bytes = sample_scratch_bytes(8, vocab)},
+                                      table_bytes + std::ssize(resident), &memory));
+        const Transfer results = {resident.data(), &memory[table_bytes], std::ssize(resident)};
+        gpu.table->layers->begin(gpu.self(), {}, {memory.first(table_bytes), {}, results});
+        gpu.table->layers->send(gpu.self(), results);
         std::ranges::fill(resident, 0xff);
         const auto actual = sampled.outcome(gpu);
         INFO(vocab);
@@ -103,13 +105,13 @@ TEST_CASE("only the logits that the host reads leave a GPU") {
             const Feed feeds[] = {{.sequence = &sequences[0], .tokens = token, .only_sampled = true},
                                   {.sequence = &sequences[1], .tokens = token},
                                   {.sequence = &sequences[2], .tokens = token, .only_sampled = true}};
-            std::fill_n(engine.activations.get(), engine.plan.activation_bytes, 0xff);
+            std::fill_n(engine.runtime.workspace.get(), engine.plan.workspace_bytes, 0xff);
             Tensor logits;
             REQUIRE_OK(engine_step(engine, feeds, &logits));
             for (int row = 0; row < 3; row++) CHECK(std::isnan(*row_of(logits, row)) == (row != 1));
-            CHECK(&engine_sampler(engine) == engine.step.gpu);
+            CHECK(&engine_sampler(engine) == runner.machine.devices.data());
         }
-        std::fill_n(engine.activations.get(), engine.plan.activation_bytes, 0xff);
+        std::fill_n(engine.runtime.workspace.get(), engine.plan.workspace_bytes, 0xff);
         Asked reader(token, 2);
         reader.logprobs = true;
         reader.alternatives = 1;

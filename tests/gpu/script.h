@@ -8,31 +8,48 @@
 namespace spillway {
 
 struct Script {
+    static constexpr int64_t kVocab = 256;
+
     Lab lab{1};
     StateLayout state;
     std::function<void(Step&)> record;
 
-    uint64_t pass = 0;
+    // Of the last recording. Once a pass has run, they lie on the host.
     std::vector<Tensor> results;
-    std::vector<Bytes> choices;  // results that are whole numbers
+    std::vector<Tensor> choices;  // results that are whole numbers
+    int64_t inputs = 0;
 
-    // Seeded values; whole ones make every sum exact, and ties common.
-    Tensor input(Step& s, int64_t cols, double limit = 1, bool whole = false) const {
-        const Tensor t = blank(s, cols);
-        flush(s);
-        for (int64_t i = 0; s.batch && i < t.rows * cols; i++) {
-            const double value = limit * (2 * random_unit(pass << 32 | s.arena.used_bytes, i) - 1);
-            row_of(t, i / cols)[i % cols] = float(whole ? std::round(value) : value);
-        }
-        to_device(s, t);
-        return t;
+    // Seeded values, that depend on the token alone.
+    Tensor input(Step& s, int64_t cols, float limit = 1) { return embed(s, table(false, cols), limit); }
+    // These make every sum exact, and ties common.
+    Tensor whole_input(Step& s, int64_t cols) { return embed(s, table(true, cols)); }
+
+    Tensor constant(Step& s, Vector values) {
+        return layernorm(s, input(s, std::ssize(values), 0), values, values, 1);
     }
 
     void expect(const Tensor& t) { results.push_back(t); }
+    void expect(const int32_t* ids, int64_t rows, int64_t count) {
+        choices.push_back({reinterpret_cast<float*>(const_cast<int32_t*>(ids)), rows, count, count});
+    }
+
+    // All tables are windows on the same values.
+    Weight table(bool is_whole, int64_t cols) {
+        constexpr int64_t kMostCols = 3 * 7168, kShift = 4100, kMostInputs = 16;
+        static std::vector<float> pools[2];
+        std::vector<float>& pool = pools[is_whole];
+        pool.reserve(kVocab * kMostCols + kMostInputs * kShift);
+        const int64_t first = inputs++ * kShift;
+        REQUIRE(first + kVocab * cols <= int64_t(pool.capacity()));
+        while (std::ssize(pool) < first + kVocab * cols) {
+            const double value = 2 * random_unit(9, pool.size()) - 1;
+            pool.push_back(float(is_whole ? std::round(0.7 * value) : value));
+        }
+        return {Format::f32, bytes_of(&pool[first], 0).data(), nullptr, kVocab, cols};
+    }
 };
 
-struct Stage {
-    static constexpr int64_t kVocab = 256;
+struct ScriptRunner {
     static constexpr uint32_t kGuard = 0x7fc12345;  // a NaN
 
     Script script;
@@ -40,13 +57,15 @@ struct Stage {
     Machine machine;
     Engine engine;
     Sequence sequences[2];
+    uint64_t passes = 0;
 
-    Stage(const std::function<void(Script&)>& write, const MachineSettings& on, PlanSettings settings) {
+    ScriptRunner(const std::function<void(Script&)>& write, const MachineSettings& on,
+                 PlanSettings settings) {
         script.state = state_for(settings);
         script.state.speculative_rows = 5;
         write(script);
         model.state = script.state;
-        model.network.vocab = kVocab;
+        model.network.vocab = Script::kVocab;
         model.network.layers = 1;
         model.network.max_context = kMaxContext;
         model.network.weights = {&script, [](void*) {}};
@@ -54,41 +73,50 @@ struct Stage {
             Script& own = *static_cast<Script*>(const_cast<void*>(weights));
             own.results.clear();
             own.choices.clear();
-            begin_layer(s, 0);
+            own.inputs = 0;
             own.record(s);
+            for (Buffer& buffer : s.program.buffers) buffer.is_result = true;
             return Tensor{};
         };
         REQUIRE_OK(machine_open(on, {}, &machine));
         Plan plan;
         REQUIRE_OK(make_plan(model, machine, settings, &plan));
         REQUIRE_OK(engine_open(machine, model, plan, {}, &engine));
-        REQUIRE((on.gpus.empty() || plan.placement.embedding));
+        REQUIRE(gpu_layers(plan) == !on.gpus.empty());
         for (Sequence& sequence : std::span(sequences, settings.sequences))
             REQUIRE_OK(sequence_open(engine.pages, &sequence));
     }
 
+    // Every buffer of the last pass.
     std::span<uint32_t> arena() const {
-        return {reinterpret_cast<uint32_t*>(engine.step.arena.base),
-                size_t(engine.plan.activation_bytes / 4)};
+        return {reinterpret_cast<uint32_t*>(engine.runtime.workspace.get()),
+                size_t(engine.runtime.last_pass->plan.result_bytes / 4)};
     }
 
-    void feed(std::span<const int64_t> rows, bool speculative = false) {
-        const Tokens tokens = random_tokens(++script.pass, size_t(std::ranges::max(rows)));
+    void feed(std::span<const int64_t> rows, bool speculative = false, Outputs outputs = Outputs::last) {
+        const Tokens tokens = random_tokens(++passes, size_t(std::ranges::max(rows)));
         std::vector<Feed> feeds;
         for (size_t i = 0; i < rows.size(); i++)
-            feeds.push_back({&sequences[i], std::span(tokens).last(rows[i]), Outputs::last, speculative});
+            feeds.push_back({&sequences[i], std::span(tokens).last(rows[i]), outputs, speculative});
         Tensor none;
         REQUIRE_OK(engine_step(engine, feeds, &none));
     }
 
     // The whole arena starts out as guards, and ends up on the host.
     void feed_guarded(std::span<const int64_t> rows, bool speculative = false) {
-        std::ranges::fill(arena(), kGuard);
-        const Device* gpu = engine.step.gpu;
-        const Bytes all = bytes_of(arena().data(), std::ssize(arena()));
-        if (gpu) gpu->table->layers->send(gpu->self(), all, false);
+        Runtime& r = engine.runtime;
+        const int64_t bytes =
+            r.gpus.empty() ? engine.plan.workspace_bytes
+                           : std::min(engine.plan.workspace_bytes, engine.plan.gpus[0].workspace_bytes);
+        std::fill_n(reinterpret_cast<uint32_t*>(r.workspace.get()), bytes / 4, kGuard);
+        for (const GpuRuntime& gpu : r.gpus)
+            gpu.device->table->layers->send(gpu.device->self(),
+                                            {r.workspace.get(), gpu.elastic.data(), bytes});
         feed(rows, speculative);
-        if (gpu) REQUIRE_OK(gpu->table->layers->fetch(gpu->self(), {all}));
+        REQUIRE_OK(fetch_results(r, {bytes_of(arena().data(), std::ssize(arena()))}));
+        record_pass(model.network, r.last_pass->shape, engine.plan.settings.exact);
+        for (std::vector<Tensor>* tensors : {&script.results, &script.choices})
+            for (Tensor& t : *tensors) t = result_on_host(r, t);
     }
 };
 

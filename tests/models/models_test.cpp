@@ -23,8 +23,8 @@ TEST_CASE("every family matches its oracle, on every backend and at any step") {
                 CHECK(errors(exact.logits(tokens, step), want).back() < 2e-4);
             }
             CHECK(errors(rounded.logits(tokens, 37), want)[tokens.size() / 2] < 5e-2);
-            CHECK((exact.engine.chain.counts.pairs[int(first.backend)] > 0 &&
-                   exact.engine.chain.counts.fallbacks == 0));
+            CHECK((exact.engine.runtime.experts.counts.pairs[int(first.backend)] > 0 &&
+                   exact.engine.runtime.experts.counts.fallbacks == 0));
         }
     }
 }
@@ -123,8 +123,8 @@ static void compare_at_real_widths(const char* name, const char* patch, int64_t 
             CHECK(off[length / 2] < 2e-2);
             CHECK(off.back() < 0.3);
         }
-        CHECK((runner.engine.chain.counts.pairs[int(first.backend)] > 0 &&
-               runner.engine.chain.counts.fallbacks == 0));
+        CHECK((runner.engine.runtime.experts.counts.pairs[int(first.backend)] > 0 &&
+               runner.engine.runtime.experts.counts.fallbacks == 0));
     }
 }
 

@@ -17,9 +17,6 @@ struct Cpu {
     Pool& pool;
     const Kernels& kernels;
     Mapping scratch = {};
-    Mapping outputs = {}, output_of_pair = {}, sum = {};  // a job's staging
-    ExpertJob job = {};
-    int64_t staged_pairs = 0;
 };
 
 inline Arena scratch_of(const Cpu& cpu) { return {cpu.scratch.get(), kScratchBytes}; }
@@ -78,7 +75,7 @@ void run(const Cpu&, const Batch&, const RouteOp&);
 // sample.cpp
 void run_sampler(const Cpu&, std::span<const SampleRow>, int32_t* tokens);
 // experts.cpp
-void run_job(Cpu&, const ExpertJob&);  // stages each pair's output
-void sum_in_rank_order(const Cpu&);    // into cpu.sum
+void run_job(const Cpu&, const ExpertJob&);
+void run(const Cpu&, const Batch&, const SumPairsOp&);
 
 }  // namespace spillway

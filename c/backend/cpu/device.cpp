@@ -38,7 +38,16 @@ std::vector<std::string> cpu_kernel_names() {
 
 static Cpu& cpu_of(void* self) { return *static_cast<Cpu*>(self); }
 
-static void run(const Cpu&, const Batch&, const ExpertsOp&) { assert(!"experts reach the CPU as jobs"); }
+template <class SomeOp>
+static void run(const Cpu&, const Batch&, const SomeOp&) {
+    static_assert(std::is_same_v<SomeOp, ExpertsOp> || std::is_same_v<SomeOp, DispatchOp> ||
+                  std::is_same_v<SomeOp, CombineOp>);
+    assert(!"experts reach the CPU as jobs");
+}
+
+static Arithmetic arithmetic(void* self, Format format, bool exact) {
+    return matmul_kernel(cpu_of(self), format, exact).arithmetic;
+}
 
 static void run_ops(void* self, std::span<const Op> ops, const Batch& batch) {
     for (const Op& any : ops) std::visit([&](const auto& op) { run(cpu_of(self), batch, op); }, any);
@@ -67,31 +76,22 @@ static Status read_rate(void* self, int64_t ram_bytes, double* rate) {
     return {};
 }
 
-static Status measure(void*, const JobLimits& limits, Capacity* capacity) {
-    *capacity = {kScratchBytes + (limits.pair_values + limits.row_values) * int64_t(sizeof(float)) +
-                 limits.pairs * int64_t(sizeof(float*))};
+static Status measure(void*, const JobLimits&, Capacity* capacity) {
+    *capacity = {kScratchBytes};
     return {};
 }
 
-static Status reserve(void* self, const JobLimits& limits, int64_t, std::span<uint8_t>* slots) {
-    Cpu& cpu = cpu_of(self);
-    *slots = {};
-    TRY(map_memory(limits.pair_values * int64_t(sizeof(float)), &cpu.outputs));
-    TRY(map_memory(limits.pairs * int64_t(sizeof(float*)), &cpu.output_of_pair));
-    return map_memory(limits.row_values * int64_t(sizeof(float)), &cpu.sum);
+// Its scratch gives its pages back.
+static Status reserve(void* self, const JobLimits&, int64_t, Bytes* memory) {
+    *memory = {};
+    release_from(cpu_of(self).scratch, 0);
+    return {};
 }
 
 static bool accepts(void*, const Expert&) { return true; }
 
-static Status submit(void* self, const ExpertJob& job, Fence* fence) {
+static Status submit(void* self, const ExpertJob& job) {
     run_job(cpu_of(self), job);
-    *fence = 0;
-    return {};
-}
-
-static Status wait(void* self, Fence, const float** sum) {
-    sum_in_rank_order(cpu_of(self));
-    *sum = reinterpret_cast<const float*>(cpu_of(self).sum.get());
     return {};
 }
 
@@ -103,13 +103,14 @@ static Status sample(void* self, std::span<const SampleRow> rows, int32_t* token
 constexpr DeviceTable kCpuTable = {
     .close = [](void* self) { delete &cpu_of(self); },
     .run = run_ops,
+    .arithmetic = arithmetic,
     .matmul = matmul,
     .read_rate = read_rate,
     .measure = measure,
     .reserve = reserve,
     .accepts = accepts,
     .submit = submit,
-    .wait = wait,
+
     .sample = sample,
 };
 

@@ -8,6 +8,7 @@ struct Piece {  // some or all of a task's pairs
     const Expert* expert;
     const int32_t* pairs;
     int64_t count;
+    float* outputs;  // of its first pair
 };
 
 struct Prepared {  // rows of a matmul's input
@@ -44,11 +45,9 @@ static Prepared prepare_tokens(const Cpu& cpu, const ExpertJob& job, const Weigh
     return input;
 }
 
-// Writes one row of `outputs` for each pair of the pieces, in their order.
-static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece> pieces,
-                     const Tensor& outputs) {
+static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece> pieces, int64_t pairs) {
     const Expert& shape = *pieces[0].expert;
-    const int64_t pairs = outputs.rows, hidden = shape.gate.rows;
+    const int64_t hidden = shape.gate.rows;
     Arena arena = scratch_of(cpu);
     int32_t *picks = take<int32_t>(arena, pairs), *tokens = take<int32_t>(arena, pairs), *next = picks;
     for (const Piece& piece : pieces)
@@ -63,7 +62,7 @@ static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece
     size_t count = 0;
     const auto add_matmuls = [&](Weight Expert::*matrix, const Tensor& y, const Prepared& x, bool picked) {
         for (int64_t first = 0; const Piece& piece : pieces) {
-            matmuls[count++] = {row_of(y, first),
+            matmuls[count++] = {picked ? row_of(y, first) : piece.outputs,
                                 y.stride,
                                 piece.expert->*matrix,
                                 x.rows + (picked ? 0 : first * x.stride_bytes),
@@ -89,60 +88,48 @@ static void run_wave(const Cpu& cpu, const ExpertJob& job, std::span<const Piece
     Prepared down_input = input_of(cpu, shape.down, job.exact);
     down_input.rows = take_bytes(arena, pairs * down_input.stride_bytes);
     parallel_rows(cpu.pool, pairs, 4 * hidden, [&](int64_t i) {
-        cpu.kernels.activate(row_of(gate, i), row_of(up, i), hidden, job.activation.gate_cap,
-                             job.activation.up_cap, job.activation.limit);
+        cpu.kernels.activate(row_of(gate, i), row_of(up, i), hidden, job.activation);
         prepare_row(down_input, i, row_of(gate, i));
     });
-    add_matmuls(&Expert::down, outputs, down_input, false);
+    add_matmuls(&Expert::down, job.outputs, down_input, false);
     run_added(down_input);
 }
 
-void sum_in_rank_order(const Cpu& cpu) {
-    const ExpertJob& job = cpu.job;
-    const auto* output_of_pair = reinterpret_cast<const float* const*>(cpu.output_of_pair.get());
-    const int64_t width = job.x.cols;
-    parallel_rows(cpu.pool, job.x.rows, width * job.top_k, [&](int64_t row) {
-        float* sum = reinterpret_cast<float*>(cpu.sum.get()) + row * width;
-        std::fill_n(sum, width, 0.0f);
-        for (int64_t pair = row * job.top_k; pair < (row + 1) * job.top_k; pair++) {
-            const float *y = output_of_pair[pair], weight = job.weights[pair];
-            for (int64_t c = 0; y && c < width; c++) sum[c] += weight * y[c];
-        }
-    });
-}
-
-void run_job(Cpu& cpu, const ExpertJob& job) {
-    const int64_t width = job.x.cols;
-    auto* output_of_pair = reinterpret_cast<const float**>(cpu.output_of_pair.get());
-    cpu.job = job;
-    if (!job.continues) {
-        std::fill_n(output_of_pair, job.x.rows * job.top_k, nullptr);
-        cpu.staged_pairs = 0;
-    }
-
-    Tensor outputs = {reinterpret_cast<float*>(cpu.outputs.get()), 0, width, padded_stride(width)};
-    outputs.data = row_of(outputs, cpu.staged_pairs);
+void run_job(const Cpu& cpu, const ExpertJob& job) {
     Piece pieces[kMaxWavePieces];
     size_t count = 0;
+    int64_t pairs = 0;
+    float* outputs = job.outputs.data;
     const auto flush = [&] {
-        run_wave(cpu, job, {pieces, std::exchange(count, 0)}, outputs);
-        cpu.staged_pairs += outputs.rows;
-        outputs.data = row_of(outputs, std::exchange(outputs.rows, 0));
+        run_wave(cpu, job, {pieces, std::exchange(count, 0)}, std::exchange(pairs, 0));
     };
     for (const ExpertTask& task : job.tasks) {
         const int64_t wave_pairs = max_wave_pairs(cpu, *task.expert, job.exact);
         const int64_t piece_pairs = ceil_div(task.count, ceil_div(task.count, wave_pairs));
         for (int64_t done = 0; done < task.count; done += piece_pairs) {
             const Piece piece = {task.expert, job.pairs + task.first + done,
-                                 std::min(piece_pairs, task.count - done)};
-            const bool full = count == kMaxWavePieces || outputs.rows + piece.count > wave_pairs;
+                                 std::min(piece_pairs, task.count - done), outputs};
+            outputs += piece.count * job.outputs.stride;
+            const bool full = count == kMaxWavePieces || pairs + piece.count > wave_pairs;
             if (full || (count > 0 && !same_formats(*pieces[0].expert, *task.expert))) flush();
             pieces[count++] = piece;
-            for (int64_t i = 0; i < piece.count; i++)
-                output_of_pair[piece.pairs[i]] = row_of(outputs, outputs.rows++);
+            pairs += piece.count;
         }
     }
     flush();
+}
+
+void run(const Cpu& cpu, const Batch&, const SumPairsOp& op) {
+    const int64_t width = op.y.cols;
+    parallel_rows(cpu.pool, op.y.rows, width * op.top_k, [&](int64_t row) {
+        float* sum = row_of(op.y, row);
+        if (!op.add) std::fill_n(sum, width, 0.0f);
+        for (int64_t pair = row * op.top_k; pair < (row + 1) * op.top_k; pair++) {
+            if (op.row_of[pair] < 0) continue;
+            const float *y = row_of(op.outputs, op.row_of[pair]), weight = op.weights[pair];
+            for (int64_t c = 0; c < width; c++) sum[c] += weight * y[c];
+        }
+    });
 }
 
 }  // namespace spillway

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "format/weight.h"
+#include "device/arithmetic.h"
 
 namespace spillway {
 
@@ -25,6 +25,7 @@ struct MatmulKernel {
     int64_t (*input_bytes)(int64_t cols);  // a multiple of 64
     void (*prepare)(uint8_t* input, const float* x, int64_t cols);
     void (*multiply)(const MatmulArgs&);
+    Arithmetic arithmetic;
 };
 
 // y[t, :cols] = keep[t] * y[t, :cols] + sum over i of a[t, i] * w[i, :cols], summed in the order of i.
@@ -56,8 +57,7 @@ struct Kernels {
     float (*exp)(float* x, int64_t n, float shift);  // x = exp(x - shift); returns the sum
     void (*sigmoid)(float* x, int64_t n);
     void (*gate)(float* y, const float* gate, int64_t n);  // y *= sigmoid(gate); y may be gate
-    void (*activate)(float* gate, const float* up, int64_t n, float gate_cap, float up_cap,
-                     float limit);  // in place
+    void (*activate)(float* gate, const float* up, int64_t n, const Activation& activation);  // in place
     void (*to_f16)(uint8_t* y, const float* x, int64_t n);
     uint32_t (*stream_read)(const uint8_t* memory, int64_t bytes);
 

@@ -1,71 +1,49 @@
 // The GPU backend, as its own files see it. All its state is here, so a process can have several.
 #pragma once
 
-#include <compare>
-#include <map>
-
 #include "backend/gpu/multiply.h"
 #include "backend/gpu/transfer.h"
 #include "device/device.h"
 
 namespace spillway {
 
-struct Mirrored {
-    Mirror host = {};
-    uint8_t* memory = nullptr;
-};
-
-inline bool holds(const Mirrored& m, const void* address) {
-    return uintptr_t(address) - uintptr_t(m.host.base) < uintptr_t(m.host.count * m.host.stride_bytes);
-}
-
-// Where a byte of the host's would lie. Only the mirrored ones are really there.
-inline uint8_t* on_device(const Mirrored& m, const void* address) {
-    if (!m.memory || m.host.stride_bytes == 0) return nullptr;
-    const int64_t offset = static_cast<const uint8_t*>(address) - m.host.base;
-    return m.memory +
-           (offset - (m.host.first_byte ? offset / m.host.stride_bytes + 1 : 0) * m.host.first_byte);
-}
-
-struct ListKey {  // all that decides a list of ops, and their launches
-    int64_t index, kind, rows, spans, output_rows, slice_rows;
-
-    auto operator<=>(const ListKey&) const = default;
-};
-
-struct Pass {  // the one in progress
+// What launches may know of a batch. All but `spans` is the same for batches of one shape.
+struct BatchView {
     std::span<const Span> spans;
     bool is_short, has_single_rows;
     int64_t slice_rows;
-    ListKey key;
 
-    const int64_t* score_stride;  // these three on the device
+    float* scores;  // these four on the device
+    const int64_t* score_stride;
     const BatchRow* rows;
     const Span* device_spans;
 };
 
-struct Layers {
-    DeviceMemory memory;
-    int64_t bytes = 0;
-    Mirrored arena, pages, fixed_blocks;
-    float* scores = nullptr;
-    std::span<uint8_t> batch_tables;
-    Arena weights;
-    std::map<std::pair<const void*, int64_t>, uint8_t*> uploads;  // by host address and size
-
-    Pass pass = {};
-    std::vector<uint8_t> batch_image;
-    std::map<ListKey, Graph> graphs;  // null for a list that has run only once
+struct Pass {  // the one in progress
+    PassMemory memory = {};
+    std::vector<BatchView> batches;
+    std::vector<uint8_t> table_image;
 };
 
-struct Workspace {
-    PinnedMemory pinned;
-    uint8_t* host_tables;
-    float *host_x, *host_sum;
+// Some or all of a task's pairs. They are numbered through the job.
+struct JobPiece {
+    const ExpertTask* task;
+    uint8_t* slot;
+    int64_t first, count;
+    bool starts_window;  // its rows are the first of the buffers again
+    bool switches_half;  // its expert is the first in the other half of the transit memory
+};
 
-    DeviceMemory memory;
-    std::span<uint8_t> scratch, transit;
-    bool job_signals = false;  // the last job does; a layer's GPU's is seldom waited for, and does not
+struct Jobs {
+    JobLimits limits;
+    PinnedMemory staging;  // of jobs whose x is the host's
+    uint8_t* host_tables = nullptr;
+    float *host_x = nullptr, *host_sum = nullptr;
+    bool signals = false;  // the last job does
+    int transit_half = 0;
+
+    std::vector<JobPiece> pieces;  // these only save allocations
+    std::vector<uint8_t> table_image;
 };
 
 struct Gpu {
@@ -74,10 +52,13 @@ struct Gpu {
     Stream stream;
     Bus bus;
     Schedule schedule;
-    Layers layers;
-    Workspace work;
-    DeviceMemory slots;
-    Status failure;  // of work that was only queued, or of a layer's GPU's job; it sticks
+    DeviceMemory memory;  // the sampler's scratch, and what `reserve` has given out
+    int64_t reserved_bytes = 0;
+    Bytes sample_scratch;
+    std::vector<PinnedMemory> mapped;
+    Pass pass;
+    Jobs jobs;
+    Status failure;  // of work that was only queued; it sticks
 };
 
 // Also makes it the calling thread's device.
@@ -87,13 +68,9 @@ inline Gpu& gpu_of(void* self) {
     return gpu;
 }
 
-// device.cpp: what may still be allocated.
-Status usable_bytes(const Gpu& gpu, int64_t* bytes);
-
 // lower.cpp
-void measure_ops(Gpu& gpu, std::span<const Op> ops, LayerNeeds* needs);
-Status upload_weights(Gpu& gpu, std::span<const Op> ops);
-Status launch_ops(Gpu& gpu, std::span<const Op> ops);
+int64_t measure_scratch(std::span<const Op> ops);
+Status launch_segment(Gpu& gpu, const Segment& segment);
 
 // layers.cpp
 extern const LayerTable kGpuLayers;
@@ -102,9 +79,9 @@ extern const LayerTable kGpuLayers;
 Status sample_rows(void* self, std::span<const SampleRow> rows, int32_t* tokens);
 
 // jobs.cpp
-Status measure_jobs(void* self, const JobLimits& limits, Capacity* capacity);
-Status reserve_jobs(void* self, const JobLimits& limits, int64_t wanted_bytes, std::span<uint8_t>* slots);
-Status submit_job(void* self, const ExpertJob& job, Fence* fence);
-Status await_job(void* self, Fence fence, const float** sum);
+void lay_out_staging(Jobs& jobs, Arena& host);
+int64_t job_bytes(const JobLimits& limits);
+Status submit_job(void* self, const ExpertJob& job);
+Status await_job(void* self, const float** sum);
 
 }  // namespace spillway

@@ -1,219 +1,289 @@
-// The chain's expert jobs. They come and go through pinned memory, and the fence is a word there that the
-// last kernel writes, so a job whose experts are resident needs no copy or sync call.
+// Jobs of the expert service. A job's experts are uploaded and multiplied in waves, so that the bus and the
+// kernels work at once, and its pairs pass through a window of rows, so that its memory is bounded.
+//
+// A job whose x is the host's comes and goes through pinned memory, and its last kernel writes a word there.
+// So if its experts are resident, it needs no copy or sync call.
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/kernels/move.h"
 
 namespace spillway {
 
-constexpr int64_t kWaveBytes = 64 << 20;          // of experts that only pass through; at least one fits
-constexpr int64_t kRuntimeHostBytes = 256 << 20;  // an allowance for the driver's own use of RAM
+constexpr int64_t kWaveBytes = 64 << 20;     // of experts that only pass through; at least one fits
+constexpr int64_t kWindowBytes = 256 << 20;  // of the pairs' hidden values and outputs
+constexpr int64_t kMostWindowPairs = 32768;  // a grid has room for as many tiles
 constexpr int64_t kFloatBytes = sizeof(float);
 
-// A job's tables lie in pinned memory, and again on the device.
 struct Tables {
-    PairTables pairs;
-    float* weights;
+    PairTables pairs;  // a token's numbers are in rising order
+    float* weights;    // in that order too
 };
 
 static Tables take_tables(Arena& arena, int64_t tiles, int64_t pairs) {
     return {take_pair_tables(arena, tiles, pairs), take<float>(arena, pairs)};
 }
 
-static void lay_out(Workspace& w, const JobLimits& limits, Arena& host, Arena& device) {
+static int64_t table_bytes(int64_t pairs) {
     Arena tables;
-    take_tables(tables, limits.tasks + limits.pairs / kFewestTileTokens, limits.pairs);
-    w.host_tables = take_bytes(host, tables.peak_bytes);
-    w.host_x = take<float>(host, limits.row_values);
-    w.host_sum = take<float>(host, limits.row_values);
-
-    // x twice, the hidden values and the outputs, with what aligns their rows. An ExpertsOp needs no more.
-    const int64_t floats =
-        limits.row_values * 3 / 2 + limits.hidden_values + limits.pair_values + 8 * limits.pairs;
-    const int64_t scratch_bytes = round_up(
-        std::max(limits.scratch_bytes, tables.peak_bytes + floats * kFloatBytes + 1024), kSlotAlignBytes);
-    const int64_t transit_bytes =
-        2 * limits.slot_bytes *
-        std::min(std::max<int64_t>(kWaveBytes / std::max<int64_t>(limits.slot_bytes, 1), 1), limits.tasks);
-    w.scratch = {take_bytes(device, scratch_bytes), size_t(scratch_bytes)};
-    w.transit = {take_bytes(device, transit_bytes), size_t(transit_bytes)};
+    take_tables(tables, pairs, pairs);
+    return round_up(tables.peak_bytes, kSlotAlignBytes);
 }
 
-Status measure_jobs(void* self, const JobLimits& limits, Capacity* capacity) {
-    Workspace unplaced;
-    Arena host, device;
-    lay_out(unplaced, limits, host, device);
-    capacity->host_bytes = host.peak_bytes + Bus::kBuffers * Bus::kBufferBytes + kRuntimeHostBytes;
-    capacity->workspace_bytes = device.peak_bytes;
-    return usable_bytes(gpu_of(self), &capacity->usable_bytes);
+static int64_t transit_half_bytes(const JobLimits& limits) {
+    return limits.slot_bytes * std::clamp<int64_t>(kWaveBytes / std::max<int64_t>(limits.slot_bytes, 1), 1,
+                                                   std::max<int64_t>(limits.tasks, 1));
 }
 
-Status reserve_jobs(void* self, const JobLimits& limits, int64_t wanted_bytes, std::span<uint8_t>* slots) {
-    Gpu& gpu = gpu_of(self);
-    Workspace& w = gpu.work = {};
-    gpu.slots.reset();
-    gpu.layers.graphs.clear();  // they have the scratch's addresses
-    int64_t left_bytes;
-    TRY(usable_bytes(gpu, &left_bytes));
-    Arena host, device;
-    lay_out(w, limits, host, device);
-    if (device.peak_bytes > left_bytes && !gpu.layers.memory)  // a layer's GPU's plan has counted it
-        return fail("its workspace takes %s of VRAM, but only %s may be used; raise --vram or lower --step",
-                    human_bytes(device.peak_bytes).c_str(), human_bytes(left_bytes).c_str());
-    const int64_t bytes = std::clamp<int64_t>(left_bytes - device.peak_bytes, 0, wanted_bytes);
-    TRY(allocate(host.peak_bytes, &w.pinned));
-    TRY(allocate(device.peak_bytes, &w.memory));
-    host = {w.pinned.get()};
-    device = {w.memory.get()};
-    lay_out(w, limits, host, device);
-    if (bytes > 0) TRY(allocate(bytes, &gpu.slots));
-    *slots = {gpu.slots.get(), size_t(bytes)};
+void lay_out_staging(Jobs& jobs, Arena& host) {
+    const int64_t values = jobs.limits.has_host_jobs ? jobs.limits.row_values : 0;
+    jobs.host_tables = take_bytes(host, table_bytes(ExpertTiles::kMostCarried));
+    jobs.host_x = take<float>(host, values);
+    jobs.host_sum = take<float>(host, values);
+}
+
+// x as BF16, and if it is the host's, a copy of it and of the sum.
+int64_t job_bytes(const JobLimits& limits) {
+    const int64_t window_bytes = (limits.hidden_values + limits.pair_values + 8 * limits.pairs) * kFloatBytes;
+    return 2 * transit_half_bytes(limits) + table_bytes(limits.pairs) +
+           limits.row_values * (limits.has_host_jobs ? 10 : 2) + 16 * limits.pairs +
+           std::min(window_bytes, kWindowBytes) + 4096;
+}
+
+struct Running {  // a job
+    Gpu& gpu;
+    const ExpertJob& job;
+    Builder b;
+    uint8_t* transit;
+    int tile_tokens = 0;
+    Tensor x = {}, sum = {};  // on the device
+    Tables tables = {};
+    Access table_access = {};
+    ExpertWork work = {};      // of a job with a sum
+    OrderedWork ordered = {};  // of one with outputs
+
+    bool has_outputs() const { return job.outputs.data != nullptr; }
+};
+
+static Tensor take_plain_rows(Builder& b, const Tensor& like) {
+    return {take<float>(b.scratch, like.rows * like.cols), like.rows, like.cols, like.cols};
+}
+
+// Staging for tensor cores reads x only once, so a job that stands alone needs no copy of it.
+static void add_host_input(Running& r) {
+    const ExpertJob& job = r.job;
+    const int64_t rows = job.x.rows, cols = job.x.cols;
+    float* const host_x = r.gpu.jobs.host_x;
+    r.sum = take_plain_rows(r.b, job.x);
+    r.x = take_plain_rows(r.b, job.x);
+    if (job.continues) return;
+    parallel_rows(*r.gpu.bus.pool, rows, cols,
+                  [&](int64_t row) { std::copy_n(row_of(job.x, row), cols, host_x + row * cols); });
+    if (job.is_last && uses_tensor_cores(r.b, *job.tasks[0].expert, job.exact)) {
+        r.x.data = host_x;
+        return;
+    }
+    Footprint footprint;
+    note(footprint, r.x, true);
+    add_launch(r.gpu.schedule, footprint,
+               move_words({.moves = {move_of(r.x.data, host_x, rows * cols * kFloatBytes)}, .count = 1}));
+}
+
+// Experts that pass through fill one half of the transit memory while the other's are multiplied.
+static void cut_pieces(Running& r, int64_t window_pairs) {
+    Jobs& jobs = r.gpu.jobs;
+    const int64_t half_bytes = transit_half_bytes(jobs.limits);
+    int64_t number = 0, window_end = 0, transit_bytes = half_bytes;
+    int half = jobs.transit_half;
+    jobs.pieces.clear();
+    for (const ExpertTask& task : r.job.tasks) {
+        const bool switches = !task.slot && transit_bytes + slot_bytes(*task.expert) > half_bytes;
+        if (switches) {
+            half = 1 - half;
+            transit_bytes = 0;
+        }
+        uint8_t* slot = task.slot ? task.slot : r.transit + half * half_bytes + transit_bytes;
+        if (!task.slot) transit_bytes += slot_bytes(*task.expert);
+        for (int64_t done = 0; done < task.count; done += window_pairs) {
+            const int64_t count = std::min(window_pairs, task.count - done);
+            const bool starts_window = number + count > window_end;
+            if (starts_window) window_end = number + window_pairs;
+            jobs.pieces.push_back({&task, slot, number, count, starts_window, switches && done == 0});
+            number += count;
+        }
+    }
+}
+
+// A tile's `first` counts from the start of its window.
+static void fill_tables(const Running& r, const Tables& tables) {
+    const ExpertJob& job = r.job;
+    std::fill_n(tables.pairs.number_of, job.x.rows * job.top_k, -1);
+    Tile* tile = tables.pairs.tiles;
+    for (int64_t window_first = 0; const JobPiece& piece : r.gpu.jobs.pieces) {
+        if (piece.starts_window) window_first = piece.first;
+        for (int64_t done = 0; done < piece.count; done += r.tile_tokens)
+            *tile++ = {piece.slot, int32_t(piece.first - window_first + done),
+                       int32_t(std::min<int64_t>(r.tile_tokens, piece.count - done))};
+    }
+    for (int32_t number = 0; const ExpertTask& task : job.tasks) {
+        for (const int32_t pair : std::span(job.pairs + task.first, task.count)) {
+            const int64_t token = pair / job.top_k;
+            int64_t term = token * job.top_k;
+            while (tables.pairs.number_of[term] >= 0) term++;
+            tables.pairs.token_of[number] = int32_t(token);
+            tables.pairs.number_of[term] = number++;
+            tables.weights[term] = job.weights[pair];
+        }
+    }
+}
+
+static bool carries_tiles(const Running& r) {
+    return r.job.x.rows == 1 && r.job.top_k <= ExpertTiles::kMostCarried;
+}
+
+// A single token's come with the first kernel, which saves a copy.
+static Status add_tables(Running& r, uint8_t* memory) {
+    Jobs& jobs = r.gpu.jobs;
+    const int64_t pairs = r.job.x.rows * r.job.top_k;
+    int64_t tiles = 0;
+    for (const JobPiece& piece : jobs.pieces) tiles += ceil_div(piece.count, r.tile_tokens);
+    jobs.table_image.resize(std::max<size_t>(jobs.table_image.size(), table_bytes(pairs)));
+    Arena image = {jobs.table_image.data()}, device = {memory};
+    fill_tables(r, take_tables(image, tiles, pairs));
+    r.tables = take_tables(device, tiles, pairs);
+    r.table_access = access_of(memory, image.used_bytes, false);
+    if (r.job.is_on_device || !carries_tiles(r))
+        return upload(r.gpu.bus, memory, std::span(jobs.table_image).first(image.used_bytes));
+    std::copy_n(image.base, image.used_bytes, jobs.host_tables);
+    const Moves::Move words = move_of(memory, jobs.host_tables, image.used_bytes);
+    Footprint footprint;
+    note(footprint, access_of(memory, image.used_bytes, true));
+    add_row_op(r.gpu.schedule, footprint, 1, WordsOp{words.to, words.from, int(words.words)});
     return {};
 }
 
-// Experts that pass through take the slots of one half in turn. A wave ends when those run out, and the next
-// fills the other half while this one is multiplied.
-struct Transit {
-    std::span<uint8_t> memory;
-    int half = 0;
-    int64_t used_bytes = 0;
-};
-
-static bool starts_wave(const Transit& transit, const ExpertTask& task) {
-    return !task.slot && transit.used_bytes + slot_bytes(*task.expert) > std::ssize(transit.memory) / 2;
-}
-
-static uint8_t* slot_for(Transit& transit, const ExpertTask& task) {
-    if (task.slot) return task.slot;
-    if (starts_wave(transit, task)) transit = {transit.memory, 1 - transit.half};
-    return &transit.memory[transit.half * transit.memory.size() / 2 +
-                           std::exchange(transit.used_bytes, transit.used_bytes + slot_bytes(*task.expert))];
-}
-
-static void fill_tables(const Tables& tables, const ExpertJob& job, int32_t tile_tokens, Transit transit) {
-    std::copy_n(job.weights, job.x.rows * job.top_k, tables.weights);
-    std::fill_n(tables.pairs.number_of, job.x.rows * job.top_k, -1);
-    Tile* tile = tables.pairs.tiles;
-    for (int32_t number = 0; const ExpertTask& task : job.tasks) {
-        const uint8_t* slot = slot_for(transit, task);
-        for (int32_t done = 0; done < task.count; done += tile_tokens)
-            *tile++ = {slot, number + done, std::min(tile_tokens, task.count - done)};
-        for (const int32_t pair : std::span(job.pairs + task.first, task.count)) {
-            tables.pairs.token_of[number] = pair / int32_t(job.top_k);
-            tables.pairs.number_of[pair] = number++;
-        }
-    }
-}
-
-struct Inputs {  // on the device
-    Tables tables;
-    Access table_access;
-    Tensor x, y;
-};
-
-static Tensor in_device_arena(const Gpu& gpu, const Tensor& t) {
-    return {reinterpret_cast<float*>(on_device(gpu.layers.arena, t.data)), t.rows, t.cols, t.stride};
-}
-
-static Inputs add_inputs(Gpu& gpu, Builder& b, const ExpertJob& job, int32_t tile_tokens) {
-    const Workspace& w = gpu.work;
-    const int64_t rows = job.x.rows, cols = job.x.cols, pairs = rows * job.top_k;
-    int64_t tiles = 0;
-    for (const ExpertTask& task : job.tasks) tiles += ceil_div(task.count, tile_tokens);
-    Arena host = {w.host_tables};
-    fill_tables(take_tables(host, tiles, pairs), job, tile_tokens, {w.transit});
-    Inputs in = {take_tables(b.scratch, tiles, pairs), access_of(b.scratch.base, host.used_bytes, false)};
-    Moves moves = {.moves = {move_of(b.scratch.base, w.host_tables, host.used_bytes)}, .count = 1};
-    Footprint footprint;
-    note(footprint, access_of(b.scratch.base, host.used_bytes, true));
-    if (job.device_y.data) {
-        in.x = in_device_arena(gpu, job.x);
-        in.y = in_device_arena(gpu, job.device_y);
-        if (job.continues) in.y = {take<float>(b.scratch, rows * cols), rows, cols, cols};  // in x's room
-    } else {
-        parallel_rows(*gpu.bus.pool, rows, cols,
-                      [&](int64_t row) { std::copy_n(row_of(job.x, row), cols, w.host_x + row * cols); });
-        in.x = {w.host_x, rows, cols, cols};
-        in.y = {w.host_sum, rows, cols, cols};
-    }
-    if (in.x.data == w.host_x &&
-        !uses_tensor_cores(b, *job.tasks[0].expert, job.exact)) {  // staging reads it only once
-        in.x.data = take<float>(b.scratch, rows * cols);
-        moves.moves[moves.count++] = move_of(in.x.data, w.host_x, rows * cols * kFloatBytes);
-        note(footprint, in.x, true);
-    }
-    if (const Moves::Move& tables = moves.moves[0]; rows == 1 && moves.count == 1)
-        add_row_op(gpu.schedule, footprint, 1, WordsOp{tables.to, tables.from, int(tables.words)});
+// Takes the buffers for as many pairs as the rest of the scratch holds, and returns that number.
+static int64_t begin_window(Running& r) {
+    const ExpertJob& job = r.job;
+    const Expert shape = in_slot(*job.tasks[0].expert, nullptr);
+    const int64_t staged_bytes = job.x.rows * round_up(2 * job.x.cols, 16),
+                  pair_bytes = (round_up(shape.gate.rows, 4) + padded_stride(job.x.cols)) * kFloatBytes,
+                  free_bytes = r.b.scratch.capacity_bytes - r.b.scratch.used_bytes - staged_bytes - 1024;
+    const int64_t pairs = std::min({job.x.rows * job.top_k, free_bytes / pair_bytes, kMostWindowPairs});
+    assert(pairs > 0);
+    if (r.has_outputs())
+        r.ordered = {shape,
+                     job.activation,
+                     job.arithmetic,
+                     take_prepared_rows(r.b, pairs, shape.up.cols),
+                     take_prepared_rows(r.b, pairs, shape.down.cols),
+                     1};
     else
-        add_launch(gpu.schedule, footprint, move_words(moves));
-    return in;
+        r.work = begin_experts(r.b, r.x, shape, job.activation, job.exact, r.tile_tokens, {nullptr, pairs});
+    return pairs;
 }
 
-static void add_to_earlier_sum(Gpu& gpu, const ExpertJob& job, const Tensor& sum) {
-    const ScaleOp op = {in_device_arena(gpu, job.device_y), sum, 1, true};
-    Footprint footprint;
-    note(footprint, op.y, true);
-    note(footprint, op.x, false);
-    add_row_op(gpu.schedule, footprint, op.y.rows, op);
-}
+struct Wave {
+    int64_t window_first = 0, first = 0, end = 0;  // numbers
+    int64_t first_tile = 0, tiles = 0, largest_count = 0;
+};
 
-static bool needs_upload(const ExpertTask& task) { return !task.slot || task.upload; }
-
-// Uploads the experts and launches their matmuls, but for the last wave's, which stay in the schedule.
-static Status add_waves(Gpu& gpu, Builder& b, const ExpertJob& job, const Inputs& in,
-                        const ExpertWork& work) {
-    const Workspace& w = gpu.work;
-    ExpertTiles wave = {in.tables.pairs.tiles, in.tables.pairs.token_of};
-    int64_t tiles = 0, largest_count = 0;
-    const auto end_wave = [&] {
-        const Tile* on_host =
-            reinterpret_cast<const Tile*>(w.host_tables) + (wave.tiles - in.tables.pairs.tiles);
-        wave.are_carried = job.x.rows == 1 && job.top_k <= ExpertTiles::kMostCarried;
-        if (wave.are_carried) {
-            std::copy_n(on_host, tiles, wave.carried);
-            wave.token_of = nullptr;
-        }
-        add_expert_gemms(b, work, wave, in.table_access, tiles, std::exchange(largest_count, 0));
-        wave.tiles += std::exchange(tiles, 0);
-        return await_experts(gpu.bus);
-    };
-    Transit transit = {w.transit};
-    for (const ExpertTask& task : job.tasks) {
-        if (starts_wave(transit, task)) {
-            TRY(end_wave());
-            TRY(checked(launch_all(gpu.schedule, gpu.bus.queue, nullptr), "launching experts"));
-            TRY(mark_freed(gpu.bus, transit.half));
-            TRY(await_freed(gpu.bus, 1 - transit.half));
-        }
-        uint8_t* slot = slot_for(transit, task);
-        if (needs_upload(task)) TRY(upload_expert(gpu.bus, slot, *task.expert));
-        tiles += ceil_div(task.count, work.tile_tokens);
-        largest_count = std::max<int64_t>(largest_count, task.count);
+static void add_wave(Running& r, const Wave& wave) {
+    const Tile* tiles = r.tables.pairs.tiles + wave.first_tile;
+    const int32_t* token_of = r.tables.pairs.token_of;
+    if (r.has_outputs()) {
+        const Rows& x = r.ordered.x;
+        const Rows prepared = {x.data + (wave.first - wave.window_first) * x.stride_bytes, x.stride_bytes};
+        Footprint footprint;
+        note(footprint, access_of(prepared, wave.end - wave.first, true));
+        add_launch(r.gpu.schedule, footprint,
+                   prepare_rows({{}, prepared, r.x, token_of + wave.first, r.job.arithmetic.up},
+                                wave.end - wave.first));
+        const Tensor& all = r.job.outputs;
+        const Tensor outputs = {row_of(all, wave.window_first), wave.end - wave.window_first, all.cols,
+                                all.stride};
+        return add_ordered_experts(r.b, r.ordered, outputs, tiles, wave.tiles, wave.largest_count);
     }
-    return end_wave();
+    ExpertTiles experts = {tiles, token_of + wave.window_first};
+    if (carries_tiles(r)) {
+        std::copy_n(reinterpret_cast<const Tile*>(r.gpu.jobs.table_image.data()) + wave.first_tile,
+                    wave.tiles, experts.carried);
+        experts.are_carried = true;
+        experts.token_of = nullptr;
+    }
+    add_expert_gemms(r.b, r.work, experts, r.table_access, wave.tiles, wave.largest_count);
+}
+
+static void add_window_sum(Running& r, const Wave& wave, const Tensor& y) {
+    const bool adds = r.job.continues || wave.window_first > 0;
+    add_expert_sum(r.b,
+                   {.y = y,
+                    .outputs = r.work.outputs,
+                    .number_of = r.tables.pairs.number_of,
+                    .weights = r.tables.weights,
+                    .top_k = int(r.job.top_k),
+                    .first_number = int32_t(wave.window_first),
+                    .end_number = int32_t(wave.end),
+                    .start = adds ? r.sum.data : nullptr,
+                    .start_stride = int32_t(r.sum.stride)},
+                   r.table_access);
+}
+
+static Status launch_wave(Running& r, const Wave& wave, bool ends_window, bool ends_job) {
+    Gpu& gpu = r.gpu;
+    const Tensor& x = r.job.x;
+    const bool signals = ends_job && !r.job.is_on_device;
+    const Tensor y = signals && r.job.is_last ? Tensor{gpu.jobs.host_sum, x.rows, x.cols, x.cols} : r.sum;
+    add_wave(r, wave);
+    if (ends_window && !r.has_outputs()) add_window_sum(r, wave, y);
+    TRY(await_experts(gpu.bus));
+    TRY(checked(launch_all(gpu.schedule, gpu.bus.queue, nullptr, signals ? next_signal(gpu.bus) : Signal{}),
+                "launching experts"));
+    return signals ? Status{} : mark_freed(gpu.bus, gpu.jobs.transit_half);
+}
+
+static Status launch_waves(Running& r) {
+    Gpu& gpu = r.gpu;
+    Wave wave;
+    for (const JobPiece& piece : gpu.jobs.pieces) {
+        if (wave.tiles > 0 && (piece.starts_window || piece.switches_half)) {
+            TRY(launch_wave(r, wave, piece.starts_window, false));
+            wave = {piece.starts_window ? piece.first : wave.window_first, piece.first, piece.first,
+                    wave.first_tile + wave.tiles};
+        }
+        if (piece.switches_half) {
+            gpu.jobs.transit_half = 1 - gpu.jobs.transit_half;
+            TRY(await_freed(gpu.bus, gpu.jobs.transit_half));
+        }
+        const ExpertTask& task = *piece.task;
+        const bool is_first = &piece == gpu.jobs.pieces.data() || (&piece)[-1].task != &task;
+        if (is_first && (!task.slot || task.upload)) TRY(upload_expert(gpu.bus, piece.slot, *task.expert));
+        wave.end += piece.count;
+        wave.tiles += ceil_div(piece.count, r.tile_tokens);
+        wave.largest_count = std::max(wave.largest_count, piece.count);
+    }
+    return launch_wave(r, wave, true, true);
 }
 
 static Status enqueue(Gpu& gpu, const ExpertJob& job) {
-    const Workspace& w = gpu.work;
-    const Expert& first = *job.tasks[0].expert;
-    if (std::ranges::any_of(job.tasks, needs_upload))
-        TRY(checked(GPU(EventRecord)(gpu.bus.lane.began.get(), gpu.bus.lane.stream.get()), "uploading"));
-    Builder b = {&gpu.schedule,
-                 {w.scratch.data(), std::ssize(w.scratch)},
-                 !job.short_spans && job.x.rows > kShortSpanRows};
-    const int tile_tokens = expert_tile_tokens(b, first, job.exact, job.tasks[job.tasks.size() / 2].count);
-    const Inputs in = add_inputs(gpu, b, job, tile_tokens);
-    const ExpertWork work = begin_experts(b, in.x, in_slot(first, nullptr), job.activation, job.exact,
-                                          tile_tokens, {nullptr, job.x.rows * job.top_k});
-    TRY(add_waves(gpu, b, job, in, work));
-    add_expert_sum(b, {in.y, work.outputs, in.tables.pairs.number_of, in.tables.weights, int(job.top_k)},
-                   in.table_access);
-    if (job.device_y.data && job.continues) add_to_earlier_sum(gpu, job, in.y);
-    return checked(
-        launch_all(gpu.schedule, gpu.bus.queue, nullptr, job.device_y.data ? Signal{} : next_signal(gpu.bus)),
-        "launching experts");
+    Running r = {gpu,
+                 job,
+                 {&gpu.schedule, {job.workspace.data(), std::ssize(job.workspace)}, !job.short_spans},
+                 job.workspace.data()};
+    take_bytes(r.b.scratch, 2 * transit_half_bytes(gpu.jobs.limits));
+    int64_t pairs = 0;
+    for (const ExpertTask& task : job.tasks) pairs += task.count;
+    r.tile_tokens = r.has_outputs() ? kOrderedTileTokens
+                                    : expert_tile_tokens(r.b, *job.tasks[0].expert, job.exact,
+                                                         pairs / std::ssize(job.tasks));
+    r.x = job.x;
+    r.sum = job.y;
+    if (!job.is_on_device) add_host_input(r);
+    uint8_t* tables = take_bytes(r.b.scratch, table_bytes(job.x.rows * job.top_k));
+    cut_pieces(r, begin_window(r));
+    TRY(add_tables(r, tables));
+    return launch_waves(r);
 }
 
-Status submit_job(void* self, const ExpertJob& job, Fence* fence) {
+Status submit_job(void* self, const ExpertJob& job) {
     Gpu& gpu = gpu_of(self);
     TRY(gpu.failure);
     gpu.bus.has_long_work |= !job.short_spans;
@@ -221,19 +291,19 @@ Status submit_job(void* self, const ExpertJob& job, Fence* fence) {
     if (!status.ok()) {
         gpu.schedule = {};
         const Status drained = drain(gpu.bus, "running experts");  // the next job reuses the pinned memory
-        if (gpu.layers.memory || !drained.ok()) gpu.failure = status;
+        if (job.is_on_device || !drained.ok()) gpu.failure = status;
     }
-    gpu.work.job_signals = !job.device_y.data;
-    *fence = gpu.bus.last_fence;
+    gpu.jobs.signals = !job.is_on_device;
     return status;
 }
 
-Status await_job(void* self, Fence fence, const float** sum) {
+Status await_job(void* self, const float** sum) {
     Gpu& gpu = gpu_of(self);
-    *sum = gpu.work.host_sum;
+    *sum = gpu.jobs.host_sum;
     TRY(gpu.failure);
-    return gpu.failure =
-               gpu.work.job_signals ? await_signal(gpu.bus, fence) : drain(gpu.bus, "running experts");
+    gpu.failure =
+        gpu.jobs.signals ? await_signal(gpu.bus, gpu.bus.last_fence) : drain(gpu.bus, "running experts");
+    return gpu.failure;
 }
 
 }  // namespace spillway

@@ -7,7 +7,7 @@ namespace spillway {
 
 // `operands` are all but the window.
 static void add_attention_rows(Lowering& l, const Attention& a, Footprint operands, const Footprint& window) {
-    Schedule& schedule = l.gpu.schedule;
+    Schedule& schedule = *l.builder.schedule;
     if constexpr (kHasNvidiaKernels) {
         if (tensor_cores_can_attend(a)) {
             if (a.window_rows > 0) {
@@ -26,23 +26,23 @@ static void add_attention_rows(Lowering& l, const Attention& a, Footprint operan
 }
 
 // Long spans are taken one by one, and short ones a few rows at a time, which bounds their partial sums.
-static void add_attention(Lowering& l, Attention a) {
+static void add_attention(Lowering& l, Attention a, Footprint operands) {
     constexpr int64_t kWaveRows = 16;
-    Footprint operands = std::exchange(l.footprint, {});
-    a.window = in(l, a.window);
-    const Footprint window = std::exchange(l.footprint, {});
+    Operands of_window;
+    of_window.read(a.window);
+    const Footprint window = footprint_of(l, std::as_const(of_window));
     const int64_t wave_rows = std::min(a.q.rows, kWaveRows),
                   floats = wave_rows * a.heads * kMaxChunks * partial_floats(a.value_cols);
     if (a.window_rows > 0)
         a.narrow_window =
             take_bytes(l.builder.scratch, (wave_rows * a.window_rows + a.q.rows) * a.key_cols * 2);
-    const bool in_waves = l.mode < Mode::measure_pass || l.pass().is_short || a.sees_span;
+    const bool in_waves = l.is_worst_case || l.batch.is_short || a.sees_span;
     if (in_waves) a.partials = take<float>(l.builder.scratch, floats);
     if (!l.runs()) return;
-    a.batch = l.pass().rows;
+    a.batch = l.batch.rows;
     a.window_step = in_waves ? a.window_rows : 1;
     if (!in_waves) {
-        for (const Span& span : l.pass().spans) {
+        for (const Span& span : l.batch.spans) {
             a.first_row = int(span.first_row);
             a.rows = int(span.rows);
             add_attention_rows(l, a, operands, window);
@@ -56,44 +56,45 @@ static void add_attention(Lowering& l, Attention a) {
     for (a.first_row = 0; a.first_row < a.q.rows; a.first_row += kWaveRows) {
         a.rows = int(std::min(kWaveRows, a.q.rows - a.first_row));
         add_attention_rows(l, a, operands, window);
-        add_launch(l.gpu.schedule, merging, merge_chunks(a));
-        if (a.rows == a.q.rows && l.pass().is_short) offer_to_stage(builder_for(l, a.y), a.y, a);
+        add_launch(*l.builder.schedule, merging, merge_chunks(a));
+        if (a.rows == a.q.rows && l.batch.is_short) offer_to_stage(builder_for(l, a.y), a.y, a);
     }
 }
 
 void lower(Lowering& l, const AttentionOp& op) {
     const auto heads = int(op.q.cols / op.keys.width);
-    add_attention(l, {.y = out(l, op.y),
-                      .q = in(l, op.q),
-                      .heads = heads,
-                      .group = heads / int(op.keys.heads),
-                      .key_cols = int(op.keys.width),
-                      .value_cols = int(op.y.cols / heads),
-                      .keys = use(l, op.keys, false),
-                      .values = use(l, op.values, false),
-                      .scale = op.scale});
-}
-
-static Selection use(Lowering& l, const Selection& selection, int64_t rows, bool writes) {
-    return {use(l, selection.rows, rows * selection.top_k, writes), selection.top_k};
+    add_attention(l,
+                  {.y = op.y,
+                   .q = op.q,
+                   .heads = heads,
+                   .group = heads / int(op.keys.heads),
+                   .key_cols = int(op.keys.width),
+                   .value_cols = int(op.y.cols / heads),
+                   .keys = op.keys,
+                   .values = op.values,
+                   .scale = op.scale},
+                  footprint_of(l, op));
 }
 
 void lower(Lowering& l, const SparseAttentionOp& op) {
-    const Paged cache = use(l, op.cache, false);
-    add_attention(l, {.y = out(l, op.y),
-                      .q = in(l, op.q),
-                      .heads = int(op.heads),
-                      .group = int(op.heads),
-                      .key_cols = int(op.q.cols / op.heads),
-                      .value_cols = int(op.y.cols / op.heads),
-                      .keys = cache,
-                      .values = cache,
-                      .selection = use(l, op.selection, op.q.rows, false),
-                      .window = op.window,
-                      .window_rows = int(op.window_rows),
-                      .sees_span = op.sees_span,
-                      .sinks = uploaded(l, op.sinks).data(),
-                      .scale = op.scale});
+    SparseAttentionOp without_window = op;
+    without_window.window = {};
+    add_attention(l,
+                  {.y = op.y,
+                   .q = op.q,
+                   .heads = int(op.heads),
+                   .group = int(op.heads),
+                   .key_cols = int(op.q.cols / op.heads),
+                   .value_cols = int(op.y.cols / op.heads),
+                   .keys = op.cache,
+                   .values = op.cache,
+                   .selection = op.selection,
+                   .window = op.window,
+                   .window_rows = int(op.window_rows),
+                   .sees_span = op.sees_span,
+                   .sinks = op.sinks.empty() ? nullptr : op.sinks.data(),
+                   .scale = op.scale},
+                  footprint_of(l, without_window));
 }
 
 static Launch scores_launch(const Indexing& a) {
@@ -103,35 +104,24 @@ static Launch scores_launch(const Indexing& a) {
 }
 
 void lower(Lowering& l, const IndexerOp& op) {
-    const Pass& pass = l.pass();
-    Indexing a = {{},
-                  pass.rows,
-                  {op.selection, in(l, op.q), in(l, op.weights), use(l, op.keys, false)},
-                  0,
-                  0,
-                  l.gpu.layers.scores,
-                  pass.score_stride};
-    note(l.footprint, access_of(a.scores, 1, true));
-    const Footprint scoring = std::exchange(l.footprint, {});
-    a.op.selection = use(l, op.selection, op.q.rows, true);
-    note(l.footprint, access_of(a.scores, 1, false));
-    const Footprint selecting = std::exchange(l.footprint, {});
-    for (; l.runs() && a.first_row < op.q.rows; a.first_row += a.rows) {
-        a.rows = int(std::min(pass.slice_rows, op.q.rows - a.first_row));
-        add_launch(l.gpu.schedule, scoring, scores_launch(a));
-        add_launch(l.gpu.schedule, selecting, select_best(a));
+    if (!l.runs()) return;
+    const BatchView& batch = l.batch;
+    Indexing a = {{}, batch.rows, op, 0, 0, batch.scores, batch.score_stride};
+    Footprint scoring = footprint_of(l, IndexerOp{{}, op.q, op.weights, op.keys}),
+              selecting = footprint_of(l, IndexerOp{op.selection, {.rows = op.q.rows}, {}, {}});
+    note(scoring, access_of(a.scores, 1, true));
+    note(selecting, access_of(a.scores, 1, false));
+    for (; a.first_row < op.q.rows; a.first_row += a.rows) {
+        a.rows = int(std::min(batch.slice_rows, op.q.rows - a.first_row));
+        add_launch(*l.builder.schedule, scoring, scores_launch(a));
+        add_launch(*l.builder.schedule, selecting, select_best(a));
     }
 }
 
 void lower(Lowering& l, const DeltaRuleOp& op) {
-    use_state(l, &LayerNeeds::first_fixed_byte, op.state.offset_bytes, true);
-    const DeltaRule a = {
-        {},
-        l.pass().device_spans,
-        {out(l, op.y), in(l, op.q), in(l, op.k), in(l, op.v), in(l, op.decay), in(l, op.beta),
-         uploaded(l, op.decay_bias), uploaded(l, op.a_log), op.lower_bound, op.state}};
-    if (l.runs()) add_launch(l.gpu.schedule, l.footprint, delta_rule(a, std::ssize(l.pass().spans)));
-    l.footprint = {};
+    if (!l.runs()) return;
+    add_launch(*l.builder.schedule, footprint_of(l, op),
+               delta_rule({{}, l.batch.device_spans, op}, std::ssize(l.batch.spans)));
 }
 
 }  // namespace spillway

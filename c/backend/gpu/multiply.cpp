@@ -12,11 +12,6 @@ static Rows take_rows(Builder& b, int64_t count, int64_t row_bytes) {
     return {take_bytes(b.scratch, count * stride_bytes), stride_bytes};
 }
 
-static Access access_of(const Rows& rows, int64_t count, bool writes) {
-    return {
-        reinterpret_cast<uintptr_t>(rows.data), count, rows.stride_bytes, rows.stride_bytes, writes, true};
-}
-
 static Staging staging_for(const Builder& b, const Weight& w, bool exact) {
     if constexpr (kHasNvidiaKernels)
         if (!exact || (b.many_tokens && w.format == Format::bf16)) return tensor_staging(w, b.many_tokens);
@@ -203,17 +198,48 @@ void add_expert_gemms(Builder& b, const ExpertWork& work, ExpertTiles tiles, con
         work.hidden_staging);
 }
 
+Rows take_prepared_rows(Builder& b, int64_t count, int64_t cols) {
+    return take_rows(b, count, cols * kFloatBytes);
+}
+
+void add_ordered_experts(Builder& b, const OrderedWork& work, const Tensor& outputs, const Tile* tiles,
+                         int64_t tile_count, int64_t largest_count) {
+    const auto add = [&](const OrderedGemm& gemm) {
+        Footprint footprint;
+        note(footprint, access_of(gemm.x, outputs.rows / gemm.pairs_per_input, false));
+        note(footprint, access_of(gemm.y, outputs.rows, true));
+        note(footprint, access_of(tiles, tile_count * int64_t(sizeof(Tile)), false));
+        add_launch(*b.schedule, footprint, ordered_gemm(gemm, tile_count, largest_count));
+    };
+    const Expert& e = work.expert;
+    const ExpertArithmetic& arithmetic = work.arithmetic;
+    add({{},
+         e.gate,
+         e.up,
+         arithmetic.up,
+         arithmetic.down,
+         work.activation,
+         work.x,
+         work.hidden,
+         work.pairs_per_input,
+         tiles});
+    add({{}, e.down, {}, arithmetic.down, {}, {}, work.hidden, rows_of(outputs), 1, tiles});
+}
+
 void add_expert_sum(Builder& b, const SumOp& op, const Access& tables) {
     Footprint footprint = {.split_cols = b.many_tokens ? 0 : op.y.cols};
     note(footprint, op.y, true);
     note(footprint, op.outputs, false, false);
     note(footprint, tables);
+    if (op.start)
+        note(footprint, {const_cast<float*>(op.start), op.y.rows, op.y.cols, op.start_stride}, false);
     for (const void* choice : {static_cast<const void*>(op.weights), static_cast<const void*>(op.ids)})
-        if (choice) note(footprint, access_of(choice, op.outputs.rows * kFloatBytes, false));
+        if (choice) note(footprint, access_of(choice, op.y.rows * op.top_k * kFloatBytes, false));
     if (b.schedule) add_row_op(*b.schedule, footprint, op.y.rows, op);
 }
 
-void add_experts(Builder& b, const ExpertsOp& op, const uint8_t* slots, int32_t* damaged_layer) {
+void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer) {
+    const uint8_t* slots = op.slots;
     const int64_t pairs = op.x.rows * op.top_k, experts = std::ssize(op.experts);
     const Expert& first = op.experts[0];
     const int tile_tokens = expert_tile_tokens(b, first, op.exact, pairs / experts);

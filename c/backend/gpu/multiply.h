@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/attention.h"
+#include "backend/gpu/kernels/cpu_order.h"
 #include "backend/gpu/schedule.h"
 
 namespace spillway {
@@ -61,8 +62,22 @@ void add_expert_gemms(Builder& b, const ExpertWork& work, ExpertTiles tiles, con
                       int64_t tile_count, int64_t largest_count);
 void add_expert_sum(Builder& b, const SumOp& op, const Access& tables);
 
-// All of that for experts that lie one after another from `slots`.
-void add_experts(Builder& b, const ExpertsOp& op, const uint8_t* slots, int32_t* damaged_layer);
+// All of that, for experts that the GPU has.
+void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer);
+
+// Experts in the CPU's arithmetic, from inputs that have been prepared.
+struct OrderedWork {
+    Expert expert;  // its pointers are offsets within a slot
+    Activation activation;
+    ExpertArithmetic arithmetic;
+    Rows x, hidden;
+    int pairs_per_input;
+};
+
+Rows take_prepared_rows(Builder& b, int64_t count, int64_t cols);
+// `outputs` has a row for each number that the tiles name.
+void add_ordered_experts(Builder& b, const OrderedWork& work, const Tensor& outputs, const Tile* tiles,
+                         int64_t tile_count, int64_t largest_count);
 
 // Where the pairs' tiles and numbers lie.
 struct PairTables {
@@ -72,6 +87,11 @@ struct PairTables {
 
 inline PairTables take_pair_tables(Arena& arena, int64_t tiles, int64_t pairs) {
     return {take<Tile>(arena, tiles), take<int32_t>(arena, pairs), take<int32_t>(arena, pairs)};
+}
+
+inline Access access_of(const Rows& rows, int64_t count, bool writes) {
+    return {
+        reinterpret_cast<uintptr_t>(rows.data), count, rows.stride_bytes, rows.stride_bytes, writes, true};
 }
 
 inline Access access_of(const void* begin, int64_t bytes, bool writes) {

@@ -27,11 +27,6 @@ struct DestroyStream {
     void operator()(GPU(Stream_t) stream) const { (void)GPU(StreamDestroy)(stream); }
 };
 
-struct DestroyGraph {
-    void operator()(GPU(GraphExec_t) graph) const { (void)GPU(GraphExecDestroy)(graph); }
-};
-
-using Graph = std::unique_ptr<std::remove_pointer_t<GPU(GraphExec_t)>, DestroyGraph>;
 using DeviceMemory = std::unique_ptr<uint8_t, FreeDeviceMemory>;
 using PinnedMemory = std::unique_ptr<uint8_t, FreePinnedMemory>;  // kernels address it too
 using Event = std::unique_ptr<std::remove_pointer_t<GPU(Event_t)>, DestroyEvent>;

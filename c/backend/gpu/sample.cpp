@@ -1,5 +1,6 @@
-// The sampler. Logits in the device's arena are read where they lie, and the tokens come to pinned memory, so
-// a plain row needs no copy in either direction. All else that a row has goes through the scratch.
+// The sampler. Logits that are results of the last pass are read where they lie, and the tokens come to
+// pinned memory, so a plain row needs no copy in either direction. All else that a row has goes through the
+// scratch.
 #include "backend/gpu/kernels/sample.h"
 
 #include "backend/gpu/gpu.h"
@@ -30,7 +31,8 @@ static T* set_aside(SampleScratch& s, int64_t count) {
 }
 
 static bool is_resident(const Gpu& gpu, const SampleRow& row) {
-    return holds(gpu.layers.arena, row.logits.data());
+    const Transfer& results = gpu.pass.memory.results;
+    return uintptr_t(row.logits.data()) - uintptr_t(results.host) < uintptr_t(results.bytes);
 }
 
 static bool is_edited(const SampleRow& row) { return row.allowed || !row.adjustments.empty(); }
@@ -44,9 +46,10 @@ static int64_t scratch_bytes(const Gpu& gpu, const SampleRow& row) {
 
 static SampleJob::Row place(const Gpu& gpu, const SampleRow& row, SampleScratch& s, int32_t* masses) {
     const int64_t n = std::ssize(row.logits);
-    float* logits = is_resident(gpu, row)
-                        ? reinterpret_cast<float*>(on_device(gpu.layers.arena, row.logits.data()))
-                        : stage(s, row.logits.data(), n);
+    const Transfer& results = gpu.pass.memory.results;
+    float* logits = is_resident(gpu, row) ? reinterpret_cast<float*>(results.device) +
+                                                (row.logits.data() - reinterpret_cast<float*>(results.host))
+                                          : stage(s, row.logits.data(), n);
     const SampleExtras extras = {is_edited(row) ? logits : nullptr,
                                  stage(s, row.adjustments.data(), std::ssize(row.adjustments)),
                                  stage(s, row.allowed, ceil_div(n, 32)),
@@ -67,7 +70,8 @@ static SampleJob::Row place(const Gpu& gpu, const SampleRow& row, SampleScratch&
 
 // They fit the scratch.
 static Status sample_together(Gpu& gpu, std::span<const SampleRow> rows, int32_t* tokens) {
-    SampleScratch scratch = {gpu.work.scratch.data(), gpu.work.scratch.data() + gpu.work.scratch.size()};
+    SampleScratch scratch = {gpu.sample_scratch.data(),
+                             gpu.sample_scratch.data() + gpu.sample_scratch.size()};
     volatile uint32_t* const arriving = gpu.bus.words->tokens;
     SampleJob job = {.work = set_aside<SampleWork>(scratch, std::ssize(rows)), .tokens = arriving};
     std::vector<Transfer> results;
@@ -94,7 +98,7 @@ Status sample_rows(void* self, std::span<const SampleRow> rows, int32_t* tokens)
     TRY(gpu.failure);
     while (!rows.empty()) {
         int64_t count = 0;
-        int64_t free_bytes = std::ssize(gpu.work.scratch);
+        int64_t free_bytes = std::ssize(gpu.sample_scratch);
         for (; count < std::min(std::ssize(rows), kSampledTogether); count++) {
             free_bytes -= scratch_bytes(gpu, rows[count]);
             if (free_bytes < 0 || std::ssize(rows[count].logits) > int64_t(kChoices) * kChoices) break;

@@ -20,7 +20,7 @@ void note(Footprint& footprint, const Access& access) {
 
 void note(Footprint& footprint, const Tensor& t, bool writes, bool by_row) {
     const Access a = access_of(t, writes, by_row);
-    footprint.aligned &= (a.begin | uintptr_t(a.row_bytes | a.stride_bytes)) % 16 == 0;
+    footprint.aligned &= is_aligned(a);
     note(footprint, a);
 }
 
@@ -67,6 +67,13 @@ void add_launch(Schedule& s, const Footprint& footprint, const Launch& launch) {
     const int level = first_free_level(s, footprint);
     s.tasks.push_back({footprint, level, -1, int(s.launches.size())});
     s.launches.push_back({level, footprint.weight_bytes, launch});
+}
+
+void follow_last_task(Schedule& s) { s.lowest_level = std::max(s.lowest_level, s.tasks.back().level + 1); }
+
+void follow_all_tasks(Schedule& s) {
+    for (const Schedule::Task& task : recent_tasks(s))
+        s.lowest_level = std::max(s.lowest_level, task.level + 1);
 }
 
 static bool amend_footprint(Schedule& s, Schedule::Task& task, const Access& more) {

@@ -30,6 +30,10 @@ struct Footprint {
     int vector_count = 0;
 };
 
+inline bool is_aligned(const Access& a) {
+    return (a.begin | uintptr_t(a.row_bytes | a.stride_bytes)) % 16 == 0;
+}
+
 void note(Footprint& footprint, const Access& access);
 void note(Footprint& footprint, const Tensor& t, bool writes, bool by_row = true);
 
@@ -60,11 +64,15 @@ struct Schedule {
     std::vector<Placed> launches;
     std::vector<Program> programs;
     std::vector<int> order;
-    int lowest_level = 0;  // that is safe from tasks too old to be looked at
+    int lowest_level = 0;  // for further tasks, whatever they touch
 };
 
 void add_launch(Schedule& schedule, const Footprint& footprint, const Launch& launch);
 void add_row_op(Schedule& schedule, const Footprint& footprint, int64_t rows, const RowOp& op);
+
+// Further tasks go to later levels than the last one's, or than those of all so far.
+void follow_last_task(Schedule& schedule);
+void follow_all_tasks(Schedule& schedule);
 
 // Replace what a task runs with something that also writes `more`. False if that cannot be done in its level.
 bool amend_row_op(Schedule& schedule, size_t task, const Access& more, const RowOp& op);

@@ -5,9 +5,9 @@
 
 namespace spillway {
 
-static Status create_event(unsigned flags, Event* owner) {
+static Status create_event(Event* owner) {
     GPU(Event_t) event;
-    TRY(checked(GPU(EventCreateWithFlags)(&event, flags), "creating an event"));
+    TRY(checked(GPU(EventCreateWithFlags)(&event, GPU(EventDisableTiming)), "creating an event"));
     owner->reset(event);
     return {};
 }
@@ -15,9 +15,9 @@ static Status create_event(unsigned flags, Event* owner) {
 Status bus_open(Pool* pool, const Queue& queue, Bus* bus) {
     bus->pool = pool;
     bus->queue = queue;
-    for (Event& event : bus->drained) TRY(create_event(GPU(EventDisableTiming), &event));
-    for (Event& event : bus->lane.freed) TRY(create_event(GPU(EventDisableTiming), &event));
-    for (Event* event : {&bus->lane.began, &bus->lane.arrived}) TRY(create_event(GPU(EventDefault), event));
+    ExpertLane& lane = bus->lane;
+    for (Event& event : bus->drained) TRY(create_event(&event));
+    for (Event* event : {lane.freed, lane.freed + 1, &lane.queued, &lane.arrived}) TRY(create_event(event));
     GPU(Stream_t) stream;
     TRY(checked(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "creating a stream"));
     bus->lane.stream.reset(stream);
@@ -56,8 +56,8 @@ static void in_pieces(const Bus& bus, int64_t bytes, const Copy& copy) {
                  [&](int64_t task) { copy(task * kTaskBytes, std::min(bytes, (task + 1) * kTaskBytes)); });
 }
 
-// For each buffer's worth: fill(to, first, end) writes those bytes, and pass(buffer, first, bytes) queues
-// them.
+// For each buffer's worth: fill(buffer, first, bytes) writes those bytes, and pass(buffer, first, bytes)
+// queues them.
 template <class Fill, class Pass>
 static Status through_ring(Bus& bus, GPU(Stream_t) stream, int64_t total_bytes, const Fill& fill,
                            const Pass& pass) {
@@ -65,8 +65,7 @@ static Status through_ring(Bus& bus, GPU(Stream_t) stream, int64_t total_bytes, 
         const int64_t bytes = std::min(Bus::kBufferBytes, total_bytes - begin);
         uint8_t* buffer = bus.ring.get() + bus.next * Bus::kBufferBytes;
         TRY(await(bus, "uploading", [&] { return GPU(EventQuery)(bus.drained[bus.next].get()); }));
-        in_pieces(bus, bytes,
-                  [&](int64_t first, int64_t end) { fill(buffer + first, begin + first, begin + end); });
+        fill(buffer, begin, bytes);
         TRY(checked(pass(buffer, begin, bytes), "uploading"));
         TRY(checked(GPU(EventRecord)(bus.drained[bus.next].get(), stream), "uploading"));
         bus.next = (bus.next + 1) % Bus::kBuffers;
@@ -74,8 +73,9 @@ static Status through_ring(Bus& bus, GPU(Stream_t) stream, int64_t total_bytes, 
     return {};
 }
 
-static auto reading(const uint8_t* from) {
-    return [from](uint8_t* to, int64_t first, int64_t end) { memcpy(to, from + first, size_t(end - first)); };
+static void copy_in_pieces(const Bus& bus, uint8_t* to, const uint8_t* from, int64_t bytes) {
+    in_pieces(bus, bytes,
+              [&](int64_t first, int64_t end) { memcpy(to + first, from + first, size_t(end - first)); });
 }
 
 static auto copying(GPU(Stream_t) stream, uint8_t* to) {
@@ -85,7 +85,7 @@ static auto copying(GPU(Stream_t) stream, uint8_t* to) {
 }
 
 // Writes bytes [begin, end) of the slot's image to `to`.
-static void gather(uint8_t* to, int64_t begin, int64_t end, std::initializer_list<Weight> matrices) {
+static void gather(uint8_t* to, int64_t begin, int64_t end, std::span<const Weight> matrices) {
     int64_t offset = 0;
     const auto copy_part = [&](const uint8_t* from, int64_t bytes) {
         const int64_t first = std::max(begin, offset), last = std::min(end, offset + bytes);
@@ -98,52 +98,107 @@ static void gather(uint8_t* to, int64_t begin, int64_t end, std::initializer_lis
     }
 }
 
-Status share(Bus& bus, std::span<const std::span<uint8_t>> ranges, unsigned flags) {
-    if (!bus.shared.empty()) std::ignore = drain(bus, "uploading");
-    for (const std::span<uint8_t> range : std::exchange(bus.shared, {}))
-        if (!bus.is_hung) (void)GPU(HostUnregister)(range.data());
-    for (const std::span<uint8_t> range : ranges) {
-        Status status =
-            checked(GPU(HostRegister)(range.data(), range.size(), flags), "pinning experts in RAM");
-        if (!status.ok()) {
-            std::ignore = share(bus, {}, 0);
-            return status;
+// One call for all of it would fail from 512 GiB on, and under WSL 2 from about 1 GiB. A piece is pinned for
+// all cards by the first device that asks, and that one unpins it.
+Status pin(Bus& bus, std::span<const Bytes> ranges, unsigned flags) {
+    constexpr size_t kPieceBytes = 512 << 20;
+    if (!bus.pinned.empty()) std::ignore = drain(bus, "uploading");
+    for (uint8_t* piece : std::exchange(bus.registered, {}))
+        if (!bus.is_hung) (void)GPU(HostUnregister)(piece);
+    bus.pinned.clear();
+    Status first_failure;
+    for (const Bytes range : ranges) {
+        for (size_t done = 0; done < range.size(); done += kPieceBytes) {
+            const Bytes piece = range.subspan(done, std::min(kPieceBytes, range.size() - done));
+            const GPU(Error_t) error =
+                GPU(HostRegister)(piece.data(), piece.size(), flags | GPU(HostRegisterPortable));
+            const Status status = checked(error, "pinning experts in RAM");
+            if (status.ok()) bus.registered.push_back(piece.data());
+            if (status.ok() || error == GPU(ErrorHostMemoryAlreadyRegistered))
+                bus.pinned.push_back(piece);
+            else if (first_failure.ok())
+                first_failure = status;
         }
-        bus.shared.push_back(range);
     }
-    return {};
+    return first_failure;
 }
 
 static Status stage_matrices(Bus& bus, GPU(Stream_t) stream, uint8_t* slot,
-                             std::initializer_list<Weight> matrices) {
-    int64_t bytes = 0;
-    for (const Weight& w : matrices) bytes += slot_bytes(w);
-    const auto fill = [&](uint8_t* to, int64_t first, int64_t end) { gather(to, first, end, matrices); };
-    return through_ring(bus, stream, bytes, fill, copying(stream, slot));
+                             std::span<const Weight> matrices) {
+    int64_t total_bytes = 0;
+    for (const Weight& w : matrices) total_bytes += slot_bytes(w);
+    const auto fill = [&](uint8_t* buffer, int64_t begin, int64_t bytes) {
+        in_pieces(bus, bytes, [&](int64_t first, int64_t end) {
+            gather(buffer + first, begin + first, begin + end, matrices);
+        });
+    };
+    return through_ring(bus, stream, total_bytes, fill, copying(stream, slot));
 }
 
-Status upload(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices) {
+Status upload(Bus& bus, uint8_t* slot, std::span<const Weight> matrices) {
     return stage_matrices(bus, bus.queue.stream, slot, matrices);
 }
 
 Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
-    return through_ring(bus, bus.queue.stream, std::ssize(from), reading(from.data()),
-                        copying(bus.queue.stream, to));
+    const auto fill = [&](uint8_t* buffer, int64_t first, int64_t bytes) {
+        std::copy_n(&from[first], bytes, buffer);
+    };
+    return through_ring(bus, bus.queue.stream, std::ssize(from), fill, copying(bus.queue.stream, to));
+}
+
+// A copy must not run past the end of a pinned piece.
+static Status upload_plane(Bus& bus, uint8_t* to, const uint8_t* from, int64_t bytes) {
+    const auto end_of = [](Bytes piece) -> const uint8_t* { return piece.data() + piece.size(); };
+    for (int64_t done = 0; done < bytes;) {
+        const auto piece = std::ranges::upper_bound(bus.pinned, from + done, {}, end_of);
+        const int64_t end = piece == bus.pinned.end() ? bytes : std::min(bytes, end_of(*piece) - from);
+        TRY(checked(copying(bus.lane.stream.get(), to)(from + done, done, end - done), "uploading"));
+        done = end;
+    }
+    return {};
 }
 
 // FP8 scales may be copies that lie elsewhere, but are so few that the runtime takes them at once.
 Status upload_expert(Bus& bus, uint8_t* slot, const Expert& e) {
-    const auto stream = bus.lane.stream.get();
+    const Weight matrices[] = {e.gate, e.up, e.down};
     bus.lane.is_ahead = true;
-    if (!any_holds(bus.shared, e.gate.codes))
-        return stage_matrices(bus, stream, slot, {e.gate, e.up, e.down});
-    for (const Weight& w : {e.gate, e.up, e.down}) {
+    if (!any_holds(bus.pinned, e.gate.codes)) {
+        bus.lane.uses_ring = true;
+        return stage_matrices(bus, bus.lane.stream.get(), slot, matrices);
+    }
+    for (const Weight& w : matrices) {
         for (const auto& [from, bytes] : {std::pair(w.codes, code_bytes(w)), {w.scales, scale_bytes(w)}}) {
-            if (bytes > 0) TRY(checked(copying(stream, slot)(from, 0, bytes), "uploading"));
+            TRY(upload_plane(bus, slot, from, bytes));
             slot += round_up(bytes, kSlotAlignBytes);
         }
     }
     return {};
+}
+
+Status mark_filled(Bus& bus) {
+    ExpertLane& lane = bus.lane;
+    if (lane.spare_events.empty()) TRY(create_event(&lane.spare_events.emplace_back()));
+    lane.fills.push_back(std::move(lane.spare_events.back()));
+    lane.spare_events.pop_back();
+    return checked(GPU(EventRecord)(lane.fills.back().get(), lane.stream.get()), "uploading");
+}
+
+Status count_open_fills(Bus& bus, bool waits, int64_t* count) {
+    ExpertLane& lane = bus.lane;
+    for (; !lane.fills.empty(); lane.fills.pop_front()) {
+        const auto query = [&] { return GPU(EventQuery)(lane.fills.front().get()); };
+        if (!waits && query() == GPU(ErrorNotReady)) break;
+        TRY(await(bus, "uploading", query));
+        lane.spare_events.push_back(std::move(lane.fills.front()));
+    }
+    (void)GPU(GetLastError)();
+    *count = std::ssize(lane.fills);
+    return {};
+}
+
+Status await_kernels(Bus& bus) {
+    TRY(checked(GPU(EventRecord)(bus.lane.queued.get(), bus.queue.stream), "uploading"));
+    return checked(GPU(StreamWaitEvent)(bus.lane.stream.get(), bus.lane.queued.get(), 0), "uploading");
 }
 
 Status mark_freed(Bus& bus, int mark) {
@@ -163,7 +218,7 @@ Status await_experts(Bus& bus) {
 }
 
 Status measure_bus(Bus& bus, double* rate) {
-    constexpr int64_t kBytes = Bus::kBuffers * Bus::kBufferBytes, kPasses = 16;
+    constexpr int64_t kBytes = Bus::kBuffers * Bus::kBufferBytes, kPasses = 4;
     DeviceMemory memory;
     TRY(allocate(kBytes, &memory));
     *rate = 0;
@@ -182,11 +237,14 @@ static GPU(Error_t) start(const Bus& bus, const Moves& moves) {
     return launch.start(bus.queue, launch, {});
 }
 
-Status send(Bus& bus, const Transfer& t, bool add) {
+Status send(Bus& bus, const Transfer& t) {
     return through_ring(
-        bus, bus.queue.stream, t.bytes, reading(t.host),
+        bus, bus.queue.stream, t.bytes,
+        [&](uint8_t* buffer, int64_t first, int64_t bytes) {
+            copy_in_pieces(bus, buffer, t.host + first, bytes);
+        },
         [&](const uint8_t* buffer, int64_t first, int64_t bytes) {
-            return start(bus, {.moves = {move_of(t.device + first, buffer, bytes)}, .count = 1, .adds = add});
+            return start(bus, {.moves = {move_of(t.device + first, buffer, bytes)}, .count = 1});
         });
 }
 
@@ -203,17 +261,20 @@ static Status fetch_whole_buffers(Bus& bus, Transfer& t) {
             TRY(checked(GPU(EventRecord)(filled(queued), bus.queue.stream), "reading results"));
         }
         TRY(await(bus, "running kernels", [&] { return GPU(EventQuery)(filled(i)); }));
-        in_pieces(bus, Bus::kBufferBytes, [&](int64_t first, int64_t end) {
-            reading(buffer(i))(t.host + i * Bus::kBufferBytes + first, first, end);
-        });
+        copy_in_pieces(bus, t.host + i * Bus::kBufferBytes, buffer(i), Bus::kBufferBytes);
     }
     t = {t.host + count * Bus::kBufferBytes, t.device + count * Bus::kBufferBytes,
          t.bytes % Bus::kBufferBytes};
     return {};
 }
 
-// Whatever still reads a buffer comes earlier in the stream, or was waited for by it.
-Status fetch(Bus& bus, std::span<Transfer> transfers) {
+// Whatever still reads a buffer comes earlier in the kernels' stream, or is waited for here.
+Status fetch(Bus& bus, std::span<const Transfer> wanted) {
+    bus.fetching.assign(wanted.begin(), wanted.end());
+    std::span<Transfer> transfers = bus.fetching;
+    for (int i = 0; i < Bus::kBuffers && bus.lane.uses_ring; i++)
+        TRY(await(bus, "uploading", [&] { return GPU(EventQuery)(bus.drained[i].get()); }));
+    bus.lane.uses_ring = false;
     for (Transfer& t : transfers) TRY(fetch_whole_buffers(bus, t));
     do {
         Moves moves = {.signal = next_signal(bus)};
@@ -230,18 +291,14 @@ Status fetch(Bus& bus, std::span<Transfer> transfers) {
         }
         TRY(checked(start(bus, moves), "reading results"));
         TRY(await_signal(bus, moves.signal.value));
-        for (int i = 0; i < moves.count; i++) {
-            const auto read = reading(reinterpret_cast<const uint8_t*>(moves.moves[i].to));
-            in_pieces(bus, moves.moves[i].words * 4,
-                      [&](int64_t first, int64_t end) { read(hosts[i] + first, first, end); });
-        }
+        for (int i = 0; i < moves.count; i++)
+            copy_in_pieces(bus, hosts[i], reinterpret_cast<const uint8_t*>(moves.moves[i].to),
+                           moves.moves[i].words * 4);
     } while (!transfers.empty());
     return {};
 }
 
-Signal next_signal(Bus& bus) {
-    return {&bus.words->fence, ++bus.last_fence, reinterpret_cast<unsigned*>(bus.finished_blocks.get())};
-}
+Signal next_signal(Bus& bus) { return {&bus.words->fence, ++bus.last_fence, finished_blocks(bus)}; }
 
 Status await_word(Bus& bus, const volatile uint32_t& word, uint32_t value) {
     TRY(await(bus, "running kernels", [&] {

@@ -3,19 +3,24 @@
 // own, so that they cross while kernels run; all else is ordered with the kernels.
 #pragma once
 
+#include <deque>
+
 #include "backend/gpu/kernels/launch.h"
 #include "backend/gpu/runtime.h"
 #include "base/pool.h"
-#include "device/layer_device.h"
+#include "device/device.h"
 #include "device/sample_scratch.h"
 
 namespace spillway {
 
 struct ExpertLane {
     Stream stream;
-    Event began, arrived;   // around the last uploads
-    Event freed[2];         // in the kernels' stream
-    bool is_ahead = false;  // it has uploads that the kernels' stream does not wait for
+    Event arrived;
+    Event freed[2], queued;   // in the kernels' stream
+    std::deque<Event> fills;  // that have not been seen to end, the oldest first
+    std::vector<Event> spare_events;
+    bool uses_ring = false;  // its uploads may still be reading a buffer
+    bool is_ahead = false;   // it has uploads that the kernels' stream does not wait for
 };
 
 struct Bus {
@@ -36,21 +41,24 @@ struct Bus {
     Words* words = nullptr;  // after the ring
     DeviceMemory finished_blocks;
     uint32_t last_fence = 0;
+    std::vector<Transfer> fetching;  // only saves allocations
     ExpertLane lane;
-    std::vector<std::span<uint8_t>> shared;  // in rising order
-    double timeout_seconds = 0;              // of a wait
-    bool has_long_work = false;              // a prefill is queued, which gets much longer
+    std::vector<uint8_t*> registered;  // the pieces that this device has pinned
+    std::vector<Bytes> pinned;         // in rising order
+    double timeout_seconds = 0;        // of a wait
+    bool has_long_work = false;        // a prefill is queued, which gets much longer
     bool is_hung = false;  // a wait has timed out; calls that would block, such as freeing, must not be made
 };
 
 Status bus_open(Pool* pool, const Queue& queue, Bus* bus);
 
-// Pins this memory in place of what was shared before. What lies there crosses without the ring or the
-// threads, and is read after `upload_expert` has returned.
-Status share(Bus& bus, std::span<const std::span<uint8_t>> ranges, unsigned flags);
+// Pins this memory piece by piece, in place of what was pinned before, and keeps the pieces that succeed.
+// What lies there crosses without the ring or the threads, and is read after `upload_expert` has returned.
+Status pin(Bus& bus, std::span<const Bytes> ranges, unsigned flags);
 
 // Lays the matrices out one after another, as a slot holds them.
-Status upload(Bus& bus, uint8_t* slot, std::initializer_list<Weight> matrices);
+Status upload(Bus& bus, uint8_t* slot, std::span<const Weight> matrices);
+// For tables. It needs no other thread.
 Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from);
 
 // In the experts' lane. It goes on only once the kernels that were queued at `mark_freed` have run, if asked
@@ -59,19 +67,24 @@ Status upload_expert(Bus& bus, uint8_t* slot, const Expert& expert);
 Status mark_freed(Bus& bus, int mark);
 Status await_freed(Bus& bus, int mark);
 Status await_experts(Bus& bus);
+// The lane goes on once the kernels that are queued now have run.
+Status await_kernels(Bus& bus);
+
+// A mark is open until the uploads before it have ended.
+Status mark_filled(Bus& bus);
+Status count_open_fills(Bus& bus, bool waits, int64_t* count);
 
 // Bytes a second from pinned memory.
 Status measure_bus(Bus& bus, double* rate);
 
 // These two move whole words, by kernels. What `send` writes counts as the previous level's.
-struct Transfer {
-    uint8_t *host, *device;
-    int64_t bytes;
-};
-
-Status send(Bus& bus, const Transfer& transfer, bool add);
+Status send(Bus& bus, const Transfer& transfer);
 // Returns when all that was queued has finished.
-Status fetch(Bus& bus, std::span<Transfer> transfers);
+Status fetch(Bus& bus, std::span<const Transfer> transfers);
+
+inline unsigned* finished_blocks(const Bus& bus) {
+    return reinterpret_cast<unsigned*>(bus.finished_blocks.get());
+}
 
 Signal next_signal(Bus& bus);
 // Until a kernel has brought a word in pinned memory to `value`, or past it.

@@ -87,6 +87,7 @@ static Status choose_physical(const DeviceSettings& settings, Context& c) {
     if (all.empty()) return fail("no Vulkan driver has found a GPU");
     if (settings.gpu_index >= std::ssize(all))
         return fail("there is no GPU %d; Vulkan has %zu, numbered from 0", settings.gpu_index, all.size());
+    c.cards = int(all.size());
     c.physical = all[settings.gpu_index];
     c.properties = properties_of(c.physical);
     vkGetPhysicalDeviceMemoryProperties(c.physical, &c.memory);

@@ -28,6 +28,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, DestroyChild<destro
 struct Context {
     std::unique_ptr<VkInstance_T, DestroyParent<vkDestroyInstance>> instance;
     VkPhysicalDevice physical;
+    int cards;  // that there were to choose from
     VkPhysicalDeviceProperties properties;
     VkPhysicalDeviceMemoryProperties memory;
     bool has_integer_dot, has_budget, has_timestamps, can_import;

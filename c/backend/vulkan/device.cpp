@@ -10,7 +10,7 @@ constexpr int64_t kSpareBytes = 512 << 20;       // of free VRAM, left to the dr
 static Vulkan& vulkan_of(void* self) { return *static_cast<Vulkan*>(self); }
 
 // A job that timed out may still be running, and its memory cannot be reused until it has ended.
-static Status settle(Vulkan& v) {
+static Status await_jobs(Vulkan& v) {
     v.uploader.commands = nullptr;
     v.uploader.last_reader = v.compute.submitted;
     TRY(lane_wait(v.uploader.lane, v.uploader.lane.submitted));
@@ -23,7 +23,7 @@ static void drain(const Vulkan& v) {
 }
 
 static int64_t usable_bytes(const Vulkan& v) {
-    return space_within(std::clamp<int64_t>(free_device_bytes(v.context) - kSpareBytes, 0,
+    return space_within(std::clamp<int64_t>((v.free_bytes - kSpareBytes) / v.sharers, 0,
                                             v.budget_bytes ? v.budget_bytes : INT64_MAX));
 }
 
@@ -45,7 +45,7 @@ static Status open_within_budget(Vulkan& v, const JobLimits& limits, int64_t wan
         return fail("its workspace takes %s of VRAM, but only %s may be used; raise --vram or lower --step",
                     human_bytes(w->device_bytes).c_str(), human_bytes(usable).c_str());
     *slots = {placed_at(w->device_bytes), size_t(std::min(wanted_bytes, usable - w->device_bytes))};
-    TRY(settle(v));
+    TRY(await_jobs(v));
     return workspace_open(v, limits, std::ssize(*slots), w);
 }
 
@@ -59,30 +59,34 @@ static Status reserve(void* self, const JobLimits& limits, int64_t wanted_bytes,
     return status;
 }
 
-static Status share(void* self, Bytes memory) {
+// Only one range can be imported.
+static Status pin(void* self, std::span<const Bytes> ranges, std::vector<Bytes>* pinned) {
     Vulkan& v = vulkan_of(self);
     drain(v);
     v.shared = {};
-    if (memory.empty()) return {};
-    TRY(settle(v));
+    pinned->clear();
+    if (ranges.empty()) return {};
+    const Bytes memory = ranges[0];
+    TRY(await_jobs(v));
     TRY(shared_open(v.context, memory, v.reads_ram, &v.shared));
     Status status = v.work.space.pages.empty() ? Status{} : upload_page_table(v, v.work.space);
     drain(v);
-    if (!status.ok()) v.shared = {};
+    if (status.ok())
+        pinned->push_back(memory);
+    else
+        v.shared = {};
     return status;
 }
 
 static bool accepts(void*, const Expert& expert) { return expert.gate.format == expert.up.format; }
 
-static Status submit(void* self, const ExpertJob& job, Fence* fence) {
+static Status submit(void* self, const ExpertJob& job) {
     Vulkan& v = vulkan_of(self);
-    TRY(settle(v));
-    TRY(submit_job(v, job));
-    *fence = Fence(v.compute.submitted);
-    return {};
+    TRY(await_jobs(v));
+    return submit_job(v, job);
 }
 
-static Status wait(void* self, Fence, const float** sum) {
+static Status wait(void* self, const float** sum) {
     const Vulkan& v = vulkan_of(self);
     TRY(lane_wait(v.compute, v.compute.submitted));
     *sum = v.work.host_sum;
@@ -138,7 +142,7 @@ static Status read_rate(void* self, int64_t, double* rate) {
     const int64_t groups =
         std::clamp<int64_t>(usable_bytes(v) / kReadBytes, 1, is_software ? 1024 : kMaxGroups);
     Buffer buffer;
-    TRY(settle(v));
+    TRY(await_jobs(v));
     TRY(allocate(v.context, Side::device, groups * kReadBytes, &buffer));
     Status status = time_reads(v, buffer, rate);
     drain(v);
@@ -161,16 +165,19 @@ static Status vulkan_open(const DeviceSettings& settings, Device* device) {
         .accepts = accepts,
         .submit = submit,
         .wait = wait,
-        .share = share,
+        .pin = pin,
         .job_seconds = job_seconds,
     };
-    *device = make_device(Backend::vulkan, "", table,
-                          new Vulkan{.pool = settings.pool, .budget_bytes = settings.vram_bytes});
+    *device = make_device(
+        Backend::vulkan, "", table,
+        new Vulkan{.pool = settings.pool, .budget_bytes = settings.vram_bytes, .sharers = settings.sharers});
     Vulkan& v = vulkan_of(device->self());
     TRY(context_open(settings, &v.context));
     device->description = v.context.properties.deviceName;
+    device->cards = v.context.cards;
     device->reads_ram = v.reads_ram =
         v.context.properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU && settings.vram_bytes == 0;
+    v.free_bytes = free_device_bytes(v.context);
     TRY(lane_open(v.context, v.context.families[0], &v.compute));
     TRY(uploader_open(v.context, v.pool, v.compute, v.shared, &v.uploader));
     TRY(kernels_open(v.context, &v.kernels));

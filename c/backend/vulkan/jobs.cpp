@@ -200,7 +200,7 @@ struct Waves {
     Recorder r;
     const ExpertJob& job;
     uint* token_of;  // for each numbered pair, its row of x
-    Term* terms;     // [rows, top_k]
+    Term* terms;     // [rows, top_k], in the order of the tasks
     int64_t numbered_pairs = 0;
 
     int transit = 0;  // the one that is being filled
@@ -221,8 +221,9 @@ static void number_pairs(Waves& waves) {
     std::fill_n(waves.terms, pairs, Term{});
     for (int64_t number = 0; const ExpertTask& task : job.tasks) {
         for (const int32_t pair : std::span(job.pairs + task.first, task.count)) {
-            waves.terms[pair] = {address_of(waves.r.w.space, output_rows(waves, number).offset),
-                                 job.weights[pair]};
+            Term* term = waves.terms + pair / job.top_k * job.top_k;
+            while (term->address) term++;
+            *term = {address_of(waves.r.w.space, output_rows(waves, number).offset), job.weights[pair]};
             waves.token_of[number++] = uint(pair / job.top_k);
         }
     }
@@ -237,8 +238,11 @@ static Status record_sum(const Waves& waves) {
     const Recorder& r = waves.r;
     const Tensor& x = waves.job.x;
     const SumArguments a = {table_address(r, waves.terms),
-                            address_of(r.w.space, offset_of_host(r.w.space, r.w.host_sum)), uint(x.rows),
-                            uint(x.cols), uint(waves.job.top_k)};
+                            address_of(r.w.space, offset_of_host(r.w.space, r.w.host_sum)),
+                            uint(x.rows),
+                            uint(x.cols),
+                            uint(waves.job.top_k),
+                            waves.job.continues};
     barrier(r.commands);
     TRY(dispatch(r.v.kernels, r.commands, {Kernel::sum}, bytes_of(&a, 1), ceil_div(x.cols, kThreads),
                  std::min(x.rows, kMaxGroups)));

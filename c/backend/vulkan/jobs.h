@@ -32,7 +32,9 @@ struct Vulkan {
     Context context;
     Pool* pool;
     int64_t budget_bytes;
-    bool reads_ram;  // as in Device
+    int sharers;         // of the card
+    int64_t free_bytes;  // when it was opened
+    bool reads_ram;      // as in Device
     Shared shared;
     Lane compute;
     Uploader uploader;

@@ -48,8 +48,10 @@ static Tensor attention(Step& s, const Tensor& x, const Attention& w, const Conf
 
 static Tensor moe(Step& s, const Tensor& x, const Moe& w, const Config& c) {
     const Choice choice = route(s, x, w.router, w.bias, c.routing, w.experts_of_token);
-    const Tensor y = run_experts(s, x, w.experts, c.activation, choice);
-    if (c.shared_experts) add(s, y, mlp(s, x, w.shared, c.activation));
+    const Ticket routed = dispatch_experts(s, x, w.experts, c.activation, choice);
+    const Tensor shared = c.shared_experts ? mlp(s, x, w.shared, c.activation) : Tensor{};
+    const Tensor y = combine_experts(s, routed);
+    if (c.shared_experts) add(s, y, shared);
     return y;
 }
 
@@ -112,7 +114,7 @@ Tensor forward(Step& s, const Weights& w) {
 
 static Carried draft_output(Step& s, const Tensor& streams, const Weights& w) {
     const Tensor h = hyper_read(s, streams, w.draft_output.connection, w.config.hyper).x;
-    return {h, linear_again(s, rmsnorm(s, h, w.draft_output.norm, w.config.eps), w.head)};
+    return {h, linear(s, rmsnorm(s, h, w.draft_output.norm, w.config.eps), w.head)};
 }
 
 static Tensor mtp_input(Step& s, const Weights& w, const Tensor& hidden) {

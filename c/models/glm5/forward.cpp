@@ -15,8 +15,10 @@ static void cache_index_keys(Step& s, const Tensor& x, const Indexer& w, const C
 
 static Tensor feed_forward(Step& s, const Tensor& x, const Layer& w, const Config& c) {
     if (w.experts.empty()) return mlp(s, x, w.mlp, {});
-    const Tensor y = run_experts(s, x, w.experts, {}, route(s, x, w.router, w.bias, c.routing));
-    if (c.shared_experts) add(s, y, mlp(s, x, w.mlp, {}));
+    const Ticket routed = dispatch_experts(s, x, w.experts, {}, route(s, x, w.router, w.bias, c.routing));
+    const Tensor shared = c.shared_experts ? mlp(s, x, w.mlp, {}) : Tensor{};
+    const Tensor y = combine_experts(s, routed);
+    if (c.shared_experts) add(s, y, shared);
     return y;
 }
 
@@ -84,7 +86,7 @@ static Drafted mtp_next(Step& s, const Weights& w, const Carried& carried) {
     const Tensor h = mtp_input(s, w, carried.hidden);
     run_layer(s, h, new_selection(s, c), w.mtp.layer, c, c.layers);
     assign(s, carried.hidden, rmsnorm(s, h, w.mtp.output_norm, c.eps));
-    return {linear_again(s, carried.hidden, w.head)};
+    return {linear(s, carried.hidden, w.head)};
 }
 
 DraftHead mtp_head() {

@@ -12,10 +12,13 @@ static Tensor read_stream(Step& s, const Tensor& bank, const Tensor& p, const Re
 // The router and the shared experts read x; the routed experts work in the latent space.
 static Tensor moe(Step& s, const Tensor& x, const Moe& w, const Config& c) {
     const Choice choice = route(s, x, w.router, w.bias, c.routing);
-    Tensor y = run_experts(s, c.latent ? linear(s, x, w.to_latent) : x, w.experts, c.activation, choice);
+    const Tensor latent = c.latent ? linear(s, x, w.to_latent) : x;
+    const Ticket routed = dispatch_experts(s, latent, w.experts, c.activation, choice);
+    const Tensor shared = c.shared_experts ? mlp(s, x, w.shared, c.activation) : Tensor{};
+    Tensor y = combine_experts(s, routed);
     if (c.latent_norm) y = rmsnorm(s, y, w.latent_norm, c.eps);
     if (c.latent) y = linear(s, y, w.from_latent);
-    if (c.shared_experts) add(s, y, mlp(s, x, w.shared, c.activation));
+    if (c.shared_experts) add(s, y, shared);
     return y;
 }
 

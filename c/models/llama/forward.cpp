@@ -17,7 +17,7 @@ static Tensor attention(Step& s, const Tensor& x, const Layer& w, const Config& 
 
 static Tensor feed_forward(Step& s, const Tensor& x, const Layer& w, const Config& c) {
     if (!c.experts) return mlp(s, x, w.experts[0], {});
-    return run_experts(s, x, w.experts, {}, route(s, x, w.router, {}, c.routing));
+    return combine_experts(s, dispatch_experts(s, x, w.experts, {}, route(s, x, w.router, {}, c.routing)));
 }
 
 Tensor forward(Step& s, const Weights& w) {

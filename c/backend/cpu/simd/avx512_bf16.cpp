@@ -9,6 +9,8 @@ namespace {
 struct Bf16PairCodec {
     static constexpr Format kFormat = Format::bf16;
     static constexpr int kCols = 2 * kLanes;
+    static constexpr Terms kTerms = Terms::pairs;
+    static constexpr bool kRoundsToBf16 = true;
     static constexpr int kTileTokens = 4;
 
     using Weights = Ints;
@@ -32,6 +34,8 @@ struct Bf16PairCodec {
 struct Fp8PairCodec {
     static constexpr Format kFormat = Format::fp8;
     static constexpr int kCols = kBlockSide;
+    static constexpr Terms kTerms = Terms::block_pairs;
+    static constexpr bool kRoundsToBf16 = true;
     static constexpr int kTileTokens = 3;
 
     // Of every 16 columns, part[2 * h] has the first 8 and part[2 * h + 1] the rest; h is the block's half.

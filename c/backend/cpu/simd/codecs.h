@@ -2,6 +2,7 @@
 //   Weights decode(Row)                  a block of one row, ready to multiply
 //   void encode(Inputs*, const float*)   the same columns of one token
 //   accumulate<R, T>(sums, w, x)         sums[r][t] += lane-wise products of w[r] and x[t]
+// kTerms and kRoundsToBf16 say which columns a lane adds, and how, in the words of device/arithmetic.h.
 // Four rows by kTileTokens tokens is the tile that fills the registers.
 #pragma once
 
@@ -21,6 +22,8 @@ struct FloatCodec {
     static constexpr int kTileTokens = kRegisters == 32 ? 4 : 3;
     // These widen with shifts alone if even and odd columns part ways, so the inputs are parted likewise.
     static constexpr bool kParted = F == Format::bf16 || F == Format::fp8;
+    static constexpr Terms kTerms = kParted ? Terms::pairs : Terms::singles;
+    static constexpr bool kRoundsToBf16 = false;
 
     struct Weights {
         Floats part[kVectors];
@@ -30,12 +33,12 @@ struct FloatCodec {
     INLINE static Weights decode(Row row) {
         if constexpr (F == Format::bf16) {
             const Ints pairs = load<Ints>(row.codes);
-            return {{Floats(shift_left(pairs, 16)), Floats(pairs & ~0xffff)}};
+            return {{Floats(pairs & ~0xffff), Floats(shift_left(pairs, 16))}};
         } else if constexpr (F == Format::fp8) {
             const auto pairs = load<Pairs>(row.codes);
             const Shorts even = e4m3_as_f16(Shorts(pairs << 8)), odd = e4m3_as_f16(Shorts(pairs));
-            return {{scaled_fp8(even, 0, row), scaled_fp8(even, 1, row), scaled_fp8(odd, 0, row),
-                     scaled_fp8(odd, 1, row)}};
+            return {{scaled_fp8(odd, 0, row), scaled_fp8(even, 0, row), scaled_fp8(odd, 1, row),
+                     scaled_fp8(even, 1, row)}};
         } else {
             return {{load_weights<F>(row), load_weights<F>(from_column<F>(row, kLanes))}};
         }
@@ -43,9 +46,11 @@ struct FloatCodec {
 
     INLINE static void encode(Inputs* block, const float* x) {
         float parted[kCols];
-        for (int i = 0; i < kCols / 2; i++) {
-            parted[i] = x[2 * i];
-            parted[kCols / 2 + i] = x[2 * i + 1];
+        for (int first = 0; first < kCols; first += 2 * kLanes) {
+            for (int lane = 0; lane < kLanes; lane++) {
+                parted[first + lane] = x[first + 2 * lane + 1];
+                parted[first + kLanes + lane] = x[first + 2 * lane];
+            }
         }
         __builtin_memcpy(block, kParted ? parted : x, sizeof *block);
     }
@@ -66,8 +71,7 @@ INLINE float round_group(int32_t* q, const float* x) {
         const int32_t magnitude = load<int32_t>(x + i) & INT32_MAX;
         top = magnitude > top ? magnitude : top;
     }
-    const float largest = uintBitsToFloat(top), inverse = largest > 1e-30f ? 127 / largest : 0;
-    constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
+    const float largest = uintBitsToFloat(top), inverse = int8_multiplier(largest);
     UNROLLED (v, kGroupCols / kLanes) {
         const Floats rounded = load(x + v * kLanes) * inverse + kRounder;
         __builtin_memcpy(q + v * kLanes, &rounded, sizeof rounded);
@@ -90,6 +94,8 @@ template <Format F>
 struct NibbleCodec {
     static constexpr Format kFormat = F;
     static constexpr int kCols = kLanes * kGroupCols;
+    static constexpr Terms kTerms = Terms::integer_groups;
+    static constexpr bool kRoundsToBf16 = false;
     static constexpr int kTileTokens = kRegisters == 32 ? 3 : 2;
     // A group is summed in as many turns as byte_dot needs to stay in range.
     static constexpr int kTurns = pieces(int64_t(kGroupCols) * kCodeBias<F> * 127, kMaxByteDot);
@@ -169,6 +175,8 @@ struct NibbleCodec {
 struct ByteCodec {
     static constexpr Format kFormat = Format::q8;
     static constexpr int kCols = kLanes * kGroupCols / 2;
+    static constexpr Terms kTerms = Terms::integer_groups;
+    static constexpr bool kRoundsToBf16 = false;
     static constexpr int kTileTokens = kRegisters == 32 ? 3 : 2;
 
     struct Weights {

@@ -18,6 +18,7 @@ using Quad = float __attribute__((vector_size(16)));
 
 inline __m128i load_128(const uint8_t* p) { return _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(p)); }
 
+constexpr bool kFusesMultiplyAdd = true;
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 inline Ints widen_i8(const uint8_t* p) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }

@@ -16,6 +16,7 @@ using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 using Quad = float __attribute__((vector_size(16)));
 
+constexpr bool kFusesMultiplyAdd = true;
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline Ints widen_i8(const uint8_t* p) { return Ints(_mm512_cvtepi8_epi32(_mm_loadu_epi8(p))); }

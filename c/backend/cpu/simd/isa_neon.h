@@ -16,6 +16,7 @@ using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using Quad = Floats;
 
+constexpr bool kFusesMultiplyAdd = true;
 inline Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
 inline Ints repeat_lane_bytes(const uint8_t* p) {

@@ -20,6 +20,7 @@ using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using Quad = Floats;
 
+constexpr bool kFusesMultiplyAdd = false;  // whether `fused` rounds only once
 inline Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 
 inline Ints widen_i8(const uint8_t* p) {

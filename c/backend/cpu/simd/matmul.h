@@ -151,7 +151,8 @@ INLINE void multiply_tile(const MatmulArgs& p, const Panel<C>& panel, int64_t to
     do {
         C::template accumulate<kTileRows, T>(sums, panel.weights[b], x);
         UNROLLED (t, T) x[t]++;
-    } while (++b < panel.blocks);
+        b++;
+    } while (b < panel.blocks);
     Quad totals[T];
     UNROLLED (t, T) totals[t] = sum_lanes(sums[0][t], sums[1][t], sums[2][t], sums[3][t]);
     UNROLLED (t, T) {
@@ -196,7 +197,11 @@ void multiply(const MatmulArgs& p) {
 }
 
 template <class C>
-constexpr MatmulKernel kMatmul = {input_bytes<C>, prepare<C>, multiply<C>};
+constexpr MatmulKernel kMatmul = {
+    input_bytes<C>,
+    prepare<C>,
+    multiply<C>,
+    {kFusesMultiplyAdd ? C::kTerms : Terms::unknown, C::kRoundsToBf16, kLanes, kChunkBlocks<C>* C::kCols}};
 
 // The same streams with no arithmetic to speak of.
 inline uint32_t stream_read(const uint8_t* memory, int64_t bytes) {

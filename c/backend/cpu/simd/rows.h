@@ -6,40 +6,14 @@
 namespace spillway {
 namespace {
 
-// exp(x) = power * (1 + rest), good to about one unit in the last place. Below -87 it gives exactly 0,
-// which spares later arithmetic the denormals. A NaN stays one.
-struct Exponential {
-    Floats power, rest;
+struct VectorMath {  // for the functions of device/arithmetic.h
+    using Floats = spillway::Floats;
+    using Ints = spillway::Ints;
+    INLINE static Floats fused(Floats a, Floats b, Floats c) { return spillway::fused(a, b, c); }
 };
 
-INLINE Exponential exponential(Floats x) {
-    constexpr float kRounder = 0x1.8p23f, kLog2E = 1.44269504f, kLn2High = 0.693359375f,
-                    kLn2Low = -2.12194440e-4f;
-    const Ints vanishes = x < -87.0f;
-    x = vanishes ? Floats{} : x > 88.0f ? splat(88.0f) : x;
-    const Floats rounded = fused(x, splat(kLog2E), splat(kRounder)), n = rounded - kRounder;
-    const Floats r = fused(n, splat(-kLn2Low), fused(n, splat(-kLn2High), x));
-    constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f};
-    Floats series = splat(1.0f / 5040);
-    UNROLLED (i, 6) series = fused(series, r, splat(kTaylor[i]));
-    const Ints exponent = (Ints(rounded) & 0x1ff) + 127;  // unmasked, a NaN would overflow
-    return {Floats(shift_left(exponent, 23) & ~vanishes), series * r};
-}
-
-INLINE Floats exp_lanes(Floats x) {
-    const Exponential e = exponential(x);
-    return fused(e.power, e.rest, e.power);
-}
-
-INLINE Floats sigmoid_lanes(Floats x) { return 1.0f / (1.0f + exp_lanes(-x)); }
-
-// cap * tanh(x / cap), by way of exp - 1, which keeps small values accurate.
-INLINE Floats soft_cap(Floats x, float cap) {
-    if (cap == 0) return x;
-    const Exponential e = exponential(x * (2 / cap));
-    const Floats less_one = fused(e.power, e.rest, e.power - 1.0f);
-    return less_one / (less_one + 2.0f) * cap;
-}
+INLINE Floats exp_lanes(Floats x) { return exp_of<VectorMath>(x); }
+INLINE Floats sigmoid_lanes(Floats x) { return sigmoid_of<VectorMath>(x); }
 
 // body(i, count) for each vector of a row; count is a constant in all but the last call.
 template <class Body>
@@ -90,13 +64,9 @@ inline void row_gate(float* y, const float* gate, int64_t n) {
     });
 }
 
-inline void row_activate(float* gate, const float* up, int64_t n, float gate_cap, float up_cap, float limit) {
-    const Floats bound = splat(limit == 0 ? __builtin_inff() : limit);
+inline void row_activate(float* gate, const float* up, int64_t n, const Activation& activation) {
     for_vectors(n, [&](int64_t i, int64_t count) {
-        Floats g = load(gate + i, count), u = load(up + i, count);
-        g = g > bound ? bound : g;
-        u = u > bound ? bound : u < -bound ? -bound : u;
-        store(gate + i, soft_cap(g, gate_cap) * sigmoid_lanes(g) * soft_cap(u, up_cap), count);
+        store(gate + i, activate<VectorMath>(load(gate + i, count), load(up + i, count), activation), count);
     });
 }
 

@@ -58,12 +58,6 @@ DEVICE WeightRow weight_row(const Gemm& p, const BlockTile& s, Format format, bo
             m.scales + s.slot + scale_row(format, m.phase, at) * int(scale_bytes(format, p.cols))};
 }
 
-DEVICE void apply_limit(float& g, float& u, float limit) {
-    const float bound = limit == 0 ? INFINITY : limit;
-    g = g > bound ? bound : g;
-    u = u > bound ? bound : u < -bound ? -bound : u;
-}
-
 DEVICE uint8_t* result_row(const Gemm& p, const BlockTile& s, int token) {
     const Rows& y = p.matrices[s.matrix].y;
     return y.data + (s.first + token) * y.stride_bytes + blockIdx.z * p.y_head_bytes;

@@ -106,12 +106,6 @@ static auto with_codec(Format format, bool aligned, const Choose& choose) {
     return choose(AlignedCodec<Format::q4>{});
 }
 
-DEVICE float activate(float g, float u, const Activation& activation) {
-    const auto soft_cap = [](float x, float cap) { return cap == 0 ? x : cap * tanhf(x / cap); };
-    apply_limit(g, u, activation.limit);
-    return soft_cap(g, activation.gate_cap) * sigmoid(g) * soft_cap(u, activation.up_cap);
-}
-
 // `splits` threads, a whole number of warps, walk R rows together for T tokens. Gated, half are up's.
 template <class Codec, int T, int R>
 static __global__ __launch_bounds__(kThreads) void multiply(const IN_PLACE Gemm p) {
@@ -177,7 +171,7 @@ static __global__ __launch_bounds__(kThreads) void multiply(const IN_PLACE Gemm 
     };
     const float y = total(row % group_rows);
     store_result(p, s, token, s.first_row + row,
-                 p.gated ? activate(y, total(row % group_rows + group_rows), p.activation) : y);
+                 p.gated ? activate<ScalarMath>(y, total(row % group_rows + group_rows), p.activation) : y);
 }
 
 dim3 divide_grid(Gemm& p) {

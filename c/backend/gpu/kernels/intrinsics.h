@@ -30,7 +30,30 @@ DEVICE void pin(uint&) {}
 DEVICE void prefetch(const void*) {}
 DEVICE uint bf16_pair(float low, float high) { return to_bf16(low) | uint(to_bf16(high)) << 16; }
 DEVICE uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
+DEVICE uint pick_bytes(uint a, uint b, uint selector) { return __byte_perm(a, b, selector); }
+DEVICE int dot_int8(uint a, uint b, int sum) {
+#pragma unroll
+    for (int bit = 0; bit < 32; bit += 8) sum += int8_t(a >> bit) * int8_t(b >> bit);
+    return sum;
+}
+DEVICE void await_flag(const volatile uint32_t* flag) {
+    while (*flag == 0) {
+    }
+    __threadfence_system();
+}
 #endif
+
+// For host memory that may have changed since the kernel began.
+template <class T>
+DEVICE T load_fresh(const T* p) {
+    return *static_cast<const volatile T*>(p);
+}
+
+struct ScalarMath {  // for the functions of device/arithmetic.h
+    using Floats = float;
+    using Ints = int32_t;
+    DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
+};
 
 // The value of the thread whose index differs by `mask`, within a warp of 32, which fits any wavefront.
 // The whole warp must call it.

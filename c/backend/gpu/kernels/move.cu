@@ -13,10 +13,7 @@ static __global__ __launch_bounds__(kMoveThreads) void move(const IN_PLACE Moves
     const int words = int(std::min<int64_t>(m.words - first, kMoveThreads * kThreadWords));
     in_batches<kThreadWords>(
         threadIdx.x, words, kMoveThreads, [&](int i) { return m.from[first + i]; },
-        [&](int i, uint word) {
-            m.to[first + i] =
-                a.adds ? __float_as_uint(uintBitsToFloat(m.to[first + i]) + uintBitsToFloat(word)) : word;
-        });
+        [&](int i, uint word) { m.to[first + i] = word; });
     raise(a.signal);
 }
 

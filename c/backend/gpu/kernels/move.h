@@ -17,7 +17,7 @@ struct Moves {
     LaunchOrder order;
     Move moves[kMost];
     int count = 0;
-    bool adds = false;  // the words as floats
+
     Signal signal;
 };
 

@@ -93,7 +93,13 @@ DEVICE void run(const SumOp& op, const H& here) {
     const int first = here.row * op.top_k, top_k = op.top_k;
     const auto stride = uint(op.outputs.stride);
     const int32_t* const numbers = op.number_of;
-    const auto number_of = [&](int rank) { return numbers ? numbers[first + rank] : first + rank; };
+    const auto number_of = [&](int rank) {
+        const int number = numbers ? numbers[first + rank] : first + rank;
+        return number < op.end_number ? number - op.first_number : -1;
+    };
+    bool changes = op.start != op.y.data;
+    ROLLED for (int rank = 0; rank < top_k && !changes; rank++) changes = number_of(rank) >= 0;
+    if (!changes) return;
     const int32_t first_id = op.ids ? op.ids[first] : 0;
     const float* const weights = op.weights + first;
     struct Term {
@@ -101,7 +107,8 @@ DEVICE void run(const SumOp& op, const H& here) {
         float weight;
     };
     fill<1>(y, [&](int at) {
-        Float4 sum = {};
+        Float4 sum =
+            op.start ? here.part(op.start + size_t(here.row) * op.start_stride, op.y.cols)(at) : Float4{};
         const auto load = [&](int rank) {
             return Term{here.floats(outputs.data + size_t(max(number_of(rank), 0)) * stride, y.count)(at),
                         weights[rank]};

@@ -33,15 +33,18 @@ struct WordsOp {
     int words;
 };
 
-// y[t] = sum over rank of weights[t, rank] * outputs[number of the pair]
+// y[t] = start[t] + the sum over rank of weights[t, rank] * outputs[number of the pair - first_number]
 struct SumOp {
     Tensor y, outputs;
     const int32_t* number_of;  // -1 leaves a pair out; if null, pairs have their own numbers
     const float* weights;
     int top_k;
-    const int32_t* ids;  // may be null; an id of -1 is reported
-    int32_t* damaged_layer;
-    int32_t layer;
+    const int32_t* ids = nullptr;  // if not null, an id of -1 is reported
+    int32_t* damaged_layer = nullptr;
+    int32_t layer = 0;
+    int32_t first_number = 0, end_number = INT32_MAX;  // pairs with other numbers are left out
+    const float* start = nullptr;                      // null for zeros; it may be y
+    int32_t start_stride = 0;
 };
 
 using RowOp =

@@ -98,7 +98,7 @@ DEVICE void in_batches(int first, int end, int step, const Load& load, const Use
     }
 }
 
-// By the whole block, as its last act.
+// By the whole block, once it has written all that the host will read.
 DEVICE void raise(const Signal& signal) {
     if (!signal.word) return;
     __syncthreads();

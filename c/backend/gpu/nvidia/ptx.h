@@ -60,6 +60,15 @@ DEVICE uint pick_bytes(uint a, uint b, uint selector) {
     return picked;
 }
 
+// sum + the dot product of four signed bytes.
+DEVICE int dot_int8(uint a, uint b, int sum) { return __dp4a(int(a), int(b), sum); }
+
+// Until the host has set it. What the host wrote before that can then be read.
+DEVICE void await_flag(const volatile uint32_t* flag) {
+    uint value = 0;
+    while (value == 0) asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+}
+
 // a b + c, rounded once.
 DEVICE uint fma_bf16_pairs(uint a, uint b, uint c) {
     uint result;
@@ -127,11 +136,13 @@ DEVICE void start_copy(uint8_t* to, const uint8_t* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+// If part of the address is the same for the whole warp, ptxas 13.0 may make an illegal instruction of this.
+// Merging it with the source's low bits, which are zero, hides that part.
 DEVICE void start_copy_once(uint8_t* to, const uint8_t* from) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-        "l"(from), "l"(leaving_first())
-        : "memory");
+    const uint address = shared_address(to) | uint(uintptr_t(from)) % 16;
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
+                 "l"(from), "l"(leaving_first())
+                 : "memory");
 }
 
 // Through the L1 cache, for what other warps read too.

@@ -21,6 +21,15 @@ inline uint pick_bytes(uint a, uint b, uint selector) {
     return picked;
 }
 
+inline int dot_int8(uint a, uint b, int sum) {
+    for (int bit = 0; bit < 32; bit += 8) sum += int8_t(a >> bit) * int8_t(b >> bit);
+    return sum;
+}
+
+inline void await_flag(const volatile uint32_t* flag) {
+    if (*flag == 0) emulator::stall();
+}
+
 inline uint fma_bf16_pairs(uint a, uint b, uint c) {
     const auto half = [&](int bit) { return to_bf16(fmaf(bf16(a >> bit), bf16(b >> bit), bf16(c >> bit))); };
     return half(0) | uint(half(16)) << 16;

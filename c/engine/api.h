@@ -1,0 +1,13 @@
+// The engine as the front ends use it. They include nothing else of it, or of the folders behind it.
+//
+//   make_plan         decides where a model will live, from its shapes alone
+//   engine_open       takes that memory, and loads the GPUs' layers
+//   prefixes_open     the store of prompts that need not be computed again; it is optional
+//   scheduler_open    then scheduler_submit for each Request, and scheduler_step until it returns false
+//
+// engine_step feeds tokens to a sequence directly, for a command that wants logits and no answer.
+#pragma once
+
+#include "engine/draft_policy.h"
+#include "engine/prefixes.h"
+#include "engine/scheduler.h"

@@ -1,0 +1,128 @@
+// The host's side of a Mailbox: the experts that a GPU lacks, in a short step.
+#include "base/os.h"
+#include "experts/calls.h"
+
+namespace spillway {
+
+// An expert that both groups of a step choose counts once.
+static void count_traffic(ExpertService& s, const OpenCall& c, bool is_first) {
+    const int64_t bytes = expert_bytes(c.call.experts[0]);
+    if (is_first) s.earlier_uses.assign(c.uses.size(), 0);
+    int64_t chosen = 0, missed = 0;
+    for (size_t id = 0; id < c.uses.size(); id++) chosen += c.uses[id] > 0 && s.earlier_uses[id] == 0;
+    for (const Assignment& a : c.assignments) missed += s.earlier_uses[a.id] == 0;
+    s.earlier_uses = c.uses;
+    s.counts.traffic.ram += missed * bytes;
+    s.counts.traffic.vram += (chosen - missed) * bytes;
+}
+
+// How many of the missing experts should cross the bus while the CPU computes the others.
+static int64_t count_crossing(const ExpertService& s, const OpenCall& c, const ExpertGpu& gpu) {
+    constexpr double kGpuSeconds = 30e-6;  // to start an upload, and to multiply after it
+    const auto bytes = double(expert_bytes(c.call.experts[0]));
+    const double delay_seconds = std::max(0.0, gpu.bus_busy_until - now_seconds()) + kGpuSeconds;
+    const int64_t missing = std::ssize(c.assignments);
+    int64_t count = 0;
+    while (count < missing && delay_seconds + double(count + 1) * bytes / gpu.bus_rate <
+                                  double(missing - count) * bytes * s.cpu_seconds_per_byte)
+        count++;
+    return count;
+}
+
+struct Crossing {
+    std::vector<ExpertTask> tasks;
+    std::vector<int32_t> admitted;  // the others lie in the pass's own slots
+};
+
+// The hottest go, since the cache may want them anyway. While one group is served, the GPU may be using the
+// other's half of the pass's slots, and until the last group has posted, any of the cache's.
+static Crossing choose_crossing(ExpertService& s, OpenCall& c, const Post& post) {
+    const int owner = s.groups[c.group].owner;
+    ExpertGpu& gpu = s.gpus[owner];
+    if (gpu.memory.ahead.empty() || c.assignments.empty()) return {};
+    const int64_t bytes = slot_bytes(c.call.experts[0]), count = count_crossing(s, c, gpu);
+    const size_t half_bytes = gpu.memory.ahead.size() / 2 / kSlotAlignBytes * kSlotAlignBytes;
+    Bytes slots = gpu.memory.ahead;
+    if (post.is_first != post.is_last) slots = slots.subspan(post.is_first ? 0 : half_bytes, half_bytes);
+    std::ranges::stable_sort(c.assignments, {},
+                             [&](const Assignment& a) { return -s.layers[c.group].heat[a.id]; });
+    Crossing crossing;
+    for (Assignment& a : std::span(c.assignments).first(count)) {
+        if (gpu.cache.layers[c.group].slot_of[a.id] || !is_pinned(gpu, *a.task.expert)) continue;
+        a.task.slot = post.is_last ? admit(s, c, a.id, *a.task.expert) : nullptr;
+        if (a.task.slot) {
+            crossing.admitted.push_back(a.id);
+        } else {
+            if (std::ssize(slots) < bytes) break;
+            a.task.slot = slots.data();
+            slots = slots.subspan(bytes);
+        }
+        a.device = owner;
+        a.is_done = true;
+        crossing.tasks.push_back(a.task);
+    }
+    return crossing;
+}
+
+static Status run_beside_bus(ExpertService& s, OpenCall& c, const Crossing& crossing,
+                             const Mailbox& mailbox) {
+    ExpertGpu& gpu = s.gpus[s.groups[c.group].owner];
+    const int64_t bytes = std::ssize(crossing.tasks) * expert_bytes(c.call.experts[0]);
+    const double start_seconds = std::max(now_seconds(), gpu.bus_busy_until);
+    Status status;
+    side_by_side(
+        *s.pool, [&] { start_fill(s, gpu, c.group, crossing.tasks, crossing.admitted); },
+        [&] { status = run_rounds(s, c); });
+    const double cpu_end_seconds = now_seconds();
+    TRY(publish_fills(gpu, true));
+    gpu.bus_busy_until = now_seconds();
+    learn_bus_rate(gpu, bytes, gpu.bus_busy_until - start_seconds, gpu.bus_busy_until - cpu_end_seconds);
+    s.counts.traffic.uploaded += bytes;
+    s.counts.traffic.shared_with_bus += bytes;
+    for (const ExpertTask& task : crossing.tasks) {
+        for (const int32_t pair : std::span(&c.pairs[task.first], task.count)) {
+            c.row_of[pair] = Mailbox::kUploaded;
+            mailbox.uploaded_slots[pair] = task.slot;
+        }
+    }
+    return status;
+}
+
+Status serve_mailbox(ExpertService& s, const Post& post) {
+    const DispatchOp& op = post.op;
+    const Mailbox& mailbox = op.mailbox;
+    const ExpertsOp& posted = op.call;
+    const int64_t pairs = posted.x.rows * posted.top_k, fallbacks = s.counts.fallbacks;
+    if (std::ranges::count(std::span(mailbox.ids, pairs), -1) > 0) return damaged_router(posted.layer);
+    OpenCall& c = s.routed;
+    open_call(s, c,
+              {.x = mailbox.x,
+               .experts = posted.experts,
+               .activation = posted.activation,
+               .top_k = posted.top_k,
+               .ids = mailbox.ids,
+               .short_spans = true,
+               .next_ids = op.next_ids ? mailbox.next_ids : nullptr});
+    c.outputs = mailbox.host_outputs;
+    group_pairs(s, c, mailbox.row_of);
+    count_traffic(s, c, post.is_first);
+    if (s.streamer) {
+        TRY(await_readers(s));
+        start_reads(s, c);
+    }
+    const Crossing crossing = choose_crossing(s, c, post);
+    TRY(crossing.tasks.empty() ? run_rounds(s, c) : run_beside_bus(s, c, crossing, mailbox));
+    std::ranges::copy(c.row_of, mailbox.row_of);
+    set_flag(mailbox.answered);
+
+    ExpertGpu& owner = s.gpus[s.groups[c.group].owner];
+    const int64_t taken = pairs - std::ssize(c.pairs);
+    owner.pairs += taken;
+    s.counts.pairs[int(owner.device->backend)] += taken;
+    count_pairs(s, c, fallbacks);
+    if (post.is_last) admit_hot_experts(s, c);
+    c.assignments.clear();
+    return {};
+}
+
+}  // namespace spillway

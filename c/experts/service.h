@@ -1,0 +1,210 @@
+// The expert service: it computes the experts that no GPU's ops can, wherever their weights lie.
+//
+// Where an expert is computed must not change an answer, and caches, drives and clocks all vary from run to
+// run. So those decide only between the CPU and a GPU that gives the CPU's bits. Whatever else a GPU takes,
+// it takes by a fixed rule, and it then uploads the expert if it must. assign.cpp has both rules.
+#pragma once
+
+#include <array>
+#include <unordered_map>
+
+#include "base/monitor.h"
+#include "device/device.h"
+#include "experts/group.h"
+#include "experts/vram_cache.h"
+
+namespace spillway {
+
+struct Checkpoint;
+struct Replay;
+struct Streamer;
+
+// A device's share of a pass's workspace, for the calls in that pass.
+struct CallMemory {
+    Bytes x, y;     // the host's copy of a GPU's x; and both, for a call that joins several chunks
+    Bytes outputs;  // a row for each pair that has one
+    Bytes tables;   // a GPU's copy of the pairs' rows and weights
+    Bytes partial;  // where a GPU gets another's sum
+    Bytes job;      // DeviceTable::job_bytes
+    Bytes ahead;    // slots: in a long pass for the next layer's experts, in a short one for posted ones
+};
+
+struct Unpin {
+    void operator()(const Device* device) const {
+        std::vector<Bytes> none;
+        std::ignore = device->table->pin(device->self(), {}, &none);
+    }
+};
+
+struct ExpertGpu {
+    const Device* device = nullptr;  // borrowed; null if it is not used
+    bool holds_layers = false;  // so it is never dropped here, and its failures are the runtime's to report
+    VramCache cache;
+    std::vector<const uint8_t*> own_tables;  // the caches' `published`, unless kernels read those
+    CallMemory memory;
+    std::unique_ptr<const Device, Unpin> pinning;
+    std::vector<Bytes> pinned;  // in rising order
+    double peak_bus_rate = 0;   // bytes a second, once it has been needed
+    double bus_rate = 0;        // of experts, while the CPU is reading others
+    double bus_busy_until = 0;  // about when its fills will have ended
+    int failures = 0;           // in a row
+    int64_t pairs = 0;          // that it has computed
+
+    bool has_open_jobs = false;  // which may still be reading experts in RAM
+    int64_t ahead_group = -1;
+    std::vector<uint8_t*> ahead_slot_of;
+
+    // In the call that is being finished.
+    std::vector<ExpertTask> summed, separate;  // this round's tasks
+    bool has_sum = false;
+    const float* sum = nullptr;
+};
+
+// Where the routed experts of short spans lay when they were chosen, in bytes, and where they went.
+struct Traffic {
+    int64_t vram = 0, ram = 0, drive = 0;
+    int64_t prefetched = 0;  // the part of `drive` that was read ahead
+    int64_t uploaded = 0, on_cpu = 0;
+    int64_t shared_with_bus = 0;  // the part of `uploaded` that spared the CPU its work
+    double cpu_seconds = 0;
+};
+
+struct ExpertCounts {
+    std::array<int64_t, kBackends> pairs = {};  // (token, expert) pairs that each backend computed
+    int64_t fallbacks = 0;  // pairs that a device was absent for, had no kernel for, or failed at
+    int64_t chosen_bytes = 0, uploaded_bytes = 0;  // chosen: of routed experts, once for each call
+    Traffic traffic;
+    double split_seconds = 0;  // that long steps' experts should take, shared between the CPU and the bus
+};
+
+// y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t])
+struct ExpertCall {
+    Tensor y, x;
+    std::span<const Expert> experts;
+    Activation activation;
+    int64_t top_k;
+    const int32_t* ids;    // [rows, top_k], on the host; null for an MLP
+    const float* weights;  // likewise
+    bool short_spans = false;
+    const int32_t* next_ids = nullptr;  // a guess at the next routed layer's; -1 for no guess
+    int device = kOnHost;               // where x and y lie: the host, or the group's owner
+};
+
+struct Assignment {  // of one chosen expert
+    ExpertTask task;
+    int32_t id;
+    int device = kOnHost;
+    bool is_summed = false;  // a GPU adds it to its sum; otherwise each pair's output has a row of its own
+    bool is_ready = false, is_done = false;
+};
+
+inline bool needs_ram(const Assignment& a) { return a.device == kOnHost || !a.task.slot || a.task.upload; }
+
+struct OpenCall {  // between its beginning and its end
+    ExpertCall call = {};
+    int64_t group = 0;
+    std::vector<int32_t> uses;            // for each expert
+    std::vector<int32_t> pairs;           // grouped by expert
+    std::vector<Assignment> assignments;  // by rising id
+    std::vector<int32_t> row_of;          // for each pair, its row of the outputs, or -1
+    std::vector<float> ones;              // an MLP's weights
+    Expert leased = {};                   // an MLP, where the trunk has it
+    Tensor host_x = {}, outputs = {};
+    int64_t cpu_rows = 0, gpu_rows = 0;  // the next of each; the GPU's follow all the CPU's
+    std::vector<ExpertTask> cpu_tasks;   // of this round
+};
+
+struct ExpertService {
+    bool exact = false;
+    bool short_handed = false;  // a device is missing, so all that the CPU computes counts as a fallback
+    Monitor monitor;
+    const Device* cpu = nullptr;  // borrowed, as are the next three
+    Pool* pool = nullptr;
+    Streamer* streamer = nullptr;  // null while the weights are mapped
+    Replay* replay = nullptr;      // if set, it chooses in the routers' place
+
+    std::vector<ExpertGroup> groups;
+    std::vector<ExpertLayer> layers;  // the heat of each
+    std::vector<std::vector<int8_t>>
+        gpu_of;  // for each of their experts: the GPU that always takes it, or kOnHost
+    std::unordered_map<const Expert*, int64_t> group_of;
+    int64_t passing_bytes = 0;  // of the largest expert that can pass through a GPU without a slot
+
+    std::vector<ExpertGpu> gpus;
+    CallMemory host_memory;
+    double cpu_seconds_per_unit = 0;  // learnt from long steps; see assign.cpp
+    double cpu_seconds_per_byte = 0;  // and from short ones
+    ExpertCounts counts;
+    OpenCall routed, mlp;
+    std::vector<int32_t> earlier_uses;  // of the layer's experts, by the group that came to it first
+};
+
+// ---- setup.cpp
+
+// The service starts without GPUs, but with room for `gpus` of them.
+void service_open(ExpertService& service, std::vector<ExpertGroup> groups, const Device& cpu, Pool& pool,
+                  int64_t gpus);
+
+struct CacheMemory {  // as for divide_slots and set_window
+    Bytes mlps, experts;
+    int64_t clear_bytes = 0;
+    Bytes window = experts;
+    int64_t most_slots = INT64_MAX;  // for each layer
+};
+
+// In rising order of `index`. The slots in the window decide which experts it always takes.
+Status service_add_gpu(ExpertService& service, int index, const Device& device, bool holds_layers,
+                       const CacheMemory& memory);
+
+// For one that could not be added.
+void leave_out_gpu(ExpertService& service, const Device& device, const Status& why);
+
+// Lets the GPUs read this memory directly, for as long as the service lasts.
+void service_pin(ExpertService& service, Bytes memory);
+// The same for the routed experts in the checkpoint's mappings, which then cannot leave the RAM.
+void service_pin_files(ExpertService& service, const Checkpoint& checkpoint);
+// After a file has changed, the pages that were pinned are no longer its own.
+void service_unpin(ExpertService& service);
+
+// ---- residency.cpp
+
+// Moves the window of a GPU's slots, once it has stopped using those that it loses. Those that it gains are
+// filled in the background if that costs the CPU nothing.
+Status service_set_window(ExpertService& service, int gpu, Bytes window);
+// Fills the empty slots with the hottest experts.
+Status service_warm(ExpertService& service);
+// Empties the slots, after a step whose weights could not be trusted.
+void service_forget(ExpertService& service);
+// Waits until no GPU reads experts in RAM. No mailbox may be open.
+Status await_readers(ExpertService& service);
+
+// ---- service.cpp and mailbox.cpp
+
+// A routed call is begun, which starts its reads, and finished. An MLP's may come between the two. What the
+// call names must last until it is finished; a GPU's y is then only queued.
+Status begin_call(ExpertService& service, const ExpertCall& call);
+Status finish_call(ExpertService& service);
+Status run_mlp(ExpertService& service, const ExpertCall& call);
+// After a failure, between the beginning of a call and its end or within either.
+void abandon_call(ExpertService& service);
+
+struct Post {
+    DispatchOp op;
+    bool is_first, is_last;  // of the groups that come to this layer in one pass
+};
+
+// Computes the pairs that a GPU has posted, and answers.
+Status serve_mailbox(ExpertService& service, const Post& post);
+
+// What the host has written before it, a GPU that sees the flag sees too.
+inline void set_flag(volatile uint32_t* flag) {
+    std::atomic_thread_fence(std::memory_order_release);
+    *flag = 1;
+}
+
+// In a long pass, the first routed layer's experts start to cross.
+Status begin_pass(ExpertService& service, bool is_short);
+// Starts to read the first routed layer's experts for a pass of so many rows, which will choose these.
+Status prefetch_first_layer(ExpertService& service, const int32_t* ids, int64_t rows, bool short_spans);
+
+}  // namespace spillway

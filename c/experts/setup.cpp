@@ -1,0 +1,161 @@
+// Opening the expert service: its GPUs, their shares of the experts, and the memory that they read directly.
+#include <unistd.h>
+
+#include <bit>
+#include <numeric>
+
+#include "base/random.h"
+#include "experts/service.h"
+#include "store/checkpoint.h"
+#include "store/read_request.h"
+
+namespace spillway {
+
+void service_open(ExpertService& s, std::vector<ExpertGroup> groups, const Device& cpu, Pool& pool,
+                  int64_t gpus) {
+    // That of a fast core, for a CPU that seemed too slow would be given no work, and so never be measured.
+    constexpr double kCoreSecondsPerUnit = 12e-12, kCoreSecondsPerByte = 50e-12;
+    s.cpu = &cpu;
+    s.pool = &pool;
+    s.cpu_seconds_per_unit = kCoreSecondsPerUnit / pool_threads(pool);
+    s.cpu_seconds_per_byte = kCoreSecondsPerByte / pool_threads(pool);
+    s.gpus.resize(gpus);
+    s.groups = std::move(groups);
+    for (const ExpertGroup& group : s.groups) {
+        s.group_of[group.experts.data()] = std::ssize(s.layers);
+        clear_heat(s.layers.emplace_back(ExpertLayer{group.experts}));
+        s.gpu_of.emplace_back(group.experts.size(), kOnHost);
+        if (group.experts.size() > 1)
+            s.passing_bytes = std::max(s.passing_bytes, slot_bytes(group.experts[0]));
+    }
+    if (std::ranges::any_of(s.groups, &ExpertGroup::is_declined))
+        notice(s.monitor, "a GPU has no kernel for some experts' formats; they go down the chain");
+}
+
+// How many of a layer's experts a GPU with so many slots always takes. A cache serves most uses of four times
+// as many experts, and the bus the others; the CPU keeps half, since it works meanwhile. Rounding keeps the
+// share the same when a little more or less VRAM is free.
+static int64_t share_size(int64_t experts, int64_t slots) {
+    const auto rounded = int64_t(std::bit_floor(uint64_t(slots)));
+    return slots >= experts ? experts : std::min(4 * rounded, std::max(experts / 2, rounded));
+}
+
+// By a seeded shuffle, since neighbouring ids may be alike in popularity.
+static void take_share(ExpertService& s, int index, int64_t group) {
+    const ExpertGpu& gpu = s.gpus[index];
+    const ExpertGroup& g = s.groups[group];
+    if (g.owner == index && g.has_same_bits) return;
+    std::vector<int32_t> ids(g.experts.size());
+    std::iota(ids.begin(), ids.end(), 0);
+    std::ranges::sort(ids, {}, [&](int32_t id) { return random_bits(uint64_t(g.layer), id); });
+    std::erase_if(ids, [&](int32_t id) { return s.gpu_of[group][id] != kOnHost; });
+    const int64_t experts = std::ssize(g.experts), slots = gpu.cache.layers[group].slots;
+    const bool takes_all = gpu.device->reads_ram && slot_bytes(g.experts[0]) <= s.passing_bytes;
+    int64_t count = takes_all ? experts : share_size(experts, slots);
+    if (g.has_same_bits) count = std::min(count, experts / 2);  // the layer's own GPU has a cache to use too
+    for (const int32_t id : std::span(ids).first(std::min(count, std::ssize(ids))))
+        s.gpu_of[group][id] = int8_t(index);
+}
+
+static Status open_tables(const ExpertService& s, ExpertGpu& gpu) {
+    int64_t experts = 0;
+    for (const ExpertGroup& group : s.groups) experts += std::ssize(group.experts);
+    uint8_t* mapped = nullptr;
+    if (gpu.holds_layers && experts > 0)
+        TRY(gpu.device->table->layers->allocate_mapped(gpu.device->self(), experts * int64_t(sizeof mapped),
+                                                       &mapped));
+    else
+        gpu.own_tables.resize(experts);
+    auto* table =
+        mapped ? reinterpret_cast<const uint8_t**>(static_cast<void*>(mapped)) : gpu.own_tables.data();
+    std::fill_n(table, experts, nullptr);
+    for (const ExpertGroup& group : s.groups) {
+        gpu.cache.layers.push_back({std::vector<uint8_t*>(group.experts.size()), table});
+        table += group.experts.size();
+    }
+    return {};
+}
+
+Status service_add_gpu(ExpertService& s, int index, const Device& device, bool holds_layers,
+                       const CacheMemory& memory) {
+    ExpertGpu& gpu = s.gpus[index];
+    gpu.device = &device;
+    gpu.holds_layers = holds_layers;
+    TRY(open_tables(s, gpu));
+    std::vector<int64_t> cached;
+    for (int64_t group = 0; group < std::ssize(s.groups); group++)
+        if (std::ranges::count(s.groups[group].caches, index) > 0) cached.push_back(group);
+    divide_slots(gpu.cache, s.layers, cached, memory.mlps, memory.experts, memory.clear_bytes,
+                 memory.most_slots);
+    set_window(gpu.cache, memory.window);
+    for (const int64_t group : cached) take_share(s, index, group);
+    return {};
+}
+
+void leave_out_gpu(ExpertService& s, const Device& device, const Status& why) {
+    notice(s.monitor, strf("not using %s: %s", backend_name(device.backend), why.message.c_str()));
+    s.short_handed = true;
+}
+
+using Pin = decltype(DeviceTable::pin);
+
+static void pin_ranges(ExpertService& s, Pin DeviceTable::*pin, std::span<const Bytes> ranges) {
+    for (ExpertGpu& gpu : s.gpus) {
+        if (!gpu.device || !(gpu.device->table->*pin) || ranges.empty()) continue;
+
+        const Status status = (gpu.device->table->*pin)(gpu.device->self(), ranges, &gpu.pinned);
+        if (!gpu.pinning) gpu.pinning.reset(gpu.device);
+        if (!status.ok())
+            notice(s.monitor, strf("%s uploads to %s will be slower: %s", gpu.pinned.empty() ? "all" : "some",
+                                   backend_name(gpu.device->backend), status.message.c_str()));
+    }
+}
+
+void service_pin(ExpertService& s, Bytes memory) {
+    pin_ranges(s, &DeviceTable::pin, {&memory, !memory.empty()});
+}
+
+// The runs of pages that hold routed experts. None crosses from one shard to the next.
+static std::vector<Bytes> expert_pages(const ExpertService& s, const Checkpoint& checkpoint) {
+    std::vector<std::pair<const uint8_t*, int64_t>> planes;
+    for (const ExpertLayer& layer : s.layers) {
+        for (const Expert& expert : is_routed(layer) ? layer.experts : std::span<const Expert>()) {
+            const ReadRequest request = read_request(expert);
+            for_planes(request,
+                       [&](const uint8_t* plane, int64_t bytes) { planes.emplace_back(plane, bytes); });
+        }
+    }
+    std::ranges::sort(planes);
+    const int64_t page_bytes = getpagesize();
+    std::vector<Bytes> runs;
+    const Shard* last_shard = nullptr;
+    for (const auto& [plane, bytes] : planes) {
+        const Shard* shard =
+            last_shard && holds(*last_shard, plane) ? last_shard : shard_holding(checkpoint, plane);
+        if (!shard) continue;
+        uint8_t* const base = shard->mapping.get();
+        uint8_t *begin = base + (plane - base) / page_bytes * page_bytes,
+                *end = base + round_up(plane + bytes - base, page_bytes);
+        const bool is_same_shard = std::exchange(last_shard, shard) == shard;
+        if (is_same_shard && begin <= runs.back().data() + runs.back().size())
+            runs.back() = {runs.back().data(), std::max(end, runs.back().data() + runs.back().size())};
+        else
+            runs.emplace_back(begin, end);
+    }
+    return runs;
+}
+
+void service_pin_files(ExpertService& s, const Checkpoint& checkpoint) {
+    const auto can_pin = [](const ExpertGpu& gpu) { return gpu.device && gpu.device->table->pin_files; };
+    if (std::ranges::any_of(s.gpus, can_pin))
+        pin_ranges(s, &DeviceTable::pin_files, expert_pages(s, checkpoint));
+}
+
+void service_unpin(ExpertService& s) {
+    for (ExpertGpu& gpu : s.gpus) {
+        gpu.pinning.reset();
+        gpu.pinned.clear();
+    }
+}
+
+}  // namespace spillway

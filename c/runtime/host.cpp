@@ -1,0 +1,74 @@
+// Ops on the CPU. When the weights are not mapped, an op is first pointed at where they lie.
+#include "runtime/runtime.h"
+
+namespace spillway {
+
+struct HostRun {
+    const Device& cpu;
+    const Batch& batch;
+};
+
+static void run_one(const HostRun& s, const Op& op, const Batch& batch) {
+    s.cpu.table->run(s.cpu.self(), {&op, 1}, batch);
+}
+
+static Status lease(Trunk& trunk, Weight& w) {
+    ReadRequest request = read_request(w);
+    TRY(trunk_lease(trunk, request));
+    w = request.matrices[0];
+    return {};
+}
+
+// A streamed matrix lasts only until the next is leased.
+static Status run_leased(const HostRun& s, Trunk& trunk, MatmulOp op) {
+    for (int i = 0; i < op.matrices; i++) {
+        TRY(lease(trunk, op.w[i]));
+        if (is_streaming(trunk))
+            run_one(s, MatmulOp{.x = op.x, .y = {op.y[i]}, .w = {op.w[i]}, .matrices = 1, .exact = op.exact},
+                    s.batch);
+    }
+    if (!is_streaming(trunk)) run_one(s, op, s.batch);
+    return {};
+}
+
+static Status run_leased(const HostRun& s, Trunk& trunk, HeadMatmulOp op) {
+    TRY(lease(trunk, op.w));
+    run_one(s, op, s.batch);
+    return {};
+}
+
+// The table stays on the drive, and each token's row is a table of its own.
+static Status run_leased(const HostRun& s, Trunk& trunk, const EmbedOp& op) {
+    const int32_t only_row = 0;
+    for (int64_t first = 0; first < op.y.rows; first += kRowsPerFetch) {
+        const int64_t count = std::min(kRowsPerFetch, op.y.rows - first);
+        Weight rows[kRowsPerFetch];
+        TRY(fetch_rows(trunk, op.table, s.batch.tokens.subspan(first, count), rows));
+        for (int64_t i = 0; i < count; i++)
+            run_one(s, EmbedOp{{row_of(op.y, first + i), 1, op.y.cols, op.y.stride}, rows[i], op.scale},
+                    {.tokens = {&only_row, 1}});
+    }
+    return {};
+}
+
+Status run_on_host(Runtime& r, std::span<const Op> ops, const Batch& batch) {
+    const HostRun s = {r.machine->devices.back(), batch};
+    Streamer* streamer = r.experts.streamer;
+    if (!streamer) {
+        s.cpu.table->run(s.cpu.self(), ops, s.batch);
+        return Status{};
+    }
+    for (const Op& op : ops) {
+        if (const auto* matmul = std::get_if<MatmulOp>(&op))
+            TRY(run_leased(s, streamer->trunk, *matmul));
+        else if (const auto* heads = std::get_if<HeadMatmulOp>(&op))
+            TRY(run_leased(s, streamer->trunk, *heads));
+        else if (const auto* lookup = std::get_if<EmbedOp>(&op))
+            TRY(run_leased(s, streamer->trunk, *lookup));
+        else
+            run_one(s, op, s.batch);
+    }
+    return {};
+}
+
+}  // namespace spillway

@@ -1,0 +1,163 @@
+// The runtime on any set of GPUs, which are fake here.
+#include "engine/asking.h"
+#include "engine/spilling.h"
+#include "fake_gpu.h"
+
+namespace spillway {
+
+constexpr int64_t kGiB = 1 << 30;
+constexpr const char* kMixtures[] = {"kimi_k3", "glm5", "deepseek_v4", "qwen3_moe"};
+
+struct FakeGpus {
+    std::vector<FakeSettings> settings;
+    std::deque<FakeGpu> gpus = {};  // those of the last runner come last
+
+    void equip(Machine& machine) {
+        for (const FakeSettings& one : settings) add_fake_gpu(gpus.emplace_back(one), machine.devices);
+        machine.has_named_cards = true;
+    }
+
+    std::unique_ptr<Runner> operator()(const std::string& folder, const PlanSettings& how) {
+        auto runner = std::make_unique<Runner>(folder, how, MachineSettings{.threads = 2});
+        const PlanSettings given = runner->engine.plan.given;
+        runner->close();
+        equip(runner->machine);
+        Plan plan;
+        REQUIRE_OK(make_plan(runner->model, runner->machine, given, &plan));
+        runner->reopen(plan);
+        return runner;
+    }
+};
+
+// For one GPU and for two.
+static void for_each_mixture(void (*check)(const OpenRunner&, const std::string&)) {
+    for (const std::string name : kMixtures) {
+        for (const size_t count : {1, 2}) {
+            INFO(name, " on ", count);
+            FakeGpus fakes = {std::vector<FakeSettings>(count)};
+            check(std::ref(fakes), name);
+        }
+    }
+}
+
+TEST_CASE("the caches of experts change no bit") {
+    for_each_mixture([](const OpenRunner& open, const std::string& name) {
+        check_caches_change_no_bit(open, name, true);
+    });
+}
+
+TEST_CASE("the chunks of a prompt share each expert's upload") {
+    for_each_mixture(check_chunks_share_uploads);
+}
+TEST_CASE("streams in two groups get the bits that they would get alone") {
+    for_each_mixture(check_groups_change_no_bit);
+}
+TEST_CASE("state that outgrows its room in VRAM goes on in RAM") { for_each_mixture(check_state_overflows); }
+
+TEST_CASE("any mix of GPUs gives the CPU's logits, twice alike, and each of them works") {
+    const FakeSettings helper = {.holds_layers = false};
+    for (const std::string name : kMixtures) {
+        const Synthetic model(fixture(name), kSpillingShape);
+        PlanSettings settings = {.exact = true, .context = 64, .step_rows = 40};
+        Runner cpu(model.path, settings);
+        const Logits want = prompt_and_answer(cpu);
+        for (const std::vector<FakeSettings>& mix :
+             {std::vector<FakeSettings>(3), {{}, helper}, {helper, helper}}) {
+            for (const auto& [layers, experts] : {std::pair(INT64_MAX, INT64_MAX), {INT64_MAX, 2}, {1, 2}}) {
+                INFO(name, " on ", mix.size(), " GPUs with ", layers, " layers and ", experts, " experts");
+                settings.max_gpu_layers = layers;
+                settings.max_gpu_experts = experts;
+                FakeGpus fakes = {mix};
+                const std::unique_ptr<Runner> runner = fakes(model.path, settings);
+                const Logits cold = prompt_and_answer(*runner);
+                CHECK(errors(cold, want).back() < 2e-4);
+                CHECK((prompt_and_answer(*runner) == cold));
+                CHECK(counts_of(*runner).fallbacks == 0);
+                for (const FakeGpu& gpu : fakes.gpus) CHECK((gpu.launches > 0 || experts == INT64_MAX));
+            }
+        }
+    }
+}
+
+TEST_CASE("a token is one launch on each GPU, whatever the CPU computes meanwhile") {
+    const Synthetic model(fixture("deepseek_v4"), {.layers = 4, .experts = 16, .seed = 1});
+    FakeGpus fakes = {std::vector<FakeSettings>(2)};
+    const std::unique_ptr<Runner> runner = fakes(model.path, {.context = 64, .max_gpu_experts = 4});
+    runner->logits(random_tokens(1, 30), 1);
+    for (const FakeGpu& gpu : fakes.gpus) CHECK((gpu.launches == 30 && gpu.uploads > 0));
+    const Traffic& traffic = counts_of(*runner).traffic;
+    CHECK((traffic.on_cpu > 0 && traffic.vram > 0 && traffic.uploaded < traffic.on_cpu / 2));
+}
+
+TEST_CASE("the loss of either of two GPUs at any call costs no text, and the other goes on") {
+    const Synthetic model(fixture("glm5"), {.layers = 3, .seed = 1});
+    const PlanSettings settings = {.exact = true, .context = 64, .step_rows = 8, .max_gpu_experts = 2};
+    const auto answer = [&](FakeGpus& fakes) {
+        const std::unique_ptr<Runner> runner = fakes(model.path, settings);
+        Asked request(random_tokens(1, 4), 3);
+        const Tokens tokens = answer_alone(runner->engine, request);
+        CHECK(gpu_layers(runner->engine.plan) == 3);
+        return tokens;
+    };
+    FakeGpus sound = {std::vector<FakeSettings>(2)};
+    const Tokens want = answer(sound);
+    for (const size_t lost : {0, 1}) {
+        for (int64_t call = 0; call < std::ssize(sound.gpus[lost].calls); call++) {
+            INFO("GPU ", lost, " at call ", call);
+            FakeGpus fakes = {sound.settings};
+            fakes.settings[lost] = {Fault::gpu_lost, call};
+            CHECK(answer(fakes) == want);
+        }
+    }
+}
+
+static Plan plan_for(const char* name, const std::vector<FakeSettings>& gpus, const PlanSettings& settings) {
+    ModelConfig config;
+    Model model;
+    FakeGpus fakes = {gpus};
+    Machine machine;
+    REQUIRE_OK(shape_open(name, &config));
+    REQUIRE_OK(model_open(config, "", state_for(settings), &model));
+    REQUIRE_OK(machine_open({.threads = 1}, {}, &machine));
+    fakes.equip(machine);
+    Plan plan;
+    REQUIRE_OK(make_plan(model, machine, settings, &plan));
+    REQUIRE_OK(plan.fits);
+    CHECK(plan_total(plan).ram + plan.shared_bytes <= plan.budget.ram);
+    for (size_t i = 0; i < gpus.size(); i++) CHECK(plan.gpus[i].all_bytes <= gpus[i].memory_bytes);
+    return plan;
+}
+
+TEST_CASE("unequal GPUs get layers in proportion, and each has a cache") {
+    const Plan plan =
+        plan_for("deepseek-v4-flash", {{.memory_bytes = 24 * kGiB}, {.memory_bytes = 12 * kGiB}},
+                 {.ram_bytes = 256 * kGiB});
+    const std::vector<GpuLayers>& gpus = plan.placement.gpus;
+    CHECK(gpus[0].layers + gpus[1].layers == 43);
+    CHECK((gpus[0].layers > 27 && gpus[0].layers < 34));
+    for (const GpuMemory& memory : plan.gpus) CHECK(memory.cache_bytes > memory.all_bytes / 2);
+}
+
+TEST_CASE("an empty context leaves a 24 GB card to GLM-5.3's layers") {
+    const Plan plan = plan_for("glm-5.3", {{.memory_bytes = 23 * kGiB}},
+                               {.sequences = 2, .snapshots = 8, .ram_bytes = 1024 * kGiB});
+    CHECK(gpu_layers(plan) == 78);
+    CHECK((plan.settings.context == kDefaultContext && plan.gpus[0].cache_bytes > 2 * kGiB));
+}
+
+TEST_CASE("a step has 16,384 rows on a small GPU too") {
+    for (const int64_t gibibytes : {4, 9, 12, 24}) {
+        INFO(gibibytes);
+        CHECK(plan_for("deepseek-v4-flash", {{.memory_bytes = gibibytes * kGiB}}, {.ram_bytes = 256 * kGiB})
+                  .settings.step_rows == 16384);
+    }
+}
+
+TEST_CASE("a GPU that shares the RAM shares its budget, and no expert is kept twice") {
+    const Plan plan = plan_for("deepseek-v4-flash", {{.memory_bytes = 128 * kGiB, .shares_ram = true}},
+                               {.ram_bytes = 120 * kGiB});
+    CHECK(gpu_layers(plan) == 43);
+    CHECK((plan.streaming.is_used && plan.experts.vram > 90 * kGiB && plan.experts.ram < 2 * kGiB));
+}
+
+}  // namespace spillway
