@@ -1,21 +1,31 @@
 #!/usr/bin/env python3
 """Time synthetic models whose experts lie in several tiers, and print a Markdown table.
 
-  ram    DeepSeek V4 Flash: the trunk and 10% of the experts in VRAM, the rest in RAM
-  drive  the same, with RAM for 35% of the experts
-  kimi   Kimi K3: the trunk in VRAM, and RAM for 11% of the experts
-  cpu    DeepSeek V4 Flash without a GPU, with RAM for a quarter of the model
+  ram       DeepSeek V4 Flash: the trunk and 10% of the experts in VRAM, the rest in RAM
+  glm-ram   the same for GLM-5.3
+  kimi-ram  the same for Kimi K3
+  drive     V4 Flash as in `ram`, with RAM for 35% of the experts
+  kimi      Kimi K3: the trunk in VRAM, and RAM for 11% of the experts
+  cpu       V4 Flash without a GPU, with RAM for a quarter of the model
+  streams   V4 Flash as in `ram`, with 4 and 8 streams
+  prompts   V4 Flash under --vram 9G: prompts of several lengths
+  split     V4 Flash under --vram 9G, on one device and on two of half the size
 
-Each rig decodes with replayed routing, and each with a GPU also reads a cold prompt. `ram` and `cpu` then run
-beside llama.cpp, both with their own routing. Run `make`, and `build.py cuda` or `build.py llama`, first.
+The first six decode with replayed routing, and with a GPU also read a cold prompt. Those with all experts
+in RAM then answer through `run` and `serve`, and `ram` and `cpu` run beside llama.cpp, all with their own
+routing. Run `make`, and `build.py cuda` or `build.py llama`, first.
 """
 
 import argparse
 import json
 import os
+import re
 import shlex
+import subprocess
 import sys
 import tempfile
+import time
+import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +36,7 @@ from table import (
     ROOT,
     Model,
     Row,
+    RunError,
     checked,
     launch,
     parse_with_common_options,
@@ -43,14 +54,20 @@ class Rig:
     vram_share: float | None  # of the experts; None for no GPU
     ram_share: float | None  # of the experts, or without a GPU of the model; None for all
     decode_tokens: int
-    has_peer: bool
+    has_peer: bool = False
+    layers: str = ""  # if not those of --layers
 
 
 RIGS = {
     "ram": Rig("deepseek-v4-flash", 0.10, None, 256, True),
-    "drive": Rig("deepseek-v4-flash", 0.10, 0.35, 160, False),
-    "kimi": Rig("kimi-k3", 0, 0.11, 48, False),
+    "glm-ram": Rig("glm-5.3", 0.10, None, 128, layers="6"),
+    "kimi-ram": Rig("kimi-k3", 0.10, None, 128, layers="3"),
+    "drive": Rig("deepseek-v4-flash", 0.10, 0.35, 160),
+    "kimi": Rig("kimi-k3", 0, 0.11, 48, layers="4"),
     "cpu": Rig("deepseek-v4-flash", None, 0.25, 96, True),
+    "streams": Rig("deepseek-v4-flash", 0.10, None, 96),
+    "prompts": Rig("deepseek-v4-flash", None, None, 1),
+    "split": Rig("deepseek-v4-flash", None, None, 256),
 }
 
 
@@ -68,7 +85,7 @@ def budgets(args: argparse.Namespace, rig: Rig, folder: Path, prompt: int) -> li
     experts = sum(found["experts"].values())
     vram, ram = found["vram_bytes"] + (1 << 30) - int(experts * (0.8 - rig.vram_share)), 0
     found = plan(args, folder, [*flags, "--vram", vram])
-    flags += ["--vram", vram + (4 << 20) + int(experts * rig.vram_share) - found["experts"]["vram_bytes"]]
+    flags += ["--vram", vram + (4 << 20) + int(experts * rig.vram_share) - found["gpus"][0]["expert_cache_bytes"]]
     if rig.ram_share:
         ram = found["ram_bytes"] - found["experts"]["ram_bytes"] - found["trunk"]["ram_bytes"] + experts // 2
         ram += (
@@ -136,28 +153,99 @@ def add_peer(args: argparse.Namespace, row: Row, folder: Path, flags: list[objec
         row.theirs = max(rate for test in tests for rate in test["samples_ts"])
 
 
-def rig_rows(args: argparse.Namespace, name: str, folder: Path) -> Iterator[Row]:
-    rig = RIGS[name]
-    flags = budgets(args, rig, folder, SHORT_PROMPT)
-    flags += ["--prompt-tokens", SHORT_PROMPT, "--decode-tokens", rig.decode_tokens]
-    yield decode_row(args, Row(f"{name}: decode"), folder, flags)
-    if rig.vram_share is not None:
-        yield prefill_row(args, name, folder)
-    if rig.has_peer and not args.no_peer:
-        row = decode_row(args, Row(f"{name}: decode, unreplayed"), folder, [*flags, "--replay", "off"])
-        add_peer(args, row, folder, flags)
+def run_row(args: argparse.Namespace, name: str, folder: Path, flags: list[object]) -> Row:
+    row = Row(f"{name}: through run")
+    with recording(row.errors):
+        sampling = ["--max-tokens", RIGS[name].decode_tokens - 8, "--temperature", 100, "--seed", 1]
+        done = launch(args, args.spillway, "run", folder, "Hello", "--json", *sampling, *flags)
+        row.reports["spillway"] = json.loads(checked(done))
+        row.ours = row.reports["spillway"]["decode_tok_s"]
+    return row
+
+
+def streamed_rate(url: str, tokens: int) -> float:
+    """From the first event of a completion to its last."""
+    body = {"prompt": "Hello", "max_tokens": tokens, "temperature": 100, "ignore_eos": True, "stream": True}
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request) as reply:
+        times = [time.monotonic() for line in reply if line.startswith(b"data:")]
+    return (tokens - 1) / (times[-1] - times[0])
+
+
+def served_row(args: argparse.Namespace, name: str, folder: Path, flags: list[object]) -> Row:
+    row = Row(f"{name}: through serve")
+    command = [args.spillway, "serve", folder, "--port", 0, "--save", "off", *flags]
+    with (
+        recording(row.errors),
+        subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, text=True) as server,
+    ):
+        try:
+            found = next(filter(None, (re.search(r"http://\S+", line) for line in server.stderr or [])), None)
+            if not found:
+                raise RunError("the server did not start")
+            row.ours = streamed_rate(found[0], RIGS[name].decode_tokens - 8)
+        finally:
+            server.terminate()
+    return row
+
+
+def stream_rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    rig = RIGS["streams"]
+    flags = [*budgets(args, rig, folder, 2 * SHORT_PROMPT), "--prompt-tokens", SHORT_PROMPT]
+    for streams in (4, 8):
+        more = ["--decode-tokens", rig.decode_tokens, "--parallel", streams]
+        yield decode_row(args, Row(f"streams: {streams}, together"), folder, [*flags, *more])
+
+
+def prompt_rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    for tokens in (64, 256, 1024, 16384):
+        row = Row(f"prompts: {tokens:,} tokens")
+        with recording(row.errors):
+            flags: list[object] = ["--vram", "9G", "--draft", "off", "--prompt-tokens", tokens]
+            model = bench(args, row, folder, [*flags, "--decode-tokens", 64])
+            row.ours = tokens / model["warm_prefill_s"]
+            row.remark = f"{model['warm_prefill_s']:.3f} s, and {model['prefill_s']:.3f} cold; "
+            row.remark += f"the best split of its experts {model['warm_prefill_split_s']:.3f}, "
+            row.remark += f"and the GPU alone {model['prefill_gpu_s']:.3f}"
         yield row
 
 
+def split_rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    flags: list[object] = ["--draft", "off", "--prompt-tokens", SHORT_PROMPT]
+    flags += ["--decode-tokens", RIGS["split"].decode_tokens]
+    for gpus, vram in (("0", "9G"), ("0,0", "4608M")):
+        yield decode_row(args, Row(f"split: --gpu {gpus}"), folder, [*flags, "--gpu", gpus, "--vram", vram])
+
+
+def rig_rows(args: argparse.Namespace, name: str, folder: Path) -> Iterator[Row]:
+    if rows := {"streams": stream_rows, "prompts": prompt_rows, "split": split_rows}.get(name):
+        yield from rows(args, folder)
+        return
+    rig = RIGS[name]
+    budget = budgets(args, rig, folder, SHORT_PROMPT)
+    flags = [*budget, "--prompt-tokens", SHORT_PROMPT, "--decode-tokens", rig.decode_tokens]
+    yield decode_row(args, Row(f"{name}: decode"), folder, flags)
+    if rig.vram_share is not None and args.prompt:
+        yield prefill_row(args, name, folder)
+    if rig.has_peer or rig.ram_share is None:
+        row = decode_row(args, Row(f"{name}: decode, unreplayed"), folder, [*flags, "--replay", "off"])
+        if rig.has_peer and not args.no_peer:
+            add_peer(args, row, folder, flags)
+        yield row
+    if rig.ram_share is None:
+        yield run_row(args, name, folder, budget)
+        yield served_row(args, name, folder, budget)
+
+
 def all_rows(args: argparse.Namespace) -> Iterator[Row]:
-    for model in dict.fromkeys(RIGS[name].model for name in args.rigs):
-        layers = args.kimi_layers if model == "kimi-k3" else args.layers
+    for model, layers in dict.fromkeys((RIGS[name].model, RIGS[name].layers) for name in args.rigs):
         failure = Row(f"{model}: setting up")
         with recording(failure.errors), tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-            folder = synthesize(args, Model(model, layers), args.keep or Path(scratch))
+            folder = synthesize(args, Model(model, layers or args.layers), args.keep or Path(scratch))
             os.sync()
             for name in args.rigs:
-                if RIGS[name].model == model:
+                if (RIGS[name].model, RIGS[name].layers) == (model, layers):
                     yield from rig_rows(args, name, folder)
         if failure.errors:
             yield failure
@@ -168,8 +256,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("rigs", nargs="+", choices=RIGS)
     add("--layers", default="8", help="of V4 Flash, 3.6 GB each; default: %(default)s")
-    add("--kimi-layers", default="4", help="17 GB each but the first; default: %(default)s")
-    add("--prompt", type=int, default=8192, help="default: %(default)s")
+    add("--prompt", type=int, default=8192, help="the cold one's tokens, or 0 for none; default: %(default)s")
     add(
         "--cap",
         help="for `cpu`, a command that caps another at {} bytes: 'systemd-run --scope -p MemoryMax={}'",
