@@ -46,20 +46,30 @@ static Status report_samplers(App& app, Json& json, std::string& text) {
     return {};
 }
 
+// At replayed rates, `auto` is timed beside each fixed number of the head's drafts.
 static Status report_drafts(Engine& engine, const char* work, Request& request, Json& json,
                             std::string& text) {
-    DraftTiming t;
-    TRY(bench_drafts(engine, request, &t));
-    json["drafts"].push_back({{"work", work},
-                              {"off_tok_s", t.off_tok_s},
-                              {"tok_s", t.draft_tok_s},
-                              {"speedup", t.speedup},
-                              {"drafted", t.drafted},
-                              {"accepted", t.accepted},
-                              {"drafting_share", t.drafting_share}});
-    text +=
-        strf("%-16s %8.2f tok/s without drafts, %8.2f with: %.2fx, %ld of %ld accepted, %.1f%% drafting\n",
-             work, t.off_tok_s, t.draft_tok_s, t.speedup, t.accepted, t.drafted, 100 * t.drafting_share);
+    const PlanSettings& settings = engine.plan.settings;
+    std::vector<DraftTiming> timings = {{settings.drafts}};
+    if (settings.drafts == kAutoDrafts && !request.replayed_acceptance.empty())
+        for (int64_t n = 1; n <= std::min(engine.model->network.head.max_drafts, most_drafts(settings)); n++)
+            timings.push_back({n});
+    TRY(bench_drafts(engine, request, timings));
+    for (const DraftTiming& t : timings) {
+        const std::string drafts = t.drafts == kAutoDrafts ? "auto" : std::to_string(t.drafts);
+        json["drafts"].push_back({{"work", work},
+                                  {"draft", drafts},
+                                  {"off_tok_s", t.off_tok_s},
+                                  {"tok_s", t.draft_tok_s},
+                                  {"speedup", t.speedup},
+                                  {"drafted", t.drafted},
+                                  {"accepted", t.accepted},
+                                  {"drafting_share", t.drafting_share}});
+        text += strf("%-16s %8.2f tok/s without drafts, %8.2f with %s: ", work, t.off_tok_s, t.draft_tok_s,
+                     drafts.c_str());
+        text += strf("%.2fx, %ld of %ld accepted, %.1f%% drafting\n", t.speedup, t.accepted, t.drafted,
+                     100 * t.drafting_share);
+    }
     return {};
 }
 

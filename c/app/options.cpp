@@ -150,7 +150,7 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return assign(t, &o.machine.cpu_kernels); }},
     {"context", "N", kRunsModel, "longest sequence (default: 131072, or the model's limit if lower)",
      [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.plan.context); }},
-    {"step", "N", kRunsModel, "prompt tokens fed at a time (default: 512 to 8192, by model)",
+    {"step", "N", kRunsModel, "prompt tokens fed at a time (default: 512 to 16384, by model)",
      [](Text t, Options& o) { return parse_count(t, 1, 65536, &o.plan.step_rows); }},
     {"exact", nullptr, kRunsModel, "float32 activations and caches throughout",
      [](Text t, Options& o) { return parse_switch(t, &o.plan.exact); }},

@@ -91,10 +91,11 @@ static Status answer_with(Engine& engine, int64_t drafts, std::span<Request* con
     return {};
 }
 
-Status bench_drafts(Engine& engine, Request& request, DraftTiming* timing) {
+Status bench_drafts(Engine& engine, Request& request, std::span<DraftTiming> timings) {
     constexpr int kTurns = 3;
     Request* const one[] = {&request};
-    std::vector<double> off, on, speedups;
+    std::vector<double> off;
+    std::vector<std::vector<double>> on(timings.size()), speedups(timings.size());
     Replay routing;
     const auto stop_replaying = [](ExpertService* experts) { experts->replay = nullptr; };
     const std::unique_ptr<ExpertService, decltype(stop_replaying)> replaying(&engine.runtime.experts);
@@ -103,13 +104,21 @@ Status bench_drafts(Engine& engine, Request& request, DraftTiming* timing) {
     for (int turn = 0; turn < kTurns; turn++) {
         TRY(answer_with(engine, 0, one));
         off.push_back(decode_rate(request.statistics));
-        TRY(answer_with(engine, engine.plan.settings.drafts, one));
-        on.push_back(decode_rate(request.statistics));
-        speedups.push_back(off.back() > 0 ? on.back() / off.back() : 0);
+        for (size_t i = 0; i < timings.size(); i++) {
+            TRY(answer_with(engine, timings[i].drafts, one));
+            const Statistics& s = request.statistics;
+            on[i].push_back(decode_rate(s));
+            speedups[i].push_back(off.back() > 0 ? on[i].back() / off.back() : 0);
+            timings[i].drafted = s.drafted;
+            timings[i].accepted = s.accepted;
+            timings[i].drafting_share = s.decode_seconds > 0 ? s.draft_seconds / s.decode_seconds : 0;
+        }
     }
-    const Statistics& s = request.statistics;
-    *timing = {median(off), median(on), median(speedups),
-               s.drafted,   s.accepted, s.decode_seconds > 0 ? s.draft_seconds / s.decode_seconds : 0};
+    for (size_t i = 0; i < timings.size(); i++) {
+        timings[i].off_tok_s = median(off);
+        timings[i].draft_tok_s = median(on[i]);
+        timings[i].speedup = median(speedups[i]);
+    }
     return {};
 }
 

@@ -23,14 +23,15 @@ struct SamplerTiming {
 Status bench_sampler(const Device& device, const Monitor& monitor, std::vector<SamplerTiming>* timings);
 
 struct DraftTiming {
+    int64_t drafts;  // as in PlanSettings
     double off_tok_s, draft_tok_s, speedup;
     int64_t drafted, accepted;
     double drafting_share;  // of the decoding's time; unlike the speedup, it does not drift with the machine
 };
 
-// Answers with the engine's drafts and without any, in turns, each time by a scheduler that has learnt
-// nothing. The medians count.
-Status bench_drafts(Engine& engine, Request& request, DraftTiming* timing);
+// Answers without drafts and with each timing's, in turns, each time by a scheduler that has learnt nothing.
+// The medians count. None may need more rows than the plan's drafts.
+Status bench_drafts(Engine& engine, Request& request, std::span<DraftTiming> timings);
 
 struct BatchTiming {
     double tok_s;       // of all the streams
