@@ -144,14 +144,14 @@ $(BIN)/libllguidance.so: tools/grammar.sh | $(SETUP)
 DEMANDS = SPILLWAY_TEST_BACKENDS="$(if $(filter 1,$(CUDA)),cuda) $(if $(filter 1,$(HIP)),hip) $(if $(filter 1,$(VK)),vulkan)"
 
 test-c: $(BUILD)/ready all $(BIN)/spillway-tests
-		$(DEMANDS) $(BIN)/spillway-tests --test-suite-exclude=wide,faults
+	$(DEMANDS) $(BIN)/spillway-tests --test-suite-exclude=wide,faults
 
 test-wide: $(BUILD)/ready all $(BIN)/spillway-tests
-		$(DEMANDS) $(BIN)/spillway-tests --test-suite=wide
+	$(DEMANDS) $(BIN)/spillway-tests --test-suite=wide
 
 test-gpu-kernels: $(EMULATED)/libspillway-cuda.so $(BIN)/spillway $(BIN)/spillway-tests
 	@ln -f $(BIN)/spillway $(BIN)/spillway-tests $(EMULATED)
-		SPILLWAY_TEST_BACKENDS=cuda $(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' --test-suite-exclude=wide,faults
+	SPILLWAY_TEST_BACKENDS=cuda $(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' --test-suite-exclude=wide,faults
 
 test-faults: all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite=faults --test-case='out of memory*'
