@@ -320,6 +320,14 @@ constexpr LayerTable kFakeLayers = {
             *count = std::ssize(f.fills);
             return Status{};
         },
+    .set_after_fills =
+        [](void* self, volatile uint32_t* flag) {
+            FakeGpu& f = fake_of(self);
+            TRY(enter(f, Call::waits));
+            end_fills(f, 0);
+            *flag = 1;
+            return Status{};
+        },
     .bus_rate =
         [](void* self, double* rate) {
             *rate = fake_of(self).bus_rate;

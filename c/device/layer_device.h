@@ -78,6 +78,9 @@ struct LayerTable {
     // How many calls of `fill` have not ended; if it `waits`, none.
     Status (*open_fills)(void* self, bool waits, int64_t* count);
 
+    // Sets a mailbox's flag once those calls have ended, without the host.
+    Status (*set_after_fills)(void* self, volatile uint32_t* flag);
+
     // Bytes a second from pinned memory.
     Status (*bus_rate)(void* self, double* rate);
 };

@@ -58,11 +58,10 @@ void learn_cpu_cost(ExpertService& s, std::span<const ExpertTask> tasks, double 
 
 // A GPU that was not late may have ended at any time, so it is then given a little more.
 void learn_bus_rate(ExpertGpu& gpu, int64_t bytes, double seconds, double late_seconds) {
-    constexpr double kGrowth = 1.03, kMostLoss = 0.9, kLeastShare = 0.6, kQuerySeconds = 15e-6;
+    constexpr double kGrowth = 1.03, kMostLoss = 0.9, kQuerySeconds = 15e-6;
     const double sample =
         late_seconds > kQuerySeconds && seconds > 0 ? double(bytes) / seconds : kGrowth * gpu.bus_rate;
-    gpu.bus_rate = std::clamp(sample, std::max(kMostLoss * gpu.bus_rate, kLeastShare * gpu.peak_bus_rate),
-                              gpu.peak_bus_rate);
+    set_bus_rate(gpu, std::max(sample, kMostLoss * gpu.bus_rate));
 }
 
 // The busiest of the CPU's experts cross the bus instead, as many as make the call end soonest.

@@ -17,6 +17,11 @@ inline void learn(double& cost, double sample, double weight) {
     cost += weight * (std::min(sample, kMostGrowth * cost) - cost);
 }
 
+inline void set_bus_rate(ExpertGpu& gpu, double rate) {
+    constexpr double kLeastShare = 0.6;
+    gpu.bus_rate = std::clamp(rate, kLeastShare * gpu.peak_bus_rate, gpu.peak_bus_rate);
+}
+
 // Whether its traffic is counted.
 inline bool is_decoding(const OpenCall& c) { return c.call.short_spans && c.call.ids; }
 
@@ -41,7 +46,7 @@ void group_pairs(ExpertService& s, OpenCall& c, const int32_t* row_of = nullptr)
 void assign_devices(ExpertService& s, OpenCall& c);
 void learn_cpu_cost(ExpertService& s, std::span<const ExpertTask> tasks, double seconds);
 
-// After a call that the CPU and the bus have shared, and in which the bus ended `late_seconds` after the CPU.
+// After a long call that the CPU and the bus shared, and in which the bus ended `late_seconds` after the CPU.
 void learn_bus_rate(ExpertGpu& gpu, int64_t bytes, double seconds, double late_seconds);
 
 // residency.cpp

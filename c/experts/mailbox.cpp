@@ -16,15 +16,29 @@ static void count_traffic(ExpertService& s, const OpenCall& c, bool is_first) {
     s.counts.traffic.vram += (chosen - missed) * bytes;
 }
 
-// How many of the missing experts should cross the bus while the CPU computes the others.
-static int64_t count_crossing(const ExpertService& s, const OpenCall& c, const ExpertGpu& gpu) {
+// Publishes the uploads that have ended. If they were expected to end later, or some that should have ended
+// have not, the bus's rate was misjudged.
+static Status watch_bus(ExpertGpu& gpu) {
+    constexpr double kStep = 1.02;
+    if (gpu.cache.fills.empty()) return {};
+    const bool was_due = gpu.bus_busy_until <= now_seconds();
+    TRY(publish_fills(gpu, false));
+    if (was_due != gpu.cache.fills.empty()) set_bus_rate(gpu, gpu.bus_rate * (was_due ? 1 / kStep : kStep));
+    return {};
+}
+
+// How many of the missing experts should cross the bus while the CPU computes the others. With two groups the
+// bus may go on for a part of the other's turn.
+static int64_t count_crossing(const ExpertService& s, const OpenCall& c, const ExpertGpu& gpu,
+                              bool has_groups) {
     constexpr double kGpuSeconds = 30e-6;  // to start an upload, and to multiply after it
     const auto bytes = double(expert_bytes(c.call.experts[0]));
     const double delay_seconds = std::max(0.0, gpu.bus_busy_until - now_seconds()) + kGpuSeconds;
     const int64_t missing = std::ssize(c.assignments);
+    const double cpu_seconds = bytes * s.cpu_seconds_per_byte * (has_groups ? 1.4 : 1);
     int64_t count = 0;
-    while (count < missing && delay_seconds + double(count + 1) * bytes / gpu.bus_rate <
-                                  double(missing - count) * bytes * s.cpu_seconds_per_byte)
+    while (count < missing &&
+           delay_seconds + double(count + 1) * bytes / gpu.bus_rate < double(missing - count) * cpu_seconds)
         count++;
     return count;
 }
@@ -40,10 +54,11 @@ static Crossing choose_crossing(ExpertService& s, OpenCall& c, const Post& post)
     const int owner = s.groups[c.group].owner;
     ExpertGpu& gpu = s.gpus[owner];
     if (gpu.memory.ahead.empty() || c.assignments.empty()) return {};
-    const int64_t bytes = slot_bytes(c.call.experts[0]), count = count_crossing(s, c, gpu);
+    const bool has_groups = post.is_first != post.is_last;
+    const int64_t bytes = slot_bytes(c.call.experts[0]), count = count_crossing(s, c, gpu, has_groups);
     const size_t half_bytes = gpu.memory.ahead.size() / 2 / kSlotAlignBytes * kSlotAlignBytes;
     Bytes slots = gpu.memory.ahead;
-    if (post.is_first != post.is_last) slots = slots.subspan(post.is_first ? 0 : half_bytes, half_bytes);
+    if (has_groups) slots = slots.subspan(post.is_first ? 0 : half_bytes, half_bytes);
     std::ranges::stable_sort(c.assignments, {},
                              [&](const Assignment& a) { return -s.layers[c.group].heat[a.id]; });
     Crossing crossing;
@@ -68,15 +83,10 @@ static Status run_beside_bus(ExpertService& s, OpenCall& c, const Crossing& cros
                              const Mailbox& mailbox) {
     ExpertGpu& gpu = s.gpus[s.groups[c.group].owner];
     const int64_t bytes = std::ssize(crossing.tasks) * expert_bytes(c.call.experts[0]);
-    const double start_seconds = std::max(now_seconds(), gpu.bus_busy_until);
     Status status;
     side_by_side(
         *s.pool, [&] { start_fill(s, gpu, c.group, crossing.tasks, crossing.admitted); },
         [&] { status = run_rounds(s, c); });
-    const double cpu_end_seconds = now_seconds();
-    TRY(publish_fills(gpu, true));
-    gpu.bus_busy_until = now_seconds();
-    learn_bus_rate(gpu, bytes, gpu.bus_busy_until - start_seconds, gpu.bus_busy_until - cpu_end_seconds);
     s.counts.traffic.uploaded += bytes;
     s.counts.traffic.shared_with_bus += bytes;
     for (const ExpertTask& task : crossing.tasks) {
@@ -86,6 +96,16 @@ static Status run_beside_bus(ExpertService& s, OpenCall& c, const Crossing& cros
         }
     }
     return status;
+}
+
+// The host does not wait for the bus, since another group may have work for it.
+static Status answer(ExpertGpu& gpu, const OpenCall& c, const Crossing& crossing, const Mailbox& mailbox) {
+    std::ranges::copy(c.row_of, mailbox.row_of);
+    if (!crossing.tasks.empty()) TRY(watch_bus(gpu));
+    if (!crossing.tasks.empty() && !gpu.cache.fills.empty())
+        return gpu.device->table->layers->set_after_fills(gpu.device->self(), mailbox.answered);
+    set_flag(mailbox.answered);
+    return {};
 }
 
 Status serve_mailbox(ExpertService& s, const Post& post) {
@@ -110,12 +130,12 @@ Status serve_mailbox(ExpertService& s, const Post& post) {
         TRY(await_readers(s));
         start_reads(s, c);
     }
+    ExpertGpu& owner = s.gpus[s.groups[c.group].owner];
+    TRY(watch_bus(owner));
     const Crossing crossing = choose_crossing(s, c, post);
     TRY(crossing.tasks.empty() ? run_rounds(s, c) : run_beside_bus(s, c, crossing, mailbox));
-    std::ranges::copy(c.row_of, mailbox.row_of);
-    set_flag(mailbox.answered);
+    TRY(answer(owner, c, crossing, mailbox));
 
-    ExpertGpu& owner = s.gpus[s.groups[c.group].owner];
     const int64_t taken = pairs - std::ssize(c.pairs);
     owner.pairs += taken;
     s.counts.pairs[int(owner.device->backend)] += taken;

@@ -63,6 +63,7 @@ Status publish_fills(ExpertGpu& gpu, bool waits) {
         VramLayer& held = cache.layers[cache.fills.front().layer];
         for (const int32_t id : cache.fills.front().ids) held.published[id] = held.slot_of[id];
     }
+    if (open == 0) gpu.bus_busy_until = 0;
     return {};
 }
 

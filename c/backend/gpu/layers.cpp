@@ -128,6 +128,11 @@ static Status open_fills(void* self, bool waits, int64_t* count) {
     return static_cast<Gpu*>(self)->failure;
 }
 
+static Status set_after_fills(void* self, volatile uint32_t* flag) {
+    queue_work(self, [&](Gpu& gpu) { return set_after_uploads(gpu.bus, flag); });
+    return static_cast<Gpu*>(self)->failure;
+}
+
 const LayerTable kGpuLayers = {
     .scratch_bytes = measure_scratch,
     .allocate_mapped = allocate_mapped,
@@ -145,6 +150,7 @@ const LayerTable kGpuLayers = {
     .check = check,
     .fill = fill_slots,
     .open_fills = open_fills,
+    .set_after_fills = set_after_fills,
     .bus_rate = [](void* self, double* rate) { return measure_bus(gpu_of(self).bus, rate); },
 };
 
