@@ -313,19 +313,11 @@ constexpr LayerTable kFakeLayers = {
         },
     .fill = fill,
     .open_fills =
-        [](void* self, bool waits, int64_t* count) {
+        [](void* self, int64_t most, int64_t* count) {
             FakeGpu& f = fake_of(self);
             TRY(enter(f, Call::waits));
-            end_fills(f, waits ? 0 : 1);
+            end_fills(f, std::min<size_t>(most, 2));
             *count = std::ssize(f.fills);
-            return Status{};
-        },
-    .set_after_fills =
-        [](void* self, volatile uint32_t* flag) {
-            FakeGpu& f = fake_of(self);
-            TRY(enter(f, Call::waits));
-            end_fills(f, 0);
-            *flag = 1;
             return Status{};
         },
     .bus_rate =

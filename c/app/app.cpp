@@ -74,12 +74,12 @@ Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* confi
     return only ? resolve_model(hub_of(app), name, fetch, app.monitor, folder) : Status{};
 }
 
-// A head takes memory from the weights even while it rests, and `--draft auto` must not lose. Only the rates'
-// proportions matter here, and fixed ones give the same choice in every run.
+// A head takes memory from the weights even while it rests. It earns that back unless a drive is the limit.
+// Only the rates' proportions matter here, and fixed ones give the same choice in every run.
 static Status weigh_draft_head(const App& app, const ModelConfig& config, const std::string& folder,
                                LoadedModel& loaded, Plan* plan) {
     constexpr Rates kUsualRates = {.vram = 1000e9, .ram = 60e9, .disk = 3e9};
-    constexpr double kLeastSpeedKept = 0.98;
+    const double least_speed_kept = token_bytes(*plan).disk > 0 ? 0.98 : 0.9;
     StateLayout state = state_for(plan->given);
     state.with_draft_head = false;
     Model model;
@@ -88,7 +88,7 @@ static Status weigh_draft_head(const App& app, const ModelConfig& config, const 
     TRY(make_plan(model, loaded.machine, plan->given, &without));
     if (!without.fits.ok()) return {};
     if (plan->fits.ok() && expected_decode_rate(*plan, kUsualRates) >=
-                               kLeastSpeedKept * expected_decode_rate(without, kUsualRates))
+                               least_speed_kept * expected_decode_rate(without, kUsualRates))
         return {};
     notice(app.monitor, "the draft head is left out, as the weights need its memory; --draft N would use it");
     loaded.model = std::move(model);

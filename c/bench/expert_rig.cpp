@@ -47,7 +47,7 @@ Status rig_open(Pool& pool, std::span<const Device> devices, std::span<const std
 }
 
 void give_all_to_gpu(ExpertRig& rig) {
-    for (std::vector<int8_t>& gpu_of : rig.service.gpu_of) std::ranges::fill(gpu_of, 0);
+    for (std::vector<int>& gpu_of : rig.service.gpu_of) std::ranges::fill(gpu_of, 0);
 }
 
 Status rig_call(ExpertRig& rig, const ExpertCall& call) {

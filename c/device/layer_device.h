@@ -75,11 +75,8 @@ struct LayerTable {
     // wait for them.
     void (*fill)(void* self, std::span<const ExpertTask> tasks, bool after_ops);
 
-    // How many calls of `fill` have not ended; if it `waits`, none.
-    Status (*open_fills)(void* self, bool waits, int64_t* count);
-
-    // Sets a mailbox's flag once those calls have ended, without the host.
-    Status (*set_after_fills)(void* self, volatile uint32_t* flag);
+    // Waits until at most `most` calls of `fill` have not ended, and counts those.
+    Status (*open_fills)(void* self, int64_t most, int64_t* count);
 
     // Bytes a second from pinned memory.
     Status (*bus_rate)(void* self, double* rate);

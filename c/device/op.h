@@ -304,7 +304,7 @@ struct Mailbox {
     volatile uint32_t* posted = nullptr;
 
     // The host computes the other pairs and writes their rows to `row_of`. Or it uploads a pair's expert
-    // meanwhile, and writes kUploaded and the slot. When both have ended, `answered` stops being 0.
+    // meanwhile, and writes kUploaded and the slot. Then it sets `answered` to 1.
     static constexpr int32_t kTaken = -1, kUploaded = -2;
     const uint8_t** uploaded_slots = nullptr;
     Tensor host_outputs = {};

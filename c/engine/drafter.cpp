@@ -50,7 +50,7 @@ static Status predict_next(Drafter& d, Engine& engine, int64_t depth) {
     d.rows.clear();
     for (int64_t i = 0; i < std::ssize(d.by_head); i++) {
         Draft& draft = *d.by_head[i];
-        const bool draws = !is_auto(engine) && draft.of.sampling->temperature > 0;
+        const bool draws = engine.plan.draft_mass_bytes > 0 && draft.of.sampling->temperature > 0;
         int32_t* masses =
             draws ? reinterpret_cast<int32_t*>(engine.draft_masses.get()) + i * most * vocab : nullptr;
         draft.masses = masses;

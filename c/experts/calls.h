@@ -58,8 +58,9 @@ uint8_t* admit(ExpertService& s, const OpenCall& c, int32_t id, const Expert& at
 // Starts these uploads; `ids` are those of the experts that were admitted.
 void start_fill(ExpertService& s, ExpertGpu& gpu, int64_t group, std::span<const ExpertTask> tasks,
                 std::vector<int32_t> ids);
-// Lets the mailboxes use the experts whose uploads have ended.
-Status publish_fills(ExpertGpu& gpu, bool waits);
+// Lets the mailboxes use the experts whose uploads have ended, after waiting until at most `most_open` have
+// not.
+Status publish_fills(ExpertGpu& gpu, int64_t most_open = INT64_MAX);
 // After a short call: starts to upload what the CPU has computed, if that has become hot.
 void admit_hot_experts(ExpertService& s, const OpenCall& c);
 // A long step is bound by the bus, which would idle during attention. So some of this group's experts cross

@@ -22,7 +22,7 @@ static Status watch_bus(ExpertGpu& gpu) {
     constexpr double kStep = 1.02;
     if (gpu.cache.fills.empty()) return {};
     const bool was_due = gpu.bus_busy_until <= now_seconds();
-    TRY(publish_fills(gpu, false));
+    TRY(publish_fills(gpu));
     if (was_due != gpu.cache.fills.empty()) set_bus_rate(gpu, gpu.bus_rate * (was_due ? 1 / kStep : kStep));
     return {};
 }
@@ -79,14 +79,25 @@ static Crossing choose_crossing(ExpertService& s, OpenCall& c, const Post& post)
     return crossing;
 }
 
+static Status answer_after_crossing(ExpertGpu& gpu) {
+    if (!gpu.unanswered) return {};
+    TRY(publish_fills(gpu, gpu.fills_since_crossing));
+    set_flag(std::exchange(gpu.unanswered, nullptr));
+    return {};
+}
+
+// One worker starts the uploads and answers the other group, and then joins those that compute.
 static Status run_beside_bus(ExpertService& s, OpenCall& c, const Crossing& crossing,
                              const Mailbox& mailbox) {
     ExpertGpu& gpu = s.gpus[s.groups[c.group].owner];
+    Status on_bus, on_cpu;
+    const auto tend_bus = [&] {
+        if (!crossing.tasks.empty()) start_fill(s, gpu, c.group, crossing.tasks, crossing.admitted);
+        on_bus = answer_after_crossing(gpu);
+        gpu.fills_since_crossing = 0;
+    };
+    side_by_side(*s.pool, tend_bus, [&] { on_cpu = run_rounds(s, c); });
     const int64_t bytes = std::ssize(crossing.tasks) * expert_bytes(c.call.experts[0]);
-    Status status;
-    side_by_side(
-        *s.pool, [&] { start_fill(s, gpu, c.group, crossing.tasks, crossing.admitted); },
-        [&] { status = run_rounds(s, c); });
     s.counts.traffic.uploaded += bytes;
     s.counts.traffic.shared_with_bus += bytes;
     for (const ExpertTask& task : crossing.tasks) {
@@ -95,20 +106,10 @@ static Status run_beside_bus(ExpertService& s, OpenCall& c, const Crossing& cros
             mailbox.uploaded_slots[pair] = task.slot;
         }
     }
-    return status;
+    return on_cpu.ok() ? on_bus : on_cpu;
 }
 
-// The host does not wait for the bus, since another group may have work for it.
-static Status answer(ExpertGpu& gpu, const OpenCall& c, const Crossing& crossing, const Mailbox& mailbox) {
-    std::ranges::copy(c.row_of, mailbox.row_of);
-    if (!crossing.tasks.empty()) TRY(watch_bus(gpu));
-    if (!crossing.tasks.empty() && !gpu.cache.fills.empty())
-        return gpu.device->table->layers->set_after_fills(gpu.device->self(), mailbox.answered);
-    set_flag(mailbox.answered);
-    return {};
-}
-
-Status serve_mailbox(ExpertService& s, const Post& post) {
+Status serve_mailbox(ExpertService& s, const Post& post, bool other_group_follows) {
     const DispatchOp& op = post.op;
     const Mailbox& mailbox = op.mailbox;
     const ExpertsOp& posted = op.call;
@@ -133,8 +134,16 @@ Status serve_mailbox(ExpertService& s, const Post& post) {
     ExpertGpu& owner = s.gpus[s.groups[c.group].owner];
     TRY(watch_bus(owner));
     const Crossing crossing = choose_crossing(s, c, post);
-    TRY(crossing.tasks.empty() ? run_rounds(s, c) : run_beside_bus(s, c, crossing, mailbox));
-    TRY(answer(owner, c, crossing, mailbox));
+    const bool uses_bus = !crossing.tasks.empty() || owner.unanswered;
+    TRY(uses_bus ? run_beside_bus(s, c, crossing, mailbox) : run_rounds(s, c));
+    std::ranges::copy(c.row_of, mailbox.row_of);
+    if (crossing.tasks.empty()) {
+        set_flag(mailbox.answered);
+    } else {
+        owner.unanswered = mailbox.answered;
+        TRY(watch_bus(owner));
+        if (!other_group_follows || owner.cache.fills.empty()) TRY(answer_after_crossing(owner));
+    }
 
     const int64_t taken = pairs - std::ssize(c.pairs);
     owner.pairs += taken;

@@ -54,11 +54,11 @@ void find_slot(ExpertService& s, const OpenCall& c, int index, Assignment& a) {
     if (a.task.upload) held.published[a.id] = a.task.slot = occupy(held, a.id);
 }
 
-Status publish_fills(ExpertGpu& gpu, bool waits) {
+Status publish_fills(ExpertGpu& gpu, int64_t most_open) {
     VramCache& cache = gpu.cache;
     if (cache.fills.empty()) return {};
     int64_t open = 0;
-    TRY(gpu.device->table->layers->open_fills(gpu.device->self(), waits, &open));
+    TRY(gpu.device->table->layers->open_fills(gpu.device->self(), most_open, &open));
     for (; std::ssize(cache.fills) > open; cache.fills.pop_front()) {
         VramLayer& held = cache.layers[cache.fills.front().layer];
         for (const int32_t id : cache.fills.front().ids) held.published[id] = held.slot_of[id];
@@ -75,6 +75,7 @@ void start_fill(ExpertService& s, ExpertGpu& gpu, int64_t group, std::span<const
         gpu.bus_busy_until = std::max(gpu.bus_busy_until, now_seconds()) + double(bytes) / gpu.bus_rate;
     gpu.device->table->layers->fill(gpu.device->self(), tasks, false);
     gpu.cache.fills.push_back({group, std::move(ids)});
+    gpu.fills_since_crossing++;
 }
 
 // The experts have slots, and are at hand.
@@ -103,7 +104,7 @@ void admit_hot_experts(ExpertService& s, const OpenCall& c) {
     constexpr size_t kMostOpenFills = 3;
     const int owner = s.groups[c.group].owner;
     ExpertGpu& gpu = s.gpus[owner];
-    if (!publish_fills(gpu, false).ok() || gpu.cache.fills.size() >= kMostOpenFills) return;
+    if (!publish_fills(gpu).ok() || gpu.cache.fills.size() >= kMostOpenFills) return;
     VramLayer& held = gpu.cache.layers[c.group];
     std::vector<int32_t> missed, admitted;
     for (const Assignment& a : c.assignments)
@@ -168,7 +169,7 @@ static Status fill_from_drive(ExpertService& s, ExpertGpu& gpu, int64_t group, s
             found.push_back(id);
         }
         fill_slots(s, gpu, group, std::move(found));
-        TRY(publish_fills(gpu, true));
+        TRY(publish_fills(gpu, 0));
     }
     release_all(ram);
     return {};
@@ -205,7 +206,7 @@ Status service_warm(ExpertService& s) {
 Status service_set_window(ExpertService& s, int index, Bytes window) {
     ExpertGpu& gpu = s.gpus[index];
     if (!changes_slots(gpu.cache, window)) return {};
-    Status status = publish_fills(gpu, true);
+    Status status = publish_fills(gpu, 0);
     if (status.ok() && gpu.device->table->layers)
         status = gpu.device->table->layers->check(gpu.device->self());
     const bool has_gained = set_window(gpu.cache, window);
@@ -223,7 +224,7 @@ void service_forget(ExpertService& s) {
 
 Status await_readers(ExpertService& s) {
     for (ExpertGpu& gpu : s.gpus) {
-        TRY(publish_fills(gpu, true));
+        TRY(publish_fills(gpu, 0));
         if (gpu.has_open_jobs) TRY(gpu.device->table->wait(gpu.device->self(), &gpu.sum));
         gpu.has_open_jobs = false;
     }

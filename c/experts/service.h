@@ -43,12 +43,14 @@ struct ExpertGpu {
     std::vector<const uint8_t*> own_tables;  // the caches' `published`, unless kernels read those
     CallMemory memory;
     std::unique_ptr<const Device, Unpin> pinning;
-    std::vector<Bytes> pinned;  // in rising order
-    double peak_bus_rate = 0;   // bytes a second, once it has been needed
-    double bus_rate = 0;        // of experts, while the CPU is reading others
-    double bus_busy_until = 0;  // about when its fills will have ended
-    int failures = 0;           // in a row
-    int64_t pairs = 0;          // that it has computed
+    std::vector<Bytes> pinned;                // in rising order
+    double peak_bus_rate = 0;                 // bytes a second, once it has been needed
+    double bus_rate = 0;                      // of experts, while the CPU is reading others
+    double bus_busy_until = 0;                // about when its fills will have ended
+    volatile uint32_t* unanswered = nullptr;  // the flag of a mailbox whose experts may still be crossing
+    int64_t fills_since_crossing = 0;
+    int failures = 0;   // in a row
+    int64_t pairs = 0;  // that it has computed
 
     bool has_open_jobs = false;  // which may still be reading experts in RAM
     int64_t ahead_group = -1;
@@ -125,7 +127,7 @@ struct ExpertService {
 
     std::vector<ExpertGroup> groups;
     std::vector<ExpertLayer> layers;  // the heat of each
-    std::vector<std::vector<int8_t>>
+    std::vector<std::vector<int>>
         gpu_of;  // for each of their experts: the GPU that always takes it, or kOnHost
     std::unordered_map<const Expert*, int64_t> group_of;
     int64_t passing_bytes = 0;  // of the largest expert that can pass through a GPU without a slot
@@ -193,8 +195,9 @@ struct Post {
     bool is_first, is_last;  // of the groups that come to this layer in one pass
 };
 
-// Computes the pairs that a GPU has posted, and answers.
-Status serve_mailbox(ExpertService& service, const Post& post);
+// Computes the pairs that a GPU has posted, and answers. If another group's post follows, the answer may come
+// only while that is served.
+Status serve_mailbox(ExpertService& service, const Post& post, bool other_group_follows);
 
 // What the host has written before it, a GPU that sees the flag sees too.
 inline void set_flag(volatile uint32_t* flag) {

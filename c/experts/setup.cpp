@@ -54,7 +54,7 @@ static void take_share(ExpertService& s, int index, int64_t group) {
     int64_t count = takes_all ? experts : share_size(experts, slots);
     if (g.has_same_bits) count = std::min(count, experts / 2);  // the layer's own GPU has a cache to use too
     for (const int32_t id : std::span(ids).first(std::min(count, std::ssize(ids))))
-        s.gpu_of[group][id] = int8_t(index);
+        s.gpu_of[group][id] = index;
 }
 
 static Status open_tables(const ExpertService& s, ExpertGpu& gpu) {

@@ -9,7 +9,7 @@
 
 namespace spillway {
 
-struct ByteRange {
+struct StateRange {
     int64_t first = 0, bytes = 0;
 };
 
@@ -17,7 +17,7 @@ struct GpuLayers {
     bool is_used = false;  // for layers or for experts
     int64_t first_layer = 0, layers = 0;
     bool holds_tables = false;
-    ByteRange page_part, block_part;  // of the state
+    StateRange page_part, block_part;  // of the state
     int64_t weight_bytes = 0;
 };
 

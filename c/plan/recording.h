@@ -14,7 +14,7 @@ struct BatchShape {
     int64_t slice_rows = 0;  // of the indexer's scores
     bool follows = false;    // it is an MTP head's, for the rows of the batch before it
 
-    auto operator<=>(const BatchShape&) const = default;
+    auto operator<=>(const BatchShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // A forward pass may have several parts, each with a batch of its own: the chunks of a long step, or the two
@@ -27,7 +27,7 @@ struct PassShape {
     std::vector<BatchShape> batches = {};
     int64_t score_bytes = 0;
 
-    auto operator<=>(const PassShape&) const = default;
+    auto operator<=>(const PassShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 struct Section {  // the ops of one batch

@@ -95,7 +95,7 @@ static Status open_gpu(Runtime& r, int index) {
 static Status open_gpus(Runtime& r) {
     for (int i = 0; i < std::ssize(r.gpus); i++) {
         const GpuLayers& layers = r.plan->placement.gpus[i];
-        const Status status = layers.is_used ? open_gpu(r, i) : r.plan->gpus[i].is_unusable;
+        Status status = layers.is_used ? open_gpu(r, i) : r.plan->gpus[i].is_unusable;
         if (status.ok()) continue;
         if (layers.layers > 0) {
             r.failed_gpu = i;

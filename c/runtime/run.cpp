@@ -210,11 +210,14 @@ static void replay_choices(Runtime& r, std::span<const Post> posts, int64_t rows
 // After a failure the GPU is still answered, so that it comes to its end.
 static Status serve_posts(Runtime& r, int device, std::span<const Post> posts) {
     Status status;
-    for (const Post& post : posts) {
-        if (status.ok()) status = table_of(r, device).await_post(self_of(r, device), *post.op.mailbox.posted);
-        if (status.ok()) status = serve_mailbox(r.experts, post);
-        if (!status.ok()) set_flag(post.op.mailbox.answered);
+    for (size_t i = 0; i < posts.size() && status.ok(); i++) {
+        const bool other_group_follows = i + 1 < posts.size() && posts[i + 1].is_first != posts[i].is_first;
+        status = table_of(r, device).await_post(self_of(r, device), *posts[i].op.mailbox.posted);
+        if (status.ok()) status = serve_mailbox(r.experts, posts[i], other_group_follows);
     }
+    if (status.ok()) return {};
+    r.experts.gpus[device].unanswered = nullptr;
+    for (const Post& post : posts) set_flag(post.op.mailbox.answered);
     return status;
 }
 

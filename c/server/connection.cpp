@@ -15,7 +15,7 @@ constexpr int64_t kRenderCopies = 12;
 
 static int64_t counted(int64_t bytes) { return std::max<int64_t>(0, bytes - kUncountedBytes); }
 
-static bool is_paused(const Connection& c) { return c.stage == Stage::body && c.is_suspended; }
+static bool is_paused(const Connection& c) { return c.stage == ConnectionStage::body && c.is_suspended; }
 
 // Large bodies leave a quarter of the memory to small ones.
 static bool has_room(const Connections& connections, const Connection& c, int64_t bytes) {
@@ -66,7 +66,7 @@ std::vector<Connection*> choose_parsers(Connections& connections) {
         if (c.thread.joinable() && !c.is_released) take(c);
     std::vector<Connection*> parsers;
     for (Connection& c : connections.all) {
-        if (c.stage != Stage::queued || c.is_dropped) continue;
+        if (c.stage != ConnectionStage::queued || c.is_dropped) continue;
         const int64_t left_bytes = take(c);
         if (left_bytes >= 0) parsers.push_back(&c);
     }
@@ -79,7 +79,7 @@ void start_window(Connection& c) {
 }
 
 static int64_t unsent_bytes(Connection& c) {
-    if (c.stage != Stage::sending) return 0;
+    if (c.stage != ConnectionStage::sending) return 0;
     const std::lock_guard lock(c.outbox.mutex);
     return counted(int64_t(c.outbox.bytes.size() - c.outbox.sent_bytes));
 }
@@ -92,9 +92,10 @@ static bool has_unread_bytes(const Connection& c) {
 
 // An idle connection goes before one that is under way.
 static Connection* crowded_out(Connections& connections, double now) {
-    for (const Stage stage : {Stage::head, Stage::body, Stage::sending})
+    for (const ConnectionStage stage :
+         {ConnectionStage::head, ConnectionStage::body, ConnectionStage::sending})
         for (Connection& c : connections.all) {
-            const bool is_waited_for = stage != Stage::sending || !c.is_suspended;
+            const bool is_waited_for = stage != ConnectionStage::sending || !c.is_suspended;
             if (c.stage == stage && is_waited_for && !c.is_dropped &&
                 now - c.opened_seconds > kLeastAgeSeconds)
                 return &c;
@@ -114,10 +115,11 @@ std::vector<Connection*> choose_dropped(Connections& connections, double now) {
     for (Connection& c : connections.all) {
         if (c.window_bytes >= limits.slow_bytes) start_window(c);
         if (c.is_dropped || c.is_suspended) continue;
-        const bool is_overdue = c.stage == Stage::head && now - c.opened_seconds > limits.head_seconds;
+        const bool is_overdue =
+            c.stage == ConnectionStage::head && now - c.opened_seconds > limits.head_seconds;
         const bool is_slow = now - c.window_seconds > limits.slow_seconds;
         const bool holds_body =
-            c.stage == Stage::body && (&c == connections.leader || counted(c.body_bytes) > 0);
+            c.stage == ConnectionStage::body && (&c == connections.leader || counted(c.body_bytes) > 0);
         if (is_overdue || (is_slow && bodies_wait && holds_body && !has_unread_bytes(c)) ||
             (is_slow && all_unsent_bytes > limits.unsent_bytes && unsent_bytes(c) > 0))
             dropped.push_back(&c);

@@ -13,7 +13,7 @@ struct MHD_Connection;
 
 namespace spillway {
 
-enum class Stage {
+enum class ConnectionStage {
     head,       // its request line and headers are arriving
     body,       // its body is arriving, or is paused for lack of memory
     queued,     // it is whole, and waits for the memory to be parsed in
@@ -33,7 +33,7 @@ struct Outbox {
 struct Connection {
     MHD_Connection* handle = nullptr;  // null once the library has closed it
     int fd = -1;
-    Stage stage = Stage::head;
+    ConnectionStage stage = ConnectionStage::head;
     bool is_suspended = false, is_dropped = false, is_read_whole = false;
     double opened_seconds = 0;
     double window_seconds = 0;  // since when the client has moved `window_bytes`

@@ -94,8 +94,8 @@ static void post_response(Outbox& outbox, HttpResponse& response) {
 
 static bool has_news(Connection& c) {
     const std::lock_guard lock(c.outbox.mutex);
-    return c.stage == Stage::answering ? c.outbox.head.has_value()
-                                       : c.outbox.is_complete || !c.outbox.bytes.empty();
+    return c.stage == ConnectionStage::answering ? c.outbox.head.has_value()
+                                                 : c.outbox.is_complete || !c.outbox.bytes.empty();
 }
 
 static ssize_t read_outbox(void* connection, uint64_t, char* to, size_t most_bytes) {
@@ -130,7 +130,7 @@ static MHD_Result start_sending(Connection& c) {
     if (head.status == 429) MHD_add_response_header(response, "Retry-After", "1");
     for (const auto& [name, value] : head.headers)  // it refuses any that has a line break
         MHD_add_response_header(response, name.c_str(), value.c_str());
-    c.stage = Stage::sending;
+    c.stage = ConnectionStage::sending;
     start_window(c);
     const MHD_Result queued = MHD_queue_response(c.handle, unsigned(head.status), response);
     MHD_destroy_response(response);
@@ -174,7 +174,7 @@ static void run_handler(const HttpState& s, Connection& c, HttpRequest request) 
 }
 
 static void start_handler(const HttpState& s, Connection& c) {
-    c.stage = Stage::answering;
+    c.stage = ConnectionStage::answering;
     try {
         c.thread = std::thread([&s, &c, request = request_of(c)]() mutable {
             run_handler(s, c, std::move(request));
@@ -207,7 +207,7 @@ static MHD_Result take_head(const HttpState& s, Connection& c) {
     const Status mapped = map_memory(limit, &c.body);
     if (!mapped.ok()) return MHD_NO;
     madvise(c.body.get(), size_t(limit), MADV_NOHUGEPAGE);  // it must cost only what has arrived
-    c.stage = Stage::body;
+    c.stage = ConnectionStage::body;
     start_window(c);
     return MHD_YES;
 }
@@ -236,7 +236,7 @@ static MHD_Result end_body(const HttpState& s, Connection& c) {
                  human_bytes(c.parse_cost.bytes).c_str(), human_bytes(limit).c_str());
         return respond_now(c, s.handlers.refuse(request_of(c), 413, message));
     }
-    c.stage = Stage::queued;
+    c.stage = ConnectionStage::queued;
     suspend(c);
     return MHD_YES;
 }
@@ -250,10 +250,10 @@ static MHD_Result on_request(void* state, MHD_Connection* handle, const char* pa
     if (c.is_dropped) return MHD_NO;
     c.method = method;
     c.path = path;
-    if (c.stage == Stage::head) return take_head(s, c);
-    if (c.stage == Stage::body && *bytes == 0) return end_body(s, c);
-    if (c.is_suspended || c.stage == Stage::sending) return MHD_YES;
-    if (c.stage == Stage::answering) return start_sending(c);
+    if (c.stage == ConnectionStage::head) return take_head(s, c);
+    if (c.stage == ConnectionStage::body && *bytes == 0) return end_body(s, c);
+    if (c.is_suspended || c.stage == ConnectionStage::sending) return MHD_YES;
+    if (c.stage == ConnectionStage::answering) return start_sending(c);
     take_piece(s, c, data, bytes);
     return MHD_YES;
 }
@@ -308,7 +308,7 @@ static bool tend_connections(HttpState& s) {
     Connection* reader = choose_reader(connections);
     if (reader) resumed.push_back(reader);
     for (Connection& c : connections.all)
-        if (c.is_suspended && c.stage >= Stage::answering && has_news(c)) resumed.push_back(&c);
+        if (c.is_suspended && c.stage >= ConnectionStage::answering && has_news(c)) resumed.push_back(&c);
     for (Connection* c : resumed) resume(*c);
     const std::vector<Connection*> dropped = choose_dropped(connections, now_seconds());
     for (Connection* c : dropped) drop(*c);
@@ -321,7 +321,7 @@ static void wait_for_events(HttpState& s, bool is_busy) {
     std::vector<pollfd> fds;
     std::vector<Connection*> watched;
     for (Connection& c : s.connections.all) {
-        if (!c.is_suspended || c.stage == Stage::body) continue;
+        if (!c.is_suspended || c.stage == ConnectionStage::body) continue;
         fds.push_back({c.fd, POLLRDHUP, 0});
         watched.push_back(&c);
     }
@@ -346,7 +346,7 @@ static void run_loop(HttpState& s) {
     leave_signals_to_main_thread();
     while (!s.stopping) run_once(s);
     std::list<Connection>& all = s.connections.all;
-    const auto is_owed = [](const Connection& c) { return c.stage >= Stage::queued; };
+    const auto is_owed = [](const Connection& c) { return c.stage >= ConnectionStage::queued; };
     const double deadline = now_seconds() + kLingerSeconds;
     while (std::ranges::any_of(all, is_owed) && now_seconds() < deadline) run_once(s);
     for (Connection& c : all) drop(c);

@@ -33,8 +33,8 @@ constexpr int kBufferOffsetBits = 40;
 
 inline uint8_t* new_buffer(Program& program, int64_t bytes) {
     program.buffers.push_back({bytes});
-    return reinterpret_cast<uint8_t*>(program.buffers.size()
-                                      << kBufferOffsetBits);  // NOLINT(*-no-int-to-ptr)
+    const uintptr_t reference = program.buffers.size() << kBufferOffsetBits;
+    return reinterpret_cast<uint8_t*>(reference);  // NOLINT(*-no-int-to-ptr)
 }
 
 inline size_t buffer_of(const void* reference) { return (uintptr_t(reference) >> kBufferOffsetBits) - 1; }

@@ -63,7 +63,8 @@ TEST_CASE("any mix of GPUs gives the CPU's logits, twice alike, and each of them
         const Logits want = prompt_and_answer(cpu);
         for (const std::vector<FakeSettings>& mix :
              {std::vector<FakeSettings>(3), {{}, helper}, {helper, helper}}) {
-            for (const auto& [layers, experts] : {std::pair(INT64_MAX, INT64_MAX), {INT64_MAX, 2}, {1, 2}}) {
+            for (const auto& most : {std::pair(INT64_MAX, INT64_MAX), {INT64_MAX, 2}, {1, 2}}) {
+                const int64_t layers = most.first, experts = most.second;
                 INFO(name, " on ", mix.size(), " GPUs with ", layers, " layers and ", experts, " experts");
                 settings.max_gpu_layers = layers;
                 settings.max_gpu_experts = experts;
@@ -95,7 +96,7 @@ TEST_CASE("the loss of either of two GPUs at any call costs no text, and the oth
     const auto answer = [&](FakeGpus& fakes) {
         const std::unique_ptr<Runner> runner = fakes(model.path, settings);
         Asked request(random_tokens(1, 4), 3);
-        const Tokens tokens = answer_alone(runner->engine, request);
+        Tokens tokens = answer_alone(runner->engine, request);
         CHECK(gpu_layers(runner->engine.plan) == 3);
         return tokens;
     };

@@ -26,6 +26,13 @@ inline Logits prompt_and_answer(Runner& runner, size_t prompt_rows = 40, uint64_
 
 inline const ExpertCounts& counts_of(const Runner& runner) { return runner.engine.runtime.experts.counts; }
 
+// From now on, all that may cross the bus does.
+inline void favour_bus(Runner& runner) {
+    ExpertService& service = runner.engine.runtime.experts;
+    for (ExpertGpu& gpu : service.gpus) gpu.bus_rate = gpu.peak_bus_rate = 1e18;
+    service.cpu_seconds_per_unit = service.cpu_seconds_per_byte = 1;
+}
+
 // Neither the size of the caches, nor what earlier requests have left in them, changes a bit.
 inline void check_caches_change_no_bit(const OpenRunner& open, const std::string& name, bool exact) {
     const Synthetic model(fixture(name), kSpillingShape);
@@ -45,9 +52,7 @@ inline void check_caches_change_no_bit(const OpenRunner& open, const std::string
     const Traffic& traffic = counts_of(*runner).traffic;
     CHECK((traffic.vram > 0 && traffic.on_cpu > 0 && counts_of(*runner).fallbacks == 0));
 
-    for (ExpertGpu& gpu : runner->engine.runtime.experts.gpus) gpu.bus_rate = gpu.peak_bus_rate = 1e18;
-    runner->engine.runtime.experts.cpu_seconds_per_unit = 1;
-    runner->engine.runtime.experts.cpu_seconds_per_byte = 1;  // so that all that may cross the bus does
+    favour_bus(*runner);
     CHECK((prompt_and_answer(*runner) == want));
     CHECK(traffic.shared_with_bus > 0);
     stream(*runner, 0.1);
@@ -88,6 +93,9 @@ inline void check_groups_change_no_bit(const OpenRunner& open, const std::string
     const Tokens tokens[] = {random_tokens(1, 3), random_tokens(2, 3), random_tokens(3, 3)};
     std::vector<Logits> want;
     for (const Tokens& own : tokens) want.push_back(runner->logits(own, 1));
+    REQUIRE_OK(engine_preload(runner->engine));
+    service_forget(runner->engine.runtime.experts);
+    favour_bus(*runner);
     Sequence sequences[3];
     for (Sequence& sequence : sequences) REQUIRE_OK(sequence_open(runner->engine.pages, &sequence));
     for (size_t step = 0; step < 3; step++) {
@@ -97,6 +105,7 @@ inline void check_groups_change_no_bit(const OpenRunner& open, const std::string
         CHECK((runner->step(feeds) == Logits{want[0][step], want[1][step], want[2][step]}));
         CHECK(runner->engine.batches.batches.size() == 2);
     }
+    CHECK(counts_of(*runner).traffic.shared_with_bus > 0);
 }
 
 // State that outgrows its room in VRAM goes on in RAM.

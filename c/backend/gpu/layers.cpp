@@ -123,13 +123,8 @@ static void fill_slots(void* self, std::span<const ExpertTask> tasks, bool after
     });
 }
 
-static Status open_fills(void* self, bool waits, int64_t* count) {
-    queue_work(self, [&](Gpu& gpu) { return count_open_fills(gpu.bus, waits, count); });
-    return static_cast<Gpu*>(self)->failure;
-}
-
-static Status set_after_fills(void* self, volatile uint32_t* flag) {
-    queue_work(self, [&](Gpu& gpu) { return set_after_uploads(gpu.bus, flag); });
+static Status open_fills(void* self, int64_t most, int64_t* count) {
+    queue_work(self, [&](Gpu& gpu) { return count_open_fills(gpu.bus, most, count); });
     return static_cast<Gpu*>(self)->failure;
 }
 
@@ -150,7 +145,6 @@ const LayerTable kGpuLayers = {
     .check = check,
     .fill = fill_slots,
     .open_fills = open_fills,
-    .set_after_fills = set_after_fills,
     .bus_rate = [](void* self, double* rate) { return measure_bus(gpu_of(self).bus, rate); },
 };
 

@@ -23,8 +23,6 @@ Status bus_open(Pool* pool, const Queue& queue, Bus* bus) {
     bus->lane.stream.reset(stream);
     TRY(allocate(Bus::kBuffers * Bus::kBufferBytes + int64_t(sizeof(Bus::Words)), &bus->ring));
     bus->words = new (bus->ring.get() + Bus::kBuffers * Bus::kBufferBytes) Bus::Words{0, -1};
-    TRY(allocate(sizeof(uint32_t), &lane.set_word));
-    TRY(checked(GPU(MemsetAsync)(lane.set_word.get(), 1, sizeof(uint32_t), stream), "setting memory"));
     TRY(allocate(sizeof(unsigned), &bus->finished_blocks));
     return checked(GPU(MemsetAsync)(bus->finished_blocks.get(), 0, sizeof(unsigned), queue.stream),
                    "clearing memory");
@@ -185,24 +183,17 @@ Status mark_filled(Bus& bus) {
     return checked(GPU(EventRecord)(lane.fills.back().get(), lane.stream.get()), "uploading");
 }
 
-Status count_open_fills(Bus& bus, bool waits, int64_t* count) {
+Status count_open_fills(Bus& bus, int64_t most, int64_t* count) {
     ExpertLane& lane = bus.lane;
     for (; !lane.fills.empty(); lane.fills.pop_front()) {
         const auto query = [&] { return GPU(EventQuery)(lane.fills.front().get()); };
-        if (!waits && query() == GPU(ErrorNotReady)) break;
+        if (std::ssize(lane.fills) <= most && query() == GPU(ErrorNotReady)) break;
         TRY(await(bus, "uploading", query));
         lane.spare_events.push_back(std::move(lane.fills.front()));
     }
     (void)GPU(GetLastError)();
     *count = std::ssize(lane.fills);
     return {};
-}
-
-Status set_after_uploads(Bus& bus, volatile uint32_t* flag) {
-    std::atomic_thread_fence(std::memory_order_release);
-    return checked(GPU(MemcpyAsync)(const_cast<uint32_t*>(flag), bus.lane.set_word.get(), sizeof(uint32_t),
-                                    GPU(MemcpyDeviceToHost), bus.lane.stream.get()),
-                   "uploading");
 }
 
 Status await_kernels(Bus& bus) {

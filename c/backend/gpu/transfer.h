@@ -19,7 +19,6 @@ struct ExpertLane {
     Event freed[2], queued;   // in the kernels' stream
     std::deque<Event> fills;  // that have not been seen to end, the oldest first
     std::vector<Event> spare_events;
-    DeviceMemory set_word;   // which a copy engine can move to a flag
     bool uses_ring = false;  // its uploads may still be reading a buffer
     bool is_ahead = false;   // it has uploads that the kernels' stream does not wait for
 };
@@ -73,9 +72,7 @@ Status await_kernels(Bus& bus);
 
 // A mark is open until the uploads before it have ended.
 Status mark_filled(Bus& bus);
-Status count_open_fills(Bus& bus, bool waits, int64_t* count);
-// Makes a word in pinned memory other than 0 once the lane's uploads have ended. It needs no kernel.
-Status set_after_uploads(Bus& bus, volatile uint32_t* flag);
+Status count_open_fills(Bus& bus, int64_t most, int64_t* count);
 
 // Bytes a second from pinned memory.
 Status measure_bus(Bus& bus, double* rate);
