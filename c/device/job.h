@@ -67,6 +67,7 @@ struct JobLimits {
     int64_t slot_bytes = 0;     // of a routed expert, which may have to pass through
     bool has_host_jobs = true;  // whose x is the host's
     int64_t sample_bytes = 0;   // of scratch for the device's sampler
+    bool is_frugal = false;     // memory counts for more than a little speed
 };
 
 inline void widen_limits(JobLimits& limits, std::span<const Expert> experts, int64_t rows, int64_t top_k) {

@@ -32,7 +32,7 @@ static bool has_jobs_on(const ExpertGroup& group, int gpu) {
 }
 
 JobLimits job_limits(const Placement& placement, int gpu, int64_t rows) {
-    JobLimits limits = {.has_host_jobs = false};
+    JobLimits limits = {.has_host_jobs = false, .is_frugal = placement.spills};
     for (const ExpertGroup& group : placement.groups) {
         if (!has_jobs_on(group, gpu)) continue;
         widen_limits(limits, group.experts, rows, group.top_k);
@@ -182,6 +182,15 @@ static std::vector<Router> early_routers(const PassInputs& in) {
     return routers;
 }
 
+// While activations wait in RAM, a GPU's arena holds nothing but results during a job.
+static void put_jobs_in_arenas(PassPlan& pass) {
+    for (WorkspaceSizes& sizes : pass.gpus) {
+        sizes.job_in_arena = round_up(std::exchange(sizes.job, 0), kSlotAlignBytes);
+        sizes.arena =
+            round_up(std::max(sizes.arena, pass.result_bytes + sizes.job_in_arena), kSlotAlignBytes);
+    }
+}
+
 PassPlan plan_pass(const PassInputs& in, const PassShape& shape) {
     const Recording recording = record_pass(in.network, shape, in.exact, early_routers(in));
     Cutter c = {in, shape, recording};
@@ -198,6 +207,7 @@ PassPlan plan_pass(const PassInputs& in, const PassShape& shape) {
                   in.machine.devices[stage.device].table->layers->scratch_bytes(
                       stage.is_call ? std::span<const Op>() : stage.ops));
     place_buffers(recording, c.times, shape, in.placement, pass);
+    if (spills(in.placement, shape)) put_jobs_in_arenas(pass);
     return std::move(c.pass);
 }
 

@@ -35,7 +35,8 @@ struct WorkspaceSizes {
     int64_t arena = 0;  // it begins with the results, at the same offsets on every device
     int64_t scratch = 0;
     int64_t x = 0, y = 0, outputs = 0, tables = 0, partial = 0, job = 0;
-    int64_t ahead = 0;  // only a wish, and not part of the total
+    int64_t ahead = 0;         // only a wish, and not part of the total
+    int64_t job_in_arena = 0;  // in place of `job`: the arena's last bytes
 };
 
 int64_t total_bytes(const WorkspaceSizes& sizes);

@@ -151,10 +151,12 @@ static Workspace lay_out(uint8_t* base, const WorkspaceSizes& sizes, int64_t tab
     const auto part = [&](int64_t bytes) {
         return Bytes(take_bytes(arena, round_up(bytes, kSlotAlignBytes)), size_t(bytes));
     };
-    Workspace w = {part(sizes.arena).data()};
+    const Bytes buffers = part(sizes.arena);
+    Workspace w = {buffers.data()};
     w.pass.scratch = part(sizes.scratch);
     w.calls = {part(sizes.x),      part(sizes.y),       part(sizes.outputs),
                part(sizes.tables), part(sizes.partial), part(sizes.job)};
+    if (sizes.job_in_arena > 0) w.calls.job = buffers.last(sizes.job_in_arena);
     w.pass.tables = part(table_bytes);
     w.scores = reinterpret_cast<float*>(part(score_bytes).data());
     w.bytes = arena.used_bytes;

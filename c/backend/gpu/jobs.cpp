@@ -45,7 +45,7 @@ int64_t job_bytes(const JobLimits& limits) {
     const int64_t window_bytes = (limits.hidden_values + limits.pair_values + 8 * limits.pairs) * kFloatBytes;
     return 2 * transit_half_bytes(limits) + table_bytes(limits.pairs) +
            limits.row_values * (limits.has_host_jobs ? 10 : 2) + 16 * limits.pairs +
-           std::min(window_bytes, kWindowBytes) + 4096;
+           std::min(window_bytes, limits.is_frugal ? kWindowBytes / 4 : kWindowBytes) + 4096;
 }
 
 struct Running {  // a job
