@@ -13,7 +13,9 @@ namespace {
 // One core keeps more cache lines in flight on several distant streams than on one.
 constexpr int kStreams = 4;
 constexpr int kTileRows = 4;  // like kStreams, one Quad of sums
-constexpr int kPrefetchBytes = 2048;
+// Weights are fetched into the L2 cache from afar, and into L1 just before their use. Zen 5 reads a tenth
+// more slowly if L1 must hold them all that time.
+constexpr int kPrefetchBytes = 2048, kNearPrefetchBytes = 512;
 constexpr int kMaxStreamedTokens = kRegisters == 32 ? 4 : 2;
 
 // A chunk is about 4 kB of a decoded row, so that a panel takes at most half of the L1 cache.
@@ -60,7 +62,10 @@ template <class C>
 INLINE void prefetch_ahead(Row row, int64_t block) {
     const Row at = from_column<C::kFormat>(row, block * C::kCols);
     constexpr int kBlockLines = pieces(code_bytes(C::kFormat, C::kCols), 64);
-    UNROLLED (line, kBlockLines) __builtin_prefetch(at.codes + kPrefetchBytes + line * 64);
+    UNROLLED (line, kBlockLines) {
+        __builtin_prefetch(at.codes + kPrefetchBytes + line * 64, 0, 2);
+        __builtin_prefetch(at.codes + kNearPrefetchBytes + line * 64);
+    }
     if constexpr (has_groups(C::kFormat)) __builtin_prefetch(at.scales + 256);
 }
 
