@@ -93,7 +93,7 @@ static Status report_batch(App& app, Engine& engine, Json& json, std::string& te
 static Status report_model(App& app, Json& json, std::string& text) {
     constexpr int64_t kStreams = 8, kContext = 1024;
     Options& options = app.options;
-    options.plan.sequences = kStreams;
+    options.plan.sequences = options.parallel.value_or(kStreams);
     if (!options.plan.context) options.plan.context = kContext;
     Speaker speaker;
     TRY(speaker_open(app, Talk::one_turn, &speaker));

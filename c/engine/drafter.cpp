@@ -108,9 +108,11 @@ static int64_t paying_depth(Drafter& d, int64_t requests, int64_t most) {
     return best_depth;
 }
 
-// Until the head has been timed, each of its rows is taken to cost what a token does in as many of the
-// model's layers. That is so when experts come from a drive, and too much otherwise.
+// A head is tried at once unless the model streams. Then, until it has been timed, each of its rows is taken
+// to cost what a token does in as many of the model's layers.
 static bool takes_probe(Drafter& d, const Engine& engine) {
+    constexpr int64_t kFirstProbes = 3;
+    if (d.costs.steps < kFirstProbes && !engine.plan.streaming.is_used) return true;
     if (d.free_probes > 0) {
         d.free_probes--;
         return true;
