@@ -18,7 +18,7 @@ inline void learn(double& cost, double sample, double weight) {
 }
 
 inline void set_bus_rate(ExpertGpu& gpu, double rate) {
-    constexpr double kLeastShare = 0.6;
+    constexpr double kLeastShare = 0.4;
     gpu.bus_rate = std::clamp(rate, kLeastShare * gpu.peak_bus_rate, gpu.peak_bus_rate);
 }
 

@@ -55,8 +55,11 @@ void lower(Lowering& l, const CombineOp& op) {
     Tile* tiles = take<Tile>(b.scratch, pairs);
     if (!l.runs()) return;
     follow_all_tasks(*b.schedule);
-    add_launch(*b.schedule, {}, collect_from_host({{}, op.mailbox, call.x, int(call.top_k), work.x, tiles}));
-    follow_last_task(*b.schedule);
+    const Collecting collecting = {{}, op.mailbox, call.x, int(call.top_k), work.x, tiles};
+    for (const Launch& launch : {await_host(collecting), collect_from_host(collecting)}) {
+        add_launch(*b.schedule, {}, launch);
+        follow_last_task(*b.schedule);
+    }
     add_ordered_experts(b, work, outputs, tiles, pairs, 1);
     add_expert_sum(builder_for(l, call.y),
                    {call.y, outputs, nullptr, call.weights, int(call.top_k), call.ids, damaged_layer(l),

@@ -336,6 +336,19 @@ static __global__ __launch_bounds__(kRowThreads) void post(const IN_PLACE Postin
 
 Launch post_to_host(const Posting& a) { return launch_of(post, {blocks_of(a.x.rows), kRowThreads}, a); }
 
+// One thread polls, since each read of the host's memory slows the uploads that are being waited for.
+static __global__ __launch_bounds__(kWarpSize) void await_answer(const IN_PLACE Collecting a) {
+    const DependentLaunch dependency(a.order);
+    const Mailbox& m = a.mailbox;
+    dependency.await();
+    int host_pairs = 0;
+    ROLLED for (int pair = threadIdx.x; pair < m.outputs.rows; pair += kWarpSize) host_pairs +=
+        load_fresh(m.row_of + pair) != Mailbox::kTaken;
+    if (warp_sum(host_pairs) > 0 && threadIdx.x == 0) await_flag(m.answered);
+}
+
+Launch await_host(const Collecting& a) { return launch_of(await_answer, {blocks_of(1), kWarpSize}, a); }
+
 // A block for each pair.
 static __global__ __launch_bounds__(kRowThreads) void collect(const IN_PLACE Collecting a) {
     __shared__ int host_row;
@@ -344,11 +357,7 @@ static __global__ __launch_bounds__(kRowThreads) void collect(const IN_PLACE Col
     dependency.await();
     if (threadIdx.x == 0) {
         const int pair = blockIdx.x;
-        int row = load_fresh(m.row_of + pair);
-        if (row != Mailbox::kTaken) {
-            await_flag(m.answered);
-            row = load_fresh(m.row_of + pair);
-        }
+        const int row = load_fresh(m.row_of + pair);
         const bool is_uploaded = row == Mailbox::kUploaded;
         a.tiles[pair] = {is_uploaded ? load_fresh(m.uploaded_slots + pair) : nullptr, pair, is_uploaded};
         host_row = row;

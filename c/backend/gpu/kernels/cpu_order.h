@@ -49,8 +49,8 @@ struct Posting {
 
 Launch post_to_host(const Posting& posting);
 
-// The second waits for the answer if the host has any pairs, and copies their rows into mailbox.outputs. Each
-// pair gets a tile again, and if its expert has been uploaded, a row of `prepared`.
+// The second waits for the answer if the host has any pairs, and then copies their rows into mailbox.outputs.
+// Each pair gets a tile again, and if its expert has been uploaded, a row of `prepared`.
 struct Collecting {
     LaunchOrder order;
     Mailbox mailbox;
@@ -60,6 +60,7 @@ struct Collecting {
     Tile* tiles;
 };
 
+Launch await_host(const Collecting& collecting);
 Launch collect_from_host(const Collecting& collecting);
 
 }  // namespace spillway
