@@ -11,10 +11,16 @@ double chance(const AcceptanceRates& rates, int of_class) {
     return estimate;
 }
 
-void tally(AcceptanceRates& rates, int of_class, bool hit) {
+double corrected_chance(double by_depth, const AcceptanceRates& rates, int of_class) {
+    constexpr double kPriorHits = 4;
+    return std::min(1.0,
+                    by_depth * (rates.hits[of_class] + kPriorHits) / (rates.trials[of_class] + kPriorHits));
+}
+
+void tally(AcceptanceRates& rates, int of_class, bool hit, double trials) {
     constexpr double kMemory = 0.97;
     rates.hits[of_class] = kMemory * rates.hits[of_class] + hit;
-    rates.trials[of_class] = kMemory * rates.trials[of_class] + 1;
+    rates.trials[of_class] = kMemory * rates.trials[of_class] + trials;
 }
 
 // The lowest of these counts: a size's first step faults pages in, and a GPU records a graph in its second.

@@ -18,7 +18,11 @@ struct AcceptanceRates {
 };
 
 double chance(const AcceptanceRates& rates, int of_class);
-void tally(AcceptanceRates& rates, int of_class, bool hit);
+void tally(AcceptanceRates& rates, int of_class, bool hit, double trials = 1);
+
+// A draft's chance by its depth, corrected by how drafts of its class have fared against theirs. For that,
+// each was tallied as that many trials.
+double corrected_chance(double by_depth, const AcceptanceRates& rates, int of_class);
 
 // A step's time is a level, which drifts with the context and the caches, times a factor for its rows.
 // Both are kept as logarithms.

@@ -181,15 +181,18 @@ static void share_rows(Drafter& d, const Engine& engine, std::span<Draft* const>
     for (Draft* draft : drafts) {
         const bool by_head = !draft->predicted.tokens.empty();
         const Proposal& proposal = by_head ? draft->predicted : draft->looked_up;
-        const AcceptanceRates& rates = !by_head                     ? d.lookups
-                                       : head_of(engine).block_rows ? d.confidences
-                                                                    : d.depths;
+        const auto chance_of = [&](int i) {
+            if (!is_auto(engine)) return 0.5;
+            return by_head ? corrected_chance(chance(d.depths, i), d.confidences, proposal.classes[i])
+                           : chance(d.lookups, proposal.classes[i]);
+        };
         draft->tokens = proposal.tokens;
         if (!by_head) draft->masses = nullptr;
         double survival = 1;
-        for (int64_t i = 0; i < std::min(draft->of.room, std::ssize(proposal.tokens)); i++)
-            d.ranked.emplace_back(survival *= is_auto(engine) ? chance(rates, proposal.classes[i]) : 0.5,
-                                  draft);
+        for (int i = 0; i < std::min(draft->of.room, std::ssize(proposal.tokens)); i++) {
+            survival *= chance_of(i);
+            d.ranked.emplace_back(survival, draft);
+        }
     }
     std::ranges::stable_sort(d.ranked, std::greater(), [](const auto& entry) { return entry.first; });
     int64_t rows = std::min(spare_rows, std::ssize(d.ranked));
@@ -241,7 +244,7 @@ void drafter_learn(Drafter& d, const Draft& draft, std::span<const int32_t> emit
             [&](size_t i, bool hit) { tally(d.lookups, draft.looked_up.classes[i], hit); });
     compare(draft.predicted, emitted, [&](size_t i, bool hit) {
         tally(d.depths, int(i), hit);
-        tally(d.confidences, draft.predicted.classes[i], hit);
+        tally(d.confidences, draft.predicted.classes[i], hit, chance(d.depths, int(i)));
         if (hit && d.depths.trials[0] < kEnoughTrials) d.free_probes = 2;
     });
 }

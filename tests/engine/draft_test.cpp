@@ -240,13 +240,14 @@ TEST_CASE("under auto, rows go to the drafts that DSpark is confident of, or to 
         REQUIRE_OK(drafter_propose(drafter, runner.engine, one, 7));
         return draft.verified;
     };
-    CHECK(verified([](Drafter& d, int c) { tally(d.confidences, c, true); }) == 4);
+    CHECK(verified([](Drafter& d, int c) { tally(d.confidences, c, true, 0.75); }) == 4);
     const std::vector<int> classes = draft.predicted.classes;
     const int64_t doubtful =
         std::ranges::find_if(classes, [&](int c) { return c != classes[0]; }) - classes.begin();
     REQUIRE(doubtful < 4);
-    CHECK(verified([&](Drafter& d, int c) { tally(d.confidences, c, c == classes[0]); }) == doubtful);
-    CHECK(verified([](Drafter& d, int c) { tally(d.confidences, c, false); }) == 0);
+    CHECK(verified([&](Drafter& d, int c) { tally(d.confidences, c, c == classes[0], 0.75); }) == doubtful);
+    CHECK(verified([](Drafter& d, int c) { tally(d.confidences, c, false, 0.75); }) == 0);
+    CHECK(verified([](Drafter&, int) {}) == 3);  // by depth alone, while nothing is known of the confidences
     CHECK(verified([](Drafter& d, int c) { tally(d.lookups, c, true); }) == 7);
     CHECK((draft.predicted.tokens.empty() && draft.tokens[0] == 3));
 }
