@@ -93,10 +93,10 @@ static void size_call(Cutter& c, const ExpertGroup& group) {
     widen(own.tables, 2 * pairs * kFloatBytes);
     if (group.caches.size() > 1 || group.takers.size() > 1) widen(own.partial, rows * row_bytes);
     // Once nearly every expert has many rows, as many as cross the bus during the attention of these rows.
-    constexpr int64_t kRowsPerLayer = 32768;
+    constexpr int64_t kRowsPerLayer = 16384;
     if (!c.shape.is_short && pairs >= 2 * kFewRows * experts)
         widen(own.ahead,
-              experts * std::min(rows, kRowsPerLayer / 2) / kRowsPerLayer * slot_bytes(group.experts[0]));
+              experts * std::min(rows, kRowsPerLayer * 3 / 4) / kRowsPerLayer * slot_bytes(group.experts[0]));
 }
 
 // ---- Stages
