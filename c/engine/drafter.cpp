@@ -81,24 +81,29 @@ static Status predict(Drafter& d, Engine& engine, int64_t count) {
         d.tokens.push_back(draft->of.text.back());
     }
     const double start_seconds = now_seconds();
-    Status status = engine_begin_drafts(engine, d.anchors);
-    const double begun_seconds = now_seconds();
-    for (int64_t depth = 0; depth < count && status.ok(); depth++) status = predict_next(d, engine, depth);
+    Status status = engine_begin_drafts(engine, d.anchors);  // which a GPU has only queued
+    if (status.ok()) status = predict_next(d, engine, 0);
+    const double first_end_seconds = now_seconds();
+    for (int64_t depth = 1; depth < count && status.ok(); depth++) status = predict_next(d, engine, depth);
     engine_end_drafts(d.anchors);
-    update(d.begin_seconds, begun_seconds - start_seconds);
-    update(d.next_seconds, (now_seconds() - begun_seconds) / double(count));
+    update(d.first_seconds, first_end_seconds - start_seconds);
+    if (count > 1) update(d.next_seconds, (now_seconds() - first_end_seconds) / double(count - 1));
     return status;
 }
 
-// How many drafts the head should make for each of its requests, by what those at each depth have earned.
-static int64_t paying_depth(Drafter& d, int64_t requests, int64_t most) {
+// How many drafts the head should make for each of its requests, by what those at each depth have earned. A
+// head that rests learns little, so it gets the benefit of the doubt, unless it must be read from a drive.
+static int64_t paying_depth(Drafter& d, const Engine& engine, int64_t requests, int64_t most) {
+    constexpr double kHopedHits = 3;
+    AcceptanceRates rates = d.depths;
+    for (double* count : {rates.hits, rates.trials}) *count += engine.plan.streaming.is_used ? 0 : kHopedHits;
     int64_t best_depth = 0;
     double best_rate = choose_draft_count(d.costs, requests, {}, 0).tokens_per_second, survival = 1;
     d.survivals.clear();
     for (int64_t depth = 1; depth <= most; depth++) {
-        survival *= chance(d.depths, int(depth - 1));
+        survival *= chance(rates, int(depth - 1));
         d.survivals.insert(d.survivals.end(), d.by_head.size(), survival);
-        const double seconds = d.begin_seconds + double(depth) * d.next_seconds;
+        const double seconds = d.first_seconds + double(depth - 1) * d.next_seconds;
         const double rate = choose_draft_count(d.costs, requests, d.survivals, seconds).tokens_per_second;
         if (rate > best_rate) {
             best_depth = depth;
@@ -108,11 +113,9 @@ static int64_t paying_depth(Drafter& d, int64_t requests, int64_t most) {
     return best_depth;
 }
 
-// A head is tried at once unless the model streams. Then, until it has been timed, each of its rows is taken
-// to cost what a token does in as many of the model's layers.
+// Until the head has been timed, each of its rows is taken to cost what a token does in as many of the
+// model's layers. That is so when experts come from a drive, and too much otherwise.
 static bool takes_probe(Drafter& d, const Engine& engine) {
-    constexpr int64_t kFirstProbes = 3;
-    if (d.costs.steps < kFirstProbes && !engine.plan.streaming.is_used) return true;
     if (d.free_probes > 0) {
         d.free_probes--;
         return true;
@@ -120,8 +123,7 @@ static bool takes_probe(Drafter& d, const Engine& engine) {
     const DraftHead& head = head_of(engine);
     const double share =
         double(head.layers * std::max<int64_t>(1, head.block_rows)) / double(engine.model->network.layers);
-    const double seconds =
-        d.next_seconds > 0 ? d.begin_seconds + d.next_seconds : share * d.last_step_seconds;
+    const double seconds = d.first_seconds > 0 ? d.first_seconds : share * d.last_step_seconds;
     if (d.probe_seconds <= seconds) return false;
     d.probe_seconds = 0;
     return true;
@@ -158,7 +160,7 @@ static Status consult_head(Drafter& d, Engine& engine, std::span<Draft* const> d
     if (d.by_head.empty()) return {};
     int64_t count = std::min(head.max_drafts, most_drafts(engine.plan.settings));
     if (is_auto(engine)) {
-        const int64_t depth = paying_depth(d, std::ssize(drafts), count);
+        const int64_t depth = paying_depth(d, engine, std::ssize(drafts), count);
         const bool was_resting = std::exchange(d.head_rests, depth == 0 && !takes_probe(d, engine));
         if (d.head_rests && !was_resting) give_up_head_experts(engine);
         if (d.head_rests) return {};

@@ -34,7 +34,7 @@ struct Drafter {
     AcceptanceRates lookups, depths, confidences;
     StepCosts costs;
 
-    double begin_seconds = 0, next_seconds = 0;  // of the head's passes
+    double first_seconds = 0, next_seconds = 0;  // that the head takes for a draft
     // A head that is not known to pay is tried for a small share of the time, and again at once while its
     // first drafts are right.
     int64_t free_probes = 0;

@@ -252,6 +252,49 @@ TEST_CASE("under auto, rows go to the drafts that DSpark is confident of, or to 
     CHECK((draft.predicted.tokens.empty() && draft.tokens[0] == 3));
 }
 
+// The times are those of V4 Flash in the VRAM of an H200, in seconds for milliseconds.
+TEST_CASE("at the published acceptance, auto comes near the best fixed number in its first answer") {
+    const Synthetic model = with_head("dspark");
+    Runner runner(model.path, {.drafts = kAutoDrafts});
+    Sequence sequence;
+    REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
+    const Tokens text = {1, 2, 3, 4, 5, 6, 7, 8, 9};
+    runner.feed(sequence, std::span(text).first(8), 8);
+    const Sampling greedy;
+    constexpr double kStepSeconds[] = {6.2, 8.3, 9.1, 10.2, 10.9}, kHeadSeconds = 1.1;
+    // Each draft is right if a step's draw is below its share of the published rate.
+    const auto rate = [&](double share, int64_t fixed_rows) {
+        double tokens = 0, seconds = 0;
+        for (uint64_t seed = 0; seed < 4; seed++) {
+            Drafter drafter;
+            Draft draft = {.of = {&sequence, text, &greedy, model.vocab, 7}};
+            Draft* const one[] = {&draft};
+            for (uint64_t step = 0; step < 100; step++) {
+                const double draw = random_unit(seed, step);
+                int64_t rows = fixed_rows, right = 0;
+                for (const double kept : kPublishedAcceptance) right += draw < share * kept;
+                if (fixed_rows < 0) {
+                    drafter.first_seconds = kHeadSeconds;
+                    REQUIRE_OK(drafter_propose(drafter, runner.engine, one, 4));
+                    rows = draft.verified;
+                    Tokens emitted = draft.predicted.tokens;
+                    emitted.resize(std::min(right, std::ssize(emitted)));
+                    emitted.push_back(-1);
+                    emitted.resize(std::min(right, rows) + 1);
+                    drafter_learn(drafter, draft, emitted);
+                    drafter_note_step(drafter, 1 + rows, kStepSeconds[rows]);
+                }
+                tokens += double(1 + std::min(right, rows));
+                seconds +=
+                    kStepSeconds[rows] + (rows > 0 || !draft.predicted.tokens.empty() ? kHeadSeconds : 0);
+            }
+        }
+        return tokens / seconds;
+    };
+    CHECK(rate(1, -1) > 0.95 * std::max(rate(1, 2), rate(1, 3)));
+    CHECK(rate(0, -1) > 0.97 * rate(0, 0));
+}
+
 // Tokens a second against those of plain decoding, when each draft is right with a chance of `acceptance`,
 // each extra row costs `row_cost` of a step, and timings are noisy.
 static double simulated_speedup(double acceptance, double row_cost) {
