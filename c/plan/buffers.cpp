@@ -143,9 +143,11 @@ void place_buffers(const Recording& recording, std::span<const int64_t> times, c
     for_operands(pass, [&](const Values& values, size_t stage, int64_t time) {
         track(t, values, pass.stages[stage].device, stage, time);
     });
+    // Where memory allows, it is not used again within a scope: a GPU could then not run independent ops at
+    // once.
     for (Copy& copy : t.copies) {
         const int64_t scope_end = program.buffers[copy.buffer].scope_end;
-        if (shape.is_short)
+        if (shape.is_short || placement.holds_experts)
             copy.end = std::max(copy.end, scope_end <= std::ssize(times) ? times[scope_end - 1] : pass.ops);
     }
     assign_offsets(t, program, pass);
