@@ -372,6 +372,7 @@ void add_fake_gpu(FakeGpu& fake, std::vector<Device>& devices, Backend backend) 
     Device device = make_device(backend, "fake", fake.holds_layers ? kWithLayers : kWithout, &fake);
     device.card = int(devices.size()) - 1;
     device.shares_ram = fake.shares_ram;
+    device.reads_ram = fake.reads_ram;
     devices.insert(devices.end() - 1, std::move(device));
 }
 

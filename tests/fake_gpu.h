@@ -25,7 +25,7 @@ struct FakeSettings {
     int64_t memory_bytes = int64_t(1) << 32;
     bool holds_layers = true;
     bool has_kernels = true;  // for experts
-    bool shares_ram = false;
+    bool shares_ram = false, reads_ram = false;
     double bus_rate = 1;  // so slow that the CPU never shares its experts with it
 };
 

@@ -114,6 +114,7 @@ static void assign_offsets(Tracker& t, const Program& program, PassPlan& pass) {
             else
                 temporaries.push_back(&copy);
         }
+        if (temporaries.empty() && !has_results) continue;  // such a GPU may have no memory to give
         sizes_on(pass, device).arena =
             fit_copies(temporaries, program, has_results ? pass.result_bytes : kFirstOffset);
     }

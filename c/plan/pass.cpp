@@ -185,6 +185,7 @@ static std::vector<Router> early_routers(const PassInputs& in) {
 // While activations wait in RAM, a GPU's arena holds nothing but results during a job.
 static void put_jobs_in_arenas(PassPlan& pass) {
     for (WorkspaceSizes& sizes : pass.gpus) {
+        if (sizes.arena == 0) continue;
         sizes.job_in_arena = round_up(std::exchange(sizes.job, 0), kSlotAlignBytes);
         sizes.arena =
             round_up(std::max(sizes.arena, pass.result_bytes + sizes.job_in_arena), kSlotAlignBytes);

@@ -54,6 +54,17 @@ TEST_CASE("streams in two groups get the bits that they would get alone") {
 }
 TEST_CASE("state that outgrows its room in VRAM goes on in RAM") { for_each_mixture(check_state_overflows); }
 
+TEST_CASE("a GPU that has no memory to give takes the experts where they lie") {
+    const Synthetic model(fixture("glm5"), kSpillingShape);
+    const PlanSettings settings = {.exact = true, .context = 64, .step_rows = 40};
+    FakeGpus fakes = {{{.memory_bytes = 0, .holds_layers = false, .reads_ram = true}}};
+    const std::unique_ptr<Runner> runner = fakes(model.path, settings);
+    Runner cpu(model.path, settings);
+    CHECK(errors(prompt_and_answer(*runner), prompt_and_answer(cpu)).back() < 2e-4);
+    CHECK(counts_of(*runner).traffic.on_cpu == 0);
+    CHECK(counts_of(*runner).fallbacks == 0);
+}
+
 TEST_CASE("any mix of GPUs gives the CPU's logits, twice alike, and each of them works") {
     const FakeSettings helper = {.holds_layers = false};
     for (const std::string name : kMixtures) {
