@@ -3,6 +3,7 @@
 
 #include "base/os.h"
 #include "experts/calls.h"
+#include "experts/replay.h"
 #include "experts/streamer.h"
 
 namespace spillway {
@@ -129,7 +130,7 @@ static std::vector<int32_t> hottest_first(const ExpertLayer& layer) {
 
 void upload_ahead(ExpertService& s, int64_t index) {
     const ExpertGroup& group = s.groups[index];
-    if (group.owner == kOnHost || s.streamer) return;
+    if (group.owner == kOnHost || s.streamer || (s.replay && s.replay->is_narrow)) return;
     ExpertGpu& gpu = s.gpus[group.owner];
     const int64_t bytes = slot_bytes(group.experts[0]);
     std::vector<ExpertTask> tasks;
