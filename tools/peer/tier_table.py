@@ -157,7 +157,8 @@ def run_row(args: argparse.Namespace, name: str, folder: Path, flags: list[objec
     row = Row(f"{name}: through run")
     with recording(row.errors):
         sampling = ["--max-tokens", RIGS[name].decode_tokens - 8, "--temperature", 100, "--seed", 1]
-        done = launch(args, args.spillway, "run", folder, "Hello", "--json", *sampling, *flags)
+        room = ["--context", 1024]  # K3's chat format alone takes 260 tokens of a synthetic vocabulary
+        done = launch(args, args.spillway, "run", folder, "Hello", "--json", *sampling, *flags, *room)
         row.reports["spillway"] = json.loads(checked(done))
         row.ours = row.reports["spillway"]["decode_tok_s"]
     return row
