@@ -215,7 +215,8 @@ $(BUILD)/host/tests/%.o: tests/%.cpp $(BUILD)/host/flags
 
 # Code that is never hot compiles several times faster when it is optimised less, calls ASan's checks instead of
 # inlining them, and has its libraries' headers precompiled, which ccache would not cache.
-COLD_OBJECTS := $(filter $(addprefix $(BUILD)/host/,c/app/% c/hub/% c/server/%),$(OBJECTS)) \
+COLD_FOLDERS := app hub server $(if $(SANITIZE),bench blocks engine jinja models plan terminal text)
+COLD_OBJECTS := $(filter $(foreach f,$(COLD_FOLDERS),$(BUILD)/host/c/$f/%),$(OBJECTS)) \
                 $(filter-out $(BUILD)/host/tests/backend/%,$(filter $(BUILD)/%,$(TEST_OBJECTS)))
 COLD_FLAGS := $(if $(and $(GCC),$(SANITIZE)),-Og --param asan-instrumentation-with-call-threshold=0,-O1)
 COLD_HEADER := $(if $(findstring ccache,$(CXX)),,$(if $(GCC),$(BUILD)/host/libraries.h))

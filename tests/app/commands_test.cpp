@@ -1,4 +1,6 @@
 // The command line, through the program itself.
+#include <dlfcn.h>
+
 #include <nlohmann/json.hpp>
 
 #include "app/conversations.h"
@@ -161,14 +163,14 @@ TEST_CASE("a model larger than --ram gives the same tokens within it, and the ne
     const Json report = Json::parse(sh.out)["model"];
     CHECK((report["replayed_routing"] == true && report["tiers"]["ram_hit_rate"] > 0.3 &&
            report["tiers"]["miss_rate"] > 0));
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+    // A sanitizer has memory of its own, and may have been given this file as it was compiled without one.
+    if (dlsym(RTLD_DEFAULT, "__sanitizer_print_stack_trace")) return;
     REQUIRE(
         sh(R"(mkfifo in; spillway chat m --ram 256M --context 1024 --max-tokens 40 --backends cpu <in >said 2>notes &
                   exec 3>in; seq -s ' ' 200 >&3
                   until grep -qs 'tok/s; prompt' notes || ! kill -0 $!; do sleep 0.05; done
                   awk '/VmHWM/ { print $2 }' /proc/$!/status; exec 3>&-; wait $!)") == 0);
     CHECK(std::stol(sh.out) < 256 << 10);
-#endif
 }
 
 TEST_CASE("perplexity measures how far the settings move a model, and a format is encoded only once") {
