@@ -85,7 +85,8 @@ def budgets(args: argparse.Namespace, rig: Rig, folder: Path, prompt: int) -> li
     experts = sum(found["experts"].values())
     vram, ram = found["vram_bytes"] + (1 << 30) - int(experts * (0.8 - rig.vram_share)), 0
     found = plan(args, folder, [*flags, "--vram", vram])
-    flags += ["--vram", vram + (4 << 20) + int(experts * rig.vram_share) - found["gpus"][0]["expert_cache_bytes"]]
+    lacking = int(experts * rig.vram_share) - found["gpus"][0]["expert_cache_bytes"]
+    flags += ["--vram", vram + (4 << 20) + lacking]
     if rig.ram_share:
         ram = found["ram_bytes"] - found["experts"]["ram_bytes"] - found["trunk"]["ram_bytes"] + experts // 2
         ram += (
