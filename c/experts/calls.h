@@ -56,8 +56,7 @@ void find_slot(ExpertService& s, const OpenCall& c, int gpu, Assignment& a);
 // finished with the slots of experts that the call has not chosen.
 uint8_t* admit(ExpertService& s, const OpenCall& c, int32_t id, const Expert& at_hand);
 // Starts these uploads; `ids` are those of the experts that were admitted.
-void start_fill(ExpertService& s, ExpertGpu& gpu, int64_t group, std::span<const ExpertTask> tasks,
-                std::vector<int32_t> ids);
+void start_fill(ExpertGpu& gpu, int64_t group, std::span<const ExpertTask> tasks, std::vector<int32_t> ids);
 // Lets the mailboxes use the experts whose uploads have ended, after waiting until at most `most_open` have
 // not.
 Status publish_fills(ExpertGpu& gpu, int64_t most_open = INT64_MAX);

@@ -92,12 +92,13 @@ static Status run_beside_bus(ExpertService& s, OpenCall& c, const Crossing& cros
     ExpertGpu& gpu = s.gpus[s.groups[c.group].owner];
     Status on_bus, on_cpu;
     const auto tend_bus = [&] {
-        if (!crossing.tasks.empty()) start_fill(s, gpu, c.group, crossing.tasks, crossing.admitted);
+        if (!crossing.tasks.empty()) start_fill(gpu, c.group, crossing.tasks, crossing.admitted);
         on_bus = answer_after_crossing(gpu);
         gpu.fills_since_crossing = 0;
     };
     side_by_side(*s.pool, tend_bus, [&] { on_cpu = run_rounds(s, c); });
     const int64_t bytes = std::ssize(crossing.tasks) * expert_bytes(c.call.experts[0]);
+    s.counts.uploaded_bytes += bytes;
     s.counts.traffic.uploaded += bytes;
     s.counts.traffic.shared_with_bus += bytes;
     for (const ExpertTask& task : crossing.tasks) {

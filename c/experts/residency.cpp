@@ -68,10 +68,8 @@ Status publish_fills(ExpertGpu& gpu, int64_t most_open) {
     return {};
 }
 
-void start_fill(ExpertService& s, ExpertGpu& gpu, int64_t group, std::span<const ExpertTask> tasks,
-                std::vector<int32_t> ids) {
+void start_fill(ExpertGpu& gpu, int64_t group, std::span<const ExpertTask> tasks, std::vector<int32_t> ids) {
     const int64_t bytes = std::ssize(tasks) * expert_bytes(*tasks[0].expert);
-    s.counts.uploaded_bytes += bytes;
     if (gpu.bus_rate > 0)
         gpu.bus_busy_until = std::max(gpu.bus_busy_until, now_seconds()) + double(bytes) / gpu.bus_rate;
     gpu.device->table->layers->fill(gpu.device->self(), tasks, false);
@@ -87,7 +85,8 @@ static void fill_slots(ExpertService& s, ExpertGpu& gpu, int64_t group, std::vec
         tasks.push_back({expert_at_hand(s, group, id), 0, 0, gpu.cache.layers[group].slot_of[id], true});
         note_residence(s, group, id, true);
     }
-    start_fill(s, gpu, group, tasks, std::move(ids));
+    s.counts.uploaded_bytes += std::ssize(tasks) * expert_bytes(*tasks[0].expert);
+    start_fill(gpu, group, tasks, std::move(ids));
 }
 
 // An upload takes as much of the RAM's time as a use on the CPU, and the hottest of several experts is partly
