@@ -200,10 +200,7 @@ struct Post {
 Status serve_mailbox(ExpertService& service, const Post& post, bool other_group_follows);
 
 // What the host has written before it, a GPU that sees the flag sees too.
-inline void set_flag(volatile uint32_t* flag) {
-    std::atomic_thread_fence(std::memory_order_release);
-    *flag = 1;
-}
+inline void set_flag(volatile uint32_t* flag) { __atomic_store_n(flag, 1, __ATOMIC_RELEASE); }
 
 // In a long pass, the first routed layer's experts start to cross.
 Status begin_pass(ExpertService& service, bool is_short);
