@@ -74,22 +74,27 @@ Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* confi
     return only ? resolve_model(hub_of(app), name, fetch, app.monitor, folder) : Status{};
 }
 
-// A head takes memory from the weights even while it rests. It earns that back unless a drive is the limit.
-// Only the rates' proportions matter here, and fixed ones give the same choice in every run.
+// A head takes memory from the weights even while it rests. It stays if that costs little, or if two drafts
+// at the published acceptance would earn it back, as they do where the trunk is much of a token's time. Only
+// the rates' proportions matter here, and fixed ones give the same choice in every run.
+static bool head_pays(const Plan& with, const Plan& without) {
+    constexpr Rates kUsualRates = {.vram = 1000e9, .ram = 50e9, .disk = 6e9};
+    constexpr double kTokens = 1 + kPublishedAcceptance[0] + kPublishedAcceptance[1], kDraftingShare = 0.15;
+    const double rate = expected_decode_rate(without, kUsualRates),
+                 least_speed_kept = token_bytes(with).disk > 0 ? 0.98 : 0.9;
+    return expected_decode_rate(with, kUsualRates) >= least_speed_kept * rate ||
+           kTokens * (1 - kDraftingShare) * expected_decode_rate(with, kUsualRates, 3) > rate;
+}
+
 static Status weigh_draft_head(const App& app, const ModelConfig& config, const std::string& folder,
                                LoadedModel& loaded, Plan* plan) {
-    constexpr Rates kUsualRates = {.vram = 1000e9, .ram = 60e9, .disk = 3e9};
-    const double least_speed_kept = token_bytes(*plan).disk > 0 ? 0.98 : 0.9;
     StateLayout state = state_for(plan->given);
     state.with_draft_head = false;
     Model model;
     Plan without;
     TRY(model_open(config, folder, state, &model, plan->given.formats));
     TRY(make_plan(model, loaded.machine, plan->given, &without));
-    if (!without.fits.ok()) return {};
-    if (plan->fits.ok() && expected_decode_rate(*plan, kUsualRates) >=
-                               least_speed_kept * expected_decode_rate(without, kUsualRates))
-        return {};
+    if (!without.fits.ok() || (plan->fits.ok() && head_pays(*plan, without))) return {};
     notice(app.monitor, "the draft head is left out, as the weights need its memory; --draft N would use it");
     loaded.model = std::move(model);
     *plan = std::move(without);

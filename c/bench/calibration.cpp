@@ -144,12 +144,20 @@ double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& r)
     return trunk.disk > 0 ? std::max(seconds(trunk.disk + experts.disk, r.disk), in_turn) : in_turn;
 }
 
-double expected_decode_rate(const Plan& plan, const Rates& rates) {
+double expected_decode_rate(const Plan& plan, const Rates& rates, int64_t rows) {
+    const Profile& profile = plan.profile;
+    const double unchosen =
+        1 - double(profile.routed_token_bytes) / double(std::max<int64_t>(1, profile.routed_bytes));
+    double growth = 0;  // of the distinct experts, if rows choose evenly
+    for (int64_t row = 0; row < rows; row++) growth = 1 + unchosen * growth;
+    Placed experts = plan.token_experts;
+    for (int64_t* bytes : {&experts.vram, &experts.ram, &experts.disk})
+        *bytes = int64_t(double(*bytes) * growth);
     const Rates reached = {kReachedShare.vram * rates.vram, kReachedShare.ram * rates.ram,
                            kReachedShare.disk * rates.disk};
     const auto on_gpu = double(gpu_layers(plan));
     const double routed_seconds = kRoutingSeconds + (plan.placement.holds_experts ? 0 : kRoundTripSeconds);
-    return 1 / (limit_seconds(plan.token_trunk, plan.token_experts, reached) + on_gpu * kLayerSeconds +
+    return 1 / (limit_seconds(plan.token_trunk, experts, reached) + on_gpu * kLayerSeconds +
                 std::min(on_gpu, double(plan.profile.routed_layers)) * routed_seconds);
 }
 

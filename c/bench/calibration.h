@@ -26,6 +26,7 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
 double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& rates);
 
 // Tokens a second at a short context; 0 if a rate is missing.
-double expected_decode_rate(const Plan& plan, const Rates& rates);
+// Steps a second, of so many rows.
+double expected_decode_rate(const Plan& plan, const Rates& rates, int64_t rows = 1);
 
 }  // namespace spillway

@@ -92,11 +92,11 @@ static Status predict(Drafter& d, Engine& engine, int64_t count) {
 }
 
 // How many drafts the head should make for each of its requests, by what those at each depth have earned. A
-// head that rests learns little, so it gets the benefit of the doubt, unless it must be read from a drive.
-static int64_t paying_depth(Drafter& d, const Engine& engine, int64_t requests, int64_t most) {
+// head that rests learns little, so it gets the benefit of the doubt.
+static int64_t paying_depth(Drafter& d, int64_t requests, int64_t most) {
     constexpr double kHopedHits = 3;
     AcceptanceRates rates = d.depths;
-    for (double* count : {rates.hits, rates.trials}) *count += engine.plan.streaming.is_used ? 0 : kHopedHits;
+    for (double* count : {rates.hits, rates.trials}) *count += kHopedHits;
     int64_t best_depth = 0;
     double best_rate = choose_draft_count(d.costs, requests, {}, 0).tokens_per_second, survival = 1;
     d.survivals.clear();
@@ -113,18 +113,12 @@ static int64_t paying_depth(Drafter& d, const Engine& engine, int64_t requests, 
     return best_depth;
 }
 
-// Until the head has been timed, each of its rows is taken to cost what a token does in as many of the
-// model's layers. That is so when experts come from a drive, and too much otherwise.
-static bool takes_probe(Drafter& d, const Engine& engine) {
+static bool takes_probe(Drafter& d) {
     if (d.free_probes > 0) {
         d.free_probes--;
         return true;
     }
-    const DraftHead& head = head_of(engine);
-    const double share =
-        double(head.layers * std::max<int64_t>(1, head.block_rows)) / double(engine.model->network.layers);
-    const double seconds = d.first_seconds > 0 ? d.first_seconds : share * d.last_step_seconds;
-    if (d.probe_seconds <= seconds) return false;
+    if (d.probe_seconds <= d.first_seconds) return false;
     d.probe_seconds = 0;
     return true;
 }
@@ -160,8 +154,8 @@ static Status consult_head(Drafter& d, Engine& engine, std::span<Draft* const> d
     if (d.by_head.empty()) return {};
     int64_t count = std::min(head.max_drafts, most_drafts(engine.plan.settings));
     if (is_auto(engine)) {
-        const int64_t depth = paying_depth(d, engine, std::ssize(drafts), count);
-        const bool was_resting = std::exchange(d.head_rests, depth == 0 && !takes_probe(d, engine));
+        const int64_t depth = paying_depth(d, std::ssize(drafts), count);
+        const bool was_resting = std::exchange(d.head_rests, depth == 0 && !takes_probe(d));
         if (d.head_rests && !was_resting) give_up_head_experts(engine);
         if (d.head_rests) return {};
         // A block has paid for all its drafts, and their confidences will choose.
@@ -255,7 +249,6 @@ void drafter_note_step(Drafter& d, int64_t rows, double seconds) {
     constexpr double kProbeShare = 0.01;
     note_step(d.costs, rows, seconds);
     d.probe_seconds += kProbeShare * seconds;
-    d.last_step_seconds = seconds;
 }
 
 }  // namespace spillway

@@ -38,7 +38,7 @@ struct Drafter {
     // A head that is not known to pay is tried for a small share of the time, and again at once while its
     // first drafts are right.
     int64_t free_probes = 0;
-    double probe_seconds = 0, last_step_seconds = 0;
+    double probe_seconds = 0;
     bool head_rests = false, head_has_failed = false;
 
     // These only save allocations.

@@ -131,6 +131,10 @@ TEST_CASE("under --draft auto, a head is left out where the weights need its mem
     CHECK((drive_bytes("--ram 12G") < 1.01 * off && sh.said("the draft head is left out")));
     CHECK((drive_bytes("--ram 12G --draft 2") > 1.03 * off && !sh.said("draft head")));
     CHECK((drive_bytes("--ram 160G") < off && !sh.said("draft head")));
+
+    // With few misses the trunk is most of a token's time, and drafts earn the head's memory back.
+    REQUIRE(sh("spillway plan deepseek-v4-flash-0731 --backends cpu --json --ram 100G --context 1024") == 0);
+    CHECK((Json::parse(sh.out)["read_per_token"]["disk_bytes"] > 0 && !sh.said("draft head")));
 }
 
 TEST_CASE("synth writes a draft head if asked, and run drafts with it") {

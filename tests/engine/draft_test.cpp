@@ -164,7 +164,8 @@ TEST_CASE("no choice of keys in a head's layer changes an answer, nor does a hea
     CHECK((answer_alone(broken.engine, request) == want));
 }
 
-TEST_CASE("a head is first tried once that is a small share of the time, and then leaves the cache") {
+TEST_CASE(
+    "a head runs from the start, and if it is wrong, leaves the cache and gets a hundredth of the time") {
     const Synthetic model = with_head("dspark");
     Runner runner(model.path, {.context = kPageRows, .drafts = kAutoDrafts});
     stream(runner, 1);
@@ -176,22 +177,31 @@ TEST_CASE("a head is first tried once that is a small share of the time, and the
     Draft draft = {.of = {&sequence, text, &greedy, model.vocab, 7}};
     Draft* const one[] = {&draft};
     Drafter drafter;
-    int64_t steps = 0;
-    for (; draft.predicted.tokens.empty() && steps < 1000; steps++) {
-        drafter_note_step(drafter, 1, 1);
+    // Each row takes a second, and the head a fifth of one.
+    const auto head_runs = [&] {
+        drafter.first_seconds = 0.2;
         REQUIRE_OK(drafter_propose(drafter, runner.engine, one, 7));
-    }
-    const Network& network = runner.model.network;
-    CHECK(std::abs(steps - 100 * network.head.layers * network.head.block_rows / network.layers) <= 1);
+        drafter_learn(drafter, draft, Tokens{-1});
+        drafter_note_step(drafter, 1 + draft.verified, double(1 + draft.verified));
+        return !draft.predicted.tokens.empty();
+    };
+    for (int step = 0; step < 3; step++) drafter_note_step(drafter, 1, 1);
+    CHECK(head_runs());
 
     const RamCache& cache = runner.engine.runtime.streamer.experts;
     const auto kept_experts = [&] {
         return std::ranges::count_if(cache.slots,
                                      [](const RamSlot& slot) { return slot.layer >= 0 && !slot.spare; });
     };
+    const Network& network = runner.model.network;
     const int64_t with_the_heads = kept_experts();
-    REQUIRE_OK(drafter_propose(drafter, runner.engine, one, 7));
+    int64_t runs = 0;
+    for (int step = 0; step < 10; step++) runs += head_runs();
+    CHECK((runs < 6 && drafter.head_rests));
     CHECK((kept_experts() <= with_the_heads - network.head.layers && kept_experts() >= network.layers));
+    runs = 0;
+    for (int step = 0; step < 200; step++) runs += head_runs();
+    CHECK(std::abs(runs - 10) <= 1);
 }
 
 TEST_CASE("a checkpoint that lacks its draft head runs without it") {
