@@ -199,7 +199,7 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return assign(t, &o.api_key); }},
     {"allow-origin", "ORIGIN", kServe, "a web page or app that may call, such as https://example.com; may be repeated",
      parse_origins, true},
-    {"parallel", "N", kServe | kPlan | kBench, "requests that serve answers at once (default: 2; without it, plan is for chat)",
+    {"parallel", "N", kServe | kPlan | kBench, "requests that serve answers at once (default: 2), or streams that bench times; without it, plan is for chat",
      [](Text t, Options& o) { return parse_count(t, 1, 256, &o.parallel); }},
     {"to", "DIR,...", bit(Command::pull), "folders on other drives to spread the shards over (default: the cache)", parse_drives},
     {"tokens", "FILE", kRun | kLogits, "a JSON array of token ids, used as it is",
