@@ -144,12 +144,16 @@ double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& r)
     return trunk.disk > 0 ? std::max(seconds(trunk.disk + experts.disk, r.disk), in_turn) : in_turn;
 }
 
-double expected_decode_rate(const Plan& plan, const Rates& rates, int64_t rows) {
-    const Profile& profile = plan.profile;
+double expert_growth(const Profile& profile, int64_t rows) {
     const double unchosen =
         1 - double(profile.routed_token_bytes) / double(std::max<int64_t>(1, profile.routed_bytes));
-    double growth = 0;  // of the distinct experts, if rows choose evenly
+    double growth = 0;
     for (int64_t row = 0; row < rows; row++) growth = 1 + unchosen * growth;
+    return growth;
+}
+
+double expected_decode_rate(const Plan& plan, const Rates& rates, int64_t rows) {
+    const double growth = expert_growth(plan.profile, rows);
     Placed experts = plan.token_experts;
     for (int64_t* bytes : {&experts.vram, &experts.ram, &experts.disk})
         *bytes = int64_t(double(*bytes) * growth);

@@ -25,8 +25,10 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
 // supply.
 double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& rates);
 
-// Tokens a second at a short context; 0 if a rate is missing.
-// Steps a second, of so many rows.
+// The distinct experts that so many rows choose, independently and evenly, over those of one row.
+double expert_growth(const Profile& profile, int64_t rows);
+
+// Steps of so many rows a second, at a short context; 0 if a rate is missing.
 double expected_decode_rate(const Plan& plan, const Rates& rates, int64_t rows = 1);
 
 }  // namespace spillway

@@ -1,9 +1,9 @@
 #include "bench/generation.h"
 
-#include <cmath>
 #include <deque>
 
 #include "base/random.h"
+#include "bench/calibration.h"
 #include "bench/timing.h"
 #include "device/sample_scratch.h"
 #include "experts/replay.h"
@@ -136,10 +136,8 @@ Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing) {
     *timing = {};
     for (const Request& request : requests) timing->tok_s += decode_rate(request.statistics);
     const Profile& profile = engine.plan.profile;
-    const double share =
-        profile.routed_bytes ? double(profile.routed_token_bytes) / double(profile.routed_bytes) : 0;
     timing->step_bytes =
-        double(profile.trunk_bytes) + double(profile.routed_bytes) * (1 - std::pow(1 - share, streams));
+        double(profile.trunk_bytes) + double(profile.routed_token_bytes) * expert_growth(profile, streams);
     return {};
 }
 

@@ -52,8 +52,7 @@ Status streamer_open(const Streaming& s, int64_t lent_bytes, const Checkpoint& c
                    &streamer->trunk));
     TRY(ram_cache_open(streamer->reader, service.layers, s.slot_bytes, now.slots, &streamer->experts));
     service.streamer = streamer;
-    service_pin(service,
-                {streamer->experts.slab.get(), size_t(at_last.slots * s.slot_bytes)});  // it gets pinned
+    service_pin(service, {streamer->experts.slab.get(), size_t(at_last.slots * s.slot_bytes)});
     return {};
 }
 

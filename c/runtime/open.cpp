@@ -39,14 +39,18 @@ static int64_t lent_ram_bytes(const Runtime& r) {
            (r.short_steps >= kStepsBeforeLending ? r.plan->streaming.step_bytes : 0);
 }
 
+static void resize_streamer(Runtime& r) {
+    if (!r.experts.streamer) return;
+    std::ignore = await_readers(r.experts);
+    streamer_resize(r.plan->streaming, lent_ram_bytes(r), r.streamer);
+}
+
 // A GPU that is lost says so again when it is next waited for.
 static void resize_caches(void* runtime) {
     Runtime& r = *static_cast<Runtime*>(runtime);
     for (int i = 0; i < std::ssize(r.gpus); i++)
         if (r.gpus[i].device) std::ignore = move_window(r, i);
-    if (!r.experts.streamer) return;
-    std::ignore = await_readers(r.experts);
-    streamer_resize(r.plan->streaming, lent_ram_bytes(r), r.streamer);
+    resize_streamer(r);
 }
 
 void lend_workspace(Runtime& r, int64_t rows) {
@@ -55,10 +59,7 @@ void lend_workspace(Runtime& r, int64_t rows) {
     r.short_steps = rows > r.plan->streaming.short_rows ? 0 : r.short_steps + 1;
     if (r.short_steps == kStepsBeforeLending && r.experts.streamer)
         release_from(r.workspace, r.plan->streaming.short_workspace_bytes);
-    if (was_lending != (r.short_steps >= kStepsBeforeLending) && r.experts.streamer) {
-        std::ignore = await_readers(r.experts);
-        streamer_resize(r.plan->streaming, lent_ram_bytes(r), r.streamer);
-    }
+    if (was_lending != (r.short_steps >= kStepsBeforeLending)) resize_streamer(r);
 }
 
 static Status open_gpu(Runtime& r, int index) {

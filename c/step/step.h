@@ -17,8 +17,8 @@ struct Step {
     Tensor for_head = {};  // what a forward pass leaves for its draft head's `follow`
 };
 
-// What is made during a Scope's life is not used after it. In a short pass none of those buffers shares
-// memory with another, so that a GPU can run independent ops side by side.
+// What is made during a Scope's life is not used after it. Where memory allows, none of those buffers shares
+// it with another, so that a GPU can run independent ops side by side.
 struct Scope {
     Program& program;
     size_t first_buffer;
