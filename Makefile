@@ -39,8 +39,8 @@ HIP_ARCHS ?= $(strip gfx906 gfx90a gfx1030 $(call rocm_since,5.5,gfx1100 gfx1101
 # $(call backend,NAME,SWITCH,COMPILER,OTHER_NEEDS): NAME if it is to be built.
 backend = $(if $(filter 0,$($2)),,$(if $(shell command -v "$($3)"),$1,$(if $(filter 1,$($2)),\
           $(error $2=1, but its compiler$4 was not found; put it on PATH or set $3))))
-KERNEL_BACKENDS := $(call backend,cuda,CUDA,NVCC) $(call backend,hip,HIP,HIPCC)
-BACKENDS := $(strip $(KERNEL_BACKENDS) $(call backend,vulkan,VK,GLSLANG, or pkg-config's vulkan package))
+BACKENDS := $(strip $(call backend,cuda,CUDA,NVCC) $(call backend,hip,HIP,HIPCC) \
+            $(call backend,vulkan,VK,GLSLANG, or pkg-config's vulkan package))
 
 # ---- Flags
 
@@ -59,7 +59,6 @@ pkg_config = $(shell pkg-config $1 $2 2>/dev/null || for p in $2; do pkg-config 
 package_flags = $(patsubst -I%,-isystem %,$(call pkg_config,--cflags,$1,:))
 PACKAGE_FLAGS = $(call package_flags,$(PACKAGES))
 PACKAGE_LIBS = $(call pkg_config,--libs,$(PACKAGES) libmicrohttpd,echo " -l$${p#lib}" | sed s/oniguruma/onig/)
-VULKAN_FLAGS = -Ishaders $(shell pkg-config --cflags vulkan)
 TEST_FLAGS = -Itests
 # libc precedes Oniguruma, whose regcomp would otherwise stand in for the one that GPU drivers expect.
 LIBS = -Wl,--push-state,--no-as-needed $(if $(SANITIZE),,-lmimalloc) -Wl,-lc,--pop-state \
@@ -74,7 +73,7 @@ ISA_neon := -march=armv8.2-a+dotprod
 
 # Cards that have no native code compile the PTX when they load it. PORTABLE=1 builds for CUDA only what HIP builds.
 CUDA_PTX ?= $(patsubst %a,%,$(lastword $(CUDA_ARCHS)))
-COMPILE_cuda = "$(NVCC)" -std=c++20 -O3 -Ic -lineinfo -fmad=false --expt-relaxed-constexpr -diag-suppress 2810 \
+COMPILE_cuda = "$(NVCC)" -std=c++20 -O3 -Ic -lineinfo -fmad=false --expt-relaxed-constexpr -diag-suppress 128,2810 \
                -Xcompiler -fPIC,-fvisibility=hidden $(foreach a,$(CUDA_ARCHS),-gencode arch=compute_$a,code=sm_$a) \
                $(foreach a,$(CUDA_PTX),-gencode arch=compute_$a,code=compute_$a) \
                $(if $(PORTABLE),-DSPILLWAY_PORTABLE) $(GPUFLAGS)
@@ -84,27 +83,42 @@ COMPILE_hip = HIP_PLATFORM=amd "$(HIPCC)" -x hip -DSPILLWAY_HIP -std=c++20 -O3 -
               $(HIP_ARCHS:%=--offload-arch=%) $(GPUFLAGS)
 
 # Files without kernels go to the host's compiler, which is quicker, and which std::map does not crash.
+COMPILE_HOST_cuda = $(CXX) $(HOST_FLAGS) -O2 $(if $(PORTABLE),-DSPILLWAY_PORTABLE) -isystem "$(CUDA_INCLUDE)"
+CUDA_INCLUDE = $(shell "$(NVCC)" --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/.*INCLUDES="-I\([^"]*\)".*/\1/p' | grep . || echo /usr/include)
 COMPILE_HOST_hip = $(CXX) $(HOST_FLAGS) -DSPILLWAY_HIP -D__HIP_PLATFORM_AMD__ -D__HIP_PLATFORM_HCC__ \
                    -idirafter "$(dir $(HIPCC))../include"
+# For Vulkan all is the host's code, and a kernel's source is found as SPIR-V in a folder that is searched first.
+VULKAN_FLAGS = -DSPILLWAY_VULKAN -I$(BUILD)/spirv $(shell pkg-config --cflags vulkan)
+COMPILE_vulkan = $(CXX) $(VULKAN_FLAGS) $(HOST_FLAGS) -O2 -x c++
+LINK_vulkan = $(CXX) $(HOST_FLAGS) -shared $(LDFLAGS)
+LIBS_vulkan = $(shell pkg-config --libs vulkan)
 # tests/emulator stands in for the CUDA toolkit. Its fibers jump between stacks, which fortified code refuses.
 EMULATED := $(BUILD)/emulated/bin
 EMULATOR_FLAGS := -Itests/emulator -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-sign-compare
 COMPILE_emulated = $(CXX) $(EMULATOR_FLAGS) $(HOST_FLAGS) -O1 -x c++
+LINK_emulated_amd = $(LINK_emulated)
+COMPILE_emulated_amd = $(COMPILE_emulated) -DSPILLWAY_AMD=1
+AMD_LAYOUTS := RDNA3 RDNA4 CDNA
 LINK_emulated = $(CXX) $(HOST_FLAGS) -shared
 
 # ---- Files
 
-VULKAN_SOURCES := $(wildcard c/backend/vulkan/*.cpp)
-SHADERS := $(basename $(notdir $(wildcard shaders/*.comp)))
 SIMD_x86_64 := $(wildcard c/backend/cpu/simd/avx*.cpp)
 SIMD_aarch64 := c/backend/cpu/simd/neon.cpp
-SOURCES := $(sort $(SIMD_$(ARCH)) $(filter-out $(SIMD_x86_64) $(SIMD_aarch64) $(VULKAN_SOURCES) c/backend/gpu/%,\
+SOURCES := $(sort $(SIMD_$(ARCH)) $(filter-out $(SIMD_x86_64) $(SIMD_aarch64) c/backend/gpu/%,\
            $(shell find c -name '*.cpp')))
 TEST_SOURCES := $(filter-out tests/emulator/% tests/fuzz/main.cpp,$(sort $(shell find tests -name '*.cpp')))
-NVIDIA_SOURCES := $(wildcard c/backend/gpu/nvidia/*.cu)
-SOURCES_hip := $(wildcard c/backend/gpu/*.cpp c/backend/gpu/kernels/*.cu)
-SOURCES_cuda := $(SOURCES_hip) $(if $(PORTABLE),,$(NVIDIA_SOURCES))
-SOURCES_emulated := $(SOURCES_hip) $(NVIDIA_SOURCES) $(wildcard tests/emulator/*.cpp)
+GPU := c/backend/gpu
+TILE_SOURCES := $(GPU)/launch/tiles.cu
+NVIDIA_SOURCES := $(wildcard $(GPU)/nvidia/*.cu)
+GPU_SOURCES := $(filter-out $(TILE_SOURCES),$(wildcard $(GPU)/*.cpp $(GPU)/launch/*.cu))
+CUDA_SOURCES := $(GPU_SOURCES) $(wildcard $(GPU)/cuda/*.cpp $(GPU)/cuda/*.cu)
+SOURCES_hip := $(CUDA_SOURCES) $(TILE_SOURCES)
+SOURCES_cuda := $(CUDA_SOURCES) $(if $(PORTABLE),$(TILE_SOURCES),$(NVIDIA_SOURCES))
+SOURCES_vulkan := $(GPU_SOURCES) $(TILE_SOURCES) $(wildcard $(GPU)/vulkan/*.cpp)
+SOURCES_emulated := $(CUDA_SOURCES) $(NVIDIA_SOURCES) $(wildcard tests/emulator/*.cpp)
+SOURCES_emulated_amd := $(CUDA_SOURCES) $(filter-out %/matrices.cpp,$(wildcard tests/emulator/*.cpp))
+SPIRV := $(patsubst c/%,$(BUILD)/spirv/%,$(wildcard $(GPU)/kernels/*.comp))
 OBJECTS := $(SOURCES:%.cpp=$(BUILD)/host/%.o)
 TEST_OBJECTS := $(TEST_SOURCES:%.cpp=$(BUILD)/host/%.o)
 # PLAIN names a finished build without sanitizers. The objects that a sanitizer would learn nothing from are taken
@@ -113,14 +127,13 @@ UNTHREADED := $(addprefix $(BUILD)/host/c/,backend/cpu/simd/% bench/% blocks/% f
 borrow = $(if $(PLAIN),$(filter-out $2,$1) $(patsubst $(BUILD)/%,$(PLAIN)/%,$(filter $2,$1)),$1)
 OBJECTS := $(call borrow,$(OBJECTS),$(if $(filter thread,$(SANITIZE)),$(UNTHREADED)))
 TEST_OBJECTS := $(call borrow,$(TEST_OBJECTS),%)
-VULKAN_OBJECTS := $(VULKAN_SOURCES:%.cpp=$(BUILD)/host/%.o)
 BASE_OBJECTS := $(patsubst %,$(BUILD)/host/c/base/%.o,status file memory os pool) $(BUILD)/host/c/device/build_id.o
 LIBRARIES := $(BACKENDS:%=$(BIN)/libspillway-%.so)
 FAMILIES := kimi_k3 glm5 deepseek_v4
 
 # ---- Targets
 
-.PHONY: all chat grammar test-c test-wide test-gpu-kernels test-faults test-vulkan test-arm \
+.PHONY: all chat grammar test-c test-wide test-gpu-kernels test-amd-kernels test-faults test-vulkan test-arm \
         install uninstall dist clean format lint $(FAMILIES) FORCE
 
 # The goals that may install system packages do so before anything else is compiled.
@@ -153,12 +166,18 @@ test-gpu-kernels: $(EMULATED)/libspillway-cuda.so $(BIN)/spillway $(BIN)/spillwa
 	@ln -f $(BIN)/spillway $(BIN)/spillway-tests $(EMULATED)
 	SPILLWAY_TEST_BACKENDS=cuda $(EMULATED)/spillway-tests --source-file='*/tests/gpu/*,tests/gpu/*' --test-suite-exclude=wide,faults
 
+test-amd-kernels: $(AMD_LAYOUTS:%=$(BUILD)/emulated_amd/%/tested)
+$(BUILD)/emulated_amd/%/tested: $(BUILD)/emulated_amd/%/libspillway-cuda.so $(BIN)/spillway-tests FORCE
+	@ln -f $(BIN)/spillway-tests $(@D)
+	SPILLWAY_TEST_BACKENDS=cuda $(@D)/spillway-tests --test-case='every op gives*' --subcase='*in tiles*'
+
 test-faults: all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite=faults --test-case='out of memory*'
 	$(BIN)/spillway-tests --test-suite=faults --test-case='a kernel fault*'
 
 test-vulkan: $(BIN)/spillway $(BIN)/libspillway-vulkan.so $(BIN)/spillway-tests
-	SPILLWAY_TEST_BACKENDS=vulkan SPILLWAY_TEST_VULKAN_ALONE=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/service_test.cpp,*/vulkan_test.cpp'
+	SPILLWAY_TEST_BACKENDS=vulkan SPILLWAY_TEST_VULKAN_ALONE=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/service_test.cpp,*/vulkan_test.cpp,*/tests/gpu/*,tests/gpu/*' \
+	    --test-suite-exclude=wide,faults
 
 test-arm:
 	+@tools/test-arm.sh $(BUILD)/arm
@@ -177,7 +196,7 @@ dist: $(BUILD)/ready all grammar
 clean:
 	rm -rf $(BUILD)
 
-FORMATTED = $(shell find c shaders tests tools -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+FORMATTED = $(shell find c tests tools -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.comp')
 
 format:
 	@clang-format -i $(FORMATTED)
@@ -186,7 +205,7 @@ format:
 TIDY_ALONE := $(filter c/backend/cpu/simd/%,$(SOURCES)) $(SIMD_aarch64) c/device/build_id.cpp
 TIDY_FLAGS = $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) -Wno-unknown-warning-option -fno-caret-diagnostics
 
-lint: $(BUILD)/generated/manifests.inc $(addprefix tidy/,$(TIDY_ALONE) $(if $(filter vulkan,$(BACKENDS)),$(VULKAN_SOURCES)))
+lint: $(BUILD)/generated/manifests.inc $(addprefix tidy/,$(TIDY_ALONE) $(if $(filter vulkan,$(BACKENDS)),$(wildcard $(GPU)/vulkan/*.cpp)))
 	@clang-format --dry-run --Werror $(FORMATTED)
 	@tools/tidy.py $(filter-out $(TIDY_ALONE),$(SOURCES) $(TEST_SOURCES)) -- $(TIDY_FLAGS)
 
@@ -231,7 +250,7 @@ $(BUILD)/host/c/server/http.o: private PACKAGE_FLAGS += $(call package_flags,lib
 
 $(BUILD)/host/c/device/build_id.o tidy/c/device/build_id.cpp: $(BUILD)/generated/source_hash.inc
 $(BUILD)/generated/source_hash.inc: FORCE | $(SETUP)
-	$(call remember,"$(shell find c shaders -type f | LC_ALL=C sort | xargs cat | sha256sum | cut -c1-12)")
+	$(call remember,"$(shell find c -type f | LC_ALL=C sort | xargs cat | sha256sum | cut -c1-12)")
 
 $(BUILD)/host/c/models/manifest.o: $(BUILD)/generated/manifests.inc
 $(BUILD)/generated/manifests.inc: models $(wildcard models/*.json) | $(SETUP)
@@ -245,7 +264,7 @@ $(BIN)/spillway: $(OBJECTS)
 # Of an inline function the linker keeps the first copy, which should be the one that a sanitizer has seen.
 $(BIN)/spillway-tests: $(filter-out %/app/main.o,$(OBJECTS)) $(TEST_OBJECTS)
 	@mkdir -p $(@D)
-	@$(CXX) $(HOST_FLAGS) $^ $(LIBS) -o $@
+	@$(CXX) $(HOST_FLAGS) $^ $(LIBS) -Wl,--export-dynamic-symbol=vkQueueSubmit -o $@
 
 define gpu_rules
 $(BUILD)/$1/flags: FORCE | $(SETUP)
@@ -257,27 +276,29 @@ $(BUILD)/$1/%.o: % $(BUILD)/$1/flags
 
 $2: $(SOURCES_$1:%=$(BUILD)/$1/%.o) $(BASE_OBJECTS)
 	@mkdir -p $$(@D)
-	@$$(LINK_$1) $$^ -o $$@
+	@$$(LINK_$1) $$^ $$(LIBS_$1) -o $$@
 endef
-$(foreach b,$(KERNEL_BACKENDS),$(eval $(call gpu_rules,$b,$(BIN)/libspillway-$b.so)))
+$(foreach b,$(BACKENDS),$(eval $(call gpu_rules,$b,$(BIN)/libspillway-$b.so)))
 $(eval $(call gpu_rules,emulated,$(EMULATED)/libspillway-cuda.so))
 
-# Each shader becomes an array of SPIR-V words; the matmuls have a second build, for the integer dot product.
-$(BUILD)/generated/shaders.inc: $(wildcard shaders/*) c/format/decode.h | $(SETUP)
-	@mkdir -p $(@D); echo "compiling shaders"
-	@embed() { "$(GLSLANG)" --quiet --target-env vulkan1.2 -Ic $$3 -x -o $@.words shaders/$$1.comp >&2 && \
-	           echo "constexpr uint32_t spirv_$$1$$2[] = {" && cat $@.words && echo "};"; }; set -e; \
-	 { for s in $(SHADERS); do embed $$s; done; \
-	   for s in $(filter multiply%,$(SHADERS)); do embed $$s _integers -DINTEGERS; done; } > $@
+# A library for each of AMD's layouts of matrices. They differ only in the kernels on fragments.
+AMD_LIBRARIES := $(AMD_LAYOUTS:%=$(BUILD)/emulated_amd/%/libspillway-cuda.so)
+$(eval $(call gpu_rules,emulated_amd,$(AMD_LIBRARIES)))
+$(foreach l,$(AMD_LAYOUTS),$(eval $(BUILD)/emulated_amd/$l/libspillway-cuda.so: $(BUILD)/emulated_amd/$l/tiles.o))
+$(BUILD)/emulated_amd/%/tiles.o: $(TILE_SOURCES) $(BUILD)/emulated_amd/flags
+	@mkdir -p $(@D); echo "compiling $< for emulated $*"
+	@$(COMPILE_emulated_amd) -DMATRIX_CORES=$* -MMD -MP -c $< -o $@
 
-$(BUILD)/host/c/backend/vulkan/kernels.o tidy/c/backend/vulkan/kernels.cpp: $(BUILD)/generated/shaders.inc
-$(VULKAN_OBJECTS): LIGHT = -O1 $(VULKAN_FLAGS)
-tidy/c/backend/vulkan/%: TEST_FLAGS = $(VULKAN_FLAGS)
+$(BUILD)/spirv/flags: FORCE | $(SETUP)
+	$(call remember,$(shell "$(GLSLANG)" --version | head -1))
 
-$(BIN)/libspillway-vulkan.so: $(VULKAN_OBJECTS) $(BASE_OBJECTS)
-	@mkdir -p $(@D)
-	@$(CXX) $(HOST_FLAGS) -shared $^ $(shell pkg-config --libs vulkan) $(LDFLAGS) -o $@
+$(BUILD)/spirv/%.comp: c/%.comp $(wildcard $(GPU)/kernels/*.h $(GPU)/vulkan/*.glsl) c/format/decode.h c/device/elementwise.h $(BUILD)/spirv/flags
+	@mkdir -p $(@D); echo "compiling $< for vulkan"
+	@tools/spirv.sh "$(GLSLANG)" $< $@
+
+$(patsubst %,$(BUILD)/vulkan/%.o,$(filter %.cu,$(SOURCES_vulkan))): | $(SPIRV)
+tidy/$(GPU)/vulkan/%: TEST_FLAGS = $(VULKAN_FLAGS)
 
 include tests/fuzz/fuzz.mk
 
--include $(shell find $(BUILD)/host $(BUILD)/emulated $(BACKENDS:%=$(BUILD)/%) -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD)/host $(BUILD)/emulated* $(BACKENDS:%=$(BUILD)/%) -name '*.d' 2>/dev/null)

@@ -1,5 +1,7 @@
 #include "fake_gpu.h"
 
+#include "device/operands.h"
+
 namespace spillway {
 
 static FakeGpu& fake_of(void* self) { return *static_cast<FakeGpu*>(self); }
@@ -21,7 +23,8 @@ static Status enter(FakeGpu& f, Call call) {
     Status injected = fail("injected fault");
     if (f.fault == Fault::failed || f.fault == Fault::timed_out || f.fault == Fault::gpu_lost)
         f.failure = injected;
-    if (f.fault == Fault::gpu_lost) std::ranges::fill(f.memory, 0xff);
+    for (std::vector<uint8_t>& piece : f.memory)
+        if (f.fault == Fault::gpu_lost) std::ranges::fill(piece, 0xff);
     return injected;
 }
 
@@ -165,12 +168,14 @@ static void run_resident(FakeGpu& f, const ExpertsOp& op) {
     clear(op.y);
     for (int64_t pair = 0; pair < op.x.rows * op.top_k; pair++) {
         const int64_t id = op.ids ? op.ids[pair] : 0, row = pair / op.top_k;
-        if (id < 0)
+        if (id < 0) {
             f.damaged_layer = op.layer;
-        else
-            add_product(f, one_row(op.y, row), one_row(op.x, row),
-                        in_slot(op.experts[id], op.slots + id * slot_bytes(op.experts[0])), op.activation,
-                        op.exact, op.ids ? op.weights[pair] : 1);
+            continue;
+        }
+        const uint8_t* slot =
+            op.banks.starts[id >> op.banks.bits] + id % (1 << op.banks.bits) * slot_bytes(op.experts[0]);
+        add_product(f, one_row(op.y, row), one_row(op.x, row), in_slot(op.experts[id], slot), op.activation,
+                    op.exact, op.ids ? op.weights[pair] : 1);
     }
 }
 
@@ -209,7 +214,7 @@ static bool collect(const FakeGpu& f, const CombineOp& op) {
     return true;
 }
 
-static bool run_op(FakeGpu& f, const Op& op, size_t batch) {
+static bool run_op_well(FakeGpu& f, const Op& op, size_t batch) {
     const auto* dispatch = std::get_if<DispatchOp>(&op);
     if (const auto* combine = std::get_if<CombineOp>(&op)) return collect(f, *combine);
     if (dispatch && is_open(dispatch->mailbox))
@@ -218,6 +223,17 @@ static bool run_op(FakeGpu& f, const Op& op, size_t batch) {
         run_resident(f, dispatch ? dispatch->call : std::get<ExpertsOp>(op));
     else
         run_on_cpu(f, op, f.batches[batch].batch);
+    return true;
+}
+
+static bool run_op(FakeGpu& f, Op op, size_t batch) {
+    if (!run_op_well(f, op, batch)) return false;
+    if (!f.is_wrong || !f.is_wrong(op) || (f.is_fast && f.declined.*f.is_fast)) return true;
+    const Operands operands = operands_of(op);
+    const Values& y = *std::ranges::find(operands.values, Use::write, &Values::use);
+    const Tensor result = {reinterpret_cast<float*>(address_of(y)), y.rows, y.row_bytes / 4,
+                           y.stride_bytes / 4};
+    run_on_cpu(f, ScaleOp{result, result, f.wrong_factor, false});
     return true;
 }
 
@@ -304,6 +320,7 @@ constexpr LayerTable kFakeLayers = {
             }
             return Status{};
         },
+    .take_answers = [](void*) {},
     .check =
         [](void* self) {
             TRY(drain(fake_of(self), Call::waits));
@@ -325,10 +342,21 @@ constexpr LayerTable kFakeLayers = {
             *rate = fake_of(self).bus_rate;
             return Status{};
         },
+    .decline = [](void* self, FastKernels kernels) { fake_of(self).declined = kernels; },
 };
 
 static Status pin(void*, std::span<const Bytes> ranges, std::vector<Bytes>* pinned) {
     pinned->assign(ranges.begin(), ranges.end());
+    return {};
+}
+
+static Status allocate(void* self, int64_t bytes, Bytes* memory) {
+    FakeGpu& f = fake_of(self);
+    TRY(enter(f, Call::allocates));
+    int64_t all_bytes = bytes;
+    for (const std::vector<uint8_t>& piece : f.memory) all_bytes += std::ssize(piece);
+    if (bytes > f.piece_bytes || all_bytes > f.memory_bytes) return fail("out of fake memory");
+    *memory = f.memory.emplace_back(bytes, 0xff);
     return {};
 }
 
@@ -341,16 +369,16 @@ static constexpr DeviceTable fake_table(const LayerTable* layers) {
                 return Status{};
             },
         .reserve =
-            [](void* self, const JobLimits& limits, int64_t wanted_bytes, Bytes* memory) {
+            [](void* self, const JobLimits& limits) {
                 FakeGpu& f = fake_of(self);
                 TRY(enter(f, Call::allocates));
                 f.queue.clear();
                 f.fills.clear();
-                f.memory.assign(std::min(wanted_bytes, f.memory_bytes), 0xff);
+                f.memory.clear();
                 f.sum.resize(limits.row_values);
-                *memory = f.memory;
                 return Status{};
             },
+        .allocate = allocate,
         .accepts = [](void* self, const Expert&) { return fake_of(self).has_kernels; },
         .submit = submit,
         .wait =
@@ -372,7 +400,7 @@ void add_fake_gpu(FakeGpu& fake, std::vector<Device>& devices, Backend backend) 
     Device device = make_device(backend, "fake", fake.holds_layers ? kWithLayers : kWithout, &fake);
     device.card = int(devices.size()) - 1;
     device.shares_ram = fake.shares_ram;
-    device.reads_ram = fake.reads_ram;
+    device.piece_bytes = fake.piece_bytes;
     devices.insert(devices.end() - 1, std::move(device));
 }
 

@@ -25,7 +25,13 @@ struct FakeSettings {
     int64_t memory_bytes = int64_t(1) << 32;
     bool holds_layers = true;
     bool has_kernels = true;  // for experts
-    bool shares_ram = false, reads_ram = false;
+    bool shares_ram = false;
+    int64_t piece_bytes = INT64_MAX;
+    // The results of these ops are too large by this factor, but if `is_fast`, only until that kernel is
+    // declined.
+    bool (*is_wrong)(const Op& op) = nullptr;
+    float wrong_factor = 1.5f;
+    bool FastKernels::*is_fast = nullptr;
     double bus_rate = 1;  // so slow that the CPU never shares its experts with it
 };
 
@@ -40,13 +46,14 @@ struct FakeGpu : FakeSettings {
     std::vector<Call> calls = {};
     Status failure = {};
     bool is_closed = false;
+    FastKernels declined = {};
     int64_t uploads = 0;   // of routed experts
     int64_t launches = 0;  // of ops and jobs
 
     Pool pool = {};
     Device cpu = {};
-    Mapping keys = {};  // that the CPU's indexer gathers
-    std::vector<uint8_t> memory = {};
+    Mapping keys = {};                             // that the CPU's indexer gathers
+    std::deque<std::vector<uint8_t>> memory = {};  // its allocations
     std::deque<std::vector<uint8_t>> mapped = {};
     std::deque<std::function<bool()>> queue = {};  // false while it waits for the host
     std::deque<std::function<void()>> fills = {};

@@ -49,7 +49,7 @@ TEST_CASE("includes run one way, and none reaches into a backend, a family or th
         std::string source;
         REQUIRE_OK(read_file(entry.path(), &source));
         for (const std::string& header : pieces(source, "#include \"", '"')) {
-            if (header.ends_with(".inc") || fs::exists("shaders/" + header)) continue;
+            if (header.ends_with(".inc")) continue;
             INFO(path, " includes ", header);
             CHECK(rank(header) <= rank(path));
             CHECK((private_folder(header).empty() || private_folder(header) == private_folder(path)));

@@ -51,10 +51,6 @@ static void report_timings(const ExpertShape& shape, int64_t experts, std::span<
                                     {"gflop_s", gflop_s}});
         report.text += strf("%-8s %6ld %10.3f %9.1f %8.0f%% %9.0f\n", backend_name(t.backend), t.tokens,
                             seconds * 1e3, gb_s, 1e11 * gb_s / report.read_rates[int(t.backend)], gflop_s);
-        if (t.device_seconds == 0) continue;
-        report.json[key].back()["device_s"] = t.device_seconds;
-        report.text += strf("  its own clock %10.3f %9.1f %19.0f\n", t.device_seconds * 1e3,
-                            t.bytes / t.device_seconds / 1e9, t.flops / t.device_seconds / 1e9);
     }
 }
 
@@ -95,7 +91,8 @@ static Status report_experts(App& app, Report& report) {
                  t.cpu_seconds * 1e3, t.upload_seconds < t.cpu_seconds ? "  upload wins" : "");
     }
     for (const Device& device : machine.devices)
-        if (device.table->layers) TRY(report_sampler(app, device, report.json, report.text));
+        if (device.table->layers && device.table->sample)
+            TRY(report_sampler(app, device, report.json, report.text));
     return {};
 }
 

@@ -364,8 +364,7 @@ Status choose_gpus(const Options& options, Environment environment, const Family
         const char* value = toggle.empty() ? nullptr : environment(toggle.c_str());
         const bool toggled = value && *value;
         if (toggled) TRY(named(toggle + "=", value, parse_switch(value, &is_named)));
-        if (is_named || (!toggled && !options.backends && worthwhile && backend != Backend::hip))
-            gpus->push_back({backend, is_named});
+        if (is_named || (!toggled && !options.backends && worthwhile)) gpus->push_back({backend, is_named});
     }
     return {};
 }

@@ -21,8 +21,7 @@ struct ExpertTiming {
     Backend backend;
     int64_t tokens;
     Timing timing;
-    double bytes, flops;        // of the weights that are used, and of the products
-    double device_seconds = 0;  // the median by the device's own clock, if it has one
+    double bytes, flops;  // of the weights that are used, and of the products
 };
 
 // Experts that all have the same tokens.

@@ -6,12 +6,14 @@ static Status add_gpu(ExpertService& service, int index, const Device& device, c
                       int64_t cache_bytes) {
     const int64_t job_bytes =
         device.table->job_bytes ? round_up(device.table->job_bytes(limits), kSlotAlignBytes) : 0;
-    Bytes memory;
-    TRY(device.table->reserve(device.self(), limits, job_bytes + cache_bytes, &memory));
-    if (std::ssize(memory) < job_bytes)
-        return fail("its workspace takes %s of VRAM", human_bytes(job_bytes).c_str());
-    TRY(service_add_gpu(service, index, device, false, {.experts = memory.subspan(job_bytes)}));
-    service.gpus[index].memory.job = memory.first(job_bytes);
+    Capacity capacity;
+    CacheMemory memory;
+    TRY(device.table->measure(device.self(), limits, &capacity));
+    TRY(device.table->reserve(device.self(), limits));
+    TRY(device.table->allocate(device.self(), job_bytes, &service.gpus[index].memory.job));
+    TRY(allocate_region(device, std::min(cache_bytes, capacity.usable_bytes - job_bytes), &memory.experts));
+    memory.window = {0, memory.experts.bytes};
+    TRY(service_add_gpu(service, index, device, false, memory));
     return {};
 }
 

@@ -73,9 +73,7 @@ static Status open_from(Machine& machine, int first, const RandomLayer& layer, R
 
 static Status check_resident(const ExpertRig& rig, const RandomLayer& layer) {
     const ExpertService& s = rig.service;
-    if (s.gpus.empty() || s.gpus[0].device->reads_ram ||
-        s.gpus[0].cache.layers[0].slots == std::ssize(layer.experts))
-        return {};
+    if (s.gpus.empty() || s.gpus[0].cache.layers[0].slots == std::ssize(layer.experts)) return {};
     return fail("%s cannot hold the benchmark's experts; it needs 1.5 GB of VRAM",
                 backend_name(s.gpus[0].device->backend));
 }
@@ -93,12 +91,8 @@ static Status time_resident(ExpertRig& rig, const Device& device, const RandomLa
     TRY(check_resident(rig, layer));
     TRY(rig_call(rig, call_of(layer, kTurns, layer.ids.data())));  // fills the slots
     for (const int64_t tokens : {int64_t(1), kMaxTokens}) {
-        std::vector<double> device_seconds;
         const auto step = [&](int64_t i) {
-            TRY(rig_call(rig, call_of(layer, tokens, &layer.ids[i % (kMaxTokens / tokens) * chosen])));
-            device_seconds.push_back(device.table->job_seconds ? device.table->job_seconds(device.self())
-                                                               : 0);
-            return Status{};
+            return rig_call(rig, call_of(layer, tokens, &layer.ids[i % (kMaxTokens / tokens) * chosen]));
         };
         ExpertTiming timing = {
             device.backend,
@@ -107,7 +101,6 @@ static Status time_resident(ExpertRig& rig, const Device& device, const RandomLa
             double(std::min(std::ssize(layer.experts), tokens * chosen) * expert_bytes(layer.experts[0])),
             double(2 * 3 * layer.shape.width * layer.shape.hidden * chosen * tokens)};
         TRY(time_repeatedly(rig.service.monitor, 1.5, step, &timing.timing));
-        timing.device_seconds = median(device_seconds);
         timings->push_back(timing);
     }
     return check_alone(rig);
@@ -173,7 +166,7 @@ Status bench_expert_layer(Machine& machine, const ExpertShape& shape, int64_t co
         const Device& device = machine.devices[first];
         ExpertRig rig;
         TRY(open_from(machine, first, layer, {kMaxTokens, shape.chosen, exact, INT64_MAX, monitor}, &rig));
-        if (rig.service.short_handed || device.reads_ram || !check_resident(rig, layer).ok()) continue;
+        if (rig.service.short_handed || !check_resident(rig, layer).ok()) continue;
         const auto step = [&](int64_t) {
             return rig_call(rig, call_of(layer, kMaxTokens, layer.ids.data()));
         };

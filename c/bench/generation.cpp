@@ -32,10 +32,8 @@ static void append_logits(const SamplerCase& c, std::vector<float>& logits) {
 
 Status make_resident(const Device& gpu, Bytes logits, int64_t rows, int64_t vocab) {
     Bytes memory;
-    TRY(gpu.table->reserve(gpu.self(), {.sample_bytes = sample_scratch_bytes(rows, vocab)},
-                           std::ssize(logits), &memory));
-    if (memory.size() < logits.size())
-        return fail("the GPU has no room for %s of logits", human_bytes(std::ssize(logits)).c_str());
+    TRY(gpu.table->reserve(gpu.self(), {.sample_bytes = sample_scratch_bytes(rows, vocab)}));
+    TRY(gpu.table->allocate(gpu.self(), std::ssize(logits), &memory));
     const Transfer results = {logits.data(), memory.data(), std::ssize(logits)};
     gpu.table->layers->begin(gpu.self(), {}, {.results = results});
     gpu.table->layers->send(gpu.self(), results);

@@ -41,14 +41,13 @@ struct Span {
     uint8_t* fixed;
 };
 
-// Positions fit 32 bits, whose division a GPU does many times faster.
-SHARED_FUNCTION uint8_t* cached_row(const Paged& cache, const Span& span, int64_t head, int64_t row) {
+inline uint8_t* cached_row(const Paged& cache, const Span& span, int64_t head, int64_t row) {
     const uint page_rows = uint(kPageRows) / uint(cache.ratio), page = uint(row) / page_rows;
     const int64_t within = head * page_rows + (uint(row) & (page_rows - 1));
     return span.pages[page] + cache.offset_bytes + within * code_bytes(cache.format, cache.width);
 }
 
-SHARED_FUNCTION float* ring_row(const Ring& ring, const Span& span, int64_t position) {
+inline float* ring_row(const Ring& ring, const Span& span, int64_t position) {
     return reinterpret_cast<float*>(span.fixed + ring.offset_bytes) +
            uint(position) % uint(ring.rows) * ring.width;
 }

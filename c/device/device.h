@@ -21,7 +21,7 @@ inline const char* backend_name(Backend backend) { return kBackendNames[int(back
 
 struct Capacity {
     int64_t host_bytes = 0;       // of RAM that the device takes for its jobs
-    int64_t workspace_bytes = 0;  // of its own memory, likewise, beside what `reserve` gives out
+    int64_t workspace_bytes = 0;  // of its own memory, likewise, beside what `allocate` gives out
     int64_t usable_bytes = 0;     // of its own memory, in all
 };
 
@@ -43,9 +43,12 @@ struct DeviceTable {
     // What `reserve` would take and find, for planning.
     Status (*measure)(void* self, const JobLimits& limits, Capacity* capacity);
 
-    // Before any job: gives up what it had reserved, takes the workspace for `limits`, then up to
-    // `wanted_bytes` more for the caller to divide. A device that reads host memory gives none.
-    Status (*reserve)(void* self, const JobLimits& limits, int64_t wanted_bytes, Bytes* memory);
+    // Before any job: gives up all that it had taken, and takes the workspace for `limits`.
+    Status (*reserve)(void* self, const JobLimits& limits);
+
+    // Its own memory for the caller to divide, at most Device::piece_bytes of it. It lasts until the next
+    // `reserve`.
+    Status (*allocate)(void* self, int64_t bytes, Bytes* memory);
 
     // How much of that memory a job borrows. Null if none.
     int64_t (*job_bytes)(const JobLimits& limits);
@@ -69,9 +72,6 @@ struct DeviceTable {
     // The same for read-only file mappings.
     Status (*pin_files)(void* self, std::span<const Bytes> ranges, std::vector<Bytes>* pinned) = nullptr;
 
-    // How long the last job took by the device's own clock, or 0 if it cannot tell.
-    double (*job_seconds)(void* self) = nullptr;
-
     // A token for each row. Null for a device that leaves this to the CPU.
     Status (*sample)(void* self, std::span<const SampleRow> rows, int32_t* tokens) = nullptr;
 };
@@ -93,9 +93,11 @@ struct Device {
     std::string description;  // the GPU's name, or the CPU's kernels
     const DeviceTable* table = nullptr;
     std::unique_ptr<void, CloseDevice> state;
-    bool reads_ram = false;   // it gives no memory, and takes experts where they lie
-    bool shares_ram = false;  // the memory that it gives is part of the RAM
-    int card = 0, cards = 1;  // which of its backend's GPUs it is, and how many there are
+    std::string identity;             // a GPU's, which changes with its driver too
+    int64_t piece_bytes = INT64_MAX;  // of the largest allocation
+    bool follows_cpu = true;          // it can compute experts in the CPU's arithmetic
+    bool shares_ram = false;          // the memory that it gives is part of the RAM
+    int card = 0, cards = 1;          // which of its backend's GPUs it is, and how many there are
     int64_t max_layers = INT64_MAX;
 
     void* self() const { return state.get(); }

@@ -38,6 +38,11 @@ struct DestroyLaunches {
 // The launches of some segments, to be replayed for other batches of the same shapes.
 using Launches = std::unique_ptr<void, DestroyLaunches>;
 
+// Kernels that are quicker than the plain ones, which work in float32 and can do all their work.
+struct FastKernels {
+    bool matmul = false, attention = false, indexer = false;
+};
+
 // Calls without a Status only queue their work. If that or a job on the device fails, the device is lost, and
 // every later call that waits for it fails too.
 struct LayerTable {
@@ -68,6 +73,9 @@ struct LayerTable {
     // Waits until a mailbox's `posted` is set.
     Status (*await_post)(void* self, const volatile uint32_t& posted);
 
+    // After a mailbox's `answered` has been set.
+    void (*take_answers)(void* self);
+
     // Waits for all that was queued, and says why the device is lost, if it is.
     Status (*check)(void* self);
 
@@ -80,6 +88,9 @@ struct LayerTable {
 
     // Bytes a second from pinned memory.
     Status (*bus_rate)(void* self, double* rate);
+
+    // From now on it does without these, and uses the others.
+    void (*decline)(void* self, FastKernels kernels);
 };
 
 inline Status damaged_router(int64_t layer) {

@@ -19,7 +19,7 @@ struct Tensor {  // float32 activations
     int64_t stride = 0;  // floats from one row to the next
 };
 
-SHARED_FUNCTION float* row_of(const Tensor& t, int64_t row) { return t.data + row * t.stride; }
+inline float* row_of(const Tensor& t, int64_t row) { return t.data + row * t.stride; }
 inline Tensor columns(const Tensor& t, int64_t first, int64_t count) {
     return {t.data + first, t.rows, count, t.stride};
 }
@@ -163,7 +163,7 @@ struct Recent {
     Ring ring;
 };
 
-SHARED_FUNCTION const float* recent_row(const Recent& recent, const Span& span, int64_t position) {
+inline const float* recent_row(const Recent& recent, const Span& span, int64_t position) {
     if (position < span.position) return ring_row(recent.ring, span, position);
     return row_of(recent.x, span.first_row + position - span.position);
 }
@@ -275,6 +275,13 @@ inline int64_t table_entry(const uint8_t* table, int64_t index) {  // it may be 
     return id;
 }
 
+// Where a GPU has all of a layer's experts: in banks of 2^bits slots, since an allocation may be limited.
+struct ExpertBanks {
+    static constexpr int kMost = 16;
+    std::array<const uint8_t*, kMost> starts = {};
+    int bits = 0;
+};
+
 // y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t]). By itself it is a dense MLP; routed
 // experts are a DispatchOp and a CombineOp. The CPU gets none of the three, but jobs of the expert service.
 struct ExpertsOp {
@@ -286,7 +293,7 @@ struct ExpertsOp {
     const float* weights;  // [rows, top_k]
     int64_t layer;         // to name if an id is -1
     bool exact;
-    const uint8_t* slots = nullptr;  // where a GPU has them all, one after another
+    ExpertBanks banks = {};
 };
 
 // How a GPU that has only some of a layer's experts leaves the others to the host, without the host

@@ -35,7 +35,8 @@ inline void set_address(const Values& values, uint8_t* address) {
 // A block of each page, or of the fixed block.
 struct StateUse {
     bool is_paged, writes;
-    int64_t offset_bytes;
+    int64_t offset_bytes, bytes;
+    Format format = Format::f32;
 };
 
 template <class T, size_t kMost>
@@ -76,17 +77,25 @@ struct Operands {
         if (!v.empty()) vectors.push_back(&v);
     }
     void read(Rotation& rotation) { read(rotation.frequencies); }
-    void read(const Paged& cache) {
-        if (cache.width > 0) state.push_back({true, false, cache.offset_bytes});
+    void add(const Paged& cache, bool writes) {
+        const int64_t bytes = cache.heads * (kPageRows / cache.ratio) * code_bytes(cache.format, cache.width);
+        state.push_back({true, writes, cache.offset_bytes, bytes, cache.format});
     }
-    void write(const Paged& cache) { state.push_back({true, true, cache.offset_bytes}); }
+    void add(const Ring& ring, bool writes) {
+        state.push_back({false, writes, ring.offset_bytes, code_bytes(Format::f32, ring.rows * ring.width)});
+    }
+
+    void read(const Paged& cache) {
+        if (cache.width > 0) add(cache, false);
+    }
+    void write(const Paged& cache) { add(cache, true); }
     void read(Recent& recent) {
         add(recent.x, Use::look_back);
-        if (recent.ring.rows > 0) state.push_back({false, false, recent.ring.offset_bytes});
+        if (recent.ring.rows > 0) add(recent.ring, false);
     }
-    void write(const Ring& ring) { state.push_back({false, true, ring.offset_bytes}); }
-    void write(const Recurrent& matrices_of_heads) {
-        state.push_back({false, true, matrices_of_heads.offset_bytes});
+    void write(const Ring& ring) { add(ring, true); }
+    void write(const Recurrent& r) {
+        state.push_back({false, true, r.offset_bytes, code_bytes(Format::f32, r.heads * r.dim * r.dim)});
     }
 
     template <class... Each>

@@ -1,5 +1,6 @@
 // The engine as the front ends use it. They include nothing else of it, or of the folders behind it.
 //
+//   test_gpus         declines the kernels that disagree with the CPU
 //   make_plan         decides where a model will live, from its shapes alone
 //   engine_open       takes that memory, and loads the GPUs' layers
 //   prefixes_open     the store of prompts that need not be computed again; it is optional
@@ -11,3 +12,4 @@
 #include "engine/draft_policy.h"
 #include "engine/prefixes.h"
 #include "engine/scheduler.h"
+#include "engine/self_test.h"

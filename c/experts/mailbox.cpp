@@ -82,7 +82,7 @@ static Crossing choose_crossing(ExpertService& s, OpenCall& c, const Post& post)
 static Status answer_after_crossing(ExpertGpu& gpu) {
     if (!gpu.unanswered) return {};
     TRY(publish_fills(gpu, gpu.fills_since_crossing));
-    set_flag(std::exchange(gpu.unanswered, nullptr));
+    answer(*gpu.device, std::exchange(gpu.unanswered, nullptr));
     return {};
 }
 
@@ -139,7 +139,7 @@ Status serve_mailbox(ExpertService& s, const Post& post, bool other_group_follow
     TRY(uses_bus ? run_beside_bus(s, c, crossing, mailbox) : run_rounds(s, c));
     std::ranges::copy(c.row_of, mailbox.row_of);
     if (crossing.tasks.empty()) {
-        set_flag(mailbox.answered);
+        answer(*owner.device, mailbox.answered);
     } else {
         owner.unanswered = mailbox.answered;
         TRY(watch_bus(owner));

@@ -203,7 +203,7 @@ Status service_warm(ExpertService& s) {
     return await_readers(s);
 }
 
-Status service_set_window(ExpertService& s, int index, Bytes window) {
+Status service_set_window(ExpertService& s, int index, Offsets window) {
     ExpertGpu& gpu = s.gpus[index];
     if (!changes_slots(gpu.cache, window)) return {};
     Status status = publish_fills(gpu, 0);

@@ -147,13 +147,6 @@ struct ExpertService {
 void service_open(ExpertService& service, std::vector<ExpertGroup> groups, const Device& cpu, Pool& pool,
                   int64_t gpus);
 
-struct CacheMemory {  // as for divide_slots and set_window
-    Bytes mlps, experts;
-    int64_t clear_bytes = 0;
-    Bytes window = experts;
-    int64_t most_slots = INT64_MAX;  // for each layer
-};
-
 // In rising order of `index`. The slots in the window decide which experts it always takes.
 Status service_add_gpu(ExpertService& service, int index, const Device& device, bool holds_layers,
                        const CacheMemory& memory);
@@ -172,7 +165,7 @@ void service_unpin(ExpertService& service);
 
 // Moves the window of a GPU's slots, once it has stopped using those that it loses. Those that it gains are
 // filled in the background if that costs the CPU nothing.
-Status service_set_window(ExpertService& service, int gpu, Bytes window);
+Status service_set_window(ExpertService& service, int gpu, Offsets window);
 // Fills the empty slots with the hottest experts.
 Status service_warm(ExpertService& service);
 // Empties the slots, after a step whose weights could not be trusted.
@@ -199,8 +192,11 @@ struct Post {
 // only while that is served.
 Status serve_mailbox(ExpertService& service, const Post& post, bool other_group_follows);
 
-// What the host has written before it, a GPU that sees the flag sees too.
-inline void set_flag(volatile uint32_t* flag) { __atomic_store_n(flag, 1, __ATOMIC_RELEASE); }
+// Sets a mailbox's `answered`. What the host has written before, the GPU then sees too.
+inline void answer(const Device& gpu, volatile uint32_t* answered) {
+    __atomic_store_n(answered, 1, __ATOMIC_RELEASE);
+    gpu.table->layers->take_answers(gpu.self());
+}
 
 // In a long pass, the first routed layer's experts start to cross.
 Status begin_pass(ExpertService& service, bool is_short);

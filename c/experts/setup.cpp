@@ -50,8 +50,7 @@ static void take_share(ExpertService& s, int index, int64_t group) {
     std::ranges::sort(ids, {}, [&](int32_t id) { return random_bits(uint64_t(g.layer), id); });
     std::erase_if(ids, [&](int32_t id) { return s.gpu_of[group][id] != kOnHost; });
     const int64_t experts = std::ssize(g.experts), slots = gpu.cache.layers[group].slots;
-    const bool takes_all = gpu.device->reads_ram && slot_bytes(g.experts[0]) <= s.passing_bytes;
-    int64_t count = takes_all ? experts : share_size(experts, slots);
+    int64_t count = share_size(experts, slots);
     if (g.has_same_bits) count = std::min(count, experts / 2);  // the layer's own GPU has a cache to use too
     for (const int32_t id : std::span(ids).first(std::min(count, std::ssize(ids))))
         s.gpu_of[group][id] = index;
@@ -85,8 +84,7 @@ Status service_add_gpu(ExpertService& s, int index, const Device& device, bool h
     std::vector<int64_t> cached;
     for (int64_t group = 0; group < std::ssize(s.groups); group++)
         if (std::ranges::count(s.groups[group].caches, index) > 0) cached.push_back(group);
-    divide_slots(gpu.cache, s.layers, cached, memory.mlps, memory.experts, memory.clear_bytes,
-                 memory.most_slots);
+    divide_slots(gpu.cache, s.layers, cached, memory);
     set_window(gpu.cache, memory.window);
     for (const int64_t group : cached) take_share(s, index, group);
     return {};

@@ -3,44 +3,46 @@
 namespace spillway {
 
 void divide_slots(VramCache& cache, std::span<const ExpertLayer> layers, std::span<const int64_t> cached,
-                  Bytes mlp_memory, Bytes memory, int64_t clear_bytes, int64_t most_slots) {
-    int64_t all_bytes = 0, most_experts = 0;
+                  const CacheMemory& memory) {
+    int64_t all_bytes = 0, most_experts = 0, mlp_end = 0;
     for (const int64_t i : cached) {
         const int64_t bytes = slot_bytes(layers[i].experts[0]);
         if (is_routed(layers[i])) {
             all_bytes += bytes * std::ssize(layers[i].experts);
             most_experts = std::max(most_experts, std::ssize(layers[i].experts));
-        } else if (bytes <= std::ssize(mlp_memory)) {
-            cache.layers[i].empty = {mlp_memory.data()};
-            cache.layers[i].slots = 1;
-            mlp_memory = mlp_memory.subspan(bytes);
+            continue;
         }
+        const int64_t first = find_room(memory.mlps, mlp_end, bytes);
+        if (first < 0) continue;
+        cache.layers[i].empty = {memory_at(memory.mlps, first).data()};
+        cache.layers[i].slots = 1;
+        mlp_end = first + bytes;
     }
-    const int64_t spare_bytes = std::clamp<int64_t>(std::ssize(memory) - all_bytes, 0, clear_bytes);
-    memory = memory.subspan(spare_bytes / kSlotAlignBytes * kSlotAlignBytes);
-    for (int64_t round = 0; round < std::min(most_experts, most_slots); round++) {
+    const int64_t spare_bytes = std::clamp<int64_t>(memory.experts.bytes - all_bytes, 0, memory.clear_bytes);
+    int64_t end = spare_bytes / kSlotAlignBytes * kSlotAlignBytes;
+    for (int64_t round = 0; round < std::min(most_experts, memory.most_slots); round++) {
         for (const int64_t i : cached) {
-            const int64_t bytes = slot_bytes(layers[i].experts[0]);
             if (!is_routed(layers[i]) || round >= std::ssize(layers[i].experts)) continue;
-            if (bytes > std::ssize(memory)) return;
-            cache.slots.push_back({memory.first(bytes), i});
-            memory = memory.subspan(bytes);
+            const int64_t bytes = slot_bytes(layers[i].experts[0]),
+                          first = find_room(memory.experts, end, bytes);
+            if (first < 0) return;
+            end = first + bytes;
+            cache.slots.push_back({memory_at(memory.experts, first).data(), {first, end}, i});
         }
     }
 }
 
-static bool lies_within(const VramSlot& slot, Bytes window) {
-    return slot.memory.data() >= window.data() &&
-           slot.memory.data() + slot.memory.size() <= window.data() + window.size();
+static bool lies_within(const VramSlot& slot, Offsets window) {
+    return slot.offsets.first >= window.first && slot.offsets.end <= window.end;
 }
 
-bool changes_slots(const VramCache& cache, Bytes window) {
-    if (window.data() == cache.window.data() && window.size() == cache.window.size()) return false;
+bool changes_slots(const VramCache& cache, Offsets window) {
+    if (window == cache.window) return false;
     return std::ranges::any_of(
         cache.slots, [&](const VramSlot& slot) { return slot.is_usable != lies_within(slot, window); });
 }
 
-bool set_window(VramCache& cache, Bytes window) {
+bool set_window(VramCache& cache, Offsets window) {
     bool has_gained = false;
     cache.window = window;
     for (VramSlot& slot : cache.slots) {
@@ -49,12 +51,12 @@ bool set_window(VramCache& cache, Bytes window) {
         VramLayer& held = cache.layers[slot.layer];
         held.slots += slot.is_usable ? 1 : -1;
         has_gained |= slot.is_usable;
-        const auto holder = std::ranges::find(held.slot_of, slot.memory.data());
+        const auto holder = std::ranges::find(held.slot_of, slot.address);
         if (holder != held.slot_of.end()) vacate(held, holder - held.slot_of.begin());
         if (slot.is_usable)
-            held.empty.push_back(slot.memory.data());
+            held.empty.push_back(slot.address);
         else
-            std::erase(held.empty, slot.memory.data());
+            std::erase(held.empty, slot.address);
     }
     return has_gained;
 }

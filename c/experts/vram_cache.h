@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "device/job.h"
+#include "device/region.h"
 #include "experts/heat.h"
 
 namespace spillway {
@@ -18,7 +18,8 @@ struct VramLayer {
 };
 
 struct VramSlot {
-    Bytes memory;
+    uint8_t* address;
+    Offsets offsets;
     int64_t layer;
     bool is_usable = false;
 };
@@ -31,20 +32,27 @@ struct OpenFill {  // uploads that no job waits for
 struct VramCache {
     std::vector<VramLayer> layers;
     std::vector<VramSlot> slots;  // of routed experts, in rising order
-    Bytes window;
+    Offsets window;
     std::deque<OpenFill> fills;  // that have not been seen to end, the oldest first
+};
+
+struct CacheMemory {
+    Region mlps, experts;
+    int64_t clear_bytes = 0;
+    Offsets window = {0, experts.bytes};
+    int64_t most_slots = INT64_MAX;  // for each layer
 };
 
 // Gives the `cached` layers their slots. An MLP saves the most for its bytes, and has memory of its own. The
 // routed layers take theirs in turn, so that they lose them evenly, which keeps the GPU and the CPU both busy
 // in each. Those start unusable, and as far up as `clear_bytes` if there is room to spare.
 void divide_slots(VramCache& cache, std::span<const ExpertLayer> layers, std::span<const int64_t> cached,
-                  Bytes mlp_memory, Bytes memory, int64_t clear_bytes, int64_t most_slots);
+                  const CacheMemory& memory);
 
 // Whether `set_window` would change anything.
-bool changes_slots(const VramCache& cache, Bytes window);
+bool changes_slots(const VramCache& cache, Offsets window);
 // Only the slots within the window are usable from now on. Returns whether any were gained.
-bool set_window(VramCache& cache, Bytes window);
+bool set_window(VramCache& cache, Offsets window);
 
 // The coldest published expert that has no `uses`, or -1.
 int64_t coldest_resident(const VramLayer& held, const ExpertLayer& layer, std::span<const int32_t> uses);

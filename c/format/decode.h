@@ -11,6 +11,7 @@
 #define SHARED_FUNCTION static inline
 #endif
 #define SHARED_CONSTEXPR SHARED_FUNCTION constexpr
+#define CONST static constexpr
 namespace spillway {
 using uint = unsigned;
 SHARED_FUNCTION float uintBitsToFloat(uint bits) {
@@ -21,7 +22,16 @@ SHARED_FUNCTION float uintBitsToFloat(uint bits) {
 #else
 #define SHARED_FUNCTION
 #define SHARED_CONSTEXPR
+#define CONST const
 #endif
+
+CONST int kGroupCols = 32, kBlockSide = 128;  // what shares a scale: see weight.h
+
+// Adding it to a small float leaves the nearest integer in the low bits.
+CONST float kRounder = 12582912.0f;
+
+// Of a group of inputs that is rounded to int8: below this largest magnitude, all become 0.
+CONST float kLeastInt8Magnitude = 1e-30f;
 
 // Twice an e2m1 value, which makes it whole: codes 0 to 7 give 0 1 2 3 4 6 8 12, and bit 3 negates.
 SHARED_CONSTEXPR int e2m1_doubled(uint code) {

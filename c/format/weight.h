@@ -14,9 +14,6 @@ constexpr int kFormats = 7;
 // FP8: e4m3 codes, and one float32 scale for each block of 128 by 128; those at the edges may be partial.
 // q8 and q4 are this program's own: each run of 32 columns has one BF16 scale, which multiplies an int8, or
 // the q4_level of a nibble in MXFP4's order. That is the whole value; nothing scales a row on top of it.
-constexpr int kGroupCols = 32;
-constexpr int kBlockSide = 128;
-
 struct Weight {  // borrows; may be unaligned
     Format format = Format::f32;
     const uint8_t* codes = nullptr;   // [rows, code_bytes(cols)]

@@ -111,7 +111,8 @@ static void place_groups(const PlacementRequest& r, Placement& p) {
         group.owner = has_kernels && group.experts.size() > 1 ? device : kOnHost;
         group.arithmetic = {cpu.table->arithmetic(cpu.self(), expert.up.format, r.exact),
                             cpu.table->arithmetic(cpu.self(), expert.down.format, r.exact)};
-        group.has_same_bits = group.owner != kOnHost && gpu_can_follow(group.arithmetic, expert);
+        group.has_same_bits = group.owner != kOnHost && r.machine.devices[group.owner].follows_cpu &&
+                              gpu_can_follow(group.arithmetic, expert);
         find_helpers(r, p, group);
         p.group_of[group.experts.data()] = p.groups.size();
         p.groups.push_back(std::move(group));

@@ -162,15 +162,17 @@ static void place_with_workspace(Sizer& z, Plan& plan, bool with_experts, int on
             Room& room = request.rooms[i];
             const int64_t workspace_bytes =
                 gpu_workspace_bytes(z, plan, i) + (gpu.layers ? score_bytes(plan, 1) : 0);
-            const int64_t left_bytes = z.usable_bytes[i] - workspace_bytes;
+            const int64_t piece_bytes = z.machine.devices[i].piece_bytes;
+            const int64_t left_bytes =
+                workspace_bytes > piece_bytes ? -1 : z.usable_bytes[i] - workspace_bytes;
             if (!gpu.is_used ||
                 gpu.weight_bytes + state_bytes(gpu, request.pages, request.blocks) <= left_bytes)
                 continue;
             has_room = false;
             room.workspace_bytes = std::max(room.workspace_bytes, workspace_bytes);
-            if (gpu.layers > 0) continue;
+            if (gpu.layers > 0 && workspace_bytes <= piece_bytes) continue;
             room = {};
-            plan.gpus[i].is_unusable = unusable(workspace_bytes, z.usable_bytes[i]);
+            plan.gpus[i].is_unusable = unusable(workspace_bytes, std::min(z.usable_bytes[i], piece_bytes));
         }
     }
 }
@@ -230,11 +232,12 @@ static void size_indexer(const Sizer& z, Plan& plan) {
         plan.budget.ram - plan.profile.trunk_bytes - plan.state.ram - plan.workspace.ram - plan.key_bytes;
     int64_t budget_bytes =
         on_cpu ? indexer_budget_bytes(s.indexer_fraction, free_ram_bytes, plan.budget.ram) : INT64_MAX;
-    for (size_t i = 0; i < plan.gpus.size(); i++)
-        if (plan.placement.gpus[i].layers > 0)
-            budget_bytes = std::min(
-                budget_bytes,
-                indexer_budget_bytes(s.indexer_fraction, spare_vram_bytes(z, plan, i), z.usable_bytes[i]));
+    for (size_t i = 0; i < plan.gpus.size(); i++) {
+        if (plan.placement.gpus[i].layers == 0) continue;
+        budget_bytes = std::min(
+            {budget_bytes, z.machine.devices[i].piece_bytes - gpu_workspace_bytes(z, plan, i),
+             indexer_budget_bytes(s.indexer_fraction, spare_vram_bytes(z, plan, i), z.usable_bytes[i])});
+    }
     plan.indexer_budget_bytes = budget_bytes;
     plan.score_bytes = score_bytes(plan, budget_bytes);
     plan.indexer.ram = on_cpu ? plan.key_bytes + plan.score_bytes : 0;
@@ -257,6 +260,12 @@ static int64_t mailbox_bytes(const Plan& plan, int gpu) {
     return most_short_rows(plan.settings) * row_bytes;
 }
 
+// Where two pieces of a GPU's memory meet, up to one item's room is lost.
+static int64_t with_seams(const Device& gpu, int64_t bytes, int64_t item_bytes) {
+    return bytes == 0 || gpu.piece_bytes == INT64_MAX ? bytes
+                                                      : bytes + (bytes / gpu.piece_bytes + 1) * item_bytes;
+}
+
 // Divides what a GPU has beyond its layers, and adds it to the plan's totals.
 static Status size_gpu(const Sizer& z, Plan& plan, int i) {
     constexpr int64_t kPinnedBytesPerTableByte = 512;  // of the GPU's page tables for experts in RAM
@@ -269,8 +278,10 @@ static Status size_gpu(const Sizer& z, Plan& plan, int i) {
     TRY(device.table->measure(device.self(), memory.limits, &capacity));
 
     const int64_t scores = gpu.layers > 0 ? plan.score_bytes : 0,
-                  expert_bytes = cached_bytes(plan.placement, i, true),
-                  full_state_bytes = state_bytes(gpu, all_pages(s), all_blocks(s));
+                  expert_bytes =
+                      with_seams(device, cached_bytes(plan.placement, i, true), memory.limits.slot_bytes),
+                  full_state_bytes = with_seams(device, state_bytes(gpu, all_pages(s), all_blocks(s)),
+                                                state_bytes(gpu, 1, 1));
     int64_t spare_bytes = std::max<int64_t>(0, spare_vram_bytes(z, plan, i) - scores);
     const int64_t pinned_bytes = device.table->layers && expert_bytes > 0
                                      ? std::min(plan.profile.routed_bytes, plan.budget.ram)
@@ -327,11 +338,9 @@ static int64_t size_weights(const Sizer& z, Plan& plan) {
     const Model& model = z.model;
     const bool is_bounded = plan.settings.ram_bytes > 0;
     int64_t gpu_bytes = 0, mlp_bytes = 0;
-    bool gpu_reads_ram = false;
     for (size_t i = 0; i < plan.gpus.size(); i++) {
         gpu_bytes += plan.placement.gpus[i].weight_bytes;
         mlp_bytes += plan.gpus[i].mlp_bytes;
-        gpu_reads_ram |= plan.placement.gpus[i].is_used && z.machine.devices[i].reads_ram;
     }
     const int64_t left_bytes = ram_left_for_weights(plan),
                   host_bytes = std::max<int64_t>(0, model.weight_bytes - gpu_bytes);
@@ -343,9 +352,8 @@ static int64_t size_weights(const Sizer& z, Plan& plan) {
     const int64_t mapped_spare_bytes =
                       left_bytes + (is_bounded ? 0 : lendable_bytes(model, plan)) - plan.mapped_bytes,
                   streaming_spare_bytes = s.room_bytes - least_room_bytes(s);
-    // A GPU that reads the RAM can read a slab in place, but not a file's mapping. And the cache of one that
-    // shares the RAM is the only copy of its experts.
-    const bool wants_slab = gpu_reads_ram || (plan.shared_bytes > 0 && !plan.placement.holds_experts);
+    // The cache of a GPU that shares the RAM is the only copy of its experts.
+    const bool wants_slab = plan.shared_bytes > 0 && !plan.placement.holds_experts;
     s.is_used = mapped_spare_bytes < 0 || (wants_slab && streaming_spare_bytes >= 0);
     return std::min(s.is_used ? streaming_spare_bytes : mapped_spare_bytes, left_bytes - loading_bytes(plan));
 }

@@ -1,90 +1,7 @@
 // From a pass's plan to ops with their devices' addresses.
-#include "device/operands.h"
 #include "runtime/runtime.h"
 
 namespace spillway {
-
-// ---- Weights
-
-struct WeightBinder {
-    GpuRuntime& gpu;
-    bool uploads;  // what the GPU does not have yet
-    Status status = {};
-};
-
-// The GPU's copy of the weights at `address`; matrices_of(i) gives the i-th of `count` runs of them.
-template <class MatricesOf>
-static const uint8_t* on_gpu(WeightBinder& b, const void* address, int64_t bytes, int64_t count,
-                             const MatricesOf& matrices_of) {
-    GpuRuntime& gpu = b.gpu;
-    const auto found = gpu.uploads.find({address, bytes});
-    if (found != gpu.uploads.end() || !b.status.ok()) return b.status.ok() ? found->second : nullptr;
-    const int64_t all_bytes = round_up(count * bytes, kSlotAlignBytes);
-    if (!b.uploads || gpu.weights.used_bytes + all_bytes > gpu.weights.capacity_bytes) {
-        b.status = fail("an op uses weights that were not planned for the GPU");
-        return nullptr;
-    }
-    uint8_t* copy = gpu.uploads[{address, bytes}] = take_bytes(gpu.weights, all_bytes);
-    for (int64_t i = 0; i < count && b.status.ok(); i++)
-        b.status = gpu.device->table->layers->upload(gpu.device->self(), copy + i * bytes, matrices_of(i));
-    return copy;
-}
-
-static const uint8_t* on_gpu(WeightBinder& b, const Weight& w) {
-    return on_gpu(b, w.codes, slot_bytes(w), 1, [&](int64_t) { return std::array{w}; });
-}
-
-// Any words.
-static const uint8_t* on_gpu(WeightBinder& b, const void* words, int64_t bytes) {
-    return on_gpu(
-        b, {Format::f32, static_cast<const uint8_t*>(words), nullptr, 1, bytes / int64_t(sizeof(float))});
-}
-
-static void bind_weights(WeightBinder& b, const Placement& placement, const Operands& operands) {
-    for (Weight* w : operands.matrices) *w = in_slot(*w, on_gpu(b, *w));
-    for (Vector* v : operands.vectors)
-        *v = {reinterpret_cast<const float*>(on_gpu(b, v->data(), int64_t(v->size_bytes()))), v->size()};
-    if (RouteOp* route = operands.token_table)
-        route->table = on_gpu(b, route->table, token_table_bytes(*route));
-    ExpertsOp* op = operands.experts;
-    if (!op || find_group(placement, op->experts)) return;
-    const std::span<const Expert> experts = op->experts;
-    op->slots = on_gpu(b, experts.data(), slot_bytes(experts[0]), std::ssize(experts), [&](int64_t i) {
-        return std::array{experts[i].gate, experts[i].up, experts[i].down};
-    });
-}
-
-static void report_loading(const Runtime& r) {
-    int64_t done_bytes = 0, total_bytes = 0;
-    for (const GpuRuntime& gpu : r.gpus) {
-        done_bytes += gpu.weights.used_bytes;
-        total_bytes += gpu.device ? gpu.weights.capacity_bytes : 0;
-    }
-    checkpoint_unmap_pages(r.model->checkpoint);  // what has been uploaded is not read again
-    progress(r.monitor, "loading the GPU", done_bytes, total_bytes, Unit::bytes);
-}
-
-Status upload_weights(Runtime& r) {
-    const Network& network = r.model->network;
-    const Placement& placement = r.plan->placement;
-    if (gpu_layers(*r.plan) == 0) return {};
-    for (const PassShape& shape : token_passes(network)) {
-        Program program = record_pass(network, shape, r.plan->settings.exact).program;
-        for (size_t i = 0; i < program.ops.size(); i++) {
-            const int device = device_of_op(placement, program.ops[i], program.layer_of_op[i]);
-            if (device == kOnHost) continue;
-            if (i == 0 || program.layer_of_op[i] != program.layer_of_op[i - 1]) report_loading(r);
-            if (is_cancelled(r.monitor)) return cancelled();
-            WeightBinder binder = {r.gpus[device], true};
-            bind_weights(binder, placement, operands_of(program.ops[i]));
-            if (!binder.status.ok()) r.failed_gpu = device;
-            TRY(binder.status);
-        }
-    }
-    for (GpuRuntime& gpu : r.gpus) gpu.weights.used_bytes = gpu.device ? gpu.weights.capacity_bytes : 0;
-    report_loading(r);
-    return {};
-}
 
 // ---- Mailboxes
 
@@ -177,7 +94,7 @@ static Status lay_out_workspaces(const Runtime& r, BoundPass& pass) {
         const bool has_layers = gpu.state >= 0;
         Workspace& w = pass.gpus.emplace_back();
         if (!gpu.device) continue;
-        w = lay_out(gpu.elastic.data(), pass.plan.gpus[i],
+        w = lay_out(memory_at(gpu.elastic, 0).data(), pass.plan.gpus[i],
                     has_layers ? table_bytes(pass.shape, r.pages->context) : 0,
                     has_layers ? pass.shape.score_bytes : 0);
         w.pass.results = {pass.host.base, w.base, pass.plan.result_bytes};
@@ -195,9 +112,7 @@ static Status bind_stage(Runtime& r, BoundPass& pass, Stage& stage, BoundStage& 
             for (const Values& values : operands.values)
                 set_address(values, base + uintptr_t(address_of(values)));
             if (stage.device == kOnHost || stage.is_call) continue;
-            WeightBinder binder = {r.gpus[stage.device], false};
-            bind_weights(binder, r.plan->placement, operands);
-            TRY(binder.status);
+            TRY(bind_weights(r, stage.device, operands));
             if (auto* combine = std::get_if<CombineOp>(&op))
                 bind_mailbox(r, pass, stage.device, stretch.batch, combine->call, combine->mailbox);
             auto* dispatch = std::get_if<DispatchOp>(&op);
@@ -223,7 +138,8 @@ Status bind_pass(Runtime& r, const PassShape& shape, BoundPass* pass) {
         plan_pass({r.model->network, plan.profile, *r.machine, plan.placement, plan.settings.exact}, shape);
     TRY(lay_out_workspaces(r, *pass));
     for (size_t i = 0; i < r.gpus.size(); i++) {
-        const int64_t room_bytes = std::ssize(r.gpus[i].elastic) - plan.gpus[i].state_bytes;
+        const int64_t room_bytes =
+            std::min(r.gpus[i].elastic.bytes - plan.gpus[i].state_bytes, piece_at(r.gpus[i].elastic, 0).end);
         if (r.gpus[i].device && pass->gpus[i].bytes > room_bytes)
             return too_large(pass->gpus[i].bytes, room_bytes);
     }

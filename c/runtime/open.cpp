@@ -8,13 +8,11 @@ constexpr int64_t kStepsBeforeLending = 4;
 
 int64_t free_of_state(const Runtime& r, int index) {
     const GpuRuntime& gpu = r.gpus[index];
-    return std::ssize(gpu.elastic) - (gpu.state < 0 ? 0 : r.pages->gpus[gpu.state].vram_bytes);
+    return gpu.elastic.bytes - (gpu.state < 0 ? 0 : r.pages->gpus[gpu.state].vram_bytes);
 }
 
-static Bytes slot_window(const Runtime& r, int index) {
-    const GpuRuntime& gpu = r.gpus[index];
-    const int64_t end = free_of_state(r, index);
-    return gpu.elastic.first(end).subspan(std::min(gpu.held_bytes, end));
+static Offsets slot_window(const Runtime& r, int index) {
+    return {r.gpus[index].held_bytes, free_of_state(r, index)};
 }
 
 static Status move_window(Runtime& r, int gpu) {
@@ -67,27 +65,22 @@ static Status open_gpu(Runtime& r, int index) {
     const GpuLayers& layers = r.plan->placement.gpus[index];
     const GpuMemory& sizes = r.plan->gpus[index];
     GpuRuntime& gpu = r.gpus[index];
-    Bytes memory;
-    TRY(device.table->reserve(device.self(), sizes.limits, sizes.all_bytes, &memory));
-    if (std::ssize(memory) < sizes.all_bytes && device.table->layers)
-        return fail("it has %s of the %s that were planned", human_bytes(std::ssize(memory)).c_str(),
-                    human_bytes(sizes.all_bytes).c_str());
+    Region mlps;
+    TRY(device.table->reserve(device.self(), sizes.limits));
+    TRY(allocate_region(device, sizes.mlp_bytes, &mlps));
+    TRY(allocate_region(device, sizes.all_bytes - layers.weight_bytes - sizes.mlp_bytes, &gpu.elastic));
     gpu.device = &device;
-    gpu.weights = {memory.data(), layers.weight_bytes};
-    memory = memory.subspan(layers.weight_bytes);
-    const Bytes mlps = memory.first(std::min<size_t>(memory.size(), sizes.mlp_bytes));
-    gpu.elastic = memory.subspan(mlps.size());
     if (layers.layers > 0) {
         gpu.state = std::ssize(r.pages->gpus);
         page_pool_add_gpu(*r.pages, {&device,
                                      {layers.page_part.first, layers.page_part.bytes},
                                      {layers.block_part.first, layers.block_part.bytes},
-                                     gpu.elastic.last(sizes.state_bytes)});
+                                     gpu.elastic,
+                                     sizes.state_bytes});
         TRY(open_mailboxes(r, index));
     }
-    const int64_t cache_bytes =
-        std::min(sizes.cache_bytes + state_bytes(layers, 1, 1), std::ssize(gpu.elastic));
-    gpu.held_bytes = std::ssize(gpu.elastic) - cache_bytes;
+    const int64_t cache_bytes = std::min(sizes.cache_bytes + state_bytes(layers, 1, 1), gpu.elastic.bytes);
+    gpu.held_bytes = gpu.elastic.bytes - cache_bytes;
     return service_add_gpu(
         r.experts, index, device, layers.layers > 0,
         {mlps, gpu.elastic, sizes.workspace_bytes, slot_window(r, index), r.plan->settings.max_gpu_experts});

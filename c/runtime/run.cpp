@@ -83,12 +83,13 @@ static Status take_memory(const Running& run) {
     for (int i = 0; i < std::ssize(r.gpus); i++) {
         if (!r.gpus[i].device) continue;
         const Workspace& w = run.pass.gpus[i];
+        const Bytes after = memory_at(r.gpus[i].elastic, w.bytes);
         const int64_t ahead_bytes =
             r.experts.streamer || r.experts.gpus[i].pinned.empty()
                 ? 0
-                : std::min(run.pass.plan.gpus[i].ahead, free_of_state(r, i) - w.bytes);
+                : std::min({run.pass.plan.gpus[i].ahead, free_of_state(r, i) - w.bytes, std::ssize(after)});
         CallMemory& calls = r.experts.gpus[i].memory = w.calls;
-        calls.ahead = r.gpus[i].elastic.subspan(w.bytes, ahead_bytes);
+        calls.ahead = after.first(ahead_bytes);
         const Status held = hold_workspace(r, i, w.bytes + ahead_bytes);
         if (r.gpus[i].state < 0) continue;  // the service will drop it
         TRY(held);
@@ -217,7 +218,7 @@ static Status serve_posts(Runtime& r, int device, std::span<const Post> posts) {
     }
     if (status.ok()) return {};
     r.experts.gpus[device].unanswered = nullptr;
-    for (const Post& post : posts) set_flag(post.op.mailbox.answered);
+    for (const Post& post : posts) answer(*r.gpus[device].device, post.op.mailbox.answered);
     return status;
 }
 

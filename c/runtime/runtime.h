@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "device/operands.h"
 #include "plan/plan.h"
 #include "state/sequence.h"
 
@@ -21,10 +22,9 @@ struct Mailboxes {
 };
 
 struct GpuRuntime {
-    const Device* device = nullptr;  // null if the plan does not use it
-    Arena weights;
+    const Device* device = nullptr;                               // null if the plan does not use it
     std::map<std::pair<const void*, int64_t>, uint8_t*> uploads;  // by address on the host, and size
-    Bytes elastic;                                                // workspace, slots and state
+    Region elastic;                                               // workspace, slots and state
     int64_t held_bytes = 0;                                       // of that, by recent steps' workspace
     int64_t last_held_step = 0;                                   // the last that needed most of it
     int64_t state = -1;                                           // its index in the page pool
@@ -103,10 +103,15 @@ Status hold_workspace(Runtime& runtime, int gpu, int64_t bytes);
 // What a pass could take.
 int64_t free_of_state(const Runtime& runtime, int gpu);
 
-// ---- bind.cpp
+// ---- weights.cpp
 
 // Uploads the weights of the GPUs' layers.
 Status upload_weights(Runtime& runtime);
+// Gives an op the addresses of that GPU's copies.
+Status bind_weights(const Runtime& runtime, int gpu, const Operands& operands);
+
+// ---- bind.cpp
+
 Status open_mailboxes(Runtime& runtime, int gpu);
 Status bind_pass(Runtime& runtime, const PassShape& shape, BoundPass* pass);
 

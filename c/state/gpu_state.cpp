@@ -2,8 +2,17 @@
 
 namespace spillway {
 
-static uint8_t* lowest_address(const GpuState& state) {
-    return state.room.data() + state.room.size() - state.vram_bytes;
+static int64_t lowest_offset(const GpuState& state) { return state.memory.bytes - state.vram_bytes; }
+
+// Below all that it has; null if there is no room.
+static uint8_t* take_vram(GpuState& state, int64_t bytes) {
+    const int64_t end = lowest_offset(state),
+                  piece_first = end > 0 ? piece_at(state.memory, end - 1).first : 0;
+    const int64_t gap_bytes = end - bytes < piece_first ? end - piece_first : 0;
+    if (state.vram_bytes + gap_bytes + bytes > state.room_bytes) return nullptr;
+    if (gap_bytes > 0) state.gaps[piece_first] = gap_bytes;
+    state.vram_bytes += gap_bytes + bytes;
+    return memory_at(state.memory, lowest_offset(state)).data();
 }
 
 // The highest free place comes first, so that the lowest can be given back.
@@ -12,14 +21,13 @@ bool acquire(GpuState& state, StatePart& part, int64_t number) {
     const int64_t bytes = placed_bytes(part.bytes);
     if (address || bytes == 0) return false;
     if (!part.free_in_vram.empty()) {
-        address = part.free_in_vram.extract(std::prev(part.free_in_vram.end())).value();
+        address =
+            memory_at(state.memory, part.free_in_vram.extract(std::prev(part.free_in_vram.end())).value())
+                .data();
         return false;
     }
-    if (state.vram_bytes + bytes <= std::ssize(state.room)) {
-        state.vram_bytes += bytes;
-        address = lowest_address(state);
-        return true;
-    }
+    address = take_vram(state, bytes);
+    if (address) return true;
     if (!part.free_in_ram.empty()) {
         address = part.free_in_ram.back();
         part.free_in_ram.pop_back();
@@ -33,9 +41,11 @@ bool acquire(GpuState& state, StatePart& part, int64_t number) {
 
 static bool give_back_lowest(GpuState& state) {
     for (StatePart* part : {&state.pages, &state.blocks}) {
-        if (!part->free_in_vram.contains(lowest_address(state))) continue;
-        part->free_in_vram.erase(lowest_address(state));
+        if (!part->free_in_vram.contains(lowest_offset(state))) continue;
+        part->free_in_vram.erase(lowest_offset(state));
         state.vram_bytes -= placed_bytes(part->bytes);
+        const auto gap = state.gaps.extract(lowest_offset(state));
+        if (gap) state.vram_bytes -= gap.mapped();
         return true;
     }
     return false;
@@ -44,8 +54,9 @@ static bool give_back_lowest(GpuState& state) {
 void release(GpuState& state, StatePart& part, int64_t number) {
     uint8_t* address = std::exchange(part.addresses[number], nullptr);
     if (!address) return;
-    if (!any_holds({&state.room, 1}, address)) return part.free_in_ram.push_back(address);
-    part.free_in_vram.insert(address);
+    const int64_t offset = offset_of(state.memory, address);
+    if (offset < 0) return part.free_in_ram.push_back(address);
+    part.free_in_vram.insert(offset);
     for (bool shrinks = true; shrinks;) shrinks = give_back_lowest(state);
 }
 

@@ -3,24 +3,27 @@
 // bus.
 #pragma once
 
+#include <map>
 #include <set>
 
-#include "device/device.h"
+#include "device/region.h"
 
 namespace spillway {
 
 struct StatePart {  // of each page, or of each fixed block
     int64_t first_byte = 0, bytes = 0;
     std::vector<uint8_t*> addresses = {};  // by number; null while not in use
-    std::set<uint8_t*> free_in_vram = {};
+    std::set<int64_t> free_in_vram = {};   // offsets
     std::vector<uint8_t*> free_in_ram = {};
 };
 
 struct GpuState {
     const Device* gpu;  // borrowed
     StatePart pages, blocks;
-    Bytes room;
+    Region memory;
+    int64_t room_bytes;                     // at its top
     int64_t vram_bytes = 0, ram_bytes = 0;  // that it has taken
+    std::map<int64_t, int64_t> gaps = {};   // the bytes left unused at the start of a piece, by its offset
     Status failure = {};                    // to take RAM
 };
 

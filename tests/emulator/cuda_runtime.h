@@ -58,8 +58,10 @@ Work launch(dim3 blocks, int threads, size_t shared_bytes, std::function<void()>
 [[noreturn]] void stall();
 
 // Returns once all 32 lanes have called it, with their `mine`, which last until this lane's next call.
-using Lane = unsigned[8];
+using Lane = unsigned[16];
 const Lane* meet_warp(const void* mine, size_t bytes);
+// The same for two neighbouring warps.
+const Lane* meet_wave(const void* mine, size_t bytes);
 bool meet_block(bool vote);
 uint8_t* shared_memory();
 
@@ -77,7 +79,8 @@ inline int __syncthreads_or(int vote) { return emulator::meet_block(vote); }
 inline void __threadfence() {}
 inline void __threadfence_system() {}
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
-#define __sincosf sincosf
+#define __cosf cosf
+#define __sinf sinf
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __clz(int bits) { return std::countl_zero(unsigned(bits)); }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return uint64_t(__uint128_t(a) * b >> 64); }
@@ -139,7 +142,7 @@ struct cudaDeviceProp {
     int integrated = 0;
 };
 struct cudaFuncAttributes {
-    int ptxVersion;
+    int ptxVersion, binaryVersion;
     size_t sharedSizeBytes;
 };
 struct cudaLaunchAttribute {
@@ -215,6 +218,6 @@ inline cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
 }
 
 constexpr auto succeed = [](auto...) { return cudaSuccess; };
-constexpr auto cudaSetDevice = succeed, cudaGetDeviceProperties = succeed, cudaGetLastError = succeed,
-               cudaFuncGetAttributes = succeed, cudaFuncSetAttribute = succeed;
+constexpr auto cudaSetDevice = succeed, cudaDriverGetVersion = succeed, cudaGetDeviceProperties = succeed,
+               cudaGetLastError = succeed, cudaFuncGetAttributes = succeed, cudaFuncSetAttribute = succeed;
 // NOLINTEND

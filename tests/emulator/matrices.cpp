@@ -1,5 +1,5 @@
 // The instructions that a warp runs together. Each lane works out its own fragment.
-#include "backend/gpu/kernels/intrinsics.h"
+#include "backend/gpu/cuda/intrinsics.h"
 
 namespace spillway {
 

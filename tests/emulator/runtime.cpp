@@ -18,7 +18,7 @@ constexpr size_t kStackBytes = 64 << 10, kPageBytes = 4096;
 constexpr size_t kMaxSharedBytes = 99 << 10;  // a GeForce card's
 constexpr size_t kMemoryBytes = size_t(4) << 30;
 
-enum class Wait { none, warp, block, finished };
+enum class Wait { none, warp, wave, block, finished };
 
 struct Copy {
     uint8_t* to;
@@ -31,7 +31,7 @@ struct Thread {
     jmp_buf place;
     bool is_started;
     Wait wait;
-    int meetings, groups;
+    int meetings, wave_meetings, groups;
     std::vector<Copy> copies;
 };
 
@@ -42,6 +42,7 @@ struct Machine {
     jmp_buf scheduler;
     const std::function<void()>* kernel;
     Lane lanes[2][kWarpSize];  // for even and odd meetings
+    Lane wave_lanes[2][2 * kWarpSize];
     bool votes, outcome;
     jmp_buf launch;
     std::map<void*, size_t> allocations;
@@ -93,17 +94,32 @@ static bool run_warp(int first) {
     return false;
 }
 
+// Two neighbouring warps, until neither waits for the other.
+static bool run_wave(int first) {
+    const std::span threads = std::span(machine.threads, blockDim.x)
+                                  .subspan(first, std::min<int>(2 * kWarpSize, blockDim.x - first));
+    while (true) {
+        bool waits = run_warp(first);
+        if (threads.size() > kWarpSize) waits |= run_warp(first + kWarpSize);
+        if (threads[0].wait != Wait::wave) return waits;
+        for (Thread& thread : threads) {
+            assert(thread.wait == Wait::wave);
+            thread.wait = Wait::none;
+        }
+    }
+}
+
 static void run_block(size_t shared_bytes) {
     memset(machine.shared, 0xff, shared_bytes);
     const std::span threads(machine.threads, blockDim.x);
     for (Thread& thread : threads) {
         thread.wait = Wait::none;
-        thread.meetings = 0;
+        thread.meetings = thread.wave_meetings = 0;
         thread.copies.clear();
     }
     for (bool waits = true; waits;) {
         waits = false;
-        for (int first = 0; first < int(blockDim.x); first += kWarpSize) waits |= run_warp(first);
+        for (int first = 0; first < int(blockDim.x); first += 2 * kWarpSize) waits |= run_wave(first);
         machine.outcome = std::exchange(machine.votes, false);
         for (Thread& thread : threads)
             if (thread.wait == Wait::block) thread.wait = Wait::none;
@@ -139,6 +155,13 @@ const Lane* meet_warp(const void* mine, size_t bytes) {
     Lane* lanes = machine.lanes[current().meetings++ % 2];
     memcpy(lanes[threadIdx.x % kWarpSize], mine, bytes);
     wait_for(Wait::warp);
+    return lanes;
+}
+
+const Lane* meet_wave(const void* mine, size_t bytes) {
+    Lane* lanes = machine.wave_lanes[current().wave_meetings++ % 2];
+    memcpy(lanes[threadIdx.x % (2 * kWarpSize)], mine, bytes);
+    wait_for(Wait::wave);
     return lanes;
 }
 

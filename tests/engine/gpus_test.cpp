@@ -54,15 +54,33 @@ TEST_CASE("streams in two groups get the bits that they would get alone") {
 }
 TEST_CASE("state that outgrows its room in VRAM goes on in RAM") { for_each_mixture(check_state_overflows); }
 
-TEST_CASE("a GPU that has no memory to give takes the experts where they lie") {
-    const Synthetic model(fixture("glm5"), kSpillingShape);
-    const PlanSettings settings = {.exact = true, .context = 64, .step_rows = 40};
-    FakeGpus fakes = {{{.memory_bytes = 0, .holds_layers = false, .reads_ram = true}}};
-    const std::unique_ptr<Runner> runner = fakes(model.path, settings);
-    Runner cpu(model.path, settings);
-    CHECK(errors(prompt_and_answer(*runner), prompt_and_answer(cpu)).back() < 2e-4);
-    CHECK(counts_of(*runner).traffic.on_cpu == 0);
-    CHECK(counts_of(*runner).fallbacks == 0);
+TEST_CASE("a GPU whose allocations are small changes no bit, with all experts or with some") {
+    for (const std::string name : {"deepseek_v4", "qwen3_moe"}) {
+        const Synthetic model(fixture(name), {.layers = 3, .experts = 64, .seed = 1});
+        for (const int64_t gpu_experts : {INT64_MAX, int64_t(40)}) {
+            INFO(name, " with ", gpu_experts);
+            const PlanSettings settings = {
+                .exact = true, .context = 2048, .step_rows = 8, .max_gpu_experts = gpu_experts};
+            FakeGpus whole = {{{}}};
+            const std::unique_ptr<Runner> roomy = whole(model.path, settings);
+            FakeGpus pieces = {
+                {{.piece_bytes = round_up(roomy->engine.plan.gpus[0].workspace_bytes, 1 << 18)}}};
+            const std::unique_ptr<Runner> runner = pieces(model.path, settings);
+            REQUIRE(gpu_layers(runner->engine.plan) == 3);
+            CHECK(pieces.gpus[0].memory.size() > whole.gpus[0].memory.size() + 1);
+            const Tokens tokens = random_tokens(1, 24);
+            CHECK((runner->logits(tokens, 8) == roomy->logits(tokens, 8)));
+        }
+    }
+}
+
+TEST_CASE("state fills a GPU's pieces from the top without crossing a seam, and gives all back") {
+    std::vector<uint8_t> low(2560), high(1280);
+    GpuState state = {nullptr, {0, 768, std::vector<uint8_t*>(4)}, {}, {{low, high}, 3840}, 3840};
+    for (int page = 0; page < 4; page++) CHECK(acquire(state, state.pages, page));
+    CHECK(state.pages.addresses == std::vector{&high[512], &low[1792], &low[1024], &low[256]});
+    for (const int page : {1, 3, 2}) release(state, state.pages, page);
+    CHECK(state.vram_bytes == 768);
 }
 
 TEST_CASE("any mix of GPUs gives the CPU's logits, twice alike, and each of them works") {

@@ -33,6 +33,12 @@ inline void favour_bus(Runner& runner) {
     service.cpu_seconds_per_unit = service.cpu_seconds_per_byte = 1;
 }
 
+// Only pinned experts cross beside the CPU, and Vulkan cannot pin a file.
+inline bool has_used_bus_if_it_can(const Runner& runner) {
+    return (counts_of(runner).traffic.shared_with_bus > 0) ==
+           (runner.machine.devices[0].backend != Backend::vulkan);
+}
+
 // Neither the size of the caches, nor what earlier requests have left in them, changes a bit.
 inline void check_caches_change_no_bit(const OpenRunner& open, const std::string& name, bool exact) {
     const Synthetic model(fixture(name), kSpillingShape);
@@ -54,7 +60,7 @@ inline void check_caches_change_no_bit(const OpenRunner& open, const std::string
 
     favour_bus(*runner);
     CHECK((prompt_and_answer(*runner) == want));
-    CHECK(traffic.shared_with_bus > 0);
+    CHECK(has_used_bus_if_it_can(*runner));
     stream(*runner, 0.1);
     CHECK((prompt_and_answer(*runner) == want));
     CHECK(counts_of(*runner).traffic.drive > 0);
@@ -105,7 +111,7 @@ inline void check_groups_change_no_bit(const OpenRunner& open, const std::string
         CHECK((runner->step(feeds) == Logits{want[0][step], want[1][step], want[2][step]}));
         CHECK(runner->engine.batches.batches.size() == 2);
     }
-    CHECK(counts_of(*runner).traffic.shared_with_bus > 0);
+    CHECK(has_used_bus_if_it_can(*runner));
 }
 
 // State that outgrows its room in VRAM goes on in RAM.

@@ -158,9 +158,9 @@ TEST_CASE("a fault at any call changes no result, and a device that keeps failin
     Lab lab;
     Problem p(lab, Format::mxfp4, 4, 64, 32);
     for (const Fault fault : {Fault::declined, Fault::failed, Fault::timed_out}) {
-        for (int64_t call = 0; call < 5; call++) {
+        for (int64_t call = 0; call < 7; call++) {
             INFO("fault ", int(fault), " at call ", call);
-            if (fault == Fault::declined && call % 2 == 0) continue;  // not a job's submission
+            if (fault == Fault::declined && (call < 3 || call % 2 == 0)) continue;  // not a job's submission
             FakeGpu gpu({.fault = fault, .faulty_call = call, .holds_layers = false});
             Rig rig(lab);
             add_fake_gpu(gpu, rig.devices);

@@ -1,7 +1,22 @@
 // Real faults of a real GPU. A kernel fault spoils the GPU for the rest of its process, and one case takes
 // all the VRAM, so `make test-faults` runs those two, each by itself.
+#include <dlfcn.h>
+
 #include "engine/asking.h"
 #include "gpu/script.h"
+
+// The Vulkan backend finds this before the loader's, since the tests export it. With `submissions_left` at 0,
+// the device is lost.
+static int submissions_left = -1;
+
+extern "C" __attribute__((visibility("default"))) int vkQueueSubmit(void* queue, unsigned count,
+                                                                    const void* batches, void* fence) {
+    constexpr int kDeviceLost = -4;
+    static void* const real = dlsym(dlopen("libvulkan.so.1", RTLD_NOW), "vkQueueSubmit");
+    if (submissions_left == 0) return kDeviceLost;
+    submissions_left -= submissions_left > 0;
+    return reinterpret_cast<decltype(&vkQueueSubmit)>(real)(queue, count, batches, fence);
+}
 
 namespace spillway {
 namespace {
@@ -58,7 +73,7 @@ std::vector<Device> take_all_vram(Backend backend, Pool& pool) {
     for (Device& rival : rivals) REQUIRE_OK(device_open(backend, {&pool}, &rival));
     Bytes memory;
     for (int bits = kLargestBits; const Device& rival : rivals)
-        std::ignore = rival.table->reserve(rival.self(), {}, int64_t(1) << bits--, &memory);
+        std::ignore = rival.table->allocate(rival.self(), int64_t(1) << bits--, &memory);
     return rivals;
 }
 
@@ -72,10 +87,20 @@ void run_alone(const Device& gpu, const Op& op) {
 TEST_CASE("an answer goes on after a launch has failed") {
     if (layer_machines().empty()) return;
     Trial().answer_despite([](const Engine& engine, const Device& gpu) {
-        const Tensor no_rows = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.data()), 0, 32, 32};
+        const Tensor no_rows = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.pieces[0].data()), 0,
+                                32, 32};
         const ExpertsOp call = {no_rows, no_rows, engine.plan.profile.groups[0].experts};
         run_alone(gpu, CombineOp{call, {.arithmetic = {{Terms::singles}}}});  // an empty grid
     });
+}
+
+TEST_CASE("an answer goes on after a Vulkan device is lost at any submission of a token") {
+    if (layer_machines().empty() || layer_machines()[0].gpus[0].backend != Backend::vulkan) return;
+    static int sound_submissions;
+    for (sound_submissions = 0; sound_submissions < 6; sound_submissions++) {
+        Trial().answer_despite([](const Engine&, const Device&) { submissions_left = sound_submissions; });
+        submissions_left = -1;
+    }
 }
 
 TEST_CASE("out of memory between the plan and the engine" * doctest::test_suite("faults")) {
@@ -96,7 +121,7 @@ TEST_CASE("out of memory between the plan and the engine" * doctest::test_suite(
 TEST_CASE("a kernel fault in the middle of an answer" * doctest::test_suite("faults")) {
     Trial().answer_despite([](const Engine& engine, const Device& gpu) {
         constexpr uintptr_t kFarBytes = uintptr_t(1) << 44;  // from the arena: beyond any memory
-        const Tensor x = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.data()), 1, 4, 4};
+        const Tensor x = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.pieces[0].data()), 1, 4, 4};
         run_alone(gpu, ScaleOp{{x.data + kFarBytes / sizeof(float), 1, 4, 4}, x, 1, false});
     });
 }

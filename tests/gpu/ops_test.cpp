@@ -1,5 +1,6 @@
 // Every op on every backend, against the CPU's exact arithmetic, which backend/ops_test.cpp holds against the
 // contracts. Each runs on long spans, short ones and single rows, the last often enough to be replayed.
+#include "engine/self_test.h"
 #include "gpu/script.h"
 
 namespace spillway {
@@ -196,9 +197,9 @@ static std::vector<OpCase> op_cases() {
     add("products", 19, products, Format::bf16, 2112, 5);
     add("products", 19, products, Format::mxfp4, 7168, 5);
     add("experts", 19, experts, Format::fp8, 1024, 64);
-    add("products", 131, products, Format::fp8, 128, 261);
+    add("products in tiles", 131, products, Format::fp8, 128, 261);
     for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4, Format::q8, Format::q4})
-        add("experts", 19, experts, format, 256, 256);
+        add(has_nibbles(format) ? "experts in tiles" : "experts", 19, experts, format, 256, 256);
     add("products", 131, products, Format::q8, 1152, 5);
     add("products", 131, products, Format::q4, 2304, 5);
     add("experts", 131, experts, Format::fp8, 128, 128);
@@ -208,16 +209,16 @@ static std::vector<OpCase> op_cases() {
     add("routing", 19, routing, 9, Routing{Scoring::sqrt_softplus, 3, true, 1.5f}, true);
     add("attention", 131, attention, 6, 2, 22, 19);
     add("attention", 131, attention, 6, 2, 64, 64);
-    add("attention", 70, attention, 2, 2, 128, 128);
+    add("attention in tiles", 70, attention, 2, 2, 128, 128);
     add("attention", 70, attention, 3, 1, 576, 512);
-    add("attention", 19, attention, 19, 1, 576, 512);
+    add("attention in tiles", 19, attention, 19, 1, 576, 512);
     add("sparse attention", 131, sparse_attention, 3, 21, 4, 5);
     add("sparse attention", 131, sparse_attention, 3, 20, 128, 0);
     add("sparse attention", 131, sparse_attention, 2, 64, 4, 27);
     add("sparse attention", 19, sparse_attention, 2, 64, 0, 0);
     add("sparse attention", 27, sparse_attention, 5, 512, 4, 3);
     add("indexer", 131, indexer, 3, 10, 100);
-    add("indexer", 50, indexer, 64, 128, 37);
+    add("indexer in tiles", 50, indexer, 64, 128, 37);
     add("indexer", 19, indexer, 19, 128, 5);
     add("recurrence", 41, recurrence, 128, 4, -5.0f);
     add("recurrence", 19, recurrence, 35, 3, 0.0f);
@@ -266,6 +267,23 @@ TEST_CASE("every op gives the CPU's results on every backend, and writes nothing
                     compare(got, want, exact ? 2e-5 : machine.gpus.empty() ? 5e-2 : 1.5e-2);
                 }
             }
+        }
+    }
+}
+
+TEST_CASE("a sound GPU passes the self-test of every family") {
+    for (const MachineSettings& on : layer_machines()) {
+        for (const std::string name : {"kimi_k3", "glm5", "deepseek_v4"}) {
+            ModelConfig config;
+            Model model;
+            Machine machine;
+            REQUIRE_OK(shape_open(fixture(name), &config));
+            REQUIRE_OK(model_open(config, "", {}, &model));
+            REQUIRE_OK(machine_open(on, {}, &machine));
+            const Monitor monitor = {
+                .on_notice = [](void*, std::string_view line) { FAIL_CHECK(std::string(line)); }};
+            test_gpus(machine, model.network, false, "", monitor);
+            CHECK((host_of(machine) > 0 && machine.devices[0].follows_cpu));
         }
     }
 }

@@ -61,6 +61,7 @@ static void compare_samplers(int64_t vocab, int64_t count) {
         Machine machine;
         REQUIRE_OK(machine_open(settings, {}, &machine));
         const Device& gpu = machine.devices.front();
+        if (gpu.backend == Backend::vulkan) continue;  // it leaves this to the CPU
         SampledRows sampled(vocab, count);
         const auto expected = sampled.outcome(machine.devices.back());
         CHECK(expected.first[7] == kNothingAllowed);
@@ -69,8 +70,8 @@ static void compare_samplers(int64_t vocab, int64_t count) {
         const Bytes resident = bytes_of(sampled.logits.data(), count / 2 * vocab);
         const int64_t table_bytes = batch_table_bytes(0, 1, 0, 0);
         Bytes memory;
-        REQUIRE_OK(gpu.table->reserve(gpu.self(), {.sample_bytes = sample_scratch_bytes(8, vocab)},
-                                      table_bytes + std::ssize(resident), &memory));
+        REQUIRE_OK(gpu.table->reserve(gpu.self(), {.sample_bytes = sample_scratch_bytes(8, vocab)}));
+        REQUIRE_OK(gpu.table->allocate(gpu.self(), table_bytes + std::ssize(resident), &memory));
         const Transfer results = {resident.data(), &memory[table_bytes], std::ssize(resident)};
         gpu.table->layers->begin(gpu.self(), {}, {memory.first(table_bytes), {}, results});
         gpu.table->layers->send(gpu.self(), results);
@@ -95,6 +96,7 @@ TEST_CASE("a GPU samples the CPU's tokens and masses at real vocabularies" * doc
 
 TEST_CASE("only the logits that the host reads leave a GPU") {
     for (const MachineSettings& machine : layer_machines()) {
+        if (machine.gpus[0].backend == Backend::vulkan) continue;  // the CPU samples for it
         const Synthetic model(fixture("glm5"), {.layers = 1, .seed = 1});
         Runner runner(model.path, {.exact = true, .context = 64, .sequences = 3}, machine);
         Engine& engine = runner.engine;

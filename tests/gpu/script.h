@@ -111,7 +111,7 @@ struct ScriptRunner {
         std::fill_n(reinterpret_cast<uint32_t*>(r.workspace.get()), bytes / 4, kGuard);
         for (const GpuRuntime& gpu : r.gpus)
             gpu.device->table->layers->send(gpu.device->self(),
-                                            {r.workspace.get(), gpu.elastic.data(), bytes});
+                                            {r.workspace.get(), gpu.elastic.pieces[0].data(), bytes});
         feed(rows, speculative);
         REQUIRE_OK(fetch_results(r, {bytes_of(arena().data(), std::ssize(arena()))}));
         record_pass(model.network, r.last_pass->shape, engine.plan.settings.exact);

@@ -5,6 +5,7 @@ Targets, each built in the folder of that name under --work:
   openmp, pool  the expert driver for this CPU, on OpenMP and on ggml's own thread pool
   cuda          the expert driver and llama-bench for an NVIDIA GPU; needs the CUDA toolkit's nvml.h
   llama         llama-bench for this CPU
+  vulkan        llama-bench for a Vulkan GPU; needs glslc and the Vulkan and SPIR-V headers, all recent
 """
 
 import argparse
@@ -39,6 +40,7 @@ OPTIONS = {
         "GGML_CUDA_FA_QUANTS=f16-f16",
     ],
     "llama": [*CPU, *LLAMA_BENCH],
+    "vulkan": [*LLAMA_BENCH, "GGML_VULKAN=ON", "GGML_NATIVE=OFF", "BUILD_SHARED_LIBS=OFF"],
 }
 
 
@@ -61,7 +63,7 @@ def build(target: str, work: Path, jobs: int, cuda_arch: str) -> None:
     if target == "cuda":
         source, programs = HERE, ["experts", "llama-bench"]
         options += [f"PEER_SOURCE={llama}", f"CMAKE_CUDA_ARCHITECTURES={cuda_arch}"]
-    elif target == "llama":
+    elif target in ("llama", "vulkan"):
         source, programs = llama, ["llama-bench"]
     else:
         source, programs = HERE, ["experts"]

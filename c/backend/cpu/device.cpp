@@ -82,8 +82,7 @@ static Status measure(void*, const JobLimits&, Capacity* capacity) {
 }
 
 // Its scratch gives its pages back.
-static Status reserve(void* self, const JobLimits&, int64_t, Bytes* memory) {
-    *memory = {};
+static Status reserve(void* self, const JobLimits&) {
     release_from(cpu_of(self).scratch, 0);
     return {};
 }

@@ -1,6 +1,6 @@
 // Opening a GPU, and the entries that keep nothing on it.
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/kernels/move.h"
+#include "base/file.h"
 #include "base/os.h"
 
 namespace spillway {
@@ -20,32 +20,40 @@ static Status measure(void* self, const JobLimits& limits, Capacity* capacity) {
     return {};
 }
 
-// It takes all that is wanted, which a plan has counted, or fails.
-static Status reserve(void* self, const JobLimits& limits, int64_t wanted_bytes, Bytes* memory) {
+static Status allocate_own(void* self, int64_t bytes, Bytes* memory) {
     Gpu& gpu = gpu_of(self);
-    TRY(kGpuLayers.check(self));
-    gpu.memory.reset();
-    gpu.mapped.clear();
-    gpu.pass = {};
-    gpu.jobs = {limits};
-    const int64_t sample_bytes = round_up(limits.sample_bytes, kSlotAlignBytes),
-                  bytes = std::clamp<int64_t>(gpu.budget_bytes - sample_bytes, 0, wanted_bytes);
-    Arena measured;
-    lay_out_staging(gpu.jobs, measured);
-    TRY(allocate(measured.peak_bytes, &gpu.jobs.staging));
-    Arena host = {gpu.jobs.staging.get()};
-    lay_out_staging(gpu.jobs, host);
-    TRY(allocate(std::max<int64_t>(1, sample_bytes + bytes), &gpu.memory));
-    gpu.reserved_bytes = sample_bytes + bytes;
-    gpu.sample_scratch = {gpu.memory.get(), size_t(sample_bytes)};
-    *memory = {gpu.memory.get() + sample_bytes, size_t(bytes)};
+    if (bytes > gpu.piece_bytes)
+        return fail("%s must lie together, but the driver allows only %s", human_bytes(bytes).c_str(),
+                    human_bytes(gpu.piece_bytes).c_str());
+    if (gpu.allocated_bytes + bytes > gpu.budget_bytes)
+        return fail("it needs %s of VRAM, but only %s may be used",
+                    human_bytes(gpu.allocated_bytes + bytes).c_str(), human_bytes(gpu.budget_bytes).c_str());
+    Memory& taken = gpu.allocations.emplace_back();
+    if (bytes > 0) TRY(allocate(*gpu.driver, Side::device, bytes, &taken));
+    gpu.allocated_bytes += bytes;
+    *memory = {taken.get(), size_t(bytes)};
     return {};
 }
 
-static Status pin_ranges(void* self, std::span<const Bytes> ranges, unsigned flags,
-                         std::vector<Bytes>* pinned) {
+static Status reserve(void* self, const JobLimits& limits) {
+    Gpu& gpu = gpu_of(self);
+    TRY(kGpuLayers.check(self));
+    gpu.allocations.clear();
+    gpu.allocated_bytes = 0;
+    gpu.pass = {};
+    gpu.jobs = {limits};
+    Arena measured;
+    lay_out_staging(gpu.jobs, measured);
+    TRY(allocate(*gpu.driver, Side::host, measured.peak_bytes, &gpu.jobs.staging));
+    Arena host = {gpu.jobs.staging.get()};
+    lay_out_staging(gpu.jobs, host);
+    return allocate_own(self, round_up(limits.sample_bytes, kSlotAlignBytes), &gpu.sample_scratch);
+}
+
+template <bool kAreFiles>
+static Status pin_ranges(void* self, std::span<const Bytes> ranges, std::vector<Bytes>* pinned) {
     Bus& bus = gpu_of(self).bus;
-    Status status = pin(bus, ranges, flags);
+    Status status = pin(bus, ranges, kAreFiles);
     *pinned = bus.pinned;
     return status;
 }
@@ -53,21 +61,20 @@ static Status pin_ranges(void* self, std::span<const Bytes> ranges, unsigned fla
 static Status read_rate(void* self, int64_t, double* rate) {
     constexpr int kPasses = 8;
     Gpu& gpu = gpu_of(self);
-    const Queue& queue = gpu.bus.queue;
-    size_t free_bytes, total_bytes;
-    TRY(checked(GPU(MemGetInfo)(&free_bytes, &total_bytes), "asking for the free VRAM"));
-    const int64_t bytes = std::clamp<int64_t>(
-        std::min(int64_t(free_bytes) - kSpareBytes, gpu.budget_bytes - gpu.reserved_bytes), 1 << 20,
-        int64_t(2) << 30);
-    DeviceMemory memory;
-    TRY(allocate(bytes, &memory));
-    TRY(checked(GPU(MemsetAsync)(memory.get(), 1, size_t(bytes), queue.stream), "filling memory"));
+    int64_t free_bytes, total_bytes;
+    TRY(ask_free_memory(*gpu.driver, &free_bytes, &total_bytes));
+    const int64_t bytes =
+        std::clamp<int64_t>(std::min(free_bytes - kSpareBytes, gpu.budget_bytes - gpu.allocated_bytes),
+                            1 << 20, std::min(int64_t(2) << 30, gpu.piece_bytes / 2)) >>
+        20 << 20;
+    Memory memory;
+    TRY(allocate(*gpu.driver, Side::device, bytes, &memory));
+    TRY(start_clear(*gpu.driver, memory.get(), 1, bytes));
     const Launch launch = read_all(memory.get(), bytes);
     *rate = 0;
     for (int round = 0; round < 5; round++) {
         const double start = now_seconds();
-        for (int pass = 0; pass < kPasses; pass++)
-            TRY(checked(launch.start(queue, launch, {}), "reading memory"));
+        for (int pass = 0; pass < kPasses; pass++) TRY(start_launch(*gpu.driver, launch, {true}));
         TRY(drain(gpu.bus, "reading memory"));
         *rate = std::max(*rate, double(kPasses * bytes) / (now_seconds() - start));
     }
@@ -85,12 +92,12 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
         add_matmul(b, op);
         return op;
     };
-    Builder measured = {.many_tokens = x.rows > kShortSpanRows};
+    Builder measured = {.many_tokens = x.rows > kShortSpanRows, .choice = gpu.choice};
     build(measured);
-    DeviceMemory memory;
-    TRY(allocate(measured.scratch.peak_bytes, &memory));
+    Memory memory;
+    TRY(allocate(*gpu.driver, Side::device, measured.scratch.peak_bytes, &memory));
     Schedule schedule;
-    Builder b = {&schedule, {memory.get()}, measured.many_tokens};
+    Builder b = {&schedule, {memory.get()}, measured.many_tokens, gpu.choice};
     const MatmulOp op = build(b);
 
     std::vector<float> image(size_t(x.rows * std::max(op.x.stride, op.y[0].stride)));
@@ -99,7 +106,7 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
     for (int64_t row = 0; row < x.rows; row++) std::copy_n(row_of(x, row), x.cols, row_of(x_image, row));
     TRY(upload(gpu.bus, bytes_of(op.x).data(), bytes_of(x_image)));
     TRY(upload(gpu.bus, const_cast<uint8_t*>(op.w[0].codes), std::span(&w, 1)));
-    TRY(checked(launch_all(schedule, gpu.bus.queue, nullptr), "launching a matmul"));
+    TRY(launch_all(schedule, *gpu.driver, nullptr));
     Transfer result = {bytes_of(y_image).data(), bytes_of(op.y[0]).data(), std::ssize(bytes_of(y_image))};
     TRY(fetch(gpu.bus, {&result, 1}));
     for (int64_t row = 0; row < y.rows; row++) std::copy_n(row_of(y_image, row), y.cols, row_of(y, row));
@@ -109,62 +116,54 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
 // Queued kernels may still use its memory, so a GPU that hangs keeps that.
 static void close(void* self) {
     Gpu& gpu = gpu_of(self);
-    if (gpu.bus.queue.stream) std::ignore = drain(gpu.bus, "closing");
+    if (gpu.bus.driver) std::ignore = drain(gpu.bus, "closing");
     if (!gpu.bus.is_hung) delete &gpu;
 }
 
 // Memory that is the RAM counts the page cache as used, so the plan limits that by the RAM's own budget.
-static Status find_budget(const DeviceSettings& settings, bool shares_ram, int64_t* bytes) {
-    size_t free_bytes, total_bytes;
-    TRY(checked(GPU(MemGetInfo)(&free_bytes, &total_bytes), "asking for the free VRAM"));
-    *bytes = (int64_t(shares_ram ? total_bytes : free_bytes) - kSpareBytes) / settings.sharers;
+static Status find_budget(Driver& driver, const DeviceSettings& settings, bool shares_ram, int64_t* bytes) {
+    int64_t free_bytes, total_bytes;
+    TRY(ask_free_memory(driver, &free_bytes, &total_bytes));
+    *bytes = ((shares_ram ? total_bytes : free_bytes) - kSpareBytes) / settings.sharers;
     if (settings.vram_bytes)
         *bytes = std::min(*bytes, settings.vram_bytes - kRuntimeBytes / settings.sharers);
     *bytes = std::max<int64_t>(0, *bytes);
     return {};
 }
 
-static Status gpu_open(const DeviceSettings& settings, Device* device) {
-    static const DeviceTable table = {
+static DeviceTable table_for(const Card& card) {
+    return {
         .close = close,
         .run = nullptr,
         .matmul = matmul,
         .read_rate = read_rate,
         .measure = measure,
         .reserve = reserve,
+        .allocate = allocate_own,
         .job_bytes = job_bytes,
         .accepts = [](void*, const Expert& expert) { return expert.gate.format == expert.up.format; },
         .submit = submit_job,
         .wait = await_job,
         .layers = &kGpuLayers,
-        .pin = [](void* self, std::span<const Bytes> ranges,
-                  std::vector<Bytes>* pinned) { return pin_ranges(self, ranges, 0, pinned); },
-#ifndef SPILLWAY_HIP
-        .pin_files =
-            [](void* self, std::span<const Bytes> ranges, std::vector<Bytes>* pinned) {
-                return pin_ranges(self, ranges, cudaHostRegisterReadOnly, pinned);
-            },
-#endif
-        .sample = sample_rows,
+        .pin = card.pins ? pin_ranges<false> : nullptr,
+        .pin_files = card.pins_files ? pin_ranges<true> : nullptr,
+        .sample = card.sample,
     };
-    int count = 0;
-    TRY(checked(GPU(GetDeviceCount)(&count), "no usable GPU"));
-    if (settings.gpu_index >= count)
-        return fail("there is no GPU %d among these %d; --gpu counts from 0", settings.gpu_index, count);
-    GpuProperties properties;
-    TRY(checked(GPU(GetDeviceProperties)(&properties, settings.gpu_index), "no usable GPU"));
-    *device = make_device(GPU_BACKEND, properties.name, table, new Gpu{settings.gpu_index});
-    Gpu& gpu = gpu_of(device->self());
-    Queue queue;
-    TRY(checked(probe_kernels(&queue), properties.name));
+}
 
-    device->cards = count;
-    device->shares_ram = properties.integrated != 0;
-    TRY(find_budget(settings, device->shares_ram, &gpu.budget_bytes));
-    TRY(checked(GPU(StreamCreateWithFlags)(&queue.stream, GPU(StreamNonBlocking)), "creating a stream"));
-    gpu.stream.reset(queue.stream);
+static Status gpu_open(const DeviceSettings& settings, Device* device) {
+    OwnedDriver driver;
+    Card card;
+    TRY(driver_open(settings, &driver, &card));
+    Gpu& gpu = *new Gpu{table_for(card), std::move(driver), {card.shared_bytes}, 0, card.piece_bytes};
+    *device = make_device(card.backend, card.name, gpu.table, &gpu);
+    device->identity = card.identity;
+    device->cards = card.cards;
+    device->shares_ram = card.shares_ram;
+    device->piece_bytes = card.piece_bytes;
+    TRY(find_budget(*gpu.driver, settings, card.shares_ram, &gpu.budget_bytes));
     gpu.bus.timeout_seconds = settings.timeout_seconds;
-    return bus_open(settings.pool, queue, &gpu.bus);
+    return bus_open(settings.pool, *gpu.driver, &gpu.bus);
 }
 
 __attribute__((visibility("default"))) void spillway_open_backend(const DeviceSettings& settings,

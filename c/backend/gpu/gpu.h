@@ -14,9 +14,8 @@ struct BatchView {
     int64_t slice_rows;
 
     float* scores;  // these four on the device
-    const int64_t* score_stride;
-    const BatchRow* rows;
-    const Span* device_spans;
+    int64_t* score_stride;
+    BatchRow *rows, *device_spans;
 };
 
 struct Pass {  // the one in progress
@@ -36,7 +35,7 @@ struct JobPiece {
 
 struct Jobs {
     JobLimits limits;
-    PinnedMemory staging;  // of jobs whose x is the host's
+    Memory staging;  // of jobs whose x is the host's
     uint8_t* host_tables = nullptr;
     float *host_x = nullptr, *host_sum = nullptr;
     bool signals = false;  // the last job does
@@ -47,15 +46,16 @@ struct Jobs {
 };
 
 struct Gpu {
-    int index;
+    DeviceTable table;
+    OwnedDriver driver;
+    KernelChoice choice;
     int64_t budget_bytes;  // for this backend's own allocations
-    Stream stream;
+    int64_t piece_bytes;
     Bus bus;
     Schedule schedule;
-    DeviceMemory memory;  // the sampler's scratch, and what `reserve` has given out
-    int64_t reserved_bytes = 0;
+    std::vector<Memory> allocations;  // since the last `reserve`
+    int64_t allocated_bytes = 0;      // of the device's own memory
     Bytes sample_scratch;
-    std::vector<PinnedMemory> mapped;
     Pass pass;
     Jobs jobs;
     Status failure;  // of work that was only queued; it sticks
@@ -64,7 +64,7 @@ struct Gpu {
 // Also makes it the calling thread's device.
 inline Gpu& gpu_of(void* self) {
     Gpu& gpu = *static_cast<Gpu*>(self);
-    (void)GPU(SetDevice)(gpu.index);
+    make_current(*gpu.driver);
     return gpu;
 }
 
@@ -74,9 +74,6 @@ Status launch_segment(Gpu& gpu, const Segment& segment);
 
 // layers.cpp
 extern const LayerTable kGpuLayers;
-
-// sample.cpp
-Status sample_rows(void* self, std::span<const SampleRow> rows, int32_t* tokens);
 
 // jobs.cpp
 void lay_out_staging(Jobs& jobs, Arena& host);

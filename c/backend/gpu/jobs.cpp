@@ -4,7 +4,6 @@
 // A job whose x is the host's comes and goes through pinned memory, and its last kernel writes a word there.
 // So if its experts are resident, it needs no copy or sync call.
 #include "backend/gpu/gpu.h"
-#include "backend/gpu/kernels/move.h"
 
 namespace spillway {
 
@@ -12,6 +11,8 @@ constexpr int64_t kWaveBytes = 64 << 20;     // of experts that only pass throug
 constexpr int64_t kWindowBytes = 256 << 20;  // of the pairs' hidden values and outputs
 constexpr int64_t kMostWindowPairs = 32768;  // a grid has room for as many tiles
 constexpr int64_t kFloatBytes = sizeof(float);
+constexpr int64_t kHiddenBytes =
+    kHasNvidiaKernels ? 4 : 6;  // of a value: a float, and for fragments an F16 too
 
 struct Tables {
     PairTables pairs;  // a token's numbers are in rising order
@@ -35,16 +36,17 @@ static int64_t transit_half_bytes(const JobLimits& limits) {
 
 void lay_out_staging(Jobs& jobs, Arena& host) {
     const int64_t values = jobs.limits.has_host_jobs ? jobs.limits.row_values : 0;
-    jobs.host_tables = take_bytes(host, table_bytes(ExpertTiles::kMostCarried));
+    jobs.host_tables = take_bytes(host, table_bytes(kMostCarriedTiles));
     jobs.host_x = take<float>(host, values);
     jobs.host_sum = take<float>(host, values);
 }
 
-// x as BF16, and if it is the host's, a copy of it and of the sum.
+// x in 16 bits, and if it is the host's, a copy of it and of the sum.
 int64_t job_bytes(const JobLimits& limits) {
-    const int64_t window_bytes = (limits.hidden_values + limits.pair_values + 8 * limits.pairs) * kFloatBytes;
+    const int64_t window_bytes =
+        limits.hidden_values * kHiddenBytes + (limits.pair_values + 16 * limits.pairs) * kFloatBytes;
     return 2 * transit_half_bytes(limits) + table_bytes(limits.pairs) +
-           limits.row_values * (limits.has_host_jobs ? 10 : 2) + 16 * limits.pairs +
+           limits.row_values * (limits.has_host_jobs ? 10 : 2) + 32 * limits.pairs +
            std::min(window_bytes, limits.is_frugal ? kWindowBytes / 4 : kWindowBytes) + 4096;
 }
 
@@ -67,7 +69,7 @@ static Tensor take_plain_rows(Builder& b, const Tensor& like) {
     return {take<float>(b.scratch, like.rows * like.cols), like.rows, like.cols, like.cols};
 }
 
-// Staging for tensor cores reads x only once, so a job that stands alone needs no copy of it.
+// Most staging reads x only once, so a job that stands alone needs no copy of it.
 static void add_host_input(Running& r) {
     const ExpertJob& job = r.job;
     const int64_t rows = job.x.rows, cols = job.x.cols;
@@ -77,14 +79,16 @@ static void add_host_input(Running& r) {
     if (job.continues) return;
     parallel_rows(*r.gpu.bus.pool, rows, cols,
                   [&](int64_t row) { std::copy_n(row_of(job.x, row), cols, host_x + row * cols); });
-    if (job.is_last && uses_tensor_cores(r.b, *job.tasks[0].expert, job.exact)) {
-        r.x.data = host_x;
+    auto* const mapped_x = Floats(device_address(*r.gpu.driver, host_x));
+    const int form = expert_input_form(r.b, *job.tasks[0].expert, job.exact);
+    if (job.is_last && form != kAsFloats && form != kAsF16) {
+        r.x.data = mapped_x;
         return;
     }
     Footprint footprint;
     note(footprint, r.x, true);
     add_launch(r.gpu.schedule, footprint,
-               move_words({.moves = {move_of(r.x.data, host_x, rows * cols * kFloatBytes)}, .count = 1}));
+               move_words({.moves = {move_of(r.x.data, mapped_x, rows * cols * kFloatBytes)}, .count = 1}));
 }
 
 // Experts that pass through fill one half of the transit memory while the other's are multiplied.
@@ -120,7 +124,7 @@ static void fill_tables(const Running& r, const Tables& tables) {
     for (int64_t window_first = 0; const JobPiece& piece : r.gpu.jobs.pieces) {
         if (piece.starts_window) window_first = piece.first;
         for (int64_t done = 0; done < piece.count; done += r.tile_tokens)
-            *tile++ = {piece.slot, int32_t(piece.first - window_first + done),
+            *tile++ = {intptr_t(piece.slot), int32_t(piece.first - window_first + done),
                        int32_t(std::min<int64_t>(r.tile_tokens, piece.count - done))};
     }
     for (int32_t number = 0; const ExpertTask& task : job.tasks) {
@@ -135,9 +139,7 @@ static void fill_tables(const Running& r, const Tables& tables) {
     }
 }
 
-static bool carries_tiles(const Running& r) {
-    return r.job.x.rows == 1 && r.job.top_k <= ExpertTiles::kMostCarried;
-}
+static bool carries_tiles(const Running& r) { return r.job.x.rows == 1 && r.job.top_k <= kMostCarriedTiles; }
 
 // A single token's come with the first kernel, which saves a copy.
 static Status add_tables(Running& r, uint8_t* memory) {
@@ -153,10 +155,10 @@ static Status add_tables(Running& r, uint8_t* memory) {
     if (r.job.is_on_device || !carries_tiles(r))
         return upload(r.gpu.bus, memory, std::span(jobs.table_image).first(image.used_bytes));
     std::copy_n(image.base, image.used_bytes, jobs.host_tables);
-    const Moves::Move words = move_of(memory, jobs.host_tables, image.used_bytes);
+    const Move words = move_of(memory, device_address(*r.gpu.driver, jobs.host_tables), image.used_bytes);
     Footprint footprint;
     note(footprint, access_of(memory, image.used_bytes, true));
-    add_row_op(r.gpu.schedule, footprint, 1, WordsOp{words.to, words.from, int(words.words)});
+    add_row_op(r.gpu.schedule, footprint, 1, WordsRow{words.to, words.from, int(words.words)});
     return {};
 }
 
@@ -164,18 +166,14 @@ static Status add_tables(Running& r, uint8_t* memory) {
 static int64_t begin_window(Running& r) {
     const ExpertJob& job = r.job;
     const Expert shape = in_slot(*job.tasks[0].expert, nullptr);
-    const int64_t staged_bytes = job.x.rows * round_up(2 * job.x.cols, 16),
-                  pair_bytes = (round_up(shape.gate.rows, 4) + padded_stride(job.x.cols)) * kFloatBytes,
+    const int64_t staged_bytes = job.x.rows * (round_up(2 * job.x.cols, 16) + kUnitBytes),
+                  pair_bytes = round_up(shape.gate.rows, 8) * kHiddenBytes + kUnitBytes +
+                               padded_stride(job.x.cols) * kFloatBytes,
                   free_bytes = r.b.scratch.capacity_bytes - r.b.scratch.used_bytes - staged_bytes - 1024;
     const int64_t pairs = std::min({job.x.rows * job.top_k, free_bytes / pair_bytes, kMostWindowPairs});
     assert(pairs > 0);
     if (r.has_outputs())
-        r.ordered = {shape,
-                     job.activation,
-                     job.arithmetic,
-                     take_prepared_rows(r.b, pairs, shape.up.cols),
-                     take_prepared_rows(r.b, pairs, shape.down.cols),
-                     1};
+        r.ordered = begin_ordered_experts(r.b, shape, job.activation, job.arithmetic, pairs, 1);
     else
         r.work = begin_experts(r.b, r.x, shape, job.activation, job.exact, r.tile_tokens, {nullptr, pairs});
     return pairs;
@@ -187,16 +185,18 @@ struct Wave {
 };
 
 static void add_wave(Running& r, const Wave& wave) {
-    const Tile* tiles = r.tables.pairs.tiles + wave.first_tile;
-    const int32_t* token_of = r.tables.pairs.token_of;
+    Tile* tiles = r.tables.pairs.tiles + wave.first_tile;
+    int32_t* token_of = r.tables.pairs.token_of;
+    const TileRun run = {wave.tiles, wave.largest_count, wave.first - wave.window_first,
+                         wave.end - wave.first};
     if (r.has_outputs()) {
-        const Rows& x = r.ordered.x;
-        const Rows prepared = {x.data + (wave.first - wave.window_first) * x.stride_bytes, x.stride_bytes};
+        StagedResults staged = r.ordered.x;
+        staged.rows.data = row_of(staged.rows, int(run.first_pair));
         Footprint footprint;
-        note(footprint, access_of(prepared, wave.end - wave.first, true));
-        add_launch(r.gpu.schedule, footprint,
-                   prepare_rows({{}, prepared, r.x, token_of + wave.first, r.job.arithmetic.up},
-                                wave.end - wave.first));
+        note(footprint, access_of(staged.rows, run.pairs, true));
+        note(footprint, r.x, false, false);
+        add_row_op(r.gpu.schedule, footprint, run.pairs,
+                   StageRow{staged, on_gpu(r.x), 1, token_of + wave.first});
         const Tensor& all = r.job.outputs;
         const Tensor outputs = {row_of(all, wave.window_first), wave.end - wave.window_first, all.cols,
                                 all.stride};
@@ -208,22 +208,22 @@ static void add_wave(Running& r, const Wave& wave) {
                     wave.tiles, experts.carried);
         experts.are_carried = true;
         experts.token_of = nullptr;
+        experts.pairs_per_input = kMostCarriedTiles;
     }
-    add_expert_gemms(r.b, r.work, experts, r.table_access, wave.tiles, wave.largest_count);
+    add_expert_gemms(r.b, r.work, experts, r.table_access, run);
 }
 
 static void add_window_sum(Running& r, const Wave& wave, const Tensor& y) {
     const bool adds = r.job.continues || wave.window_first > 0;
     add_expert_sum(r.b,
-                   {.y = y,
-                    .outputs = r.work.outputs,
+                   {.y = on_gpu(y),
+                    .outputs = on_gpu(r.work.outputs),
                     .number_of = r.tables.pairs.number_of,
                     .weights = r.tables.weights,
                     .top_k = int(r.job.top_k),
                     .first_number = int32_t(wave.window_first),
                     .end_number = int32_t(wave.end),
-                    .start = adds ? r.sum.data : nullptr,
-                    .start_stride = int32_t(r.sum.stride)},
+                    .start = adds ? on_gpu(r.sum) : GpuTensor{}},
                    r.table_access);
 }
 
@@ -231,13 +231,14 @@ static Status launch_wave(Running& r, const Wave& wave, bool ends_window, bool e
     Gpu& gpu = r.gpu;
     const Tensor& x = r.job.x;
     const bool signals = ends_job && !r.job.is_on_device;
-    const Tensor y = signals && r.job.is_last ? Tensor{gpu.jobs.host_sum, x.rows, x.cols, x.cols} : r.sum;
+    const Tensor host_sum = {Floats(device_address(*gpu.driver, gpu.jobs.host_sum)), x.rows, x.cols, x.cols};
+    const Tensor y = signals && r.job.is_last ? host_sum : r.sum;
     add_wave(r, wave);
     if (ends_window && !r.has_outputs()) add_window_sum(r, wave, y);
     TRY(await_experts(gpu.bus));
-    TRY(checked(launch_all(gpu.schedule, gpu.bus.queue, nullptr, signals ? next_signal(gpu.bus) : Signal{}),
-                "launching experts"));
-    return signals ? Status{} : mark_freed(gpu.bus, gpu.jobs.transit_half);
+    TRY(launch_all(gpu.schedule, *gpu.driver, nullptr, signals ? next_signal(gpu.bus) : Signal{}));
+    if (!signals) TRY(mark_freed(gpu.bus, gpu.jobs.transit_half));
+    return flush(*gpu.driver);
 }
 
 static Status launch_waves(Running& r) {
@@ -264,10 +265,11 @@ static Status launch_waves(Running& r) {
 }
 
 static Status enqueue(Gpu& gpu, const ExpertJob& job) {
-    Running r = {gpu,
-                 job,
-                 {&gpu.schedule, {job.workspace.data(), std::ssize(job.workspace)}, !job.short_spans},
-                 job.workspace.data()};
+    Running r = {
+        gpu,
+        job,
+        {&gpu.schedule, {job.workspace.data(), std::ssize(job.workspace)}, !job.short_spans, gpu.choice},
+        job.workspace.data()};
     take_bytes(r.b.scratch, 2 * transit_half_bytes(gpu.jobs.limits));
     int64_t pairs = 0;
     for (const ExpertTask& task : job.tasks) pairs += task.count;

@@ -12,21 +12,22 @@ static void queue_work(void* self, const Work& work) {
 }
 
 static Status allocate_mapped(void* self, int64_t bytes, uint8_t** memory) {
-    PinnedMemory& mapped = gpu_of(self).mapped.emplace_back();
-    TRY(allocate(bytes, &mapped));
+    Gpu& gpu = gpu_of(self);
+    Memory& mapped = gpu.allocations.emplace_back();
+    TRY(allocate(*gpu.driver, Side::host, bytes, &mapped));
     *memory = mapped.get();
     return {};
 }
 
 // Fills the image of the tables, and returns its size. The lists of pages come last, for their lengths vary.
-static int64_t describe(Pass& pass, std::span<const Batch> batches) {
+static int64_t describe(const Driver& driver, Pass& pass, std::span<const Batch> batches) {
     Arena image = {pass.table_image.data(), std::ssize(pass.table_image)}, lists = image;
     const auto uploaded = [&]<class T>(T* p) {
         return reinterpret_cast<T*>(pass.memory.tables.data() + (reinterpret_cast<uint8_t*>(p) - image.base));
     };
     const auto take_tables = [](Arena& arena, const Batch& batch) {
         auto* score_stride = take<int64_t>(arena, 1);
-        auto* spans = take<Span>(arena, std::ssize(batch.spans));
+        auto* spans = take<BatchRow>(arena, std::ssize(batch.spans));
         return std::tuple(score_stride, spans, take<BatchRow>(arena, std::ssize(batch.tokens)));
     };
     for (const Batch& batch : batches) take_tables(lists, batch);
@@ -37,15 +38,20 @@ static int64_t describe(Pass& pass, std::span<const Batch> batches) {
         pass.batches.push_back({batch.spans, batch.is_short, batch.tokens.size() == batch.spans.size(),
                                 batch.indexer.slice_rows, batch.indexer.scores, uploaded(score_stride),
                                 uploaded(rows), uploaded(spans)});
-        for (Span span : batch.spans) {
+        for (const Span& span : batch.spans) {
             const int64_t count = ceil_div(span.position + span.rows, kPageRows);
-            auto* pages = take<uint8_t*>(lists, count);
-            std::copy_n(span.pages, count, pages);
-            span.pages = uploaded(pages);
-            *spans++ = span;
-            for (int64_t row = span.first_row; row < span.first_row + span.rows; row++)
-                rows[row] = {span, batch.tokens[row],
-                             row < std::ssize(batch.output_rows) ? batch.output_rows[row] : 0};
+            auto* pages = take<int64_t>(lists, count);
+            for (int64_t i = 0; i < count; i++) pages[i] = intptr_t(device_address(driver, span.pages[i]));
+            BatchRow about = {uploaded(pages),     device_address(driver, span.fixed),
+                              int(span.first_row), int(span.rows),
+                              int(span.position),  int(span.committed),
+                              span.speculative};
+            *spans++ = about;
+            for (int64_t row = span.first_row; row < span.first_row + span.rows; row++) {
+                about.token = batch.tokens[row];
+                about.output_row = row < std::ssize(batch.output_rows) ? batch.output_rows[row] : 0;
+                rows[row] = about;
+            }
         }
     }
     return lists.used_bytes;
@@ -57,7 +63,7 @@ static void begin(void* self, std::span<const Batch> batches, const PassMemory& 
         pass.memory = memory;
         pass.table_image.resize(std::max(pass.table_image.size(), memory.tables.size()));
         return upload(gpu.bus, memory.tables.data(),
-                      std::span(pass.table_image).first(describe(pass, batches)));
+                      std::span(pass.table_image).first(describe(*gpu.driver, pass, batches)));
     });
 }
 
@@ -67,24 +73,18 @@ static Status launch_segments(Gpu& gpu, std::span<const Segment> segments) {
 }
 
 static Status capture(Gpu& gpu, std::span<const Segment> segments, Launches* launches) {
-    const auto stream = gpu.bus.queue.stream;
-    TRY(checked(GPU(StreamBeginCapture)(stream, GPU(StreamCaptureModeThreadLocal)), "recording a graph"));
+    TRY(begin_graph(*gpu.driver));
     Status status = launch_segments(gpu, segments);
-    GPU(Graph_t) recorded;
-    TRY(checked(GPU(StreamEndCapture)(stream, &recorded), "recording a graph"));
-    GPU(GraphExec_t) executable = nullptr;
-    if (status.ok()) status = checked(gpu_instantiate(&executable, recorded), "recording a graph");
-    (void)GPU(GraphDestroy)(recorded);
-    *launches = {executable, {[](void* graph) { (void)GPU(GraphExecDestroy)(GPU(GraphExec_t)(graph)); }}};
+    TRY(end_graph(*gpu.driver, launches));
+    if (!status.ok()) launches->reset();
     return status;
 }
 
 static void run(void* self, std::span<const Segment> segments, Launches* launches) {
     queue_work(self, [&](Gpu& gpu) {
-        if (!launches) return launch_segments(gpu, segments);
-        if (!*launches) TRY(capture(gpu, segments, launches));
-        return checked(GPU(GraphLaunch)(GPU(GraphExec_t)(launches->get()), gpu.bus.queue.stream),
-                       "replaying a graph");
+        if (launches && !*launches) TRY(capture(gpu, segments, launches));
+        TRY(launches ? start_graph(*gpu.driver, *launches) : launch_segments(gpu, segments));
+        return flush(*gpu.driver);
     });
 }
 
@@ -98,8 +98,10 @@ static Status fetch_values(void* self, std::span<const Transfer> transfers) {
 
 static void copy(void* self, uint8_t* to, const uint8_t* from, int64_t bytes) {
     queue_work(self, [&](Gpu& gpu) {
-        return checked(GPU(MemcpyAsync)(to, from, size_t(bytes), GPU(MemcpyDefault), gpu.bus.queue.stream),
-                       "copying");
+        const Transfer down = {to, const_cast<uint8_t*>(from), bytes};
+        if (!can_copy(*gpu.driver, to)) return fetch(gpu.bus, {&down, 1});
+        if (!can_copy(*gpu.driver, from)) return upload(gpu.bus, to, std::span(from, size_t(bytes)));
+        return start_copy(*gpu.driver, Lane::kernels, to, from, bytes);
     });
 }
 
@@ -142,10 +144,12 @@ const LayerTable kGpuLayers = {
     .fetch = fetch_values,
     .copy = copy,
     .await_post = await_post,
+    .take_answers = [](void* self) { take_answers(*static_cast<Gpu*>(self)->driver); },
     .check = check,
     .fill = fill_slots,
     .open_fills = open_fills,
     .bus_rate = [](void* self, double* rate) { return measure_bus(gpu_of(self).bus, rate); },
+    .decline = [](void* self, FastKernels kernels) { gpu_of(self).choice.declined = kernels; },
 };
 
 }  // namespace spillway

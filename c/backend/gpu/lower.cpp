@@ -39,41 +39,90 @@ static Footprint splittable(const Lowering& l, const SomeOp& op, int64_t cols, i
     return footprint;
 }
 
-// Most row ops need no more than this.
-template <class SomeOp>
-static void lower(Lowering& l, const SomeOp& op) {
-    add(l, footprint_of(l, op), op.y.rows, op);
+static void lower(Lowering& l, const EmbedOp& op) {
+    add(l, footprint_of(l, op), op.y.rows, EmbedRow{on_gpu(op.y), on_gpu(op.table), op.scale});
 }
 
-static void lower(Lowering& l, const ScaleOp& op) { add(l, splittable(l, op, op.y.cols), op.y.rows, op); }
-static void lower(Lowering& l, const GateOp& op) { add(l, splittable(l, op, op.y.cols), op.y.rows, op); }
-static void lower(Lowering& l, const ShortConvOp& op) { add(l, splittable(l, op, op.y.cols), op.y.rows, op); }
-static void lower(Lowering& l, const WriteStreamsOp& op) {
-    add(l, splittable(l, op, op.x.cols), op.x.rows, op);
+static void lower(Lowering& l, const PickOutputsOp& op) {
+    add(l, footprint_of(l, op), op.y.rows, PickOutputsRow{on_gpu(op.y), on_gpu(op.x)});
 }
-static void lower(Lowering& l, const AppendOp& op) { add(l, footprint_of(l, op), op.x.rows, op); }
-static void lower(Lowering& l, const CompressOp& op) { add(l, footprint_of(l, op), op.values.x.rows, op); }
-static void lower(Lowering& l, const RouteOp& op) { add(l, footprint_of(l, op), op.logits.rows, op); }
 
-static void lower(Lowering& l, const RememberOp& op) {
-    add(l, splittable(l, op, op.recent.x.cols), op.recent.x.rows, op);
+static void lower(Lowering& l, const ScaleOp& op) {
+    add(l, splittable(l, op, op.y.cols), op.y.rows, ScaleRow{on_gpu(op.y), on_gpu(op.x), op.scale, op.add});
+}
+
+static void lower(Lowering& l, const GateOp& op) {
+    add(l, splittable(l, op, op.y.cols), op.y.rows, GateRow{on_gpu(op.y), on_gpu(op.gate)});
 }
 
 static void lower(Lowering& l, const RmsNormOp& op) {
     Footprint footprint = splittable(l, op, op.x.cols, op.width);
     footprint.aligned &= op.width % 4 == 0;
-    const StagingNormOp staging = {op};
-    add(l, footprint, op.y.rows, staging);
-    if (op.width % 8 == 0 && op.y.rows > 0) offer_to_stage(builder_for(l, op.y), op.y, staging);
+    const RmsNormRow norm = {on_gpu(op.y), on_gpu(op.x), on_gpu(op.gain), int(op.width), op.eps};
+    add(l, footprint, op.y.rows, norm);
+    if (op.width % 8 == 0 && op.y.rows > 0) offer_to_stage(builder_for(l, op.y), op.y, norm);
+}
+
+static void lower(Lowering& l, const LayerNormOp& op) {
+    add(l, footprint_of(l, op), op.y.rows,
+        LayerNormRow{on_gpu(op.y), on_gpu(op.x), on_gpu(op.gain), on_gpu(op.bias), op.eps});
+}
+
+static void lower(Lowering& l, const CopyHeadTailsOp& op) {
+    add(l, footprint_of(l, op), op.y.rows,
+        CopyHeadTailsRow{on_gpu(op.y), on_gpu(op.x), int(op.heads), int(op.width)});
+}
+
+static void lower(Lowering& l, const MixResidualsOp& op) {
+    add(l, footprint_of(l, op), op.y.rows,
+        MixResidualsRow{on_gpu(op.y), on_gpu(op.bank), on_gpu(op.x), on_gpu(op.gain), on_gpu(op.query),
+                        op.eps});
 }
 
 static void lower(Lowering& l, const ReadStreamsOp& op) {
-    add(l, footprint_of(l, op), op.y.rows, op);
-    const int64_t m = op.streams.cols / op.y.cols;
+    const auto m = int(op.streams.cols / op.y.cols);
+    add(l, footprint_of(l, op), op.y.rows,
+        ReadStreamsRow{on_gpu(op.y), on_gpu(op.streams), on_gpu(op.mix), on_gpu(op.base), on_gpu(op.scale), m,
+                       op.eps, op.norm_eps});
     if (op.mix.cols == m) return;
     Footprint balancing = {.can_wait = l.batch.is_short};
     note(balancing, op.mix, true);
-    add(l, balancing, op.y.rows, BalanceOp{op.mix, int(m), int(op.sinkhorn_rounds), op.eps});
+    add(l, balancing, op.y.rows, BalanceRow{on_gpu(op.mix), m, int(op.sinkhorn_rounds), op.eps});
+}
+
+static void lower(Lowering& l, const WriteStreamsOp& op) {
+    add(l, splittable(l, op, op.x.cols), op.x.rows,
+        WriteStreamsRow{on_gpu(op.streams), on_gpu(op.x), on_gpu(op.mix), int(op.streams.cols / op.x.cols)});
+}
+
+static void lower(Lowering& l, const AppendOp& op) {
+    add(l, footprint_of(l, op), op.x.rows, AppendRow{on_gpu(op.x), on_gpu(op.cache)});
+}
+
+static void lower(Lowering& l, const RememberOp& op) {
+    add(l, splittable(l, op, op.recent.x.cols), op.recent.x.rows, RememberRow{on_gpu(op.recent)});
+}
+
+static void lower(Lowering& l, const PreviousOp& op) {
+    add(l, footprint_of(l, op), op.y.rows, PreviousRow{on_gpu(op.y), on_gpu(op.recent)});
+}
+
+static void lower(Lowering& l, const CompressOp& op) {
+    add(l, footprint_of(l, op), op.values.x.rows,
+        CompressRow{on_gpu(op.values), on_gpu(op.gates), on_gpu(op.position_bias), on_gpu(op.gain), op.eps,
+                    on_gpu(op.rotation), on_gpu(op.cache)});
+}
+
+static void lower(Lowering& l, const ShortConvOp& op) {
+    add(l, splittable(l, op, op.y.cols), op.y.rows,
+        ShortConvRow{on_gpu(op.y), on_gpu(op.input), on_gpu(op.taps), int(std::ssize(op.taps) / op.y.cols)});
+}
+
+static void lower(Lowering& l, const RouteOp& op) {
+    const Routing& r = op.routing;
+    add(l, footprint_of(l, op), op.logits.rows,
+        RouteRow{op.ids, op.weights, on_gpu(op.logits), on_gpu(op.bias), Longs(op.table), r.scoring,
+                 int(r.top_k), int(r.groups), int(r.kept_groups), r.normalize, r.scale});
 }
 
 // Attention can rotate its own results, if nothing has read them yet.
@@ -81,17 +130,19 @@ static bool attention_rotates(Lowering& l, const RopeOp& op) {
     Builder::Producer* producer = producer_of(l.builder, op.x);
     auto* a = producer ? std::get_if<Attention>(&producer->arguments) : nullptr;
     const Rotation& r = op.rotation;
-    if (!a || !a->rotation.frequencies.empty() || !r.interleaved || r.first_col % 2 != 0 ||
+    if (!a || a->rotation.pairs > 0 || !r.interleaved || r.first_col % 2 != 0 ||
         r.head_cols != a->value_cols || is_touched(*l.builder.schedule, producer->task + 1, op.x, true))
         return false;
-    a->rotation = r;
+    a->rotation = on_gpu(r);
     a->backwards = op.backwards;
     return amend_launch(*l.builder.schedule, producer->task, {}, merge_chunks(*a));
 }
 
 static void lower(Lowering& l, const RopeOp& op) {
     const bool is_done = attention_rotates(l, op);
-    if (!is_done) add(l, splittable(l, op, op.x.cols, op.rotation.head_cols), op.x.rows, op);
+    if (is_done) return;
+    add(l, splittable(l, op, op.x.cols, op.rotation.head_cols), op.x.rows,
+        RopeRow{on_gpu(op.x), on_gpu(op.rotation), op.backwards});
 }
 
 // ---- Matmuls
@@ -120,9 +171,13 @@ static int64_t lower_any(Lowering& l, const Op& any) {
 int64_t measure_scratch(std::span<const Op> ops) {
     const BatchView any_batch = {};
     int64_t bytes = kShortScratchBytes;
-    for (const bool many_tokens : {false, true}) {
-        Lowering l = {.batch = any_batch, .builder = {.many_tokens = many_tokens}, .is_worst_case = true};
-        for (const Op& op : ops) bytes = std::max(bytes, lower_any(l, op));
+    for (const FastKernels declined : {FastKernels{}, FastKernels{.matmul = true}}) {
+        for (const bool many_tokens : {false, true}) {
+            Lowering l = {.batch = any_batch,
+                          .builder = {.many_tokens = many_tokens, .choice = {.declined = declined}},
+                          .is_worst_case = true};
+            for (const Op& op : ops) bytes = std::max(bytes, lower_any(l, op));
+        }
     }
     return bytes;
 }
@@ -130,16 +185,16 @@ int64_t measure_scratch(std::span<const Op> ops) {
 Status launch_segment(Gpu& gpu, const Segment& segment) {
     const BatchView& batch = gpu.pass.batches[segment.batch];
     const Bytes scratch = gpu.pass.memory.scratch;
-    const Builder empty = {&gpu.schedule, {scratch.data(), std::ssize(scratch)}};
+    const Builder empty = {&gpu.schedule, {scratch.data(), std::ssize(scratch)}, false, gpu.choice};
     const int64_t reuse_bytes = batch.is_short ? kShortScratchBytes : std::ssize(scratch);
     gpu.bus.has_long_work |= !batch.is_short;
-    Lowering l = {batch, empty, &gpu.bus}, trial = {batch};
+    Lowering l = {batch, empty, &gpu.bus}, trial = {batch, {.choice = gpu.choice}};
     for (const Op& op : segment.ops) {
         const int64_t bytes = lower_any(trial, op);
         if (l.builder.scratch.used_bytes + bytes > reuse_bytes) l.builder = empty;
         lower_any(l, op);
     }
-    return checked(launch_all(gpu.schedule, gpu.bus.queue, batch.rows), "launching a kernel");
+    return launch_all(gpu.schedule, *gpu.driver, batch.rows);
 }
 
 }  // namespace spillway

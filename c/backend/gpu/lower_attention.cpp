@@ -1,6 +1,4 @@
 // The tasks of the ops that read a sequence's past: attention, the indexer and the delta rule.
-#include "backend/gpu/kernels/delta_rule.h"
-#include "backend/gpu/kernels/indexer.h"
 #include "backend/gpu/lowering.h"
 
 namespace spillway {
@@ -8,11 +6,11 @@ namespace spillway {
 // `operands` are all but the window.
 static void add_attention_rows(Lowering& l, const Attention& a, Footprint operands, const Footprint& window) {
     Schedule& schedule = *l.builder.schedule;
+    const bool is_fast = !l.builder.choice.declined.attention && fragments_can_attend(a);
     if constexpr (kHasNvidiaKernels) {
-        if (tensor_cores_can_attend(a)) {
+        if (is_fast) {
             if (a.window_rows > 0) {
-                const int64_t bytes =
-                    narrow_window_rows(a.rows, a.window_rows, a.window_step) * a.key_cols * 2;
+                const int64_t bytes = narrow_window_rows(a) * a.key_cols * 2;
                 Footprint copying = window;
                 note(copying, access_of(a.narrow_window, bytes, true));
                 note(operands, access_of(a.narrow_window, bytes, false));
@@ -22,18 +20,21 @@ static void add_attention_rows(Lowering& l, const Attention& a, Footprint operan
         }
     }
     for (const Access& access : std::span(window.accesses, window.count)) note(operands, access);
+    if constexpr (!kHasNvidiaKernels)
+        if (is_fast) return add_launch(schedule, operands, tile_attention(a));
     add_launch(schedule, operands, float_attention(a));
 }
 
 // Long spans are taken one by one, and short ones a few rows at a time, which bounds their partial sums.
-static void add_attention(Lowering& l, Attention a, Footprint operands) {
-    constexpr int64_t kWaveRows = 16;
+static void add_attention(Lowering& l, Attention a, Recent recent, Footprint operands) {
+    constexpr int kWaveRows = 16;
+    a.window = on_gpu(recent);
     Operands of_window;
-    of_window.read(a.window);
+    of_window.read(recent);
     const Footprint window = footprint_of(l, std::as_const(of_window));
     const int64_t wave_rows = std::min(a.q.rows, kWaveRows),
                   floats = wave_rows * a.heads * kMaxChunks * partial_floats(a.value_cols);
-    if (a.window_rows > 0)
+    if (kHasNvidiaKernels && a.window_rows > 0)
         a.narrow_window =
             take_bytes(l.builder.scratch, (wave_rows * a.window_rows + a.q.rows) * a.key_cols * 2);
     const bool in_waves = l.is_worst_case || l.batch.is_short || a.sees_span;
@@ -52,76 +53,98 @@ static void add_attention(Lowering& l, Attention a, Footprint operands) {
     Footprint merging;
     note(operands, access_of(a.partials, floats * int64_t(sizeof(float)), true));
     note(merging, access_of(a.partials, floats * int64_t(sizeof(float)), false));
-    note(merging, a.y, true);
+    note(merging, tensor_of(a.y), true);
     for (a.first_row = 0; a.first_row < a.q.rows; a.first_row += kWaveRows) {
-        a.rows = int(std::min(kWaveRows, a.q.rows - a.first_row));
+        a.rows = std::min(kWaveRows, a.q.rows - a.first_row);
         add_attention_rows(l, a, operands, window);
         add_launch(*l.builder.schedule, merging, merge_chunks(a));
-        if (a.rows == a.q.rows && l.batch.is_short) offer_to_stage(builder_for(l, a.y), a.y, a);
+        if (a.rows == a.q.rows && l.batch.is_short)
+            offer_to_stage(builder_for(l, tensor_of(a.y)), tensor_of(a.y), a);
     }
 }
 
 void lower(Lowering& l, const AttentionOp& op) {
     const auto heads = int(op.q.cols / op.keys.width);
     add_attention(l,
-                  {.y = op.y,
-                   .q = op.q,
+                  {.y = on_gpu(op.y),
+                   .q = on_gpu(op.q),
                    .heads = heads,
                    .group = heads / int(op.keys.heads),
                    .key_cols = int(op.keys.width),
                    .value_cols = int(op.y.cols / heads),
-                   .keys = op.keys,
-                   .values = op.values,
+                   .keys = on_gpu(op.keys),
+                   .values = on_gpu(op.values),
                    .scale = op.scale},
-                  footprint_of(l, op));
+                  {}, footprint_of(l, op));
 }
 
 void lower(Lowering& l, const SparseAttentionOp& op) {
     SparseAttentionOp without_window = op;
     without_window.window = {};
     add_attention(l,
-                  {.y = op.y,
-                   .q = op.q,
+                  {.y = on_gpu(op.y),
+                   .q = on_gpu(op.q),
                    .heads = int(op.heads),
                    .group = int(op.heads),
                    .key_cols = int(op.q.cols / op.heads),
                    .value_cols = int(op.y.cols / op.heads),
-                   .keys = op.cache,
-                   .values = op.cache,
-                   .selection = op.selection,
-                   .window = op.window,
+                   .keys = on_gpu(op.cache),
+                   .values = on_gpu(op.cache),
+                   .selection = on_gpu(op.selection),
                    .window_rows = int(op.window_rows),
                    .sees_span = op.sees_span,
-                   .sinks = op.sinks.empty() ? nullptr : op.sinks.data(),
+                   .sinks = on_gpu(op.sinks),
                    .scale = op.scale},
-                  footprint_of(l, without_window));
+                  op.window, footprint_of(l, without_window));
 }
 
-static Launch scores_launch(const Indexing& a) {
+static Launch scores_launch(const Lowering& l, const Indexing& a) {
+    if (l.builder.choice.declined.indexer || !fragments_can_score(a)) return float_scores(a);
     if constexpr (kHasNvidiaKernels)
-        if (tensor_cores_can_score(a.op)) return tensor_scores(a);
-    return float_scores(a);
+        return tensor_scores(a);
+    else
+        return tile_scores(a);
 }
 
 void lower(Lowering& l, const IndexerOp& op) {
     if (!l.runs()) return;
     const BatchView& batch = l.batch;
-    Indexing a = {{}, batch.rows, op, 0, 0, batch.scores, batch.score_stride};
+    Indexing a = {
+        {}, batch.rows, on_gpu(op.selection), on_gpu(op.q),      on_gpu(op.weights), on_gpu(op.keys),
+        0,  0,          batch.scores,         batch.score_stride};
     Footprint scoring = footprint_of(l, IndexerOp{{}, op.q, op.weights, op.keys}),
               selecting = footprint_of(l, IndexerOp{op.selection, {.rows = op.q.rows}, {}, {}});
     note(scoring, access_of(a.scores, 1, true));
     note(selecting, access_of(a.scores, 1, false));
     for (; a.first_row < op.q.rows; a.first_row += a.rows) {
         a.rows = int(std::min(batch.slice_rows, op.q.rows - a.first_row));
-        add_launch(*l.builder.schedule, scoring, scores_launch(a));
+        add_launch(*l.builder.schedule, scoring, scores_launch(l, a));
         add_launch(*l.builder.schedule, selecting, select_best(a));
     }
 }
 
 void lower(Lowering& l, const DeltaRuleOp& op) {
     if (!l.runs()) return;
+    const Recurrent& state = op.state;
+    const DeltaRule a = {{},
+                         l.batch.device_spans,
+                         on_gpu(op.y),
+                         on_gpu(op.q),
+                         on_gpu(op.k),
+                         on_gpu(op.v),
+                         on_gpu(op.decay),
+                         on_gpu(op.beta),
+                         on_gpu(op.decay_bias),
+                         on_gpu(op.a_log),
+                         op.lower_bound,
+                         state.offset_bytes,
+                         state.log_offset_bytes,
+                         int(state.heads),
+                         int(state.dim),
+                         int(state.log_rows),
+                         kShortSpanRows};
     add_launch(*l.builder.schedule, footprint_of(l, op),
-               delta_rule({{}, l.batch.device_spans, op}, std::ssize(l.batch.spans)));
+               delta_rule(a, std::ssize(l.batch.spans), l.builder.choice.shared_bytes));
 }
 
 }  // namespace spillway

@@ -9,7 +9,7 @@ namespace spillway {
 struct Lowering {
     const BatchView& batch;
     Builder builder = {};
-    Bus* bus = nullptr;
+    const Bus* bus = nullptr;
     bool is_worst_case = false;  // it measures for any batch, in the builder's arithmetic
 
     bool runs() const { return builder.schedule != nullptr; }

@@ -2,33 +2,60 @@
 
 namespace spillway {
 
-constexpr int64_t kFloatBytes = sizeof(float), kBf16Bytes = 2;
+constexpr int64_t kFloatBytes = sizeof(float), kHalfBytes = 2;
 constexpr int kFloatTerms = 3;  // of BF16, which hold all 24 bits of a float
+
+// Packed dot products: a row is one chunk, shared by eight threads.
+constexpr Arithmetic kPackedDots = {Terms::integer_groups, false, 8, kMaxWidth};
 
 static Rows rows_of(const Tensor& t) { return {reinterpret_cast<uint8_t*>(t.data), t.stride * kFloatBytes}; }
 
-static Rows take_rows(Builder& b, int64_t count, int64_t row_bytes) {
+static Rows take_rows(Builder& b, int64_t count, int64_t cols, const Staging& staging, int terms = 1) {
+    const int64_t row_bytes = staging.form == kAsBf16   ? terms * cols * kHalfBytes
+                              : staging.form == kAsF16  ? cols * kHalfBytes + kUnitBytes
+                              : staging.form == kAsInt8 ? cols + cols / kGroupCols * kFloatBytes
+                                                        : round_up(cols, 8) * kFloatBytes;
     const int64_t stride_bytes = round_up(row_bytes, 16);
     return {take_bytes(b.scratch, count * stride_bytes), stride_bytes};
 }
 
-static Staging staging_for(const Builder& b, const Weight& w, bool exact) {
-    if constexpr (kHasNvidiaKernels)
-        if (!exact || (b.many_tokens && w.format == Format::bf16)) return tensor_staging(w, b.many_tokens);
-    return {};
+static bool operator==(const Staging& a, const Staging& b) { return memcmp(&a, &b, sizeof a) == 0; }
+
+// ---- The choice of kernel, which is that of its inputs' form
+
+// Packed dot products have a block for each 32 rows, so they need a matrix that `is_tall`.
+static Staging staging_for(const Builder& b, const Weight& w, bool exact, [[maybe_unused]] bool is_tall) {
+    if (b.choice.declined.matmul) return {};
+    if constexpr (kHasNvidiaKernels) {
+        return !exact || (b.many_tokens && w.format == kBf16) ? tensor_staging(w, b.many_tokens) : Staging{};
+    } else {
+        if (exact) return {};
+        if (b.many_tokens) return {fragments_can_multiply(w) ? kAsF16 : kAsFloats};
+        const bool takes_dots = is_tall && has_groups(w.format) && w.cols % kGroupCols == 0;
+        return takes_dots ? Staging{kAsInt8, has_nibbles(w.format)} : Staging{};
+    }
 }
 
-static int tile_tokens_for(const Staging& staging, int64_t usual_tokens) {
+static int tile_tokens_for(const Builder& b, const Staging& staging, int64_t usual_tokens) {
     if constexpr (kHasNvidiaKernels)
-        if (staging.lane_cols > 0) return tensor_tile_tokens(staging, usual_tokens);
-    return kFewTileTokens;
+        if (staging.form == kAsBf16) return tensor_tile_tokens(staging, usual_tokens);
+    if (staging.form == kAsF16)
+        return usual_tokens > kSmallTileTokens * 7 / 8 && b.choice.shared_bytes >= kAmpleSharedBytes
+                   ? kLargeTileTokens
+                   : kSmallTileTokens;
+    return staging.form == kAsInt8 ? kOrderedTileTokens : kFewTileTokens;
 }
 
 static Launch gemm_launch(const Builder& b, const Gemm& p, const Staging& staging) {
-    if constexpr (kHasNvidiaKernels)
-        if (staging.lane_cols > 0) return staging.tiled ? tensor_gemm(p) : tensor_gemv(p);
-    return float_gemm(p, b.many_tokens);
+    if constexpr (kHasNvidiaKernels) {
+        if (staging.form == kAsBf16) return staging.tiled ? tensor_gemm(p) : tensor_gemv(p);
+    } else {
+        if (staging.form == kAsF16) return tile_gemm(p);
+    }
+    return staging.form == kAsInt8 ? ordered_gemv(p, kPackedDots) : float_gemv(p, b.many_tokens);
 }
+
+// ---- Staging
 
 void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Producer::arguments)& arguments,
                     const Staging& input_staging) {
@@ -46,12 +73,12 @@ Builder::Producer* producer_of(Builder& b, const Tensor& t) {
 }
 
 static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& results, bool can_wait) {
-    Builder::Producer* found = b.many_tokens ? nullptr : producer_of(b, x);
-    if (!found || (can_wait && std::holds_alternative<StagingNormOp>(found->arguments))) return false;
+    Builder::Producer* found = b.many_tokens || results.staging.form != kAsBf16 ? nullptr : producer_of(b, x);
+    if (!found || (can_wait && std::holds_alternative<RmsNormRow>(found->arguments))) return false;
     Builder::Producer producer = std::exchange(*found, {});
     std::visit([&](auto& arguments) { arguments.staged = results; }, producer.arguments);
     const Access written = access_of(results.rows, x.rows, true);
-    if (const auto* norm = std::get_if<StagingNormOp>(&producer.arguments))
+    if (const auto* norm = std::get_if<RmsNormRow>(&producer.arguments))
         return amend_row_op(*b.schedule, producer.task, written, *norm);
     const auto* p = std::get_if<Gemm>(&producer.arguments);
     return amend_launch(*b.schedule, producer.task, written,
@@ -59,66 +86,86 @@ static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& re
                           : merge_chunks(std::get<Attention>(producer.arguments)));
 }
 
+static void add_staging(Builder& b, const StagedResults& y, const Tensor& x, int terms, bool can_wait) {
+    Footprint footprint = {.split_cols = b.many_tokens ? 0 : x.cols, .can_wait = can_wait && !b.many_tokens};
+    note(footprint, x, false);
+    note(footprint, access_of(y.rows, x.rows, true));
+    add_row_op(*b.schedule, footprint, x.rows, StageRow{y, on_gpu(x), terms});
+}
+
 // x as a matmul reads it. One that has to be routed first `can_wait`.
 static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms, bool can_wait = false) {
-    if (staging.lane_cols == 0) return rows_of(x);
+    if (staging.form == kAsFloats) return rows_of(x);
     for (const Builder::Staged& old : b.staged)
         if (b.schedule && old.x.data == x.data && old.x.cols == x.cols && old.x.rows == x.rows &&
             old.staging == staging && old.terms == terms && !is_touched(*b.schedule, old.task, x, false))
             return old.rows;
-    const Rows rows = take_rows(b, x.rows, terms * x.cols * kBf16Bytes);
+    const Rows rows = take_rows(b, x.rows, x.cols, staging, terms);
     if (!b.schedule) return rows;
-    Footprint footprint = {.split_cols = b.many_tokens ? 0 : x.cols, .can_wait = can_wait && !b.many_tokens};
-    note(footprint, x, false);
-    note(footprint, access_of(rows, x.rows, true));
     b.staged[b.stagings++ % b.staged.size()] = {x, staging, terms, rows, b.schedule->tasks.size()};
     if (!producer_stages(b, x, {rows, staging}, can_wait))
-        add_row_op(*b.schedule, footprint, x.rows, StageOp{rows, x, staging, terms});
+        add_staging(b, {rows, staging}, x, terms, can_wait);
     return rows;
 }
 
+// ---- Matmuls
+
 static void add_gemm(Builder& b, Footprint footprint, const Gemm& p, const Staging& staging) {
     if (!b.schedule) return;
-    for (const Matrix& m : std::span(p.matrices, p.matrix_count))
-        footprint.weight_bytes += m.rows * code_bytes(p.format, p.cols) * p.heads;
+    footprint.weight_bytes = rows_of(p) * p.shape.row_bytes;
     add_launch(*b.schedule, footprint, gemm_launch(b, p, staging));
 }
 
+static Gemm plain_gemm(const Rows& x = {}) { return {.terms = 1, .x = x, .heads = 1}; }
+
 static void add_matrix(Gemm& p, const Weight& w, const Rows& y) {
-    p.format = w.format;
-    p.cols = int(w.cols);
-    p.matrices[p.matrix_count++] = {w.codes, w.scales, y, int(w.rows), int(w.phase)};
+    const GpuWeight converted = on_gpu(w);
+    p.shape = converted.shape;
+    p.matrices[p.matrix_count++] = {converted.first, y, int(w.rows), converted.phase};
 }
 
 // Gives p its input, and tiles of consecutive tokens.
 static void add_dense(Builder& b, Footprint& footprint, Gemm& p, const Tensor& x, const Staging& staging,
                       bool exact) {
+    const bool is_staged = staging.form != kAsFloats;
     p.terms = exact ? kFloatTerms : 1;
     p.x = stage(b, x, staging, p.terms);
-    p.x_head_bytes = x.cols / p.heads * (staging.lane_cols ? kBf16Bytes : kFloatBytes);
+    p.x_head_bytes = int(x.cols / p.heads * (is_staged ? kHalfBytes : kFloatBytes));
     p.tokens = int(x.rows);
-    p.tile_tokens = tile_tokens_for(staging, x.rows);
+    p.tile_tokens = tile_tokens_for(b, staging, x.rows);
     p.tiles = int(ceil_div(x.rows, p.tile_tokens));
-    staging.lane_cols ? note(footprint, access_of(p.x, x.rows, false)) : note(footprint, x, false);
+    is_staged ? note(footprint, access_of(p.x, x.rows, false)) : note(footprint, x, false);
     add_gemm(b, footprint, p, staging);
 }
 
 void add_matmul(Builder& b, const MatmulOp& op) {
-    Gemm p = {};
+    constexpr int64_t kTallRows = 4096;
+    Gemm p = plain_gemm();
     Footprint footprint;
+    Weight like_all = op.w[0];
     for (int i = 0; i < op.matrices; i++) {
         add_matrix(p, op.w[i], rows_of(op.y[i]));
         note(footprint, op.y[i], true);
+        like_all.phase |= op.w[i].phase;
     }
-    const Staging staging = staging_for(b, op.w[0], op.exact);
+    const Staging staging = staging_for(b, like_all, op.exact, rows_of(p) >= kTallRows);
     add_dense(b, footprint, p, op.x, staging, op.exact);
     if (op.matrices == 1) offer_to_stage(b, op.y[0], p, staging);
 }
 
 static Launch transposed_launch(const Builder& b, const HeadMatmulOp& op) {
+    const TransposedGemm p = {{},
+                              on_gpu(op.y),
+                              on_gpu(op.x),
+                              on_gpu(op.w),
+                              int(op.heads),
+                              int(op.w.rows / op.heads),
+                              int(op.first_row),
+                              int(op.rows)};
     if constexpr (kHasNvidiaKernels)
-        if (b.many_tokens && !op.exact && tensor_cores_can_transpose(op)) return tensor_transposed_gemm(op);
-    return transposed_gemm(op, b.many_tokens);
+        if (b.many_tokens && !op.exact && !b.choice.declined.matmul && tensor_cores_can_transpose(p))
+            return tensor_transposed_gemm(p);
+    return transposed_gemm(p, b.many_tokens);
 }
 
 void add_head_matmul(Builder& b, const HeadMatmulOp& op) {
@@ -129,131 +176,176 @@ void add_head_matmul(Builder& b, const HeadMatmulOp& op) {
         if (b.schedule) add_launch(*b.schedule, footprint, transposed_launch(b, op));
         return;
     }
-    Gemm p = {};
-    add_matrix(p, weight_rows(op.w, op.first_row, op.rows), rows_of(op.y));
+    Gemm p = plain_gemm();
+    Weight like_all = weight_rows(op.w, op.first_row, op.rows);
+    add_matrix(p, like_all, rows_of(op.y));
     p.heads = int(op.heads);
     p.head_rows = int(op.w.rows / op.heads);
-    p.y_head_bytes = op.y.cols / op.heads * kFloatBytes;
+    p.y_head_bytes = int(op.y.cols / op.heads * kFloatBytes);
+    like_all.phase |= p.head_rows;
     const bool uses_whole_slices = op.x.cols == op.heads * op.w.cols;
-    const Staging staging = uses_whole_slices && !op.exact ? staging_for(b, op.w, false) : Staging{};
+    const Staging staging =
+        uses_whole_slices && !op.exact ? staging_for(b, like_all, false, false) : Staging{};
     add_dense(b, footprint, p, op.x, staging, false);
     if (op.y.cols == op.heads * op.rows) offer_to_stage(b, op.y, p, staging);
 }
 
-bool uses_tensor_cores(const Builder& b, const Expert& e, bool exact) {
-    return !exact && staging_for(b, e.gate, false).lane_cols > 0 &&
-           staging_for(b, e.down, false).lane_cols > 0;
+// ---- Experts
+
+struct ExpertStaging {
+    Staging input, hidden;
+};
+
+// Both are staged, or neither.
+static ExpertStaging staging_for(const Builder& b, const Expert& e, bool exact) {
+    const ExpertStaging both = {staging_for(b, e.gate, false, true), staging_for(b, e.down, false, true)};
+    return exact || both.input.form != both.hidden.form ? ExpertStaging{} : both;
+}
+
+int expert_input_form(const Builder& b, const Expert& e, bool exact) {
+    return staging_for(b, e, exact).input.form;
 }
 
 int expert_tile_tokens(const Builder& b, const Expert& e, bool exact, int64_t usual_tokens) {
-    if (!uses_tensor_cores(b, e, exact)) return kFewTileTokens;
-    return std::min(tile_tokens_for(staging_for(b, e.gate, false), usual_tokens),
-                    tile_tokens_for(staging_for(b, e.down, false), usual_tokens));
+    const ExpertStaging staging = staging_for(b, e, exact);
+    return std::min(tile_tokens_for(b, staging.input, usual_tokens),
+                    tile_tokens_for(b, staging.hidden, usual_tokens));
 }
 
 ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Activation activation, bool exact,
                          int tile_tokens, Tensor outputs, bool awaits_router) {
+    const ExpertStaging staging = staging_for(b, expert, exact);
     ExpertWork work = {.expert = expert,
                        .activation = activation,
+                       .input_staging = staging.input,
+                       .hidden_staging = staging.hidden,
                        .tile_tokens = tile_tokens,
                        .tokens = x.rows,
                        .pairs = outputs.rows};
-    const bool staged = uses_tensor_cores(b, expert, exact);
-    if (staged) {
-        work.input_staging = staging_for(b, expert.gate, false);
-        work.hidden_staging = staging_for(b, expert.down, false);
-    }
-    work.x = stage(b, x, work.input_staging, 1, awaits_router);
-    work.hidden = take_rows(b, work.pairs, expert.gate.rows * (staged ? kBf16Bytes : kFloatBytes));
+    const int64_t hidden = expert.gate.rows;
+    work.x = stage(b, x, staging.input, 1, awaits_router);
+    work.hidden = take_rows(b, work.pairs, hidden, staging.hidden);
+    if (staging.hidden.form == kAsF16)
+        work.float_hidden = {take<float>(b.scratch, work.pairs * hidden), work.pairs, hidden, hidden};
     work.outputs = outputs.data ? outputs : take_tensor(b.scratch, work.pairs, x.cols);
     return work;
 }
 
-void add_expert_gemms(Builder& b, const ExpertWork& work, ExpertTiles tiles, const Access& tables,
-                      int64_t tile_count, int64_t largest_count) {
-    const auto add = [&](Gemm p, const Access& x, const Access& y, const Staging& staging) {
-        p.tokens = int(largest_count);
+// An expert's two matmuls, without their tiles.
+static Gemm gated_gemm(const Expert& e, Activation activation, const Rows& x, const Rows& y) {
+    Gemm p = plain_gemm(x);
+    p.gated = true;
+    p.activation = activation;
+    for (const Weight& w : {e.gate, e.up}) add_matrix(p, w, y);
+    return p;
+}
+
+static Gemm down_gemm(const Expert& e, const Rows& hidden, const Tensor& outputs) {
+    Gemm p = plain_gemm(hidden);
+    add_matrix(p, e.down, rows_of(outputs));
+    return p;
+}
+
+void add_expert_gemms(Builder& b, const ExpertWork& work, const ExpertTiles& tiles, const Access& tables,
+                      const TileRun& run) {
+    if (!b.schedule) return;
+    const auto add = [&](Gemm& p, const Access& x, const Access& y, const Staging& staging) {
+        p.tokens = int(run.largest_count);
         p.tile_tokens = work.tile_tokens;
-        p.tiles = int(tile_count);
+        p.tiles = int(run.tiles);
         Footprint footprint;
         for (const Access& access : {x, y, tables}) note(footprint, access);
         add_gemm(b, footprint, p, staging);
     };
-    Gemm up = {.x = work.x,
-               .gated = true,
-               .activation = work.activation,
-
-               .experts = tiles};
+    const bool stages_later = work.hidden_staging.form == kAsF16;
+    const bool stages_itself = !stages_later && work.hidden_staging.form != kAsFloats;
+    const Rows results = stages_later ? rows_of(work.float_hidden) : work.hidden;
+    Gemm up = gated_gemm(work.expert, work.activation, work.x, stages_itself ? Rows{} : results);
+    up.experts = tiles;
     up.experts.are_fresh = (tiles.tiles || tiles.ids) && !tiles.are_carried;
-    if (work.hidden_staging.lane_cols > 0) up.staged = {work.hidden, work.hidden_staging};
-    for (const Weight& w : {work.expert.gate, work.expert.up})
-        add_matrix(up, w, up.staged.rows.data ? Rows{} : work.hidden);
-    add(up, access_of(work.x, work.tokens, false), access_of(work.hidden, work.pairs, true),
-        work.input_staging);
+    if (stages_itself) up.staged = {work.hidden, work.hidden_staging};
+    add(up, access_of(work.x, work.tokens, false), access_of(results, work.pairs, true), work.input_staging);
+    if (stages_later) {
+        const Tensor& all = work.float_hidden;
+        add_staging(
+            b, {{row_of(work.hidden, int(run.first_pair)), work.hidden.stride_bytes}, work.hidden_staging},
+            {row_of(all, run.first_pair), run.pairs, all.cols, all.stride}, 1, false);
+    }
 
-    Gemm down = {.x = work.hidden, .experts = tiles};
+    Gemm down = down_gemm(work.expert, work.hidden, work.outputs);
+    down.experts = tiles;
     down.experts.token_of = nullptr;
-    add_matrix(down, work.expert.down, rows_of(work.outputs));
+    down.experts.pairs_per_input = 1;
     add(down, access_of(work.hidden, work.pairs, false), access_of(rows_of(work.outputs), work.pairs, true),
         work.hidden_staging);
 }
 
-Rows take_prepared_rows(Builder& b, int64_t count, int64_t cols) {
-    return take_rows(b, count, cols * kFloatBytes);
+static StagedResults take_ordered_rows(Builder& b, int64_t count, const Weight& w,
+                                       const Arithmetic& arithmetic) {
+    const int form = arithmetic.terms == Terms::integer_groups ? kAsInt8
+                     : arithmetic.rounds_to_bf16               ? kAsRoundedFloats
+                                                               : kAsFloats;
+    const Staging staging = {form, has_nibbles(w.format)};
+    return {take_rows(b, count, w.cols, staging), staging};
 }
 
-void add_ordered_experts(Builder& b, const OrderedWork& work, const Tensor& outputs, const Tile* tiles,
+OrderedWork begin_ordered_experts(Builder& b, const Expert& expert, Activation activation,
+                                  const ExpertArithmetic& arithmetic, int64_t pairs,
+                                  int64_t pairs_per_input) {
+    return {expert,
+            activation,
+            arithmetic,
+            take_ordered_rows(b, pairs / pairs_per_input, expert.up, arithmetic.up),
+            take_ordered_rows(b, pairs, expert.down, arithmetic.down),
+            int(pairs_per_input)};
+}
+
+void add_ordered_experts(Builder& b, const OrderedWork& work, const Tensor& outputs, Tile* tiles,
                          int64_t tile_count, int64_t largest_count) {
-    const auto add = [&](const OrderedGemm& gemm) {
+    const auto add = [&](Gemm& p, int pairs_per_input, const Rows& y, const Arithmetic& arithmetic) {
+        p.tokens = int(largest_count);
+        p.tiles = int(tile_count);
+        p.experts = {.tiles = tiles, .pairs_per_input = pairs_per_input};
         Footprint footprint;
-        note(footprint, access_of(gemm.x, outputs.rows / gemm.pairs_per_input, false));
-        note(footprint, access_of(gemm.y, outputs.rows, true));
+        note(footprint, access_of(p.x, outputs.rows / pairs_per_input, false));
+        note(footprint, access_of(y, outputs.rows, true));
         note(footprint, access_of(tiles, tile_count * int64_t(sizeof(Tile)), false));
-        add_launch(*b.schedule, footprint, ordered_gemm(gemm, tile_count, largest_count));
+        add_launch(*b.schedule, footprint, ordered_gemv(p, arithmetic));
     };
-    const Expert& e = work.expert;
-    const ExpertArithmetic& arithmetic = work.arithmetic;
-    add({{},
-         e.gate,
-         e.up,
-         arithmetic.up,
-         arithmetic.down,
-         work.activation,
-         work.x,
-         work.hidden,
-         work.pairs_per_input,
-         tiles});
-    add({{}, e.down, {}, arithmetic.down, {}, {}, work.hidden, rows_of(outputs), 1, tiles});
+    Gemm up = gated_gemm(work.expert, work.activation, work.x.rows, {});
+    up.staged = work.hidden;
+    add(up, work.pairs_per_input, work.hidden.rows, work.arithmetic.up);
+    Gemm down = down_gemm(work.expert, work.hidden.rows, outputs);
+    add(down, 1, rows_of(outputs), work.arithmetic.down);
 }
 
-void add_expert_sum(Builder& b, const SumOp& op, const Access& tables) {
+void add_expert_sum(Builder& b, const SumRow& op, const Access& tables) {
     Footprint footprint = {.split_cols = b.many_tokens ? 0 : op.y.cols};
-    note(footprint, op.y, true);
-    note(footprint, op.outputs, false, false);
+    note(footprint, tensor_of(op.y), true);
+    note(footprint, tensor_of(op.outputs), false, false);
     note(footprint, tables);
-    if (op.start)
-        note(footprint, {const_cast<float*>(op.start), op.y.rows, op.y.cols, op.start_stride}, false);
+    if (op.start.data) note(footprint, tensor_of(op.start), false);
     for (const void* choice : {static_cast<const void*>(op.weights), static_cast<const void*>(op.ids)})
-        if (choice) note(footprint, access_of(choice, op.y.rows * op.top_k * kFloatBytes, false));
+        if (choice) note(footprint, access_of(choice, int64_t(op.y.rows) * op.top_k * kFloatBytes, false));
     if (b.schedule) add_row_op(*b.schedule, footprint, op.y.rows, op);
 }
 
 void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer) {
-    const uint8_t* slots = op.slots;
     const int64_t pairs = op.x.rows * op.top_k, experts = std::ssize(op.experts);
     const Expert& first = op.experts[0];
     const int tile_tokens = expert_tile_tokens(b, first, op.exact, pairs / experts);
     const ExpertWork work =
-        begin_experts(b, op.x, in_slot(first, op.ids ? nullptr : slots), op.activation, op.exact, tile_tokens,
-                      op.ids ? Tensor{nullptr, pairs} : op.y, op.ids != nullptr);
-    if (!op.ids) return add_expert_gemms(b, work, {}, {}, ceil_div(pairs, tile_tokens), pairs);
+        begin_experts(b, op.x, in_slot(first, op.ids ? nullptr : op.banks.starts[0]), op.activation, op.exact,
+                      tile_tokens, op.ids ? Tensor{nullptr, pairs} : op.y, op.ids != nullptr);
+    if (!op.ids) return add_expert_gemms(b, work, {}, {}, {ceil_div(pairs, tile_tokens), pairs, 0, pairs});
 
-    SumOp sum = {op.y,          work.outputs, nullptr,       op.weights,
-                 int(op.top_k), op.ids,       damaged_layer, int32_t(op.layer)};
+    auto* const ids = const_cast<Ints>(op.ids);
+    const GpuBanks banks = on_gpu(op.banks, first);
+    SumRow sum = weighted_sum_of(op, work.outputs, damaged_layer);
     Access tables = access_of(op.ids, pairs * kFloatBytes, false);
     if (op.x.rows == 1) {
-        add_expert_gemms(b, work, {.ids = op.ids, .slots = slots, .slot_bytes = slot_bytes(first)}, tables,
-                         pairs, 1);
+        add_expert_gemms(b, work, {.pairs_per_input = int(pairs), .ids = ids, .banks = banks}, tables,
+                         {pairs, 1, 0, pairs});
     } else {
         const int64_t tiles = std::min(pairs, experts + pairs / tile_tokens);
         const PairTables t = take_pair_tables(b.scratch, tiles, pairs);
@@ -263,12 +355,11 @@ void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer) {
             t.tiles, reinterpret_cast<uint8_t*>(t.number_of + pairs) - reinterpret_cast<uint8_t*>(t.tiles),
             true);
         note(footprint, tables);
-        const Grouping grouping = {{},           op.ids,  int(pairs),        int(op.top_k),
-                                   int(experts), slots,   slot_bytes(first), tile_tokens,
-                                   int(tiles),   t.tiles, t.token_of,        t.number_of};
+        const Grouping grouping = {{},         ids,     int(pairs), int(op.top_k), tile_tokens,
+                                   int(tiles), t.tiles, t.token_of, t.number_of,   banks};
         if (b.schedule) add_launch(*b.schedule, footprint, group_pairs(grouping));
         tables.writes = false;
-        add_expert_gemms(b, work, {t.tiles, t.token_of}, tables, tiles, pairs);
+        add_expert_gemms(b, work, {t.tiles, t.token_of}, tables, {tiles, pairs, 0, pairs});
         sum.number_of = t.number_of;
     }
     add_expert_sum(b, sum, tables);

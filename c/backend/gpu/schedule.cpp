@@ -90,20 +90,16 @@ bool amend_launch(Schedule& s, size_t task, const Access& more, const Launch& la
     return true;
 }
 
-static std::span<const std::byte> bytes_of(const RowOp& op) {
-    return std::visit([](const auto& some) { return std::as_bytes(std::span(&some, 1)); }, op);
-}
-
 bool amend_row_op(Schedule& s, size_t task, const Access& more, const RowOp& op) {
     if (!amend_footprint(s, s.tasks[task], more)) return false;
-    memcpy(s.programs[s.tasks[task].program].code.code + s.tasks[task].first_word, bytes_of(op).data(),
-           bytes_of(op).size());
+    memcpy(s.programs[s.tasks[task].program].code.code + s.tasks[task].first_word, op.bytes.data(),
+           op.bytes.size());
     return true;
 }
 
 static bool has_room(const Schedule::Program& program, int64_t rows, int words) {
-    return program.rows == rows && program.code.ops < RowProgram::kMaxOps &&
-           program.code.words + words <= RowProgram::kMaxWords;
+    return program.rows == rows && program.code.ops < kMostProgramOps &&
+           program.code.words + words <= kMostProgramWords;
 }
 
 // The one program of the level that holds all that the op must follow, row by row; or -1.
@@ -170,8 +166,8 @@ static void merge_chains(Schedule& s, const Footprint& footprint, int program, i
     for (const Schedule::Task& task : recent_tasks(s)) {
         if (task.program != program || conflict(task.footprint, footprint) == Conflict::none) continue;
         const int old_chain = task.place;
-        for (RowProgram::Entry& entry : std::span(code.entries, code.ops))
-            if (entry.chain == old_chain) entry.chain = uint8_t(chain);
+        for (ProgramEntry& entry : std::span(code.entries, code.ops))
+            if (entry.chain == old_chain) entry.chain = chain;
         for (Schedule::Task& other : recent_tasks(s))
             if (other.program == program && other.place == old_chain) other.place = chain;
     }
@@ -185,7 +181,7 @@ static int program_at(Schedule& s, int level, int64_t rows, int words) {
 }
 
 void add_row_op(Schedule& s, const Footprint& footprint, int64_t rows, const RowOp& op) {
-    const std::span bytes = bytes_of(op);
+    const std::span bytes = op.bytes;
     const int words = int(ceil_div(std::ssize(bytes), sizeof(uint64_t))),
               level = first_free_level(s, footprint) + footprint.can_wait;
     Schedule::Chain joined = chain_of(footprint, rows);
@@ -198,8 +194,9 @@ void add_row_op(Schedule& s, const Footprint& footprint, int64_t rows, const Row
     program.chains[chain] = joined;
     program.aligned &= footprint.aligned;
     for (const Vector& v : std::span(footprint.vectors, footprint.vector_count))
-        if (code.vector_count < RowProgram::kMaxVectors) code.vectors[code.vector_count++] = v;
-    code.entries[code.ops++] = {uint8_t(op.index()), uint8_t(chain), uint8_t(code.words), 0};
+        if (code.vector_count < kMostProgramVectors)
+            code.vectors[code.vector_count++] = {on_gpu(v), int(v.size())};
+    code.entries[code.ops++] = {op.kind, chain, code.words, 0};
     memcpy(code.code + std::exchange(code.words, code.words + words), bytes.data(), bytes.size());
     s.tasks.push_back({footprint, program.level, index, chain, code.words - words});
 }
@@ -215,17 +212,17 @@ bool is_touched(const Schedule& s, size_t first_task, const Tensor& t, bool or_r
 // Numbers the chains from 0, and returns how many there are.
 static int number_chains(Schedule::Program& program) {
     RowProgram& code = program.code;
-    int numbers[RowProgram::kMaxOps] = {}, chains = 0;  // plus one
-    for (RowProgram::Entry& entry : std::span(code.entries, code.ops)) {
-        entry.parts = uint8_t(program.chains[entry.chain].split_cols / kPartCols);
+    int numbers[kMostProgramOps] = {}, chains = 0;  // plus one
+    for (ProgramEntry& entry : std::span(code.entries, code.ops)) {
+        entry.parts = int(program.chains[entry.chain].split_cols / kPartCols);
         if (numbers[entry.chain] == 0) numbers[entry.chain] = ++chains;
-        entry.chain = uint8_t(numbers[entry.chain] - 1);
+        entry.chain = numbers[entry.chain] - 1;
     }
     return chains;
 }
 
 // The longest launch comes first in its level, for only the first can start early.
-GPU(Error_t) launch_all(Schedule& s, const Queue& queue, const BatchRow* batch, const Signal& signal) {
+Status launch_all(Schedule& s, Driver& driver, BatchRow* batch, const Signal& signal) {
     if (signal.word) s.programs[s.tasks.back().program].code.signal = signal;
     for (Schedule::Program& program : s.programs) {
         program.code.batch = batch;
@@ -233,7 +230,7 @@ GPU(Error_t) launch_all(Schedule& s, const Queue& queue, const BatchRow* batch, 
         s.launches.push_back({program.level, kFewWeightBytes,
                               row_program(program.code, program.rows, chains, program.aligned)});
     }
-    GPU(Error_t) error = GPU(Success);
+    Status status;
     s.order.resize(s.launches.size());
     std::iota(s.order.begin(), s.order.end(), 0);
     std::ranges::sort(s.order, {},
@@ -241,13 +238,13 @@ GPU(Error_t) launch_all(Schedule& s, const Queue& queue, const BatchRow* batch, 
     for (int last_level = -1; const int i : s.order) {
         const auto& [level, weight_bytes, launch] = s.launches[i];
         const LaunchOrder order = {level != std::exchange(last_level, level)};
-        if (error == GPU(Success)) error = launch.start(queue, launch, order);
+        if (status.ok()) status = start_launch(driver, launch, order);
     }
     s.tasks.clear();
     s.launches.clear();
     s.programs.clear();
     s.lowest_level = 0;
-    return error;
+    return status;
 }
 
 }  // namespace spillway

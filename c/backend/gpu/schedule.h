@@ -4,9 +4,23 @@
 
 #include <vector>
 
-#include "backend/gpu/kernels/rows.h"
+#include "backend/gpu/driver.h"
+#include "backend/gpu/launch/operands.h"
 
 namespace spillway {
+
+#define KIND_OF(kind, Op, function) \
+    constexpr int kind_of(const Op&) { return kind; }
+ROW_OPS(KIND_OF)
+#undef KIND_OF
+
+struct RowOp {  // borrows any of those of kernels/rows.h
+    int kind;
+    std::span<const std::byte> bytes;
+
+    template <class Op>
+    RowOp(const Op& op) : kind(kind_of(op)), bytes(std::as_bytes(std::span(&op, 1))) {}
+};
 
 struct Access {
     uintptr_t begin;
@@ -57,7 +71,7 @@ struct Schedule {
         int64_t rows;
         bool aligned;
         RowProgram code;
-        Chain chains[RowProgram::kMaxOps];
+        Chain chains[kMostProgramOps];
     };
 
     std::vector<Task> tasks;
@@ -82,7 +96,6 @@ bool amend_launch(Schedule& schedule, size_t task, const Access& more, const Lau
 bool is_touched(const Schedule& schedule, size_t first_task, const Tensor& t, bool or_read);
 
 // Empties the schedule. If there is a signal, the last task must be a row op.
-GPU(Error_t)
-launch_all(Schedule& schedule, const Queue& queue, const BatchRow* batch, const Signal& signal = {});
+Status launch_all(Schedule& schedule, Driver& driver, BatchRow* batch, const Signal& signal = {});
 
 }  // namespace spillway

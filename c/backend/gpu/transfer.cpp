@@ -1,51 +1,48 @@
 #include "backend/gpu/transfer.h"
 
-#include "backend/gpu/kernels/move.h"
+#include "backend/gpu/launch/launches.h"
 #include "base/os.h"
 
 namespace spillway {
 
-static Status create_event(Event* owner) {
-    GPU(Event_t) event;
-    TRY(checked(GPU(EventCreateWithFlags)(&event, GPU(EventDisableTiming)), "creating an event"));
-    owner->reset(event);
-    return {};
-}
-
-Status bus_open(Pool* pool, const Queue& queue, Bus* bus) {
+Status bus_open(Pool* pool, Driver& driver, Bus* bus) {
     bus->pool = pool;
-    bus->queue = queue;
+    bus->driver = &driver;
     ExpertLane& lane = bus->lane;
-    for (Event& event : bus->drained) TRY(create_event(&event));
-    for (Event* event : {lane.freed, lane.freed + 1, &lane.queued, &lane.arrived}) TRY(create_event(event));
-    GPU(Stream_t) stream;
-    TRY(checked(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "creating a stream"));
-    bus->lane.stream.reset(stream);
-    TRY(allocate(Bus::kBuffers * Bus::kBufferBytes + int64_t(sizeof(Bus::Words)), &bus->ring));
+    for (OwnedEvent& event : bus->drained) TRY(create_event(driver, &event));
+    for (OwnedEvent* event : {lane.freed, lane.freed + 1, &lane.queued, &lane.arrived})
+        TRY(create_event(driver, event));
+    TRY(allocate(driver, Side::host, Bus::kBuffers * Bus::kBufferBytes + int64_t(sizeof(Bus::Words)),
+                 &bus->ring));
     bus->words = new (bus->ring.get() + Bus::kBuffers * Bus::kBufferBytes) Bus::Words{0, -1};
-    TRY(allocate(sizeof(unsigned), &bus->finished_blocks));
-    return checked(GPU(MemsetAsync)(bus->finished_blocks.get(), 0, sizeof(unsigned), queue.stream),
-                   "clearing memory");
+    TRY(allocate(driver, Side::device, sizeof(unsigned), &bus->finished_blocks));
+    return start_clear(driver, bus->finished_blocks.get(), 0, sizeof(unsigned));
 }
 
-// Asks until the answer is other than "not ready", or the time is up.
-template <class Query>
-static Status await(Bus& bus, const char* doing, const Query& query) {
+// Calls ask(&has_ended) until that is so or it fails, or the time is up.
+template <class Ask>
+static Status await(Bus& bus, const char* doing, const Ask& ask) {
     constexpr double kLongWorkFactor = 20;
     const double seconds = bus.timeout_seconds * (bus.has_long_work ? kLongWorkFactor : 1),
                  end_seconds = now_seconds() + seconds;
     while (!bus.is_hung) {
         const bool is_late = now_seconds() > end_seconds;  // first, as the process may be stopped for a while
-        if (const GPU(Error_t) state = query(); state != GPU(ErrorNotReady)) return checked(state, doing);
-        (void)GPU(GetLastError)();
+        bool has_ended = false;
+        TRY(ask(&has_ended));
+        if (has_ended) return {};
         bus.is_hung = is_late;
     }
     return fail("%s: the GPU has not answered for %g seconds", doing, seconds);
 }
 
+static Status await_event(Bus& bus, const char* doing, const OwnedEvent& event) {
+    return await(bus, doing, [&](bool* has_ended) { return poll(*bus.driver, event.get(), has_ended); });
+}
+
 Status drain(Bus& bus, const char* doing) {
-    TRY(await(bus, doing, [&] { return GPU(StreamQuery)(bus.queue.stream); }));
-    return await(bus, doing, [&] { return GPU(StreamQuery)(bus.lane.stream.get()); });
+    for (const Lane lane : {Lane::kernels, Lane::experts})
+        TRY(await(bus, doing, [&](bool* is_idle) { return poll(*bus.driver, lane, is_idle); }));
+    return {};
 }
 
 // copy(first, end) over [0, bytes), on as many threads as pay.
@@ -59,15 +56,15 @@ static void in_pieces(const Bus& bus, int64_t bytes, const Copy& copy) {
 // For each buffer's worth: fill(buffer, first, bytes) writes those bytes, and pass(buffer, first, bytes)
 // queues them.
 template <class Fill, class Pass>
-static Status through_ring(Bus& bus, GPU(Stream_t) stream, int64_t total_bytes, const Fill& fill,
-                           const Pass& pass) {
+static Status through_ring(Bus& bus, Lane lane, int64_t total_bytes, const Fill& fill, const Pass& pass) {
     for (int64_t begin = 0; begin < total_bytes; begin += Bus::kBufferBytes) {
         const int64_t bytes = std::min(Bus::kBufferBytes, total_bytes - begin);
         uint8_t* buffer = bus.ring.get() + bus.next * Bus::kBufferBytes;
-        TRY(await(bus, "uploading", [&] { return GPU(EventQuery)(bus.drained[bus.next].get()); }));
+        TRY(await_event(bus, "uploading", bus.drained[bus.next]));
         fill(buffer, begin, bytes);
-        TRY(checked(pass(buffer, begin, bytes), "uploading"));
-        TRY(checked(GPU(EventRecord)(bus.drained[bus.next].get(), stream), "uploading"));
+        TRY(pass(buffer, begin, bytes));
+        TRY(mark(*bus.driver, lane, bus.drained[bus.next].get()));
+        if (bytes > Bus::kBufferBytes / 8) TRY(flush(*bus.driver));  // it crosses while the next is filled
         bus.next = (bus.next + 1) % Bus::kBuffers;
     }
     return {};
@@ -78,9 +75,9 @@ static void copy_in_pieces(const Bus& bus, uint8_t* to, const uint8_t* from, int
               [&](int64_t first, int64_t end) { memcpy(to + first, from + first, size_t(end - first)); });
 }
 
-static auto copying(GPU(Stream_t) stream, uint8_t* to) {
-    return [to, stream](const uint8_t* buffer, int64_t first, int64_t bytes) {
-        return GPU(MemcpyAsync)(to + first, buffer, size_t(bytes), GPU(MemcpyHostToDevice), stream);
+static auto copying(const Bus& bus, Lane lane, uint8_t* to) {
+    return [&bus, lane, to](const uint8_t* buffer, int64_t first, int64_t bytes) {
+        return start_copy(*bus.driver, lane, to + first, buffer, bytes);
     };
 }
 
@@ -100,21 +97,20 @@ static void gather(uint8_t* to, int64_t begin, int64_t end, std::span<const Weig
 
 // One call for all of it would fail from 512 GiB on, and under WSL 2 from about 1 GiB. A piece is pinned for
 // all cards by the first device that asks, and that one unpins it.
-Status pin(Bus& bus, std::span<const Bytes> ranges, unsigned flags) {
+Status pin(Bus& bus, std::span<const Bytes> ranges, bool are_files) {
     constexpr size_t kPieceBytes = 512 << 20;
     if (!bus.pinned.empty()) std::ignore = drain(bus, "uploading");
     for (uint8_t* piece : std::exchange(bus.registered, {}))
-        if (!bus.is_hung) (void)GPU(HostUnregister)(piece);
+        if (!bus.is_hung) unpin_piece(*bus.driver, piece);
     bus.pinned.clear();
     Status first_failure;
     for (const Bytes range : ranges) {
         for (size_t done = 0; done < range.size(); done += kPieceBytes) {
             const Bytes piece = range.subspan(done, std::min(kPieceBytes, range.size() - done));
-            const GPU(Error_t) error =
-                GPU(HostRegister)(piece.data(), piece.size(), flags | GPU(HostRegisterPortable));
-            const Status status = checked(error, "pinning experts in RAM");
-            if (status.ok()) bus.registered.push_back(piece.data());
-            if (status.ok() || error == GPU(ErrorHostMemoryAlreadyRegistered))
+            bool is_own = false;
+            const Status status = pin_piece(*bus.driver, piece, are_files, &is_own);
+            if (is_own) bus.registered.push_back(piece.data());
+            if (status.ok())
                 bus.pinned.push_back(piece);
             else if (first_failure.ok())
                 first_failure = status;
@@ -123,8 +119,7 @@ Status pin(Bus& bus, std::span<const Bytes> ranges, unsigned flags) {
     return first_failure;
 }
 
-static Status stage_matrices(Bus& bus, GPU(Stream_t) stream, uint8_t* slot,
-                             std::span<const Weight> matrices) {
+static Status stage_matrices(Bus& bus, Lane lane, uint8_t* slot, std::span<const Weight> matrices) {
     int64_t total_bytes = 0;
     for (const Weight& w : matrices) total_bytes += slot_bytes(w);
     const auto fill = [&](uint8_t* buffer, int64_t begin, int64_t bytes) {
@@ -132,18 +127,22 @@ static Status stage_matrices(Bus& bus, GPU(Stream_t) stream, uint8_t* slot,
             gather(buffer + first, begin + first, begin + end, matrices);
         });
     };
-    return through_ring(bus, stream, total_bytes, fill, copying(stream, slot));
+    return through_ring(bus, lane, total_bytes, fill, copying(bus, lane, slot));
 }
 
 Status upload(Bus& bus, uint8_t* slot, std::span<const Weight> matrices) {
-    return stage_matrices(bus, bus.queue.stream, slot, matrices);
+    return stage_matrices(bus, Lane::kernels, slot, matrices);
 }
 
-Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
+static Status stage_bytes(Bus& bus, Lane lane, uint8_t* to, std::span<const uint8_t> from) {
     const auto fill = [&](uint8_t* buffer, int64_t first, int64_t bytes) {
         std::copy_n(&from[first], bytes, buffer);
     };
-    return through_ring(bus, bus.queue.stream, std::ssize(from), fill, copying(bus.queue.stream, to));
+    return through_ring(bus, lane, std::ssize(from), fill, copying(bus, lane, to));
+}
+
+Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
+    return stage_bytes(bus, Lane::kernels, to, from);
 }
 
 // A copy must not run past the end of a pinned piece.
@@ -152,19 +151,24 @@ static Status upload_plane(Bus& bus, uint8_t* to, const uint8_t* from, int64_t b
     for (int64_t done = 0; done < bytes;) {
         const auto piece = std::ranges::upper_bound(bus.pinned, from + done, {}, end_of);
         const int64_t end = piece == bus.pinned.end() ? bytes : std::min(bytes, end_of(*piece) - from);
-        TRY(checked(copying(bus.lane.stream.get(), to)(from + done, done, end - done), "uploading"));
+        if (can_copy(*bus.driver, from + done)) {
+            TRY(start_copy(*bus.driver, Lane::experts, to + done, from + done, end - done));
+        } else {
+            bus.lane.uses_ring = true;
+            TRY(stage_bytes(bus, Lane::experts, to + done, std::span(from + done, from + end)));
+        }
         done = end;
     }
     return {};
 }
 
-// FP8 scales may be copies that lie elsewhere, but are so few that the runtime takes them at once.
+// FP8 scales may be copies that lie elsewhere, but are few.
 Status upload_expert(Bus& bus, uint8_t* slot, const Expert& e) {
     const Weight matrices[] = {e.gate, e.up, e.down};
     bus.lane.is_ahead = true;
     if (!any_holds(bus.pinned, e.gate.codes)) {
         bus.lane.uses_ring = true;
-        return stage_matrices(bus, bus.lane.stream.get(), slot, matrices);
+        return stage_matrices(bus, Lane::experts, slot, matrices);
     }
     for (const Weight& w : matrices) {
         for (const auto& [from, bytes] : {std::pair(w.codes, code_bytes(w)), {w.scales, scale_bytes(w)}}) {
@@ -177,69 +181,69 @@ Status upload_expert(Bus& bus, uint8_t* slot, const Expert& e) {
 
 Status mark_filled(Bus& bus) {
     ExpertLane& lane = bus.lane;
-    if (lane.spare_events.empty()) TRY(create_event(&lane.spare_events.emplace_back()));
+    if (lane.spare_events.empty()) TRY(create_event(*bus.driver, &lane.spare_events.emplace_back()));
     lane.fills.push_back(std::move(lane.spare_events.back()));
     lane.spare_events.pop_back();
-    return checked(GPU(EventRecord)(lane.fills.back().get(), lane.stream.get()), "uploading");
+    TRY(mark(*bus.driver, Lane::experts, lane.fills.back().get()));
+    return flush(*bus.driver);
 }
 
 Status count_open_fills(Bus& bus, int64_t most, int64_t* count) {
     ExpertLane& lane = bus.lane;
     for (; !lane.fills.empty(); lane.fills.pop_front()) {
-        const auto query = [&] { return GPU(EventQuery)(lane.fills.front().get()); };
-        if (std::ssize(lane.fills) <= most && query() == GPU(ErrorNotReady)) break;
-        TRY(await(bus, "uploading", query));
+        bool has_ended = false;
+        TRY(poll(*bus.driver, lane.fills.front().get(), &has_ended));
+        if (!has_ended && std::ssize(lane.fills) <= most) break;
+        if (!has_ended) TRY(await_event(bus, "uploading", lane.fills.front()));
         lane.spare_events.push_back(std::move(lane.fills.front()));
     }
-    (void)GPU(GetLastError)();
     *count = std::ssize(lane.fills);
     return {};
 }
 
 Status await_kernels(Bus& bus) {
-    TRY(checked(GPU(EventRecord)(bus.lane.queued.get(), bus.queue.stream), "uploading"));
-    return checked(GPU(StreamWaitEvent)(bus.lane.stream.get(), bus.lane.queued.get(), 0), "uploading");
+    TRY(mark(*bus.driver, Lane::kernels, bus.lane.queued.get()));
+    return follow(*bus.driver, Lane::experts, bus.lane.queued.get());
 }
 
-Status mark_freed(Bus& bus, int mark) {
-    return checked(GPU(EventRecord)(bus.lane.freed[mark].get(), bus.queue.stream), "uploading");
-}
-
-Status await_freed(Bus& bus, int mark) {
-    return checked(GPU(StreamWaitEvent)(bus.lane.stream.get(), bus.lane.freed[mark].get(), 0), "uploading");
+Status mark_freed(Bus& bus, int half) { return mark(*bus.driver, Lane::kernels, bus.lane.freed[half].get()); }
+Status await_freed(Bus& bus, int half) {
+    return follow(*bus.driver, Lane::experts, bus.lane.freed[half].get());
 }
 
 Status await_experts(Bus& bus) {
     ExpertLane& lane = bus.lane;
     if (!lane.is_ahead) return {};
     lane.is_ahead = false;
-    TRY(checked(GPU(EventRecord)(lane.arrived.get(), lane.stream.get()), "uploading"));
-    return checked(GPU(StreamWaitEvent)(bus.queue.stream, lane.arrived.get(), 0), "uploading");
+    TRY(mark(*bus.driver, Lane::experts, lane.arrived.get()));
+    return follow(*bus.driver, Lane::kernels, lane.arrived.get());
 }
 
 Status measure_bus(Bus& bus, double* rate) {
     constexpr int64_t kBytes = Bus::kBuffers * Bus::kBufferBytes, kPasses = 4;
-    DeviceMemory memory;
-    TRY(allocate(kBytes, &memory));
+    Memory memory;
+    TRY(allocate(*bus.driver, Side::device, kBytes, &memory));
     *rate = 0;
     for (int round = 0; round < 5; round++) {
         const double start = now_seconds();
         for (int pass = 0; pass < kPasses; pass++)
-            TRY(checked(copying(bus.queue.stream, memory.get())(bus.ring.get(), 0, kBytes), "uploading"));
+            TRY(start_copy(*bus.driver, Lane::experts, memory.get(), bus.ring.get(), kBytes));
         TRY(drain(bus, "uploading"));
         *rate = std::max(*rate, double(kPasses * kBytes) / (now_seconds() - start));
     }
     return {};
 }
 
-static GPU(Error_t) start(const Bus& bus, const Moves& moves) {
-    const Launch launch = move_words(moves);
-    return launch.start(bus.queue, launch, {});
+static Status start(const Bus& bus, Moves moves) {
+    for (Move& move : std::span(moves.moves, moves.count))
+        move = {Words(device_address(*bus.driver, move.to)), Words(device_address(*bus.driver, move.from)),
+                move.words};
+    return start_launch(*bus.driver, move_words(moves), {true});
 }
 
 Status send(Bus& bus, const Transfer& t) {
     return through_ring(
-        bus, bus.queue.stream, t.bytes,
+        bus, Lane::kernels, t.bytes,
         [&](uint8_t* buffer, int64_t first, int64_t bytes) {
             copy_in_pieces(bus, buffer, t.host + first, bytes);
         },
@@ -252,15 +256,14 @@ Status send(Bus& bus, const Transfer& t) {
 static Status fetch_whole_buffers(Bus& bus, Transfer& t) {
     const int64_t count = t.bytes / Bus::kBufferBytes;
     const auto buffer = [&](int64_t i) { return bus.ring.get() + i % Bus::kBuffers * Bus::kBufferBytes; };
-    const auto filled = [&](int64_t i) { return bus.drained[i % Bus::kBuffers].get(); };
     for (int64_t i = 0, queued = 0; i < count; i++) {
         for (; queued < std::min(count, i + Bus::kBuffers); queued++) {
-            TRY(checked(GPU(MemcpyAsync)(buffer(queued), t.device + queued * Bus::kBufferBytes,
-                                         Bus::kBufferBytes, GPU(MemcpyDeviceToHost), bus.queue.stream),
-                        "reading results"));
-            TRY(checked(GPU(EventRecord)(filled(queued), bus.queue.stream), "reading results"));
+            TRY(start_copy(*bus.driver, Lane::kernels, buffer(queued), t.device + queued * Bus::kBufferBytes,
+                           Bus::kBufferBytes));
+            TRY(mark(*bus.driver, Lane::kernels, bus.drained[queued % Bus::kBuffers].get()));
+            TRY(flush(*bus.driver));
         }
-        TRY(await(bus, "running kernels", [&] { return GPU(EventQuery)(filled(i)); }));
+        TRY(await_event(bus, "running kernels", bus.drained[i % Bus::kBuffers]));
         copy_in_pieces(bus, t.host + i * Bus::kBufferBytes, buffer(i), Bus::kBufferBytes);
     }
     t = {t.host + count * Bus::kBufferBytes, t.device + count * Bus::kBufferBytes,
@@ -268,19 +271,19 @@ static Status fetch_whole_buffers(Bus& bus, Transfer& t) {
     return {};
 }
 
-// Whatever still reads a buffer comes earlier in the kernels' stream, or is waited for here.
+// Whatever still reads a buffer comes earlier in the kernels' lane, or is waited for here.
 Status fetch(Bus& bus, std::span<const Transfer> wanted) {
     bus.fetching.assign(wanted.begin(), wanted.end());
     std::span<Transfer> transfers = bus.fetching;
     for (int i = 0; i < Bus::kBuffers && bus.lane.uses_ring; i++)
-        TRY(await(bus, "uploading", [&] { return GPU(EventQuery)(bus.drained[i].get()); }));
+        TRY(await_event(bus, "uploading", bus.drained[i]));
     bus.lane.uses_ring = false;
     for (Transfer& t : transfers) TRY(fetch_whole_buffers(bus, t));
     do {
         Moves moves = {.signal = next_signal(bus)};
-        uint8_t* hosts[Moves::kMost];
+        uint8_t* hosts[kMostMoves];
         for (int64_t used_bytes = 0;
-             !transfers.empty() && used_bytes < Bus::kBufferBytes && moves.count < Moves::kMost;) {
+             !transfers.empty() && used_bytes < Bus::kBufferBytes && moves.count < kMostMoves;) {
             Transfer& t = transfers[0];
             const int64_t bytes = std::min(t.bytes, Bus::kBufferBytes - used_bytes);
             hosts[moves.count] = t.host;
@@ -289,22 +292,27 @@ Status fetch(Bus& bus, std::span<const Transfer> wanted) {
             t = {t.host + bytes, t.device + bytes, t.bytes - bytes};
             if (t.bytes == 0) transfers = transfers.subspan(1);
         }
-        TRY(checked(start(bus, moves), "reading results"));
+        TRY(start(bus, moves));
+        TRY(flush(*bus.driver));
         TRY(await_signal(bus, moves.signal.value));
         for (int i = 0; i < moves.count; i++)
             copy_in_pieces(bus, hosts[i], reinterpret_cast<const uint8_t*>(moves.moves[i].to),
-                           moves.moves[i].words * 4);
+                           int64_t(moves.moves[i].words) * 4);
     } while (!transfers.empty());
     return {};
 }
 
-Signal next_signal(Bus& bus) { return {&bus.words->fence, ++bus.last_fence, finished_blocks(bus)}; }
+Signal next_signal(Bus& bus) { return signal_of(bus, &bus.words->fence, ++bus.last_fence); }
 
 Status await_word(Bus& bus, const volatile uint32_t& word, uint32_t value) {
-    TRY(await(bus, "running kernels", [&] {
-        if (spin_until([&] { return int32_t(word - value) >= 0; }, 1e-3)) return GPU(Success);
-        const GPU(Error_t) state = GPU(StreamQuery)(bus.queue.stream);
-        return state == GPU(Success) ? GPU(ErrorNotReady) : state;
+    const auto is_there = [&] {
+        deliver_signals(*bus.driver);
+        return int32_t(word - value) >= 0;
+    };
+    TRY(await(bus, "running kernels", [&](bool* has_ended) {
+        bool is_idle = false;
+        *has_ended = spin_until(is_there, 1e-3);
+        return *has_ended ? Status{} : poll(*bus.driver, Lane::kernels, &is_idle);
     }));
     bus.has_long_work = false;
     std::atomic_thread_fence(std::memory_order_acquire);

@@ -5,8 +5,7 @@
 
 #include <deque>
 
-#include "backend/gpu/kernels/launch.h"
-#include "backend/gpu/runtime.h"
+#include "backend/gpu/driver.h"
 #include "base/pool.h"
 #include "device/device.h"
 #include "device/sample_scratch.h"
@@ -14,13 +13,12 @@
 namespace spillway {
 
 struct ExpertLane {
-    Stream stream;
-    Event arrived;
-    Event freed[2], queued;   // in the kernels' stream
-    std::deque<Event> fills;  // that have not been seen to end, the oldest first
-    std::vector<Event> spare_events;
+    OwnedEvent arrived;
+    OwnedEvent freed[2], queued;   // in the kernels' lane
+    std::deque<OwnedEvent> fills;  // that have not been seen to end, the oldest first
+    std::vector<OwnedEvent> spare_events;
     bool uses_ring = false;  // its uploads may still be reading a buffer
-    bool is_ahead = false;   // it has uploads that the kernels' stream does not wait for
+    bool is_ahead = false;   // it has uploads that the kernels' lane does not wait for
 };
 
 struct Bus {
@@ -34,12 +32,12 @@ struct Bus {
     };
 
     Pool* pool = nullptr;
-    Queue queue;
-    PinnedMemory ring;
-    Event drained[kBuffers];
+    Driver* driver = nullptr;
+    Memory ring;
+    OwnedEvent drained[kBuffers];
     int next = 0;
     Words* words = nullptr;  // after the ring
-    DeviceMemory finished_blocks;
+    Memory finished_blocks;
     uint32_t last_fence = 0;
     std::vector<Transfer> fetching;  // only saves allocations
     ExpertLane lane;
@@ -50,11 +48,11 @@ struct Bus {
     bool is_hung = false;  // a wait has timed out; calls that would block, such as freeing, must not be made
 };
 
-Status bus_open(Pool* pool, const Queue& queue, Bus* bus);
+Status bus_open(Pool* pool, Driver& driver, Bus* bus);
 
 // Pins this memory piece by piece, in place of what was pinned before, and keeps the pieces that succeed.
 // What lies there crosses without the ring or the threads, and is read after `upload_expert` has returned.
-Status pin(Bus& bus, std::span<const Bytes> ranges, unsigned flags);
+Status pin(Bus& bus, std::span<const Bytes> ranges, bool are_files);
 
 // Lays the matrices out one after another, as a slot holds them.
 Status upload(Bus& bus, uint8_t* slot, std::span<const Weight> matrices);
@@ -64,8 +62,8 @@ Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from);
 // In the experts' lane. It goes on only once the kernels that were queued at `mark_freed` have run, if asked
 // to `await_freed`; and kernels that are queued after `await_experts` find what it has brought.
 Status upload_expert(Bus& bus, uint8_t* slot, const Expert& expert);
-Status mark_freed(Bus& bus, int mark);
-Status await_freed(Bus& bus, int mark);
+Status mark_freed(Bus& bus, int half);
+Status await_freed(Bus& bus, int half);
 Status await_experts(Bus& bus);
 // The lane goes on once the kernels that are queued now have run.
 Status await_kernels(Bus& bus);
@@ -82,8 +80,8 @@ Status send(Bus& bus, const Transfer& transfer);
 // Returns when all that was queued has finished.
 Status fetch(Bus& bus, std::span<const Transfer> transfers);
 
-inline unsigned* finished_blocks(const Bus& bus) {
-    return reinterpret_cast<unsigned*>(bus.finished_blocks.get());
+inline Signal signal_of(const Bus& bus, volatile uint32_t* word, uint32_t value) {
+    return {const_cast<Words>(word), Words(bus.finished_blocks.get()), value};
 }
 
 Signal next_signal(Bus& bus);

@@ -71,7 +71,7 @@ INLINE float round_group(int32_t* q, const float* x) {
         const int32_t magnitude = load<int32_t>(x + i) & INT32_MAX;
         top = magnitude > top ? magnitude : top;
     }
-    const float largest = uintBitsToFloat(top), inverse = int8_multiplier(largest);
+    const float largest = uintBitsToFloat(top), inverse = largest > kLeastInt8Magnitude ? 127 / largest : 0;
     UNROLLED (v, kGroupCols / kLanes) {
         const Floats rounded = load(x + v * kLanes) * inverse + kRounder;
         __builtin_memcpy(q + v * kLanes, &rounded, sizeof rounded);

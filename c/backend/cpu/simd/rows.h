@@ -1,19 +1,24 @@
 // Reductions and element-wise functions over one row of floats.
 #pragma once
 
+#include <cmath>
+
 #include "backend/cpu/simd/vector.h"
 
 namespace spillway {
 namespace {
 
-struct VectorMath {  // for the functions of device/arithmetic.h
-    using Floats = spillway::Floats;
-    using Ints = spillway::Ints;
-    INLINE static Floats fused(Floats a, Floats b, Floats c) { return spillway::fused(a, b, c); }
-};
+using Lanes = Floats;
+#define LANES_FUNCTION INLINE
+INLINE Floats exact_divide(Floats a, Floats b) { return a / b; }
 
-INLINE Floats exp_lanes(Floats x) { return exp_of<VectorMath>(x); }
-INLINE Floats sigmoid_lanes(Floats x) { return sigmoid_of<VectorMath>(x); }
+INLINE Floats power_of_two(Floats rounded) {
+    const Ints exponent =
+        ((__builtin_bit_cast(Ints, rounded) & 0xff) + 127) & 0xff;  // a NaN must not overflow
+    return __builtin_bit_cast(Floats, exponent << 23);
+}
+
+#include "device/elementwise.h"
 
 // body(i, count) for each vector of a row; count is a constant in all but the last call.
 template <class Body>
@@ -66,7 +71,7 @@ inline void row_gate(float* y, const float* gate, int64_t n) {
 
 inline void row_activate(float* gate, const float* up, int64_t n, const Activation& activation) {
     for_vectors(n, [&](int64_t i, int64_t count) {
-        store(gate + i, activate<VectorMath>(load(gate + i, count), load(up + i, count), activation), count);
+        store(gate + i, activate(load(gate + i, count), load(up + i, count), activation), count);
     });
 }
 

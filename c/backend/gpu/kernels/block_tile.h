@@ -1,79 +1,71 @@
 // What one block has to do of some Gemm, and where its results go.
-#pragma once
+#ifndef SPILLWAY_KERNELS_BLOCK_TILE_H
+#define SPILLWAY_KERNELS_BLOCK_TILE_H
 
 #include "backend/gpu/kernels/gemm.h"
-#include "backend/gpu/kernels/warp.h"
-#include "format/encode.h"
+#include "backend/gpu/kernels/stage.h"
 
-namespace spillway {
+DEVICE_CODE_BEGIN
 
 struct BlockTile {
     int matrix, first_row;
     int first, count;  // of the tile's tokens, or of its pairs' numbers
-    uintptr_t slot;    // 0 unless it is an expert's
+    int64_t slot;      // 0 unless it is an expert's
 };
 
-DEVICE BlockTile locate(const Gemm& p) {
-    const int block = int(blockIdx.x >> p.tile_group_bits);
-    const int tile = int(blockIdx.y << p.tile_group_bits | (blockIdx.x & ((1 << p.tile_group_bits) - 1)));
-    BlockTile s = {};
-    while (s.matrix + 1 < p.matrix_count && block >= p.matrices[s.matrix + 1].first_block) s.matrix++;
-    s.first_row = (block - p.matrices[s.matrix].first_block) * p.block_rows;
-    if (tile >= p.tiles) return s;
-    const ExpertTiles& e = p.experts;
-    if (e.tiles) {
-        const Tile t = e.are_carried ? e.carried[tile] : e.tiles[tile];
-        s.first = t.first;
-        s.count = t.count;
-        s.slot = reinterpret_cast<uintptr_t>(t.slot);
-    } else if (e.ids) {
-        const int id = e.ids[tile];
-        s.first = tile;
-        s.count = id >= 0;
-        s.slot = reinterpret_cast<uintptr_t>(e.slots + id * e.slot_bytes);
+DEVICE BlockTile locate(IN(Gemm) p) {
+    const int block = block_x() >> p.tile_group_bits;
+    const int index = block_y() << p.tile_group_bits | (block_x() & ((1 << p.tile_group_bits) - 1));
+    int matrix = 0;
+    while (matrix + 1 < p.matrix_count && block >= p.matrices[matrix + 1].first_block) matrix++;
+    BlockTile s = {matrix, (block - p.matrices[matrix].first_block) * p.block_rows, 0, 0, 0l};
+    if (index >= p.tiles) return s;
+    if (IS_SET(p.experts.tiles)) {
+        const Tile tile = p.experts.are_carried ? p.experts.carried[index] : AT(p.experts.tiles, index);
+        s.first = tile.first;
+        s.count = tile.count;
+        s.slot = tile.slot;
+    } else if (IS_SET(p.experts.ids)) {
+        const int id = AT(p.experts.ids, index);
+        s.first = index;
+        s.count = id >= 0 ? 1 : 0;
+        s.slot = SLOT_IN(p.experts.banks, max(id, 0));
     } else {
-        s.first = tile * p.tile_tokens;
+        s.first = index * p.tile_tokens;
         s.count = min(p.tile_tokens, p.tokens - s.first);
     }
     return s;
 }
 
 // Past the end, these give the last one again.
-DEVICE const uint8_t* input_row(const Gemm& p, const BlockTile& s, int token) {
+DEVICE int input_index(IN(Gemm) p, BlockTile s, int token) {
     const int number = s.first + min(token, s.count - 1);
-    const int row = p.experts.token_of                                    ? p.experts.token_of[number]
-                    : (p.experts.ids || p.experts.are_carried) && p.gated ? 0
-                                                                          : number;
-    return p.x.data + row * p.x.stride_bytes + blockIdx.z * p.x_head_bytes;
+    const int sharers = p.experts.pairs_per_input;
+    return AT_OR(Ints, p.experts.token_of, number, sharers > 1 ? int(uint(number) / uint(sharers)) : number);
 }
 
-struct WeightRow {
-    const uint8_t *codes, *scales;
-};
-
-DEVICE WeightRow weight_row(const Gemm& p, const BlockTile& s, Format format, bool up, int row) {
-    const Matrix& m = p.matrices[up ? 1 : s.matrix];
-    const int64_t at = int(blockIdx.z) * p.head_rows + min(row, m.rows - 1);
-    return {m.codes + s.slot + at * int(code_bytes(format, p.cols)),
-            m.scales + s.slot + scale_row(format, m.phase, at) * int(scale_bytes(format, p.cols))};
+DEVICE Address input_row(IN(Gemm) p, BlockTile s, int token) {
+    return row_of(p.x, input_index(p, s, token)) + block_z() * p.x_head_bytes;
 }
 
-DEVICE uint8_t* result_row(const Gemm& p, const BlockTile& s, int token) {
-    const Rows& y = p.matrices[s.matrix].y;
-    return y.data + (s.first + token) * y.stride_bytes + blockIdx.z * p.y_head_bytes;
+DEVICE WeightRow weight_row(IN(Gemm) p, BlockTile s, bool is_up, int row) {
+    const int matrix = is_up ? 1 : s.matrix;
+    WeightRow first = {p.matrices[matrix].first.codes + uint64_t(s.slot),
+                       p.matrices[matrix].first.scales + uint64_t(s.slot)};
+    return weight_row(p.shape, first, p.matrices[matrix].phase,
+                      block_z() * p.head_rows + min(row, p.matrices[matrix].rows - 1));
 }
 
-DEVICE void store_staged(const StagedResults& to, int token, int col, float value) {
-    if (!to.rows.data) return;
-    auto* row = reinterpret_cast<uint16_t*>(to.rows.data + token * to.rows.stride_bytes);
-    row[staged_column(to.staging, col)] = uint16_t(bf16_pair(value * staged_growth(to.staging), 0));
+DEVICE Floats result_row(IN(Gemm) p, BlockTile s, int token) {
+    return Floats(row_of(p.matrices[s.matrix].y, s.first + token) + block_z() * p.y_head_bytes);
 }
 
-DEVICE void store_result(const Gemm& p, const BlockTile& s, int token, int row, float value) {
-    const Matrix& m = p.matrices[s.matrix];
-    if (token >= s.count || row >= m.rows) return;
-    store_staged(p.staged, s.first + token, blockIdx.z * m.rows + row, value);
-    if (m.y.data) reinterpret_cast<float*>(result_row(p, s, token))[row] = value;
+DEVICE void store_result(IN(Gemm) p, BlockTile s, int token, int row, float value) {
+    const int rows = p.matrices[s.matrix].rows;
+    if (token >= s.count || row >= rows) return;
+    store_staged(p.staged, s.first + token, block_z() * rows + row, value);
+    if (IS_SET(p.matrices[s.matrix].y.data)) AT(result_row(p, s, token), row) = value;
 }
 
-}  // namespace spillway
+DEVICE_CODE_END
+#endif

@@ -1,111 +1,113 @@
 // The row ops that write state, or look back at earlier rows.
-#pragma once
 
-#include "backend/gpu/kernels/rowwise.h"
-
-namespace spillway {
-
-template <class H>
-DEVICE void run(const AppendOp& op, const H& here) {
-    const int width = int(op.cache.width);
-    const int64_t head_bytes = kPageRows * code_bytes(op.cache.format, width);
-    uint8_t* const first_head = cached_row(op.cache, here.span(), 0, here.position());
-    const float* x = row_of(op.x, here.row);
-    in_batches<2>(
-        threadIdx.x, int(op.x.cols), blockDim.x, [&](int col) { return x[col]; },
-        [&](int col, float value) {
-            set_cached_value(first_head + col / width * head_bytes, op.cache.format, col % width, value);
-        });
-}
-
-template <class H>
-DEVICE void run(const RememberOp& op, const H& here) {
-    const Ring& ring = op.recent.ring;
-    if (here.span().first_row + here.span().rows - here.row <= ring.rows)
-        fill(here.part(ring_row(ring, here.span(), here.position()), ring.width), here(op.recent.x));
-}
-
-template <class H>
-DEVICE void run(const PreviousOp& op, const H& here) {
-    if (here.position() == 0) return fill(here(op.y), [](int) { return Float4{}; });
-    fill(here(op.y), here.floats(recent_row(op.recent, here.span(), here.position() - 1), op.y.cols));
-}
-
-// The row that completes a block pools it, with a softmax that is brought up to date position by position.
-template <class H>
-DEVICE void run(const CompressOp& op, const H& here) {
-    const int ratio = int(op.cache.ratio), width = int(op.cache.width), cols = int(op.values.x.cols);
-    const int end = here.position() + 1, start = end - ratio;
-    if (end % ratio != 0) return;
-    float* const pooled = here.scratch + kMaxKeyWidth;
-    struct Source {
-        const float *gates, *bias, *values;
-    };
-    auto* const sources = reinterpret_cast<Source*>(pooled + kMaxKeyWidth);
-    const int first = cols > width && start > 0 ? start - ratio : start;
-    if (const int position = first + threadIdx.x; position < end) {
-        const int col = position < start ? 0 : cols - width;
-        sources[threadIdx.x] = {recent_row(op.gates, here.span(), position) + col,
-                                op.position_bias.data() + position % ratio * cols + col,
-                                recent_row(op.values, here.span(), position) + col};
+DEVICE void run_append(IN(AppendRow) op) {
+    const GpuCache cache = op.cache;
+    const int head_bytes = cache.row_bytes << cache.page_row_bits;
+    Address first_head = cached_row(cache, about[0], 0, position());
+    Floats x = row_of(op.x, block_x());
+    ROLLED for (int first = thread_index(); first < op.x.cols; first += 2 * thread_count()) {
+        float values[2];
+        UNROLLED (b, 2) values[b] = AT(x, min(first + b * thread_count(), op.x.cols - 1));
+        UNROLLED (b, 2) {
+            const int col = first + b * thread_count(), head = col / cache.width;
+            if (col < op.x.cols)
+                set_cached_value(first_head + head * head_bytes, cache.format, col - head * cache.width,
+                                 values[b]);
+        }
     }
-    __syncthreads();
-    float squares = 0;
-    ROLLED for (int c = threadIdx.x; c < width; c += blockDim.x) {
-        const auto load = [&](int i) {
-            return float2{sources[i].gates[c] + sources[i].bias[c], sources[i].values[c]};
-        };
-        float top = -INFINITY, total = 0, sum = 0;
-        in_batches<8>(0, end - first, 1, load, [&](int, float2 v) {
-            const float higher = fmaxf(top, v.x), keep = expf(top - higher), share = expf(v.x - higher);
+}
+
+DEVICE void run_remember(IN(RememberRow) op) {
+    if (about[0].first_row + about[0].rows - block_x() > op.recent.ring_rows) return;
+    scale_row(part_of(ring_row(op.recent, about[0], position()), op.recent.x.cols), here(op.recent.x), 1.0f,
+              false);
+}
+
+DEVICE void run_previous(IN(PreviousRow) op) {
+    Floats before = recent_row(op.recent, about[0], max(position() - 1, 0));
+    scale_row(here(op.y), row_at(before, position() == 0 ? 0 : op.y.cols), 1.0f, false);
+}
+
+// One channel of the `count` sources, the first of which is at `first`. The softmax is brought up to date
+// position by position.
+DEVICE float pool(IN(CompressRow) op, int channel, int first, int count) {
+    const int ratio = 1 << op.cache.ratio_bits, cols = op.values.x.cols;
+    float top = -INFINITY, total = 0.0f, sum = 0.0f;
+    ROLLED for (int done = 0; done < count; done += 2 * kBatch) {
+        float gates[2 * kBatch], values[2 * kBatch];
+        UNROLLED (b, 2 * kBatch) {
+            const int i = min(done + b, count - 1),
+                      col = channel + (i < count - ratio ? 0 : cols - op.cache.width);
+            gates[b] = AT(Floats(sources[2 * i]), col) +
+                       AT(op.position_bias, ((first + i) & (ratio - 1)) * cols + col);
+            values[b] = AT(Floats(sources[2 * i + 1]), col);
+        }
+        UNROLLED (b, 2 * kBatch) {
+            const float gate = done + b < count ? gates[b] : -INFINITY;
+            const float higher = max(top, gate), keep = exp(top - higher), share = exp(gate - higher);
             total = total * keep + share;
-            sum = sum * keep + share * v.y;
+            sum = sum * keep + share * values[b];
             top = higher;
-        });
-        pooled[c] = __fdividef(sum, total);
-        squares += pooled[c] * pooled[c];
+        }
+    }
+    return quick_divide(sum, total);
+}
+
+// The row that completes a block pools it.
+DEVICE void run_compress(IN(CompressRow) op) {
+    const int ratio = 1 << op.cache.ratio_bits, width = op.cache.width, end = position() + 1,
+              start = end - ratio;
+    if ((end & (ratio - 1)) != 0) return;
+    const int first = op.values.x.cols > width && start > 0 ? start - ratio : start;
+    if (first + thread_index() < end) {
+        sources[2 * thread_index()] = uint64_t(recent_row(op.gates, about[0], first + thread_index()));
+        sources[2 * thread_index() + 1] = uint64_t(recent_row(op.values, about[0], first + thread_index()));
+    }
+    barrier();
+    const int kPooled = kMostRotatedCols;  // in the scratch, after the turns
+    float squares = 0.0f;
+    ROLLED for (int c = thread_index(); c < width; c += thread_count()) {
+        const float pooled = pool(op, c, first, end - first);
+        scratch[kPooled + c] = pooled;
+        squares += pooled * pooled;
     }
     const float scale = inverse_rms(block_sum(squares), width, op.eps);
-    ROLLED for (int c = threadIdx.x; c < width; c += blockDim.x) {
-        pooled[c] = op.gain.data()[c] * (pooled[c] * scale);
+    ROLLED for (int c = thread_index(); c < width; c += thread_count()) scratch[kPooled + c] =
+        AT(op.gain, c) * (scratch[kPooled + c] * scale);
+    GpuRotation rotation = op.rotation;
+    find_turns(rotation, start);
+    ROLLED for (int pair = thread_index(); pair < width / rotation.head_cols * rotation.pairs;
+                pair += thread_count()) {
+        const int at = kPooled + first_of_pair(rotation, pair), partner = at + partner_offset(rotation);
+        const vec2 turned = turn(rotation, pair, vec2(scratch[at], scratch[partner]));
+        scratch[at] = turned.x;
+        scratch[partner] = turned.y;
     }
-    rotate(pooled, width, op.rotation, start, here.scratch);
-    __syncthreads();
-    uint8_t* const to = cached_row(op.cache, here.span(), 0, start / ratio);
-    ROLLED for (int c = threadIdx.x; c < width; c += blockDim.x)
-        set_cached_value(to, op.cache.format, c, pooled[c]);
+    barrier();
+    Address to = cached_row(op.cache, about[0], 0, start >> op.cache.ratio_bits);
+    ROLLED for (int c = thread_index(); c < width; c += thread_count())
+        set_cached_value(to, op.cache.format, c, scratch[kPooled + c]);
 }
 
-template <class H>
-DEVICE void run(const ShortConvOp& op, const H& here) {
-    const int cols = int(op.y.cols), n = int(op.taps.size()) / cols, first = here.position() - n + 1;
-    auto* const inputs = reinterpret_cast<const float**>(here.scratch);
-    if (threadIdx.x < n)
-        inputs[threadIdx.x] = recent_row(op.input, here.span(), max(first + int(threadIdx.x), 0));
-    __syncthreads();
-    const auto taps = here(op.taps);
-    const auto silu = [](const Float4& x) { return each([&](int i) { return x.v[i] * sigmoid(x.v[i]); }); };
-    if (n == 4 && first >= 0) {  // a channel's taps are one load
-        fill<1>(here(op.y), [&](int at) {
-            const Float4 x[] = {here.part(inputs[0], cols)(at), here.part(inputs[1], cols)(at),
-                                here.part(inputs[2], cols)(at), here.part(inputs[3], cols)(at)};
-            return silu(each([&](int i) {
-                return dot(taps(4 * (here.first_col() + at + i)),
-                           {{x[0].v[i], x[1].v[i], x[2].v[i], x[3].v[i]}}, 0);
-            }));
-        });
-        return;
-    }
-    fill<1>(here(op.y), [&](int at) {
-        Float4 sum = {};
-        ROLLED for (int j = max(0, -first); j < n; j++) {
-            const Float4 x = here.part(inputs[j], cols)(at);
-            sum = each([&](int i) {
-                return fmaf(taps.data[min(here.first_col() + at + i, cols - 1) * n + j], x.v[i], sum.v[i]);
-            });
+DEVICE void run_short_conv(IN(ShortConvRow) op) {
+    const int cols = op.y.cols, n = op.tap_count, first = position() - n + 1;
+    if (thread_index() < n)
+        sources[thread_index()] = uint64_t(recent_row(op.x, about[0], max(first + thread_index(), 0)));
+    barrier();
+    Row y = here(op.y), taps = {op.taps + first_col() * n, y.count * n};
+    ROLLED for (int at = own_col(); at < y.count; at += col_step()) {
+        vec4 sum = vec4(0.0f);
+        if (n == 4 && first >= 0) {  // a channel's taps are one load
+            vec4 x[4];
+            UNROLLED (j, 4) x[j] = load(part_of(Floats(sources[j]), cols), at);
+            UNROLLED (i, 4)
+                sum[i] = add_dot(load(taps, 4 * (at + i)), vec4(x[0][i], x[1][i], x[2][i], x[3][i]), 0.0f);
+        } else {
+            ROLLED for (int j = max(0, -first); j < n; j++) {
+                const vec4 x = load(part_of(Floats(sources[j]), cols), at);
+                UNROLLED (i, 4) sum[i] = fma(AT(taps.data, min(at + i, y.count - 1) * n + j), x[i], sum[i]);
+            }
         }
-        return silu(sum);
-    });
+        store(y, at, sum * sigmoids(sum));
+    }
 }
-
-}  // namespace spillway

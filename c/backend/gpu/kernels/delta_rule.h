@@ -1,15 +1,22 @@
-#pragma once
+#ifndef SPILLWAY_KERNELS_DELTA_RULE_H
+#define SPILLWAY_KERNELS_DELTA_RULE_H
 
-#include "backend/gpu/kernels/launch.h"
+#include "backend/gpu/kernels/operands.h"
 
-namespace spillway {
+NAMESPACE_BEGIN
 
-struct DeltaRule {
+CONST int kDeltaThreads = 512;
+
+ARGUMENTS(DeltaRule) {  // as DeltaRuleOp
     LaunchOrder order;
-    const Span* spans;
-    DeltaRuleOp op;
+    BatchRows spans;  // the first row of each
+    GpuTensor y, q, k, v, decay, beta;
+    Floats decay_bias, a_log;
+    float lower_bound;
+    int64_t offset_bytes, log_offset_bytes;
+    int heads, dim, log_rows;
+    int short_rows;  // a span of up to so many is taken row by row
 };
 
-Launch delta_rule(const DeltaRule& a, int64_t spans);
-
-}  // namespace spillway
+NAMESPACE_END
+#endif

@@ -1,34 +1,30 @@
 // The indexer, a slice of rows at a time: one kernel scores their keys, and another keeps the best. Keys are
 // read from their pages, and a score is computed in one way whatever the slice or the grid.
-#pragma once
+#ifndef SPILLWAY_KERNELS_INDEXER_H
+#define SPILLWAY_KERNELS_INDEXER_H
 
-#include "backend/gpu/kernels/launch.h"
+#include "backend/gpu/kernels/operands.h"
 
-namespace spillway {
+NAMESPACE_BEGIN
 
-struct Indexing {
+ARGUMENTS(Indexing) {
     LaunchOrder order;
-    const BatchRow* batch;
-    IndexerOp op;
+    BatchRows batch;
+    GpuSelection selection;
+    GpuTensor q, weights;
+    GpuCache keys;
     int first_row, rows;
-    float* scores;              // [rows, *row_stride]
-    const int64_t* row_stride;  // it grows with the context, which a replayed launch cannot
+    Floats scores;     // [rows, *row_stride]
+    Longs row_stride;  // it grows with the context, which a replayed launch cannot
 };
 
-SHARED_FUNCTION int visible_keys(const Indexing& a, int row) {
-    return (position_of(a.batch[row], row) + 1) / int(a.op.keys.ratio);
+SHARED_FUNCTION int visible_keys(IN(Indexing) a, int row) {
+    return (position_of(AT(a.batch, row), row) + 1) >> a.keys.ratio_bits;
 }
 
-SHARED_FUNCTION float* scores_of(const Indexing& a, int row) {
-    return a.scores + (row - a.first_row) * *a.row_stride;
+SHARED_FUNCTION Floats scores_of(IN(Indexing) a, int row) {
+    return a.scores + uint64_t((row - a.first_row) * AT(a.row_stride, 0));
 }
 
-// How many blocks or warps to give each row, so that there are `wanted` in all.
-inline int64_t parts_of_row(const Indexing& a, int64_t wanted) { return ceil_div(wanted, a.rows); }
-
-Launch float_scores(const Indexing& a);
-bool tensor_cores_can_score(const IndexerOp& op);
-Launch tensor_scores(const Indexing& a);
-Launch select_best(const Indexing& a);
-
-}  // namespace spillway
+NAMESPACE_END
+#endif

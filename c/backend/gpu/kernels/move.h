@@ -1,36 +1,32 @@
 // Moving memory with kernels. Either side may be pinned host memory, which for small amounts is quicker than
 // a copy engine, and lets the host poll a word rather than call the runtime.
-#pragma once
+#ifndef SPILLWAY_KERNELS_MOVE_H
+#define SPILLWAY_KERNELS_MOVE_H
 
-#include "backend/gpu/kernels/launch.h"
+#include "backend/gpu/kernels/language.h"
 
-namespace spillway {
+NAMESPACE_BEGIN
 
-struct Moves {
-    static constexpr int kMost = 6;
-    struct Move {
-        uint32_t* to;
-        const uint32_t* from;
-        int64_t words;
-    };
+CONST int kMostMoves = 6, kMoveThreads = 256;
+CONST int kMoveBatch = 8;  // of words or of vectors, for each thread
 
+struct Move {
+    Words to, from;
+    uint64_t words;
+};
+
+ARGUMENTS(Moves) {
     LaunchOrder order;
-    Move moves[kMost];
-    int count = 0;
-
+    Move moves[kMostMoves];
+    int count;
     Signal signal;
 };
 
-inline Moves::Move move_of(void* to, const void* from, int64_t bytes) {
-    return {static_cast<uint32_t*>(to), static_cast<const uint32_t*>(from), bytes / 4};
-}
+// Only reads, to measure how fast that can go.
+ARGUMENTS(Reading) {
+    LaunchOrder order;
+    Address memory;
+};
 
-Launch move_words(const Moves& moves);
-
-// Only reads, to measure how fast that can go. No byte is zero.
-Launch read_all(uint8_t* memory, int64_t bytes);
-
-// Fails if this build has no code for the current device.
-GPU(Error_t) probe_kernels(Queue* queue);
-
-}  // namespace spillway
+NAMESPACE_END
+#endif

@@ -1,152 +1,154 @@
 // Residual streams that are more than a sum: attention over depth, and hyper-connections.
-#pragma once
 
-#include "backend/gpu/kernels/float4.h"
-#include "backend/gpu/kernels/rows.h"
+CONST int kUsualStreams = 4, kMostStreams = 16;
 
-namespace spillway {
-
-// y = sum over j of share(j) * source(j)
-template <class Row, class Source, class BlockTile>
-DEVICE void weighted_sum(const Row& y, int count, const Source& source, const BlockTile& share) {
-    fill<1>(y, [&](int at) {
-        Float4 sum = {};
-        in_batches(
-            0, count, 1, [&](int j) { return source(j)(at); },
-            [&](int j, const Float4& v) { sum = multiply_add(v, share(j), sum); });
-        return sum;
-    });
+// y = the sum over j of scratch[j] * source j, which are the `count` blocks of `bank` and then `last`.
+DEVICE void weighted_sum(Row y, Floats bank, int count, Floats last, int terms) {
+    ROLLED for (int at = own_col(); at < y.count; at += col_step()) {
+        vec4 sum = vec4(0.0f);
+        ROLLED for (int first = 0; first < terms; first += kBatch) {
+            vec4 values[kBatch];
+            UNROLLED (b, kBatch) {
+                const int j = first + b;
+                values[b] = load(row_at(j < count ? bank + j * y.count : last, j < terms ? y.count : 0), at);
+            }
+            UNROLLED (b, kBatch) sum = multiply_add(values[b], scratch[min(first + b, terms - 1)], sum);
+        }
+        store(y, at, sum);
+    }
 }
 
-template <class H>
-DEVICE void run(const MixResidualsOp& op, const H& here) {
-    const int width = int(op.x.cols), count = int(op.bank.cols) / width + 1;
-    const auto source = [&](int b) {
-        return here.floats(b + 1 < count ? row_of(op.bank, here.row) + b * width : row_of(op.x, here.row),
-                           width);
-    };
-    const auto gain = here(op.gain), query = here(op.query);
-    float* const scores = here.scratch;
-    ROLLED for (int b = 0; b < count; b++) {
-        struct Both {
-            Float4 value, weight;
-        };
-        float squares = 0, score = 0;
-        in_batches(
-            4 * threadIdx.x, width, 4 * blockDim.x,
-            [&](int at) {
-                return Both{source(b)(at), gain(at) * query(at)};
-            },
-            [&](int, const Both& v) {
-                squares = dot(v.value, v.value, squares);
-                score = dot(v.value, v.weight, score);
-            });
+DEVICE void run_mix_residuals(IN(MixResidualsRow) op) {
+    const int width = op.x.cols, count = op.bank.cols / width, kScores = 2048;  // in the scratch
+    Floats bank = row_of(op.bank, block_x()), last = row_of(op.x, block_x());
+    Row gain = {op.gain, width}, query = {op.query, width};
+    ROLLED for (int j = 0; j <= count; j++) {
+        Row source = row_at(j < count ? bank + j * width : last, width);
+        float squares = 0.0f, score = 0.0f;
+        ROLLED for (int at = own_col(); at < width; at += kBatch * col_step()) UNROLLED (b, kBatch) {
+            const int col = at + b * col_step();
+            const vec4 values = load(source, col);
+            squares = add_dot(values, values, squares);
+            score = add_dot(values, load(gain, col) * load(query, col), score);
+        }
         score = block_sum(score) * inverse_rms(block_sum(squares), width, op.eps);
-        if (threadIdx.x == 0) scores[b] = score;
+        if (thread_index() == 0) scratch[kScores + j] = score;
     }
-    __syncthreads();
-    float top = -INFINITY, total = 0;
-    ROLLED for (int b = 0; b < count; b++) top = fmaxf(top, scores[b]);
-    ROLLED for (int b = 0; b < count; b++) total += expf(scores[b] - top);
-    weighted_sum(here(op.y), count, source, [&](int b) { return __fdividef(expf(scores[b] - top), total); });
+    barrier();
+    float top = -INFINITY, total = 0.0f;
+    ROLLED for (int j = 0; j <= count; j++) top = max(top, scratch[kScores + j]);
+    ROLLED for (int j = 0; j <= count; j++) total += exp(scratch[kScores + j] - top);
+    ROLLED for (int j = thread_index(); j <= count; j += thread_count()) scratch[j] =
+        quick_divide(exp(scratch[kScores + j] - top), total);
+    barrier();
+    weighted_sum(here(op.y), bank, count, last, count + 1);
 }
 
-// It leaves C as logits, for BalanceOp.
-template <class H>
-DEVICE void run(const ReadStreamsOp& op, const H& here) {
-    const int width = int(op.y.cols), m = int(op.streams.cols) / width,
-              i = min(int(threadIdx.x), int(op.mix.cols) - 1);
-    float* const mix = row_of(op.mix, here.row);
-    const float raw = mix[i] * op.scale.data()[min(i / m, 2)], base = op.base.data()[i];
-    const float logit = raw * inverse_rms(sum_of_squares<8>(here(op.streams)), m * width, op.norm_eps) + base;
-    if (threadIdx.x < op.mix.cols)
-        mix[i] = here.scratch[i] = i < m ? sigmoid(logit) + op.eps : i < 2 * m ? 2 * sigmoid(logit) : logit;
-    __syncthreads();
-    weighted_sum(
-        here(op.y), m, [&](int j) { return here.floats(row_of(op.streams, here.row) + j * width, width); },
-        [&](int j) { return here.scratch[j]; });
+DEVICE void run_read_streams(IN(ReadStreamsRow) op) {
+    const int m = op.count, i = min(thread_index(), op.mix.cols - 1);
+    Floats mix_row = row_of(op.mix, block_x());
+    Row streams = here(op.streams);
+    const float raw = AT(mix_row, i) * AT(op.scale, i < m ? 0 : i < 2 * m ? 1 : 2), base = AT(op.base, i);
+    const float squares = block_sum(own_squares(streams, own_col(), col_step()));
+    const float logit = raw * inverse_rms(squares, streams.count, op.norm_eps) + base;
+    if (thread_index() < op.mix.cols) {
+        scratch[i] = i < m ? sigmoid(logit) + op.eps : i < 2 * m ? 2.0f * sigmoid(logit) : logit;
+        AT(mix_row, i) = scratch[i];
+    }
+    barrier();
+    weighted_sum(here(op.y), streams.data, m, streams.data, m);
 }
 
-// One warp, of which lane j holds row j of C. M is a power of two, and at least m.
-template <int M>
-DEVICE void balance(const BalanceOp& op, int row) {
-    const int j = threadIdx.x, m = op.streams;
-    const float eps = op.eps;
-    float* const mix = row_of(op.mix, row);
-    float c[M], top = -INFINITY, total = 0;
-#pragma unroll
-    for (int k = 0; k < M; k++) top = fmaxf(top, c[k] = j < m && k < m ? mix[(2 + j) * m + k] : -INFINITY);
+// What pads the matrix stays zero, even if eps is.
+DEVICE float inverse_sum(float sum, float eps) { return quick_divide(1.0f, max(sum + eps, 1e-37f)); }
 
-#pragma unroll
-    for (int k = 0; k < M; k++) total += c[k] = expf(c[k] - top);
-#pragma unroll
-    for (int k = 0; k < M; k++) c[k] = j < m && k < m ? __fdividef(c[k], total) + eps : 0;
-    // What pads the matrix stays zero, even if eps is.
-    const auto inverse = [&](float sum) { return __fdividef(1, fmaxf(sum + eps, 1e-37f)); };
-#pragma unroll 1
-    for (int round = 0, rounds = op.rounds; round < rounds; round++) {
-        total = 0;
-#pragma unroll
-        for (int k = 0; k < M; k++) total += c[k];
-        const float scale = round > 0 ? inverse(total) : 1;
-#pragma unroll
-        for (int k = 0; k < M; k++) {
-            c[k] *= scale;
-            c[k] *= inverse(warp_sum(c[k], M));
+// Up to kUsualStreams: each thread has all of C in its registers.
+DEVICE void balance_few(Floats c, int m, int rounds, float eps) {
+    vec4 rows[kUsualStreams];
+    UNROLLED (j, kUsualStreams) {
+        UNROLLED (k, kUsualStreams) rows[j][k] = k < m ? AT(c, min(j, m - 1) * m + k) : -INFINITY;
+        const float top = max_of(rows[j]);
+        UNROLLED (k, kUsualStreams) rows[j][k] = exp(rows[j][k] - top);
+        const float total = sum_of(rows[j]);
+        UNROLLED (k, kUsualStreams)
+            rows[j][k] = j < m && k < m ? quick_divide(rows[j][k], total) + eps : 0.0f;
+    }
+    ROLLED for (int done = 0; done < rounds; done++) {
+        UNROLLED (j, kUsualStreams)
+            if (done > 0) rows[j] = rows[j] * inverse_sum(sum_of(rows[j]), eps);
+        vec4 scales = (rows[0] + rows[1]) + (rows[2] + rows[3]);
+        UNROLLED (k, kUsualStreams) scales[k] = inverse_sum(scales[k], eps);
+        UNROLLED (j, kUsualStreams) rows[j] = rows[j] * scales;
+    }
+    UNROLLED (j, kUsualStreams)
+        if (j < m) store_some(c + j * m, 0, m, rows[j]);
+}
+
+// C lies in the scratch, where thread i normalises the m values from i * `first_step` on, `step` apart.
+DEVICE void normalise_lines(int m, int first_step, int step, float eps) {
+    const int first = thread_index() * first_step;
+    float total = 0.0f;
+    ROLLED for (int i = 0; i < m && thread_index() < m; i++) total += scratch[first + i * step];
+    ROLLED for (int i = 0; i < m && thread_index() < m; i++) scratch[first + i * step] *=
+        inverse_sum(total, eps);
+    barrier();
+}
+
+DEVICE void run_balance(IN(BalanceRow) op) {
+    const int m = op.count, i = thread_index();
+    Floats c = row_of(op.mix, block_x()) + 2 * m;
+    if (m <= kUsualStreams) {
+        if (i == 0) balance_few(c, m, op.rounds, op.eps);
+        return;
+    }
+    float top = -INFINITY, total = 0.0f;
+    ROLLED for (int k = 0; k < m && i < m * m; k++) top = max(top, AT(c, i / m * m + k));
+    ROLLED for (int k = 0; k < m && i < m * m; k++) total += exp(AT(c, i / m * m + k) - top);
+    if (i < m * m) scratch[i] = quick_divide(exp(AT(c, i) - top), total) + op.eps;
+    barrier();
+    ROLLED for (int done = 0; done < op.rounds; done++) {
+        if (done > 0) normalise_lines(m, m, 1, op.eps);
+        normalise_lines(m, 1, m, op.eps);
+    }
+    if (i < m * m) AT(c, i) = scratch[i];
+}
+
+DEVICE Row stream_row(IN(WriteStreamsRow) op, int j) {
+    Row row = part_of(row_of(op.streams, block_x()) + j * op.x.cols, op.x.cols);
+    return row_at(row.data, j < op.count ? row.count : 0);
+}
+
+// The streams are rewritten in place, so a thread holds them all: the usual few at four columns, or else at
+// one.
+DEVICE void run_write_streams(IN(WriteStreamsRow) op) {
+    const int m = op.count;  // the scratch has `post`, and then C
+    Row x = here(op.x);
+    Floats post = row_of(op.mix, block_x()) + m;
+    ROLLED for (int first = 0; first < x.count; first += col_step()) {
+        const int at = first + own_col();
+        const vec4 added = load(x, at);
+        vec4 old[kUsualStreams];
+        UNROLLED (j, kUsualStreams) old[j] = load(stream_row(op, j), at);
+        if (first == 0) {  // while those are on their way
+            ROLLED for (int i = thread_index(); i < m + m * m; i += thread_count()) scratch[i] = AT(post, i);
+            barrier();
+        }
+        if (m > kUsualStreams) break;
+        ROLLED for (int k = 0; k < m; k++) {
+            vec4 sum = added * scratch[k];
+            UNROLLED (j, kUsualStreams)
+                if (j < m) sum = multiply_add(old[j], scratch[m + j * m + k], sum);
+            store(stream_row(op, k), at, sum);
         }
     }
-#pragma unroll
-    for (int k = 0; k < M; k++)
-        if (j < m && k < m) mix[(2 + j) * m + k] = c[k];
-}
-
-template <class H>
-DEVICE void run(const BalanceOp& op, const H& here) {
-    if (threadIdx.x < kWarpSize)
-        op.streams <= 4 ? balance<4>(op, here.row) : balance<kMaxStreams>(op, here.row);
-}
-
-// A thread holds all the streams' values at its columns, since they are rewritten in place.
-template <int M, class H>
-DEVICE void write_streams(const WriteStreamsOp& op, const H& here, int m) {
-    [[maybe_unused]] constexpr int kUnrolled = M <= 4 ? M : 1;
-    const auto x = here(op.x);
-    const auto stream = [&](int j) {
-        return here.part(row_of(op.streams, here.row) + min(j, m - 1) * int(op.x.cols), x.count);
-    };
-    const float *post = row_of(op.mix, here.row) + m, *c = post + m;
-    struct Column {
-        Float4 x, streams[M];
-    };
-    const auto load = [&](int at) {
-        Column v;
-        v.x = x(at);
-#pragma unroll kUnrolled
-        for (int j = 0; j < M; j++) v.streams[j] = stream(j)(at);
-        return v;
-    };
-    Column v = load(min(4 * int(threadIdx.x), (x.count - 1) / 4 * 4));  // on its way with the mix
-    ROLLED for (int i = threadIdx.x; i < m + m * m; i += blockDim.x) here.scratch[i] = post[i];
-    post = here.scratch;
-    c = post + m;
-    __syncthreads();
-    ROLLED for (int at = 4 * threadIdx.x; at < x.count; at += 4 * blockDim.x) {
-        if (at > 4 * threadIdx.x) v = load(at);
-#pragma unroll 1
-        for (int k = 0; k < m; k++) {
-            Float4 sum = v.x * post[k];
-#pragma unroll kUnrolled
-            for (int j = 0; j < M; j++)
-                if (j < m) sum = multiply_add(v.streams[j], c[j * m + k], sum);
-            stream(k).set(at, sum);
+    ROLLED for (int col = thread_index(); col < x.count && m > kUsualStreams; col += thread_count()) {
+        float old[kMostStreams];
+        UNROLLED (j, kMostStreams) old[j] = j < m ? AT(stream_row(op, j).data, col) : 0.0f;
+        ROLLED for (int k = 0; k < m; k++) {
+            float sum = AT(x.data, col) * scratch[k];
+            UNROLLED (j, kMostStreams)
+                if (j < m) sum = fma(old[j], scratch[m + j * m + k], sum);
+            AT(stream_row(op, k).data, col) = sum;
         }
     }
 }
-
-template <class H>
-DEVICE void run(const WriteStreamsOp& op, const H& here) {
-    const int m = int(op.streams.cols) / int(op.x.cols);
-    m <= 4 ? write_streams<4>(op, here, m) : write_streams<kMaxStreams>(op, here, m);
-}
-
-}  // namespace spillway

@@ -1,124 +1,118 @@
 // Choosing a row's experts, and adding up what they give.
-#pragma once
 
-#include "backend/gpu/kernels/float4.h"
-#include "backend/gpu/kernels/rows.h"
-
-namespace spillway {
-
-// How many of the values come before values[i]: the higher, and the lower index on a tie. It stops counting
-// at `enough`. The values are padded to whole runs of four with -inf.
-DEVICE int rank_of(const float* values, int count, int i, int enough) {
-    const float mine = values[i];
+// Among the `count` values from `first` on in the scratch, how many come before the i-th: the higher, and the
+// lower index on a tie. It stops counting at `enough`. The values are padded to whole runs of 16 with -inf.
+DEVICE int rank_of(int first, int count, int i, int enough) {
+    const float mine = scratch[first + i];
     int rank = 0;
-#pragma unroll 4
-    for (int at = 0; at < count; at += 4) {
-        const Float4 others = *reinterpret_cast<const Float4*>(values + at);
-#pragma unroll
-        for (int j = 0; j < 4; j++) rank += others.v[j] > mine || (others.v[j] == mine && at + j < i);
-        if (at % 16 == 12 && rank >= enough) break;
+    ROLLED for (int at = 0; at < count && rank < enough; at += 16) UNROLLED (j, 16) {
+        const float other = scratch[first + at + j];
+        rank += other > mine || (other == mine && at + j < i) ? 1 : 0;
     }
     return rank;
 }
 
-DEVICE void drop_groups(float* biased, int experts, const Routing& routing, float* merits) {
-    const int groups = int(routing.groups), size = experts / groups;
-    ROLLED for (int g = threadIdx.x; g < round_up(groups, 4); g += blockDim.x) {
+DEVICE int padded(int count) { return (count + 15) & ~15; }
+
+// The experts' biased scores begin the scratch, and the groups' merits follow them.
+DEVICE void drop_groups(int experts, int groups, int kept_groups) {
+    const int size = experts / groups;
+    ROLLED for (int g = thread_index(); g < padded(groups); g += thread_count()) {
         float best = -INFINITY, second = -INFINITY;
         ROLLED for (int e = g * size; e < (g + 1) * size && g < groups; e++) {
-            second = fmaxf(second, fminf(best, biased[e]));
-            best = fmaxf(best, biased[e]);
+            second = max(second, min(best, scratch[e]));
+            best = max(best, scratch[e]);
         }
-        merits[g] = best + second;
+        scratch[kExperts + g] = best + second;
     }
-    __syncthreads();
-    ROLLED for (int e = threadIdx.x; e < experts; e += blockDim.x) {
-        if (rank_of(merits, groups, e / size, groups) >= routing.kept_groups) biased[e] = -INFINITY;
-    }
-    __syncthreads();
+    barrier();
+    ROLLED for (int e = thread_index(); e < experts;
+                e += thread_count()) if (rank_of(kExperts, groups, e / size, groups) >= kept_groups)
+        scratch[e] = -INFINITY;
+    barrier();
 }
 
-template <class H>
-DEVICE void run(const RouteOp& op, const H& here) {
-    const int experts = int(op.logits.cols), top_k = int(op.routing.top_k);
-    const float* logits = row_of(op.logits, here.row);
-    const Scoring scoring = op.routing.scoring;
-    float top = -INFINITY, total = 0;
-    if (scoring == Scoring::softmax) {
-        ROLLED for (int e = threadIdx.x; e < experts; e += blockDim.x) top = fmaxf(top, logits[e]);
+// `top` and `total` are the softmax's.
+DEVICE float score_of(Scoring scoring, float logit, float top, float total) {
+    if (scoring == kSigmoid) return sigmoid(logit);
+    return scoring == kSoftmax ? quick_divide(exp(logit - top), total) : sqrt(softplus(logit));
+}
+
+DEVICE void run_route(IN(RouteRow) op) {
+    const int experts = op.logits.cols, top_k = op.top_k, step = thread_count();
+    Floats logits = row_of(op.logits, block_x());
+    const Scoring scoring = op.scoring;
+    float top = -INFINITY, total = 0.0f;
+    if (scoring == kSoftmax) {
+        ROLLED for (int e = thread_index(); e < experts; e += step) top = max(top, AT(logits, e));
         top = block_max(top);
-        ROLLED for (int e = threadIdx.x; e < experts; e += blockDim.x) total += expf(logits[e] - top);
+        ROLLED for (int e = thread_index(); e < experts; e += step) total += exp(AT(logits, e) - top);
         total = block_sum(total);
     }
-    const auto score = [&](int e) {
-        const float x = logits[e];
-        return scoring == Scoring::sigmoid   ? sigmoid(x)
-               : scoring == Scoring::softmax ? __fdividef(expf(x - top), total)
-                                             : sqrtf(softplus(x));
-    };
-    const auto* table =
-        reinterpret_cast<const int64_t*>(op.table) + (op.table ? here.about.token * top_k : 0);
-    float* const biased = here.scratch;
-    bool bad = false;
-    ROLLED for (int e = threadIdx.x; e < round_up(experts, 4); e += blockDim.x) {
-        biased[e] = e < experts ? score(e) + (op.bias.empty() ? 0 : op.bias.data()[e]) : -INFINITY;
-        bad |= e < experts && !(fabsf(logits[e]) < INFINITY && fabsf(biased[e]) < INFINITY);
-        bad |= op.table && e < top_k && (table[e] < 0 || table[e] >= experts);
+    const bool by_table = IS_SET(op.table);
+    Longs table = op.table + (by_table ? about[0].token * top_k : 0);
+    bool is_bad = false;
+    ROLLED for (int e = thread_index(); e < padded(experts); e += step) {
+        scratch[e] = -INFINITY;
+        if (e >= experts) continue;
+        const float logit = AT(logits, e), bias = AT_OR(Floats, op.bias, e, 0.0f);
+        scratch[e] = score_of(scoring, logit, top, total) + bias;
+        if (!is_finite(logit) || !is_finite(scratch[e])) is_bad = true;
+        if (by_table && e < top_k && uint64_t(AT(table, e)) >= uint64_t(experts)) is_bad = true;
     }
-    int32_t* const ids = op.ids + here.row * top_k;
-    float* const weights = op.weights + here.row * top_k;
-    if (__syncthreads_or(bad)) {
-        ROLLED for (int i = threadIdx.x; i < top_k; i += blockDim.x) ids[i] = -1;
+    Ints ids = op.ids + block_x() * top_k;
+    Floats weights = op.weights + block_x() * top_k;
+    if (block_any(is_bad)) {
+        ROLLED for (int i = thread_index(); i < top_k; i += step) AT(ids, i) = -1;
         return;
     }
-    if (op.routing.groups > 1) drop_groups(biased, experts, op.routing, biased + kMaxExperts);
-    float chosen = 0;
-    ROLLED for (int e = threadIdx.x; e < (op.table ? top_k : experts); e += blockDim.x) {
-        const int rank = op.table ? e : rank_of(biased, experts, e, top_k), id = op.table ? int(table[e]) : e;
-        if (rank < top_k) {
-            ids[rank] = id;
-            chosen += weights[rank] = score(id);
-        }
+    if (op.groups > 1) drop_groups(experts, op.groups, op.kept_groups);
+    float chosen = 0.0f;
+    ROLLED for (int e = thread_index(); e < (by_table ? top_k : experts); e += step) {
+        const int rank = by_table ? e : rank_of(0, experts, e, top_k), id = by_table ? int(AT(table, e)) : e;
+        if (rank >= top_k) continue;
+        const float score = score_of(scoring, AT(logits, id), top, total);
+        AT(ids, rank) = id;
+        AT(weights, rank) = score;
+        chosen += score;
     }
+    memory_barrier();
     chosen = block_sum(chosen) + 1e-20f;
-    ROLLED for (int i = threadIdx.x; i < top_k; i += blockDim.x) {
-        weights[i] = weights[i] / (op.routing.normalize ? chosen : 1) * op.routing.scale;
-    }
+    ROLLED for (int i = thread_index(); i < top_k; i += step) AT(weights, i) =
+        AT(weights, i) / (op.normalizes ? chosen : 1.0f) * op.scale;
 }
 
-// A pair that is left out reads some other output, and is passed over.
-template <class H>
-DEVICE void run(const SumOp& op, const H& here) {
-    const auto y = here(op.y), outputs = here.part(op.outputs.data, op.y.cols);
-    const int first = here.row * op.top_k, top_k = op.top_k;
-    const auto stride = uint(op.outputs.stride);
-    const int32_t* const numbers = op.number_of;
-    const auto number_of = [&](int rank) {
-        const int number = numbers ? numbers[first + rank] : first + rank;
-        return number < op.end_number ? number - op.first_number : -1;
-    };
-    bool changes = op.start != op.y.data;
-    ROLLED for (int rank = 0; rank < top_k && !changes; rank++) changes = number_of(rank) >= 0;
+// The row of `outputs` for this rank of the block's token; negative if it is left out.
+DEVICE int output_of(IN(SumRow) op, int rank) {
+    const int pair = block_x() * op.top_k + rank, number = AT_OR(Ints, op.number_of, pair, pair);
+    return op.end_number == 0 || number < op.end_number ? number - op.first_number : -1;
+}
+
+DEVICE void run_sum(IN(SumRow) op) {
+    const int kTerms = 6, top_k = op.top_k;
+    Row y = here(op.y), outputs = part_of(row_of(op.outputs, 0), op.y.cols);
+    bool changes = uint64_t(op.start.data) != uint64_t(op.y.data);
+    ROLLED for (int rank = 0; rank < top_k && !changes; rank++) changes = output_of(op, rank) >= 0;
     if (!changes) return;
-    const int32_t first_id = op.ids ? op.ids[first] : 0;
-    const float* const weights = op.weights + first;
-    struct Term {
-        Float4 output;
-        float weight;
-    };
-    fill<1>(y, [&](int at) {
-        Float4 sum =
-            op.start ? here.part(op.start + size_t(here.row) * op.start_stride, op.y.cols)(at) : Float4{};
-        const auto load = [&](int rank) {
-            return Term{here.floats(outputs.data + size_t(max(number_of(rank), 0)) * stride, y.count)(at),
-                        weights[rank]};
-        };
-        in_batches<6>(0, top_k, 1, load, [&](int rank, const Term& term) {
-            if (number_of(rank) >= 0 && first_id >= 0) sum = multiply_add(term.output, term.weight, sum);
-        });
-        return sum;
-    });
-    if (first_id < 0 && threadIdx.x == 0 && *op.damaged_layer < 0) *op.damaged_layer = op.layer;
+    const bool is_damaged = AT_OR(Ints, op.ids, block_x() * top_k, 0) < 0;
+    ROLLED for (int at = own_col(); at < y.count; at += col_step()) {
+        vec4 sum = IS_SET(op.start.data) ? load(here(op.start), at) : vec4(0.0f);
+        ROLLED for (int first = 0; first < top_k; first += kTerms) {
+            int rows[kTerms];
+            vec4 values[kTerms];
+            float weights[kTerms];
+            UNROLLED (b, kTerms) rows[b] = first + b < top_k ? output_of(op, first + b) : -1;
+            UNROLLED (b, kTerms) {
+                values[b] = load(row_at(outputs.data + wide_product(max(rows[b], 0), op.outputs.stride),
+                                        rows[b] < 0 ? 0 : y.count),
+                                 at);
+                weights[b] = rows[b] < 0 ? 0.0f : AT(op.weights, block_x() * top_k + first + b);
+            }
+            UNROLLED (b, kTerms)
+                if (!is_damaged) sum = multiply_add(values[b], weights[b], sum);
+        }
+        store(y, at, sum);
+    }
+    if (is_damaged && thread_index() == 0 && load_fresh(op.damaged_layer) < 0)
+        AT(op.damaged_layer, 0) = op.layer;
 }
-
-}  // namespace spillway

@@ -1,78 +1,121 @@
 // The ops that a block can do for one row. Launching a kernel costs more than most of them take, so a run of
 // them is one launch: a block for each row and chain, where a chain is ops that depend on each other.
-#pragma once
+// device/op.h has the contracts of those that have no comment here.
+#ifndef SPILLWAY_KERNELS_ROWS_H
+#define SPILLWAY_KERNELS_ROWS_H
 
-#include "backend/gpu/kernels/gemm.h"
+#include "backend/gpu/kernels/operands.h"
+#include "backend/gpu/kernels/staging.h"
 
-namespace spillway {
+NAMESPACE_BEGIN
 
-// The input of a tensor-core matmul. With several terms, each is what the later ones round away.
-struct StageOp {
-    Rows y;
-    Tensor x;
-    Staging staging;
-    int terms;
-};
+// clang-format off
+ARGUMENTS(EmbedRow) { GpuTensor y; GpuWeight table; float scale; };
+ARGUMENTS(PickOutputsRow) { GpuTensor y, x; };
+ARGUMENTS(ScaleRow) { GpuTensor y, x; float scale; Flag add; };
+ARGUMENTS(GateRow) { GpuTensor y, gate; };
+ARGUMENTS(RmsNormRow) { GpuTensor y, x; Floats gain; int width; float eps; StagedResults staged; };
+ARGUMENTS(LayerNormRow) { GpuTensor y, x; Floats gain, bias; float eps; };
+ARGUMENTS(CopyHeadTailsRow) { GpuTensor y, x; int heads, width; };
+ARGUMENTS(MixResidualsRow) { GpuTensor y, bank, x; Floats gain, query; float eps; };
+ARGUMENTS(WriteStreamsRow) { GpuTensor streams, x, mix; int count; };
+ARGUMENTS(RopeRow) { GpuTensor x; GpuRotation rotation; Flag backwards; };
+ARGUMENTS(AppendRow) { GpuTensor x; GpuCache cache; };
+ARGUMENTS(RememberRow) { GpuRecent recent; };
+ARGUMENTS(PreviousRow) { GpuTensor y; GpuRecent recent; };
+ARGUMENTS(ShortConvRow) { GpuTensor y; GpuRecent x; Floats taps; int tap_count; };
 
-struct StagingNormOp {
-    RmsNormOp norm;
-    StagedResults staged;
-};
+// It leaves C as logits.
+ARGUMENTS(ReadStreamsRow) { GpuTensor y, streams, mix; Floats base, scale; int count; float eps, norm_eps; };
+// The end of that op, which is slow and not needed soon: C from its logits.
+ARGUMENTS(BalanceRow) { GpuTensor mix; int count, rounds; float eps; };
 
-// The end of ReadStreamsOp, which is slow and not needed soon: C from its logits.
-struct BalanceOp {
-    Tensor mix;
-    int streams, rounds;
-    float eps;
-};
-
+// The input of a matmul. With several terms, each is what the later ones round away.
+ARGUMENTS(StageRow) { StagedResults y; GpuTensor x; int terms; Ints token_of; /* if not null, the rows of x */ };
 // A few words, such as a job's tables, which saves a launch. Only for a program of one row.
-struct WordsOp {
-    uint32_t* to;
-    const uint32_t* from;
-    int words;
+ARGUMENTS(WordsRow) { Words to, from; int words; };
+// clang-format on
+
+ARGUMENTS(CompressRow) {
+    GpuRecent values, gates;
+    Floats position_bias, gain;
+    float eps;
+    GpuRotation rotation;
+    GpuCache cache;
+};
+
+ARGUMENTS(RouteRow) {
+    Ints ids;
+    Floats weights;
+    GpuTensor logits;
+    Floats bias;
+    Longs table;
+    Scoring scoring;
+    int top_k, groups, kept_groups;
+    Flag normalizes;
+    float scale;
 };
 
 // y[t] = start[t] + the sum over rank of weights[t, rank] * outputs[number of the pair - first_number]
-struct SumOp {
-    Tensor y, outputs;
-    const int32_t* number_of;  // -1 leaves a pair out; if null, pairs have their own numbers
-    const float* weights;
+ARGUMENTS(SumRow) {
+    GpuTensor y, outputs;
+    Ints number_of;  // -1 leaves a pair out; if null, pairs have their own numbers
+    Floats weights;
     int top_k;
-    const int32_t* ids = nullptr;  // if not null, an id of -1 is reported
-    int32_t* damaged_layer = nullptr;
-    int32_t layer = 0;
-    int32_t first_number = 0, end_number = INT32_MAX;  // pairs with other numbers are left out
-    const float* start = nullptr;                      // null for zeros; it may be y
-    int32_t start_stride = 0;
+    int first_number, end_number;  // pairs with other numbers are left out; an end of 0 is none
+    GpuTensor start;               // null for zeros; it may be y
+    Ints ids;                      // if not null, an id of -1 is reported
+    Ints damaged_layer;
+    int layer;
 };
 
-using RowOp =
-    std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, StagingNormOp, LayerNormOp, CopyHeadTailsOp,
-                 MixResidualsOp, ReadStreamsOp, BalanceOp, WriteStreamsOp, RopeOp, AppendOp, RememberOp,
-                 PreviousOp, CompressOp, ShortConvOp, RouteOp, StageOp, WordsOp, SumOp>;
+// The kind, the arguments and the function of each.
+#define ROW_OPS(X)                              \
+    X(0, EmbedRow, run_embed)                   \
+    X(1, PickOutputsRow, run_pick_outputs)      \
+    X(2, ScaleRow, run_scale)                   \
+    X(3, GateRow, run_gate)                     \
+    X(4, RmsNormRow, run_rms_norm)              \
+    X(5, LayerNormRow, run_layer_norm)          \
+    X(6, CopyHeadTailsRow, run_copy_head_tails) \
+    X(7, MixResidualsRow, run_mix_residuals)    \
+    X(8, ReadStreamsRow, run_read_streams)      \
+    X(9, BalanceRow, run_balance)               \
+    X(10, WriteStreamsRow, run_write_streams)   \
+    X(11, RopeRow, run_rope)                    \
+    X(12, AppendRow, run_append)                \
+    X(13, RememberRow, run_remember)            \
+    X(14, PreviousRow, run_previous)            \
+    X(15, CompressRow, run_compress)            \
+    X(16, ShortConvRow, run_short_conv)         \
+    X(17, RouteRow, run_route)                  \
+    X(18, StageRow, run_stage)                  \
+    X(19, WordsRow, run_words)                  \
+    X(20, SumRow, run_sum)
 
 // A wide chain whose ops treat their columns alone is split further, with a block for each part.
-constexpr int kPartCols = 512;
+CONST int kPartCols = 512, kRowThreads = 512;
+CONST int kMostProgramWords = 192, kMostProgramOps = 24, kMostProgramVectors = 12;
 
-struct RowProgram {
-    static constexpr int kMaxWords = 224, kMaxOps = 24, kMaxVectors = 12;
-    struct Entry {
-        uint8_t kind, chain;  // the kind is an index of RowOp
-        uint8_t first_word;
-        uint8_t parts;  // 0: the whole row
-    };
-
-    LaunchOrder order;
-    const BatchRow* batch = nullptr;
-    Signal signal;
-    int ops = 0, words = 0, vector_count = 0;
-    Entry entries[kMaxOps];
-    Vector vectors[kMaxVectors];  // weights to ask for early
-    uint64_t code[kMaxWords];
+struct ProgramEntry {
+    int kind, chain, first_word;
+    int parts;  // 0: the whole row
 };
 
-// If `aligned`, every row and slice of a row is whole, aligned runs of four floats. That changes no bit.
-Launch row_program(const RowProgram& program, int64_t rows, int chains, bool aligned);
+struct GpuVector {
+    Floats data;
+    int count;
+};
 
-}  // namespace spillway
+ARGUMENTS(RowProgram) {
+    LaunchOrder order;
+    uint64_t code[kMostProgramWords];  // the ops' arguments
+    BatchRows batch;
+    Signal signal;
+    int ops, words, vector_count;
+    ProgramEntry entries[kMostProgramOps];
+    GpuVector vectors[kMostProgramVectors];  // weights to ask for early
+};
+
+NAMESPACE_END
+#endif

@@ -1,204 +1,179 @@
 // The row ops that need nothing but their own row.
-#pragma once
 
-#include "backend/gpu/kernels/block_tile.h"
-#include "backend/gpu/kernels/float4.h"
-
-namespace spillway {
-
-template <class H>
-DEVICE void run(const EmbedOp& op, const H& here) {
-    const Weight w = weight_rows(op.table, here.about.token, 1);
-    float* const y = row_of(op.y, here.row);
-    if (w.format == Format::bf16)  // the usual case, without a branch between the loads
-        in_batches<8>(
-            threadIdx.x, int(w.cols), blockDim.x,
-            [&](int col) { return uint(reinterpret_cast<const uint16_t*>(w.codes)[col]); },
-            [&](int col, uint bits) { y[col] = op.scale * bf16(bits); });
-    else
-        in_batches<1>(
-            threadIdx.x, int(w.cols), blockDim.x, [&](int col) { return weight_at(w, 0, col); },
-            [&](int col, float v) { y[col] = op.scale * v; });
-}
-
-template <class H>
-DEVICE void run(const PickOutputsOp& op, const H& here) {
-    fill(here(op.y), here.floats(row_of(op.x, here.about.output_row), op.x.cols));
-}
-
-template <class H>
-DEVICE void run(const ScaleOp& op, const H& here) {
-    const auto x = here(op.x), y = here(op.y);
-    const float scale = op.scale;
-    if (op.add)
-        fill(y, [&](int at) { return y(at) + x(at) * scale; });
-    else
-        fill(y, [&](int at) { return x(at) * scale; });
-}
-
-template <class H>
-DEVICE void run(const WordsOp& op, const H&) {
-    ROLLED for (int i = threadIdx.x; i < op.words; i += blockDim.x) op.to[i] = op.from[i];
-}
-
-template <class H>
-DEVICE void run(const GateOp& op, const H& here) {
-    const auto gate = here(op.gate), y = here(op.y);
-    struct Both {
-        Float4 y, gate;
-    };
-    in_batches(
-        4 * threadIdx.x, y.count, 4 * blockDim.x,
-        [&](int at) {
-            return Both{y(at), gate(at)};
-        },
-        [&](int at, const Both& b) {
-            y.set(at, each([&](int i) { return b.y.v[i] * sigmoid(b.gate.v[i]); }));
-        });
-}
-
-// Only for few tokens, whose staged pairs lie one after another.
-DEVICE void store_staged(const StagedResults& to, int token, int col, const Float4& values) {
-    if (!to.rows.data) return;
-    const Float4 grown = values * staged_growth(to.staging);
-    const uint pairs[] = {bf16_pair(grown.v[0], grown.v[1]), bf16_pair(grown.v[2], grown.v[3])};
-    auto* first = reinterpret_cast<uint16_t*>(to.rows.data + token * to.rows.stride_bytes) +
-                  (to.staging.nibbles ? col / 8 * 8 + col / 4 % 2 : col);
-    is_global(first);
-    if (to.staging.nibbles) {
-        first[0] = uint16_t(pairs[0]);
-        first[2] = uint16_t(pairs[0] >> 16);
-        first[4] = uint16_t(pairs[1]);
-        first[6] = uint16_t(pairs[1] >> 16);
-    } else
-        *reinterpret_cast<uint2*>(first) = {pairs[0], pairs[1]};
-}
-
-template <class H>
-DEVICE void run(const StagingNormOp& both, const H& here) {
-    const RmsNormOp& op = both.norm;
-    const int width = int(op.width);
-    const ThreadGroup group = width == op.x.cols && width > kPartCols ? whole_block() : own_warp();
-    const int groups = group.size == kWarpSize ? blockDim.x / kWarpSize : 1;
-    const auto gain = here(op.gain), xs = here(op.x), ys = here(op.y);
-    for (int col = groups > 1 ? threadIdx.x / kWarpSize * width : 0; col < xs.count; col += groups * width) {
-        const auto x = here.floats(xs.data + col, width), y = here.floats(ys.data + col, width);
-        struct Both {
-            Float4 x, gain;
-        };
-        const auto load = [&](int at) { return Both{x(at), gain.count ? gain(at) : Float4{{1, 1, 1, 1}}}; };
-        const Both first = load(min(4 * group.index, (width - 1) / 4 * 4));  // on its way during the sum
-        const float scale = inverse_rms(sum_of_squares(x, group), width, op.eps);
-        const auto store = [&](int at, const Both& v) {
-            const Float4 normed = v.gain * (v.x * scale);
-            y.set(at, normed);
-            store_staged(both.staged, here.row, here.first_col() + col + at, normed);
-        };
-        if (4 * group.index < width) store(4 * group.index, first);
-        in_batches<3>(4 * (group.index + group.size), width, 4 * group.size, load, store);
+DEVICE void run_embed(IN(EmbedRow) op) {
+    WeightRow w = weight_row(op.table.shape, op.table.first, op.table.phase, about[0].token);
+    Floats y = row_of(op.y, block_x());
+    const int cols = op.y.cols, step = thread_count();
+    if (op.table.shape.format != kBf16) {
+        ROLLED for (int col = thread_index(); col < cols; col += step) AT(y, col) =
+            op.scale * weight_at(op.table.shape.format, w, col);
+        return;
+    }
+    ROLLED for (int col = thread_index(); col < cols; col += 2 * kBatch * step) {  // the usual case
+        uint codes[2 * kBatch];
+        UNROLLED (b, 2 * kBatch)
+            codes[b] = col + b * step < cols ? uint(AT(Halves(w.codes), col + b * step)) : 0u;
+        UNROLLED (b, 2 * kBatch)
+            if (col + b * step < cols) AT(y, col + b * step) = op.scale * bf16(codes[b]);
     }
 }
 
-template <class H>
-DEVICE void run(const LayerNormOp& op, const H& here) {
-    const float* x = row_of(op.x, here.row);
-    const int cols = int(op.x.cols);
-    float sum = 0, squares = 0;
-    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) sum += x[col];
+DEVICE void run_pick_outputs(IN(PickOutputsRow) op) {
+    scale_row(here(op.y), row_at(row_of(op.x, about[0].output_row), op.x.cols), 1.0f, false);
+}
+
+DEVICE void run_scale(IN(ScaleRow) op) { scale_row(here(op.y), here(op.x), op.scale, op.add); }
+
+DEVICE void run_words(IN(WordsRow) op) {
+    ROLLED for (int i = thread_index(); i < op.words; i += thread_count()) AT(op.to, i) = AT(op.from, i);
+}
+
+DEVICE void run_gate(IN(GateRow) op) {
+    Row gate = here(op.gate), y = here(op.y);
+    ROLLED for (int at = own_col(); at < y.count; at += kBatch * col_step()) {
+        vec4 values[kBatch], gates[kBatch];
+        UNROLLED (b, kBatch) {
+            values[b] = load(y, at + b * col_step());
+            gates[b] = load(gate, at + b * col_step());
+        }
+        UNROLLED (b, kBatch)
+            if (at + b * col_step() < y.count) store(y, at + b * col_step(), values[b] * sigmoids(gates[b]));
+    }
+}
+
+// The run of columns from `col` on, by the whole block or by one warp. The first batch is on its way during
+// the sum.
+DEVICE void normalise(IN(RmsNormRow) op, int col, bool by_block) {
+    const int width = op.width, first = by_block ? own_col() : 4 * lane_index();
+    const int step = by_block ? col_step() : 4 * kWarpSize;
+    Row x = row_at(here(op.x).data + col, width), y = row_at(here(op.y).data + col, width);
+    Row gain = {op.gain, IS_SET(op.gain) ? width : 0};
+    vec4 values[kBatch], gains[kBatch];
+    float squares = 0.0f;
+    UNROLLED (b, kBatch) {
+        values[b] = load(x, first + b * step);
+        gains[b] = load(gain, first + b * step);
+    }
+    UNROLLED (b, kBatch) squares = add_dot(values[b], values[b], squares);
+    ROLLED for (int at = first + kBatch * step; at < width; at += step) squares =
+        add_dot(load(x, at), load(x, at), squares);
+    const float scale =
+        inverse_rms(by_block ? block_sum(squares) : warp_sum(squares, kWarpSize), width, op.eps);
+    ROLLED for (int done = 0; first + done * step < width; done++) {
+        const int at = first + done * step;
+        const vec4 given = done < kBatch ? values[0] : load(x, at);
+        const vec4 factor = gain.count == 0 ? vec4(1.0f) : done < kBatch ? gains[0] : load(gain, at);
+        const vec4 normed = factor * (given * scale);
+        store(y, at, normed);
+        store_staged(op.staged, block_x(), first_col() + col + at, normed);
+        UNROLLED (b, kBatch - 1) {  // a rolled loop cannot index registers
+            values[b] = values[b + 1];
+            gains[b] = gains[b + 1];
+        }
+    }
+}
+
+DEVICE void run_rms_norm(IN(RmsNormRow) op) {
+    if (op.width == op.x.cols && op.width > kPartCols) {
+        normalise(op, 0, true);
+        return;
+    }
+    ROLLED for (int col = warp_index() * op.width; col < here(op.x).count; col += warp_count() * op.width)
+        normalise(op, col, false);
+}
+
+DEVICE void run_layer_norm(IN(LayerNormRow) op) {
+    Floats x = row_of(op.x, block_x());
+    const int cols = op.x.cols;
+    float sum = 0.0f, squares = 0.0f;
+    ROLLED for (int col = thread_index(); col < cols; col += thread_count()) sum += AT(x, col);
     const float mean = block_sum(sum) / float(cols);
-    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) {
-        squares += (x[col] - mean) * (x[col] - mean);
-    }
+    ROLLED for (int col = thread_index(); col < cols; col += thread_count()) squares +=
+        (AT(x, col) - mean) * (AT(x, col) - mean);
     const float scale = inverse_rms(block_sum(squares), cols, op.eps);
-    ROLLED for (int col = threadIdx.x; col < cols; col += blockDim.x) {
-        row_of(op.y, here.row)[col] = op.gain.data()[col] * ((x[col] - mean) * scale) + op.bias.data()[col];
+    ROLLED for (int col = thread_index(); col < cols; col += thread_count()) AT(
+        row_of(op.y, block_x()), col) = AT(op.gain, col) * ((AT(x, col) - mean) * scale) + AT(op.bias, col);
+}
+
+DEVICE void run_copy_head_tails(IN(CopyHeadTailsRow) op) {
+    const int width = op.width, x_cols = op.x.cols / op.heads, y_cols = op.y.cols / op.heads;
+    Floats x = row_of(op.x, block_x()) + (x_cols - width), y = row_of(op.y, block_x()) + (y_cols - width);
+    ROLLED for (int i = thread_index(); i < op.heads * width; i += thread_count())
+        AT(y, i / width * y_cols + i % width) = AT(x, i / width * x_cols + i % width);
+}
+
+// Leaves the cosines of a position, and then its sines, at the start of the scratch. A negative position
+// turns backwards.
+DEVICE void find_turns(GpuRotation rotation, int at_position) {
+    ROLLED for (int i = thread_index(); i < rotation.pairs; i += thread_count()) {
+        const vec2 turned = cosine_and_sine(at_position, AT(rotation.frequencies, i));
+        scratch[i] = turned.x;
+        scratch[rotation.pairs + i] = turned.y;
+    }
+    barrier();
+}
+
+// The columns of a pair, which is numbered through all heads.
+DEVICE int first_of_pair(GpuRotation rotation, int pair) {
+    const int head = int(uint(pair) / uint(rotation.pairs)), i = pair - head * rotation.pairs;
+    return head * rotation.head_cols + rotation.first_col + (rotation.interleaved ? 2 * i : i);
+}
+
+DEVICE int partner_offset(GpuRotation rotation) { return rotation.interleaved ? 1 : rotation.pairs; }
+
+DEVICE vec2 turn(GpuRotation rotation, int pair, vec2 v) {
+    const uint i = uint(pair) % uint(rotation.pairs);
+    const float cosine = scratch[i], sine = scratch[uint(rotation.pairs) + i];
+    return vec2(v.x * cosine - v.y * sine, v.y * cosine + v.x * sine);
+}
+
+DEVICE void run_rope(IN(RopeRow) op) {
+    GpuRotation rotation = op.rotation;
+    Row x = here(op.x);
+    const int pairs = x.count / rotation.head_cols * rotation.pairs, partner = partner_offset(rotation);
+    find_turns(rotation, op.backwards ? -position() : position());
+    ROLLED for (int first = thread_index(); first < pairs; first += 2 * thread_count()) {
+        int cols[2];
+        vec2 values[2];
+        UNROLLED (b, 2) {
+            cols[b] = first_of_pair(rotation, min(first + b * thread_count(), pairs - 1));
+            values[b] = vec2(AT(x.data, cols[b]), AT(x.data, cols[b] + partner));
+        }
+        UNROLLED (b, 2) {
+            if (first + b * thread_count() >= pairs) break;
+            const vec2 turned = turn(rotation, first + b * thread_count(), values[b]);
+            AT(x.data, cols[b]) = turned.x;
+            AT(x.data, cols[b] + partner) = turned.y;
+        }
     }
 }
 
-template <class H>
-DEVICE void run(const CopyHeadTailsOp& op, const H& here) {
-    const int width = int(op.width), heads = int(op.heads), x_cols = int(op.x.cols) / heads,
-              y_cols = int(op.y.cols) / heads;
-    const float* x = row_of(op.x, here.row) + x_cols - width;
-    float* y = row_of(op.y, here.row) + y_cols - width;
-    in_batches<1>(
-        threadIdx.x, heads * width, blockDim.x, [&](int i) { return x[i / width * x_cols + i % width]; },
-        [&](int i, float value) { y[i / width * y_cols + i % width] = value; });
+// The largest magnitude is brought to 2^14 or a little more.
+DEVICE void stage_f16(Address y, Row x, int64_t stride_bytes) {
+    float largest = 0.0f;
+    ROLLED for (int at = own_col(); at < x.count; at += kBatch * col_step()) UNROLLED (b, kBatch) largest =
+        max(largest, uintBitsToFloat(uint(largest_magnitude(load(x, at + b * col_step())))));
+    const uint exponent = max(floatBitsToUint(block_max(largest)) >> 23, 15u);
+    const float factor = e8m0(268u - exponent);
+    if (thread_index() == 0) AT(Floats(y + (int(stride_bytes) - kUnitBytes)), 0) = e8m0(exponent - 14u);
+    ROLLED for (int at = 2 * own_col(); at < x.count; at += 2 * col_step()) AT(Uvec4s(y), at / 8) =
+        f16_pairs(load(x, at) * factor, load(x, at + 4) * factor);
 }
 
-// Every head of x; a negative position turns backwards. It uses kMaxKeyWidth floats of `turns`.
-DEVICE void rotate(float* x, int cols, const Rotation& rotation, int position, float* turns) {
-    const int n = int(rotation.frequencies.size()), head_cols = int(rotation.head_cols);
-    const int step = rotation.interleaved ? 2 : 1, partner = rotation.interleaved ? 1 : n;
-    ROLLED for (int i = threadIdx.x; i < n; i += blockDim.x) {
-        const float2 turned = cosine_and_sine(position, rotation.frequencies.data()[i]);
-        turns[i] = turned.x;
-        turns[n + i] = turned.y;
+DEVICE void run_stage(IN(StageRow) op) {
+    const Staging staging = op.y.staging;
+    Row x = part_of(row_of(op.x, AT_OR(Ints, op.token_of, block_x(), block_x())), op.x.cols);
+    Address y = row_of(op.y.rows, block_x());
+    if (staging.form == kAsF16) {
+        stage_f16(y, x, op.y.rows.stride_bytes);
+        return;
     }
-    __syncthreads();
-    struct Pair {
-        float first, second;
-        int col, i;
-    };
-    const auto load = [&](uint pair) {
-        const int i = pair % n, col = pair / n * head_cols + int(rotation.first_col) + i * step;
-        return Pair{x[col], x[col + partner], col, i};
-    };
-    in_batches<2>(threadIdx.x, cols / head_cols * n, blockDim.x, load, [&](int, const Pair& v) {
-        x[v.col] = v.first * turns[v.i] - v.second * turns[n + v.i];
-        x[v.col + partner] = v.second * turns[v.i] + v.first * turns[n + v.i];
-    });
+    ROLLED for (int first = 0; first < x.count; first += 2 * col_step()) {
+        const int at = first + 2 * own_col();
+        const vec4 low = load(x, at), high = load(x, at + 4);
+        if (staging.form != kAsBf16)
+            stage_eight(y, op.x.cols, first_col() + at, low, high, staging, at < x.count);
+        else if (at < x.count)
+            stage_bf16(y, op.x.cols, first_col() + at, low, high, staging, op.terms);
+    }
 }
-
-template <class H>
-DEVICE void run(const RopeOp& op, const H& here) {
-    rotate(here(op.x).data, here(op.x).count, op.rotation, op.backwards ? -here.position() : here.position(),
-           here.scratch);
-}
-
-template <class H>
-DEVICE void run(const StageOp& op, const H& here) {
-    struct Eight {
-        Float4 half[2];
-    };
-    const auto x = here(op.x);
-    const Staging staging = op.staging;
-    const int terms = op.terms, cols = int(op.x.cols);
-    const float growth = staged_growth(staging);
-    auto* y = reinterpret_cast<uint16_t*>(op.y.data + here.row * op.y.stride_bytes);
-    const auto store = [&](int at, Eight values) {
-        float2 rests[4];
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-            const float* neighbours = values.half[j / 2].v + j % 2 * 2;
-            rests[j] = staging.nibbles ? float2{values.half[0].v[j], values.half[1].v[j]}
-                                       : float2{neighbours[0], neighbours[1]};
-        }
-#pragma unroll 1
-        for (int term = terms - 1; term >= 0; term--) {
-            uint pairs[4];
-#pragma unroll
-            for (int j = 0; j < 4; j++) {
-                pairs[j] = bf16_pair(rests[j].x, rests[j].y);
-                rests[j] = {rests[j].x - bf16(pairs[j]), rests[j].y - bf16(pairs[j] >> 16)};
-            }
-            auto* to =
-                reinterpret_cast<uint*>(y + term * cols + staged_column(staging, here.first_col() + at));
-            if (staging.tiled) {
-                to[0] = pairs[0];
-                to[4] = pairs[1];
-                to[8] = pairs[2];
-                to[12] = pairs[3];
-            } else
-                *reinterpret_cast<uint4*>(to) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-        }
-    };
-    in_batches<2>(
-        8 * threadIdx.x, x.count, 8 * blockDim.x,
-        [&](int at) {
-            return Eight{{x(at) * growth, x(at + 4) * growth}};
-        },
-        store);
-}
-
-}  // namespace spillway

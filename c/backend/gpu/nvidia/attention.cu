@@ -1,8 +1,8 @@
 // Attention on tensor cores. Queries stay in registers and keys pass through shared memory, 32 at a time.
 // A latent head is too wide for one warp, so several share 16 queries: each scores a slice of the columns,
 // they add up their scores, and each then sums a slice of the values.
-#include "backend/gpu/kernels/attention.h"
-#include "backend/gpu/kernels/warp.h"
+#include "backend/gpu/kernels/attention_results.h"
+#include "backend/gpu/launch/launches.h"
 
 namespace spillway {
 
@@ -28,7 +28,7 @@ static __global__ void narrow(const IN_PLACE Attention a) {
     const int position =
         keys_of(a, a.batch[row], row).last - (a.window_rows - 1 - (int(blockIdx.x) - owner * a.window_step));
     if (position < 0) return;
-    const float* from = recent_row(a.window, a.batch[row].span, position);
+    const float* from = recent_row(a.window, a.batch[row], position);
     dependency.await();
     const float2 pair = reinterpret_cast<const float2*>(from)[threadIdx.x];
     reinterpret_cast<uint*>(a.narrow_window)[blockIdx.x * blockDim.x + threadIdx.x] =
@@ -36,13 +36,12 @@ static __global__ void narrow(const IN_PLACE Attention a) {
 }
 
 Launch copy_window(const Attention& a) {
-    return launch_of(
-        narrow, {blocks_of(narrow_window_rows(a.rows, a.window_rows, a.window_step)), a.key_cols / 2}, a);
+    return launch_of(handle_of(narrow), {{narrow_window_rows(a)}, a.key_cols / 2}, a);
 }
 
 // Where key i of a row lies. Each lane finds one of a tile's, a tile before it is needed.
 DEVICE const uint8_t* find_key(const Attention& a, const Keys& keys, int row, int i) {
-    if (i >= keys.in_window) return key_row(a, a.keys, a.batch[row].span, keys, row, blockIdx.y, i);
+    if (i >= keys.in_window) return key_row(a, a.batch[row], keys, row, blockIdx.y, i);
     return a.narrow_window +
            int64_t((row - a.first_row) * a.window_step + a.window_rows - 1 - i) * a.key_cols * 2;
 }
@@ -151,18 +150,13 @@ DEVICE void store_sums(const Attention& a, const Query& query, const float (&sum
     const float total = warp_sum(query.total, 4);
     if (!query.is_real) return;
     const int first_col = threadIdx.x / kWarpSize % S::kSlices * S::kValueSteps * 16 + threadIdx.x % 4 * 2;
-    float* y = a.partials ? partial_of(a, query.row, query.head, blockIdx.z)
-                          : row_of(a.y, query.row) + query.head * a.value_cols;
-    const float scale =
-        a.partials ? 1 : 1 / (total + (a.sinks ? exp2f(a.sinks[query.head] * kLog2E - query.top) : 0));
+    float* y = result_of(a, query.row, query.head, block_z());
+    const float scale = result_scale(a, query.head, query.top, total);
 #pragma unroll
     for (int n = 0; n < 2 * S::kValueSteps; n++)
         *reinterpret_cast<float2*>(y + first_col + n * 8) = {sums[n][2 * half] * scale,
                                                              sums[n][2 * half + 1] * scale};
-    if (a.partials && first_col == 0) {
-        y[a.value_cols] = query.top;
-        y[a.value_cols + 1] = total;
-    }
+    if (first_col == 0) store_softmax(a, y, query.top, total);
 }
 
 // Late rows see the most, so their blocks start first.
@@ -170,10 +164,10 @@ template <class S>
 static __global__ __launch_bounds__(S::kThreads) void attend(const IN_PLACE Attention a) {
     const DependentLaunch dependency(a.order);
     const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize,
-              first_query = (gridDim.x - 1 - blockIdx.x) * S::kQueries;
+              first_query = (grid_x() - 1 - block_x()) * S::kQueries;
     const int last_row = a.first_row + min((first_query + S::kQueries - 1) / a.row_queries, a.rows - 1);
     const Keys keys = keys_of(a, a.batch[last_row], last_row);
-    const int first = blockIdx.z * chunk_keys(a, keys.count),
+    const int first = block_z() * chunk_keys(a, keys.count),
               end = min(keys.count, first + chunk_keys(a, keys.count));
     if (first >= end) return;
     Query queries[2];
@@ -226,25 +220,10 @@ static __global__ __launch_bounds__(S::kThreads) void attend(const IN_PLACE Atte
     for (int half = 0; half < 2; half++) store_sums<S>(a, queries[half], sums, half);
 }
 
-bool tensor_cores_can_attend(const Attention& a) {
-    const auto is_aligned = [](const Tensor& t) {
-        return reinterpret_cast<uintptr_t>(t.data) % 16 == 0 && t.stride % 4 == 0;
-    };
-    const bool latent = (a.key_cols == 512 || a.key_cols == 576) && a.value_cols == 512 &&
-                        a.keys.offset_bytes == a.values.offset_bytes;
-    const bool plain = (a.key_cols == 64 || a.key_cols == 128) && a.value_cols == a.key_cols;
-    return (latent || plain) && a.keys.format == Format::f16 && is_aligned(a.q) && is_aligned(a.y) &&
-           is_aligned(a.window.x);
-}
-
-// A tile's queries share their keys, so it spans rows only where each sees one key more than the last.
 template <class S>
 static Launch launch_shape(Attention& a) {
-    const bool spans_rows = !a.partials && !a.selection.rows && a.window_rows == 0 && a.keys.ratio == 1;
-    a.row_queries = spans_rows ? a.group : int(round_up(a.group, S::kQueries));
-    const dim3 blocks = blocks_of(ceil_div(int64_t(a.rows) * a.row_queries, S::kQueries), a.heads / a.group,
-                                  a.partials ? kMaxChunks : 1);
-    return launch_of(attend<S>, {blocks, S::kThreads, S::kSharedBytes, true}, a);
+    const Blocks blocks = divide_queries(a, S::kQueries);
+    return launch_of(handle_of(attend<S>), {blocks, S::kThreads, S::kSharedBytes, true}, a);
 }
 
 template <int KeyCols>

@@ -1,5 +1,5 @@
 // Weights as BF16 pairs for the tensor cores, exactly. A lane loads 16 bytes of a row, and four lanes make a
-// step. Staging in kernels/gemm.h says which columns pair up.
+// step. staging.h says which columns pair up.
 //
 // `pair` moves the bits of a small float to where a BF16 has its lowest exponent bits. That reads 2^kShrink
 // too small, subnormals included, and each kernel undoes it in its own way. Whole numbers become the
@@ -7,6 +7,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/block_tile.h"
+#include "backend/gpu/launch/launches.h"
 
 namespace spillway {
 
@@ -30,7 +31,7 @@ struct Bf16Codec {
     static constexpr int kLaneCols = 8, kShrink = 0, kStepScales = 1;
 
     static constexpr uint scale_offset(uint) { return 0; }
-    DEVICE uint pair(const uint4& codes, int j) { return word_of(codes, j); }
+    static DEVICE uint pair(const uint4& codes, int j) { return word_of(codes, j); }
 };
 
 struct Fp8Codec {
@@ -39,7 +40,7 @@ struct Fp8Codec {
 
     static constexpr uint scale_offset(uint step) { return step / 2 * 4; }
 
-    DEVICE uint pair(const uint4& codes, int j) {
+    static DEVICE uint pair(const uint4& codes, int j) {
         return pick_bytes(word_of(codes, j / 2), 0, j % 2 ? 0xb3a2 : 0x9180) << 4 & 0x87f087f0;
     }
 };
@@ -51,7 +52,7 @@ struct Mxfp4Codec {
     static constexpr uint scale_offset(uint step) { return step * 4; }
 
     // One multiplication lays a nibble down twice: once for its magnitude, and once for its sign.
-    DEVICE uint pair(const uint4& codes, int j) {
+    static DEVICE uint pair(const uint4& codes, int j) {
         const uint word = word_of(codes, j / 4) >> (j & 2) * 4;
         return (j % 2 ? (word & 0x00f000f0) * 0x104 : (word & 0x000f000f) * 0x1040) & 0x81c081c0;
     }
@@ -64,7 +65,7 @@ struct Q8Codec {
     static constexpr uint scale_offset(uint step) { return step * 4; }
 
     // The sign bit turns the -128 into -256.
-    DEVICE uint pair(const uint4& codes, int j) {
+    static DEVICE uint pair(const uint4& codes, int j) {
         const uint bytes = pick_bytes(word_of(codes, j / 2), 0x43, j % 2 ? 0x4342 : 0x4140);
         return fma_bf16_pairs(bytes & 0xff7fff7f, kOnes, (bytes & 0x00800080) | 0xc300c300);
     }
@@ -84,7 +85,7 @@ struct Q4Codec {
     }
 
     // Two pairs share the lookup of their four nibbles.
-    DEVICE uint pair(const uint4& codes, int j) {
+    static DEVICE uint pair(const uint4& codes, int j) {
         constexpr uint kLevels[] = {levels(0), levels(4), levels(8), levels(12)}, kMinus160 = 0xc320c320;
         const uint word = word_of(codes, j / 4), shift = (j & 2) * 8, low_bits = (word & 0x77777777) >> shift;
         const uint four =
@@ -126,13 +127,14 @@ struct QuickActivation {
         : given(a), gate_rate(2 * kLog2E / a.gate_cap), up_rate(2 * kLog2E / a.up_cap) {}
 
     __device__ float operator()(float g, float u) const {
-        const auto soft_cap = [](float x, float cap, float rate) {
+        const auto quick_cap = [](float x, float cap, float rate) {
             const float capped = fmaf(-2 * cap, quick_logistic(x * rate), cap);
             return cap == 0 ? x : capped;
         };
-        apply_limit(g, u, given.limit);
-        return soft_cap(g, given.gate_cap, gate_rate) * quick_logistic(g * -kLog2E) *
-               soft_cap(u, given.up_cap, up_rate);
+        g = limit_gate(g, given.limit);
+        u = limit_up(u, given.limit);
+        return quick_cap(g, given.gate_cap, gate_rate) * quick_logistic(g * -kLog2E) *
+               quick_cap(u, given.up_cap, up_rate);
     }
 };
 

@@ -34,8 +34,8 @@ DEVICE WeightRow at_step(const WeightRow& row, uint step) {
 template <class Codec>
 DEVICE void find_rows(WeightRow (&rows)[2], const Gemm& p, const BlockTile& s, int first_row) {
     const int row = first_row + threadIdx.x % kWarpSize / 4;
-    rows[0] = weight_row(p, s, Codec::kFormat, false, row);
-    rows[1] = weight_row(p, s, Codec::kFormat, p.gated, p.gated ? row : row + 8);
+    rows[0] = weight_row(p, s, false, row);
+    rows[1] = weight_row(p, s, p.gated, p.gated ? row : row + 8);
     for (WeightRow& r : rows) {
         r.codes += threadIdx.x % 4 * 16;
         r.scales += lane_scale_offset<Codec>();
@@ -123,7 +123,7 @@ DEVICE void store_fragment(const Gemm& p, const BlockTile& s, int first_row, con
 
     const int tokens = row < rows ? s.count - lane % 4 * 2 : 0;
     if (!p.gated) {
-        uint8_t* const y = result_row(p, s, lane % 4 * 2);
+        uint8_t* const y = Address(result_row(p, s, lane % 4 * 2));
 #pragma unroll
         for (int i = 0; i < N / 4; i++) {
             const int token = i / 2 * 8 + i % 2;
@@ -133,13 +133,13 @@ DEVICE void store_fragment(const Gemm& p, const BlockTile& s, int first_row, con
         }
         return;
     }
-    const QuickActivation activate(p.activation);
+    const QuickActivation quick(p.activation);
     uint8_t* const first = p.staged.rows.data + size_t(s.first + lane % 4 * 2) * stride_bytes +
                            2 * staged_column(p.staged.staging, row);
 #pragma unroll
     for (int i = 0; i < N / 4; i++) {
         const int token = i / 2 * 8 + i % 2;
-        const auto h = uint16_t(bf16_pair(activate(sums[i / 2][i % 2], sums[i / 2][2 + i % 2]), 0));
+        const auto h = uint16_t(bf16_pair(quick(sums[i / 2][i % 2], sums[i / 2][2 + i % 2]), 0));
         if (token < tokens) *reinterpret_cast<uint16_t*>(first + token * stride_bytes) = h;
     }
 }
@@ -155,7 +155,7 @@ static __global__ __launch_bounds__(kTileThreads,
     const int fragment_rows = p.gated ? 8 : 16,
               first_row = s.first_row + threadIdx.x / kWarpSize * kFragments * fragment_rows;
     constexpr int kRepeats = kHasBf16Scales<Codec> ? 2 : 1;
-    const int term_stages = p.cols / S::kCols * kRepeats, stages = p.terms * term_stages;
+    const int term_stages = p.shape.cols / S::kCols * kRepeats, stages = p.terms * term_stages;
 
     const uint8_t* x[N / 32];
 #pragma unroll
@@ -229,14 +229,14 @@ int tensor_tile_tokens(const Staging& staging, int64_t usual_tokens) {
 
 template <class Codec, int N>
 static Launch launch_tiles(Gemm& p) {
-    const dim3 blocks = divide_grid(p);
-    return launch_of(multiply_tiles<Codec, N>,
+    const Blocks blocks = divide_grid(p);
+    return launch_of(handle_of(multiply_tiles<Codec, N>),
                      {blocks, kTileThreads, Stages<Codec, N>::kCount * Stages<Codec, N>::kBytes}, p);
 }
 
 Launch tensor_gemm(Gemm p) {
     p.block_rows = kTileThreads / kWarpSize * kFragments * (p.gated ? 8 : 16);
-    return with_tensor_codec(p.format, [&]<class Codec>(Codec) {
+    return with_tensor_codec(p.shape.format, [&]<class Codec>(Codec) {
         return p.tile_tokens == kFewTokens ? launch_tiles<Codec, kFewTokens>(p)
                                            : launch_tiles<Codec, kManyTokens>(p);
     });

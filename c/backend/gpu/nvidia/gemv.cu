@@ -34,7 +34,7 @@ struct Feeder {  // a lane's share of the copies
     __device__ Feeder(const Gemm& p, const BlockTile& s, int first_row) {
         const int lane = threadIdx.x % kWarpSize;
         const auto row = [&](int i) {
-            return weight_row(p, s, Codec::kFormat, p.gated && i >= 8, first_row + (p.gated ? i % 8 : i));
+            return weight_row(p, s, p.gated && i >= 8, first_row + (p.gated ? i % 8 : i));
         };
 #pragma unroll
         for (int i = 0; i < 4; i++) codes[i] = row(4 * i + lane / 8).codes + lane % 8 * 16;
@@ -117,7 +117,7 @@ DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Gemm& p, const
     const Feeder<Codec> feeder(p, s, first_row);
     const bool is_early =
         dependency.waits && !p.experts.are_fresh && gridDim.x * gridDim.y * gridDim.z <= kBusyWarps / kWarps;
-    const int slot_bytes = Stage<Codec>::bytes(p), lines = p.cols / (8 * Codec::kLaneCols),
+    const int slot_bytes = Stage<Codec>::bytes(p), lines = p.shape.cols / (8 * Codec::kLaneCols),
               split = threadIdx.x / kWarpSize & (p.splits - 1);
 #pragma unroll 1
     for (int i = 0; i < kRingSlots && split + i * p.splits < lines; i++) {
@@ -150,7 +150,7 @@ DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Gemm& p, const
         }
         commit_copies();
     }
-    const float unit = e8m0(127 + Codec::kShrink) / staged_growth({Codec::kLaneCols});
+    const float unit = e8m0(127 + Codec::kShrink) / staged_growth(Codec::kLaneCols);
 #pragma unroll
     for (float& sum : sums) {
         if (Codec::kStepScales > 1) sum += exchange(sum, 2);
@@ -196,7 +196,7 @@ Staging tensor_staging(const Weight& w, bool many_tokens) {
     if (w.format == Format::f32 || w.format == Format::f16) return {};
     if (code_bytes(w.format, w.cols) % kLineBytes != 0 || w.cols % 2 != 0) return {};
     return with_tensor_codec(w.format, [&]<class Codec>(Codec) {
-        return Staging{Codec::kLaneCols, w.format == Format::mxfp4, many_tokens,
+        return Staging{kAsBf16, w.format == Format::mxfp4, Codec::kLaneCols, many_tokens,
                        kFewTileTokens / Codec::kStepScales};
     });
 }
@@ -204,9 +204,7 @@ Staging tensor_staging(const Weight& w, bool many_tokens) {
 // Warps want long runs of lines, but a small matrix must still be spread over the whole device.
 static int splits_for(const Gemm& p) {
     constexpr int64_t kLongRun = 6;
-    const int64_t lines = code_bytes(p.format, p.cols) / kLineBytes;
-    int64_t rows = 0;
-    for (const Matrix& m : std::span(p.matrices, p.matrix_count)) rows += m.rows * p.heads;
+    const int64_t lines = p.shape.row_bytes / kLineBytes, rows = rows_of(p);
     const bool is_routed = p.experts.ids || p.experts.tiles;
     int splits = kWarps;
     while (splits > 1 && lines < splits * (is_routed || rows / 16 * splits > kBusyWarps ? kLongRun : 1))
@@ -217,9 +215,9 @@ static int splits_for(const Gemm& p) {
 Launch tensor_gemv(Gemm p) {
     p.splits = splits_for(p);
     p.block_rows = kWarps / p.splits * (p.gated ? 8 : 16);
-    const dim3 blocks = divide_grid(p);
-    return with_tensor_codec(p.format, [&]<class Codec>(Codec) {
-        return launch_of(multiply_rows<Codec>,
+    const Blocks blocks = divide_grid(p);
+    return with_tensor_codec(p.shape.format, [&]<class Codec>(Codec) {
+        return launch_of(handle_of(multiply_rows<Codec>),
                          {blocks, kWarps * kWarpSize, kWarps * kRingSlots * Stage<Codec>::bytes(p), true}, p);
     });
 }

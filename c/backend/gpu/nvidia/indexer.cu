@@ -1,7 +1,7 @@
 // The indexer's scores on tensor cores. A warp keeps all the heads of one row's query in registers, and
 // loads keys straight into B fragments: each lane takes 16 bytes in turn, and the query is ordered to match.
-#include "backend/gpu/kernels/indexer.h"
-#include "backend/gpu/kernels/warp.h"
+#include "backend/gpu/kernels/device.h"
+#include "backend/gpu/launch/launches.h"
 
 namespace spillway {
 
@@ -14,8 +14,8 @@ static __global__ __launch_bounds__(kIndexerWarps* kWarpSize) void score(const I
     const int lane = threadIdx.x % kWarpSize, warp = blockIdx.x * kIndexerWarps + threadIdx.x / kWarpSize;
     const int parts = gridDim.x * kIndexerWarps / a.rows, part = warp / a.rows,
               row = a.first_row + warp % a.rows;
-    const int count = visible_keys(a, row), heads = int(a.op.weights.cols);
-    if (part >= parts || count <= a.op.selection.top_k || part * kGroupKeys >= count) return;
+    const int count = visible_keys(a, row), heads = a.weights.cols;
+    if (part >= parts || count <= a.selection.top_k || part * kGroupKeys >= count) return;
     float* const scores = scores_of(a, row);
     dependency.await();
     uint q[kHeadTiles][kKeyCols / 16][4];
@@ -24,9 +24,9 @@ static __global__ __launch_bounds__(kIndexerWarps* kWarpSize) void score(const I
     for (int i = 0; i < 2 * kHeadTiles; i++) {
         const int head = i * 8 + lane / 4;
         const auto* values =
-            reinterpret_cast<const float4*>(row_of(a.op.q, row) + min(head, heads - 1) * kKeyCols) +
+            reinterpret_cast<const float4*>(row_of(a.q, row) + min(head, heads - 1) * kKeyCols) +
             lane % 4 * 2;
-        weights[i / 2][i % 2] = head < heads ? row_of(a.op.weights, row)[head] : 0;
+        weights[i / 2][i % 2] = head < heads ? row_of(a.weights, row)[head] : 0;
 #pragma unroll
         for (int k = 0; k < kKeyCols / 16; k++) {
             const float4 v = values[k / 2 * 8 + k % 2];
@@ -40,7 +40,7 @@ static __global__ __launch_bounds__(kIndexerWarps* kWarpSize) void score(const I
 #pragma unroll
         for (int n = 0; n < 2; n++) {
             const uint8_t* key =
-                cached_row(a.op.keys, a.batch[row].span, 0, min(first + 8 * n + lane / 4, count - 1));
+                cached_row(a.keys, a.batch[row], 0, min(first + 8 * n + lane / 4, count - 1));
 #pragma unroll
             for (int i = 0; i < kKeyCols / 32; i++)
                 keys[n][i] = reinterpret_cast<const uint4*>(key)[4 * i + lane % 4];
@@ -68,15 +68,10 @@ static __global__ __launch_bounds__(kIndexerWarps* kWarpSize) void score(const I
     }
 }
 
-bool tensor_cores_can_score(const IndexerOp& op) {
-    return op.keys.format == Format::f16 && op.keys.width == kKeyCols && op.weights.cols <= 64 &&
-           reinterpret_cast<uintptr_t>(op.q.data) % 16 == 0 && op.q.stride % 4 == 0;
-}
-
 Launch tensor_scores(const Indexing& a) {
-    const int64_t warps = a.rows * parts_of_row(a, 1024);
-    return launch_of(a.op.weights.cols <= 32 ? score<2> : score<4>,
-                     {blocks_of(ceil_div(warps, kIndexerWarps)), kIndexerWarps * kWarpSize}, a);
+    const int64_t warps = a.rows * ceil_div(1024, a.rows);
+    return launch_of(handle_of(a.weights.cols <= 32 ? score<2> : score<4>),
+                     {{ceil_div(warps, kIndexerWarps)}, kIndexerWarps * kWarpSize}, a);
 }
 
 }  // namespace spillway

@@ -45,8 +45,8 @@ DEVICE uint64_t leaving_first() {
     return policy;
 }
 
-DEVICE uint4 load_once(const uint8_t* p) {
-    uint4 v;
+DEVICE uvec4 load_leaving_first(const uint8_t* p) {
+    uvec4 v;
     asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(p), "l"(leaving_first()));
@@ -73,6 +73,12 @@ DEVICE void await_flag(const volatile uint32_t* flag) {
 DEVICE uint fma_bf16_pairs(uint a, uint b, uint c) {
     uint result;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+DEVICE uint multiply_f16_pairs(uint a, uint b) {
+    uint result;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
     return result;
 }
 

@@ -1,24 +1,20 @@
 // x[h] W for many tokens, which folds MLA's keys into its queries. A block turns 128 columns of one head's W
 // into BF16 in shared memory, and its warps take 16 tokens at a time. Those columns share their FP8 scales,
 // which go into x. It is bound by writing y.
-#include "backend/gpu/kernels/gemm.h"
-#include "backend/gpu/kernels/warp.h"
+#include "backend/gpu/kernels/device.h"
+#include "backend/gpu/launch/launches.h"
 
 namespace spillway {
 
 constexpr int kTransposeThreads = 256, kBlockTokens = 512, kMostRows = 256;
 constexpr int kRowBytes = 2 * kBlockSide + 16;  // eight rows then cover all banks
 
-struct Transposing {
-    LaunchOrder order;
-    HeadMatmulOp op;
-};
-
-DEVICE void widen_columns(const Weight& w, int first_col, uint8_t* tile, float* scales) {
-    const bool is_fp8 = w.format == Format::fp8;
-    for (int i = threadIdx.x; i < w.rows * (kBlockSide / 8); i += kTransposeThreads) {
+DEVICE void widen_columns(const GpuWeight& w, int first_row, int rows, int first_col, uint8_t* tile,
+                          float* scales) {
+    const bool is_fp8 = w.shape.format == Format::fp8;
+    for (int i = threadIdx.x; i < rows * (kBlockSide / 8); i += kTransposeThreads) {
         const int row = i / (kBlockSide / 8), col = i % (kBlockSide / 8) * 8;
-        const Weight r = weight_rows(w, row, 1);
+        const WeightRow r = weight_row(w.shape, w.first, w.phase, first_row + row);
         uint4& to = *reinterpret_cast<uint4*>(tile + row * kRowBytes + 2 * col);
         if (is_fp8) {
             const uint2 codes = *reinterpret_cast<const uint2*>(r.codes + first_col + col);
@@ -33,18 +29,16 @@ DEVICE void widen_columns(const Weight& w, int first_col, uint8_t* tile, float* 
 }
 
 static __global__ __launch_bounds__(kTransposeThreads,
-                                    2) void multiply_transposed(const IN_PLACE Transposing a) {
+                                    2) void multiply_transposed(const IN_PLACE TransposedGemm op) {
     __shared__ float scales[kMostRows];
-    const DependentLaunch dependency(a.order);
-    const HeadMatmulOp& op = a.op;
+    const DependentLaunch dependency(op.order);
     const int first_col = blockIdx.x * kBlockSide, head = blockIdx.y, lane = threadIdx.x % kWarpSize,
               pair_col = lane % 4 * 2;
-    widen_columns(weight_rows(op.w, head * (op.w.rows / op.heads) + op.first_row, op.rows), first_col,
-                  shared_memory(), scales);
+    widen_columns(op.w, head * op.head_rows + op.first_row, op.rows, first_col, shared_memory(), scales);
     __syncthreads();
     dependency.await();
     const uint8_t* tile = shared_memory() + lane % 16 * kRowBytes + lane / 16 * 16;
-    const int end = min(int(op.x.rows), int(blockIdx.z + 1) * kBlockTokens);
+    const int end = min(op.x.rows, int(blockIdx.z + 1) * kBlockTokens);
     for (int first = blockIdx.z * kBlockTokens + threadIdx.x / kWarpSize * 16; first < end;
          first += kTransposeThreads / 2) {
         const auto x = [&](int half) {
@@ -81,18 +75,18 @@ static __global__ __launch_bounds__(kTransposeThreads,
     }
 }
 
-bool tensor_cores_can_transpose(const HeadMatmulOp& op) {
-    const auto has_pairs = [&](const Tensor& t) {
+bool tensor_cores_can_transpose(const TransposedGemm& op) {
+    const auto has_pairs = [&](const GpuTensor& t) {
         return reinterpret_cast<uintptr_t>(t.data) % 8 == 0 && (t.stride | t.cols / op.heads) % 2 == 0;
     };
-    return (op.w.format == Format::bf16 || op.w.format == Format::fp8) && op.w.cols % kBlockSide == 0 &&
-           op.rows % 16 == 0 && op.rows <= kMostRows && has_pairs(op.x) && has_pairs(op.y);
+    return (op.w.shape.format == Format::bf16 || op.w.shape.format == Format::fp8) &&
+           op.w.shape.cols % kBlockSide == 0 && op.rows % 16 == 0 && op.rows <= kMostRows &&
+           has_pairs(op.x) && has_pairs(op.y);
 }
 
-Launch tensor_transposed_gemm(const HeadMatmulOp& op) {
-    const dim3 blocks = blocks_of(op.w.cols / kBlockSide, op.heads, ceil_div(op.x.rows, kBlockTokens));
-    return launch_of(multiply_transposed, {blocks, kTransposeThreads, int(op.rows) * kRowBytes},
-                     Transposing{{}, op});
+Launch tensor_transposed_gemm(const TransposedGemm& op) {
+    const Blocks blocks = {op.w.shape.cols / kBlockSide, op.heads, ceil_div(op.x.rows, kBlockTokens)};
+    return launch_of(handle_of(multiply_transposed), {blocks, kTransposeThreads, op.rows * kRowBytes}, op);
 }
 
 }  // namespace spillway

@@ -1,6 +1,8 @@
 // What the instructions of the real ptx.h compute, Hopper's aside.
 #pragma once
 
+#include "format/encode.h"
+
 namespace spillway {
 
 inline void let_next_kernel_start() {}
@@ -9,7 +11,7 @@ inline void prefetch(const void*) {}
 inline void is_global(const void*) {}
 inline void pin(uint&) {}
 inline uint4 load_ahead(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
-inline uint4 load_once(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
+inline uvec4 load_leaving_first(const uint8_t* p) { return *reinterpret_cast<const uvec4*>(p); }
 
 inline uint pick_bytes(uint a, uint b, uint selector) {
     uint picked = 0;
@@ -36,6 +38,10 @@ inline uint fma_bf16_pairs(uint a, uint b, uint c) {
 }
 
 inline uint f16_pair(float low, float high) { return to_f16(low) | uint(to_f16(high)) << 16; }
+
+inline uint multiply_f16_pairs(uint a, uint b) {
+    return f16_pair(f16(a) * f16(b), f16(a >> 16) * f16(b >> 16));
+}
 
 inline uint bf16_pair(float low, float high) { return to_bf16(low) | uint(to_bf16(high)) << 16; }
 

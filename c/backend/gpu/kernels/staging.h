@@ -1,0 +1,42 @@
+// The forms in which matmuls read their inputs.
+#ifndef SPILLWAY_KERNELS_STAGING_H
+#define SPILLWAY_KERNELS_STAGING_H
+
+#include "backend/gpu/kernels/language.h"
+
+NAMESPACE_BEGIN
+
+CONST int kAsFloats = 0;
+CONST int kAsRoundedFloats = 1;  // to the precision of BF16
+CONST int kAsInt8 = 2;           // the row's values, and then a float step for each group of them
+// Columns i and i + 4 of every eight make a pair. The values are scaled to fill the range, and a float that
+// undoes that begins the row's last kUnitBytes.
+CONST int kAsF16 = 3;
+CONST int kAsBf16 = 4;  // for the kernels of nvidia/, whose staging.h has the order
+CONST int kUnitBytes = 16;
+
+struct Staging {
+    int form;
+    Flag nibbles;  // the weights have them, which may change the order of the columns
+
+    // Of kAsBf16.
+    int lane_cols;
+    Flag tiled;
+    int few_tokens;  // in a tile, unless tiled
+};
+
+struct Rows {  // of inputs or results
+    Address data;
+    int64_t stride_bytes;
+};
+
+SHARED_FUNCTION Address row_of(Rows rows, int row) { return rows.data + uint64_t(row * rows.stride_bytes); }
+
+// A kernel that makes a matmul's input may stage it too, which saves a level.
+struct StagedResults {
+    Rows rows;  // null for none
+    Staging staging;
+};
+
+NAMESPACE_END
+#endif

@@ -1,0 +1,70 @@
+// The ops that read a sequence's past, in float32.
+#include "backend/gpu/launch/launches.h"
+
+#include "backend/gpu/kernels/delta_rule.comp"
+#include "backend/gpu/kernels/float_attention.comp"
+#include "backend/gpu/kernels/float_scores.comp"
+#include "backend/gpu/kernels/merge_chunks.comp"
+#include "backend/gpu/kernels/select_best.comp"
+
+namespace spillway {
+
+constexpr int kAttentionThreads = 128;
+
+Launch float_attention(const Attention& a) {
+    return launch_of(
+        a.key_cols <= 128 ? handle_of<kernels::float_attention<128>>()
+                          : handle_of<kernels::float_attention<kMaxKeyWidth>>(),
+        {{ceil_div(int64_t(a.rows) * a.heads, 4), 1, a.partials ? kMaxChunks : 1}, kAttentionThreads}, a);
+}
+
+Launch merge_chunks(const Attention& a) {
+    return launch_of(
+        handle_of<kernels::merge_chunks<>>(),
+        {{ceil_div(a.value_cols, kAttentionThreads), a.heads, a.rows}, kAttentionThreads, 0, true}, a);
+}
+
+bool fragments_can_attend(const Attention& a) {
+    const bool latent = (a.key_cols == 512 || a.key_cols == 576) && a.value_cols == 512 &&
+                        a.keys.offset_bytes == a.values.offset_bytes;
+    const bool plain = (a.key_cols == 64 || a.key_cols == 128) && a.value_cols == a.key_cols;
+    return (latent || plain) && a.keys.format == kF16 && has_aligned_rows(a.q) && has_aligned_rows(a.y) &&
+           has_aligned_rows(a.window.x);
+}
+
+// A block's queries share their keys, so it spans rows only where each sees one key more than the last.
+Blocks divide_queries(Attention& a, int block_queries) {
+    const bool spans_rows = !a.partials && !a.selection.rows && a.window_rows == 0 && a.keys.ratio_bits == 0;
+    a.row_queries = spans_rows ? a.group : int(round_up(a.group, block_queries));
+    a.spans_rows = spans_rows;
+    return {ceil_div(int64_t(a.rows) * a.row_queries, block_queries), a.heads / a.group,
+            a.partials ? kMaxChunks : 1};
+}
+
+bool fragments_can_score(const Indexing& a) {
+    return a.keys.format == kF16 && a.keys.width == 128 && a.weights.cols <= 64 && has_aligned_rows(a.q);
+}
+
+Launch float_scores(const Indexing& a) {
+    return launch_of(handle_of<kernels::float_scores<>>(), {{a.rows, ceil_div(256, a.rows)}, 128}, a);
+}
+
+Launch select_best(const Indexing& a) {
+    return launch_of(handle_of<kernels::select_best<>>(), {{a.rows}, 512}, a);
+}
+
+// A chunk is as long as the shared memory allows.
+template <int kDim>
+static KernelHandle delta_kernel(int64_t shared_bytes) {
+    if constexpr (!kHasAmpleSharedMemory)
+        if (shared_bytes < kAmpleSharedBytes) return handle_of<kernels::delta_rule<kDim, 1024 / kDim>>();
+    return handle_of<kernels::delta_rule<kDim, 2048 / kDim>>();
+}
+
+Launch delta_rule(const DeltaRule& a, int64_t spans, int64_t shared_bytes) {
+    return launch_of(
+        a.dim <= 128 ? delta_kernel<128>(shared_bytes) : delta_kernel<kMaxRecurrentDim>(shared_bytes),
+        {{a.heads, spans}, kDeltaThreads}, a);
+}
+
+}  // namespace spillway

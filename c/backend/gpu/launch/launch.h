@@ -1,0 +1,60 @@
+// A kernel with its grid and arguments, kept until its place in the stream is known.
+#pragma once
+
+#include <cstring>
+
+#include "backend/gpu/kernels/language.h"
+
+#ifdef SPILLWAY_VULKAN
+#include "backend/gpu/vulkan/kernel_handle.h"
+#else
+#include "backend/gpu/cuda/shim.h"
+#endif
+
+namespace spillway {
+
+// The kernels of nvidia/ are faster ways to the results of others.
+constexpr bool kHasNvidiaKernels = SPILLWAY_NVIDIA;
+
+struct Blocks {
+    int64_t x, y = 1, z = 1;
+};
+
+// For a kernel on fragments, whose block has as many threads as that takes on the device.
+constexpr int kEightWaves = 0;
+
+struct Grid {
+    Blocks blocks;
+    int threads;
+    int shared_bytes = 0;  // only in nvidia/
+    // It runs just before kernels that take all the shared memory. Those can start beside it only if it asks
+    // for the same small L1 cache.
+    bool leaves_room = false;
+};
+
+struct Launch {
+    static constexpr size_t kMaxArgumentBytes = 2304;
+
+    KernelHandle kernel;
+    Grid grid;
+    Signal signal;                     // as in the arguments
+    const volatile uint32_t* awaited;  // for a launch that only waits for the host
+    size_t argument_bytes;
+    alignas(8) uint8_t arguments[kMaxArgumentBytes];
+};
+
+template <class Arguments>
+Launch launch_of(const KernelHandle& kernel, const Grid& grid, const Arguments& arguments) {
+    static_assert(sizeof arguments <= Launch::kMaxArgumentBytes && offsetof(Arguments, order) == 0);
+    Launch launch;
+    launch.kernel = kernel;
+    launch.grid = grid;
+    launch.signal = {};
+    if constexpr (requires { arguments.signal; }) launch.signal = arguments.signal;
+    launch.awaited = nullptr;
+    launch.argument_bytes = sizeof arguments;
+    memcpy(launch.arguments, &arguments, sizeof arguments);
+    return launch;
+}
+
+}  // namespace spillway

@@ -1,0 +1,101 @@
+// Each function chooses a kernel's constants and its grid. Their files are compiled by the GPU's compiler, or
+// for Vulkan by the host's, which finds SPIR-V in place of each kernel's source.
+#pragma once
+
+#include "backend/gpu/kernels/attention.h"
+#include "backend/gpu/kernels/delta_rule.h"
+#include "backend/gpu/kernels/gemm.h"
+#include "backend/gpu/kernels/indexer.h"
+#include "backend/gpu/kernels/mailbox.h"
+#include "backend/gpu/kernels/move.h"
+#include "backend/gpu/kernels/rows.h"
+#include "backend/gpu/launch/launch.h"
+
+namespace spillway {
+
+// choose(format), with the format as a type whose `value` is a constant.
+template <Format... kFormatList, class Choose>
+auto with_format_among(Format format, const Choose& choose) {
+    decltype(choose(std::integral_constant<int, int(kBf16)>())) chosen = {};
+    ((format == kFormatList ? void(chosen = choose(std::integral_constant<int, int(kFormatList)>()))
+                            : void()),
+     ...);
+    return chosen;
+}
+
+template <class Choose>
+auto with_format(Format format, const Choose& choose) {
+    return with_format_among<kF32, kF16, kBf16, kMxfp4, kFp8, kQ8, kQ4>(format, choose);
+}
+
+inline bool has_aligned_rows(const GpuTensor& t) { return uintptr_t(t.data) % 16 == 0 && t.stride % 4 == 0; }
+
+// ---- Matmuls. A token's sums depend only on the weights' shape and the kind of kernel.
+
+// Sets the matrices' first blocks, once `tile_tokens`, `tiles` and `block_rows` are known.
+Blocks divide_grid(Gemm& p);
+// Of all its matrices and heads.
+int64_t rows_of(const Gemm& p);
+
+constexpr int kFewTileTokens = 8, kOrderedTileTokens = 4;
+Launch float_gemv(Gemm p, bool many_tokens);
+Launch ordered_gemv(Gemm p, const Arithmetic& arithmetic);
+Launch transposed_gemm(TransposedGemm p, bool many_tokens);
+Launch group_pairs(const Grouping& grouping);
+
+// ---- Kernels on fragments
+
+// The least that every device lets a block share, and what the largest of these kernels take.
+constexpr int64_t kLeastSharedBytes = 32 << 10, kAmpleSharedBytes = 48 << 10;
+constexpr int kSmallTileTokens = 64, kLargeTileTokens = 128;
+
+bool fragments_can_multiply(const Weight& w);
+Launch tile_gemm(Gemm p);
+// For caches of 16 bits, and the widths of the published models. The same holds for nvidia/.
+bool fragments_can_attend(const Attention& a);
+Launch tile_attention(Attention a);
+bool fragments_can_score(const Indexing& a);
+Launch tile_scores(const Indexing& a);
+
+// Sets `row_queries` for blocks of so many queries.
+Blocks divide_queries(Attention& a, int block_queries);
+
+// ---- Other ops
+
+Launch float_attention(const Attention& a);
+Launch merge_chunks(const Attention& a);
+Launch float_scores(const Indexing& a);
+Launch select_best(const Indexing& a);
+Launch delta_rule(const DeltaRule& a, int64_t spans, int64_t shared_bytes);
+
+// If `aligned`, every row and slice of a row is whole, aligned runs of four floats.
+Launch row_program(const RowProgram& program, int64_t rows, int chains, bool aligned);
+
+Launch post_to_host(const Posting& posting);
+Launch collect_from_host(const Collecting& collecting);
+
+inline Move move_of(void* to, const void* from, int64_t bytes) {
+    return {Words(to), Words(from), uint64_t(bytes) / 4};
+}
+Launch move_words(const Moves& moves);
+// No byte is zero.
+Launch read_all(uint8_t* memory, int64_t bytes);
+
+// ---- nvidia/
+
+// Of the form kAsFloats if its kernels cannot take the matrix.
+Staging tensor_staging(const Weight& w, bool many_tokens);
+int tensor_tile_tokens(const Staging& staging, int64_t usual_tokens);
+Launch tensor_gemv(Gemm p);
+Launch tensor_gemm(Gemm p);
+bool tensor_cores_can_transpose(const TransposedGemm& p);
+Launch tensor_transposed_gemm(const TransposedGemm& p);
+
+constexpr int64_t narrow_window_rows(const Attention& a) {
+    return int64_t(a.rows - 1) * a.window_step + a.window_rows;
+}
+Launch copy_window(const Attention& a);
+Launch tensor_attention(Attention a);
+Launch tensor_scores(const Indexing& a);
+
+}  // namespace spillway
