@@ -218,6 +218,13 @@ tidy/%: $(BUILD)/generated/manifests.inc FORCE
 $(BUILD)/ready: FORCE
 	@tools/setup.sh build
 
+# Set-up may install Vulkan's compiler. If it does, make starts over, and finds it.
+ifeq ($(filter vulkan,$(BACKENDS))$(VK)$(MAKE_RESTARTS)$(SUDO_USER)$(findstring n,$(firstword -$(MAKEFLAGS))),)
+-include $(SETUP:%=%_for_vulkan)
+endif
+$(BUILD)/ready_for_vulkan: $(BUILD)/ready
+	@if pkg-config --exists vulkan; then mkdir -p $(@D) && touch $@; fi
+
 # $(call remember,TEXT) rewrites the target only if TEXT has changed, so that new flags rebuild.
 remember = @mkdir -p $(@D); echo '$1' | cmp -s - $@ || echo '$1' > $@
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the system packages that are missing and checks their versions. It says nothing if all is well.
-#   tools/setup.sh [build]      what the program and its tests need
+#   tools/setup.sh [build]      what the program and its tests need, and Vulkan for an AMD or Intel GPU
 #   tools/setup.sh python       also Python with pip
 #   tools/setup.sh arm          also a compiler for aarch64, and an emulator of other CPUs
 #   tools/setup.sh ci           all of those, the linters, and Vulkan in software
@@ -35,6 +35,11 @@ floors=(
     "nlohmann_json 3.9.0  nlohmann/json.hpp   NLOHMANN_JSON_VERSION_MAJOR * 100 + NLOHMANN_JSON_VERSION_MINOR >= 309"
     "CLI11         2.0.0  CLI/Version.hpp     CLI11_VERSION_MAJOR >= 2"
 )
+vulkan_needs=(
+    "glslang-tools         program glslangValidator"
+    "libvulkan-dev         header vulkan/vulkan.h"
+    "mesa-vulkan-drivers   vulkan_manifest icd.d/$(if [[ ${1:-} == ci ]]; then echo lvp_icd; fi)*.json"
+)
 python_needs=(
     "python3               program python3"
     "python3-venv          python_module ensurepip"
@@ -47,9 +52,6 @@ ci_needs=(
     "clang-format          program clang-format"
     "clang-tidy            program clang-tidy"
     "shellcheck            program shellcheck"
-    "glslang-tools         program glslangValidator"
-    "libvulkan-dev         header vulkan/vulkan.h"
-    "mesa-vulkan-drivers   vulkan_manifest icd.d/lvp_icd.$(uname -m).json"
     "vulkan-validationlayers vulkan_manifest explicit_layer.d/VkLayer_khronos_validation.json"
 )
 
@@ -62,7 +64,10 @@ program() { command -v "$1" >/dev/null; }
 
 python_module() { python3 -c "import $1" 2>/dev/null; }
 
-vulkan_manifest() { [[ -f /usr/share/vulkan/$1 ]]; }
+vulkan_manifest() { compgen -G "/usr/share/vulkan/$1" >/dev/null; }
+
+# AMD's and Intel's GPUs, by their PCI vendor numbers.
+has_vulkan_gpu() { grep -qsxE '0x1002|0x8086' /sys/class/drm/renderD*/device/vendor; }
 
 certificates() {
     [[ -s ${SSL_CERT_FILE:-} || -s /etc/ssl/certs/ca-certificates.crt || -s /etc/pki/tls/certs/ca-bundle.crt ||
@@ -129,10 +134,13 @@ install_missing() {
 }
 
 case "$#:${1:-build}" in
-[01]:build) needs=("${build_needs[@]}") ;;
+[01]:build)
+    needs=("${build_needs[@]}")
+    if [[ ${VK:-} != 0 ]] && program apt-get && has_vulkan_gpu; then needs+=("${vulkan_needs[@]}"); fi
+    ;;
 1:python) needs=("${build_needs[@]}" "${python_needs[@]}") ;;
 1:arm) needs=("${build_needs[@]}" "${arm_needs[@]}") ;;
-1:ci) needs=("${build_needs[@]}" "${python_needs[@]}" "${arm_needs[@]}" "${ci_needs[@]}") ;;
+1:ci) needs=("${build_needs[@]}" "${python_needs[@]}" "${arm_needs[@]}" "${vulkan_needs[@]}" "${ci_needs[@]}") ;;
 1:libraries)
     printf '%s\n' "${build_needs[@]}" | awk '$2 == "header" { print $1 }'
     exit

@@ -8,8 +8,9 @@ name=$(basename "$source" .comp)
 # words [DEFINITION]: the SPIR-V as a list of numbers.
 words() {
     printf '#version 460\n#extension GL_GOOGLE_include_directive : require\n#include "%s"\n' "${source#c/}" |
-        "$glslang" --quiet --stdin -S comp --target-env vulkan1.2 -Ic "$@" -x -o "$output.words" >&2 &&
-        cat "$output.words"
+        "$glslang" --quiet --stdin -S comp --target-env vulkan1.2 -Ic "$@" -x -o "$output.words" >"$output.log" ||
+        { cat "$output.log" >&2 && exit 1; }
+    cat "$output.words"
 }
 
 has_cooperative_matrices() {

@@ -112,8 +112,9 @@ Status plan_model(App& app, const ModelConfig& config, const std::string& folder
     MachineSettings machine = app.options.machine;
     TRY(choose_gpus(app.options, app.environment, model.family, gpu_is_worthwhile, &machine.gpus));
     TRY(machine_open(machine, app.monitor, &loaded->machine));
-    test_gpus(loaded->machine, model.network, settings.exact, cache_folder(app.environment) + "/gpus",
-              app.monitor);
+    if (!folder.empty())  // a mere shape is only planned
+        test_gpus(loaded->machine, model.network, settings.exact, cache_folder(app.environment) + "/gpus",
+                  app.monitor);
     TRY(make_plan(model, loaded->machine, settings, plan));
     const bool may_leave_head = settings.drafts == kAutoDrafts && model.network.head.max_drafts > 0;
     return may_leave_head && (!plan->fits.ok() || is_tiered(*plan))

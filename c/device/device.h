@@ -119,7 +119,7 @@ struct DeviceSettings {
     std::string cpu_kernels;  // empty: the best that this processor runs
     int gpu_index = 0;
     bool named = false;           // by the user; otherwise a device that is unlikely to help is refused
-    double timeout_seconds = 30;  // of a wait for a GPU; CUDA and HIP give a prefill longer
+    double timeout_seconds = 30;  // of a wait for a GPU; a prefill gets longer
     int sharers = 1;              // the devices that are opened on this card, and divide its memory
 };
 

@@ -2,6 +2,7 @@
 // contracts. Each runs on long spans, short ones and single rows, the last often enough to be replayed.
 #include "engine/self_test.h"
 #include "gpu/script.h"
+#include "runner.h"
 
 namespace spillway {
 
@@ -277,8 +278,9 @@ TEST_CASE("a sound GPU passes the self-test of every family") {
             ModelConfig config;
             Model model;
             Machine machine;
-            REQUIRE_OK(shape_open(fixture(name), &config));
-            REQUIRE_OK(model_open(config, "", {}, &model));
+            const Synthetic files(fixture(name));
+            REQUIRE_OK(config_open(files.path, &config));
+            REQUIRE_OK(model_open(config, files.path, {}, &model));
             REQUIRE_OK(machine_open(on, {}, &machine));
             const Monitor monitor = {
                 .on_notice = [](void*, std::string_view line) { FAIL_CHECK(std::string(line)); }};

@@ -5,8 +5,8 @@ namespace spillway {
 constexpr int64_t kFloatBytes = sizeof(float), kHalfBytes = 2;
 constexpr int kFloatTerms = 3;  // of BF16, which hold all 24 bits of a float
 
-// Packed dot products: a row is one chunk, shared by eight threads.
-constexpr Arithmetic kPackedDots = {Terms::integer_groups, false, 8, kMaxWidth};
+// Packed dot products: a row is one chunk, shared by 16 threads.
+constexpr Arithmetic kPackedDots = {Terms::integer_groups, false, 16, kMaxWidth};
 
 static Rows rows_of(const Tensor& t) { return {reinterpret_cast<uint8_t*>(t.data), t.stride * kFloatBytes}; }
 

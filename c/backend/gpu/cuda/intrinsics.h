@@ -23,7 +23,7 @@
 #define ATOMIC_ADD(shared_int, value) atomicAdd(&(shared_int), value)
 
 // Shared memory, outside a kernel and within one.
-#define SHARED static __shared__
+#define SHARED __shared__
 #define BLOCK_SHARED(Type, name, count) Type* const name = shared_array<Type, (count), __COUNTER__>()
 
 // Each file has its own copy of the functions, as of the shared memory that they use.

@@ -72,8 +72,9 @@ DEVICE void run_compress(IN(CompressRow) op) {
         squares += pooled * pooled;
     }
     const float scale = inverse_rms(block_sum(squares), width, op.eps);
-    ROLLED for (int c = thread_index(); c < width; c += thread_count()) scratch[kPooled + c] =
-        AT(op.gain, c) * (scratch[kPooled + c] * scale);
+    ROLLED for (int c = thread_index(); c < width; c += thread_count()) {
+        scratch[kPooled + c] = AT(op.gain, c) * (scratch[kPooled + c] * scale);
+    }
     GpuRotation rotation = op.rotation;
     find_turns(rotation, start);
     ROLLED for (int pair = thread_index(); pair < width / rotation.head_cols * rotation.pairs;

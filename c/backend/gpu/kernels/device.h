@@ -17,7 +17,7 @@ CONST float kLog2E = 1.44269504f;
 #define Lanes float
 #define LANES_FUNCTION DEVICE
 DEVICE float splat(float x) { return x; }
-DEVICE float power_of_two(float rounded) { return e8m0(floatBitsToUint(rounded) + 127u & 255u); }
+DEVICE float power_of_two(float rounded) { return e8m0((floatBitsToUint(rounded) + 127u) & 255u); }
 #include "device/elementwise.h"
 
 // ---- Threads working together: a warp, or the whole block. Sums are taken in a fixed order.

@@ -25,12 +25,10 @@ DEVICE void multiply_batch(int first, int step, int units) {
     Unit w[kBatch * kRows];
     UNROLLED (i, kBatch * kRows)
         w[i] = load_any_unit(a.shape, rows[i % kRows], min(first + i / kRows * step, units - 1), kAligned);
-    uint all = 0u;
-    UNROLLED (i, kBatch * kRows) all |= w[i].codes.x;
     UNROLLED (b, kBatch) {
         const int unit = min(first + b * step, units - 1);
         float parts[kTokens * kRows];
-        UNROLLED (i, kTokens * kRows) parts[i] = uintBitsToFloat(zero_after(all));
+        UNROLLED (i, kTokens * kRows) parts[i] = 0.0f;
         UNROLLED (j, kUnitCols / 4) {
             const int col = unit * kUnitCols + 4 * j;
             vec4 weights[kRows];

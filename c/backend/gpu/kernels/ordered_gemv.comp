@@ -48,7 +48,7 @@ DEVICE Unit load_term(WeightRow row, int term) {
 
 // Of the two low bytes.
 DEVICE vec2 fp8_floats(uint codes, float factor) {
-    const vec2 small = unpackHalf2x16(fp8_pair(codes << 8 & 0xff00u | codes << 16));
+    const vec2 small = unpackHalf2x16(fp8_pair((codes << 8 & 0xff00u) | codes << 16));
     return vec2(small.x * factor, small.y * factor);
 }
 
@@ -103,9 +103,9 @@ DEVICE void add_chunk(int first, int end) {
         Unit w[kBatch * kMatrices];
         UNROLLED (i, kBatch * kMatrices)
             w[i] = load_term(rows[i % kMatrices], min(term + i / kMatrices * lanes, end - 1));
-        uint all = 0u;
+        uint all = 0u;  // with two matrices, all loads must be issued before the first is used
         UNROLLED (i, kBatch * kMatrices) all |= w[i].codes.x;
-        UNROLLED (i, kBatch * kMatrices) w[i].codes.x ^= zero_after(all);
+        UNROLLED (i, kBatch * kMatrices) w[i].codes.x ^= kMatrices > 1 ? zero_after(all) : 0u;
         UNROLLED (b, kBatch)
             UNROLLED (i, kMatrices * kTokens) {
                 const float sum = add_term(sums[i], w[b * kMatrices + i / kTokens], x[i % kTokens],

@@ -38,8 +38,9 @@ DEVICE void run_mix_residuals(IN(MixResidualsRow) op) {
     float top = -INFINITY, total = 0.0f;
     ROLLED for (int j = 0; j <= count; j++) top = max(top, scratch[kScores + j]);
     ROLLED for (int j = 0; j <= count; j++) total += exp(scratch[kScores + j] - top);
-    ROLLED for (int j = thread_index(); j <= count; j += thread_count()) scratch[j] =
-        quick_divide(exp(scratch[kScores + j] - top), total);
+    ROLLED for (int j = thread_index(); j <= count; j += thread_count()) {
+        scratch[j] = quick_divide(exp(scratch[kScores + j] - top), total);
+    }
     barrier();
     weighted_sum(here(op.y), bank, count, last, count + 1);
 }
@@ -89,8 +90,9 @@ DEVICE void normalise_lines(int m, int first_step, int step, float eps) {
     const int first = thread_index() * first_step;
     float total = 0.0f;
     ROLLED for (int i = 0; i < m && thread_index() < m; i++) total += scratch[first + i * step];
-    ROLLED for (int i = 0; i < m && thread_index() < m; i++) scratch[first + i * step] *=
-        inverse_sum(total, eps);
+    ROLLED for (int i = 0; i < m && thread_index() < m; i++) {
+        scratch[first + i * step] *= inverse_sum(total, eps);
+    }
     barrier();
 }
 

@@ -26,9 +26,9 @@ DEVICE void drop_groups(int experts, int groups, int kept_groups) {
         scratch[kExperts + g] = best + second;
     }
     barrier();
-    ROLLED for (int e = thread_index(); e < experts;
-                e += thread_count()) if (rank_of(kExperts, groups, e / size, groups) >= kept_groups)
-        scratch[e] = -INFINITY;
+    ROLLED for (int e = thread_index(); e < experts; e += thread_count()) {
+        if (rank_of(kExperts, groups, e / size, groups) >= kept_groups) scratch[e] = -INFINITY;
+    }
     barrier();
 }
 
@@ -78,8 +78,9 @@ DEVICE void run_route(IN(RouteRow) op) {
     }
     memory_barrier();
     chosen = block_sum(chosen) + 1e-20f;
-    ROLLED for (int i = thread_index(); i < top_k; i += step) AT(weights, i) =
-        AT(weights, i) / (op.normalizes ? chosen : 1.0f) * op.scale;
+    ROLLED for (int i = thread_index(); i < top_k; i += step) {
+        AT(weights, i) = AT(weights, i) / (op.normalizes ? chosen : 1.0f) * op.scale;
+    }
 }
 
 // The row of `outputs` for this rank of the block's token; negative if it is left out.

@@ -5,8 +5,9 @@ DEVICE void run_embed(IN(EmbedRow) op) {
     Floats y = row_of(op.y, block_x());
     const int cols = op.y.cols, step = thread_count();
     if (op.table.shape.format != kBf16) {
-        ROLLED for (int col = thread_index(); col < cols; col += step) AT(y, col) =
-            op.scale * weight_at(op.table.shape.format, w, col);
+        ROLLED for (int col = thread_index(); col < cols; col += step) {
+            AT(y, col) = op.scale * weight_at(op.table.shape.format, w, col);
+        }
         return;
     }
     ROLLED for (int col = thread_index(); col < cols; col += 2 * kBatch * step) {  // the usual case
@@ -55,8 +56,9 @@ DEVICE void normalise(IN(RmsNormRow) op, int col, bool by_block) {
         gains[b] = load(gain, first + b * step);
     }
     UNROLLED (b, kBatch) squares = add_dot(values[b], values[b], squares);
-    ROLLED for (int at = first + kBatch * step; at < width; at += step) squares =
-        add_dot(load(x, at), load(x, at), squares);
+    ROLLED for (int at = first + kBatch * step; at < width; at += step) {
+        squares = add_dot(load(x, at), load(x, at), squares);
+    }
     const float scale =
         inverse_rms(by_block ? block_sum(squares) : warp_sum(squares, kWarpSize), width, op.eps);
     ROLLED for (int done = 0; first + done * step < width; done++) {
@@ -88,11 +90,14 @@ DEVICE void run_layer_norm(IN(LayerNormRow) op) {
     float sum = 0.0f, squares = 0.0f;
     ROLLED for (int col = thread_index(); col < cols; col += thread_count()) sum += AT(x, col);
     const float mean = block_sum(sum) / float(cols);
-    ROLLED for (int col = thread_index(); col < cols; col += thread_count()) squares +=
-        (AT(x, col) - mean) * (AT(x, col) - mean);
+    ROLLED for (int col = thread_index(); col < cols; col += thread_count()) {
+        squares += (AT(x, col) - mean) * (AT(x, col) - mean);
+    }
     const float scale = inverse_rms(block_sum(squares), cols, op.eps);
-    ROLLED for (int col = thread_index(); col < cols; col += thread_count()) AT(
-        row_of(op.y, block_x()), col) = AT(op.gain, col) * ((AT(x, col) - mean) * scale) + AT(op.bias, col);
+    ROLLED for (int col = thread_index(); col < cols; col += thread_count()) {
+        AT(row_of(op.y, block_x()), col) =
+            AT(op.gain, col) * ((AT(x, col) - mean) * scale) + AT(op.bias, col);
+    }
 }
 
 DEVICE void run_copy_head_tails(IN(CopyHeadTailsRow) op) {
@@ -151,13 +156,16 @@ DEVICE void run_rope(IN(RopeRow) op) {
 // The largest magnitude is brought to 2^14 or a little more.
 DEVICE void stage_f16(Address y, Row x, int64_t stride_bytes) {
     float largest = 0.0f;
-    ROLLED for (int at = own_col(); at < x.count; at += kBatch * col_step()) UNROLLED (b, kBatch) largest =
-        max(largest, uintBitsToFloat(uint(largest_magnitude(load(x, at + b * col_step())))));
+    ROLLED for (int at = own_col(); at < x.count; at += kBatch * col_step()) {
+        UNROLLED (b, kBatch)
+            largest = max(largest, uintBitsToFloat(uint(largest_magnitude(load(x, at + b * col_step())))));
+    }
     const uint exponent = max(floatBitsToUint(block_max(largest)) >> 23, 15u);
     const float factor = e8m0(268u - exponent);
     if (thread_index() == 0) AT(Floats(y + (int(stride_bytes) - kUnitBytes)), 0) = e8m0(exponent - 14u);
-    ROLLED for (int at = 2 * own_col(); at < x.count; at += 2 * col_step()) AT(Uvec4s(y), at / 8) =
-        f16_pairs(load(x, at) * factor, load(x, at + 4) * factor);
+    ROLLED for (int at = 2 * own_col(); at < x.count; at += 2 * col_step()) {
+        AT(Uvec4s(y), at / 8) = f16_pairs(load(x, at) * factor, load(x, at + 4) * factor);
+    }
 }
 
 DEVICE void run_stage(IN(StageRow) op) {
