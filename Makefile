@@ -94,7 +94,8 @@ LINK_vulkan = $(CXX) $(HOST_FLAGS) -shared $(LDFLAGS)
 LIBS_vulkan = $(shell pkg-config --libs vulkan)
 # tests/emulator stands in for the CUDA toolkit. Its fibers jump between stacks, which fortified code refuses.
 EMULATED := $(BUILD)/emulated/bin
-EMULATOR_FLAGS := -Itests/emulator -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-sign-compare
+EMULATOR_FLAGS := -Itests/emulator -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-sign-compare \
+                  -Wno-unused-parameter
 COMPILE_emulated = $(CXX) $(EMULATOR_FLAGS) $(HOST_FLAGS) -O1 -x c++
 LINK_emulated_amd = $(LINK_emulated)
 COMPILE_emulated_amd = $(COMPILE_emulated) -DSPILLWAY_AMD=1

@@ -34,10 +34,7 @@ struct Trial {
                            ++*static_cast<int*>(count);
                        }};
 
-    Trial() {
-        const std::vector<MachineSettings> machines = layer_machines();
-        REQUIRE_MESSAGE(!machines.empty(), "this needs a GPU");
-        on = machines[0];
+    explicit Trial(const MachineSettings& machine) : on(machine) {
         Runner sound(files.path, kSettings, on);
         REQUIRE(gpu_layers(sound.engine.plan) > 0);
         want = answer_alone(sound.engine, request);
@@ -69,11 +66,12 @@ struct Trial {
 // Rivals reserve ever smaller amounts, until not a megabyte is left.
 std::vector<Device> take_all_vram(Backend backend, Pool& pool) {
     constexpr int kLargestBits = 39, kSmallestBits = 20;
-    std::vector<Device> rivals(kLargestBits - kSmallestBits + 1);
+    std::vector<Device> rivals(2);  // since each leaves some to spare
     for (Device& rival : rivals) REQUIRE_OK(device_open(backend, {&pool}, &rival));
     Bytes memory;
-    for (int bits = kLargestBits; const Device& rival : rivals)
-        std::ignore = rival.table->allocate(rival.self(), int64_t(1) << bits--, &memory);
+    for (const Device& rival : rivals)
+        for (int bits = kLargestBits; bits >= kSmallestBits;)
+            bits -= !rival.table->allocate(rival.self(), int64_t(1) << bits, &memory).ok();
     return rivals;
 }
 
@@ -85,45 +83,53 @@ void run_alone(const Device& gpu, const Op& op) {
 }  // namespace
 
 TEST_CASE("an answer goes on after a launch has failed") {
-    if (layer_machines().empty()) return;
-    Trial().answer_despite([](const Engine& engine, const Device& gpu) {
-        const Tensor no_rows = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.pieces[0].data()), 0,
-                                32, 32};
-        const ExpertsOp call = {no_rows, no_rows, engine.plan.profile.groups[0].experts};
-        run_alone(gpu, CombineOp{call, {.arithmetic = {{Terms::singles}}}});  // an empty grid
-    });
+    for (const MachineSettings& on : layer_machines())
+        Trial(on).answer_despite([](const Engine& engine, const Device& gpu) {
+            const Tensor no_rows = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.pieces[0].data()),
+                                    0, 32, 32};
+            const ExpertsOp call = {no_rows, no_rows, engine.plan.profile.groups[0].experts};
+            run_alone(gpu, CombineOp{call, {.arithmetic = {{Terms::singles}}}});  // an empty grid
+        });
 }
 
 TEST_CASE("an answer goes on after a Vulkan device is lost at any submission of a token") {
-    if (layer_machines().empty() || layer_machines()[0].gpus[0].backend != Backend::vulkan) return;
     static int sound_submissions;
-    for (sound_submissions = 0; sound_submissions < 6; sound_submissions++) {
-        Trial().answer_despite([](const Engine&, const Device&) { submissions_left = sound_submissions; });
-        submissions_left = -1;
-    }
+    for (const MachineSettings& on : layer_machines())
+        for (sound_submissions = 0; on.gpus[0].backend == Backend::vulkan && sound_submissions < 6;
+             sound_submissions++) {
+            Trial(on).answer_despite(
+                [](const Engine&, const Device&) { submissions_left = sound_submissions; });
+            submissions_left = -1;
+        }
 }
 
 TEST_CASE("out of memory between the plan and the engine" * doctest::test_suite("faults")) {
-    Trial trial;
-    Runner runner(trial.files.path, kSettings, {.threads = 2});
-    Machine machine;
-    REQUIRE_OK(machine_open(trial.on, {}, &machine));
-    Plan plan;
-    REQUIRE_OK(make_plan(runner.model, machine, kSettings, &plan));
-    REQUIRE(gpu_layers(plan) > 0);
-    const std::vector<Device> rivals = take_all_vram(trial.on.gpus[0].backend, runner.machine.pool);
-    Engine engine;
-    REQUIRE_OK(engine_open(machine, runner.model, plan, trial.monitor, &engine));
-    answer_alone(engine, trial.request);
-    trial.check(engine);
+    REQUIRE_MESSAGE(!layer_machines().empty(), "this needs a GPU");
+    for (const MachineSettings& on : layer_machines()) {
+        Trial trial(on);
+        Runner runner(trial.files.path, kSettings, {.threads = 2});
+        Machine machine;
+        REQUIRE_OK(machine_open(trial.on, {}, &machine));
+        Plan plan;
+        REQUIRE_OK(make_plan(runner.model, machine, kSettings, &plan));
+        REQUIRE(gpu_layers(plan) > 0);
+        const std::vector<Device> rivals = take_all_vram(trial.on.gpus[0].backend, runner.machine.pool);
+        Engine engine;
+        REQUIRE_OK(engine_open(machine, runner.model, plan, trial.monitor, &engine));
+        answer_alone(engine, trial.request);
+        trial.check(engine);
+    }
 }
 
 TEST_CASE("a kernel fault in the middle of an answer" * doctest::test_suite("faults")) {
-    Trial().answer_despite([](const Engine& engine, const Device& gpu) {
-        constexpr uintptr_t kFarBytes = uintptr_t(1) << 44;  // from the arena: beyond any memory
-        const Tensor x = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.pieces[0].data()), 1, 4, 4};
-        run_alone(gpu, ScaleOp{{x.data + kFarBytes / sizeof(float), 1, 4, 4}, x, 1, false});
-    });
+    REQUIRE_MESSAGE(!layer_machines().empty(), "this needs a GPU");
+    for (const MachineSettings& on : layer_machines())
+        Trial(on).answer_despite([](const Engine& engine, const Device& gpu) {
+            constexpr uintptr_t kFarBytes = uintptr_t(1) << 44;  // from the arena: beyond any memory
+            const Tensor x = {reinterpret_cast<float*>(engine.runtime.gpus[0].elastic.pieces[0].data()), 1, 4,
+                              4};
+            run_alone(gpu, ScaleOp{{x.data + kFarBytes / sizeof(float), 1, 4, 4}, x, 1, false});
+        });
 }
 
 }  // namespace spillway

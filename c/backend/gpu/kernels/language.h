@@ -7,6 +7,7 @@
 #include "device/op.h"
 #define NAMESPACE_BEGIN namespace spillway {
 #define NAMESPACE_END }
+// NOLINTNEXTLINE(bugprone-macro-parentheses): they are types
 #define POINTER(Name, Type, alignment) using Name = Type*
 #define AT(pointer, index) (pointer)[index]
 #define AT_OR(Pointer, pointer, index, otherwise) ((pointer) ? (pointer)[index] : (otherwise))

@@ -39,6 +39,7 @@ struct GpuCache {
 
 SHARED_FUNCTION Address cached_row(GpuCache cache, BatchRow about, int head, int row) {
     const int page = row >> cache.page_row_bits, within = row + ((head - page) << cache.page_row_bits);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): GLSL keeps an address as a number
     return Address(uint64_t(AT(about.pages, page) + cache.offset_bytes + within * cache.row_bytes));
 }
 

@@ -34,7 +34,7 @@ Keys keys;
 Address next_key;
 uvec4 fetched[kKeyLoads];
 Left q[kKeySteps];
-Sums sums[kValueSteps];
+Sums outputs[kValueSteps];
 
 struct Query {
     int row, head;
@@ -143,12 +143,12 @@ DEVICE void attend_tile(int first) {
     barrier();
     if (last_rescaled[fragment] == first) {
         const Sums keep = load_sums(scores_at(fragment * kSlices), kScoreStride);
-        UNROLLED (n, kValueSteps) sums[n] = scaled(sums[n], keep);
+        UNROLLED (n, kValueSteps) outputs[n] = scaled(outputs[n], keep);
     }
     const Left shares = load_left(kSharesAt + fragment * 16 * kShareStride, kShareStride);
     const int values_at = (kIsLatent ? 0 : kKeyVectors) + 2 * slice * kValueSteps;
     UNROLLED (n, kValueSteps)
-        sums[n] = multiply_add(shares, load_right_by_rows(values_at + 2 * n, kStride), sums[n]);
+        outputs[n] = multiply_add(shares, load_right_by_rows(values_at + 2 * n, kStride), outputs[n]);
     barrier();
 }
 
@@ -167,9 +167,9 @@ DEVICE void store_results() {
         scales[j] = result_scale(a, query.head, tops[index], totals[index]);
     }
     ROLLED for (int n = 0; n < kValueSteps; n++) {
-        store_sums(sums[0], scores_at(wave_index()), kScoreStride);
+        store_sums(outputs[0], scores_at(wave_index()), kScoreStride);
         UNROLLED (i, kValueSteps - 1)  // a rolled loop cannot index registers
-            sums[i] = sums[i + 1];
+            outputs[i] = outputs[i + 1];
         barrier();
         UNROLLED (j, kFours) {
             const int i = j * kThreads + thread_index();
@@ -198,7 +198,7 @@ DEVICE void run() {
         last_rescaled[i / 16] = -1;
     }
     load_queries(first);
-    UNROLLED (n, kValueSteps) sums[n] = zero_sums();
+    UNROLLED (n, kValueSteps) outputs[n] = zero_sums();
     ROLLED for (int key = first; key < end; key += kTileKeys) attend_tile(key);
     store_results();
 }

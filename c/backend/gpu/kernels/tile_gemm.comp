@@ -32,7 +32,7 @@ WeightRow rows[kWeightLoads];
 Unit weights[kWeightLoads];
 Address tokens[kTokenLoads];
 uvec4 inputs[kTokenLoads];
-Sums sums[kWaveTokens * 2];
+Sums outputs[kWaveTokens * 2];
 
 DEVICE WeightRow tile_row(int row) {
     if (!a.gated) return weight_row(a, s, false, s.first_row + row);
@@ -120,8 +120,8 @@ DEVICE void multiply_stage() {
         UNROLLED (t, kWaveTokens) {
             if (t == 0 || first_token(t) < s.count) {
                 const Left x = load_left(kTokensAt + first_token(t) * kStride + 2 * k, kStride);
-                sums[2 * t] = multiply_add(x, first, sums[2 * t]);
-                sums[2 * t + 1] = multiply_add(x, second, sums[2 * t + 1]);
+                outputs[2 * t] = multiply_add(x, first, outputs[2 * t]);
+                outputs[2 * t + 1] = multiply_add(x, second, outputs[2 * t + 1]);
             }
         }
     }
@@ -129,8 +129,8 @@ DEVICE void multiply_stage() {
 
 DEVICE void scale_sums(vec2 factors) {
     UNROLLED (t, kWaveTokens) {
-        sums[2 * t] = scaled(sums[2 * t], factors.x);
-        sums[2 * t + 1] = scaled(sums[2 * t + 1], factors.y);
+        outputs[2 * t] = scaled(outputs[2 * t], factors.x);
+        outputs[2 * t + 1] = scaled(outputs[2 * t + 1], factors.y);
     }
 }
 
@@ -196,13 +196,13 @@ DEVICE void run() {
         tokens[i] = input_row(a, s, (i * kThreads + thread_index()) / 8) + thread_index() % 8 * 16;
     fetch(0);
     if (kHasGroups) find_row_exponents();
-    UNROLLED (i, kWaveTokens * 2) sums[i] = zero_sums();
+    UNROLLED (i, kWaveTokens * 2) outputs[i] = zero_sums();
     multiply_stages();
     ROLLED for (int first = 0; first < s.count; first += 32) {
-        store_sums(sums[0], first_token(0) * kResultStride + first_row(0) / 4, kResultStride);
-        store_sums(sums[1], first_token(0) * kResultStride + first_row(1) / 4, kResultStride);
+        store_sums(outputs[0], first_token(0) * kResultStride + first_row(0) / 4, kResultStride);
+        store_sums(outputs[1], first_token(0) * kResultStride + first_row(1) / 4, kResultStride);
         UNROLLED (i, 2 * kWaveTokens - 2)  // a rolled loop cannot index registers
-            sums[i] = sums[i + 2];
+            outputs[i] = outputs[i + 2];
         barrier();
         store_results(first);
         barrier();

@@ -273,7 +273,7 @@ Status poll(Driver& d, Event* event, bool* has_happened) {
     TRY(count_ended(queue_of(d, event->lane), &ended));
     *has_happened = ended >= event->part;
     if (*has_happened) deliver_signals(d);  // or one that nobody has waited for would come late
-    return {};
+    return *has_happened ? Status{} : check_for_loss(queue_of(d, event->lane), ended);
 }
 
 Status poll(Driver& d, Lane lane, bool* is_idle) {

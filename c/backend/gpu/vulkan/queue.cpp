@@ -1,5 +1,7 @@
 #include "backend/gpu/vulkan/queue.h"
 
+#include "base/os.h"
+
 namespace spillway {
 
 constexpr int64_t kBlockBytes = 256 << 10;
@@ -168,12 +170,26 @@ Status count_ended(const Queue& queue, uint64_t* parts) {
     return *parts == UINT64_MAX ? checked(VK_ERROR_DEVICE_LOST, "running kernels") : Status{};
 }
 
-Status await_part(const Queue& queue, uint64_t part) {
-    constexpr uint64_t kNanoseconds = 600'000'000'000;
-    TRY(queue.failure);
+static VkResult wait_for(const Queue& queue, uint64_t part, double seconds) {
     VkSemaphore timeline = queue.timeline.get();
     const VkSemaphoreWaitInfo info = {VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, nullptr, 0, 1, &timeline, &part};
-    return checked(vkWaitSemaphores(queue.context->device, &info, kNanoseconds), "running kernels");
+    return vkWaitSemaphores(queue.context->device, &info, uint64_t(seconds * 1e9));
+}
+
+Status await_part(const Queue& queue, uint64_t part) {
+    TRY(queue.failure);
+    return checked(wait_for(queue, part, 600), "running kernels");
+}
+
+Status check_for_loss(Queue& queue, uint64_t ended) {
+    constexpr double kStallSeconds = 1;
+    const double now = now_seconds();
+    if (std::exchange(queue.last_ended, ended) != ended) queue.stalled_since = now;
+    if (now < queue.stalled_since + kStallSeconds) return {};
+    queue.stalled_since = now;
+    VkResult result = wait_for(queue, ended + 1, 1e-3);
+    if (result == VK_TIMEOUT) result = vkQueueSubmit(queue.handle, 0, nullptr, VK_NULL_HANDLE);
+    return queue.failure = checked(result, "running kernels");
 }
 
 void deliver_signals(Queue& queue) {

@@ -39,7 +39,9 @@ struct Queue {
     VkQueue handle;
     Semaphore timeline;
     uint64_t submitted = 0;  // parts, with those that are held back
-    Status failure;          // of a submission; it sticks
+    uint64_t last_ended = UINT64_MAX;
+    double stalled_since = 0;
+    Status failure;  // of a submission; it sticks
     const Queue* other;
     Recording open;
     std::deque<Recording> running;  // the oldest first
@@ -72,6 +74,8 @@ inline uint64_t last_part(const Queue& queue) { return queue.submitted + queue.o
 
 Status count_ended(const Queue& queue, uint64_t* parts);
 Status await_part(const Queue& queue, uint64_t part);
+// On some drivers the count of a lost device only stands still. So when it has, this asks in ways that tell.
+Status check_for_loss(Queue& queue, uint64_t ended);
 
 // Gives Vulkan the parts that need be held no longer.
 Status release_parts(Queue& queue);
