@@ -21,7 +21,11 @@ DEVICE BlockTile locate(IN(Gemm) p) {
     BlockTile s = {matrix, (block - p.matrices[matrix].first_block) * p.block_rows, 0, 0, 0l};
     if (index >= p.tiles) return s;
     if (IS_SET(p.experts.tiles)) {
-        const Tile tile = p.experts.are_carried ? p.experts.carried[index] : AT(p.experts.tiles, index);
+        Tile tile;  // glslang 12 miscompiles ?: between structs in memory
+        if (p.experts.are_carried)
+            tile = p.experts.carried[index];
+        else
+            tile = AT(p.experts.tiles, index);
         s.first = tile.first;
         s.count = tile.count;
         s.slot = tile.slot;
