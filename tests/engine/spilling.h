@@ -109,7 +109,8 @@ inline void check_groups_change_no_bit(const OpenRunner& open, const std::string
         for (size_t i = 0; i < 3; i++)
             feeds.push_back({&sequences[i], std::span(tokens[i]).subspan(step, 1)});
         CHECK((runner->step(feeds) == Logits{want[0][step], want[1][step], want[2][step]}));
-        CHECK(runner->engine.batches.batches.size() == 2);
+        // A GPU that shares the RAM reads its experts from the drive, and such a plan has one group.
+        CHECK(runner->engine.batches.batches.size() == (runner->machine.devices[0].shares_ram ? 1 : 2));
     }
     CHECK(has_used_bus_if_it_can(*runner));
 }
