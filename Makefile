@@ -45,7 +45,7 @@ BACKENDS := $(strip $(call backend,cuda,CUDA,NVCC) $(call backend,hip,HIP,HIPCC)
 # ---- Flags
 
 ARCH := $(firstword $(subst -, ,$(shell $(CXX) -dumpmachine 2>/dev/null || uname -m)))
-PACKAGES := simdjson oniguruma libutf8proc libcurl libcrypto libedit
+PACKAGES := simdjson oniguruma libutf8proc libcurl libcrypto libedit hwloc
 GCC := $(if $(findstring clang,$(shell $(CXX) --version 2>/dev/null)),,yes)
 # g++ 12 sees overlaps that are not there in "text" + string.
 WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers $(if $(GCC),-Wno-restrict)
@@ -66,10 +66,14 @@ LIBS = -Wl,--push-state,--no-as-needed $(if $(SANITIZE),,-lmimalloc) -Wl,-lc,--p
 
 # g++ 12 takes the undefined operands of its own AVX-512 intrinsics for mistakes.
 ISA_avx2 := -mavx2 -mfma -mf16c
+ISA_avx_vnni := $(ISA_avx2) -mavxvnni
 ISA_avx512 := $(ISA_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -Wno-uninitialized \
               $(if $(GCC),-Wno-maybe-uninitialized)
 ISA_avx512_bf16 := $(ISA_avx512) -mavx512bf16 -mavx512vbmi
+ISA_amx := $(ISA_avx512_bf16)
+ISA_amx_model := $(ISA_amx)
 ISA_neon := -march=armv8.2-a+dotprod
+ISA_neon_i8mm := $(ISA_neon)+i8mm
 
 # Cards that have no native code compile the PTX when they load it. PORTABLE=1 builds for CUDA only what HIP builds.
 CUDA_PTX ?= $(patsubst %a,%,$(lastword $(CUDA_ARCHS)))
@@ -104,11 +108,12 @@ LINK_emulated = $(CXX) $(HOST_FLAGS) -shared
 
 # ---- Files
 
-SIMD_x86_64 := $(wildcard c/backend/cpu/simd/avx*.cpp)
-SIMD_aarch64 := c/backend/cpu/simd/neon.cpp
+SIMD_x86_64 := $(wildcard c/backend/cpu/simd/avx*.cpp c/backend/cpu/simd/amx.cpp)
+SIMD_aarch64 := $(wildcard c/backend/cpu/simd/neon*.cpp)
 SOURCES := $(sort $(SIMD_$(ARCH)) $(filter-out $(SIMD_x86_64) $(SIMD_aarch64) c/backend/gpu/%,\
            $(shell find c -name '*.cpp')))
-TEST_SOURCES := $(filter-out tests/emulator/% tests/fuzz/main.cpp,$(sort $(shell find tests -name '*.cpp')))
+TEST_SOURCES := $(filter-out tests/emulator/% tests/fuzz/main.cpp $(if $(filter x86_64,$(ARCH)),,%/amx_model.cpp),\
+                $(sort $(shell find tests -name '*.cpp')))
 GPU := c/backend/gpu
 TILE_SOURCES := $(GPU)/launch/tiles.cu
 NVIDIA_SOURCES := $(wildcard $(GPU)/nvidia/*.cu)
@@ -135,7 +140,7 @@ FAMILIES := kimi_k3 glm5 deepseek_v4
 # ---- Targets
 
 .PHONY: all chat grammar test-c test-wide test-gpu-kernels test-amd-kernels test-faults test-vulkan test-arm \
-        install uninstall dist clean format lint $(FAMILIES) FORCE
+        test-numa install uninstall dist clean format lint $(FAMILIES) FORCE
 
 # The goals that may install system packages do so before anything else is compiled.
 SETUP := $(if $(filter chat test-c test-wide install dist,$(MAKECMDGOALS)),$(BUILD)/ready)
@@ -183,6 +188,9 @@ test-vulkan: $(BIN)/spillway $(BIN)/libspillway-vulkan.so $(BIN)/spillway-tests
 test-arm:
 	+@tools/test-arm.sh $(BUILD)/arm
 
+test-numa: $(BIN)/spillway-tests
+	@tools/test-numa.sh $(BUILD)/numa $<
+
 # Under sudo it takes what the user built: root may have neither that build's variables nor its GPU compilers.
 install: $(if $(and $(SUDO_USER),$(wildcard $(BIN)/spillway)),,$(BUILD)/ready all) $(filter grammar,$(MAKECMDGOALS))
 	@tools/install.sh $(BIN) "$(DESTDIR)$(PREFIX)"
@@ -203,14 +211,15 @@ format:
 	@clang-format -i $(FORMATTED)
 
 # Files that need flags of their own are checked one by one, and the others in batches.
-TIDY_ALONE := $(filter c/backend/cpu/simd/%,$(SOURCES)) $(SIMD_aarch64) c/device/build_id.cpp
+TIDY_ALONE := $(filter c/backend/cpu/simd/% %/amx_model.cpp,$(SOURCES) $(TEST_SOURCES)) $(SIMD_aarch64) \
+              c/device/build_id.cpp
 TIDY_FLAGS = $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) -Wno-unknown-warning-option -fno-caret-diagnostics
 
 lint: $(BUILD)/generated/manifests.inc $(addprefix tidy/,$(TIDY_ALONE) $(if $(filter vulkan,$(BACKENDS)),$(wildcard $(GPU)/vulkan/*.cpp)))
 	@clang-format --dry-run --Werror $(FORMATTED)
 	@tools/tidy.py $(filter-out $(TIDY_ALONE),$(SOURCES) $(TEST_SOURCES)) -- $(TIDY_FLAGS)
 
-tidy/$(SIMD_aarch64): PACKAGE_FLAGS = --target=aarch64-linux-gnu
+$(SIMD_aarch64:%=tidy/%): PACKAGE_FLAGS = --target=aarch64-linux-gnu
 tidy/%: $(BUILD)/generated/manifests.inc FORCE
 	@clang-tidy --quiet $* -- $(TIDY_FLAGS) $(ISA_$(basename $(notdir $*)))
 
@@ -238,7 +247,7 @@ $(BUILD)/host/c/%.o: c/%.cpp $(BUILD)/host/flags
 
 $(BUILD)/host/tests/%.o: tests/%.cpp $(BUILD)/host/flags
 	@mkdir -p $(@D); echo "compiling $<"
-	@$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(LIGHT) -MMD -MP -c $< -o $@
+	@$(CXX) $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) $(ISA_$(notdir $*)) $(LIGHT) -MMD -MP -c $< -o $@
 
 # Code that is never hot compiles several times faster when it is optimised less, calls ASan's checks instead of
 # inlining them, and has its libraries' headers precompiled, which ccache would not cache.

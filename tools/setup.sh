@@ -3,7 +3,8 @@
 #   tools/setup.sh [build]      what the program and its tests need, and Vulkan for an AMD or Intel GPU
 #   tools/setup.sh python       also Python with pip
 #   tools/setup.sh arm          also a compiler for aarch64, and an emulator of other CPUs
-#   tools/setup.sh ci           all of those, the linters, and Vulkan in software
+#   tools/setup.sh numa         also an emulator of a whole machine
+#   tools/setup.sh ci           all but that one, the linters, and Vulkan in software
 #   tools/setup.sh libraries    only prints the packages of the libraries
 set -euo pipefail
 
@@ -22,6 +23,7 @@ build_needs=(
     "libssl-dev            header openssl/evp.h"
     "libcli11-dev          header CLI/CLI.hpp"
     "libedit-dev           header histedit.h"
+    "libhwloc-dev          header hwloc.h"
     "doctest-dev           header doctest/doctest.h"
     "libmicrohttpd-dev     header microhttpd.h"
     "patchelf              program patchelf"
@@ -32,6 +34,7 @@ floors=(
     "libcurl       7.87.0 curl/curlver.h      LIBCURL_VERSION_NUM >= 0x075700"
     "libcrypto     3.0.0  openssl/opensslv.h  OPENSSL_VERSION_MAJOR >= 3"
     "libmicrohttpd 0.9.71 microhttpd.h        MHD_VERSION >= 0x00097100"
+    "hwloc         2.5.0  hwloc.h             HWLOC_API_VERSION >= 0x00020500"
     "nlohmann_json 3.9.0  nlohmann/json.hpp   NLOHMANN_JSON_VERSION_MAJOR * 100 + NLOHMANN_JSON_VERSION_MINOR >= 309"
     "CLI11         2.0.0  CLI/Version.hpp     CLI11_VERSION_MAJOR >= 2"
 )
@@ -140,13 +143,14 @@ case "$#:${1:-build}" in
     ;;
 1:python) needs=("${build_needs[@]}" "${python_needs[@]}") ;;
 1:arm) needs=("${build_needs[@]}" "${arm_needs[@]}") ;;
+1:numa) needs=("${build_needs[@]}" "qemu-system-x86 program qemu-system-x86_64") ;;
 1:ci) needs=("${build_needs[@]}" "${python_needs[@]}" "${arm_needs[@]}" "${vulkan_needs[@]}" "${ci_needs[@]}") ;;
 1:libraries)
     printf '%s\n' "${build_needs[@]}" | awk '$2 == "header" { print $1 }'
     exit
     ;;
 *)
-    echo "usage: $0 [build|python|arm|ci|libraries]" >&2
+    echo "usage: $0 [build|python|arm|numa|ci|libraries]" >&2
     exit 2
     ;;
 esac

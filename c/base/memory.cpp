@@ -11,28 +11,35 @@ namespace spillway {
 
 void Unmap::operator()(uint8_t* base) const { munmap(base, size_t(bytes)); }
 
-static bool map(int64_t bytes, int protection, int flags, int fd, Mapping* mapping) {
-    void* base = mmap(nullptr, size_t(bytes), protection, flags, fd, 0);
-    if (base == MAP_FAILED) return false;
-    madvise(base, size_t(bytes), MADV_HUGEPAGE);  // a wish: streaming through 4 kB pages is slower
-    *mapping = Mapping(static_cast<uint8_t*>(base), Unmap{bytes});
-    return true;
+// Null if it fails.
+static uint8_t* map_anonymous(int64_t bytes, int protection) {
+    void* base = mmap(nullptr, size_t(bytes), protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return base == MAP_FAILED ? nullptr : static_cast<uint8_t*>(base);
 }
 
 Status map_memory(int64_t bytes, Mapping* mapping) {
-    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    if (map(std::max<int64_t>(bytes, 1), PROT_READ | PROT_WRITE, flags, -1, mapping)) return {};
-    return fail("cannot reserve %s of memory: %s", human_bytes(bytes).c_str(), strerror(errno));
+    bytes = std::max<int64_t>(bytes, 1);
+    uint8_t* base = map_anonymous(bytes, PROT_READ | PROT_WRITE);
+    if (!base) return fail("cannot reserve %s of memory: %s", human_bytes(bytes).c_str(), strerror(errno));
+    madvise(base, size_t(bytes), MADV_HUGEPAGE);  // a wish: streaming through 4 kB pages is slower
+    *mapping = Mapping(base, Unmap{bytes});
+    return {};
 }
 
 Status map_file(const File& file, int64_t bytes, Mapping* mapping) {
-    if (map(bytes, PROT_READ, MAP_SHARED, file.fd, mapping)) return {};
-    return fail("cannot map %s: %s", file.path.c_str(), strerror(errno));
+    TRY(reserve_addresses(bytes, mapping));
+    return map_file_over(file, mapping->get(), bytes);
 }
 
 Status reserve_addresses(int64_t bytes, Mapping* mapping) {
-    if (map(bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, mapping)) return {};
-    return fail("cannot reserve %s of addresses: %s", human_bytes(bytes).c_str(), strerror(errno));
+    uint8_t* base = map_anonymous(bytes + kStripePeriodBytes, PROT_NONE);
+    if (!base) return fail("cannot reserve %s of addresses: %s", human_bytes(bytes).c_str(), strerror(errno));
+    const int64_t lead_bytes =
+        kStripePeriodBytes - int64_t(reinterpret_cast<uintptr_t>(base) % kStripePeriodBytes);
+    munmap(base, size_t(lead_bytes));
+    munmap(base + lead_bytes + round_up(bytes, getpagesize()), size_t(kStripePeriodBytes - lead_bytes));
+    *mapping = Mapping(base + lead_bytes, Unmap{bytes});
+    return {};
 }
 
 Status map_file_over(const File& file, uint8_t* base, int64_t bytes) {

@@ -1,12 +1,10 @@
 #include "base/os.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <filesystem>
-#include <set>
+#include <vector>
 
 #include "base/file.h"
 
@@ -43,22 +41,8 @@ double now_seconds() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-std::vector<int> physical_cores(const std::string& root) {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return {0};
-    std::vector<int> cores;
-    std::set<std::string> seen;
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-        if (!CPU_ISSET(cpu, &allowed)) continue;
-        const std::string siblings =
-            kernel_file(root + strf("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu));
-        if (siblings.empty() || seen.insert(siblings).second) cores.push_back(cpu);
-    }
-    return cores;
-}
-
-int default_threads(const std::string& root) {
-    auto threads = int64_t(physical_cores(root).size());
+int default_threads(int64_t cores, const std::string& root) {
+    int64_t threads = cores;
     for (const std::string& folder : cgroup_folders(root, "/sys/fs/cgroup", "0::")) {
         const std::string line = kernel_file(folder + "cpu.max");
         if (const int64_t quota = leading_number(line); quota > 0)

@@ -3,17 +3,14 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 namespace spillway {
 
 double now_seconds();  // monotonic
 
-// These three read /proc and /sys under `root`.
-// One logical CPU for each physical core that this process may run on.
-std::vector<int> physical_cores(const std::string& root = "");
-// The threads worth starting: the physical cores, or fewer under a cgroup CPU quota.
-int default_threads(const std::string& root = "");
+// These two read /proc and /sys under `root`.
+// The threads worth starting: one for each core, or fewer under a cgroup CPU quota.
+int default_threads(int64_t cores, const std::string& root = "");
 // Memory that can be used without paging, within the cgroup's limit.
 int64_t available_ram_bytes(const std::string& root = "");
 

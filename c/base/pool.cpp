@@ -44,36 +44,56 @@ static void wake(Pool& pool) {
     if (pool.sleepers > 0) syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
+static int64_t node_tasks(const Pool& pool, int node) {
+    return (pool.tasks + pool.nodes - 1 - node) / pool.nodes;
+}
+
+// The caller of a loop is not bound, so it has to ask.
+static int current_node(const Pool& pool) {
+    const std::vector<int>& node_of_cpu = pool.topology.node_of_cpu;
+    const int cpu = pool.nodes > 1 ? sched_getcpu() : -1;
+    return cpu >= 0 && cpu < std::ssize(node_of_cpu) ? std::max(0, node_of_cpu[cpu]) : 0;
+}
+
 // A claimed task keeps its loop open, so the loop's description is safe to read only after a claim.
 static void drain(Pool& pool) {
     int64_t done = 0;
-    for (int64_t left; (left = pool.unclaimed.fetch_sub(1, std::memory_order_acquire)) > 0; done++)
-        pool.body(pool.context, pool.tasks - left);
+    for (int own = current_node(pool), i = 0; i < pool.nodes; i++) {
+        const int node = (own + i) % pool.nodes;
+        for (int64_t left; (left = pool.queues[node].unclaimed.fetch_sub(1, std::memory_order_acquire)) > 0;
+             done++)
+            pool.body(pool.context, (node_tasks(pool, node) - left) * pool.nodes + node);
+    }
     if (done > 0) pool.unfinished.fetch_sub(done, std::memory_order_release);
 }
 
-static void work(Pool* pool, int core, bool runs_side_tasks) {
+static void bind_worker(const Topology& topology, size_t index, size_t threads) {
+    if (topology.cores.empty()) return;
+    const Core& core = topology.cores[index % topology.cores.size()];
+    cpu_set_t cpus = {};
+    for (int cpu = 0; cpu < std::ssize(topology.node_of_cpu); cpu++)
+        if (threads == topology.cores.size() ? cpu == core.cpu : topology.node_of_cpu[cpu] == core.node)
+            CPU_SET(cpu, &cpus);
+    pthread_setaffinity_np(pthread_self(), sizeof cpus, &cpus);
+}
+
+static void work(Pool* pool, size_t index, size_t threads) {
     leave_signals_to_main_thread();
-    if (core >= 0) {
-        cpu_set_t set;
-        CPU_ZERO(&set);
-        CPU_SET(core, &set);
-        pthread_setaffinity_np(pthread_self(), sizeof set, &set);
-    }
+    bind_worker(pool->topology, index, threads);
     for (uint32_t seen = 0; !pool->stopping; drain(*pool)) {
         if (!spin_until([&] { return pool->epoch != seen; }, kIdleSpinSeconds)) sleep_through(*pool, seen);
         seen = pool->epoch;
-        if (!runs_side_tasks || !pool->has_side_task) continue;
+        if (index != 1 || !pool->has_side_task) continue;
         pool->side_task(pool->side_task_context);
         pool->has_side_task = false;
     }
 }
 
-Status pool_start(Pool& pool, int threads) {
-    const std::vector<int> cores = physical_cores();
+Status pool_start(Pool& pool, int threads, const Topology& topology) {
+    pool.topology = topology;
+    pool.nodes = threads < std::ssize(topology.nodes) ? 1 : int(topology.nodes.size());
     try {
-        for (size_t i = 1; i < size_t(threads); i++)
-            pool.workers.emplace_back(work, &pool, size_t(threads) == cores.size() ? cores[i] : -1, i == 1);
+        for (int i = 1; i < threads; i++) pool.workers.emplace_back(work, &pool, i, threads);
     } catch (const std::system_error& error) {
         return fail("cannot start %d threads: %s; lower --threads", threads, error.what());
     }
@@ -89,7 +109,8 @@ void pool_run(Pool& pool, int64_t tasks, void (*body)(const void*, int64_t), con
     pool.context = context;
     pool.tasks = tasks;
     pool.unfinished.store(tasks, std::memory_order_relaxed);
-    pool.unclaimed.store(tasks, std::memory_order_release);
+    for (int node = 0; node < pool.nodes; node++)
+        pool.queues[node].unclaimed.store(node_tasks(pool, node), std::memory_order_release);
     wake(pool);
     drain(pool);
     spin_until([&] { return pool.unfinished.load(std::memory_order_acquire) == 0; }, INFINITY);

@@ -1,4 +1,5 @@
-// The worker threads. The caller works too, and one loop runs at a time.
+// The worker threads. The caller works too, and one loop runs at a time. Threads claim its tasks one by one,
+// so a fast core takes more of them than a slow one.
 #pragma once
 
 #include <algorithm>
@@ -7,16 +8,20 @@
 #include <thread>
 #include <vector>
 
-#include "base/status.h"
+#include "base/topology.h"
 
 namespace spillway {
 
 struct Pool {
+    Topology topology;
+    int nodes = 1;  // the first so many of its nodes have threads
     std::vector<std::thread> workers;
     void (*body)(const void* context, int64_t task) = nullptr;
     const void* context = nullptr;
     int64_t tasks = 0;
-    alignas(64) std::atomic<int64_t> unclaimed = 0;
+    struct alignas(64) {
+        std::atomic<int64_t> unclaimed = 0;
+    } queues[kMaxNodes];
     alignas(64) std::atomic<int64_t> unfinished = 0;
     alignas(64) std::atomic<uint32_t> epoch = 0;  // idle workers sleep on it
     std::atomic<int> sleepers = 0;
@@ -28,12 +33,13 @@ struct Pool {
     ~Pool();
 };
 
-// With a thread for every physical core, each worker is bound to its own.
-Status pool_start(Pool& pool, int threads);
+// With a thread for every core, each worker is bound to its own, and otherwise to a node.
+Status pool_start(Pool& pool, int threads, const Topology& topology = {});
 inline int pool_threads(const Pool& pool) { return int(pool.workers.size()) + 1; }
 void pool_run(Pool& pool, int64_t tasks, void (*body)(const void*, int64_t), const void* context);
 
-// body(task) for every task in [0, tasks).
+// body(task) for every task in [0, tasks). It is meant for node task % nodes, whose threads take it unless
+// another has run out of its own.
 template <class Body>
 void parallel_for(Pool& pool, int64_t tasks, const Body& body) {
     const auto call = [](const void* context, int64_t task) { (*static_cast<const Body*>(context))(task); };
@@ -52,17 +58,25 @@ void side_by_side(Pool& pool, const SideTask& side_task, const Work& work) {
     pool_await_side_task(pool);
 }
 
-// body(begin, end) over ranges that cover [0, units). They shrink towards the end: long ranges stream
-// well, and short ones let the threads finish together.
+// body(node, begin, end) over ranges that cover [0, units) for each of `nodes`: 1, or all the pool's. They
+// shrink towards the end: long ranges stream well, and short ones let the threads finish together.
+template <class Body>
+void parallel_node_ranges(Pool& pool, int nodes, int64_t units, const Body& body) {
+    const int64_t ranges =
+        pool.workers.empty() ? 1 : std::min<int64_t>(2 * units - 1, 8 * pool_threads(pool) / nodes);
+    const auto start = [&](int64_t i) {
+        return units - units * (ranges - i) * (ranges - i) / (ranges * ranges);
+    };
+    parallel_for(pool, nodes * ranges, [&](int64_t task) {
+        const int64_t i = task / nodes;
+        if (start(i) < start(i + 1)) body(int(task % nodes), start(i), start(i + 1));
+    });
+}
+
+// body(begin, end), likewise.
 template <class Body>
 void parallel_ranges(Pool& pool, int64_t units, const Body& body) {
-    const int64_t tasks = pool.workers.empty() ? 1 : std::min<int64_t>(2 * units - 1, 8 * pool_threads(pool));
-    const auto start = [&](int64_t task) {
-        return units - units * (tasks - task) * (tasks - task) / (tasks * tasks);
-    };
-    parallel_for(pool, tasks, [&](int64_t task) {
-        if (start(task) < start(task + 1)) body(start(task), start(task + 1));
-    });
+    parallel_node_ranges(pool, 1, units, [&](int, int64_t begin, int64_t end) { body(begin, end); });
 }
 
 // body(row) for rows of about `cols` values each; too little work stays on the calling thread.

@@ -38,7 +38,10 @@ static void open_further_cards(const MachineSettings& settings, Backend backend,
 }
 
 Status machine_open(const MachineSettings& settings, const Monitor& monitor, Machine* machine) {
-    TRY(pool_start(machine->pool, settings.threads ? settings.threads : default_threads()));
+    Topology topology;
+    TRY(read_topology(&topology));
+    const int threads = settings.threads ? settings.threads : default_threads(std::ssize(topology.cores));
+    TRY(pool_start(machine->pool, threads, topology));
     machine->has_named_cards = !settings.cards.empty();
     for (const auto [backend, named] : settings.gpus) {
         const bool is_first = machine->devices.empty();

@@ -107,7 +107,7 @@ Status engine_preload(Engine& e) {
         std::unique(requests.begin(), requests.end(),
                     [](const ReadRequest& a, const ReadRequest& b) { return key_of(a) == key_of(b); }),
         requests.end());
-    TRY(checkpoint_preload(e.model->checkpoint, requests, e.monitor));
+    TRY(checkpoint_preload(e.model->checkpoint, requests, e.machine->pool, e.monitor));
     if (plan.mapped_bytes <= plan.streaming.room_bytes)
         service_pin_files(e.runtime.experts, e.model->checkpoint);
     return {};

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/numa.h"
 #include "base/text_file.h"
 
 namespace spillway {
@@ -128,7 +129,7 @@ const Shard* shard_holding(const Checkpoint& checkpoint, const uint8_t* address)
     return found == checkpoint.shards.end() ? nullptr : &*found;
 }
 
-Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequest> requests,
+Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequest> requests, Pool& pool,
                           const Monitor& monitor) {
     constexpr int64_t kSliceBytes = 64 << 20;
     std::vector<std::pair<const uint8_t*, int64_t>> slices;
@@ -141,12 +142,18 @@ Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequ
         });
     }
     std::ranges::sort(slices);
-    for (int64_t done_bytes = 0; const auto& [start, bytes] : slices) {
-        if (is_cancelled(monitor)) return cancelled();
-        if (const Shard* shard = populate(start, bytes) ? nullptr : shard_holding(checkpoint, start))
-            return fail("cannot read %s near byte %ld", shard->file.path.c_str(),
-                        start - shard->mapping.get());
-        progress(monitor, "loading", done_bytes += bytes, total_bytes, Unit::bytes);
+    int64_t done_bytes = 0;
+    for (const Shard& shard : checkpoint.shards) {
+        for (const auto& [start, bytes] : slices) {
+            if (!holds(shard, start)) continue;
+            if (is_cancelled(monitor)) return cancelled();
+            if (!populate(start, bytes))
+                return fail("cannot read %s near byte %ld", shard.file.path.c_str(),
+                            start - shard.mapping.get());
+            progress(monitor, "loading", done_bytes += bytes, total_bytes, Unit::bytes);
+        }
+        // Shard by shard, or one node would fill up first.
+        spread_over_nodes(pool, shard.mapping.get(), shard.file_bytes);
     }
     return {};
 }

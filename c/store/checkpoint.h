@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/monitor.h"
+#include "base/pool.h"
 #include "store/read_request.h"
 #include "store/safetensors.h"
 
@@ -32,8 +33,9 @@ void checkpoint_forget_names(Checkpoint& checkpoint);
 int64_t checkpoint_bytes(const Checkpoint& checkpoint);
 // The pages stop counting as this process's; they come back when next touched.
 void checkpoint_unmap_pages(const Checkpoint& checkpoint);
-// Reads these into the page cache, in the files' order, which is faster than faulting them in on first use.
-Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequest> requests,
+// Reads these into the page cache, in the files' order, which is faster than faulting them in on first use,
+// and spreads them over the pool's NUMA nodes.
+Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequest> requests, Pool& pool,
                           const Monitor& monitor);
 const Shard* shard_holding(const Checkpoint& checkpoint, const uint8_t* address);  // or null
 // Fails, naming the file, if a shard is now too short or holds other weights, or if its mapping has given

@@ -1,6 +1,4 @@
 // Memory and processors, as a made-up kernel describes them; and the threads that use them.
-#include <sched.h>
-
 #include "base/file.h"
 #include "base/os.h"
 #include "base/pool.h"
@@ -32,22 +30,13 @@ TEST_CASE("the RAM to plan with is the least that the machine and any cgroup abo
     CHECK(available_ram_bytes(kernel.path) == 2500000);
 }
 
-TEST_CASE("there is a thread for each physical core that we may use, within a cgroup's quota") {
+TEST_CASE("there is a thread for each core, within a cgroup's quota") {
     const Kernel kernel;
-    cpu_set_t allowed;
-    REQUIRE(sched_getaffinity(0, sizeof allowed, &allowed) == 0);
-    const std::vector<int> all = physical_cores(kernel.path);
-    REQUIRE(std::ssize(all) == CPU_COUNT(&allowed));
     kernel.says("/proc/self/cgroup", "0::/app\n");
-    kernel.says("/sys/fs/cgroup/app/cpu.max", "150000 100000\n");
-    CHECK(default_threads(kernel.path) == 1);
-
+    kernel.says("/sys/fs/cgroup/app/cpu.max", "250000 100000\n");
+    CHECK(default_threads(8, kernel.path) == 2);
     kernel.says("/sys/fs/cgroup/app/cpu.max", "max 100000\n");
-    for (size_t i = 0; i < all.size(); i++)
-        kernel.says(strf("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", all[i]),
-                    strf("pair %zu\n", i / 2));
-    CHECK(default_threads(kernel.path) == (std::ssize(all) + 1) / 2);
-    CHECK(physical_cores(kernel.path)[0] == all[0]);
+    CHECK(default_threads(8, kernel.path) == 8);
 }
 
 TEST_CASE("sleeping workers wake, and an side_task runs once beside the caller's loops") {
