@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Cross-compiles for aarch64 on Debian and runs the kernel and model tests under qemu-user: on a core with dot
-# products, and on one without. The arm64 libraries are unpacked under BUILD_FOLDER, not installed.
+# Cross-compiles for aarch64 on Debian and runs the kernel and model tests under qemu-user: on a core with i8mm,
+# one with dot products, and one with neither. The arm64 libraries are unpacked under BUILD_FOLDER, not installed.
 #   tools/test-arm.sh BUILD_FOLDER
 set -euo pipefail
 
@@ -34,5 +34,6 @@ on() {
     "${emulator[@]}" "$build/bin/spillway" --version | grep -x "cpu kernels: $2"
     "${emulator[@]}" "$build/bin/spillway-tests" --test-suite-exclude=wide,faults "$3"
 }
+on max neon-i8mm --source-file='*/gemm_test.cpp'
 on neoverse-n1 neon-dotprod --source-file='*tests/backend/*,*tests/models/*,*/sampler_test.cpp'
 on cortex-a72 portable --test-case='every family matches*'

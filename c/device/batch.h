@@ -66,6 +66,9 @@ struct Batch {
     IndexerScratch indexer;
     // The step's spans all have at most kShortSpanRows rows. A GPU has another arithmetic for the others.
     bool is_short = true;
+    // For each row, the length of its span before the step was cut into batches. The CPU chooses a row's
+    // kernel by that alone, so that the other spans change none of its bits. Empty: all count as short.
+    std::span<const int32_t> span_rows = {};
 };
 
 }  // namespace spillway

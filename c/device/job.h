@@ -47,6 +47,9 @@ struct ExpertJob {
 
     Tensor outputs = {};
     ExpertArithmetic arithmetic = {};
+    // The CPU leaves that arithmetic for its GEMM in a span that has enough rows for each of so many experts.
+    std::span<const int32_t> span_rows = {};  // as in a Batch
+    int64_t layer_experts = 1;
 
     bool continues = false;  // the sum of the job before; otherwise it starts from zero
     bool is_last = true;     // the sum is wanted after this job

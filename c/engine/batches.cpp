@@ -14,6 +14,7 @@ static BatchLists& next_lists(PassBatches& pass) {
     lists.spans.clear();
     lists.tokens.clear();
     lists.output_rows.clear();
+    lists.span_rows.clear();
     return lists;
 }
 
@@ -23,7 +24,8 @@ static void add_batch(const BatchCutter& c, const BatchLists& lists, bool follow
     PassBatches& pass = c.pass;
     const Paged& keys = c.plan.profile.indexer_keys;
     const int64_t rows = std::ssize(lists.tokens), budget_bytes = c.plan.indexer_budget_bytes;
-    Batch batch = {lists.spans, lists.tokens, lists.output_rows, c.indexer, pass.shape.is_short};
+    Batch batch = {lists.spans, lists.tokens,        lists.output_rows,
+                   c.indexer,   pass.shape.is_short, lists.span_rows};
     if (keys.width > 0 && !follows) {
         int64_t longest = 0;
         for (const Span& span : lists.spans) longest = std::max(longest, span.position + span.rows);
@@ -49,11 +51,14 @@ static const BatchLists& add_part(const BatchCutter& c, const BatchLists& all, i
         if (row >= first && row < end) part.output_rows.push_back(int32_t(row - first));
     for (Span span : all.spans) {
         const int64_t begin = std::max(first, span.first_row), skipped = begin - span.first_row;
+        const auto whole_rows = int32_t(span.rows);
         span.rows = std::min(end, span.first_row + span.rows) - begin;
         span.first_row = begin - first;
         span.position += skipped;
         if (skipped > 0) span.committed = span.position;
-        if (span.rows > 0) part.spans.push_back(span);
+        if (span.rows <= 0) continue;
+        part.spans.push_back(span);
+        part.span_rows.insert(part.span_rows.end(), span.rows, whole_rows);
     }
     add_batch(c, part, false);
     return part;

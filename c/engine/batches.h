@@ -9,7 +9,7 @@ namespace spillway {
 
 struct BatchLists {
     std::vector<Span> spans;
-    std::vector<int32_t> tokens, output_rows;
+    std::vector<int32_t> tokens, output_rows, span_rows;
 };
 
 struct PassBatches {

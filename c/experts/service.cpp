@@ -103,6 +103,8 @@ static double run_on_cpu(const ExpertService& s, const OpenCall& c, int64_t firs
     const double start_seconds = now_seconds();
     ExpertJob job = job_of(s, c, c.cpu_tasks);
     job.outputs = rows_from(c.outputs, first_row);
+    if (!s.groups[c.group].has_same_bits) job.span_rows = c.call.span_rows;
+    job.layer_experts = std::ssize(c.call.experts);
     std::ignore = s.cpu->table->submit(s.cpu->self(), job);  // it cannot fail
     return now_seconds() - start_seconds;
 }

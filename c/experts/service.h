@@ -88,8 +88,9 @@ struct ExpertCall {
     const int32_t* ids;    // [rows, top_k], on the host; null for an MLP
     const float* weights;  // likewise
     bool short_spans = false;
-    const int32_t* next_ids = nullptr;  // a guess at the next routed layer's; -1 for no guess
-    int device = kOnHost;               // where x and y lie: the host, or the group's owner
+    const int32_t* next_ids = nullptr;        // a guess at the next routed layer's; -1 for no guess
+    int device = kOnHost;                     // where x and y lie: the host, or the group's owner
+    std::span<const int32_t> span_rows = {};  // as in a Batch
 };
 
 struct Assignment {  // of one chosen expert

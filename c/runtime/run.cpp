@@ -165,11 +165,14 @@ static Status dispatch(const Running& run, int device, int64_t batch, const Disp
         y = joined_rows(memory.y, 0, y);
     }
     TRY(collect_choice(r, device, op, first_row));
+    const std::span<const int32_t> span_rows = run.batches[batch].span_rows;
+    if (first_row == 0) r.span_rows.clear();
+    r.span_rows.insert(r.span_rows.end(), span_rows.begin(), span_rows.end());
     if (first_row + part.x.rows < rows) return {};
     if (std::ranges::count(r.ids, -1) > 0) return damaged_router(part.layer);
     return begin_call(r.experts,
                       {y, x, part.experts, part.activation, part.top_k, r.ids.data(), r.weights.data(),
-                       shape.is_short, op.next_ids ? r.next_ids.data() : nullptr, device});
+                       shape.is_short, op.next_ids ? r.next_ids.data() : nullptr, device, r.span_rows});
 }
 
 // It is finished for its first.
@@ -187,7 +190,8 @@ static Status run_call(const Running& run, int device, const Segment& segment) {
     if (const auto* end = std::get_if<CombineOp>(&op)) return combine(run, device, segment.batch, *end);
     const auto& mlp = std::get<ExpertsOp>(op);
     return run_mlp(run.r.experts,
-                   {mlp.y, mlp.x, mlp.experts, mlp.activation, 1, nullptr, nullptr, run.pass.shape.is_short});
+                   {mlp.y, mlp.x, mlp.experts, mlp.activation, 1, nullptr, nullptr, run.pass.shape.is_short,
+                    nullptr, kOnHost, run.batches[segment.batch].span_rows});
 }
 
 // ---- Mailboxes

@@ -82,7 +82,7 @@ struct Runtime {
     int64_t passes = 0;
 
     // The routed call in progress, for all the parts of a pass.
-    std::vector<int32_t> ids, next_ids;
+    std::vector<int32_t> ids, next_ids, span_rows;
     std::vector<float> weights;
 };
 

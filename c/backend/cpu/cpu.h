@@ -21,8 +21,24 @@ struct Cpu {
 
 inline Arena scratch_of(const Cpu& cpu) { return {cpu.scratch.get(), kScratchBytes}; }
 
-inline const MatmulKernel& matmul_kernel(const Cpu& cpu, Format format, bool exact) {
+inline const MatmulKernels& kernels_for(const Cpu& cpu, Format format, bool exact) {
     return (exact ? cpu.kernels.exact : cpu.kernels.rounded)[int(format)];
+}
+
+inline const MatmulKernel& matmul_kernel(const Cpu& cpu, Format format, bool exact) {
+    return kernels_for(cpu, format, exact).ordered;
+}
+
+// For an expert, by the rows that the span has for the average one: its own count would depend on other
+// spans.
+inline bool takes_gemm(const MatmulKernels& kernels, int64_t span_rows, int64_t top_k = 1,
+                       int64_t experts = 1) {
+    return span_rows > kShortSpanRows && span_rows * top_k >= kernels.gemm.break_even_tokens * experts;
+}
+
+// The length of the span that a row of x is in. If x has only some of the batch's rows, each stands alone.
+inline int64_t span_rows_of(std::span<const int32_t> span_rows, const Tensor& x, int64_t row) {
+    return std::ssize(span_rows) == x.rows ? span_rows[row] : 1;
 }
 
 // Splits the rows of all the matmuls over the threads, in one loop.
@@ -39,6 +55,8 @@ inline void prefetch(const Weight& w) {
     for (int64_t i = 0; i < code_bytes(w); i += kCacheLineBytes) __builtin_prefetch(w.codes + i, 0, 2);
 }
 
+// device.cpp
+std::vector<const Kernels*> usable_kernels();  // the best first
 // matmul.cpp
 void run(const Cpu&, const Batch&, const MatmulOp&);
 void run(const Cpu&, const Batch&, const HeadMatmulOp&);

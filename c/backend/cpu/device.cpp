@@ -1,17 +1,32 @@
 // The CPU as a device. It works in place on host memory, and a job has done with its experts when submit
 // returns.
 #include "backend/cpu/cpu.h"
+#include "base/numa.h"
 #include "base/os.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
 namespace spillway {
 
-static std::vector<const Kernels*> usable_kernels() {
+#ifdef __x86_64__
+// Linux lets a process use the tile registers only if it has asked, since they enlarge its signal frames.
+static bool request_amx() {
+    constexpr unsigned kTileAndBf16 = 1U << 24 | 1U << 22;
+    constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
+    unsigned eax, ebx, ecx, edx = 0;
+    __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+    return (edx & kTileAndBf16) == kTileAndBf16 &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+std::vector<const Kernels*> usable_kernels() {
     std::vector<const Kernels*> usable;
 #ifdef __x86_64__
     unsigned eax, ebx, ecx = 0, edx;
@@ -19,12 +34,17 @@ static std::vector<const Kernels*> usable_kernels() {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
-    if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi"))
-        usable.push_back(&kAvx512Bf16Kernels);
+    const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+    if (bf16 && request_amx()) usable.push_back(&amx_kernels());
+    if (bf16) usable.push_back(&kAvx512Bf16Kernels);
     if (avx512) usable.push_back(&kAvx512Kernels);
+    __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+    if (avx2 && (eax & bit_AVXVNNI)) usable.push_back(&avx_vnni_kernels());
     if (avx2) usable.push_back(&kAvx2Kernels);
 #elif defined(__aarch64__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&kNeonKernels);
+    const bool dotprod = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    if (dotprod && (getauxval(AT_HWCAP2) & HWCAP2_I8MM)) usable.push_back(&i8mm_kernels());
+    if (dotprod) usable.push_back(&kNeonKernels);
 #endif
     usable.push_back(&kPortableKernels);
     return usable;
@@ -54,7 +74,9 @@ static void run_ops(void* self, std::span<const Op> ops, const Batch& batch) {
 }
 
 static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight& w, bool exact) {
-    run(cpu_of(self), {}, MatmulOp{.x = x, .y = {y}, .w = {w}, .matrices = 1, .exact = exact});
+    const std::vector<int32_t> one_span(x.rows, int32_t(x.rows));
+    run(cpu_of(self), {.span_rows = one_span},
+        MatmulOp{.x = x, .y = {y}, .w = {w}, .matrices = 1, .exact = exact});
     return {};
 }
 
@@ -66,10 +88,14 @@ static Status read_rate(void* self, int64_t ram_bytes, double* rate) {
     TRY(map_memory(units * kUnitBytes, &memory));
     parallel_for(cpu.pool, units,
                  [&](int64_t unit) { std::fill_n(memory.get() + unit * kUnitBytes, kUnitBytes, 1); });
+    spread_over_nodes(cpu.pool, memory.get(), units * kUnitBytes);
     *rate = 0;
-    for (double start = now_seconds(), end = start + 0.3; start < end; start = now_seconds()) {
-        parallel_ranges(cpu.pool, units, [&](int64_t first, int64_t last) {
-            cpu.kernels.stream_read(memory.get() + first * kUnitBytes, (last - first) * kUnitBytes);
+    for (double start = now_seconds(), deadline = start + 0.3; start < deadline; start = now_seconds()) {
+        parallel_node_ranges(cpu.pool, cpu.pool.nodes, units, [&](int node, int64_t begin, int64_t end) {
+            for_local_runs(
+                cpu.pool, node, memory.get(), kUnitBytes, begin, end, [&](int64_t first, int64_t last) {
+                    cpu.kernels.stream_read(memory.get() + first * kUnitBytes, (last - first) * kUnitBytes);
+                });
         });
         *rate = std::max(*rate, double(units * kUnitBytes) / (now_seconds() - start));
     }

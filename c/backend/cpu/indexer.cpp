@@ -7,7 +7,7 @@
 
 namespace spillway {
 
-constexpr int64_t kTaskKeys = 2048;
+constexpr int64_t kMaxTaskKeys = 2048;
 
 struct Keys {  // of one span
     const Paged& cache;
@@ -90,10 +90,12 @@ static void index_rows(const Cpu& cpu, const IndexerOp& op, const IndexerScratch
         return scratch.scores + (span.first_row + row) % scratch.slice_rows * scratch.row_stride;
     };
     if (visible(end - 1) > top_k) {
-        parallel_for(cpu.pool, ceil_div(visible(end - 1), kTaskKeys) * rows, [&](int64_t task) {
-            const int64_t row = first + task % rows, key = task / rows * kTaskKeys;
+        const int64_t even_keys = ceil_div(visible(end - 1) * rows, pool_threads(cpu.pool));
+        const int64_t task_keys = std::min(kMaxTaskKeys, round_up(even_keys, kPageRows));
+        parallel_for(cpu.pool, ceil_div(visible(end - 1), task_keys) * rows, [&](int64_t task) {
+            const int64_t row = first + task % rows, key = task / rows * task_keys;
             if (visible(row) > std::max(top_k, key))
-                score_keys(cpu, op, keys, span.first_row + row, key, std::min(visible(row), key + kTaskKeys),
+                score_keys(cpu, op, keys, span.first_row + row, key, std::min(visible(row), key + task_keys),
                            scores(row));
         });
     }

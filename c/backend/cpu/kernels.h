@@ -26,7 +26,15 @@ struct MatmulKernel {
     void (*prepare)(uint8_t* input, const float* x, int64_t cols);
     void (*multiply)(const MatmulArgs&);
     Arithmetic arithmetic;
+    int64_t break_even_tokens = 0;  // for a GEMM, from how many on it is the faster; otherwise 0
 };
+
+struct MatmulKernels {
+    MatmulKernel ordered;  // which a GPU can follow to the bit
+    MatmulKernel gemm;     // for long spans: it adds in another order, and is faster with many tokens
+};
+
+constexpr int64_t kMaxGemmTokens = 256;  // in one call
 
 // y[t, :cols] = keep[t] * y[t, :cols] + sum over i of a[t, i] * w[i, :cols], summed in the order of i.
 struct TransposedMatmulArgs {
@@ -49,8 +57,8 @@ constexpr int64_t kMassBlock = 2048;
 
 struct Kernels {
     const char* name;
-    MatmulKernel exact[kFormats];    // inputs stay float32
-    MatmulKernel rounded[kFormats];  // inputs are rounded where that is faster
+    MatmulKernels exact[kFormats];    // inputs stay float32
+    MatmulKernels rounded[kFormats];  // inputs are rounded where that is faster
     void (*transposed_matmul)(const TransposedMatmulArgs&);
     float (*dot)(const float* a, const float* b, int64_t n);
     float (*max)(const float* x, int64_t n);
@@ -70,5 +78,10 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kNeonKernels;
+
+// Each is one of those, with some of its matmuls replaced. Only a processor that runs them may ask.
+const Kernels& amx_kernels();
+const Kernels& avx_vnni_kernels();
+const Kernels& i8mm_kernels();
 
 }  // namespace spillway

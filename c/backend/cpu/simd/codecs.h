@@ -2,6 +2,7 @@
 //   Weights decode(Row)                  a block of one row, ready to multiply
 //   void encode(Inputs*, const float*)   the same columns of one token
 //   accumulate<R, T>(sums, w, x)         sums[r][t] += lane-wise products of w[r] and x[t]
+//   Floats kDot(sum, w, x)               the same for one vector of each, in the codecs of floats
 // kTerms and kRoundsToBf16 say which columns a lane adds, and how, in the words of device/arithmetic.h.
 // Four rows by kTileTokens tokens is the tile that fills the registers.
 #pragma once
@@ -14,6 +15,8 @@ namespace {
 using Pairs = uint16_t __attribute__((vector_size(sizeof(Ints))));
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
 
+INLINE Floats dot_floats(Floats sum, Ints w, Ints x) { return fused(Floats(w), Floats(x), sum); }
+
 // Any format against float32 inputs.
 template <Format F>
 struct FloatCodec {
@@ -24,6 +27,7 @@ struct FloatCodec {
     static constexpr bool kParted = F == Format::bf16 || F == Format::fp8;
     static constexpr Terms kTerms = kParted ? Terms::pairs : Terms::singles;
     static constexpr bool kRoundsToBf16 = false;
+    static constexpr auto kDot = dot_floats;
 
     struct Weights {
         Floats part[kVectors];
@@ -85,6 +89,14 @@ constexpr Lane run_of(Lane lane) {
     return (lane & 3) * (kLanes / 4) + (lane >> 2);
 }
 
+// A group of nibbles is summed in as many turns as byte_dot needs to stay in range.
+template <Format F>
+constexpr int kNibbleTurns = pieces(int64_t(kGroupCols) * kCodeBias<F> * 127, kMaxByteDot);
+
+// Each four bytes of a group decode into two words: the low nibbles, and the high ones. This is the column of
+// a byte of those eight words.
+constexpr int nibble_column(int word, int byte) { return word / 2 * 8 + 2 * byte + word % 2; }
+
 // MXFP4 or q4 against inputs rounded to int8, with a scale for each 32.
 //
 // A block is kLanes groups, transposed so that each lane holds one whole group. Eight byte dot products
@@ -97,10 +109,8 @@ struct NibbleCodec {
     static constexpr Terms kTerms = Terms::integer_groups;
     static constexpr bool kRoundsToBf16 = false;
     static constexpr int kTileTokens = kRegisters == 32 ? 3 : 2;
-    // A group is summed in as many turns as byte_dot needs to stay in range.
-    static constexpr int kTurns = pieces(int64_t(kGroupCols) * kCodeBias<F> * 127, kMaxByteDot);
+    static constexpr int kTurns = kNibbleTurns<F>;
 
-    // In a lane, byte j of part[2 * d + parity] is column 8 * d + 2 * j + parity of the lane's group.
     struct Weights {
         Ints part[8];
         Floats scale;
@@ -139,7 +149,7 @@ struct NibbleCodec {
             block->scale[lane] =
                 (F == Format::mxfp4 ? 0.5f : 1) * round_group(q, x + run_of(lane) * kGroupCols);
             UNROLLED (part, 8)
-                UNROLLED (j, 4) bytes[part][lane][j] = uint8_t(q[part / 2 * 8 + 2 * j + part % 2]);
+                UNROLLED (j, 4) bytes[part][lane][j] = uint8_t(q[nibble_column(part, j)]);
         }
         for (size_t i = 0; i < sizeof bytes; i++)
             reinterpret_cast<uint8_t*>(negated)[i] = uint8_t(-reinterpret_cast<uint8_t*>(bytes)[i]);

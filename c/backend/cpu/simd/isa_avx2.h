@@ -1,4 +1,5 @@
-// The vocabulary of simd/, for AVX2 with FMA and F16C. isa_portable.h says what each word means.
+// The vocabulary of simd/, for AVX2 with FMA and F16C, and for AVX-VNNI. isa_portable.h says what each word
+// means.
 #pragma once
 
 #include <immintrin.h>
@@ -32,11 +33,24 @@ inline Ints lookup(Ints table, Ints index) {
     return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
 
+inline Ints load_quads(const uint8_t* p, int64_t stride) {
+    return Ints(_mm256_set_m128i(load_128(p + stride), load_128(p)));
+}
 inline Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
 inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
 
 inline Quad fold_quads(Floats x) { return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1); }
 
+#ifdef __AVXVNNI__
+constexpr int64_t kMaxByteDot = INT32_MAX;
+
+inline Ints byte_dot(Ints sum, Ints u, Ints s) {
+    return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(u), __m256i(s)));
+}
+inline Ints byte_dot_total(Ints sum) { return sum; }
+
+inline Ints signed_dot(Ints sum, Ints s, Ints t) { return byte_dot(sum, s ^ int32_t(0x80808080), t); }
+#else
 // Each lane is kept as two 16-bit halves. They may wrap on the way, as long as they end in range.
 constexpr int64_t kMaxByteDot = 2 * INT16_MAX;
 
@@ -52,6 +66,7 @@ inline Ints signed_dot(Ints sum, Ints s, Ints t) {
         _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(s)), _mm256_sign_epi8(__m256i(t), __m256i(s)));
     return sum + byte_dot_total(Ints(pairs));
 }
+#endif
 
 }  // namespace
 }  // namespace spillway

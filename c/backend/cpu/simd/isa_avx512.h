@@ -30,6 +30,12 @@ inline Ints lookup(Ints table, Ints index) {
     return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
 
+inline Ints load_quads(const uint8_t* p, int64_t stride) {
+    __m512i quads = _mm512_castsi128_si512(_mm_loadu_epi8(p));
+    quads = _mm512_inserti32x4(quads, _mm_loadu_epi8(p + stride), 1);
+    quads = _mm512_inserti32x4(quads, _mm_loadu_epi8(p + 2 * stride), 2);
+    return Ints(_mm512_inserti32x4(quads, _mm_loadu_epi8(p + 3 * stride), 3));
+}
 inline Ints zip_low(Ints a, Ints b) { return Ints(_mm512_unpacklo_epi32(__m512i(a), __m512i(b))); }
 inline Ints zip_high(Ints a, Ints b) { return Ints(_mm512_unpackhi_epi32(__m512i(a), __m512i(b))); }
 

@@ -59,6 +59,13 @@ inline Ints lookup(Ints table, Ints index) {
     return Ints(found);
 }
 
+// Each four lanes from 16 bytes of their own, which lie `stride` bytes apart.
+inline Ints load_quads(const uint8_t* p, int64_t /*stride*/) {
+    Ints quad;
+    __builtin_memcpy(&quad, p, sizeof quad);
+    return quad;
+}
+
 // Within each four lanes.
 inline Ints zip_low(Ints a, Ints b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); }
 inline Ints zip_high(Ints a, Ints b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }

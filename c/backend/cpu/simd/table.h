@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/simd/codecs.h"
+#include "backend/cpu/simd/gemm_vectors.h"
 #include "backend/cpu/simd/matmul.h"
 #include "backend/cpu/simd/rows.h"
 #include "backend/cpu/simd/sample.h"
@@ -10,16 +11,25 @@
 namespace spillway {
 namespace {
 
+template <class C>
+constexpr MatmulKernels kFloatKernels = {kMatmul<C>, vector_gemm<FloatMath<C>>()};
+
+template <Format F>
+constexpr MatmulKernels kExactKernels = kFloatKernels<FloatCodec<F>>;
+
+template <class C>
+constexpr MatmulKernels kIntegerKernels = {kMatmul<C>, vector_gemm<IntegerMath<C::kFormat>>()};
+
 template <class Bf16Codec = FloatCodec<Format::bf16>, class Fp8Codec = FloatCodec<Format::fp8>>
 constexpr Kernels kernel_table(const char* name) {
-    constexpr MatmulKernel f32 = kMatmul<FloatCodec<Format::f32>>, f16 = kMatmul<FloatCodec<Format::f16>>;
     return {
         .name = name,
-        .exact = {f32, f16, kMatmul<FloatCodec<Format::bf16>>, kMatmul<FloatCodec<Format::mxfp4>>,
-                  kMatmul<FloatCodec<Format::fp8>>, kMatmul<FloatCodec<Format::q8>>,
-                  kMatmul<FloatCodec<Format::q4>>},
-        .rounded = {f32, f16, kMatmul<Bf16Codec>, kMatmul<NibbleCodec<Format::mxfp4>>, kMatmul<Fp8Codec>,
-                    kMatmul<ByteCodec>, kMatmul<NibbleCodec<Format::q4>>},
+        .exact = {kExactKernels<Format::f32>, kExactKernels<Format::f16>, kExactKernels<Format::bf16>,
+                  kExactKernels<Format::mxfp4>, kExactKernels<Format::fp8>, kExactKernels<Format::q8>,
+                  kExactKernels<Format::q4>},
+        .rounded = {kExactKernels<Format::f32>, kExactKernels<Format::f16>, kFloatKernels<Bf16Codec>,
+                    kIntegerKernels<NibbleCodec<Format::mxfp4>>, kFloatKernels<Fp8Codec>,
+                    kIntegerKernels<ByteCodec>, kIntegerKernels<NibbleCodec<Format::q4>>},
         .transposed_matmul = transposed_matmul,
         .dot = row_dot,
         .max = row_max,

@@ -17,6 +17,7 @@ using Bits = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t pieces(int64_t n, int64_t size) { return (n + size - 1) / size; }
+constexpr int64_t round_up_to(int64_t n, int64_t size) { return pieces(n, size) * size; }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -58,6 +59,12 @@ INLINE void transpose_quads(Ints v[4]) {
     v[1] = zip_high(a, c);
     v[2] = zip_low(b, d);
     v[3] = zip_high(b, d);
+}
+
+// Of kLanes rows that lie `stride` bytes apart: lane r of words[j] is the j-th 32-bit word of row r.
+INLINE void load_transposed(Ints words[4], const void* rows, int64_t stride) {
+    UNROLLED (i, 4) words[i] = load_quads(static_cast<const uint8_t*>(rows) + i * stride, 4 * stride);
+    transpose_quads(words);
 }
 
 // The sum of each vector's lanes. All four are added in the same order.

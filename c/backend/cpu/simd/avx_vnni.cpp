@@ -1,0 +1,20 @@
+#include "backend/cpu/simd/isa_avx2.h"
+
+#include "backend/cpu/simd/table.h"
+
+namespace spillway {
+
+static Kernels with_vnni(Kernels kernels) {
+    kernels.name = "avx-vnni";
+    kernels.rounded[int(Format::mxfp4)] = kIntegerKernels<NibbleCodec<Format::mxfp4>>;
+    kernels.rounded[int(Format::q8)] = kIntegerKernels<ByteCodec>;
+    kernels.rounded[int(Format::q4)] = kIntegerKernels<NibbleCodec<Format::q4>>;
+    return kernels;
+}
+
+const Kernels& avx_vnni_kernels() {
+    static const Kernels kernels = with_vnni(kAvx2Kernels);
+    return kernels;
+}
+
+}  // namespace spillway
