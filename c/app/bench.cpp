@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/app.h"
+#include "bench/sweep.h"
 #include "bench/tiers.h"
 
 namespace spillway {
@@ -158,6 +159,32 @@ static Status report_tiered(App& app, LoadedModel& loaded, Report& report) {
     return {};
 }
 
+static void report_points(const char* work, std::span<const SweepPoint> points, double read_rate,
+                          Report& report) {
+    for (const SweepPoint& p : points) {
+        report.json["sweep"].push_back({{"work", work},
+                                        {"rows", p.rows},
+                                        {"seconds", p.seconds},
+                                        {"memory_s", p.bytes / read_rate},
+                                        {"flops", p.flops}});
+        report.text += strf("%-8s %5ld %10.3f %10.1f %16.0f%% %9.3g\n", work, p.rows, p.seconds * 1e3,
+                            double(p.rows) / p.seconds, 100 * p.bytes / read_rate / p.seconds,
+                            p.flops / p.seconds / 1e12);
+    }
+}
+
+static Status report_sweep(App& app, LoadedModel& loaded, Report& report) {
+    std::vector<SweepPoint> prompts, streams;
+    TRY(sweep_prompts(loaded.engine, app.options.prompt_tokens, &prompts));
+    TRY(sweep_streams(loaded.engine, app.options.decode_tokens, &streams));
+    TRY(report_machine(app, loaded.machine, report));
+    const double read_rate = report.read_rates[int(weights_device(loaded.engine).backend)];
+    report.text += "\nwork      rows         ms      tok/s  of the read rate   TFLOP/s\n";
+    report_points("prompt", prompts, read_rate, report);
+    report_points("streams", streams, read_rate, report);
+    return {};
+}
+
 static Status report_model(App& app, Report& report) {
     const Options& options = app.options;
     std::string folder;
@@ -168,6 +195,7 @@ static Status report_model(App& app, Report& report) {
     settings.drafts = 0;
     settings.sequences = options.parallel.value_or(1);
     TRY(load_model(app, config, folder, settings, &loaded));
+    if (options.sweep) return report_sweep(app, loaded, report);
     if (is_tiered(loaded.engine.plan)) return report_tiered(app, loaded, report);
     ModelTiming timing;
     TRY(bench_model(loaded.engine, options.prompt_tokens, options.decode_tokens, &timing));
@@ -196,6 +224,7 @@ static Status report_model(App& app, Report& report) {
 
 Status bench_command(App& app) {
     if (app.options.generation) return bench_generation(app);
+    if (app.options.sweep && app.options.model.empty()) return wrong_usage("--sweep needs a MODEL");
     Report report;
     TRY(app.options.model.empty() ? report_experts(app, report) : report_model(app, report));
     return print_line(app, app.options.json ? dump_json(report.json) : report.text);

@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/answer.h"
+#include "bench/calibration.h"
 #include "bench/generation.h"
 #include "engine/api.h"
 
@@ -74,19 +75,19 @@ static Status report_drafts(Engine& engine, const char* work, Request& request, 
 }
 
 static Status report_batch(App& app, Engine& engine, Json& json, std::string& text) {
-    BatchTiming t;
-    TRY(bench_batch(engine, app.options.decode_tokens, &t));
     const int64_t streams = engine.plan.settings.sequences;
+    double tok_s;
+    TRY(bench_batch(engine, streams, app.options.decode_tokens, &tok_s));
     const Device& device = *std::ranges::max(engine_devices(engine), {}, &DeviceUse::layers).device;
     double limit = 0;
     TRY(device.table->read_rate(device.self(), probe_ram_bytes(engine.plan.settings), &limit));
-    const double rate = t.step_bytes * t.tok_s / double(streams);
+    const double rate = step_bytes(engine.plan.profile, streams) * tok_s / double(streams);
     json["batch"] = {
-        {"streams", streams}, {"tok_s", t.tok_s}, {"gb_s", rate / 1e9}, {"share_of_read_rate", rate / limit}};
+        {"streams", streams}, {"tok_s", tok_s}, {"gb_s", rate / 1e9}, {"share_of_read_rate", rate / limit}};
     text += strf(
         "%ld streams        %8.2f tok/s, %.1f GB/s if experts are chosen evenly, %.0f%% of the %s read "
         "rate\n",
-        streams, t.tok_s, rate / 1e9, 100 * rate / limit, backend_name(device.backend));
+        streams, tok_s, rate / 1e9, 100 * rate / limit, backend_name(device.backend));
     return {};
 }
 

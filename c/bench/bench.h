@@ -46,6 +46,9 @@ std::vector<int32_t> random_prompt(uint64_t seed, int64_t tokens, int64_t vocab)
 Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens, int64_t rows,
                   double* seconds);
 
+// The GPU, if the GPUs hold every layer, and else the CPU.
+const Device& weights_device(const Engine& engine);
+
 struct ModelTiming {
     double prefill_seconds;       // for the whole prompt
     double decode_token_seconds;  // the mean, after the prompt

@@ -28,6 +28,11 @@ double limit_seconds(const Placed& trunk, const Placed& experts, const Rates& ra
 // The distinct experts that so many rows choose, independently and evenly, over those of one row.
 double expert_growth(const Profile& profile, int64_t rows);
 
+// The weights that such a step reads.
+inline double step_bytes(const Profile& profile, int64_t rows) {
+    return double(profile.trunk_bytes) + double(profile.routed_token_bytes) * expert_growth(profile, rows);
+}
+
 // Steps of so many rows a second, at a short context; 0 if a rate is missing.
 double expected_decode_rate(const Plan& plan, const Rates& rates, int64_t rows = 1);
 

@@ -3,7 +3,6 @@
 #include <deque>
 
 #include "base/random.h"
-#include "bench/calibration.h"
 #include "bench/timing.h"
 #include "device/sample_scratch.h"
 #include "experts/replay.h"
@@ -120,8 +119,7 @@ Status bench_drafts(Engine& engine, Request& request, std::span<DraftTiming> tim
     return {};
 }
 
-Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing) {
-    const int64_t streams = engine.plan.settings.sequences;
+Status bench_batch(Engine& engine, int64_t streams, int64_t decode_tokens, double* tok_s) {
     std::deque<Request> requests(streams);
     std::vector<Request*> all;
     for (Request& request : requests) {
@@ -131,11 +129,8 @@ Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing) {
         all.push_back(&request);
     }
     for (int run = 0; run < 2; run++) TRY(answer_with(engine, 0, all));  // the first fills the caches
-    *timing = {};
-    for (const Request& request : requests) timing->tok_s += decode_rate(request.statistics);
-    const Profile& profile = engine.plan.profile;
-    timing->step_bytes =
-        double(profile.trunk_bytes) + double(profile.routed_token_bytes) * expert_growth(profile, streams);
+    *tok_s = 0;
+    for (const Request& request : requests) *tok_s += decode_rate(request.statistics);
     return {};
 }
 

@@ -33,12 +33,7 @@ struct DraftTiming {
 // The medians count. None may need more rows than the plan's drafts.
 Status bench_drafts(Engine& engine, Request& request, std::span<DraftTiming> timings);
 
-struct BatchTiming {
-    double tok_s;       // of all the streams
-    double step_bytes;  // of weights, if the streams choose their experts independently and evenly
-};
-
-// A stream for each of the plan's sequences, with distinct prompts and no drafts.
-Status bench_batch(Engine& engine, int64_t decode_tokens, BatchTiming* timing);
+// The rate of all the streams together, with distinct prompts and no drafts.
+Status bench_batch(Engine& engine, int64_t streams, int64_t decode_tokens, double* tok_s);
 
 }  // namespace spillway

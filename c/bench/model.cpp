@@ -23,6 +23,10 @@ Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> t
     return {};
 }
 
+const Device& weights_device(const Engine& engine) {
+    return engine.plan.placement.first_gpu_layer == 0 ? last_device(engine.runtime) : engine_cpu(engine);
+}
+
 static Status measure_memory(const Engine& engine, const ModelTiming& timing, double* rate) {
     const Device& device = *timing.device;
     return device.table->read_rate(device.self(), probe_ram_bytes(engine.plan.settings, timing.token_bytes),
@@ -52,8 +56,7 @@ Status bench_model(Engine& engine, int64_t prompt_tokens, int64_t decode_tokens,
     const Profile& profile = engine.plan.profile;
     *timing = {.token_bytes = profile.trunk_bytes + profile.routed_token_bytes,
                .token_flops = profile.token_flops,
-               .device = engine.plan.placement.first_gpu_layer == 0 ? &last_device(engine.runtime)
-                                                                    : &engine_cpu(engine)};
+               .device = &weights_device(engine)};
     const std::vector<int32_t> all =
         random_prompt(1, prompt_tokens + kWarmingTokens + decode_tokens, engine.model->network.vocab);
     TRY(check_prompt(engine, all));

@@ -13,7 +13,7 @@ struct Profiler {
     std::set<std::tuple<int64_t, bool, const void*, int64_t>> counted =
         {};  // by layer, use, address and size
     int64_t layer = 0;
-    bool is_drafting = false, is_for_token = false;
+    bool is_drafting = false, is_for_token = false, is_in_head = false;
 };
 
 // Whether this is the layer's first use of those weights.
@@ -30,7 +30,7 @@ static void note_trunk(Profiler& p, const ReadRequest& request, bool is_mlp, dou
     for (const Weight& w : std::span(request.matrices).first(is_mlp ? 3 : 1)) {
         if (!p.is_for_token) continue;
         p.profile.trunk_bytes += std::llround(share * double(weight_bytes(w)));
-        p.profile.token_flops += 2 * share * double(w.rows * w.cols);
+        (p.is_in_head ? p.profile.head_flops : p.profile.token_flops) += 2 * share * double(w.rows * w.cols);
     }
 }
 
@@ -58,6 +58,7 @@ static void note_experts(Profiler& p, const ExpertsOp& op) {
 static void note_op(Profiler& p, Op& op) {
     const Operands operands = operands_of(op);
     const auto* heads = std::get_if<HeadMatmulOp>(&op);
+    p.is_in_head |= std::holds_alternative<PickOutputsOp>(op);
     for (const Weight* w : operands.matrices) {
         if (std::holds_alternative<EmbedOp>(op)) {
             const bool is_new = count_once(p, &LayerProfile::table_bytes, w->codes, slot_bytes(*w));

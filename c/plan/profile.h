@@ -39,7 +39,8 @@ struct Profile {
     // For one token, without drafts.
     int64_t trunk_bytes = 0;  // dense and shared MLPs included
     int64_t routed_token_bytes = 0;
-    double token_flops = 0;  // of the matmuls with weights
+    double token_flops = 0;  // of the layers' matmuls with weights
+    double head_flops = 0;   // which only the rows that get logits need
 };
 
 Profile profile_model(const Network& network, bool exact);

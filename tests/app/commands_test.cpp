@@ -150,6 +150,20 @@ TEST_CASE("synth writes a draft head if asked, and run drafts with it") {
     CHECK((sh("spillway synth \"$F/llama\" n --draft-head") == 2 && sh.said("has none")));
 }
 
+TEST_CASE("bench --sweep times prompts of every size up to a limit, and then streams") {
+    Shell sh;
+    REQUIRE(sh("spillway synth \"$F/qwen3_moe\" m") == 0);
+    REQUIRE(sh("spillway bench m --sweep --prompt-tokens 4 --parallel 2 --decode-tokens 2 --ram 256M "
+               "--backends cpu --json") == 0);
+    const Json points = Json::parse(sh.out)["sweep"];
+    REQUIRE(points.size() == 4);
+    CHECK((points[2]["rows"] == 3 && points[3]["work"] == "streams" && points[3]["rows"] == 2));
+    const auto flops = [&](int i) { return points[i]["flops"].get<double>(); };
+    CHECK(flops(3) == 2 * flops(0));  // every stream needs the head, and of a prompt only the last token
+    CHECK((flops(1) < flops(3) && flops(2) - flops(1) == flops(1) - flops(0)));
+    CHECK((sh("spillway bench --sweep") == 2 && sh.said("needs a MODEL")));
+}
+
 TEST_CASE("a model larger than --ram gives the same tokens within it, and the next run starts warm") {
     Shell sh;
     REQUIRE(

@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
-"""Time synthetic models on this machine's GPU, beside llama.cpp's CUDA build, and print a Markdown table.
+"""Time synthetic models on this machine's GPU, beside llama.cpp, and print a Markdown table.
 
-Run `make` and `build.py cuda` first. Each row goes to stderr as it is measured. One that fails is reported,
-the others still run, and the exit status is 1.
+Run `make` and `build.py cuda` first; for Vulkan, `build.py vulkan`, and name its folder with --peer. Each row
+goes to stderr as it is measured. One that fails is reported, the others still run, and the exit status is 1.
 
-  experts  512 tokens through 896 Kimi K3 experts, beside ggml
+  experts  512 tokens through 896 Kimi K3 experts, beside ggml; CUDA only
   decode   at --context tokens; the limit is a token's weight bytes over the GPU's read rate
   long     decode at --long-context tokens, against decode at --context; DeepSeek V4 only
   prefill  of --prompt tokens
@@ -28,7 +28,8 @@ from table import (
     RunError,
     checked,
     launch,
-    parse_with_common_options,
+    parse_model,
+    parse_with_peer_options,
     recording,
     report,
     synthesize,
@@ -41,12 +42,6 @@ EXPERTS, EXPERT_TOKENS = 896, 512
 SLACK = 64  # tokens of context beyond those that are timed
 
 
-def parse_model(text: str) -> Model:
-    if not re.fullmatch(r"\w[\w.-]*(:\d*){0,2}", text):
-        raise argparse.ArgumentTypeError(f"{text} is not NAME[:LAYERS[:EXPERTS]]")
-    return Model(*text.split(":"))
-
-
 def spillway_bench(args: argparse.Namespace, row: Row, *flags: object) -> Any:
     done = launch(args, args.spillway, "bench", *flags, "--json", *args.flags)
     row.reports["spillway"], row.reports["spillway_log"] = json.loads(checked(done)), done.stderr
@@ -55,7 +50,7 @@ def spillway_bench(args: argparse.Namespace, row: Row, *flags: object) -> Any:
 
 def bench_model(args: argparse.Namespace, row: Row, folder: Path, prompt: int, decode: int) -> Any:
     sizes = ["--prompt-tokens", prompt, "--decode-tokens", decode, "--context", prompt + decode + SLACK]
-    return spillway_bench(args, row, folder, "--backends", "cuda,cpu", *sizes)["model"]
+    return spillway_bench(args, row, folder, "--backends", f"{args.backend},cpu", *sizes)["model"]
 
 
 def llama_bench(args: argparse.Namespace, row: Row, twin: Path, *flags: object) -> None:
@@ -65,8 +60,8 @@ def llama_bench(args: argparse.Namespace, row: Row, twin: Path, *flags: object) 
     # More than two splits mean that some op other than the embedding fell back to the CPU.
     row.reports["splits"] = sorted(set(re.findall(r"graph.*: nodes = .* splits = (.*?), input", done.stderr)))
     print(f"           graph splits: {', '.join(row.reports['splits'])}", file=sys.stderr)
-    if any("CUDA" not in test["backends"] or not test["gpu_info"] for test in tests):
-        raise RunError("llama-bench found no CUDA device")
+    if any(args.backend not in test["backends"].lower() or not test["gpu_info"] for test in tests):
+        raise RunError(f"llama-bench found no {args.backend} device")
     row.theirs = max((rate for test in tests for rate in test["samples_ts"]), default=None)
     checked(done)  # last, since a batch too large for the card leaves the smaller ones valid
 
@@ -92,7 +87,7 @@ def decode_row(args: argparse.Namespace, title: str, folder: Path, twin: Path | 
     with recording(row.errors):
         model = bench_model(args, row, folder, args.context, args.decode)
         row.ours = model["decode_tok_s"]
-        limit = row.reports["spillway"]["cuda"]["memory_gb_s"]
+        limit = row.reports["spillway"][args.backend]["memory_gb_s"]
         row.remark = f"{model['weight_bytes_per_token'] / 1e9:.1f} GB a token, "
         row.remark += f"{model['share_of_limit']:.0%} of {limit:,.0f} GB/s"
     if twin:
@@ -148,7 +143,7 @@ def model_rows(args: argparse.Namespace, model: Model) -> Iterator[Row]:
 
 
 def all_rows(args: argparse.Namespace) -> Iterator[Row]:
-    if "experts" in args.rows:
+    if "experts" in args.rows and args.backend == "cuda":
         yield experts_row(args)
     for model in args.models:
         yield from model_rows(args, model)
@@ -166,6 +161,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="NAME[:LAYERS[:EXPERTS]]",
         help=f"default: {' '.join(MODELS)}",
     )
+    add("--backend", choices=("cuda", "vulkan"), default="cuda", help="default: %(default)s")
     add("--context", type=int, default=4096, help="default: %(default)s")
     add("--long-context", type=int, default=131072, help="default: %(default)s")
     add("--prompt", type=int, default=8192, help="default: %(default)s")
@@ -173,7 +169,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--ubatch", default="2048,8192", help="llama.cpp's batch sizes for prefill; default: %(default)s")
     add("--scratch", type=Path, default=Path("/dev/shm"), help="needs 40 GB; default: %(default)s")
     add("flags", nargs="*", help="after --, more options for `spillway bench`")
-    return parse_with_common_options(parser, timeout=180)
+    return parse_with_peer_options(parser, timeout=180)
 
 
 def main() -> None:

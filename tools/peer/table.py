@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -48,6 +49,12 @@ class Model:
     def title(self) -> str:
         sizes = [f"{n} {what}" for n, what in ((self.layers, "layers"), (self.experts, "experts")) if n]
         return ", ".join([self.name, *sizes])
+
+
+def parse_model(text: str) -> Model:
+    if not re.fullmatch(r"\w[\w.-]*(:\d*){0,2}", text):
+        raise argparse.ArgumentTypeError(f"{text} is not NAME[:LAYERS[:EXPERTS]]")
+    return Model(*text.split(":"))
 
 
 @contextmanager
@@ -99,18 +106,27 @@ def report(measured: Iterator[Row], json_path: Path | None) -> None:
     sys.exit(any(row.errors for row in rows))
 
 
-def parse_with_common_options(parser: argparse.ArgumentParser, timeout: float) -> argparse.Namespace:
+def find_program(path: str) -> Path:
+    if not shutil.which(path):
+        raise argparse.ArgumentTypeError(f"{path} is missing; `make` builds it")
+    return Path(path).absolute()
+
+
+def add_common_options(parser: argparse.ArgumentParser, timeout: float) -> None:
+    add = parser.add_argument
+    add("--timeout", type=float, default=timeout, help="seconds for any one program; default: %(default)s")
+    add("--keep", type=Path, help="keep spillway's checkpoints in this folder, and reuse them")
+    add("--spillway", type=find_program, default=str(ROOT / "build/bin/spillway"))
+
+
+def parse_with_peer_options(parser: argparse.ArgumentParser, timeout: float) -> argparse.Namespace:
+    add_common_options(parser, timeout)
     add = parser.add_argument
     add("--no-peer", action="store_true", help="time spillway alone")
-    add("--timeout", type=float, default=timeout, help="seconds for any one program; default: %(default)s")
     add("--json", type=Path, help="a file for the rows and the programs' reports, rewritten after each row")
-    add("--keep", type=Path, help="keep spillway's checkpoints in this folder, and reuse them")
     add("--peer", type=Path, default=ROOT / "build/peer/cuda/bin", help="holds the peer's programs")
-    add("--spillway", type=Path, default=ROOT / "build/bin/spillway")
     args = parser.parse_args()
-    args.spillway, args.peer = args.spillway.absolute(), args.peer.absolute()
-    if not shutil.which(args.spillway):
-        parser.error(f"{args.spillway} is missing; `make` builds it")
+    args.peer = args.peer.absolute()
     if not args.no_peer and not shutil.which(args.peer / "llama-bench"):
         parser.error(f"{args.peer} holds no llama-bench; run tools/peer/build.py, or pass --no-peer")
     return args

@@ -39,7 +39,7 @@ from table import (
     RunError,
     checked,
     launch,
-    parse_with_common_options,
+    parse_with_peer_options,
     recording,
     report,
     synthesize,
@@ -85,7 +85,9 @@ def budgets(args: argparse.Namespace, rig: Rig, folder: Path, prompt: int) -> li
     experts = sum(found["experts"].values())
     vram, ram = found["vram_bytes"] + (1 << 30) - int(experts * (0.8 - rig.vram_share)), 0
     found = plan(args, folder, [*flags, "--vram", vram])
+    # The cache has the workspace between prompts, so that much of it cannot be taken away.
     lacking = int(experts * rig.vram_share) - found["gpus"][0]["expert_cache_bytes"]
+    lacking = max(lacking, -found["experts"]["vram_bytes"])
     flags += ["--vram", vram + (4 << 20) + lacking]
     if rig.ram_share:
         ram = found["ram_bytes"] - found["experts"]["ram_bytes"] - found["trunk"]["ram_bytes"] + experts // 2
@@ -264,7 +266,7 @@ def parse_arguments() -> argparse.Namespace:
         help="for `cpu`, a command that caps another at {} bytes: 'systemd-run --scope -p MemoryMax={}'",
     )
     add("--scratch", type=Path, default=ROOT / "build", help="on the drive to be timed; default: %(default)s")
-    return parse_with_common_options(parser, timeout=300)
+    return parse_with_peer_options(parser, timeout=300)
 
 
 def main() -> None:

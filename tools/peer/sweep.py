@@ -1,0 +1,115 @@
+#!/usr/bin/env python3
+"""Time steps of 1 to 8,192 rows for each family, weight format and backend, and chart them.
+
+A point is a prompt from an empty context, or a step of so many streams. Its limit is the larger of two times:
+the weights' bytes at the memory's read rate, and the matmuls' arithmetic at the rate of torch's BF16 GEMM on
+the same device. The chart has each point's share of that, in percent. Run `make` first.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from table import Model, add_common_options, checked, launch, parse_model, recording, synthesize
+
+MODELS = ("deepseek-v4-flash:8", "glm-5.3:6:32", "kimi-k3:5:32", "smollm2-1.7b")
+SLACK = 128  # tokens of context beyond the longest prompt
+
+
+@dataclass
+class Line:
+    title: str
+    shares: dict[str, dict[int, float]]  # by work and rows
+
+
+def gemm_flops(device: str) -> float:
+    """The best of a second's products, since a shared machine's rate drifts."""
+    side = 8192 if device == "cuda" else 4096
+    matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 1:
+        start = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * side**3 / min(times)
+
+
+def sweep(
+    args: argparse.Namespace, folder: Path, flags: list[object], flops: float
+) -> dict[str, dict[int, float]]:
+    config = json.loads((folder / "config.json").read_text())
+    context = min(args.rows + SLACK, config.get("text_config", config)["max_position_embeddings"])
+    sizes = ["--prompt-tokens", min(args.rows, context), "--context", context, "--parallel", args.streams]
+    command = [args.spillway, "bench", folder, "--sweep", "--json", "--decode-tokens", 24, *sizes, *flags]
+    shares: dict[str, dict[int, float]] = {}
+    for point in json.loads(checked(launch(args, *command)))["sweep"]:
+        limit = max(point["memory_s"], point["flops"] / flops)
+        shares.setdefault(point["work"], {})[point["rows"]] = limit / point["seconds"]
+    return shares
+
+
+def lines(args: argparse.Namespace, errors: list[str]) -> Iterator[Line]:
+    devices = {backend: "cpu" if backend == "cpu" else "cuda" for backend in args.backends}
+    flops = {device: gemm_flops(device) for device in set(devices.values())}
+    for device, rate in flops.items():
+        print(f"torch's BF16 GEMM on {device}: {rate / 1e12:,.1f} TFLOP/s")
+    for model in args.models:
+        with recording(errors), tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+            folder = synthesize(args, model, args.keep or Path(scratch))
+            for form in args.formats:
+                for backend, device in devices.items():
+                    flags: list[object] = ["--dense-format", form, "--expert-format", form]
+                    flags += ["--backends", backend if backend == "cpu" else f"{backend},cpu"]
+                    with recording(errors):
+                        yield Line(title_of(model, form, backend), sweep(args, folder, flags, flops[device]))
+
+
+def title_of(model: Model, form: str, backend: str) -> str:
+    return f"{model.name}{'' if form == 'native' else ' in ' + form}, {backend}"
+
+
+def chart(measured: list[Line], work: str) -> Iterator[str]:
+    having = [line for line in measured if work in line.shares]
+    sizes = sorted({rows for line in having for rows in line.shares[work]})
+    width = max((len(line.title) for line in having), default=0)
+    if having:
+        yield "\n" + work.ljust(width) + "".join(f"{rows:>{max(3, len(str(rows)) + 1)}}" for rows in sizes)
+    for line in having:
+        cells = {rows: f"{100 * share:.0f}" for rows, share in line.shares[work].items()}
+        yield line.title.ljust(width) + "".join(
+            cells.get(n, "").rjust(max(3, len(str(n)) + 1)) for n in sizes
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    models = [parse_model(text) for text in MODELS]
+    add("--models", nargs="+", type=parse_model, default=models, help=f"default: {' '.join(MODELS)}")
+    add("--formats", nargs="+", choices=("native", "q8", "q4"), default=["native"], help="default: native")
+    add(
+        "--backends",
+        nargs="+",
+        choices=("cuda", "hip", "vulkan", "cpu"),
+        default=["cuda"],
+        help="default: cuda",
+    )
+    add("--rows", type=int, default=8192, help="of the longest prompt; default: %(default)s")
+    add("--streams", type=int, default=64, help="the most; default: %(default)s")
+    add("--scratch", type=Path, default=Path("/dev/shm"), help="needs 40 GB; default: %(default)s")
+    add_common_options(parser, timeout=600)
+    errors: list[str] = []
+    measured = list(lines(parser.parse_args(), errors))
+    print(*chart(measured, "prompt"), *chart(measured, "streams"), sep="\n")
+    sys.exit(bool(errors))
+
+
+if __name__ == "__main__":
+    main()
