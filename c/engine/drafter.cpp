@@ -31,9 +31,9 @@ void look_up(std::span<const int32_t> text, int64_t count, Proposal* proposal) {
 static bool is_auto(const Engine& engine) { return engine.plan.settings.drafts == kAutoDrafts; }
 static const DraftHead& head_of(const Engine& engine) { return engine.model->network.head; }
 
-// A slow first run says little, so an estimate falls faster than it rises.
+// The head's first runs wait for its experts, so an estimate falls at once, and rises slowly.
 static void update(double& estimate, double seconds) {
-    estimate = estimate == 0 ? seconds : std::lerp(estimate, seconds, seconds < estimate ? 0.7 : 0.1);
+    estimate = estimate == 0 || seconds < estimate ? seconds : std::lerp(estimate, seconds, 0.1);
 }
 
 static int confidence_class(float confidence) {
