@@ -21,7 +21,13 @@ has_cooperative_matrices() {
 # A kernel that can use an optional feature has a second module, if the compiler knows that feature.
 feature=none
 if grep -q dot_int8 "$source"; then feature=integer_dot; fi
-if grep -q 'kernels/fragments.h' "$source" && has_cooperative_matrices; then feature=cooperative_matrix; fi
+if grep -q 'kernels/fragments.h' "$source"; then
+    if has_cooperative_matrices; then
+        feature=cooperative_matrix
+    else
+        echo "$name will not use Vulkan's matrix cores: $glslang is too old; see docs/building.md"
+    fi
+fi
 
 plain=$(words)
 fast=0

@@ -91,6 +91,8 @@ struct LayerTable {
 
     // From now on it does without these, and uses the others.
     void (*decline)(void* self, FastKernels kernels);
+    // While this is on, `run` only has the kernels compiled, side by side.
+    void (*only_compile)(void* self, bool is_on);
 };
 
 inline Status damaged_router(int64_t layer) {

@@ -57,6 +57,11 @@ static std::map<std::string, OpToTry> list_trials(const Machine& machine, const 
     return trials;
 }
 
+static bool can_try(const Device& gpu, Op op) {
+    const ExpertsOp* call = operands_of(op).experts;
+    return !call || takes_experts(gpu, call->experts.first(1));
+}
+
 // What to decline first if this op is wrong, and what if it still is.
 static std::pair<Flaw, Flaw> suspects(OpToTry trial) {
     const Operands operands = operands_of(trial.op);
@@ -69,16 +74,29 @@ static std::pair<Flaw, Flaw> suspects(OpToTry trial) {
     return {std::holds_alternative<IndexerOp>(trial.op) ? kFastIndexer : kLayerOp, kLayerOp};
 }
 
+// Vulkan's driver takes longer to compile the kernels than all the trials take, so it gets them all at once.
+static Status compile_kernels(Machine& machine, const Device& gpu,
+                              const std::map<std::string, OpToTry>& trials) {
+    gpu.table->layers->only_compile(gpu.self(), true);
+    Status status;
+    for (const auto& [key, trial] : trials) {
+        bool unused;
+        if (status.ok() && !trial.shape.has_mailbox && can_try(gpu, trial.op))
+            status = try_op(machine, gpu, trial.op, trial.shape, &unused);
+    }
+    gpu.table->layers->only_compile(gpu.self(), false);
+    return status;
+}
+
 // Whenever fast kernels are declined, the plain ones that take their place have yet to be tried.
 static Status find_verdict(Machine& machine, const Device& gpu, const std::map<std::string, OpToTry>& trials,
                            unsigned* verdict) {
     for (auto trial = trials.begin(); trial != trials.end() && !has(*verdict, kExpertOp);) {
-        OpToTry copy = trial->second;
-        const ExpertsOp* call = operands_of(copy.op).experts;
-        const auto [first, second] = suspects(copy);
+        const OpToTry& next = trial->second;
+        const auto [first, second] = suspects(next);
         bool agrees = true;
-        if (!has(*verdict, second) && (!call || takes_experts(gpu, call->experts.first(1))))
-            TRY(try_op(machine, gpu, copy.op, copy.shape, &agrees));
+        if (!has(*verdict, second) && can_try(gpu, next.op))
+            TRY(try_op(machine, gpu, next.op, next.shape, &agrees));
         const bool retries = !agrees && first != second && !has(*verdict, first);
         if (!agrees) *verdict |= 1U << (retries ? first : second);
         decline_fast_kernels(gpu, *verdict);
@@ -99,6 +117,7 @@ static Status recall_or_find(Machine& machine, const Device& gpu,
     const std::string path = strf("%s/%016lx", folder.c_str(), hash);
     if (!folder.empty() && read_file(path, &text).ok() && sscanf(text.c_str(), "flaws %u", verdict) == 1)
         return {};
+    if (gpu.backend == Backend::vulkan) TRY(compile_kernels(machine, gpu, trials));
     TRY(find_verdict(machine, gpu, trials, verdict));
     // If it cannot be remembered, it is only found again.
     if (!folder.empty() && make_folders(folder).ok())

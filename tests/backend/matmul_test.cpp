@@ -206,15 +206,17 @@ TEST_CASE("an input that is not a number is not rounded away") {
 TEST_CASE("a token's bits depend neither on the other tokens nor on the threads") {
     Lab lab(3), alone(1);
     const std::vector<Device> devices = lab.devices(), single_threaded = alone.devices();
-    const Tensor x = lab.random(16, 4640);
-    for (const Format format : kAllFormats) {
-        const Weight w = lab.weight(format, 70, x.cols);
-        for (size_t i = 0; i < 2 * devices.size(); i++) {
-            const Tensor want = product(lab, single_threaded[i / 2], {x.data, 1, x.cols, x.stride}, w, i % 2);
-            for (const int64_t tokens : {1, 2, 4, 5, 16})
-                CHECK(
-                    same_bits(product(lab, devices[i / 2], {x.data, tokens, x.cols, x.stride}, w, i % 2).data,
-                              want.data, w.rows));
+    for (const Tensor& x : {lab.random(16, 4640), lab.random(16, 1536)}) {
+        for (const Format format : kAllFormats) {
+            const Weight w = lab.weight(format, 70, x.cols);
+            for (size_t i = 0; i < 2 * devices.size(); i++) {
+                const Tensor want =
+                    product(lab, single_threaded[i / 2], {x.data, 1, x.cols, x.stride}, w, i % 2);
+                for (const int64_t tokens : {1, 2, 4, 5, 16})
+                    CHECK(same_bits(
+                        product(lab, devices[i / 2], {x.data, tokens, x.cols, x.stride}, w, i % 2).data,
+                        want.data, w.rows));
+            }
         }
     }
 }

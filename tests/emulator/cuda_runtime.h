@@ -139,7 +139,7 @@ using cudaGraphExec_t = cudaGraph_t;
 
 struct cudaDeviceProp {
     const char* name = "emulated GPU";
-    int integrated = 0;
+    int integrated = 0, multiProcessorCount = 1;  // so that small tests take the largest tiles
 };
 struct cudaFuncAttributes {
     int ptxVersion, binaryVersion;

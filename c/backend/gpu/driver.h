@@ -24,6 +24,7 @@ struct Card {
     bool pins, pins_files;  // memory that it has not allocated
     int64_t piece_bytes;    // of the largest allocation
     int64_t shared_bytes;   // that a block may have
+    int multiprocessors;    // 0 if the API does not say
     decltype(DeviceTable::sample) sample;
 };
 
@@ -64,6 +65,8 @@ enum class Lane { kernels, experts };
 bool can_copy(const Driver& driver, const uint8_t* address);
 Status start_copy(Driver& driver, Lane lane, uint8_t* to, const uint8_t* from, int64_t bytes);
 Status start_clear(Driver& driver, uint8_t* to, uint8_t byte, int64_t bytes);
+// A driver that compiles kernels at run time begins with this one, beside any others.
+void expect_launch(Driver& driver, const Launch& launch);
 Status start_launch(Driver& driver, const Launch& launch, LaunchOrder order);
 Status flush(Driver& driver);
 

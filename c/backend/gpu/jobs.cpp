@@ -274,8 +274,8 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
     int64_t pairs = 0;
     for (const ExpertTask& task : job.tasks) pairs += task.count;
     r.tile_tokens = r.has_outputs() ? kOrderedTileTokens
-                                    : expert_tile_tokens(r.b, *job.tasks[0].expert, job.exact,
-                                                         pairs / std::ssize(job.tasks));
+                                    : expert_tile_tokens(r.b, *job.tasks[0].expert, job.exact, pairs,
+                                                         std::ssize(job.tasks));
     r.x = job.x;
     r.sum = job.y;
     if (!job.is_on_device) add_host_input(r);

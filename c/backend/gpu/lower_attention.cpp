@@ -21,8 +21,8 @@ static void add_attention_rows(Lowering& l, const Attention& a, Footprint operan
     }
     for (const Access& access : std::span(window.accesses, window.count)) note(operands, access);
     if constexpr (!kHasNvidiaKernels)
-        if (is_fast) return add_launch(schedule, operands, tile_attention(a));
-    add_launch(schedule, operands, float_attention(a));
+        if (is_fast && !has_lone_queries(a)) return add_launch(schedule, operands, tile_attention(a));
+    add_launch(schedule, operands, float_attention(a, is_fast));
 }
 
 // Long spans are taken one by one, and short ones a few rows at a time, which bounds their partial sums.

@@ -36,19 +36,22 @@ static Staging staging_for(const Builder& b, const Weight& w, bool exact, [[mayb
     }
 }
 
-static int tile_tokens_for(const Builder& b, const Staging& staging, int64_t usual_tokens) {
-    if constexpr (kHasNvidiaKernels)
-        if (staging.form == kAsBf16) return tensor_tile_tokens(staging, usual_tokens);
+static int tile_tokens_for(const Builder& b, const Staging& staging, int64_t tokens,
+                           [[maybe_unused]] int64_t rows) {
+    if constexpr (kHasNvidiaKernels) {
+        if (staging.tiled) return gemm_tile_tokens(tokens, rows, b.choice.multiprocessors);
+        if (staging.form == kAsBf16) return gemv_tile_tokens(staging, tokens);
+    }
     if (staging.form == kAsF16)
-        return usual_tokens > kSmallTileTokens * 7 / 8 && b.choice.shared_bytes >= kAmpleSharedBytes
-                   ? kLargeTileTokens
-                   : kSmallTileTokens;
+        return tokens > kSmallTileTokens && b.choice.shared_bytes >= kAmpleSharedBytes ? kLargeTileTokens
+                                                                                       : kSmallTileTokens;
     return staging.form == kAsInt8 ? kOrderedTileTokens : kFewTileTokens;
 }
 
 static Launch gemm_launch(const Builder& b, const Gemm& p, const Staging& staging) {
     if constexpr (kHasNvidiaKernels) {
-        if (staging.form == kAsBf16) return staging.tiled ? tensor_gemm(p) : tensor_gemv(p);
+        if (staging.tiled) return tensor_gemm(p, b.choice.multiprocessors);
+        if (staging.form == kAsBf16) return tensor_gemv(p);
     } else {
         if (staging.form == kAsF16) return tile_gemm(p);
     }
@@ -132,7 +135,7 @@ static void add_dense(Builder& b, Footprint& footprint, Gemm& p, const Tensor& x
     p.x = stage(b, x, staging, p.terms);
     p.x_head_bytes = int(x.cols / p.heads * (is_staged ? kHalfBytes : kFloatBytes));
     p.tokens = int(x.rows);
-    p.tile_tokens = tile_tokens_for(b, staging, x.rows);
+    p.tile_tokens = tile_tokens_for(b, staging, x.rows, rows_of(p));
     p.tiles = int(ceil_div(x.rows, p.tile_tokens));
     is_staged ? note(footprint, access_of(p.x, x.rows, false)) : note(footprint, x, false);
     add_gemm(b, footprint, p, staging);
@@ -206,10 +209,12 @@ int expert_input_form(const Builder& b, const Expert& e, bool exact) {
     return staging_for(b, e, exact).input.form;
 }
 
-int expert_tile_tokens(const Builder& b, const Expert& e, bool exact, int64_t usual_tokens) {
+// Routed experts get more or fewer tokens than the mean, and a second tile reads the weights again.
+int expert_tile_tokens(const Builder& b, const Expert& e, bool exact, int64_t pairs, int64_t experts) {
     const ExpertStaging staging = staging_for(b, e, exact);
-    return std::min(tile_tokens_for(b, staging.input, usual_tokens),
-                    tile_tokens_for(b, staging.hidden, usual_tokens));
+    const int64_t tokens = pairs / experts + (experts > 1 ? pairs / experts / 3 : 0);
+    return std::min(tile_tokens_for(b, staging.input, tokens, experts * 2 * e.gate.rows),
+                    tile_tokens_for(b, staging.hidden, tokens, experts * e.down.rows));
 }
 
 ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Activation activation, bool exact,
@@ -333,7 +338,7 @@ void add_expert_sum(Builder& b, const SumRow& op, const Access& tables) {
 void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer) {
     const int64_t pairs = op.x.rows * op.top_k, experts = std::ssize(op.experts);
     const Expert& first = op.experts[0];
-    const int tile_tokens = expert_tile_tokens(b, first, op.exact, pairs / experts);
+    const int tile_tokens = expert_tile_tokens(b, first, op.exact, pairs, experts);
     const ExpertWork work =
         begin_experts(b, op.x, in_slot(first, op.ids ? nullptr : op.banks.starts[0]), op.activation, op.exact,
                       tile_tokens, op.ids ? Tensor{nullptr, pairs} : op.y, op.ids != nullptr);

@@ -7,6 +7,7 @@ namespace spillway {
 
 struct KernelChoice {  // what decides among kernels, beside the op
     int64_t shared_bytes = kLeastSharedBytes;
+    int multiprocessors = 0;
     FastKernels declined = {};
 };
 
@@ -58,8 +59,8 @@ struct ExpertWork {
 
 // The form in which its first matmul reads x.
 int expert_input_form(const Builder& b, const Expert& expert, bool exact);
-// How many of an expert's tokens make a tile, if it usually has that many.
-int expert_tile_tokens(const Builder& b, const Expert& expert, bool exact, int64_t usual_tokens);
+// How many of an expert's tokens make a tile, if so many experts share so many pairs.
+int expert_tile_tokens(const Builder& b, const Expert& expert, bool exact, int64_t pairs, int64_t experts);
 // If `outputs` has no data, they are taken from the scratch.
 ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Activation activation, bool exact,
                          int tile_tokens, Tensor outputs, bool awaits_router = false);

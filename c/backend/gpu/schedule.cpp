@@ -230,6 +230,7 @@ Status launch_all(Schedule& s, Driver& driver, BatchRow* batch, const Signal& si
         s.launches.push_back({program.level, kFewWeightBytes,
                               row_program(program.code, program.rows, chains, program.aligned)});
     }
+    for (const Schedule::Placed& placed : s.launches) expect_launch(driver, placed.launch);
     Status status;
     s.order.resize(s.launches.size());
     std::iota(s.order.begin(), s.order.end(), 0);
@@ -238,7 +239,7 @@ Status launch_all(Schedule& s, Driver& driver, BatchRow* batch, const Signal& si
     for (int last_level = -1; const int i : s.order) {
         const auto& [level, weight_bytes, launch] = s.launches[i];
         const LaunchOrder order = {level != std::exchange(last_level, level)};
-        if (status.ok()) status = start_launch(driver, launch, order);
+        if (status.ok() && !s.only_compiles) status = start_launch(driver, launch, order);
     }
     s.tasks.clear();
     s.launches.clear();

@@ -79,6 +79,7 @@ struct Schedule {
     std::vector<Program> programs;
     std::vector<int> order;
     int lowest_level = 0;  // for further tasks, whatever they touch
+    bool only_compiles = false;
 };
 
 void add_launch(Schedule& schedule, const Footprint& footprint, const Launch& launch);

@@ -33,6 +33,11 @@ DEVICE void await_previous_kernel() {}
 DEVICE void is_global(const void*) {}
 DEVICE void prefetch(const void*) {}
 
+DEVICE uvec4 load_once(const uint8_t* p) {
+    const auto v = __builtin_nontemporal_load(reinterpret_cast<const Packed<uint, 4>*>(p));
+    return {v.x, v.y, v.z, v.w};
+}
+
 // Byte i of `selector` picks byte i from the eight of a and b.
 DEVICE uint pick_bytes(uint a, uint b, uint selector) { return __builtin_amdgcn_perm(b, a, selector); }
 

@@ -41,6 +41,7 @@ Status driver_open(const DeviceSettings& settings, OwnedDriver* driver, Card* ca
              .pins_files = GPU_BACKEND == Backend::cuda,
              .piece_bytes = INT64_MAX,
              .shared_bytes = kAmpleSharedBytes,
+             .multiprocessors = properties.multiProcessorCount,
              .sample = sample_rows};
     return {};
 }
@@ -116,7 +117,6 @@ static int prepare_kernel(const KernelHandle& kernel, [[maybe_unused]] const Gri
 #ifdef SPILLWAY_HIP
     return attributes.maxThreadsPerBlock;  // the size of a wave differs between the cards of one build
 #else
-    constexpr int kMostSharedBytes = 99 << 10;  // that every card has
     (void)cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                kMostSharedBytes - int(attributes.sharedSizeBytes));
     if (grid.leaves_room && kHasNvidiaKernels)
@@ -137,6 +137,8 @@ Status start_kernel(Driver& driver, const KernelHandle& kernel, const Grid& grid
         grid.shared_bytes, stream_of(driver, Lane::kernels), driver.overlaps};
     return checked(kernel.start(kernel.function, shape, arguments), "launching a kernel");
 }
+
+void expect_launch(Driver&, const Launch&) {}
 
 Status start_launch(Driver& driver, const Launch& launch, LaunchOrder order) {
     alignas(8) uint8_t arguments[Launch::kMaxArgumentBytes];

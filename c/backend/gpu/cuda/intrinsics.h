@@ -150,15 +150,6 @@ DEVICE uint zero_after(uint /*loaded*/) { return 0; }
 DEVICE int load_fresh(const volatile int* p) { return *p; }
 DEVICE int64_t load_fresh_long(const volatile int64_t* p) { return *p; }
 
-// For weights that are read once.
-DEVICE uvec4 load_once(const uint8_t* p) {
-#if SPILLWAY_NVIDIA
-    return load_leaving_first(p);
-#else
-    return *reinterpret_cast<const uvec4*>(p);
-#endif
-}
-
 // Eight nibbles as bytes of the table t0 to t3: the first four and the others, or the even and the odd ones.
 constexpr bool kSplitsNibbles = SPILLWAY_AMD;
 

@@ -40,6 +40,7 @@ using GpuProperties = cudaDeviceProp;
 namespace spillway {
 
 constexpr bool kHasAmpleSharedMemory = true;
+constexpr int kMostSharedBytes = 99 << 10;  // that every NVIDIA card lets a block have
 
 struct KernelShape {
     dim3 blocks;

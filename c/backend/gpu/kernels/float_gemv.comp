@@ -13,7 +13,7 @@ CONSTANT(3, int, kRows);  // of a team. Gated, the second half are up's
 
 CONST int kTeamThreads = 8, kTeams = 32;
 CONST int kBatch = !kAligned || kTokens > 4 ? 1 : kTokens > 1 ? 2 : 8 / kRows;  // of units that are in flight
-LAUNCH_BOUNDS(kTeams* kTeamThreads, kTokens > 4 ? 2 : 3);
+LAUNCH_BOUNDS(kTeams* kTeamThreads, kTokens > 4 ? 2 : kTokens > 1 ? 3 : 4);
 BLOCK_SHARED(float, partials, kTokens* kRows* kTeams);
 
 WeightRow rows[kRows];

@@ -26,6 +26,12 @@ DEVICE uvec4 as_words(vec4 v) {
 #include "backend/gpu/kernels/plain_fragments.h"
 #endif
 
+#if defined(COOPERATIVE_MATRIX) || defined(MATRIX_CORES)
+CONST bool kHasMatrixCores = true;
+#else
+CONST bool kHasMatrixCores = false;
+#endif
+
 CONST int kThreads = 8 * kWaveSize, kLeastBlocks = kWaveSize == 32 ? 2 : 1;
 
 DEVICE int wave_index() { return int(uint(thread_index()) / uint(kWaveSize)); }

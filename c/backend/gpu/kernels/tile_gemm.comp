@@ -62,8 +62,7 @@ DEVICE void find_row_exponents() {
 DEVICE void fetch(int stage) {
     UNROLLED (i, kWeightLoads)
         if (is_loaded(i)) weights[i] = load_unit(rows[i], stage * kRowUnits + thread_index() % kRowUnits);
-    UNROLLED (i, kTokenLoads)
-        if ((i * kThreads + thread_index()) / 8 < s.count) inputs[i] = AT(Uvec4s(tokens[i]), stage * 8);
+    UNROLLED (i, kTokenLoads) inputs[i] = AT(Uvec4s(tokens[i]), stage * 8);
 }
 
 // A block whose scale is smaller than this counts as zeros, so that the sums in its units do not overflow.
@@ -105,20 +104,21 @@ DEVICE void share_stage(bool is_rest) {
     }
     UNROLLED (i, kTokenLoads) {
         const int token = (i * kThreads + thread_index()) / 8;
-        if (!is_rest && token < s.count) tile[kTokensAt + token * kStride + thread_index() % 8] = inputs[i];
+        if (!is_rest) tile[kTokensAt + token * kStride + thread_index() % 8] = inputs[i];
     }
 }
 
 DEVICE int first_token(int t) { return (2 * t + wave_index() / 4) * 16; }
 DEVICE int first_row(int f) { return wave_index() % 4 * 32 + f * 16; }
 
-// Tokens beyond the last are whatever the tile holds, and their sums are never stored.
+// Tokens beyond the last repeat it, and their sums are never stored. On matrix cores, a branch that skips
+// them costs more than they do.
 DEVICE void multiply_stage() {
     UNROLLED_TWICE for (int k = 0; k < kStageCols / 16; k++) {
         const Right first = load_right(first_row(0) * kStride + 2 * k, kStride);
         const Right second = load_right(first_row(1) * kStride + 2 * k, kStride);
         UNROLLED (t, kWaveTokens) {
-            if (t == 0 || first_token(t) < s.count) {
+            if (kHasMatrixCores || t == 0 || first_token(t) < s.count) {
                 const Left x = load_left(kTokensAt + first_token(t) * kStride + 2 * k, kStride);
                 outputs[2 * t] = multiply_add(x, first, outputs[2 * t]);
                 outputs[2 * t + 1] = multiply_add(x, second, outputs[2 * t + 1]);

@@ -11,11 +11,23 @@ namespace spillway {
 
 constexpr int kAttentionThreads = 128;
 
-Launch float_attention(const Attention& a) {
-    return launch_of(
-        a.key_cols <= 128 ? handle_of<kernels::float_attention<128>>()
-                          : handle_of<kernels::float_attention<kMaxKeyWidth>>(),
-        {{ceil_div(int64_t(a.rows) * a.heads, 4), 1, a.partials ? kMaxChunks : 1}, kAttentionThreads}, a);
+bool has_lone_queries(const Attention& a) {
+    constexpr int kMostSharers = 4;
+    return a.partials && a.group <= kMostSharers && a.key_cols <= 128 && fragments_can_attend(a) &&
+           a.window_rows == 0 && !a.selection.rows;
+}
+
+static KernelHandle attention_kernel(int key_cols, bool is_plain) {
+    if (is_plain)
+        return key_cols == 64 ? handle_of<kernels::float_attention<64, true>>()
+                              : handle_of<kernels::float_attention<128, true>>();
+    return key_cols <= 128 ? handle_of<kernels::float_attention<128, false>>()
+                           : handle_of<kernels::float_attention<kMaxKeyWidth, false>>();
+}
+
+Launch float_attention(const Attention& a, bool is_plain) {
+    const Blocks blocks = {ceil_div(int64_t(a.rows) * a.heads, 4), 1, a.partials ? kMaxChunks : 1};
+    return launch_of(attention_kernel(a.key_cols, is_plain), {blocks, kAttentionThreads}, a);
 }
 
 Launch merge_chunks(const Attention& a) {

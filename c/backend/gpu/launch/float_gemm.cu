@@ -56,11 +56,15 @@ static KernelHandle gemv_kernel(int tokens, int rows) {
 
 Launch float_gemv(Gemm p, bool many_tokens) {
     p.splits = splits_for(p, many_tokens);
-    // A small matrix is read again for each token, from the cache, rather than by few blocks for all.
-    const bool is_small = !many_tokens && p.splits > 8 && !p.gated && !p.experts.tiles && !p.experts.ids;
-    if (is_small) {
-        p.tiles = p.tokens;
-        p.tile_tokens = 1;
+    // A matrix of few rows is read again, from the cache, for a few tokens each: one block cannot take all.
+    constexpr int64_t kFewResults = 1 << 13, kFewProducts = 1 << 23;
+    const int64_t results = p.tokens * rows_of(p);
+    const bool is_plain = !p.gated && !p.experts.tiles && !p.experts.ids;
+    const bool is_few = is_plain && p.splits > 8 && results <= kFewResults;
+    const bool is_small = is_few && !many_tokens && results * p.shape.cols <= kFewProducts;
+    if (is_few) {
+        p.tile_tokens = is_small ? 1 : 4;
+        p.tiles = int(ceil_div(p.tokens, p.tile_tokens));
     }
     const int tokens = std::min(p.tokens, p.tile_tokens), rows = is_small ? 1 : tokens == 1 ? 2 : 4;
     p.block_rows = kBlockTeams / p.splits * rows / (p.gated ? 2 : 1);

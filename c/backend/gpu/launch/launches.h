@@ -62,7 +62,10 @@ Blocks divide_queries(Attention& a, int block_queries);
 
 // ---- Other ops
 
-Launch float_attention(const Attention& a);
+// Few rows, whose queries share their keys with so few others that fragments would be nearly empty. For
+// those, `is_plain` chooses a quicker kernel.
+bool has_lone_queries(const Attention& a);
+Launch float_attention(const Attention& a, bool is_plain);
 Launch merge_chunks(const Attention& a);
 Launch float_scores(const Indexing& a);
 Launch select_best(const Indexing& a);
@@ -85,9 +88,10 @@ Launch read_all(uint8_t* memory, int64_t bytes);
 
 // Of the form kAsFloats if its kernels cannot take the matrix.
 Staging tensor_staging(const Weight& w, bool many_tokens);
-int tensor_tile_tokens(const Staging& staging, int64_t usual_tokens);
+int gemv_tile_tokens(const Staging& staging, int64_t tokens);
 Launch tensor_gemv(Gemm p);
-Launch tensor_gemm(Gemm p);
+int gemm_tile_tokens(int64_t tokens, int64_t weight_rows, int multiprocessors);
+Launch tensor_gemm(Gemm p, int multiprocessors);
 bool tensor_cores_can_transpose(const TransposedGemm& p);
 Launch tensor_transposed_gemm(const TransposedGemm& p);
 

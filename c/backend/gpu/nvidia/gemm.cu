@@ -1,46 +1,10 @@
-// Gemm for many tokens: N of them by 256 rows of packed weights in a block. Weights go straight from
-// memory to a warp's registers and are unpacked there; the tokens, which every warp needs, pass through
-// shared memory in stages. Experts are one launch, since each tile names its own.
-#include "backend/gpu/nvidia/codecs.h"
+// Gemm for many tokens in BF16. The two halves of a block take turns: while one unpacks its weights, the
+// other has the tensor cores.
+#include "backend/gpu/nvidia/tiles.h"
 
 namespace spillway {
 
-constexpr int kTileThreads = 256;
-constexpr int kFragments = 2;  // of 16 rows, for each warp
-constexpr int kAtomCols = 64;  // 128 bytes of a token, which is what is swizzled
-constexpr int kFewTokens = 32, kManyTokens = 128;
-
-template <class Codec, int N>
-struct Stages {
-    static constexpr int kStepCols = 4 * Codec::kLaneCols, kCols = std::max(kAtomCols, kStepCols);
-    static constexpr int kSteps = kCols / kStepCols, kAtoms = kCols / kAtomCols;
-    static constexpr int kAtomBytes = N * kAtomCols * 2, kBytes = kAtoms * kAtomBytes;
-    static constexpr int kCount = kAtoms == 1 ? 4 : 3;  // within the 99 kB of a GeForce card
-};
-
-// A row's pointers are kept at the lane's part of a step, so that constant offsets reach the next ones.
-// For FP8, whose scales cover two steps, that must be an even step unless i is 0.
-template <class Codec>
-DEVICE Packed load_step(const WeightRow& row, int i) {
-    return {load_ahead(row.codes + i * 64), load_scale<Codec>(row.scales + Codec::scale_offset(i))};
-}
-
-template <class Codec>
-DEVICE WeightRow at_step(const WeightRow& row, uint step) {
-    return {row.codes + step * 64, row.scales + Codec::scale_offset(step)};
-}
-
-// The rows that a lane has of a fragment that starts at `first_row`. Gated, the lower half is up's.
-template <class Codec>
-DEVICE void find_rows(WeightRow (&rows)[2], const Gemm& p, const BlockTile& s, int first_row) {
-    const int row = first_row + threadIdx.x % kWarpSize / 4;
-    rows[0] = weight_row(p, s, false, row);
-    rows[1] = weight_row(p, s, p.gated, p.gated ? row : row + 8);
-    for (WeightRow& r : rows) {
-        r.codes += threadIdx.x % 4 * 16;
-        r.scales += lane_scale_offset<Codec>();
-    }
-}
+constexpr int kFewTokens = 32, kSomeTokens = 64, kManyTokens = 128;
 
 // An FP8 scale is split. Its exponent, up to what still fits beside 2^120, goes into the weights, which that
 // leaves exact; the rest goes into the sums.
@@ -50,195 +14,166 @@ DEVICE float rest_of(uint scale) {
     return exponent_of(scale) == 0 ? 1 : uintBitsToFloat(scale) * e8m0(254 - exponent_of(scale));
 }
 
-// A level times a BF16 scale has too many bits for one BF16, so it takes two stages: the rounded product, and
+// MXFP4's weights are left this many powers of two too small, so that one factor holds any scale up to 2^33.
+constexpr uint kNibbleUnitBits = 32;
+
+// A level times a BF16 scale has too many bits for one BF16, so it takes two terms: the rounded product, and
 // what `is_rest` of it.
 template <class Codec>
 DEVICE void unpack_scaled(uint (&a)[4], const Packed (&rows)[2], int k, bool is_rest) {
+    constexpr bool kIsFp8 = Codec::kFormat == Format::fp8;
     unpack<Codec>(a, rows, k);
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const uint scale = rows[i % 2].scale;
-        if (const uint both = scale * 0x10001; kHasBf16Scales<Codec>)
-            a[i] = fma_bf16_pairs(a[i], both, multiply_bf16_pairs(a[i], is_rest ? both ^ kSignBits : 0));
-        if (Codec::kFormat == Format::mxfp4)
-            a[i] = multiply_bf16_pairs(multiply_bf16_pairs(a[i], powers_of_two(127 + Codec::kShrink)),
-                                       powers_of_two(scale));
-        if (Codec::kFormat == Format::fp8)
-            a[i] = multiply_bf16_pairs(
-                a[i], exponent_of(scale) == 0 ? 0 : powers_of_two(exponent_of(scale) + Codec::kShrink));
+    UNROLLED (i, kHasBf16Scales<Codec> ? 4 : 0) {
+        const uint scales = rows[i % 2].scale * 0x10001;
+        a[i] = fma_bf16_pairs(a[i], scales, is_rest ? multiply_bf16_pairs(a[i], scales ^ kSignBits) : 0);
+    }
+    UNROLLED (i, Codec::kShrink > 0 ? 4 : 0) {
+        const uint exponent = kIsFp8 ? exponent_of(rows[i % 2].scale) : rows[i % 2].scale,
+                   grown = min(exponent + Codec::kShrink - (kIsFp8 ? 0 : kNibbleUnitBits), 255U);
+        a[i] = multiply_bf16_pairs(a[i], exponent == 0 ? 0 : powers_of_two(grown));
     }
 }
 
-// sums += a x^T over one atom, for the first `tokens` at least.
-template <int N>
-DEVICE void multiply_atom(float (&sums)[kFragments][N / 8][4], uint (&a)[4][kFragments][4],
-                          const uint8_t* atom, int tokens) {
+// Of a stage, for each 16 columns.
+template <class S>
+using TileWeights = uint[S::kCols / 16][S::kFragments][4];
+
+// Starts sums += a x^T, for the first `count` tokens at least.
+template <class S>
+DEVICE void start_multiplying(TileSums<S>& sums, TileWeights<S>& a, const uint8_t* tokens,
+                              [[maybe_unused]] int count) {
 #ifdef SPILLWAY_WARPGROUPS
-#pragma unroll
-    for (int i = 0; i < 16 * kFragments; i++) pin(a[i / 4 / kFragments][i / 4 % kFragments][i % 4]);
+    const uint64_t matrix = swizzled_matrix(tokens);
     wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < 4 * kFragments; i++)
-        warpgroup_mma_bf16(sums[i % kFragments], a[i / kFragments][i % kFragments],
-                           swizzled_matrix(atom) + i / kFragments * 2);
+    UNROLLED (k, S::kCols / 16)
+        UNROLLED (f, S::kFragments)
+            warpgroup_mma_bf16(sums[f], a[k][f], matrix + k / 4 * S::kAtomBytes / 16 + k % 4 * 2);
     wgmma_commit();
-    wgmma_wait<0>();
-#pragma unroll
-    for (int i = 0; i < kFragments * N / 2; i++) pin(sums[i / (N / 2)][i % (N / 2) / 4][i % 4]);
 #else
-    const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-    for (int first = 0; first < N / 8; first += 4) {
-        if (8 * first >= tokens) break;
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const int n = first + i % 4, k = i / 4 * 2;
-            const uint4 b =
-                load_matrices(atom + (n * 8 + lane % 8) * 128 + ((2 * k + lane / 8) ^ lane % 8) * 16);
-#pragma unroll
-            for (int f = 0; f < kFragments; f++) mma_bf16(sums[f][n], a[k][f], b.x, b.y);
-#pragma unroll
-            for (int f = 0; f < kFragments; f++) mma_bf16(sums[f][n], a[k + 1][f], b.z, b.w);
+    constexpr int kTogether = S::kTokens / 32;  // eights of tokens between two branches
+    UNROLLED (quarter, 4) {
+        if (8 * kTogether * quarter >= count) break;
+        UNROLLED (i, kTogether * S::kCols / 32) {
+            const int n = kTogether * quarter + i % kTogether, k = i / kTogether * 2;
+            const uint4 b = load_matrices(tokens + k / 4 * S::kAtomBytes + (n * 8 + lane_index() % 8) * 128 +
+                                          ((k % 4 * 2 + lane_index() / 8) ^ lane_index() % 8) * 16);
+            UNROLLED (f, S::kFragments) mma_bf16(sums[f][n], a[k][f], b.x, b.y);
+            UNROLLED (f, S::kFragments) mma_bf16(sums[f][n], a[k + 1][f], b.z, b.w);
         }
     }
+#endif
+}
+
+template <class S>
+DEVICE void await_sums([[maybe_unused]] TileSums<S>& sums) {
+#ifdef SPILLWAY_WARPGROUPS
+    wgmma_wait<0>();
+    UNROLLED (f, S::kFragments)
+        UNROLLED (i, S::kTokens / 2) pin(sums[f][i / 4][i % 4]);
 #endif
 }
 
 // A row's sums are kept in units of the rest of its present scale, so that they need no second set of
 // registers. Scales that are powers of two have no rest.
-template <int N>
-DEVICE void change_unit(float (&sums)[N / 8][4], int half, float& unit, float next) {
+template <class S>
+DEVICE void change_unit(TileSums<S>& sums, int row, float& unit, float next) {
     if (next == unit) return;
-    const float ratio = unit / next;
+    const float ratio = quick_divide(unit, next);
     unit = next;
-#pragma unroll
-    for (int i = 0; i < N / 4; i++) sums[i / 2][2 * half + i % 2] *= ratio;
+    UNROLLED (i, S::kTokens / 4) sums[row / 2][i / 2][row % 2 * 2 + i % 2] *= ratio;
 }
 
-// Eight lanes store a token's neighbouring results together.
-template <int N>
-DEVICE void store_fragment(const Gemm& p, const BlockTile& s, int first_row, const float (&sums)[N / 8][4]) {
-    const int lane = threadIdx.x % kWarpSize, row = first_row + lane / 4, rows = p.matrices[s.matrix].rows;
-    const auto stride_bytes = uint((p.gated ? p.staged.rows : p.matrices[s.matrix].y).stride_bytes);
-
-    const int tokens = row < rows ? s.count - lane % 4 * 2 : 0;
-    if (!p.gated) {
-        uint8_t* const y = Address(result_row(p, s, lane % 4 * 2));
-#pragma unroll
-        for (int i = 0; i < N / 4; i++) {
-            const int token = i / 2 * 8 + i % 2;
-            float* to = reinterpret_cast<float*>(y + token * stride_bytes) + row;
-            if (token < tokens) to[0] = sums[i / 2][i % 2];
-            if (token < tokens && row + 8 < rows) to[8] = sums[i / 2][2 + i % 2];
+template <class S>
+DEVICE void unpack_stage(TileWeights<S>& a, TileSums<S>& sums, float (&units)[S::kLaneRows],
+                         const StageRing<S>& ring, bool is_rest) {
+    using Codec = typename S::Codec;
+    UNROLLED (step, S::kSteps)
+        UNROLLED (f, S::kFragments) {
+            const Packed w[] = {ring.read(step, 2 * f), ring.read(step, 2 * f + 1)};
+            UNROLLED (k, S::kStepCols / 16) {
+                uint(&fragment)[4] = a[step * S::kStepCols / 16 + k][f];
+                unpack_scaled<Codec>(fragment, w, k, is_rest);
+                UNROLLED (i, 4) pin(fragment[i]);
+            }
+            UNROLLED (i, Codec::kFormat == Format::fp8 && step == 0 ? 2 : 0)
+                change_unit<S>(sums, 2 * f + i, units[2 * f + i], rest_of(w[i].scale));
         }
-        return;
-    }
-    const QuickActivation quick(p.activation);
-    uint8_t* const first = p.staged.rows.data + size_t(s.first + lane % 4 * 2) * stride_bytes +
-                           2 * staged_column(p.staged.staging, row);
-#pragma unroll
-    for (int i = 0; i < N / 4; i++) {
-        const int token = i / 2 * 8 + i % 2;
-        const auto h = uint16_t(bf16_pair(quick(sums[i / 2][i % 2], sums[i / 2][2 + i % 2]), 0));
-        if (token < tokens) *reinterpret_cast<uint16_t*>(first + token * stride_bytes) = h;
-    }
 }
 
-template <class Codec, int N>
-static __global__ __launch_bounds__(kTileThreads,
-                                    N == kFewTokens ? 2 : 1) void multiply_tiles(const IN_PLACE Gemm p) {
-    using S = Stages<Codec, N>;
+// Afterwards all have the tokens of this stage, and have left the one before.
+DEVICE void meet_block() {
+#ifdef SPILLWAY_WARPGROUPS
+    publish_shared();
+#endif
+    meet_anywhere();
+}
+
+template <class S>
+static __global__ __launch_bounds__(S::kThreads,
+                                    S::kBlocksAtOnce) void multiply_tiles(const IN_PLACE Gemm p) {
     const DependentLaunch dependency(p.order);
-    dependency.await();
+    if (p.experts.tiles || p.experts.ids) dependency.await();
     const BlockTile s = locate(p);
     if (s.count == 0) return;
-    const int fragment_rows = p.gated ? 8 : 16,
-              first_row = s.first_row + threadIdx.x / kWarpSize * kFragments * fragment_rows;
-    constexpr int kRepeats = kHasBf16Scales<Codec> ? 2 : 1;
-    const int term_stages = p.shape.cols / S::kCols * kRepeats, stages = p.terms * term_stages;
-
-    const uint8_t* x[N / 32];
-#pragma unroll
-    for (int i = 0; i < N / 32; i++) x[i] = input_row(p, s, i * 32 + threadIdx.x / 8) + threadIdx.x % 8 * 16;
-    const auto buffer = [&](int stage) { return shared_memory() + stage % S::kCount * S::kBytes; };
-    const auto fetch_tokens = [&](int stage) {
-        uint8_t* to = buffer(stage) + threadIdx.x / 8 * 128 + (threadIdx.x ^ threadIdx.x / 8) % 8 * 16;
-#pragma unroll
-        for (int i = 0; i < S::kAtoms * N / 32; i++)
-            if (stage < stages)
-                start_copy(to + i * 32 * 128,
-                           x[i % (N / 32)] + (stage / kRepeats * S::kAtoms + i / (N / 32)) * 128);
-        commit_copies();
-    };
-    WeightRow rows[kFragments][2];
-#pragma unroll
-    for (int f = 0; f < kFragments; f++) find_rows<Codec>(rows[f], p, s, first_row + f * fragment_rows);
-    Packed w[S::kSteps][kFragments][2];
-    const auto fetch_weights = [&](int stage) {
-#pragma unroll
-        for (int i = 0; i < S::kSteps * kFragments * 2; i++) {
-            const int step = i % S::kSteps, f = i / S::kSteps / 2, half = i / S::kSteps % 2;
-            w[step][f][half] = load_step<Codec>(at_step<Codec>(rows[f][half], stage * S::kSteps), step);
+    StageRing<S> ring(p, s, dependency);
+    TileSums<S> sums = {};
+    float units[S::kLaneRows];
+    UNROLLED (i, S::kLaneRows)
+        units[i] = S::Codec::kFormat == Format::mxfp4 ? e8m0(127 + kNibbleUnitBits) : 1;
+    const bool leads = threadIdx.x < S::kThreads / 2;
+    ROLLED for (int stage = 0; stage < ring.stages; stage++) {
+        constexpr int kTerms = kHasBf16Scales<typename S::Codec> ? 2 : 1;
+        ring.await();
+        if (!leads) meet_block();
+        UNROLLED (term, kTerms) {
+            TileWeights<S> a;
+            unpack_stage<S>(a, sums, units, ring, term > 0);
+            if (leads && term == 0) meet_block();
+            start_multiplying<S>(sums, a, ring.tokens_in(ring.slot), s.count);
+            if (term == kTerms - 1) ring.advance(stage);
+            await_sums<S>(sums);
         }
-    };
-
-    fetch_weights(0);
-    for (int stage = 0; stage < S::kCount - 1; stage++) fetch_tokens(stage);
-    float sums[kFragments][N / 8][4] = {};
-    float units[kFragments][2] = {{1, 1}, {1, 1}};
-#pragma unroll 1
-    for (int stage = 0, weight_stage = 0; stage < stages; stage++) {
-        uint a[S::kAtoms][4][kFragments][4];
-#pragma unroll
-        for (int i = 0; i < S::kCols / 16 * kFragments; i++) {
-            const int k = i / kFragments, f = i % kFragments;
-            unpack_scaled<Codec>(a[k / 4][k % 4][f], w[k * 16 / S::kStepCols][f], k % (S::kStepCols / 16),
-                                 stage % kRepeats);
-        }
-        if constexpr (Codec::kFormat == Format::fp8) {
-#pragma unroll
-            for (int i = 0; i < 2 * kFragments; i++)
-                change_unit<N>(sums[i / 2], i % 2, units[i / 2][i % 2], rest_of(w[0][i / 2][i % 2].scale));
-        }
-        weight_stage = weight_stage + 1 == term_stages ? 0 : weight_stage + 1;
-        if (weight_stage % kRepeats == 0) fetch_weights(weight_stage / kRepeats);
-        await_copies<S::kCount - 2>();
-#ifdef SPILLWAY_WARPGROUPS
-        publish_shared();
-#endif
-        __syncthreads();
-        fetch_tokens(stage + S::kCount - 1);
-#pragma unroll
-        for (int atom = 0; atom < S::kAtoms; atom++)
-            multiply_atom<N>(sums, a[atom], buffer(stage) + atom * S::kAtomBytes, s.count);
     }
-#pragma unroll
-    for (int f = 0; f < kFragments; f++) {
-        if constexpr (Codec::kFormat == Format::fp8) {
-            change_unit<N>(sums[f], 0, units[f][0], 1);
-            change_unit<N>(sums[f], 1, units[f][1], 1);
-        }
-        store_fragment<N>(p, s, first_row + f * fragment_rows, sums[f]);
-    }
+    UNROLLED (i, S::kLaneRows) change_unit<S>(sums, i, units[i], 1);
+    store_results<S>(p, s, sums);
 }
 
-int tensor_tile_tokens(const Staging& staging, int64_t usual_tokens) {
-    if (!staging.tiled) return staging.few_tokens;
-    return usual_tokens <= 3 * kFewTokens / 2 ? kFewTokens : kManyTokens;
+// Larger tiles read less for their arithmetic, as long as there are enough of them for most of the device.
+static bool fills(int64_t blocks, int multiprocessors) { return 10 * blocks >= 7 * multiprocessors; }
+
+int gemm_tile_tokens(int64_t tokens, int64_t weight_rows, int multiprocessors) {
+    for (const int tile_tokens : {kManyTokens, kSomeTokens})
+        if (2 * tokens > tile_tokens &&
+            fills(ceil_div(tokens, tile_tokens) * ceil_div(weight_rows, 128), multiprocessors))
+            return tile_tokens;
+    return kFewTokens;
 }
 
-template <class Codec, int N>
-static Launch launch_tiles(Gemm& p) {
+// A stage is as short as it can be, but in small tiles a whole block of FP8.
+template <class Codec, int kTokens, int kFragments = 1, int kThreads = 256>
+static Launch launch_shape(Gemm& p) {
+    constexpr bool kIsLong = has_nibbles(Codec::kFormat) ||
+                             (Codec::kFormat == Format::fp8 && kTokens < kManyTokens && kFragments == 1);
+    using S = TileShape<Codec, kTokens, kFragments, kThreads, kIsLong ? 128 : 64>;
+    static_assert(S::kStages >= 2);
+    p.block_rows = S::kRows / (p.gated ? 2 : 1);
     const Blocks blocks = divide_grid(p);
-    return launch_of(handle_of(multiply_tiles<Codec, N>),
-                     {blocks, kTileThreads, Stages<Codec, N>::kCount * Stages<Codec, N>::kBytes}, p);
+    return launch_of(handle_of(multiply_tiles<S>),
+                     {blocks, kThreads, S::kStages * (S::kTokenBytes + S::kWeightBytes)}, p);
 }
 
-Launch tensor_gemm(Gemm p) {
-    p.block_rows = kTileThreads / kWarpSize * kFragments * (p.gated ? 8 : 16);
+// Tall tiles have 256 rows. With few tokens they wait for the weights, so there must be many; with many
+// tokens, nibbles would leave room for too few stages.
+Launch tensor_gemm(Gemm p, int multiprocessors) {
+    const int64_t tall_blocks = p.tiles * (rows_of(p) / 256);
     return with_tensor_codec(p.shape.format, [&]<class Codec>(Codec) {
-        return p.tile_tokens == kFewTokens ? launch_tiles<Codec, kFewTokens>(p)
-                                           : launch_tiles<Codec, kManyTokens>(p);
+        if (p.tile_tokens == kFewTokens)
+            return fills(tall_blocks, 8 * multiprocessors) ? launch_shape<Codec, kFewTokens, 2>(p)
+                                                           : launch_shape<Codec, kFewTokens>(p);
+        if (p.tile_tokens == kSomeTokens) return launch_shape<Codec, kSomeTokens>(p);
+        if constexpr (!has_nibbles(Codec::kFormat))
+            if (fills(tall_blocks, multiprocessors)) return launch_shape<Codec, kManyTokens, 1, 512>(p);
+        return launch_shape<Codec, kManyTokens>(p);
     });
 }
 

@@ -75,6 +75,50 @@ DEVICE float scale_value(uint stored) {
                                            : uintBitsToFloat(stored);
 }
 
+// The weights read too small, and the inputs too large.
+template <class Codec>
+DEVICE float sum_unit() {
+    return e8m0(127 + Codec::kShrink) / staged_growth(Codec::kLaneCols);
+}
+
+// Adds a step of 16 rows to the sums of each eight tokens. inputs(group, i) are the lane's i-th eight
+// columns.
+template <class Codec, int kGroups, class Inputs>
+DEVICE void multiply_step(float (*sums)[4], const Packed (&w)[2], const Inputs& inputs) {
+    float parts[kGroups][4] = {};
+    UNROLLED (i, Codec::kLaneCols / 8) {
+        uint first[4], second[4];
+        unpack<Codec>(first, w, 2 * i);
+        unpack<Codec>(second, w, 2 * i + 1);
+        UNROLLED (group, kGroups) {
+            const uint4 b = inputs(group, i);
+            mma_bf16(parts[group], first, b.x, b.y);
+            mma_bf16(parts[group], second, b.z, b.w);
+        }
+    }
+    UNROLLED (group, kGroups)
+        UNROLLED (i, 4)
+            sums[group][i] = fmaf(parts[group][i], scale_value<Codec>(w[i / 2].scale), sums[group][i]);
+}
+
+// Adds the splits of a fragment, which lie `stride` apart, and stores the lane's results.
+DEVICE void store_fragment(const Gemm& p, const BlockTile& s, int first_token, int first_row,
+                           const float4* splits, int stride) {
+    const int lane = threadIdx.x % kWarpSize;
+    float4 sums = splits[lane];
+    ROLLED for (int other = 1; other < p.splits; other++) {
+        const float4 more = splits[other * stride + lane];
+        sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
+    }
+    first_token += lane % 4 * 2;
+    ROLLED for (int token = first_token; token < min(s.count, first_token + 2); token++) {
+        const float upper = token % 2 ? sums.y : sums.x, lower = token % 2 ? sums.w : sums.z;
+        store_result(p, s, token, first_row + lane / 4,
+                     p.gated ? QuickActivation(p.activation)(upper, lower) : upper);
+        if (!p.gated) store_result(p, s, token, first_row + lane / 4 + 8, lower);
+    }
+}
+
 template <class Codec>
 DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
     using S = Stage<Codec>;
@@ -92,21 +136,13 @@ DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
             const uint at = Codec::scale_offset(step) + lane_scale_offset<Codec>();
             w[half].scale = load_scale<Codec>(slot + S::kScalesAt + at / 4 * 64 + row * 4 + at % 4);
         }
-        float part[4] = {};
-#pragma unroll
-        for (int i = 0; i < Codec::kLaneCols / 8; i++) {
+        multiply_step<Codec, 1>(&sums, w, [&](int, int i) {
             const int at = (4 * step + q) * 2 * Codec::kLaneCols + i * 16;
             if (Codec::kStepScales == 1 || g / kTokens == 2 * q / kTokens)
                 b = *reinterpret_cast<const uint4*>(slot + S::kInputsAt + token * S::kTokenBytes +
                                                     (at ^ token % 2 * S::kInputSwap));
-            uint a[4];
-            unpack<Codec>(a, w, 2 * i);
-            mma_bf16(part, a, b.x, b.y);
-            unpack<Codec>(a, w, 2 * i + 1);
-            mma_bf16(part, a, b.z, b.w);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i++) sums[i] = fmaf(part[i], scale_value<Codec>(w[i / 2].scale), sums[i]);
+            return b;
+        });
     }
 }
 
@@ -150,12 +186,11 @@ DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Gemm& p, const
         }
         commit_copies();
     }
-    const float unit = e8m0(127 + Codec::kShrink) / staged_growth(Codec::kLaneCols);
 #pragma unroll
     for (float& sum : sums) {
         if (Codec::kStepScales > 1) sum += exchange(sum, 2);
         if (Codec::kStepScales > 2) sum += exchange(sum, 1);
-        sum *= unit;
+        sum *= sum_unit<Codec>();
     }
 }
 
@@ -174,22 +209,59 @@ static __global__ __launch_bounds__(kWarps* kWarpSize, 4) void multiply_rows(con
 
     reinterpret_cast<float4*>(ring)[lane] = {sums[0], sums[1], sums[2], sums[3]};
     __syncthreads();
-    if (warp & (p.splits - 1)) return;
-#pragma unroll 1
-    for (int other = 1; other < p.splits; other++) {
-        const float4 more = reinterpret_cast<const float4*>(ring + other * ring_bytes)[lane];
-        sums[0] += more.x;
-        sums[1] += more.y;
-        sums[2] += more.z;
-        sums[3] += more.w;
+    if ((warp & (p.splits - 1)) == 0)
+        store_fragment(p, s, 0, first_row, reinterpret_cast<const float4*>(ring), ring_bytes / 16);
+}
+
+// The same bits for a batch of many streams. A warp takes two fragments of rows and several groups of eight
+// tokens, so that neither is read so often, and loads both straight into its registers.
+template <class Codec, int kGroups>
+static __global__ __launch_bounds__(kWarps* kWarpSize,
+                                    4 / kGroups) void multiply_batch(const IN_PLACE Gemm p) {
+    constexpr int kFragments = 2 * kGroups, kVectors = Codec::kLaneCols / 8;  // of a lane's inputs in a step
+    __shared__ float4 partials[kWarps][kFragments][kWarpSize];
+    const DependentLaunch dependency(p.order);
+    dependency.await();
+    const BlockTile s = locate(p);
+    if (s.count == 0) return;
+    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize, split = warp & (p.splits - 1);
+    const int fragment_rows = p.gated ? 8 : 16,
+              first_row = s.first_row + (warp >> __popc(p.splits - 1)) * 2 * fragment_rows;
+    WeightRow rows[4];
+    const uint4* x[kGroups];
+    UNROLLED (i, 4)
+        rows[i] = weight_row(p, s, p.gated && i % 2, first_row + (p.gated ? i / 2 : i) * 8 + lane / 4);
+    UNROLLED (group, kGroups)
+        x[group] =
+            reinterpret_cast<const uint4*>(input_row(p, s, 8 * group + lane / 4)) + lane % 4 * kVectors;
+    float sums[kFragments][4] = {};
+    ROLLED for (uint line = split; line < uint(p.shape.row_bytes / kLineBytes); line += p.splits) {
+        Packed w[2][2][2];  // by step, fragment and half
+        uint4 inputs[2][kGroups][kVectors];
+        UNROLLED (i, 4)
+            UNROLLED (step, 2) {
+                const uvec4 v = load_once(rows[i].codes + line * kLineBytes + step * 64 + lane % 4 * 16);
+                w[step][i / 2][i % 2] = {{v.x, v.y, v.z, v.w},
+                                         load_scale<Codec>(rows[i].scales + Codec::scale_offset(2 * line))};
+            }
+        UNROLLED (step, 2)
+            UNROLLED (i, kGroups * kVectors)
+                inputs[step][i / kVectors][i % kVectors] =
+                    x[i / kVectors][(2 * line + step) * 4 * kVectors + i % kVectors];
+        UNROLLED (step, 2)
+            UNROLLED (f, 2)
+                multiply_step<Codec, kGroups>(sums + f * kGroups, w[step][f],
+                                              [&](int group, int i) { return inputs[step][group][i]; });
     }
-#pragma unroll 1
-    for (int token = lane % 4 * 2; token < min(s.count, lane % 4 * 2 + 2); token++) {
-        const float upper = token % 2 ? sums[1] : sums[0], lower = token % 2 ? sums[3] : sums[2];
-        store_result(p, s, token, first_row + lane / 4,
-                     p.gated ? QuickActivation(p.activation)(upper, lower) : upper);
-        if (!p.gated) store_result(p, s, token, first_row + lane / 4 + 8, lower);
+    UNROLLED (i, kFragments) {
+        const float unit = sum_unit<Codec>();
+        partials[warp][i][lane] = {sums[i][0] * unit, sums[i][1] * unit, sums[i][2] * unit,
+                                   sums[i][3] * unit};
     }
+    __syncthreads();
+    ROLLED for (int i = split; i < kFragments; i += p.splits)
+        store_fragment(p, s, i % kGroups * 8, first_row + i / kGroups * fragment_rows,
+                       partials[warp - split][i], kFragments * kWarpSize);
 }
 
 Staging tensor_staging(const Weight& w, bool many_tokens) {
@@ -212,11 +284,22 @@ static int splits_for(const Gemm& p) {
     return std::max(splits, is_routed && lines >= kLongRun ? 2 : 1);
 }
 
+int gemv_tile_tokens(const Staging& staging, int64_t tokens) {
+    const int few = staging.few_tokens;
+    if (few < kFewTileTokens || tokens <= few) return few;
+    return tokens <= 2 * few ? 2 * few : 4 * few;
+}
+
 Launch tensor_gemv(Gemm p) {
+    const int groups = p.tile_tokens / kFewTileTokens;
     p.splits = splits_for(p);
-    p.block_rows = kWarps / p.splits * (p.gated ? 8 : 16);
+    p.block_rows = kWarps / p.splits * (p.gated ? 8 : 16) * (groups > 1 ? 2 : 1);
     const Blocks blocks = divide_grid(p);
     return with_tensor_codec(p.shape.format, [&]<class Codec>(Codec) {
+        if constexpr (Codec::kStepScales == 1)
+            if (groups > 1)
+                return launch_of(handle_of(groups == 2 ? multiply_batch<Codec, 2> : multiply_batch<Codec, 4>),
+                                 {blocks, kWarps * kWarpSize}, p);
         return launch_of(handle_of(multiply_rows<Codec>),
                          {blocks, kWarps * kWarpSize, kWarps * kRingSlots * Stage<Codec>::bytes(p), true}, p);
     });

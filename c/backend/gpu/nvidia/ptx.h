@@ -28,15 +28,6 @@ DEVICE void pin(uint& value) { asm volatile("" : "+r"(value)); }
 
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
-// For weights whose neighbours are needed next.
-DEVICE uint4 load_ahead(const uint8_t* p) {
-    uint4 v;
-    asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(p));
-    return v;
-}
-
 // For weights that are read once. They are the first to leave the L2 cache, or else they would push out
 // the code and the activations of the small kernels, which would then wait for memory at every step.
 DEVICE uint64_t leaving_first() {
@@ -45,7 +36,7 @@ DEVICE uint64_t leaving_first() {
     return policy;
 }
 
-DEVICE uvec4 load_leaving_first(const uint8_t* p) {
+DEVICE uvec4 load_once(const uint8_t* p) {
     uvec4 v;
     asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
@@ -137,9 +128,27 @@ DEVICE uint4 load_transposed_matrices(const uint8_t* row) {
     return v;
 }
 
-// 16 bytes to shared memory, in the background. Copies are awaited in the groups that `commit_copies` ends.
-DEVICE void start_copy(uint8_t* to, const uint8_t* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+// A copy to shared memory, in the background. Copies are awaited in the groups that `commit_copies` ends.
+// The condition is no branch, which would keep Hopper's matmuls from overlapping.
+#define SPILLWAY_COPY(how, bytes)                                           \
+    asm volatile("{.reg .pred on; setp.ne.u32 on, %3, 0; @on cp.async." how \
+                 " [%0], [%1], %2;}" ::"r"(shared_address(to)),             \
+                 "l"(from), "n"(bytes), "r"(uint(is_wanted))                \
+                 : "memory")
+
+DEVICE void start_copy(uint8_t* to, const uint8_t* from, bool is_wanted = true) {
+    SPILLWAY_COPY("cg.shared.global", 16);
+}
+
+// For weights whose neighbours are needed next.
+DEVICE void start_copy_ahead(uint8_t* to, const uint8_t* from, bool is_wanted) {
+    SPILLWAY_COPY("cg.shared.global.L2::256B", 16);
+}
+
+// Through the L1 cache, for what other warps read too.
+template <int kBytes>
+DEVICE void start_cached_copy(uint8_t* to, const uint8_t* from, bool is_wanted = true) {
+    SPILLWAY_COPY("ca.shared.global", kBytes);
 }
 
 // If part of the address is the same for the whole warp, ptxas 13.0 may make an illegal instruction of this.
@@ -151,12 +160,8 @@ DEVICE void start_copy_once(uint8_t* to, const uint8_t* from) {
                  : "memory");
 }
 
-// Through the L1 cache, for what other warps read too.
-template <int kBytes>
-DEVICE void start_cached_copy(uint8_t* to, const uint8_t* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(kBytes)
-                 : "memory");
-}
+// As __syncthreads, but warps may call it from different places.
+DEVICE void meet_anywhere() { asm volatile("bar.sync 0;" ::: "memory"); }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -197,6 +202,14 @@ DEVICE void warpgroup_mma_bf16(float (&c)[4][4], const uint (&a)[4], uint64_t b)
                  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
                  "{%16, %17, %18, %19}, %20, add, 1, 1, 0;}"
                  : SPILLWAY_C16(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+DEVICE void warpgroup_mma_bf16(float (&c)[8][4], const uint (&a)[4], uint64_t b) {
+    asm volatile("{.reg .pred add; setp.eq.u32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+                 "{%32, %33, %34, %35}, %36, add, 1, 1, 0;}"
+                 : SPILLWAY_C16(0), SPILLWAY_C16(4) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 DEVICE void warpgroup_mma_bf16(float (&c)[16][4], const uint (&a)[4], uint64_t b) {

@@ -21,6 +21,13 @@ DEVICE int staged_column(const Staging& s, int col) {
     return step + (s.tiled ? pair * 8 + lane * 2 : lane * s.lane_cols + pair * 2) + half;
 }
 
+// The inverse of that, if `tiled`.
+DEVICE int column_staged_at(const Staging& s, int at) {
+    const int step = at & ~(4 * s.lane_cols - 1), pair = (at - step) / 8, half = at % 2;
+    return step + at / 2 % 4 * s.lane_cols +
+           (s.nibbles ? pair / 4 * 8 + pair % 4 + half * 4 : 2 * pair + half);
+}
+
 DEVICE void store_staged(const StagedResults& to, int token, int col, float value) {
     if (!to.rows.data) return;
     Halves(row_of(to.rows, token))[staged_column(to.staging, col)] =

@@ -21,7 +21,7 @@ DEVICE void widen_columns(const GpuWeight& w, int first_row, int rows, int first
             const auto pair = [](uint two) { return bf16_pair(e4m3(two), e4m3(two >> 8)); };
             to = {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
         } else {
-            to = load_ahead(r.codes + 2 * (first_col + col));
+            to = *reinterpret_cast<const uint4*>(r.codes + 2 * (first_col + col));
         }
         if (col == 0)
             scales[row] = is_fp8 ? reinterpret_cast<const float*>(r.scales)[first_col / kBlockSide] : 1;

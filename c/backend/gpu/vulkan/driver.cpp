@@ -72,6 +72,8 @@ static void await_all(Driver& d) {
 }
 
 void CloseDriver::operator()(Driver* driver) const {
+    for (const auto& [key, pipeline] : driver->gpu.pipelines.all)  // the program may be about to end
+        if (pipeline.compiling.valid()) pipeline.compiling.wait();
     await_all(*driver);
     delete driver;
 }
@@ -166,6 +168,10 @@ Launch await_host(const volatile uint32_t* answered, const int32_t*, int64_t) {
 
 // A failure shows when the queue is next waited for.
 void take_answers(Driver& d) { std::ignore = release_parts(queue_of(d, Lane::kernels)); }
+
+void expect_launch(Driver& d, const Launch& launch) {
+    if (launch.kernel.shader) start_compiling(d.context, d.gpu.pipelines, launch);
+}
 
 Status start_launch(Driver& d, const Launch& launch, LaunchOrder order) {
     Queue& queue = queue_of(d, Lane::kernels);

@@ -106,13 +106,21 @@ static Status compile(const Context& c, VkPipelineLayout layout, const KernelHan
                   pipeline);
 }
 
+Pipeline& start_compiling(const Context& context, Pipelines& pipelines, const Launch& launch) {
+    const auto [entry, is_new] = pipelines.all.try_emplace({launch.kernel, launch.grid.threads});
+    Pipeline& p = entry->second;
+    if (is_new)
+        p.compiling = std::async(std::launch::async | std::launch::deferred, compile, std::cref(context),
+                                 pipelines.layout.get(), launch.kernel, launch.grid.threads, &p.handle);
+    return p;
+}
+
 Status find_pipeline(const Context& context, Pipelines& pipelines, const Launch& launch,
                      VkPipeline* pipeline) {
-    auto& compiled = pipelines.compiled[{launch.kernel, launch.grid.threads}];
-    if (!compiled)
-        TRY(compile(context, pipelines.layout.get(), launch.kernel, launch.grid.threads, &compiled));
-    *pipeline = compiled.get();
-    return {};
+    Pipeline& p = start_compiling(context, pipelines, launch);
+    if (p.compiling.valid()) p.status = p.compiling.get();
+    *pipeline = p.handle.get();
+    return p.status;
 }
 
 }  // namespace spillway

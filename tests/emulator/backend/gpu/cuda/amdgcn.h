@@ -12,6 +12,7 @@ inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 inline void is_global(const void*) {}
 inline void prefetch(const void*) {}
+inline uvec4 load_once(const uint8_t* p) { return *reinterpret_cast<const uvec4*>(p); }
 
 inline uint pick_bytes(uint a, uint b, uint selector) {
     uint picked = 0;

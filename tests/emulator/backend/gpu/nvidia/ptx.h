@@ -10,8 +10,8 @@ inline void await_previous_kernel() {}
 inline void prefetch(const void*) {}
 inline void is_global(const void*) {}
 inline void pin(uint&) {}
-inline uint4 load_ahead(const uint8_t* p) { return *reinterpret_cast<const uint4*>(p); }
-inline uvec4 load_leaving_first(const uint8_t* p) { return *reinterpret_cast<const uvec4*>(p); }
+inline void meet_anywhere() { __syncthreads(); }
+inline uvec4 load_once(const uint8_t* p) { return *reinterpret_cast<const uvec4*>(p); }
 
 inline uint pick_bytes(uint a, uint b, uint selector) {
     uint picked = 0;
@@ -52,13 +52,18 @@ void mma_f16(float (&c)[4], const uint (&a)[4], uint b0, uint b1);
 uint4 load_matrices(const uint8_t* row);
 uint4 load_transposed_matrices(const uint8_t* row);
 
-using emulator::commit_copies, emulator::shared_memory, emulator::start_copy;
+using emulator::commit_copies, emulator::shared_memory;
 
-inline void start_copy_once(uint8_t* to, const uint8_t* from) { start_copy(to, from); }
 template <int kBytes>
-void start_cached_copy(uint8_t* to, const uint8_t* from) {
-    start_copy(to, from, kBytes);
+void start_cached_copy(uint8_t* to, const uint8_t* from, bool is_wanted = true) {
+    if (is_wanted) emulator::start_copy(to, from, kBytes);
 }
+
+constexpr auto start_copy_ahead = start_cached_copy<16>;
+inline void start_copy(uint8_t* to, const uint8_t* from, bool is_wanted = true) {
+    start_copy_ahead(to, from, is_wanted);
+}
+inline void start_copy_once(uint8_t* to, const uint8_t* from) { start_copy(to, from); }
 
 template <int kGroupsLeft>
 void await_copies() {
