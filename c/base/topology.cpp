@@ -41,9 +41,17 @@ Topology topology_of(hwloc_topology* loaded) {
     return topology;
 }
 
+using Bitmap = std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_t)>;
+
+// By this thread's binding: the whole process may have threads that are bound elsewhere.
+static void drop_forbidden_cpus(hwloc_topology* loaded) {
+    const Bitmap cpus(hwloc_bitmap_alloc(), hwloc_bitmap_free);
+    if (hwloc_get_cpubind(loaded, cpus.get(), HWLOC_CPUBIND_THREAD) == 0)
+        hwloc_topology_restrict(loaded, cpus.get(), 0);
+}
+
 static bool has_memory_policy(hwloc_topology* loaded) {
-    const std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_t)> nodes(hwloc_bitmap_alloc(),
-                                                                          hwloc_bitmap_free);
+    const Bitmap nodes(hwloc_bitmap_alloc(), hwloc_bitmap_free);
     hwloc_membind_policy_t policy = HWLOC_MEMBIND_FIRSTTOUCH;
     hwloc_get_membind(loaded, nodes.get(), &policy, HWLOC_MEMBIND_THREAD | HWLOC_MEMBIND_BYNODESET);
     return policy != HWLOC_MEMBIND_FIRSTTOUCH;
@@ -59,11 +67,10 @@ Status read_topology(Topology* topology) {
     hwloc_topology* loaded;
     if (hwloc_topology_init(&loaded) != 0) return fail("cannot start hwloc: %s", strerror(errno));
     const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> owner(loaded, hwloc_topology_destroy);
-    hwloc_topology_set_flags(loaded, HWLOC_TOPOLOGY_FLAG_IS_THISSYSTEM |
-                                         HWLOC_TOPOLOGY_FLAG_RESTRICT_TO_CPUBINDING |
-                                         HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+    hwloc_topology_set_flags(loaded, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
     if (hwloc_topology_load(loaded) != 0)
         return fail("hwloc cannot find the processors: %s", strerror(errno));
+    drop_forbidden_cpus(loaded);
     *topology = topology_of(loaded);
     if (topology->nodes.size() > kMaxNodes || has_memory_policy(loaded)) merge_nodes(*topology);
     return {};

@@ -46,6 +46,7 @@ TEST_CASE("threads take one hardware thread of each core: fast cores first, and 
 }
 
 TEST_CASE("only the cores that this process may use count") {
+    const Lab with_other_threads;
     cpu_set_t allowed, one = {};
     REQUIRE(sched_getaffinity(0, sizeof allowed, &allowed) == 0);
     const int cpu = sched_getcpu();
