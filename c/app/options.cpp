@@ -146,7 +146,7 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_counts(t, kMaxLayers, &o.machine.max_layers); }},
     {"threads", "N", kRunsModel | kSynth, "worker threads (default: the physical cores)",
      [](Text t, Options& o) { return parse_count(t, 1, 1024, &o.machine.threads); }},
-    {"cpu-kernels", "NAME", kRunsModel, "avx512-bf16, avx512, avx2, neon-dotprod or portable (default: the best here)",
+    {"cpu-kernels", "NAME", kRunsModel, "amx, avx512-bf16, avx512, avx-vnni, avx2, neon-i8mm, neon-dotprod or portable (default: the best here)",
      [](Text t, Options& o) { return assign(t, &o.machine.cpu_kernels); }},
     {"context", "N", kRunsModel, "longest sequence (default: 131072, or the model's limit if lower)",
      [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.plan.context); }},

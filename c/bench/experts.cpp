@@ -16,6 +16,7 @@ struct RandomLayer {
     Tensor x, y;
     std::vector<int32_t> ids;
     std::vector<float> weights;
+    std::vector<int32_t> one_span = std::vector<int32_t>(kMaxTokens, kMaxTokens);
 };
 
 static Status make_layer(Pool& pool, RandomLayer* layer) {
@@ -59,6 +60,7 @@ static ExpertCall call_of(const RandomLayer& layer, int64_t tokens, const int32_
                        layer.weights.data()};
     call.x.rows = call.y.rows = tokens;
     call.short_spans = tokens <= kShortSpanRows;
+    if (tokens == kMaxTokens) call.span_rows = layer.one_span;
     return call;
 }
 

@@ -12,7 +12,7 @@ static void on_every_cpu(Pool& pool, const Check& check) {
     for (const Kernels* kernels : usable_kernels()) {
         all.push_back(*kernels);
 #ifdef __x86_64__
-        if (kernels == &kAvx512Bf16Kernels) all.push_back(modelled_amx_kernels());
+        if (kernels->name == kAvx512Bf16Kernels.name) all.push_back(modelled_amx_kernels());
 #endif
     }
     for (const Kernels& kernels : all) {

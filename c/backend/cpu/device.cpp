@@ -24,19 +24,29 @@ static bool request_amx() {
     return (edx & kTileAndBf16) == kTileAndBf16 &&
            syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
+
+// On Intel's cores a BF16 dot product takes longer than the two fused multiply-adds that it replaces.
+static Kernels with_float_gemms(Kernels kernels) {
+    for (const Format format : {Format::bf16, Format::fp8}) {
+        kernels.rounded[int(format)].gemm = kernels.exact[int(format)].gemm;
+        kernels.rounded[int(format)].gemm.break_even_tokens = 8;
+    }
+    return kernels;
+}
 #endif
 
 std::vector<const Kernels*> usable_kernels() {
     std::vector<const Kernels*> usable;
 #ifdef __x86_64__
-    unsigned eax, ebx, ecx = 0, edx;
+    unsigned eax = 0, ebx, ecx = 0, edx;
     __get_cpuid(1, &eax, &ebx, &ecx, &edx);
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
     const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
     if (bf16 && request_amx()) usable.push_back(&amx_kernels());
-    if (bf16) usable.push_back(&kAvx512Bf16Kernels);
+    static const Kernels intel_bf16 = with_float_gemms(kAvx512Bf16Kernels);
+    if (bf16) usable.push_back(__builtin_cpu_is("intel") ? &intel_bf16 : &kAvx512Bf16Kernels);
     if (avx512) usable.push_back(&kAvx512Kernels);
     __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
     if (avx2 && (eax & bit_AVXVNNI)) usable.push_back(&avx_vnni_kernels());

@@ -17,7 +17,7 @@ constexpr Bf16s each_bf16(const ValueOf& value_of) {
     (std::make_integer_sequence<int, 32>{});
 }
 
-// Those of 32 inputs, rounded to BF16.
+// The given columns of 32 inputs, rounded to BF16.
 INLINE Ints pick_inputs(const float* x, Bf16s columns) {
     Ints rounded;
     Bf16PairCodec::encode(&rounded, x);
@@ -221,7 +221,7 @@ inline Kernels with_amx(Kernels kernels) {
     kernels.name = "amx";
     kernels.rounded[int(Format::bf16)].gemm = amx_kernel<Bf16PairCodec>(4);
     kernels.rounded[int(Format::fp8)].gemm = amx_kernel<Fp8PairCodec>(4);
-    kernels.rounded[int(Format::mxfp4)].gemm = amx_kernel<Mxfp4PairCodec>(8);
+    kernels.rounded[int(Format::mxfp4)].gemm = amx_kernel<Mxfp4PairCodec>(6);
     kernels.rounded[int(Format::f16)].gemm = amx_kernel<SplitPairCodec<Format::f16>>(6);
     kernels.rounded[int(Format::q8)].gemm = amx_kernel<SplitPairCodec<Format::q8>>(24);
     kernels.rounded[int(Format::q4)].gemm = amx_kernel<SplitPairCodec<Format::q4>>(48);

@@ -119,11 +119,10 @@ template <Format F>
 struct GroupCodec {
     static constexpr Format kFormat = F;
     static constexpr int kCols = kGroupCols, kWords = kGroupCols / 4;
-    static constexpr int kTurns = has_nibbles(F) ? kNibbleTurns<F> : 1, kTurnWords = kWords / kTurns;
 
     struct Inputs {
         int32_t words[kWords];
-        int32_t unbias[kTurns];  // as in NibbleCodec and ByteCodec
+        int32_t unbias;  // as in NibbleCodec and ByteCodec
         float scale;
     };
 
@@ -140,12 +139,9 @@ struct GroupCodec {
         for (int i = 0; i < kCols; i++) negated[i] = uint8_t(-bytes[i]);
         __builtin_memcpy(group->words, bytes, sizeof bytes);
         const Ints zeros = Ints{} + (has_nibbles(F) ? kCodeBias<F> * 0x01010101 : 0);  // as a panel has them
-        UNROLLED (turn, kTurns) {
-            Ints unbias = {};
-            UNROLLED (i, kTurnWords)
-                unbias = dot(unbias, zeros, broadcast(negated + 4 * (turn * kTurnWords + i)));
-            group->unbias[turn] = unbias[0];
-        }
+        Ints unbias = {};
+        UNROLLED (i, kWords) unbias = dot(unbias, zeros, broadcast(negated + 4 * i));
+        group->unbias = unbias[0];
     }
 };
 
@@ -205,14 +201,12 @@ struct IntegerMath {
     template <int T>
     [[gnu::noinline]] static void multiply(TileSums& sums, const Panel& panel,
                                            const typename Codec::Inputs (*x)[kChunkBlocks], int64_t groups) {
-        for (int64_t step = 0; step < groups * Codec::kTurns; step++) {
-            const int64_t g = uint64_t(step) / Codec::kTurns, turn = uint64_t(step) % Codec::kTurns;
+        for (int64_t g = 0; g < groups; g++) {
             asm("" : "+m"(sums));  // or g++ keeps a second copy of them on the stack
             Ints dots[T][kPanelVectors];
             UNROLLED (t, T)
-                UNROLLED (v, kPanelVectors) dots[t][v] = broadcast(x[t][g].unbias + turn);
-            UNROLLED (j, Codec::kTurnWords) {
-                const int64_t i = turn * Codec::kTurnWords + j;
+                UNROLLED (v, kPanelVectors) dots[t][v] = broadcast(&x[t][g].unbias);
+            UNROLLED (i, Codec::kWords) {
                 UNROLLED (t, T)
                     UNROLLED (v, kPanelVectors)
                         dots[t][v] =

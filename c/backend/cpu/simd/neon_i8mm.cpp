@@ -29,7 +29,7 @@ struct MatrixMath {
     INLINE static void multiply_pair(TileSums& sums, const Panel& panel,
                                      const typename Codec::Inputs (*x)[kChunkBlocks], int a, int b,
                                      int64_t g) {
-        const int32_t a_unbias = x[a][g].unbias[0], b_unbias = x[b][g].unbias[0];
+        const int32_t a_unbias = x[a][g].unbias, b_unbias = x[b][g].unbias;
         Ints dots[kPanelVectors][2];
         UNROLLED (i, 2 * kPanelVectors) dots[i / 2][i % 2] = Ints{a_unbias, a_unbias, b_unbias, b_unbias};
         UNROLLED (step, Codec::kWords / 2) {

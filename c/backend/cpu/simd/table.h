@@ -17,8 +17,14 @@ constexpr MatmulKernels kFloatKernels = {kMatmul<C>, vector_gemm<FloatMath<C>>()
 template <Format F>
 constexpr MatmulKernels kExactKernels = kFloatKernels<FloatCodec<F>>;
 
+// The GEMM sums a group in one turn. With two, as for q4 on AVX2, it would be slower than the ordered kernel.
 template <class C>
-constexpr MatmulKernels kIntegerKernels = {kMatmul<C>, vector_gemm<IntegerMath<C::kFormat>>()};
+constexpr MatmulKernels kIntegerKernels = [] {
+    if constexpr (has_nibbles(C::kFormat) && kNibbleTurns < C::kFormat >> 1)
+        return MatmulKernels{kMatmul<C>, kMatmul<C>};
+    else
+        return MatmulKernels{kMatmul<C>, vector_gemm<IntegerMath<C::kFormat>>()};
+}();
 
 template <class Bf16Codec = FloatCodec<Format::bf16>, class Fp8Codec = FloatCodec<Format::fp8>>
 constexpr Kernels kernel_table(const char* name) {
