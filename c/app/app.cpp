@@ -184,7 +184,7 @@ Status load_model(App& app, const ModelConfig& config, const std::string& folder
     const std::string cache = model_cache(app, loaded->model, folder);
     TRY(open_formats(app, cache, *loaded));
     if (const bool is_bench = app.options.command == Command::bench;
-        is_bench ? is_tiered(plan) : app.options.stats)
+        is_bench ? is_tiered(plan) || app.options.sweep : app.options.stats)
         TRY(calibrate(loaded->machine, loaded->model, plan, cache_folder(app.environment),
                       is_bench ? Recall::afresh : Recall::remembered, app.monitor, &loaded->rates));
     TRY(engine_open(loaded->machine, loaded->model, plan, app.monitor, &loaded->engine));

@@ -109,15 +109,20 @@ static Json tiers_json(const TierReport& r, const Rates& rates) {
             {"share_of_limit", r.share_of_limit}};
 }
 
+// With the rates from before the model was loaded, which may have left no room to measure them.
+static Status report_calibrated_machine(const App& app, LoadedModel& loaded, Report& report) {
+    report.read_rates[int(loaded.machine.devices.front().backend)] = loaded.rates.vram;
+    report.read_rates[int(Backend::cpu)] = loaded.rates.ram;
+    return report_machine(app, loaded.machine, report);
+}
+
 static Status report_tiered(App& app, LoadedModel& loaded, Report& report) {
     const Options& options = app.options;
     const Rates& rates = loaded.rates;
     const bool replay = options.replay.value_or(loaded.model.is_synthetic);
     TieredTiming t;
     TRY(bench_tiers(loaded.engine, rates, replay, options.prompt_tokens, options.decode_tokens, &t));
-    report.read_rates[int(loaded.machine.devices.front().backend)] = rates.vram;
-    report.read_rates[int(Backend::cpu)] = rates.ram;
-    TRY(report_machine(app, loaded.machine, report));
+    TRY(report_calibrated_machine(app, loaded, report));
 
     const double prefill_tok_s = double(options.prompt_tokens) / t.prefill_seconds,
                  decode_tok_s = 1 / t.decode_token_seconds;
@@ -177,7 +182,7 @@ static Status report_sweep(App& app, LoadedModel& loaded, Report& report) {
     std::vector<SweepPoint> prompts, streams;
     TRY(sweep_prompts(loaded.engine, app.options.prompt_tokens, &prompts));
     TRY(sweep_streams(loaded.engine, app.options.decode_tokens, &streams));
-    TRY(report_machine(app, loaded.machine, report));
+    TRY(report_calibrated_machine(app, loaded, report));
     const double read_rate = report.read_rates[int(weights_device(loaded.engine).backend)];
     report.text += "\nwork      rows         ms      tok/s  of the read rate   TFLOP/s\n";
     report_points("prompt", prompts, read_rate, report);

@@ -77,15 +77,18 @@ def title_of(model: Model, form: str, backend: str) -> str:
 
 def chart(measured: list[Line], work: str) -> Iterator[str]:
     having = [line for line in measured if work in line.shares]
+    if not having:
+        return
     sizes = sorted({rows for line in having for rows in line.shares[work]})
-    width = max((len(line.title) for line in having), default=0)
-    if having:
-        yield "\n" + work.ljust(width) + "".join(f"{rows:>{max(3, len(str(rows)) + 1)}}" for rows in sizes)
+    width = max(len(line.title) for line in having)
+
+    def row(title: str, cells: dict[int, str]) -> str:
+        padded = (cells.get(rows, "").rjust(max(2, len(str(rows)))) for rows in sizes)
+        return " ".join([title.ljust(width), *padded]).rstrip()
+
+    yield "\n" + row(work, {rows: str(rows) for rows in sizes})
     for line in having:
-        cells = {rows: f"{100 * share:.0f}" for rows, share in line.shares[work].items()}
-        yield line.title.ljust(width) + "".join(
-            cells.get(n, "").rjust(max(3, len(str(n)) + 1)) for n in sizes
-        )
+        yield row(line.title, {rows: f"{100 * share:.0f}" for rows, share in line.shares[work].items()})
 
 
 def main() -> None:
