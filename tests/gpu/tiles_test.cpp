@@ -27,7 +27,8 @@ TEST_CASE("a token of a long span has the same bits in tiles of every shape") {
     check_tiles(258, 256, {17, 40, 70});
 }
 
-TEST_CASE("that holds for matrices that fill the largest cards" * doctest::test_suite("wide")) {
+TEST_CASE("a token has the same bits in the tiles that only large matrices get" *
+          doctest::test_suite("wide")) {
     check_tiles(8190, 1024, {17, 100, 200, 1000});
 }
 

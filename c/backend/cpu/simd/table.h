@@ -20,7 +20,7 @@ constexpr MatmulKernels kExactKernels = kFloatKernels<FloatCodec<F>>;
 // The GEMM sums a group in one turn. With two, as for q4 on AVX2, it would be slower than the ordered kernel.
 template <class C>
 constexpr MatmulKernels kIntegerKernels = [] {
-    if constexpr (has_nibbles(C::kFormat) && kNibbleTurns < C::kFormat >> 1)
+    if constexpr (has_nibbles(C::kFormat) && 1 < kNibbleTurns<C::kFormat>)
         return MatmulKernels{kMatmul<C>, kMatmul<C>};
     else
         return MatmulKernels{kMatmul<C>, vector_gemm<IntegerMath<C::kFormat>>()};
