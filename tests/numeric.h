@@ -119,6 +119,6 @@ inline Doubles reference_expert(const Expert& e, const Doubles& x, Activation ac
 }
 
 constexpr Format kAllFormats[] = {Format::f32, Format::f16, Format::bf16, Format::mxfp4,
-                                  Format::fp8, Format::q8,  Format::q4};
+                                  Format::fp8, Format::q8,  Format::q4,   Format::mxfp8};
 
 }  // namespace spillway

@@ -216,6 +216,8 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_count(t, 1, kMaxLayers, &o.synth.layers); }},
     {"experts", "N", kSynth, "routed experts in a layer",
      [](Text t, Options& o) { return parse_count(t, 1, kMaxExperts, &o.synth.experts); }},
+    {"ngram-rows", "N", kSynth, "most rows for each head of an n-gram table (default: 100000 with --layers or --experts)",
+     [](Text t, Options& o) { return parse_count(t, 1, INT32_MAX, &o.synth.ngram_rows); }},
     {"draft-head", nullptr, kSynth, "write the model's draft head too",
      [](Text t, Options& o) { return parse_switch(t, &o.synth.draft_head); }},
     {"generation", nullptr, kBench, "time the sampler, or MODEL's drafts and batches",

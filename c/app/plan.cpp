@@ -15,10 +15,13 @@ struct PlanPart {
 constexpr PlanPart kParts[] = {
     {"weights for every token", "trunk", 'W', &Plan::trunk},
     {"routed experts", "experts", 'E', &Plan::experts},
+    {"n-gram tables", "ngram_tables", 'N', &Plan::ngram_tables},
     {"sequence state", "state", 'S', &Plan::state},
     {"workspace", "workspace", 'w', &Plan::workspace},
     {"indexer keys and scores", "indexer", 'i', &Plan::indexer},
 };
+
+static int64_t all_weight_bytes(const Model& model) { return model.weight_bytes + model.ngram_bytes; }
 
 static std::string table_row(const std::string& title, const Placed& placed) {
     const auto cell = [](int64_t bytes) { return bytes ? human_bytes(bytes) : "-"; };
@@ -61,16 +64,17 @@ static std::string plan_text(const Model& model, const Machine& machine, const P
                              const Rates& rates) {
     const PlanSettings& s = plan.settings;
     std::string text = strf("%s: %s of weights (%s); context %ld, %ld prompt tokens a step\n\n",
-                            model.model_type.c_str(), human_bytes(model.weight_bytes).c_str(),
+                            model.model_type.c_str(), human_bytes(all_weight_bytes(model)).c_str(),
                             model.checkpoint.shards.empty() ? "from its config" : "every tensor checked",
                             s.context, s.step_rows);
     text += strf("%-26s %10s %10s %10s\n", "", "VRAM", "RAM", "disk only");
     for (const PlanPart& part : kParts)
-        text += table_row(strf("%c %s", part.mark, part.title), plan.*part.placed);
+        if (part.placed != &Plan::ngram_tables || model.ngram_bytes > 0)
+            text += table_row(strf("%c %s", part.mark, part.title), plan.*part.placed);
     text += table_row("  read for each token", token_bytes(plan)) + "\n";
     text += bar(plan, "VRAM", &Placed::vram, plan.budget.vram) +
             bar(plan, "RAM", &Placed::ram, plan.budget.ram) +
-            bar(plan, "disk", &Placed::disk, model.weight_bytes);
+            bar(plan, "disk", &Placed::disk, all_weight_bytes(model));
     if (!plan.fits.ok()) return text + "\nIt does not fit: " + plan.fits.message + ".";
     text += gpus_text(machine, plan);
     text +=
@@ -90,7 +94,7 @@ static Json placed_json(const Placed& p) {
 static Json plan_json(const Model& model, const Machine& machine, const Plan& plan, const Rates& rates) {
     Json json = {{"fits", plan.fits.ok()},
                  {"model_type", model.model_type},
-                 {"weight_bytes", model.weight_bytes},
+                 {"weight_bytes", all_weight_bytes(model)},
                  {"ram_bytes", plan_total(plan).ram},
                  {"vram_bytes", plan_total(plan).vram},
                  {"ram_budget_bytes", plan.budget.ram},

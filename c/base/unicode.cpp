@@ -118,6 +118,20 @@ std::string to_nfc(std::string_view text) {
     return {reinterpret_cast<const char*>(codes.data()), size_t(bytes)};
 }
 
+std::string fold_case_and_marks(std::string_view text) {
+    constexpr auto kOptions = utf8proc_option_t(UTF8PROC_COMPAT | UTF8PROC_DECOMPOSE | UTF8PROC_STRIPMARK);
+    constexpr int kLongestDecomposition = 18;
+    std::string folded;
+    while (!text.empty()) {
+        const Character c = first_character(text);
+        int32_t parts[kLongestDecomposition];
+        const auto count = utf8proc_decompose_char(c.code, parts, kLongestDecomposition, kOptions, nullptr);
+        for (int i = 0; i < count; i++) folded += to_utf8(utf8proc_tolower(parts[i]));
+        text.remove_prefix(c.bytes);
+    }
+    return folded;
+}
+
 size_t overlap_bytes(std::string_view text, std::string_view word) {
     size_t bytes = std::min(text.size(), word.size());
     while (!text.ends_with(word.substr(0, bytes))) bytes--;

@@ -38,5 +38,7 @@ bool is_printable(int32_t code);
 
 // `text` is UTF-8.
 std::string to_nfc(std::string_view text);
+// NFKD without its marks, and then each character's lower case.
+std::string fold_case_and_marks(std::string_view text);
 
 }  // namespace spillway

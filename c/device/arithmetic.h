@@ -10,10 +10,12 @@ namespace spillway {
 // A row's terms are dealt to `lanes` running sums, each of which takes its terms in order by fused
 // multiply-adds. Lane l of L has these terms:
 enum class Terms : uint8_t {
-    unknown,      // no GPU can follow this kernel
-    singles,      // column l of every L
-    pairs,        // columns 2l + 1 and 2l of every 2L
-    block_pairs,  // FP8 codes, unscaled: pairs of a block of 128 columns, whose sum is then scaled
+    unknown,  // no GPU can follow this kernel
+    singles,  // column l of every L
+    pairs,    // columns 2l + 1 and 2l of every 2L
+    // e4m3 codes, unscaled: four pairs of every 128 columns, whose sum is then scaled. Those of MXFP8 lie in
+    // one group.
+    block_pairs,
     // The l-th 16 bytes of every 16 L bytes of codes, as one exact integer. Inputs are rounded to int8, with
     // a step for each 32.
     integer_groups,

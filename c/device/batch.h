@@ -39,6 +39,8 @@ struct Span {
     bool speculative;         // these rows may be rolled back, so they are logged and not applied
     uint8_t* const* pages;    // position t lies in pages[t / kPageRows]
     uint8_t* fixed;
+    const int32_t* tokens =
+        nullptr;  // the sequence's, by position, on the host. A draft head's rows have none
 };
 
 inline uint8_t* cached_row(const Paged& cache, const Span& span, int64_t head, int64_t row) {

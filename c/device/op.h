@@ -52,6 +52,15 @@ struct EmbedOp {
     float scale;
 };
 
+struct NgramTable;
+
+// y[t] = the rows of the table that the tokens up to t choose, side by side. No device gets it: the runtime
+// reads the rows from the drive, and has the CPU decode them.
+struct LookupOp {
+    Tensor y;
+    const NgramTable* table;
+};
+
 // y[i] = x[output row i]
 struct PickOutputsOp {
     Tensor y, x;
@@ -347,6 +356,6 @@ using Op =
     std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, MatmulOp, HeadMatmulOp,
                  CopyHeadTailsOp, MixResidualsOp, ReadStreamsOp, WriteStreamsOp, RopeOp, AppendOp, RememberOp,
                  CompressOp, IndexerOp, AttentionOp, SparseAttentionOp, ShortConvOp, DeltaRuleOp, RouteOp,
-                 ExpertsOp, DispatchOp, CombineOp, SumPairsOp, PreviousOp>;
+                 ExpertsOp, DispatchOp, CombineOp, SumPairsOp, PreviousOp, LookupOp>;
 
 }  // namespace spillway

@@ -115,6 +115,7 @@ inline int64_t token_table_bytes(const RouteOp& op) {
 }
 
 inline void list(Operands& o, EmbedOp& op) { o.writes(op.y).reads(op.table); }
+inline void list(Operands& o, LookupOp& op) { o.writes(op.y); }
 inline void list(Operands& o, PickOutputsOp& op) { o.writes(op.y).add(op.x, Use::gather); }
 inline void list(Operands& o, ScaleOp& op) { o.writes(op.y).reads(op.x); }
 inline void list(Operands& o, GateOp& op) { o.writes(op.y).reads(op.gate); }

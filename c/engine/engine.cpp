@@ -245,6 +245,7 @@ static Status run_forward(Engine& e, std::span<const Feed> feeds, Tensor* logits
     Status files = checkpoint_check(e.model->checkpoint);
     if (files.ok()) return status.ok() ? check_logits(e, feeds, *logits) : status;
     service_forget(r.experts);
+    forget_rows(r.ngram_rows);
     if (!r.experts.streamer) service_unpin(r.experts);
     return files;
 }
@@ -288,6 +289,19 @@ static Status extend_sequences(Engine& e, std::span<const Feed> feeds) {
     return {};
 }
 
+// The drive reads the next step's rows of n-gram tables while this one runs.
+static void request_table_rows(Engine& e, std::span<const Feed> feeds) {
+    e.upcoming.clear();
+    for (int64_t room = e.plan.settings.step_rows; const Feed& feed : feeds) {
+        const int64_t position = std::ssize(feed.sequence->tokens),
+                      rows = std::min(room, std::ssize(feed.prompt) - position);
+        if (rows <= 0) continue;
+        e.upcoming.push_back({.rows = rows, .position = position, .tokens = feed.prompt.data()});
+        room -= rows;
+    }
+    request_rows(e.runtime.ngram_rows, e.spans, e.upcoming);
+}
+
 Status engine_step(Engine& e, std::span<const Feed> feeds, Tensor* logits, PrefillProgress prefill) {
     if (is_cancelled(e.monitor)) return cancelled();
     int64_t rows = 0;
@@ -295,6 +309,7 @@ Status engine_step(Engine& e, std::span<const Feed> feeds, Tensor* logits, Prefi
     lend_workspace(e.runtime, rows);
     e.spans.clear();
     Status status = extend_sequences(e, feeds);
+    if (status.ok()) request_table_rows(e, feeds);
     if (status.ok()) status = run_passes(e, feeds, logits, prefill);
     for (size_t i = 0; i < e.spans.size() && !status.ok(); i++)
         sequence_rewind(*feeds[i].sequence, rewinds_anywhere(e.pages.layout) ? e.spans[i].position : 0);

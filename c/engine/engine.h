@@ -24,7 +24,7 @@ struct Engine {
     Status loss;  // why a GPU that held layers is lost, until the engine has recovered
     int lost_gpu = -1;
 
-    std::vector<Span> spans;  // of the step in progress
+    std::vector<Span> spans, upcoming;  // of the step in progress, and those that may follow it
     std::vector<PassRequest> requests;
     BatchLists lists;  // of the pass in progress
     PassBatches batches;
@@ -84,6 +84,7 @@ struct Feed {
     bool speculative = false;
     bool only_sampled =
         false;  // its logits may stay with engine_sampler, which also checks that they are finite
+    std::span<const int32_t> prompt = {};  // from position 0; if it goes on, the next step is prepared for
 };
 
 // The place of a step in a longer prefill, for reporting progress layer by layer.

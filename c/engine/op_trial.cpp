@@ -66,7 +66,7 @@ static Op shrunk(Op op) {
 std::string trial_key(const Op& given) {
     Op op = shrunk(given);
     const Operands operands = operands_of(op);
-    if (std::holds_alternative<CombineOp>(op)) return "";
+    if (std::holds_alternative<CombineOp>(op) || std::holds_alternative<LookupOp>(op)) return "";
     std::string key = std::to_string(op.index());
     if (const auto* matmul = std::get_if<MatmulOp>(&op)) key += matmul->exact ? " exact" : "";
     for (const Weight* w : operands.matrices) key += strf(" %d:%ldx%ld", int(w->format), w->rows, w->cols);

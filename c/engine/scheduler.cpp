@@ -397,7 +397,7 @@ static void add_prefill(State& s, SequenceSlot& slot, int64_t rows) {
     const Outputs outputs = is_scoring(slot) ? Outputs::all : wants_last ? Outputs::last : Outputs::none;
     add_member(s, slot,
                {&slot.sequence, std::span(slot.text).subspan(length(slot), rows), outputs, false,
-                !request.logprobs && !ends_snapshot && !is_scoring(slot)});
+                !request.logprobs && !ends_snapshot && !is_scoring(slot), slot.text});
     slot.turn = ++s.turns;
 }
 

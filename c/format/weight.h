@@ -7,11 +7,12 @@
 
 namespace spillway {
 
-enum class Format { f32, f16, bf16, mxfp4, fp8, q8, q4 };
-constexpr int kFormats = 7;
+enum class Format { f32, f16, bf16, mxfp4, fp8, q8, q4, mxfp8 };
+constexpr int kFormats = 8;
 
 // MXFP4: column 2j is the low nibble of byte j, and each run of 32 columns has one e8m0 scale.
 // FP8: e4m3 codes, and one float32 scale for each block of 128 by 128; those at the edges may be partial.
+// MXFP8: e4m3 codes, and each run of 32 columns has one e8m0 scale.
 // q8 and q4 are this program's own: each run of 32 columns has one BF16 scale, which multiplies an int8, or
 // the q4_level of a nibble in MXFP4's order. That is the whole value; nothing scales a row on top of it.
 struct Weight {  // borrows; may be unaligned
@@ -38,6 +39,7 @@ constexpr FormatTraits kFormatTraits[kFormats] = {
     {8, 4, true},    // fp8
     {8, 2, false},   // q8
     {4, 2, false},   // q4
+    {8, 1, false},   // mxfp8
 };
 
 // A column of the table as one constant. In a kernel, a load or a switch would cost a miss of the cache.
@@ -64,6 +66,11 @@ SHARED_CONSTEXPR bool has_nibbles(Format format) { return traits_of(format).code
 // Whether each run of kGroupCols columns has a scale of its own.
 SHARED_CONSTEXPR bool has_groups(Format format) {
     return traits_of(format).scale_bytes > 0 && !traits_of(format).has_blocks;
+}
+
+// Whether a group's codes stand for small whole numbers, which integer dot products can multiply.
+SHARED_CONSTEXPR bool has_integer_groups(Format format) {
+    return has_groups(format) && format != Format::mxfp8;
 }
 
 // Bytes that the first `cols` columns of a row take.
@@ -117,6 +124,7 @@ SHARED_FUNCTION float weight_at(const Weight& w, int64_t row, int64_t col) {
     const uint8_t* p = r.codes + code_bytes(w.format, col);
     if (w.format == Format::q8) return float(int8_t(*p)) * bf16_at(r.scales + col / kGroupCols * 2);
     if (w.format == Format::fp8) return e4m3(*p) * float_at(r.scales + col / kBlockSide * 4);
+    if (w.format == Format::mxfp8) return e4m3(*p) * e8m0(r.scales[col / kGroupCols]);
     if (w.format == Format::f32) return float_at(p);
     return w.format == Format::f16 ? f16(p[0] | uint(p[1]) << 8) : bf16_at(p);
 }

@@ -99,6 +99,7 @@ Status model_open(const ModelConfig& config, const std::string& folder, const St
         if (!status.ok()) return quantization.ok() ? status : quantization;
     }
     model->weight_bytes = binder.bytes;
+    model->ngram_bytes = binder.ngram_bytes;
     model->small_bytes = binder.small_bytes;
     model->vectors = std::move(binder.vectors);
     checkpoint_forget_names(model->checkpoint);

@@ -11,7 +11,8 @@ struct Model {
     const Family* family = nullptr;
     std::string model_type;
     bool is_synthetic = false;
-    int64_t weight_bytes = 0;  // of the tensors that the forward pass uses
+    int64_t weight_bytes = 0;  // of the tensors that the forward pass uses, but for the next
+    int64_t ngram_bytes = 0;   // of n-gram tables
     int64_t small_bytes = 0;   // of RAM, for those that are no matrices
     Checkpoint checkpoint;
     Recoding recoding;                        // until open_recoded, which must come before the model runs

@@ -9,7 +9,7 @@ namespace spillway {
 static Status refuse_scheme(const std::string& source, const std::string& scheme) {
     return fail(
         "%s: the quantisation %.100s is not supported; take the vendor's own checkpoint, in BF16, block "
-        "FP8 or MXFP4",
+        "FP8, MXFP8 or MXFP4",
         source.c_str(), scheme.c_str());
 }
 
@@ -26,6 +26,7 @@ static std::string unknown_scheme(const Json& quantization) {
     if (method == "fp8")
         return quantization.value("weight_block_size", Json()).is_null() ? "fp8 without blocks" : "";
     if (method == "compressed-tensors" && variant == "mxfp4-pack-quantized") return "";
+    if (method == "modelopt" && variant == "MXFP8") return "";
     if (!method.empty()) return variant.empty() ? method : method + " (" + variant + ")";
     if (!variant.empty()) return variant;
     return quantization.contains("group_size") && quantization.contains("bits") ? "MLX"

@@ -6,6 +6,8 @@
 
 #include "models/manifest.h"
 #include "store/synthetic.h"
+#include "tables/bind.h"
+#include "text/synthetic.h"
 
 namespace spillway {
 
@@ -17,6 +19,10 @@ Status shape_open(const std::string& shape, ModelConfig* config) {
         return fail("%s is neither a config.json nor one of %s", shape.c_str(), manifest_names().c_str());
     TRY(read_json(shape, &json));
     return config_from(json, shape, config);
+}
+
+static Json& sizes_of(Json& config, const Family& family) {
+    return family.config_section ? config[family.config_section] : config;
 }
 
 static Status clear_folder(const std::string& folder) {
@@ -35,6 +41,12 @@ static Status clear_folder(const std::string& folder) {
     return {};
 }
 
+static int64_t most_ngram_rows(const SyntheticSettings& settings) {
+    constexpr int64_t kFewRows = 100'000;
+    if (settings.ngram_rows) return settings.ngram_rows;
+    return settings.layers || settings.experts ? kFewRows : INT64_MAX;
+}
+
 Status write_synthetic_model(Pool& pool, ModelConfig& config, const SyntheticSettings& settings,
                              const std::string& folder, const Monitor& monitor, int64_t* vocab) {
     const Family& family = *config.family;
@@ -48,16 +60,21 @@ Status write_synthetic_model(Pool& pool, ModelConfig& config, const SyntheticSet
                            network.layers);
     if (settings.draft_head && !family.announce_head)
         return wrong_usage("--draft-head: a %s model has none", config.model_type.c_str());
-    Json& sizes = family.config_section ? json[family.config_section] : json;
+    Json& sizes = sizes_of(json, family);
     const Json before = sizes;
     TRY(family.resize(sizes, settings.layers, settings.experts));
     if (settings.draft_head) family.announce_head(sizes, before);
+    resize_tables(sizes, most_ngram_rows(settings));
     json["synthetic_seed"] = settings.seed;
 
     binder = {};
     TRY(bind_network(config, binder, state, &network));
     *vocab = network.vocab;
     TRY(clear_folder(folder));
+    if (has_token_classes(sizes_of(json, family))) {
+        TRY(write_synthetic_tokenizer(folder, config.model_type, network.vocab));
+        TRY(count_token_classes(folder, sizes_of(json, family)));
+    }
     TRY(write_file(folder + "/config.json", dump_json(json, 2) + "\n"));
     return write_synthetic_shards(pool, folder, binder.listing, settings.seed, monitor);
 }

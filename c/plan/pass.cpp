@@ -22,6 +22,7 @@ int64_t rows_before(const PassShape& shape, int64_t batch) {
 }
 
 int device_of_op(const Placement& placement, const Op& op, int64_t layer) {
+    if (std::holds_alternative<LookupOp>(op)) return kOnHost;
     const int device = device_of_layer(placement, layer);
     const bool lacks_table = device != kOnHost && !placement.gpus[device].holds_tables;
     return lacks_table && std::holds_alternative<EmbedOp>(op) ? kOnHost : device;
@@ -51,6 +52,7 @@ struct Cutter {
     PassPlan pass = {};
     std::vector<int64_t> times = {};  // as place_buffers wants them
     int64_t layer = -1;
+    bool has_all_lookups = false;
 };
 
 static bool is_posted(const Cutter& c, const ExpertGroup& group) {
@@ -133,11 +135,28 @@ static void trim_call(const Cutter& c, const ExpertGroup& group, Op& op) {
     if (has_parts(c.shape)) (dispatch ? dispatch->call.y : combine->call.x).data = nullptr;
 }
 
+// A lookup depends on the tokens alone. In a short pass all of them come before a GPU's first op, so that its
+// stage stays one graph. In a long one each stays at its layer, and the drive has until then.
+static void add_remaining_lookups(Cutter& c) {
+    const Program& program = c.recording.program;
+    for (int64_t batch = 0; const Section& section : c.recording.sections) {
+        for (size_t i = section.first_op; i < section.end_op; i++) {
+            if (c.times[i] >= 0 || !std::holds_alternative<LookupOp>(program.ops[i])) continue;
+            c.times[i] = c.pass.ops;
+            append(c, program.ops[i], kOnHost, false, batch, program.layer_of_op[i]);
+        }
+        batch++;
+    }
+    c.has_all_lookups = true;
+}
+
 static void add_op(Cutter& c, size_t index, int64_t batch) {
     const Placement& placement = c.in.placement;
     Op op = c.recording.program.ops[index];
     const int64_t layer = c.recording.program.layer_of_op[index];
     const int device = device_of_op(placement, op, layer);
+    if (c.has_all_lookups && std::holds_alternative<LookupOp>(op)) return;
+    if (device != kOnHost && c.shape.is_short && !c.has_all_lookups) add_remaining_lookups(c);
     c.times[index] = c.pass.ops;
     const ExpertsOp* experts = operands_of(op).experts;
     const ExpertGroup* group = experts ? find_group(placement, experts->experts) : nullptr;
@@ -200,7 +219,7 @@ PassPlan plan_pass(const PassInputs& in, const PassShape& shape) {
     pass.resident_pairs.resize(in.placement.gpus.size());
     pass.logits = recording.logits;
     pass.confidence = recording.confidence;
-    c.times.resize(recording.program.ops.size());
+    c.times.assign(recording.program.ops.size(), -1);
     interleave(c);
     for (const Stage& stage : pass.stages)
         if (stage.device != kOnHost)

@@ -188,7 +188,7 @@ static void place_weights(const Model& model, Plan& plan) {
 }
 
 static Status refusal(const Plan& plan, const PlanSettings& given, int64_t weight_bytes) {
-    const int64_t other_bytes = plan.workspace.ram + plan.indexer.ram;
+    const int64_t other_bytes = plan.workspace.ram + plan.indexer.ram + plan.ngram_tables.ram;
     std::string remedy = given.ram_bytes ? "raise --ram" : "free some memory";
     if (plan.settings.context > kMinContext) remedy += " or lower --context";
     if (plan.settings.step_rows > kMinStepRows) remedy += " or lower --step";
@@ -228,7 +228,8 @@ Placed token_bytes(const Plan& plan) {
 
 Placed plan_total(const Plan& plan) {
     Placed total;
-    for (const Placed& part : {plan.trunk, plan.experts, plan.state, plan.workspace, plan.indexer})
+    for (const Placed& part :
+         {plan.trunk, plan.experts, plan.ngram_tables, plan.state, plan.workspace, plan.indexer})
         total = {total.vram + part.vram, total.ram + part.ram, total.disk + part.disk};
     return total;
 }

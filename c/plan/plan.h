@@ -29,7 +29,13 @@ struct PlanSettings {
     int64_t scored_rows = 0;              // of prompts, whose logits a step may ask for besides
     int64_t max_gpu_experts = INT64_MAX;  // of each layer, on each GPU
     int64_t chunk_rows = 0;               // the most in one part of a step; 0: as many as pay
+    int64_t ngram_tokens = 2048;          // whose rows of n-gram tables stay in RAM, at least
 };
+
+// Those of a step and of the next must fit.
+inline int64_t cached_ngram_tokens(const PlanSettings& s) {
+    return std::max(s.ngram_tokens, 2 * s.step_rows);
+}
 
 // Every possible draft costs ring and recurrent state a row, and those beyond these gain little.
 inline int64_t most_drafts(const PlanSettings& settings) {
@@ -86,7 +92,7 @@ struct Plan {
     int64_t draft_mass_bytes = 0;  // what a head's drafts were drawn from
 
     // With the context full. Until then the weights use the state's memory too.
-    Placed trunk, experts, state, workspace, indexer;
+    Placed trunk, experts, ngram_tables, state, workspace, indexer;
     Placed token_trunk, token_experts;  // the weights that one token reads, while the context is short
 
     int64_t mapped_bytes = 0;  // the RAM that the weights take if they are mapped

@@ -79,6 +79,7 @@ static void note_op(Profiler& p, Op& op) {
         StateOffsets& offsets = use.is_paged ? layer.pages : layer.blocks;
         offsets = {std::min(offsets.first, use.offset_bytes), std::max(offsets.last, use.offset_bytes)};
     }
+    if (const auto* lookup = std::get_if<LookupOp>(&op)) p.profile.ngram_tables.push_back(lookup->table);
     if (const auto* indexer = std::get_if<IndexerOp>(&op)) p.profile.indexer_keys = indexer->keys;
 }
 

@@ -2,6 +2,7 @@
 
 #include "device/sample_scratch.h"
 #include "state/sequence.h"
+#include "tables/row_cache.h"
 
 namespace spillway {
 
@@ -310,7 +311,8 @@ static Status size_gpu(const Sizer& z, Plan& plan, int i) {
 }
 
 int64_t ram_left_for_weights(const Plan& plan) {
-    return plan.budget.ram - plan.shared_bytes - plan.state.ram - plan.workspace.ram - plan.indexer.ram;
+    return plan.budget.ram - plan.shared_bytes - plan.state.ram - plan.workspace.ram - plan.indexer.ram -
+           plan.ngram_tables.ram;
 }
 
 int64_t lendable_bytes(const Model& model, const Plan& plan) {
@@ -376,6 +378,8 @@ static Status size_memory(Sizer& z, Plan& plan) {
     plan.workspace = {.ram = program_bytes(z.model) + z.step.op_bytes + s.front_end_bytes +
                              s.context * s.front_end_token_bytes + capacity.host_bytes +
                              plan.workspace_bytes + plan.logit_bytes + plan.draft_mass_bytes};
+    plan.ngram_tables = {.ram = row_cache_bytes(plan.profile.ngram_tables, cached_ngram_tokens(s)),
+                         .disk = z.model.ngram_bytes};
     size_indexer(z, plan);
     plan.overflow_bytes = plan.shared_bytes = 0;
     for (int i = 0; i < std::ssize(plan.gpus); i++)

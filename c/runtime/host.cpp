@@ -51,22 +51,37 @@ static Status run_leased(const HostRun& s, Trunk& trunk, const EmbedOp& op) {
     return {};
 }
 
+// The cache's slots are an embedding, and each head's choice of them its tokens.
+static Status run_lookup(const HostRun& s, RowCache& cache, const LookupOp& op) {
+    for (const Span& span : s.batch.spans) {
+        FoundRows found;
+        TRY(await_rows(cache, *op.table, span, &found));
+        const Tensor y = {row_of(op.y, span.first_row), span.rows, op.y.cols, op.y.stride};
+        const int64_t cols = found.slots.cols;
+        for (int64_t head = 0; head * cols < y.cols; head++)
+            run_one(s, EmbedOp{columns(y, head * cols, cols), found.slots, op.table->scale},
+                    {.tokens = {found.chosen + head * found.head_stride, size_t(span.rows)}});
+    }
+    return {};
+}
+
+static Status run_streamed(const HostRun& s, Trunk& trunk, const Op& op) {
+    if (const auto* matmul = std::get_if<MatmulOp>(&op)) return run_leased(s, trunk, *matmul);
+    if (const auto* heads = std::get_if<HeadMatmulOp>(&op)) return run_leased(s, trunk, *heads);
+    if (const auto* embedding = std::get_if<EmbedOp>(&op)) return run_leased(s, trunk, *embedding);
+    run_one(s, op, s.batch);
+    return {};
+}
+
 Status run_on_host(Runtime& r, std::span<const Op> ops, const Batch& batch) {
     const HostRun s = {r.machine->devices.back(), batch};
-    Streamer* streamer = r.experts.streamer;
-    if (!streamer) {
-        s.cpu.table->run(s.cpu.self(), ops, s.batch);
-        return Status{};
-    }
     for (const Op& op : ops) {
-        if (const auto* matmul = std::get_if<MatmulOp>(&op))
-            TRY(run_leased(s, streamer->trunk, *matmul));
-        else if (const auto* heads = std::get_if<HeadMatmulOp>(&op))
-            TRY(run_leased(s, streamer->trunk, *heads));
-        else if (const auto* lookup = std::get_if<EmbedOp>(&op))
-            TRY(run_leased(s, streamer->trunk, *lookup));
+        if (const auto* lookup = std::get_if<LookupOp>(&op))
+            TRY(run_lookup(s, r.ngram_rows, *lookup));
+        else if (r.experts.streamer)
+            TRY(run_streamed(s, r.experts.streamer->trunk, op));
         else
-            run_one(s, op, s.batch);
+            run_one(s, op, batch);
     }
     return {};
 }

@@ -107,6 +107,8 @@ Status runtime_open(Runtime& r) {
     TRY(map_memory(2 * plan.workspace_bytes, &r.workspace));
     TRY(map_memory(plan.score_bytes, &r.scores));
     TRY(map_memory(plan.key_bytes, &r.keys));
+    TRY(row_cache_open(r.model->checkpoint, plan.profile.ngram_tables, cached_ngram_tokens(plan.settings),
+                       &r.ngram_rows));
     r.gpus.resize(host_of(machine));
     r.experts.exact = plan.settings.exact;
     r.experts.monitor = r.monitor;

@@ -6,6 +6,7 @@
 #include "device/operands.h"
 #include "plan/plan.h"
 #include "state/sequence.h"
+#include "tables/row_cache.h"
 
 namespace spillway {
 
@@ -70,6 +71,7 @@ struct Runtime {
 
     Mapping workspace, scores, keys;  // the host's
     Streamer streamer;                // used if the plan streams
+    RowCache ngram_rows;
     ExpertService experts;
     std::vector<GpuRuntime> gpus;
     int failed_gpu = -1;  // after a failure to open

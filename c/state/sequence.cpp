@@ -205,6 +205,7 @@ Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool
     TRY(sequence_reserve(sequence, std::ssize(tokens), span));
     span->speculative = speculative;
     sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
+    span->tokens = sequence.tokens.data();
     sequence.committed = speculative ? span->position : std::ssize(sequence.tokens);
     return {};
 }

@@ -32,6 +32,10 @@ Tensor embed(Step& s, const Weight& table, float scale) {
     return record(s, EmbedOp{blank(s, table.cols), table, scale});
 }
 
+Tensor look_up(Step& s, const NgramTable& table, int64_t cols) {
+    return record(s, LookupOp{blank(s, cols), &table});
+}
+
 Tensor pick_outputs(Step& s, const Tensor& x) {
     return record(s, PickOutputsOp{new_tensor(s, s.output_rows, x.cols), x});
 }

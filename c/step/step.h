@@ -38,6 +38,8 @@ inline void begin_layer(Step& s, int64_t layer) { s.layer = layer; }
 Tensor blank(Step& s, int64_t cols);
 
 Tensor embed(Step& s, const Weight& table, float scale = 1);
+// It belongs in the layer that uses it, and not in a draft head. `cols` is lookup_cols(table).
+Tensor look_up(Step& s, const NgramTable& table, int64_t cols);
 Tensor pick_outputs(Step& s, const Tensor& x);
 
 void assign(Step& s, const Tensor& y, const Tensor& x, float scale = 1);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 namespace spillway {
 
@@ -11,16 +12,41 @@ const char* dtype_name(Format format) {
     return format == Format::f32 ? "F32" : format == Format::f16 ? "F16" : "BF16";
 }
 
-Shape codes_shape(Format format, Shape shape) {
-    shape.dims[shape.rank - 1] = code_bytes(format, shape.dims[shape.rank - 1]);
+constexpr std::string_view kWeightSuffix = ".weight";
+
+static std::string with_suffix(const std::string& name, std::string_view suffix) {
+    if (name.ends_with(kWeightSuffix))
+        return name.substr(0, name.size() - kWeightSuffix.size()).append(suffix);
+    return std::string(name).append(
+        suffix.substr(suffix.starts_with(kWeightSuffix) ? kWeightSuffix.size() : 0));
+}
+
+static Shape codes_shape(const Packing& packing, Shape shape) {
+    shape.dims[shape.rank - 1] = code_bytes(packing.format, shape.dims[shape.rank - 1]);
     return shape;
 }
 
-Shape scales_shape(Format format, Shape shape) {
+static Shape scales_shape(const Packing& packing, Shape shape) {
     int64_t &rows = shape.dims[shape.rank - 2], &cols = shape.dims[shape.rank - 1];
-    if (format == Format::fp8) rows = ceil_div(rows, kBlockSide);
-    cols = ceil_div(cols, format == Format::fp8 ? kBlockSide : kGroupCols);
+    rows = ceil_div(rows, packing.block_rows);
+    cols = ceil_div(cols, packing.format == Format::fp8 ? kBlockSide : kGroupCols);
     return shape;
+}
+
+std::vector<StoredPart> stored_parts(const ListedTensor& t) {
+    const int64_t count = element_count(t.shape);
+    if (t.ids_below || !t.integers.empty()) return {{t.name, "I64", t.shape, 8 * count}};
+    if (!t.packing) return {{t.name, dtype_name(t.format), t.shape, code_bytes(t.format, count)}};
+    const Packing& p = *t.packing;
+    const Shape codes = codes_shape(p, t.shape), scales = scales_shape(p, t.shape);
+    std::vector<StoredPart> parts = {
+        {with_suffix(t.name, p.codes_suffix), p.codes_dtype, codes, element_count(codes)}};
+    if (!p.scales_suffix) return parts;
+    const std::string_view dtype = p.scales_dtype;
+    const int64_t size = dtype == "F32" ? 4 : dtype == "BF16" ? 2 : 1;
+    parts.push_back(
+        {with_suffix(t.name, p.scales_suffix), p.scales_dtype, scales, element_count(scales) * size});
+    return parts;
 }
 
 int64_t layer_of(const std::string& name) {
@@ -78,15 +104,22 @@ static const Located* checked_floats(Binder& binder, const std::string& name, co
     return found;
 }
 
-// Reads a small tensor and keeps value(its bytes, i) for each element.
-template <class Value>
-static std::span<const float> widened(Binder& binder, const Located* found, const Value& value) {
+// Empty if there is a problem.
+static std::string read_small(Binder& binder, const Located* found) {
     if (!found || !binder.problem.ok()) return {};
     const StoredTensor& tensor = *found->tensor;
     std::string bytes;
     binder.problem =
         file_read_at(found->shard->file, tensor.begin_bytes, tensor.end_bytes - tensor.begin_bytes, &bytes);
-    std::vector<float>& values = binder.vectors.emplace_back(element_count(tensor.shape));
+    return binder.problem.ok() ? bytes : "";
+}
+
+// Reads a small tensor and keeps value(its bytes, i) for each element.
+template <class Value>
+static std::span<const float> widened(Binder& binder, const Located* found, const Value& value) {
+    const std::string bytes = read_small(binder, found);
+    if (bytes.empty()) return {};
+    std::vector<float>& values = binder.vectors.emplace_back(element_count(found->tensor->shape));
     for (int64_t i = 0; i < std::ssize(values); i++)
         values[i] = value(reinterpret_cast<const uint8_t*>(bytes.data()), i);
     return values;
@@ -105,7 +138,7 @@ static Weight list(Binder& binder, ListedTensor tensor) {
     w.scales = take_bytes(addresses, scale_bytes(w));
     binder.listed_bytes = addresses.used_bytes;
     if (tensor.fill.deviation == 0) tensor.fill.deviation = 1 / std::sqrt(float(w.cols));
-    binder.bytes += tensor.ids_below ? 8 * element_count(tensor.shape) : weight_bytes(w);
+    for (const StoredPart& part : stored_parts(tensor)) binder.bytes += part.bytes;
     if (binder.listing.size() < kMaxListed)
         binder.listing.push_back(std::move(tensor));
     else {
@@ -115,18 +148,26 @@ static Weight list(Binder& binder, ListedTensor tensor) {
     return w;
 }
 
-// The packing that both tensors fit; else one that the codes fit, so that the scales get the blame.
-static const Packing* stored_packing(const Binder& binder, const std::string& name) {
-    if (locate(binder, name + kPackedMxfp4.codes_suffix)) return &kPackedMxfp4;
-    const Located* codes = locate(binder, name + ".weight");
-    const Packing* likeliest = nullptr;
-    for (const Packing* packing : {&kScaledMxfp4, &kScaleInvFp8, &kScaledFp8, &kFloatScaledFp8}) {
+// The packing that both tensors fit; else the one that comes nearest, so that the scales get the blame.
+static const Packing* stored_packing(const Binder& binder, const std::string& name, const Shape& shape) {
+    if (locate(binder, with_suffix(name, kPackedMxfp4.codes_suffix))) return &kPackedMxfp4;
+    const Located* codes = locate(binder, name);
+    const Packing* nearest = nullptr;
+    int best_fit = -1;
+    for (const Packing* packing :
+         {&kScaledMxfp4, &kScaleInvFp8, &kBf16ScaleInvFp8, &kScaledFp8, &kFloatScaledFp8, &kWeightScaleFp8,
+          &kWeightScaleMxfp8, &kBlockMxfp8, &kScaledMxfp8}) {
         if (!codes || codes->tensor->dtype != packing->codes_dtype) continue;
-        const Located* scales = locate(binder, name + packing->scales_suffix);
-        if (scales && scales->tensor->dtype == packing->scales_dtype) return packing;
-        if (scales || !likeliest) likeliest = packing;
+        const Located* scales = locate(binder, with_suffix(name, packing->scales_suffix));
+        const bool has_dtype = scales && scales->tensor->dtype == packing->scales_dtype;
+        const bool has_shape = scales && scales->tensor->shape == scales_shape(*packing, shape);
+        if (has_dtype && has_shape) return packing;
+        const int fit = (scales != nullptr) + has_dtype + has_shape;
+        if (fit <= best_fit) continue;
+        best_fit = fit;
+        nearest = packing;
     }
-    return likeliest;
+    return nearest;
 }
 
 Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape) {
@@ -136,37 +177,97 @@ Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& s
     return w;
 }
 
-static Weight bind_stored(Binder& binder, const std::string& name, const Shape& shape, Listed listed) {
-    if (!binder.checkpoint) {
-        if (!listed.packing)
-            return list(binder, {name + ".weight", binder.format, shape, {0, listed.deviation}});
-        return list(binder, {name, listed.packing->format, shape, {0, listed.deviation}, listed.packing});
-    }
-    const Packing* packing = shape.rank == 2 ? stored_packing(binder, name) : nullptr;
-    if (!packing) return bind_float_matrix(binder, name + ".weight", shape);
+// Each row gets a copy of its block's scales.
+static const uint8_t* scales_by_row(Binder& binder, const Located* found, const Weight& w,
+                                    int64_t block_rows) {
+    const std::string blocks = read_small(binder, found);
+    if (blocks.empty()) return nullptr;
+    const int64_t row_bytes = scale_bytes(w.format, w.cols);
+    auto* scales = reinterpret_cast<uint8_t*>(
+        binder.vectors.emplace_back(ceil_div(scale_bytes(w), sizeof(float))).data());
+    for (int64_t row = 0; row < w.rows; row++)
+        std::copy_n(blocks.data() + row / block_rows * row_bytes, row_bytes, scales + row * row_bytes);
+    return scales;
+}
+
+// The scales of blocks are few enough to copy, and the kernels then know one kind for each format.
+static const uint8_t* bind_scales(Binder& binder, const Located* found, const Packing& packing,
+                                  const Weight& w) {
+    const bool is_bf16 = std::string_view(packing.scales_dtype) == "BF16";
+    if (packing.block_rows == 1 || std::string_view(packing.scales_dtype) == "F32") return mapped(found);
+    if (w.format == Format::mxfp8) return scales_by_row(binder, found, w, packing.block_rows);
+    const auto value = [&](const uint8_t* bytes, int64_t i) {
+        return is_bf16 ? bf16_at(bytes + 2 * i) : e8m0(bytes[i]);
+    };
+    return reinterpret_cast<const uint8_t*>(widened(binder, found, value).data());
+}
+
+// `name` is in full. Without a packing it is in floats.
+static Weight bind_packed(Binder& binder, const std::string& name, const Shape& shape, const Packing* packing,
+                          float deviation) {
+    if (!binder.checkpoint)
+        return list(binder,
+                    {name, packing ? packing->format : binder.format, shape, {0, deviation}, packing});
+    if (!packing) return bind_float_matrix(binder, name, shape);
     Weight w = unbound(packing->format, shape);
-    w.codes = mapped(
-        checked(binder, name + packing->codes_suffix, codes_shape(w.format, shape), {packing->codes_dtype}));
-    const Located* scales = checked(binder, name + packing->scales_suffix, scales_shape(w.format, shape),
-                                    {packing->scales_dtype});
-    const auto power_of_two = [](const uint8_t* bytes, int64_t i) { return e8m0(bytes[i]); };
-    // One FP8 scale in 16,384 weights is few enough to copy, and the kernels then know one kind.
-    w.scales = packing == &kScaledFp8
-                   ? reinterpret_cast<const uint8_t*>(widened(binder, scales, power_of_two).data())
-                   : mapped(scales);
+    w.codes = mapped(checked(binder, with_suffix(name, packing->codes_suffix), codes_shape(*packing, shape),
+                             {packing->codes_dtype}));
+    if (!packing->scales_suffix) return w;
+    const Located* scales = checked(binder, with_suffix(name, packing->scales_suffix),
+                                    scales_shape(*packing, shape), {packing->scales_dtype});
+    w.scales = bind_scales(binder, scales, *packing, w);
+    return w;
+}
+
+// `name` is in full. The matrix will be cut into slices of `slice_rows`, or not at all if that is 0.
+static Weight bind_weight(Binder& binder, const std::string& name, const Shape& shape, Listed listed,
+                          int64_t slice_rows) {
+    const bool may_be_packed = shape.rank == 2 || slice_rows > 0;
+    const Packing* packing = !binder.checkpoint ? listed.packing
+                             : may_be_packed    ? stored_packing(binder, name, shape)
+                                                : nullptr;
+    if (packing && slice_rows % packing->block_rows != 0 && binder.problem.ok())
+        binder.problem = fail(
+            "%s stacks matrices of %ld rows, which its blocks of %ld rows do not divide; that is not "
+            "supported",
+            name.c_str(), slice_rows, packing->block_rows);
+    Weight w = bind_packed(binder, name, shape, packing, listed.deviation);
+    if (packing && packing->block_rows > 1) binder.small_bytes += scale_bytes(w);
+    if (!binder.recoding || !binder.problem.ok() || binder.missing > 0) return w;
+    binder.bytes -= weight_bytes(w);
+    if (binder.checkpoint)
+        binder.problem = recode(*binder.recoding, *binder.checkpoint, with_suffix(name, ""), listed.role, &w);
+    else
+        w.format = recoded_format(binder.recoding->formats, listed.role, w);
+    binder.bytes += weight_bytes(w);
     return w;
 }
 
 Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, Listed listed) {
-    Weight w = bind_stored(binder, name, shape, listed);
-    if (w.format == Format::fp8) binder.small_bytes += scale_bytes(w);
-    if (!binder.recoding || !binder.problem.ok() || binder.missing > 0) return w;
-    binder.bytes -= weight_bytes(w);
-    if (binder.checkpoint)
-        binder.problem = recode(*binder.recoding, *binder.checkpoint, name, listed.role, &w);
-    else
-        w.format = recoded_format(binder.recoding->formats, listed.role, w);
-    binder.bytes += weight_bytes(w);
+    return bind_weight(binder, name + ".weight", shape, listed, 0);
+}
+
+std::vector<Expert> bind_stacked_experts(Binder& binder, const std::string& gate_up, const std::string& down,
+                                         int64_t count, int64_t width, int64_t hidden, Listed listed) {
+    listed.role = Role::expert;
+    const Weight in = bind_weight(binder, gate_up, {count, 2 * hidden, width}, listed, hidden);
+    const Weight out = bind_weight(binder, down, {count, width, hidden}, listed, width);
+    std::vector<Expert> experts;
+    for (int64_t e = 0; e < count && binder.problem.ok() && binder.missing == 0; e++)
+        experts.push_back({weight_rows(in, 2 * e * hidden, hidden),
+                           weight_rows(in, (2 * e + 1) * hidden, hidden),
+                           weight_rows(out, e * width, width)});
+    return experts;
+}
+
+Weight bind_table(Binder& binder, const std::string& name, const Shape& shape, const Packing& packing,
+                  bool is_listed_packed) {
+    const Located* codes = locate(binder, name + ".weight");
+    const bool is_packed = codes ? codes->tensor->dtype == packing.codes_dtype : is_listed_packed;
+    const int64_t bytes = binder.bytes;
+    const Weight w = bind_packed(binder, name + ".weight", shape, is_packed ? &packing : nullptr, 1);
+    binder.ngram_bytes += binder.bytes - bytes;
+    binder.bytes = bytes;
     return w;
 }
 
@@ -190,6 +291,17 @@ const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& sh
     binder.small_bytes += element_count(shape) * int64_t(sizeof(int64_t));
     if (!binder.checkpoint) return list(binder, {name, Format::f32, shape, {}, nullptr, ids_below}).codes;
     return mapped(checked(binder, name, shape, {"I64"}));
+}
+
+std::vector<int64_t> bind_integers(Binder& binder, const std::string& name, std::vector<int64_t> listed) {
+    const Shape shape = {std::ssize(listed)};
+    if (!binder.checkpoint) {
+        list(binder, {name, Format::f32, shape, {}, nullptr, 0, listed});
+        return listed;
+    }
+    const std::string bytes = read_small(binder, checked(binder, name, shape, {"I64"}));
+    memcpy(listed.data(), bytes.data(), bytes.size());
+    return listed;
 }
 
 std::span<const float> bind_vector(Binder& binder, const std::string& name, const Shape& shape, Fill fill,

@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 
+#include "device/expert.h"
 #include "store/recode.h"
 
 namespace spillway {
@@ -17,26 +18,36 @@ struct Fill {
 
 constexpr Fill kGainFill = {1, 0.1f};
 
-// The ways in which checkpoints store a quantised matrix NAME: as two tensors, codes and scales.
+// The ways in which checkpoints store a quantised matrix NAME.weight: as two tensors, codes and scales. Where
+// a matrix is named without ".weight", the suffixes lose it too.
 struct Packing {
     Format format;
     const char *codes_suffix, *codes_dtype, *scales_suffix, *scales_dtype;
+    int64_t block_rows = format == Format::fp8 ? kBlockSide : 1;  // that share a stored scale
 };
 
 inline constexpr Packing kPackedMxfp4 = {Format::mxfp4, ".weight_packed", "U8", ".weight_scale", "U8"};
 inline constexpr Packing kScaledMxfp4 = {Format::mxfp4, ".weight", "I8", ".scale", "F8_E8M0"};
-inline constexpr Packing kScaleInvFp8 = {Format::fp8, ".weight", "F8_E4M3", ".weight_scale_inv",
-                                         "F32"};  // multiplies, despite its name
+// A weight_scale_inv multiplies, despite its name.
+inline constexpr Packing kScaleInvFp8 = {Format::fp8, ".weight", "F8_E4M3", ".weight_scale_inv", "F32"};
+inline constexpr Packing kBf16ScaleInvFp8 = {Format::fp8, ".weight", "F8_E4M3", ".weight_scale_inv", "BF16"};
+inline constexpr Packing kWeightScaleFp8 = {Format::fp8, ".weight", "F8_E4M3", ".weight_scale", "F32"};
 inline constexpr Packing kScaledFp8 = {Format::fp8, ".weight", "F8_E4M3", ".scale", "F8_E8M0"};
 inline constexpr Packing kFloatScaledFp8 = {Format::fp8, ".weight", "F8_E4M3", ".scale", "F32"};
+inline constexpr Packing kWeightScaleMxfp8 = {Format::mxfp8, ".weight", "F8_E4M3", ".weight_scale", "U8"};
+inline constexpr Packing kScaledMxfp8 = {Format::mxfp8, ".weight", "F8_E4M3", ".scale", "F8_E8M0"};
+inline constexpr Packing kBlockMxfp8 = {Format::mxfp8, ".weight", "F8_E4M3", ".scale", "F8_E8M0", kGroupCols};
+inline constexpr Packing kUnscaledFp8 = {Format::fp8, ".weight", "F8_E4M3", nullptr,
+                                         nullptr};  // n-gram tables only
 
 struct ListedTensor {
-    std::string name;  // of a quantised matrix: without the suffixes
+    std::string name;
     Format format;
     Shape shape;  // in values, not bytes
     Fill fill;
     const Packing* packing = nullptr;
-    int64_t ids_below = 0;  // if not 0, it is a table of int64 ids instead
+    int64_t ids_below = 0;               // if not 0, it is a table of int64 ids instead
+    std::vector<int64_t> integers = {};  // if not empty, it is these instead
 };
 
 struct Binder {
@@ -46,7 +57,8 @@ struct Binder {
     Recoding* recoding = nullptr;  // borrowed; null leaves every format as it is
     std::string (*other_name)(const std::string& name) = nullptr;  // tried for a tensor that is not there
 
-    int64_t bytes = 0;        // of all that was asked for
+    int64_t bytes = 0;        // of all that was asked for, but for the next
+    int64_t ngram_bytes = 0;  // of n-gram tables
     int64_t small_bytes = 0;  // of RAM, for what is no matrix: copies of vectors, and tables of ids
 
     // Only for listing; a checkpoint's tensors are taken in whatever format they have.
@@ -72,6 +84,15 @@ constexpr Listed kExact = {.role = Role::exact}, kHead = {.role = Role::vocabula
 // NAME.weight, or any Packing of NAME. Leading dimensions all count as rows.
 Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, Listed listed = {});
 
+// Experts that are slices of two tensors, which are named in full: [count, 2 hidden, width], with each one's
+// gate rows before its up rows, and [count, width, hidden].
+std::vector<Expert> bind_stacked_experts(Binder& binder, const std::string& gate_up, const std::string& down,
+                                         int64_t count, int64_t width, int64_t hidden, Listed listed = {});
+
+// NAME.weight of an n-gram table, in floats or with this packing. It is never read here, nor re-encoded.
+Weight bind_table(Binder& binder, const std::string& name, const Shape& shape, const Packing& packing,
+                  bool is_listed_packed);
+
 // The names of the embedding and of the output head, and whether the config says that they are one matrix.
 // As in transformers, they are then one only if the checkpoint has just one of them.
 struct HeadTie {
@@ -88,6 +109,9 @@ Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& s
 // A table of int64, which may be unaligned. Its values are not read here, so whoever uses one checks it.
 const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& shape, int64_t ids_below);
 
+// A short list of int64, copied out. Unless the checkpoint has it, the result is `listed`.
+std::vector<int64_t> bind_integers(Binder& binder, const std::string& name, std::vector<int64_t> listed);
+
 // A small tensor, copied out as float32. `as_f32` lists it so, whatever the model's format.
 std::span<const float> bind_vector(Binder& binder, const std::string& name, const Shape& shape, Fill fill,
                                    bool as_f32 = false);
@@ -97,14 +121,23 @@ std::span<const float> bind_gain(Binder& binder, const std::string& name, int64_
 
 // The shape that the checkpoint gives a tensor; null if it has none, or when listing.
 const Shape* stored_shape(const Binder& binder, const std::string& name);
+inline bool has_tensor(const Binder& binder, const std::string& name) { return stored_shape(binder, name); }
 
 Status binder_status(const Binder& binder);
 
 // Of a float format: "BF16".
 const char* dtype_name(Format format);
-// The shapes of the two tensors of a quantised matrix.
-Shape codes_shape(Format format, Shape shape);
-Shape scales_shape(Format format, Shape shape);
+
+struct StoredPart {
+    std::string name;
+    const char* dtype;
+    Shape shape;
+    int64_t bytes;
+};
+
+// The tensors of a checkpoint that hold it: one, or codes and then scales.
+std::vector<StoredPart> stored_parts(const ListedTensor& tensor);
+
 // The N of "...layers.N...", or -1.
 int64_t layer_of(const std::string& name);
 

@@ -23,7 +23,7 @@ using Lock = std::unique_lock<std::mutex>;
 
 static int64_t bytes_left(const Extent& e) { return e.end_bytes - e.offset_bytes; }
 
-static Status read_piece(const Extent& piece) {
+Status read_extent(const Extent& piece) {
     const Source& source = *piece.source;
     const char* path = source.shard->file.path.c_str();
     const int64_t bytes = bytes_left(piece), asked_bytes = round_up(bytes, kBlockBytes);
@@ -81,7 +81,7 @@ static void serve(Reader* reader, Drive* drive) {
         if (has_work(*drive)) drive->has_work.notify_one();
 
         lock.unlock();
-        const Status status = read_piece(piece);
+        const Status status = read_extent(piece);
         lock.lock();
 
         read.bytes_in_flight -= bytes;
@@ -102,15 +102,20 @@ static bool open_direct(const std::string& path, File* file) {
     return file_open(path, O_RDONLY | O_DIRECT, file).ok() && pread(file->fd, block, sizeof block, 0) >= 0;
 }
 
-static Status add_source(Reader& reader, const Shard& shard, bool try_direct) {
-    Source source = {&shard};
+Status source_open(const Shard& shard, bool try_direct, Source* source) {
     const std::string path = strf("/proc/self/fd/%d", shard.file.fd);  // the very file that was checked
-    source.direct = try_direct && open_direct(path, &source.file);
-    if (!source.direct) {
-        if (!file_open(path, O_RDONLY, &source.file).ok())
-            return fail("cannot open %s again: %s", shard.file.path.c_str(), strerror(errno));
-        posix_fadvise(source.file.fd, 0, 0, POSIX_FADV_RANDOM);
-    }
+    source->shard = &shard;
+    source->direct = try_direct && open_direct(path, &source->file);
+    if (source->direct) return {};
+    if (!file_open(path, O_RDONLY, &source->file).ok())
+        return fail("cannot open %s again: %s", shard.file.path.c_str(), strerror(errno));
+    posix_fadvise(source->file.fd, 0, 0, POSIX_FADV_RANDOM);
+    return {};
+}
+
+static Status add_source(Reader& reader, const Shard& shard, bool try_direct) {
+    Source source = {};
+    TRY(source_open(shard, try_direct, &source));
     struct stat info = {};
     fstat(shard.file.fd, &info);
     const auto known = std::ranges::find(reader.drives, info.st_dev, &Drive::id);

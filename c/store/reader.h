@@ -39,6 +39,11 @@ struct Extent {  // what is left to start of one run of a file
     uint8_t* to;
 };
 
+// Without its drive. It behaves as if the filesystem had refused direct reads unless `try_direct`.
+Status source_open(const Shard& shard, bool try_direct, Source* source);
+// On this thread. It starts at a multiple of kBlockBytes, and `to` has room up to the next one after its end.
+Status read_extent(const Extent& piece);
+
 // It must stay where it is, like its memory, until it has completed or the reader has gone.
 struct Read {
     ReadRequest request;                  // where the weights will lie

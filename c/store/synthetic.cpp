@@ -15,7 +15,7 @@ namespace spillway {
 
 constexpr int64_t kSliceBytes = 4 << 20;  // what one task makes
 
-enum class Holds { floats, codes, scales, ids };
+enum class Holds { floats, codes, scales, ids, integers };
 
 // One tensor of a shard. A quantised matrix is two.
 struct Part {
@@ -28,16 +28,15 @@ struct Part {
 };
 
 static std::vector<Part> parts_of(const ListedTensor& t) {
-    const int64_t count = element_count(t.shape);
-    if (t.ids_below) return {{t.name, &t, Holds::ids, "I64", t.shape, 8 * count}};
-    if (!t.packing)
-        return {{t.name, &t, Holds::floats, dtype_name(t.format), t.shape, code_bytes(t.format, count)}};
-    const Packing& p = *t.packing;
-    const Shape codes = codes_shape(t.format, t.shape), scales = scales_shape(t.format, t.shape);
-    const int64_t scale_size = std::string_view(p.scales_dtype) == "F32" ? 4 : 1;
-    return {{t.name + p.codes_suffix, &t, Holds::codes, p.codes_dtype, codes, element_count(codes)},
-            {t.name + p.scales_suffix, &t, Holds::scales, p.scales_dtype, scales,
-             element_count(scales) * scale_size}};
+    const Holds first = t.ids_below           ? Holds::ids
+                        : !t.integers.empty() ? Holds::integers
+                        : t.packing           ? Holds::codes
+                                              : Holds::floats;
+    std::vector<Part> parts;
+    for (const StoredPart& part : stored_parts(t))
+        parts.push_back(
+            {part.name, &t, parts.empty() ? first : Holds::scales, part.dtype, part.shape, part.bytes});
+    return parts;
 }
 
 template <class T, class Encode>
@@ -97,7 +96,7 @@ static int64_t fill_slice(uint8_t* out, const Part& part, int64_t first, uint64_
     const ListedTensor& t = *part.of;
     // MXFP4 codes take every value and have a deviation of 2.9; FP8 codes are from +-8 to +-120, and have
     // one of 54. Scales spread over two octaves add a factor of 1.6.
-    const bool is_fp8 = t.format == Format::fp8;
+    const bool is_fp8 = t.format == Format::fp8 || t.format == Format::mxfp8;
     const float scale = t.fill.deviation / ((is_fp8 ? 54 : 2.9f) * 1.6f) * std::sqrt(2.0f);
     switch (part.holds) {
         case Holds::floats: fill_floats(out, first, bytes, stream, t.format, t.fill); break;
@@ -105,12 +104,14 @@ static int64_t fill_slice(uint8_t* out, const Part& part, int64_t first, uint64_
             fill_bytes(out, first, bytes, stream, is_fp8 ? 0x9f : 0xff, is_fp8 ? 0x50 : 0);
             break;
         case Holds::scales:
-            if (part.dtype == "F32")
-                fill_floats(out, first, bytes, stream, Format::f32, {scale, scale / 4});
+            if (part.dtype == "F32" || part.dtype == "BF16")
+                fill_floats(out, first, bytes, stream, part.dtype == "F32" ? Format::f32 : Format::bf16,
+                            {scale, scale / 4});
             else
                 fill_bytes(out, first, bytes, stream, 1, 127 + std::ilogb(scale));
             break;
         case Holds::ids: fill_ids(out, first, bytes, stream, t); break;
+        case Holds::integers: memcpy(out, t.integers.data() + first / 8, size_t(bytes)); break;
     }
     return bytes;
 }
@@ -130,10 +131,11 @@ static Weight synthesize_groups(Pool& pool, Weight w, uint64_t seed, uint8_t* me
 Weight synthesize(Pool& pool, Format format, int64_t rows, int64_t cols, uint64_t seed, uint8_t* memory) {
     if (format == Format::q8 || format == Format::q4)
         return synthesize_groups(pool, {format, memory, nullptr, rows, cols}, seed, memory);
-    const Packing* packing = format == Format::mxfp4 ? &kPackedMxfp4
-                             : format == Format::fp8 ? &kScaleInvFp8
-                                                     : nullptr;
-    const ListedTensor tensor = {"", format, {rows, cols}, {0, 1 / std::sqrt(float(cols))}, packing};
+    const Packing* packing = format == Format::mxfp4   ? &kPackedMxfp4
+                             : format == Format::fp8   ? &kScaleInvFp8
+                             : format == Format::mxfp8 ? &kWeightScaleMxfp8
+                                                       : nullptr;
+    const ListedTensor tensor = {".weight", format, {rows, cols}, {0, 1 / std::sqrt(float(cols))}, packing};
     Weight w = {format, memory, nullptr, rows, cols};
     for (const Part& part : parts_of(tensor)) {
         if (part.holds == Holds::scales) w.scales = memory;

@@ -21,11 +21,11 @@ constexpr const char* kDeepseekMarkers[] = {"<｜end▁of▁sentence｜>",
                                             "｜DSML｜"};
 
 inline bool speaks_glm(std::string_view model_type) {
-    return model_type == "glm_moe_dsa" || model_type == "glm4_moe_lite";
+    return model_type == "glm_moe_dsa" || model_type == "glm4_moe_lite" || model_type == "glm5_next";
 }
 
 inline bool speaks_deepseek(std::string_view model_type) {
-    return model_type == "deepseek_v32" || model_type == "deepseek_v4";
+    return model_type == "deepseek_v32" || model_type == "deepseek_v4" || model_type == "deepseek_v41";
 }
 
 }  // namespace spillway

@@ -83,7 +83,8 @@ TEST_CASE("an expert has the CPU's bits on a GPU at real widths too" * doctest::
     for (MachineSettings machine : layer_machines()) {
         for (const std::string& kernels : cpu_kernel_names()) {
             machine.cpu_kernels = kernels;
-            for (const Format format : {Format::mxfp4, Format::fp8, Format::bf16, Format::q8, Format::q4}) {
+            for (const Format format :
+                 {Format::mxfp4, Format::fp8, Format::bf16, Format::q8, Format::q4, Format::mxfp8}) {
                 INFO(kernels, ", format ", int(format));
                 check_same_bits(machine, format, 7168, 2080, false);
             }

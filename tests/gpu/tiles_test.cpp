@@ -8,7 +8,8 @@ static void check_tiles(int64_t rows, int64_t cols, std::initializer_list<int64_
     const Tensor x = lab.random(std::max(token_counts), cols);
     for (const Device& gpu : lab.devices()) {
         if (!gpu.table->layers) continue;
-        for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4, Format::q8, Format::q4}) {
+        for (const Format format :
+             {Format::bf16, Format::fp8, Format::mxfp4, Format::q8, Format::q4, Format::mxfp8}) {
             const Weight w = lab.weight(format, rows, cols);
             Tensor want = {};
             for (const int64_t tokens : token_counts) {

@@ -27,7 +27,7 @@ static bool request_amx() {
 
 // On Intel's cores a BF16 dot product takes longer than the two fused multiply-adds that it replaces.
 static Kernels with_float_gemms(Kernels kernels) {
-    for (const Format format : {Format::bf16, Format::fp8}) {
+    for (const Format format : {Format::bf16, Format::fp8, Format::mxfp8}) {
         kernels.rounded[int(format)].gemm = kernels.exact[int(format)].gemm;
         kernels.rounded[int(format)].gemm.break_even_tokens = 8;
     }
@@ -71,8 +71,8 @@ static Cpu& cpu_of(void* self) { return *static_cast<Cpu*>(self); }
 template <class SomeOp>
 static void run(const Cpu&, const Batch&, const SomeOp&) {
     static_assert(std::is_same_v<SomeOp, ExpertsOp> || std::is_same_v<SomeOp, DispatchOp> ||
-                  std::is_same_v<SomeOp, CombineOp>);
-    assert(!"experts reach the CPU as jobs");
+                  std::is_same_v<SomeOp, CombineOp> || std::is_same_v<SomeOp, LookupOp>);
+    assert(!"experts reach the CPU as jobs, and lookups as embeddings");
 }
 
 static Arithmetic arithmetic(void* self, Format format, bool exact) {

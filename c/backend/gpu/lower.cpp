@@ -43,6 +43,8 @@ static void lower(Lowering& l, const EmbedOp& op) {
     add(l, footprint_of(l, op), op.y.rows, EmbedRow{on_gpu(op.y), on_gpu(op.table), op.scale});
 }
 
+static void lower(Lowering&, const LookupOp&) { assert(!"only the host reads n-gram tables"); }
+
 static void lower(Lowering& l, const PickOutputsOp& op) {
     add(l, footprint_of(l, op), op.y.rows, PickOutputsRow{on_gpu(op.y), on_gpu(op.x)});
 }

@@ -31,7 +31,7 @@ static Staging staging_for(const Builder& b, const Weight& w, bool exact, [[mayb
     } else {
         if (exact) return {};
         if (b.many_tokens) return {fragments_can_multiply(w) ? kAsF16 : kAsFloats};
-        const bool takes_dots = is_tall && has_groups(w.format) && w.cols % kGroupCols == 0;
+        const bool takes_dots = is_tall && has_integer_groups(w.format) && w.cols % kGroupCols == 0;
         return takes_dots ? Staging{kAsInt8, has_nibbles(w.format)} : Staging{};
     }
 }

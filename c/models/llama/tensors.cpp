@@ -3,20 +3,6 @@
 
 namespace spillway::llama {
 
-// One tensor holds every expert's gate and up rows, and another every down matrix.
-static std::vector<Expert> bind_stacked_experts(Binder& b, const std::string& prefix, const Config& c) {
-    const int64_t n = c.mlp_hidden;
-    const Weight in =
-        bind_matrix(b, prefix + "input_linear", {c.experts, 2 * n, c.hidden}, {.role = Role::expert});
-    const Weight out =
-        bind_matrix(b, prefix + "output_linear", {c.experts, c.hidden, n}, {.role = Role::expert});
-    std::vector<Expert> experts;
-    for (int64_t e = 0; e < c.experts && in.codes && out.codes; e++)
-        experts.push_back({weight_rows(in, 2 * e * n, n), weight_rows(in, (2 * e + 1) * n, n),
-                           weight_rows(out, e * c.hidden, c.hidden)});
-    return experts;
-}
-
 static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t l) {
     const std::string prefix = strf("model.layers.%ld.", l), attention = prefix + "self_attn.";
     Layer w = {};
@@ -37,7 +23,9 @@ static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t 
         w.experts = {bind_mlp(b, prefix + "mlp.", c.hidden, c.mlp_hidden)};
     } else if (c.stacked_experts) {
         w.router = bind_matrix(b, prefix + "block_sparse_moe.router.layer", {c.experts, c.hidden}, kExact);
-        w.experts = bind_stacked_experts(b, prefix + "block_sparse_moe.", c);
+        w.experts = bind_stacked_experts(b, prefix + "block_sparse_moe.input_linear.weight",
+                                         prefix + "block_sparse_moe.output_linear.weight", c.experts,
+                                         c.hidden, c.mlp_hidden);
     } else {
         w.router = bind_matrix(b, prefix + "mlp.gate", {c.experts, c.hidden}, kExact);
         w.experts = bind_experts(b, prefix + "mlp.experts.", c.experts, c.hidden, c.mlp_hidden);

@@ -3,5 +3,11 @@
 #include "backend/cpu/simd/codecs_bf16.h"
 #include "backend/cpu/simd/table.h"
 
-constinit const spillway::Kernels spillway::kAvx512Bf16Kernels =
-    kernel_table<Bf16PairCodec, Fp8PairCodec>("avx512-bf16");
+constinit const spillway::Kernels spillway::kAvx512Bf16Kernels = [] {
+    Kernels kernels = kernel_table("avx512-bf16");
+    kernels.rounded[int(Format::bf16)] = kFloatKernels<Bf16PairCodec>;
+    kernels.rounded[int(Format::fp8)] = kFloatKernels<Fp8PairCodec<Format::fp8>>;
+    kernels.rounded[int(Format::mxfp8)] = {kMatmul<Fp8PairCodec<Format::mxfp8>>,
+                                           vector_gemm<FloatMath<Mxfp8PairCodec>>()};
+    return kernels;
+}();

@@ -21,10 +21,10 @@ INLINE Floats dot_floats(Floats sum, Ints w, Ints x) { return fused(Floats(w), F
 template <Format F>
 struct FloatCodec {
     static constexpr Format kFormat = F;
-    static constexpr int kVectors = F == Format::fp8 ? 4 : 2, kCols = kVectors * kLanes;
+    static constexpr int kVectors = kHasE4m3<F> ? 4 : 2, kCols = kVectors * kLanes;
     static constexpr int kTileTokens = kRegisters == 32 ? 4 : 3;
     // These widen with shifts alone if even and odd columns part ways, so the inputs are parted likewise.
-    static constexpr bool kParted = F == Format::bf16 || F == Format::fp8;
+    static constexpr bool kParted = F == Format::bf16 || kHasE4m3<F>;
     static constexpr Terms kTerms = kParted ? Terms::pairs : Terms::singles;
     static constexpr bool kRoundsToBf16 = false;
     static constexpr auto kDot = dot_floats;
@@ -38,11 +38,12 @@ struct FloatCodec {
         if constexpr (F == Format::bf16) {
             const Ints pairs = load<Ints>(row.codes);
             return {{Floats(pairs & ~0xffff), Floats(shift_left(pairs, 16))}};
-        } else if constexpr (F == Format::fp8) {
+        } else if constexpr (kHasE4m3<F>) {
             const auto pairs = load<Pairs>(row.codes);
             const Shorts even = e4m3_as_f16(Shorts(pairs << 8)), odd = e4m3_as_f16(Shorts(pairs));
-            return {{scaled_fp8(odd, 0, row), scaled_fp8(even, 0, row), scaled_fp8(odd, 1, row),
-                     scaled_fp8(even, 1, row)}};
+            const Row half = from_column<F>(row, kCols / 2);
+            return {{scaled_fp8<F>(odd, 0, row), scaled_fp8<F>(even, 0, row), scaled_fp8<F>(odd, 1, half),
+                     scaled_fp8<F>(even, 1, half)}};
         } else {
             return {{load_weights<F>(row), load_weights<F>(from_column<F>(row, kLanes))}};
         }

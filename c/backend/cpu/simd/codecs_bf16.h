@@ -1,7 +1,7 @@
 // The codecs for AVX-512 with BF16 and VBMI.
 #pragma once
 
-#include "backend/cpu/simd/vector.h"
+#include "backend/cpu/simd/codecs.h"
 
 namespace spillway {
 namespace {
@@ -37,16 +37,19 @@ struct Bf16PairCodec {
 };
 
 // Every e4m3 value is a BF16 value, so FP8 can use the same instruction. Its two bytes are looked up 64
-// at a time, and a block's scale is applied once, to the sum of the block's columns.
+// at a time, and a block's scale is applied once, to the sum of the block's columns. Of MXFP8 each lane gets
+// columns of one group, and that group's scale.
+template <Format F>
 struct Fp8PairCodec {
-    static constexpr Format kFormat = Format::fp8;
+    static constexpr Format kFormat = F;
     static constexpr int kCols = kBlockSide;
     static constexpr Terms kTerms = Terms::block_pairs;
     static constexpr bool kRoundsToBf16 = true;
     static constexpr auto kDot = dot_pairs;
     static constexpr int kTileTokens = 3;
 
-    // Of every 16 columns, part[2 * h] has the first 8 and part[2 * h + 1] the rest; h is the block's half.
+    // Of every 16 columns, part[2 * h] has the first 8 and part[2 * h + 1] the rest; h is the half of the
+    // block, or of MXFP8's group.
     struct Weights {
         Ints part[4];
         Floats scale;
@@ -66,25 +69,38 @@ struct Fp8PairCodec {
         return __m512i(kTable);
     }
 
+    INLINE static __m512i load_half(const uint8_t* codes, int h) {
+        if constexpr (F == Format::fp8) return load<__m512i>(codes + 64 * h);
+        const auto first = load<__m512i>(codes), second = load<__m512i>(codes + 64);
+        return h == 0 ? _mm512_shuffle_i32x4(first, second, 0x88) : _mm512_shuffle_i32x4(first, second, 0xdd);
+    }
+
+    INLINE static Floats load_scales(const uint8_t* scales) {
+        if constexpr (F == Format::fp8) return splat(float_at(scales));
+        const Ints all = Ints{} + load<int32_t>(scales);
+        return Floats(shift_left(all >> (lane_numbers() & ~3) * 2 & 255, 23));
+    }
+
     INLINE static Weights decode(Row row) {
         Weights w;
         UNROLLED (h, 2) {
-            const auto codes = load<__m512i>(row.codes + 64 * h);
+            const __m512i codes = load_half(row.codes, h);
             const __m512i low = _mm512_permutex2var_epi8(byte_table<0, 0>(), codes, byte_table<0, 64>());
             const __m512i high = _mm512_permutex2var_epi8(byte_table<1, 0>(), codes, byte_table<1, 64>()) |
                                  (codes & _mm512_set1_epi8(INT8_MIN));
             w.part[2 * h] = Ints(_mm512_unpacklo_epi8(low, high));
             w.part[2 * h + 1] = Ints(_mm512_unpackhi_epi8(low, high));
         }
-        w.scale = splat(float_at(row.scales));
+        w.scale = load_scales(row.scales);
         return w;
     }
 
     INLINE static void encode(Inputs* block, const float* x) {
+        constexpr int kHalfCols = F == Format::fp8 ? 64 : 16, kRunCols = F == Format::fp8 ? 16 : kGroupCols;
         UNROLLED (part, 4) {
             float picked[2 * kLanes];
             UNROLLED (i, 4)
-                __builtin_memcpy(picked + 8 * i, x + part / 2 * 64 + 16 * i + part % 2 * 8,
+                __builtin_memcpy(picked + 8 * i, x + part / 2 * kHalfCols + kRunCols * i + part % 2 * 8,
                                  8 * sizeof(float));
             Bf16PairCodec::encode(block->part + part, picked);
         }
@@ -98,6 +114,30 @@ struct Fp8PairCodec {
                 UNROLLED (t, T) dots[r][t] = dot_pairs(dots[r][t], w[r].part[part], x[t]->part[part]);
         UNROLLED (r, R)
             UNROLLED (t, T) sums[r][t] = fused(dots[r][t], w[r].scale, sums[r][t]);
+    }
+};
+
+// For GEMMs, whose panels have one scale a row. An MXFP8 weight times its scale is still a BF16 value.
+struct Mxfp8PairCodec {
+    static constexpr Format kFormat = Format::mxfp8;
+    static constexpr int kCols = 4 * kLanes;
+    static constexpr auto kDot = dot_pairs;
+
+    struct Weights {
+        Ints part[2];
+    };
+    using Inputs = Weights;
+
+    INLINE static Weights decode(Row row) {
+        const auto floats = FloatCodec<kFormat>::decode(row);
+        Weights w;
+        UNROLLED (i, 2)
+            w.part[i] = (Ints(floats.part[2 * i]) & ~0xffff) | Ints(Bits(floats.part[2 * i + 1]) >> 16);
+        return w;
+    }
+
+    INLINE static void encode(Inputs* block, const float* x) {
+        UNROLLED (i, 2) Bf16PairCodec::encode(block->part + i, x + 2 * kLanes * i);
     }
 };
 

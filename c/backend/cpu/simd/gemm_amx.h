@@ -220,7 +220,8 @@ constexpr MatmulKernel amx_kernel(int64_t break_even_tokens) {
 inline Kernels with_amx(Kernels kernels) {
     kernels.name = "amx";
     kernels.rounded[int(Format::bf16)].gemm = amx_kernel<Bf16PairCodec>(4);
-    kernels.rounded[int(Format::fp8)].gemm = amx_kernel<Fp8PairCodec>(4);
+    kernels.rounded[int(Format::fp8)].gemm = amx_kernel<Fp8PairCodec<Format::fp8>>(4);
+    kernels.rounded[int(Format::mxfp8)].gemm = amx_kernel<Mxfp8PairCodec>(6);
     kernels.rounded[int(Format::mxfp4)].gemm = amx_kernel<Mxfp4PairCodec>(6);
     kernels.rounded[int(Format::f16)].gemm = amx_kernel<SplitPairCodec<Format::f16>>(6);
     kernels.rounded[int(Format::q8)].gemm = amx_kernel<SplitPairCodec<Format::q8>>(24);

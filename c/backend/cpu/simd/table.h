@@ -26,16 +26,16 @@ constexpr MatmulKernels kIntegerKernels = [] {
         return MatmulKernels{kMatmul<C>, vector_gemm<IntegerMath<C::kFormat>>()};
 }();
 
-template <class Bf16Codec = FloatCodec<Format::bf16>, class Fp8Codec = FloatCodec<Format::fp8>>
 constexpr Kernels kernel_table(const char* name) {
     return {
         .name = name,
         .exact = {kExactKernels<Format::f32>, kExactKernels<Format::f16>, kExactKernels<Format::bf16>,
                   kExactKernels<Format::mxfp4>, kExactKernels<Format::fp8>, kExactKernels<Format::q8>,
-                  kExactKernels<Format::q4>},
-        .rounded = {kExactKernels<Format::f32>, kExactKernels<Format::f16>, kFloatKernels<Bf16Codec>,
-                    kIntegerKernels<NibbleCodec<Format::mxfp4>>, kFloatKernels<Fp8Codec>,
-                    kIntegerKernels<ByteCodec>, kIntegerKernels<NibbleCodec<Format::q4>>},
+                  kExactKernels<Format::q4>, kExactKernels<Format::mxfp8>},
+        .rounded = {kExactKernels<Format::f32>, kExactKernels<Format::f16>, kExactKernels<Format::bf16>,
+                    kIntegerKernels<NibbleCodec<Format::mxfp4>>, kExactKernels<Format::fp8>,
+                    kIntegerKernels<ByteCodec>, kIntegerKernels<NibbleCodec<Format::q4>>,
+                    kExactKernels<Format::mxfp8>},
         .transposed_matmul = transposed_matmul,
         .dot = row_dot,
         .max = row_max,

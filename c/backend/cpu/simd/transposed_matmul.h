@@ -60,6 +60,7 @@ inline void transposed_matmul(const TransposedMatmulArgs& b) {
         case Format::fp8: return transposed_format<Format::fp8>(b);
         case Format::q8: return transposed_format<Format::q8>(b);
         case Format::q4: return transposed_format<Format::q4>(b);
+        case Format::mxfp8: return transposed_format<Format::mxfp8>(b);
     }
 }
 

@@ -120,10 +120,24 @@ INLINE Shorts e4m3_as_f16(Shorts codes) {
     return codes >> 1 & int16_t(0xbf80);
 }
 
-template <class Shorts>
+template <Format F>
+constexpr bool kHasE4m3 = F == Format::fp8 || F == Format::mxfp8;
+
+// 256 e8m0(s). From a table it is broadcast as it is loaded, and takes no shuffle.
+struct GrownScales {
+    float of[256];
+};
+constexpr GrownScales kGrownScales = [] {
+    GrownScales scales = {};
+    for (int s = 1; s < 256; s++) scales.of[s] = __builtin_bit_cast(float, int32_t(least(s + 8, 255)) << 23);
+    return scales;
+}();
+
+// One vector of such f16 values, under the row's first scale.
+template <Format F, class Shorts>
 INLINE Floats scaled_fp8(const Shorts& halves, int vector, Row row) {
     return widen_f16(reinterpret_cast<const uint8_t*>(&halves) + vector * 2 * kLanes) *
-           (256 * float_at(row.scales));
+           (F == Format::fp8 ? 256 * float_at(row.scales) : kGrownScales.of[*row.scales]);
 }
 
 // The first kLanes weights of a row.
@@ -132,12 +146,12 @@ INLINE Floats load_weights(Row row) {
     if constexpr (F == Format::f32) return load(row.codes);
     if constexpr (F == Format::f16) return widen_f16(row.codes);
     if constexpr (F == Format::bf16) return Floats(shift_left(widen_u16(row.codes), 16));
-    if constexpr (F == Format::fp8) {
+    if constexpr (kHasE4m3<F>) {
         using Codes = uint8_t __attribute__((vector_size(kLanes)));
         using Wide = uint16_t __attribute__((vector_size(2 * kLanes)));
         using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
-        return scaled_fp8(e4m3_as_f16(Shorts(__builtin_convertvector(load<Codes>(row.codes), Wide) << 8)), 0,
-                          row);
+        return scaled_fp8<F>(e4m3_as_f16(Shorts(__builtin_convertvector(load<Codes>(row.codes), Wide) << 8)),
+                             0, row);
     }
     if constexpr (F == Format::q8) return to_floats(widen_i8(row.codes)) * bf16_at(row.scales);
     if constexpr (has_nibbles(F)) {

@@ -9,14 +9,14 @@ DEVICE_CODE_BEGIN
 
 // As it is stored.
 DEVICE uint load_scale(Format format, WeightRow row, int col) {
-    if (format == kMxfp4) return uint(AT(row.scales, uint(col) / uint(kGroupCols)));
+    if (format == kMxfp4 || format == kMxfp8) return uint(AT(row.scales, uint(col) / uint(kGroupCols)));
     if (format == kFp8) return AT(Words(row.scales), uint(col) / uint(kBlockSide));
     if (format == kQ8 || format == kQ4) return uint(AT(Halves(row.scales), uint(col) / uint(kGroupCols)));
     return 0u;
 }
 
 DEVICE float scale_value(Format format, uint stored) {
-    if (format == kMxfp4) return e8m0(stored);
+    if (format == kMxfp4 || format == kMxfp8) return e8m0(stored);
     if (format == kFp8) return uintBitsToFloat(stored);
     return format == kQ8 || format == kQ4 ? bf16(stored) : 1.0f;
 }

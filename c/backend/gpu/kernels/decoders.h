@@ -2,11 +2,12 @@
 // A weight is its decoded value, times kGrowth, times its unit's scale.
 
 CONST bool kHasNibbles = kFormat == kMxfp4 || kFormat == kQ4;
+CONST bool kHasE4m3 = kFormat == kFp8 || kFormat == kMxfp8;
 CONST bool kHasLevels = kFormat == kQ8 || kFormat == kQ4;  // whole numbers, under a BF16 scale
-CONST int kUnitCols = kHasNibbles ? 32 : kFormat == kFp8 || kFormat == kQ8 ? 16 : kFormat == kF32 ? 4 : 8;
+CONST int kUnitCols = kHasNibbles ? 32 : kHasE4m3 || kFormat == kQ8 ? 16 : kFormat == kF32 ? 4 : 8;
 
 // Small floats are placed at the top of an F16's exponent and mantissa, where they read too small.
-CONST int kGrowth = kFormat == kMxfp4 ? 16384 : kFormat == kFp8 ? 256 : 1;
+CONST int kGrowth = kFormat == kMxfp4 ? 16384 : kHasE4m3 ? 256 : 1;
 
 struct Unit {
     uvec4 codes;
@@ -34,13 +35,13 @@ DEVICE Unit load_any_unit(WeightShape shape, WeightRow row, int index, bool is_a
 // The upper byte of each half, as an F16.
 DEVICE uint fp8_pair(uint codes) { return (codes >> 1 & 0x3f803f80u) | (codes & 0x80008000u); }
 
-// The i-th eight columns of MXFP4, FP8 or F16, in the form and the order of kAsF16.
+// The i-th eight columns of MXFP4, e4m3 or F16, in the form and the order of kAsF16.
 DEVICE uvec4 decode_f16(Unit unit, int i) {
     uvec4 c = unit.codes;
     if (kFormat == kF16)
         return uvec4(low_halves(c.x, c.z), high_halves(c.x, c.z), low_halves(c.y, c.w),
                      high_halves(c.y, c.w));
-    if (kFormat == kFp8) {
+    if (kHasE4m3) {
         const uint first = i == 0 ? c.x : c.z, second = i == 0 ? c.y : c.w;
         const uint low = low_halves(first, second), high = high_halves(first, second);
         return uvec4(fp8_pair(low << 8), fp8_pair(low), fp8_pair(high << 8), fp8_pair(high));
@@ -80,7 +81,7 @@ DEVICE vec4 decode_floats(Unit unit, int i) {
             values[j] = uintBitsToFloat(j % 2 == 0 ? word << 16 : word & 0xffff0000u);
         else if (kFormat == kF16)
             values[j] = unpackHalf2x16(word)[j % 2];
-        else if (kFormat == kFp8)
+        else if (kHasE4m3)
             values[j] = unpackHalf2x16(fp8_pair(unit.codes[i & 3] << (j % 2 == 0 ? 8 : 0)))[j / 2];
         else
             values[j] = unpackHalf2x16(decode_f16(unit, i / 2)[j])[i % 2];

@@ -44,6 +44,7 @@ ENUMERATOR(Format, kMxfp4, mxfp4, 3);
 ENUMERATOR(Format, kFp8, fp8, 4);
 ENUMERATOR(Format, kQ8, q8, 5);
 ENUMERATOR(Format, kQ4, q4, 6);
+ENUMERATOR(Format, kMxfp8, mxfp8, 7);
 
 ENUMERATOR(Terms, kSingles, singles, 1);
 ENUMERATOR(Terms, kPairs, pairs, 2);

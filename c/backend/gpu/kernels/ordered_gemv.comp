@@ -27,16 +27,19 @@ WeightRow rows[kMatrices];
 Address x[kTokens];
 float sums[kMatrices * kTokens];
 
-// Sixteen lanes share a block. In each half of it, four of them share 16 columns, and take their pairs in
-// turn.
+// Sixteen lanes share a block. In each half of it, or of a group of MXFP8, four of them share 16 columns, and
+// take their pairs in turn.
 DEVICE int block_pair_col(int term, int pair) {
     const int lane = term & (kMostLanes - 1);
-    return (term >> 4) * kBlockSide + pair / 2 * 64 + (lane >> 2) * 16 + pair % 2 * 8 + (lane & 3) * 2;
+    const int run = kFormat == kMxfp8 ? (lane >> 2) * 2 + pair / 2 : pair / 2 * 4 + (lane >> 2);
+    return (term >> 4) * kBlockSide + run * 16 + pair % 2 * 8 + (lane & 3) * 2;
 }
 
 DEVICE Unit load_term(WeightRow row, int term) {
     if (kTerms == kIntegerGroups) return load_unit(row, term);
-    Unit w = {uvec4(0u), kTerms == kSingles ? 0u : load_scale(kFormat, row, term * kTermCols)};
+    const bool may_pass_end = kTerms == kBlockPairs && kFormat == kMxfp8;
+    const int col = may_pass_end ? min(term * kTermCols, a.shape.cols - 1) : term * kTermCols;
+    Unit w = {uvec4(0u), kTerms == kSingles ? 0u : load_scale(kFormat, row, col)};
     if (kTerms == kSingles) w.codes.x = floatBitsToUint(weight_at(a.shape.format, row, term));
     if (kTerms == kPairs)
         w.codes.x = kFormat == kBf16 ? AT(Words(row.codes), term) : uint(AT(Halves(row.codes), term));

@@ -20,7 +20,8 @@ BLOCK_SHARED(uint, row_exponents, kRows);
 #include "backend/gpu/kernels/fragments.h"
 LAUNCH_BOUNDS(kThreads, kLeastBlocks);
 
-CONST bool kHasGroups = kHasLevels || kFormat == kMxfp4;
+CONST bool kHasExponents = kFormat == kMxfp4 || kFormat == kMxfp8;  // for scales
+CONST bool kHasGroups = kHasLevels || kHasExponents;
 CONST int kRowUnits = kStageCols / kUnitCols;
 CONST int kWeightLoads = (kRows * kRowUnits + kThreads - 1) / kThreads, kTokenLoads = kTokens * 8 / kThreads;
 
@@ -78,7 +79,7 @@ DEVICE float term_of(float value, bool is_rest) {
 DEVICE uvec4 scaled_weights(Unit unit, int j, uint row_exponent, bool is_rest) {
     if (kFormat == kF16) return decode_f16(unit, j);
     if (kFormat == kFp8) return scale_f16(decode_f16(unit, j), has_scale(unit.scale) ? 0x5c00u : 0u);
-    if (kFormat == kMxfp4)
+    if (kHasExponents)
         return scale_f16(decode_f16(unit, j), uint(max(30 + int(unit.scale - row_exponent), 0)) << 10);
     const float factor = kHasLevels ? bf16(unit.scale) * e8m0(254u - min(row_exponent, 253u)) * 128.0f : 1.0f;
     vec4 low = decode_floats(unit, 2 * j) * factor, high = decode_floats(unit, 2 * j + 1) * factor;
@@ -92,7 +93,7 @@ DEVICE uvec4 scaled_weights(Unit unit, int j, uint row_exponent, bool is_rest) {
 DEVICE float row_unit(int row) {
     if (!kHasGroups) return 1.0f;
     return kHasLevels ? e8m0(min(row_exponents[row], 253u)) * (1.0f / 128.0f)
-                      : e8m0(row_exponents[row]) * 0.5f;
+                      : e8m0(row_exponents[row]) * (float(kGrowth) / 32768.0f);
 }
 
 DEVICE void share_stage(bool is_rest) {

@@ -26,6 +26,9 @@ static KernelHandle ordered_kernel(const Gemm& p) {
 static KernelHandle ordered_kernel(const Gemm& p, Terms terms) {
     const Format format = p.shape.format;
     if (terms == kSingles) return ordered_kernel<kSingles, int(kF32)>(p);
+    if (format == kMxfp8)
+        return terms == kPairs ? ordered_kernel<kPairs, int(kMxfp8)>(p)
+                               : ordered_kernel<kBlockPairs, int(kMxfp8)>(p);
     if (terms == kBlockPairs) return ordered_kernel<kBlockPairs, int(kFp8)>(p);
     if (terms == kPairs)
         return format == kFp8 ? ordered_kernel<kPairs, int(kFp8)>(p) : ordered_kernel<kPairs, int(kBf16)>(p);

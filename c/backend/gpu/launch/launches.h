@@ -25,7 +25,7 @@ auto with_format_among(Format format, const Choose& choose) {
 
 template <class Choose>
 auto with_format(Format format, const Choose& choose) {
-    return with_format_among<kF32, kF16, kBf16, kMxfp4, kFp8, kQ8, kQ4>(format, choose);
+    return with_format_among<kF32, kF16, kBf16, kMxfp4, kFp8, kQ8, kQ4, kMxfp8>(format, choose);
 }
 
 inline bool has_aligned_rows(const GpuTensor& t) { return uintptr_t(t.data) % 16 == 0 && t.stride % 4 == 0; }

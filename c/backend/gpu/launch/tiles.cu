@@ -15,7 +15,7 @@ bool fragments_can_multiply(const Weight& w) {
 Launch tile_gemm(Gemm p) {
     p.block_rows = p.gated ? 64 : 128;
     const KernelHandle kernel =
-        with_format_among<kF16, kBf16, kMxfp4, kFp8, kQ8, kQ4>(p.shape.format, [&]<class F>(F) {
+        with_format_among<kF16, kBf16, kMxfp4, kFp8, kQ8, kQ4, kMxfp8>(p.shape.format, [&]<class F>(F) {
             return p.tile_tokens == kLargeTileTokens
                        ? handle_of<kernels::tile_gemm<F::value, kLargeTileTokens>>()
                        : handle_of<kernels::tile_gemm<F::value, kSmallTileTokens>>();

@@ -265,7 +265,7 @@ static __global__ __launch_bounds__(kWarps* kWarpSize,
 }
 
 Staging tensor_staging(const Weight& w, bool many_tokens) {
-    if (w.format == Format::f32 || w.format == Format::f16) return {};
+    if (w.format == Format::f32 || w.format == Format::f16 || w.format == Format::mxfp8) return {};
     if (code_bytes(w.format, w.cols) % kLineBytes != 0 || w.cols % 2 != 0) return {};
     return with_tensor_codec(w.format, [&]<class Codec>(Codec) {
         return Staging{kAsBf16, w.format == Format::mxfp4, Codec::kLaneCols, many_tokens,
