@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/app.h"
+#include "bench/ngram_tables.h"
 #include "bench/sweep.h"
 #include "bench/tiers.h"
 
@@ -190,6 +191,31 @@ static Status report_sweep(App& app, LoadedModel& loaded, Report& report) {
     return {};
 }
 
+static Status report_ngram_tables(const Options& options, Engine& engine, Report& report) {
+    NgramTiming t;
+    TRY(bench_ngram_tables(engine, options.prompt_tokens, options.decode_tokens, &t));
+    const double over_slower = t.prefill_from_drive / std::max(t.prefill_from_ram, t.prompt_reads),
+                 decode_share = t.decode_from_ram / t.decode_from_drive,
+                 tokens = double(options.decode_tokens);
+    report.json["ngram_tables"] = {{"prefill_s", t.prefill_from_drive},
+                                   {"prefill_from_ram_s", t.prefill_from_ram},
+                                   {"prompt_reads_s", t.prompt_reads},
+                                   {"prompt_rows", t.prompt_rows},
+                                   {"prefill_over_slower", over_slower},
+                                   {"decode_tok_s", tokens / t.decode_from_drive},
+                                   {"decode_from_ram_tok_s", tokens / t.decode_from_ram},
+                                   {"decode_share", decode_share}};
+    report.text += strf(
+        "prefill %6ld tokens %9.3f s: %.2f times the slower of reading its %ld rows (%.3f s) and the rest "
+        "(%.3f s)\n",
+        options.prompt_tokens, t.prefill_from_drive, over_slower, t.prompt_rows, t.prompt_reads,
+        t.prefill_from_ram);
+    report.text += strf("decode  %6ld tokens %9.2f tok/s: %.1f%% of the %.2f with the rows in RAM",
+                        options.decode_tokens, tokens / t.decode_from_drive, 100 * decode_share,
+                        tokens / t.decode_from_ram);
+    return {};
+}
+
 static Status report_model(App& app, Report& report) {
     const Options& options = app.options;
     std::string folder;
@@ -199,7 +225,9 @@ static Status report_model(App& app, Report& report) {
     PlanSettings settings = options.plan;
     settings.drafts = 0;
     settings.sequences = options.parallel.value_or(1);
+    if (options.ngram_tables) settings.ngram_tokens = std::max(options.prompt_tokens, options.decode_tokens);
     TRY(load_model(app, config, folder, settings, &loaded));
+    if (options.ngram_tables) return report_ngram_tables(options, loaded.engine, report);
     if (options.sweep) return report_sweep(app, loaded, report);
     if (is_tiered(loaded.engine.plan)) return report_tiered(app, loaded, report);
     ModelTiming timing;
@@ -230,6 +258,8 @@ static Status report_model(App& app, Report& report) {
 Status bench_command(App& app) {
     if (app.options.generation) return bench_generation(app);
     if (app.options.sweep && app.options.model.empty()) return wrong_usage("--sweep needs a MODEL");
+    if (app.options.ngram_tables && app.options.model.empty())
+        return wrong_usage("--ngram-tables needs a MODEL");
     Report report;
     TRY(app.options.model.empty() ? report_experts(app, report) : report_model(app, report));
     return print_line(app, app.options.json ? dump_json(report.json) : report.text);

@@ -224,6 +224,8 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_switch(t, &o.generation); }},
     {"sweep", nullptr, kBench, "time MODEL on prompts of every size up to --prompt-tokens, and on up to --parallel streams",
      [](Text t, Options& o) { return parse_switch(t, &o.sweep); }},
+    {"ngram-tables", nullptr, kBench, "time MODEL with its n-gram tables on the drive, and with their rows in RAM",
+     [](Text t, Options& o) { return parse_switch(t, &o.ngram_tables); }},
     {"prompt-tokens", "N", kBench, "length of the timed prompt (default: 512)",
      [](Text t, Options& o) { return parse_count(t, 1, kMaxContext, &o.prompt_tokens); }},
     {"decode-tokens", "N", kBench, "timed decode steps (default: 64)",

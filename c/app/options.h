@@ -44,7 +44,7 @@ struct Options {
 
     std::vector<std::string> drives;  // for `pull`
     std::string tokens_file, out_file;
-    bool json = false, jsonl = false, chat = false, generation = false, sweep = false;
+    bool json = false, jsonl = false, chat = false, generation = false, sweep = false, ngram_tables = false;
     SyntheticSettings synth;
     int64_t prompt_tokens = 512, decode_tokens = 64;
     std::optional<bool> replay;

@@ -13,8 +13,10 @@ std::vector<int32_t> random_prompt(uint64_t seed, int64_t tokens, int64_t vocab)
 Status time_steps(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens, int64_t rows,
                   double* seconds) {
     const double start = now_seconds();
+    const bool is_prompt = rows > 1 && sequence.tokens.empty();
     for (int64_t done = 0; done < std::ssize(tokens);) {
-        const Feed feed = {&sequence, tokens.subspan(done, std::min(rows, std::ssize(tokens) - done))};
+        Feed feed = {&sequence, tokens.subspan(done, std::min(rows, std::ssize(tokens) - done))};
+        if (is_prompt) feed.prompt = tokens;
         Tensor logits;
         TRY(engine_step(engine, {&feed, 1}, &logits));
         progress(engine.monitor, "timing", done += std::ssize(feed.tokens), std::ssize(tokens), Unit::tokens);
