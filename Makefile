@@ -135,7 +135,7 @@ OBJECTS := $(call borrow,$(OBJECTS),$(if $(filter thread,$(SANITIZE)),$(UNTHREAD
 TEST_OBJECTS := $(call borrow,$(TEST_OBJECTS),%)
 BASE_OBJECTS := $(patsubst %,$(BUILD)/host/c/base/%.o,status file memory os pool) $(BUILD)/host/c/device/build_id.o
 LIBRARIES := $(BACKENDS:%=$(BIN)/libspillway-%.so)
-FAMILIES := kimi_k3 glm5 deepseek_v4
+FAMILIES := kimi_k3 glm5 deepseek_v4 qwen4 hy4
 
 # ---- Targets
 

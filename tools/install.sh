@@ -14,7 +14,7 @@ fi
 bin=$1 prefix=${2/#\~\//$HOME/} # not every shell expands the ~ in PREFIX=~/.local
 source_folder=$(dirname "$(realpath "$0")")/..
 home=$prefix/lib/spillway manual=$prefix/share/doc/spillway
-programs=(spillway kimi_k3 glm5 deepseek_v4)
+programs=(spillway kimi_k3 glm5 deepseek_v4 qwen4 hy4)
 target=../lib/spillway/spillway
 declare -A generated=(
     [man]=share/man/man1/spillway.1

@@ -64,7 +64,7 @@ A GPU takes the layers and experts that fit it, RAM the next, and the drive the 
 is a checkpoint folder, a hub id, or one of these names: %s.
 A model that is not on the machine is downloaded, after its size is shown.
 .PP
-.BR kimi_k3 ", " glm5 " and " deepseek_v4
+.BR kimi_k3 ", " glm5 ", " deepseek_v4 ", " qwen4 " and " hy4
 are the same program under a family's name.
 They take only that family, and chat when given no command.
 .SH COMMANDS
@@ -74,7 +74,7 @@ constexpr const char* kManEnd = R"(.SH ENVIRONMENT
 Every option is also a variable, such as SPILLWAY_RAM=24G; the flag wins.
 .TP
 .BR K3_CUDA ", " K3_HIP ", " K3_VK
-For Kimi K3, 1 adds that backend to the chain and 0 removes it; likewise GLM5_* and DSV4_*.
+For Kimi K3, 1 adds that backend to the chain and 0 removes it; likewise GLM5_*, DSV4_*, QWEN4_* and HY4_*.
 .TP
 .BR HF_HOME ", " HF_HUB_CACHE ", " HF_TOKEN ", " HF_ENDPOINT ", " HF_HUB_OFFLINE
 As for huggingface_hub, whose cache is shared.

@@ -15,10 +15,23 @@ AddedTokens index_added_tokens(std::vector<AddedToken> tokens) {
     return index;
 }
 
-bool is_marker(std::string_view token_text, std::string_view chat_template) {
+std::string_view tag_suffix_from(std::string_view token_text) {
+    if (!token_text.starts_with(kHy4StartName) || !token_text.ends_with(kHy4StartEnd)) return {};
+    token_text.remove_prefix(kHy4StartName.size());
+    token_text.remove_suffix(kHy4StartEnd.size());
+    return token_text.find_first_of(" ?*[]") == token_text.npos ? token_text
+                                                                : "";  // those would break patterns
+}
+
+std::string with_tag_suffix(std::string_view tag, std::string_view suffix) {
+    return std::string(tag).insert(tag.size() - tag.ends_with('>'), suffix);
+}
+
+bool is_marker(std::string_view token_text, std::string_view chat_template, std::string_view tag_suffix) {
     const auto holds = [&](std::string_view part) { return token_text.find(part) != token_text.npos; };
     if (holds("<|") || holds("|>") || holds("｜") || holds("dsml:")) return true;
     if (std::ranges::count(kGlmMarkers, token_text) > 0) return true;
+    if (!tag_suffix.empty() && token_text.ends_with(with_tag_suffix(">", tag_suffix))) return true;
     const bool is_tag = token_text.find_first_of("<>[]") != token_text.npos;
     return is_tag && chat_template.find(token_text) != chat_template.npos;
 }

@@ -27,7 +27,11 @@ AddedTokens index_added_tokens(std::vector<AddedToken> tokens);
 
 // Whether an added token that is not marked special is a marker of the chat format all the same, as
 // <think> and <｜User｜> are, rather than a word that a fine-tune added.
-bool is_marker(std::string_view token_text, std::string_view chat_template);
+bool is_marker(std::string_view token_text, std::string_view chat_template, std::string_view tag_suffix);
+
+// What a token says that the vocabulary's tags have before their ">"; empty from all tokens but one of Hy4's.
+std::string_view tag_suffix_from(std::string_view token_text);
+std::string with_tag_suffix(std::string_view tag, std::string_view suffix);
 
 struct AddedMatch {
     size_t begin, end;  // with the spaces that it takes

@@ -45,7 +45,7 @@ static Cursor after_glm_key(const ReplySyntax& s, Cursor c, const CallHead& call
 
 Cursor after_argument_head(const ReplySyntax& s, Cursor c, const CallHead& call, ArgumentHead* argument) {
     *argument = {};
-    if (s.calls == CallFormat::glm) return after_glm_key(s, c, call, argument);
+    if (has_glm_calls(s.calls)) return after_glm_key(s, c, call, argument);
     c = after(c, s.argument_open);
     if (s.calls == CallFormat::qwen_xml) return after(after_name(c, "<>", &argument->key), ">\n?");
 
@@ -81,7 +81,7 @@ static Cursor after_glm_name(const ReplySyntax& s, Cursor c, std::span<const Too
 Cursor after_call_head(const ReplySyntax& s, Cursor c, std::span<const Tool> tools, bool may_omit_tag,
                        CallHead* call) {
     const Cursor opened = after(c, s.call_open);
-    if (s.calls == CallFormat::glm && (opened.ok || may_omit_tag))
+    if (has_glm_calls(s.calls) && (opened.ok || may_omit_tag))
         return after_glm_name(s, opened.ok ? after_spaces(opened) : c, tools, opened.ok, call);
     Attributes attributes;
     std::string& name = attributes[s.calls == CallFormat::kimi_k3 ? "tool" : "name"];
@@ -114,7 +114,7 @@ static bool may_hide_argument(const ReplySyntax& s, Cursor c, Cursor next) {
     if (next.rest.empty() || after(next, s.argument_close).ok) return false;
     if (s.calls == CallFormat::kimi_k3) return View(" \n.,;:)`'").find(next.rest[0]) == View::npos;
     if (s.calls == CallFormat::qwen_xml) return c.rest.starts_with('\n') && next.rest.starts_with('\n');
-    if (s.calls != CallFormat::glm) return next.rest.starts_with('\n') || next.rest.starts_with('<');
+    if (!has_glm_calls(s.calls)) return next.rest.starts_with('\n') || next.rest.starts_with('<');
     const Cursor tag = advanced(next, std::min(next.rest.find(kMarkerByte), next.rest.size()));
     return after(tag, s.argument_open).ok || after(tag, s.key_close).ok || after(tag, s.value_open).ok;
 }

@@ -49,10 +49,13 @@ static Status load_stop_ids(const std::string& folder, const Tokenizer& tokenize
 
 static Status load_own_format(const std::string& folder, std::string_view model_type,
                               const Tokenizer& tokenizer, ChatFormat* format) {
-    *format = {.calls = model_type == "kimi_k3" ? CallFormat::kimi_k3 : CallFormat::deepseek_v4,
+    *format = {.calls = speaks_kimi(model_type) ? CallFormat::kimi_k3 : CallFormat::deepseek_v4,
                .can_think = true,
                .efforts = {"low", "high", "max"}};
     if (model_type == "deepseek_v32") *format = {.calls = CallFormat::deepseek_v32, .can_think = true};
+    if (model_type == "deepseek_v41")
+        *format = {
+            .calls = CallFormat::deepseek_v41, .can_think = true, .efforts = {"low", "high", "xhigh", "max"}};
     if (model_type == "deepseek_v4") TRY(has_revised_efforts(folder, &format->has_revised_efforts));
     // An exchange uses the markers of every turn, so a tokenizer that lacks one is found before the chat
     // begins.
@@ -68,7 +71,7 @@ Status chat_format_load(const std::string& folder, std::string_view model_type, 
     TRY(read_template_files(folder, &files));
     const bool has_template = !files.standard.source.empty();
     ChatFormat loaded;
-    if (model_type == "kimi_k3" || (speaks_deepseek(model_type) && !has_template))
+    if (speaks_kimi(model_type) || (speaks_deepseek(model_type) && !has_template))
         TRY(load_own_format(folder, model_type, tokenizer, &loaded));
     else if (has_template)
         TRY(learn_template(files, tokenizer, &loaded));

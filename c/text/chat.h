@@ -63,12 +63,19 @@ enum class CallFormat {
     kimi_k3,
     deepseek_v32,
     deepseek_v4,
+    deepseek_v41,
     glm,
+    hy4,       // GLM's calls, all within <tool_calls>
     hermes,    // <tool_call>{"name": ..., "arguments": {...}}</tool_call>
     qwen_xml,  // <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>
     llama3,    // {"name": ..., "parameters": {...}} as the whole answer, perhaps after <|python_tag|>
     granite,   // <|tool_call|>[{"name": ..., "arguments": {...}}]
 };
+
+inline bool has_glm_calls(CallFormat calls) { return calls == CallFormat::glm || calls == CallFormat::hy4; }
+
+// How one of DeepSeek's formats spells what follows the marker of a tag, given V4's spelling.
+std::string dsml_spelling(CallFormat calls, std::string_view text);
 
 struct ChatFormat {
     CallFormat calls = CallFormat::none;

@@ -23,12 +23,15 @@ struct ChatTemplate {
     TemplateSkills skills;
 };
 
+constexpr const char* kNoThinkEffort = "no_think";
+
 struct ChatTemplates {
     ChatTemplate standard, with_tools;  // most often the same program
     std::map<std::string, std::string> special_tokens;
     time_t now = 0;                   // fixed at loading, so that a chat's prefix survives midnight
     std::string default_system = {};  // of a template that lists no tools, to go before our own list
     int64_t opening_tokens[2] = {};   // what opens the assistant's turn, without and with thinking
+    bool switches_by_effort = false;  // as in Hy4: thinking is off with kNoThinkEffort, and on with "high"
 };
 
 }  // namespace spillway

@@ -78,5 +78,7 @@ constexpr std::string_view kV4MaxEffort =
     "resolve the underlying cause rather than any surface symptom.\n"
     "Do not stop reasoning until you have independently verified the solution from multiple angles and are "
     "certain that no assumption remains unchecked and no error remains undiscovered.\n\n";
+constexpr const char* kV41Effort =
+    "Reasoning Effort: %d (range 1-100, the higher the value, the more thorough the reasoning)\n\n";
 
 }  // namespace spillway

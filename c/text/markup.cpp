@@ -37,14 +37,14 @@ static ReplySyntax kimi_syntax() {
 // The models sometimes leave the marker out of a closing tag.
 static ReplySyntax deepseek_syntax() {
     return {.before_calls = {"\n?\n?"},
-            .block_open = {"<?[｜DSML｜] tool_calls>", "<?[｜DSML｜] function_calls>"},
-            .block_close = {"</[｜DSML｜] tool_calls>", "</[｜DSML｜] function_calls>", "</tool_calls>",
-                            "</function_calls>"},
+            .block_open = {"<?[｜DSML｜] tool_calls>", "<?[｜DSML｜] function_calls>", "<?[｜DSML｜] calls>"},
+            .block_close = {"</[｜DSML｜] tool_calls>", "</[｜DSML｜] function_calls>", "</[｜DSML｜] calls>",
+                            "</tool_calls>", "</function_calls>", "</ calls>"},
             .call_open = {"<[｜DSML｜] invoke"},
-            .call_close = {"\n?</[｜DSML｜] invoke>", "\n?</invoke>"},
+            .call_close = {"\n?</[｜DSML｜] invoke>", "\n?</ invoke>"},
             .argument_open = {"\n?<[｜DSML｜] parameter"},
             .argument_close = {"</[｜DSML｜] parameter>"},
-            .unmarked_argument_close = {"</parameter>"},
+            .unmarked_argument_close = {"</ parameter>"},
             .attributes_close = {">"}};
 }
 
@@ -56,6 +56,13 @@ static ReplySyntax glm_syntax() {
             .unmarked_argument_close = {"</arg_value>"},
             .key_close = {"[</arg_key>]"},
             .value_open = {"[<arg_value>]"}};
+}
+
+static ReplySyntax hy4_syntax() {
+    ReplySyntax s = glm_syntax();
+    s.block_open = {"[<tool_calls>]"};
+    s.block_close = {"[</tool_calls>]"};
+    return s;
 }
 
 static ReplySyntax qwen_xml_syntax() {
@@ -79,8 +86,10 @@ static ReplySyntax call_syntax(CallFormat format) {
         case CallFormat::none: return {};
         case CallFormat::kimi_k3: return kimi_syntax();
         case CallFormat::deepseek_v32:
-        case CallFormat::deepseek_v4: return deepseek_syntax();
+        case CallFormat::deepseek_v4:
+        case CallFormat::deepseek_v41: return deepseek_syntax();
         case CallFormat::glm: return glm_syntax();
+        case CallFormat::hy4: return hy4_syntax();
         case CallFormat::qwen_xml: return qwen_xml_syntax();
         default: return json_syntax();
     }
@@ -89,7 +98,7 @@ static ReplySyntax call_syntax(CallFormat format) {
 static void mark_tokens(const Tokenizer& tokenizer, std::string& pattern) {
     for (size_t open = pattern.find('['); open != View::npos; open = pattern.find('[', open)) {
         const size_t bytes = pattern.find(']', open) - open - 1;
-        const std::string marker = pattern.substr(open + 1, bytes);
+        const std::string marker(control_text(tokenizer, View(pattern).substr(open + 1, bytes)));
         const bool has_token = find_control(tokenizer, marker) != kNoToken;
         pattern.replace(open, bytes + 2, has_token ? kMarkerByte + marker : marker);
     }

@@ -1,6 +1,7 @@
-// The chat formats of DeepSeek V3.2 and V4. System text is bare, and a user's turn opens the answer:
+// The chat formats of DeepSeek V3.2, V4 and V4.1. System text is bare, and a user's turn opens the answer:
 //   <｜begin▁of▁sentence｜>Be brief.<｜User｜>Hi<｜Assistant｜><think>
-// The two differ in their wording, and in where the results of tools go.
+// The first two differ in their wording, and in where the results of tools go. V4.1 is V4 with a marker
+// before system text, a number for the effort, and other names for its tags.
 #include <algorithm>
 
 #include "text/deepseek_wording.h"
@@ -13,7 +14,7 @@ namespace {
 
 struct Conversation {
     const Rendering& r;
-    bool v4;
+    bool v4, v41;           // V4.1 is both
     int64_t last_question;  // the reasoning before it is dropped
     std::vector<std::string> tools = {};
     std::string schema = {};  // empty for none
@@ -21,7 +22,34 @@ struct Conversation {
 
 }  // namespace
 
+std::string dsml_spelling(CallFormat calls, std::string_view text) {
+    constexpr std::string_view kBlockPrefix = "tool_";
+    const bool is_block = text.starts_with(kBlockPrefix);
+    const std::string name(text.substr(is_block ? kBlockPrefix.size() : 0));
+    if (calls == CallFormat::deepseek_v41) return ' ' + name;
+    return calls == CallFormat::deepseek_v32 && is_block ? "function_" + name : std::string(text);
+}
+
 static void put(PromptWriter& w, std::string_view markup) { put_markup(w, kDeepseekMarkers, markup); }
+
+// Markup that has V4's tags.
+static void put_tags(PromptWriter& w, const Conversation& c, std::string_view markup) {
+    constexpr std::string_view kMarker = "｜DSML｜";
+    size_t end = markup.find(kMarker);
+    put(w, markup.substr(0, end));
+    while (end != markup.npos) {
+        markup.remove_prefix(end + kMarker.size());
+        end = markup.find(kMarker);
+        put(w, std::string(kMarker) + dsml_spelling(c.r.format.calls, markup.substr(0, end)));
+    }
+}
+
+static void open_v41_system(PromptWriter& w, const Conversation& c) {
+    const Rendering& r = c.r;
+    if (r.thinking || !c.tools.empty() || !c.schema.empty() || r.messages[0].role == "system")
+        put_marker(w, kDeepseekSystem);
+    if (r.thinking) put_text(w, strf(kV41Effort, r.effort == "low" ? 50 : r.effort == "max" ? 100 : 75));
+}
 
 static void put_effort(PromptWriter& w, const Rendering& r) {
     if (r.effort == "high" && r.format.has_revised_efforts) put_text(w, kV4HighEffort);
@@ -31,7 +59,7 @@ static void put_effort(PromptWriter& w, const Rendering& r) {
 static void put_declarations(PromptWriter& w, const Conversation& c) {
     if (!c.tools.empty()) {
         put_text(w, "\n\n");
-        put(w, c.v4 ? kV4BeforeTools : kV32BeforeTools);
+        put_tags(w, c, c.v4 ? kV4BeforeTools : kV32BeforeTools);
         for (size_t i = 0; i < c.tools.size(); i++) put_text(w, (i > 0 ? "\n" : "") + c.tools[i]);
         put(w, c.v4 ? kV4AfterTools : kV32AfterTools);
     }
@@ -41,18 +69,18 @@ static void put_declarations(PromptWriter& w, const Conversation& c) {
     put_text(w, c.schema);
 }
 
-static void put_call(PromptWriter& w, const ToolCall& call) {
-    put(w, "<｜DSML｜invoke name=\"");
+static void put_call(PromptWriter& w, const Conversation& c, const ToolCall& call) {
+    put_tags(w, c, "<｜DSML｜invoke name=\"");
     put_text(w, call.name + "\">\n");
     const std::vector<Argument> arguments = spell_arguments(call.arguments);
     for (const Argument& a : arguments) {
         const bool is_string = std::string_view(a.type) == "string";
-        put(w, "<｜DSML｜parameter name=\"");
+        put_tags(w, c, "<｜DSML｜parameter name=\"");
         put_text(w, a.key + (is_string ? R"(" string="true">)" : R"(" string="false">)") + a.value);
-        put(w, "</｜DSML｜parameter>\n");
+        put_tags(w, c, "</｜DSML｜parameter>\n");
     }
     if (arguments.empty()) put_text(w, "\n");
-    put(w, "</｜DSML｜invoke>\n");
+    put_tags(w, c, "</｜DSML｜invoke>\n");
 }
 
 // Opens the answer that is, or would be, message `at`. True if it leaves a think block open.
@@ -77,9 +105,9 @@ static void put_assistant(PromptWriter& w, const Conversation& c, int64_t at) {
     put_text(w, joined_content(message));
     if (prefill == Prefill::content) return;
     if (!message.tool_calls.empty()) {
-        put(w, c.v4 ? "\n\n<｜DSML｜tool_calls>\n" : "\n\n<｜DSML｜function_calls>\n");
-        for (const ToolCall& call : message.tool_calls) put_call(w, call);
-        put(w, c.v4 ? "</｜DSML｜tool_calls>" : "</｜DSML｜function_calls>");
+        put_tags(w, c, "\n\n<｜DSML｜tool_calls>\n");
+        for (const ToolCall& call : message.tool_calls) put_call(w, c, call);
+        put_tags(w, c, "</｜DSML｜tool_calls>");
     }
     put(w, "<｜end▁of▁sentence｜>");
 }
@@ -106,10 +134,12 @@ static void put_v32_question(PromptWriter& w, const Conversation& c, int64_t* ne
     if (*next < std::ssize(messages) && messages[*next].role != "assistant") open_answer(w, c, *next);
 }
 
-// Takes a run of messages that are not the assistant's, which make one turn.
+// Takes a run of messages that are not the assistant's, which make one turn. In V4.1 a system message ends
+// it.
 static void put_v4_question(PromptWriter& w, const Conversation& c, const CallPositions& calls,
                             int64_t* next) {
-    const Run parts = take_run(c.r.messages, next, {"user", "tool", "system"});
+    const Run parts = c.v41 ? take_run(c.r.messages, next, {"user", "tool"})
+                            : take_run(c.r.messages, next, {"user", "tool", "system"});
     Run results = parts;
     std::erase_if(results, [](const Message* m) { return m->role != "tool"; });
     sort_results(results, calls);
@@ -132,7 +162,8 @@ static void put_messages(PromptWriter& w, const Conversation& c) {
     for (int64_t next = 0; next < std::ssize(messages);) {
         const Message& message = messages[next];
         if (message.role == "system") {
-            if (next > 0 && messages[next - 1].role == "system") put_text(w, "\n\n");
+            if (next > 0 && c.v41) put_marker(w, kDeepseekSystem);
+            if (next > 0 && !c.v41 && messages[next - 1].role == "system") put_text(w, "\n\n");
             put_text(w, joined_content(message));
             if (next == 0) put_declarations(w, c);
             next++;
@@ -150,7 +181,10 @@ static void put_messages(PromptWriter& w, const Conversation& c) {
 
 Status render_deepseek(PromptWriter& w, const Rendering& r) {
     const ChatRequest& request = r.request;
-    Conversation c = {r, r.format.calls == CallFormat::deepseek_v4, last_with_role(r.messages, "user")};
+    Conversation c = {r, r.format.calls != CallFormat::deepseek_v32,
+                      r.format.calls == CallFormat::deepseek_v41, last_with_role(r.messages, "user")};
+    const int64_t last_system = last_with_role(r.messages, "system");
+    if (c.v41 && last_system > 0) c.last_question = std::max(c.last_question, last_system);
     if (offers_tools(request)) TRY(spell_functions(request.tools, &c.tools));
     if (c.v4)
         c.last_question =
@@ -159,7 +193,10 @@ Status render_deepseek(PromptWriter& w, const Rendering& r) {
     if (request.response_format == ResponseFormat::json_schema)
         TRY(space_json(request.response_schema, "the response schema", &c.schema));
     put(w, "<｜begin▁of▁sentence｜>");
-    put_effort(w, r);
+    if (c.v41)
+        open_v41_system(w, c);
+    else
+        put_effort(w, r);
     put_messages(w, c);
     return {};
 }

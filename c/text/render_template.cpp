@@ -60,7 +60,11 @@ static Status set_variables(jinja::Context& c, const Rendering& r, const Templat
     for (const char* name : {"enable_thinking", "thinking"})
         if (r.format.can_think) set(name, jinja::boolean_value(r.thinking));
     if (!r.effort.empty()) suggest("reasoning_effort", string_value(r.effort));
-    if (r.request.clear_thinking) set("clear_thinking", jinja::boolean_value(*r.request.clear_thinking));
+    if (r.format.templates->switches_by_effort)
+        suggest("reasoning_effort", string_value(r.thinking ? "high" : kNoThinkEffort));
+    if (!r.request.clear_thinking) return {};
+    set("clear_thinking", jinja::boolean_value(*r.request.clear_thinking));
+    suggest("preserve_thinking", jinja::boolean_value(!*r.request.clear_thinking));  // Qwen's name
     return {};
 }
 

@@ -24,7 +24,8 @@ struct Writer {
 }  // namespace
 
 static bool is_deepseek(const Writer& w) {
-    return w.calls == CallFormat::deepseek_v32 || w.calls == CallFormat::deepseek_v4;
+    return w.calls == CallFormat::deepseek_v32 || w.calls == CallFormat::deepseek_v4 ||
+           w.calls == CallFormat::deepseek_v41;
 }
 
 static std::string literal(Text text) { return ' ' + dump_json(text) + ' '; }
@@ -98,8 +99,10 @@ static std::string close_tag(const Writer& w, Text name) {
     return token(w, "<|close|>") + literal(name) + token(w, "<|sep|>");
 }
 
-static std::string dsml(const Writer& w, Text before, Text after) {
-    return literal(before) + token(w, "｜DSML｜") + literal(after);
+static std::string dsml_literal(const Writer& w, Text text) { return literal(dsml_spelling(w.calls, text)); }
+
+static std::string dsml_end(const Writer& w, Text text) {
+    return token(w, "｜DSML｜") + dsml_literal(w, text);
 }
 
 // `key` and `value` are expressions. So is `type`, in the formats that state one.
@@ -109,7 +112,7 @@ static std::string tagged_argument(Writer& w, Text key, Text type, Text value, b
                                  literal("argument key=\"") + key + literal("\" type=\"") + type +
                                      literal("\""))) +
                value + close_tag(w, "argument");
-    if (w.calls == CallFormat::glm)
+    if (has_glm_calls(w.calls))
         return token(w, "<arg_key>") + key + token(w, "</arg_key>") + token(w, "<arg_value>") + value +
                token(w, "</arg_value>");
     // A text and the tag after it are one expression, as a lexer would take both for the text.
@@ -119,10 +122,10 @@ static std::string tagged_argument(Writer& w, Text key, Text type, Text value, b
         return literal("<parameter=") + key + literal(">\n") + (is_text ? rule : closed);
     }
     const std::string head =
-        literal("parameter name=\"") + key + literal("\" string=\"") + type + literal("\">");
+        dsml_literal(w, "parameter name=\"") + key + literal("\" string=\"") + type + literal("\">");
     const std::string closed = is_text ? named(w, "VALUE", value + literal("</")) : value + literal("</");
-    return literal("<") + token(w, "｜DSML｜") + named(w, "HEAD", head) + closed + token(w, "｜DSML｜") +
-           literal("parameter>\n");
+    return literal("<") + token(w, "｜DSML｜") + named(w, "HEAD", head) + closed +
+           dsml_end(w, "parameter>\n");
 }
 
 static std::string argument(Writer& w, Text key, const Variant& variant) {
@@ -167,10 +170,10 @@ static std::string call(Writer& w, const Tool& tool) {
     if (w.calls == CallFormat::kimi_k3)
         return literal("call tool=\"" + escape_attribute(tool.name) + "\" index=\"") + R"(/[1-9][0-9]?"/)" +
                token(w, "<|sep|>") + arguments(w, tool) + close_tag(w, "call");
-    if (w.calls == CallFormat::glm) return literal(tool.name) + arguments(w, tool) + token(w, "</tool_call>");
+    if (has_glm_calls(w.calls)) return literal(tool.name) + arguments(w, tool) + token(w, "</tool_call>");
     if (is_deepseek(w))
-        return literal("invoke name=\"" + tool.name + "\">\n") + arguments(w, tool) +
-               any_of({literal("</"), literal("\n</")}) + token(w, "｜DSML｜") + literal("invoke>\n");
+        return dsml_literal(w, "invoke name=\"" + tool.name + "\">\n") + arguments(w, tool) +
+               any_of({literal("</"), literal("\n</")}) + dsml_end(w, "invoke>\n");
     if (w.calls == CallFormat::qwen_xml)
         return literal("\n<function=" + tool.name + ">\n") + arguments(w, tool) + literal("</function>\n") +
                token(w, "</tool_call>");
@@ -199,11 +202,13 @@ static std::string calls(Writer& w, const ReplyRules& rules, std::span<const Too
         return text + close_tag(w, "response") + open_tag(w, literal("tools")) + token(w, "<|open|>") +
                series(token(w, "<|open|>")) + close_tag(w, "tools");
     if (is_deepseek(w)) {
-        const std::string block = w.calls == CallFormat::deepseek_v32 ? "function_calls>" : "tool_calls>";
         const std::string open = literal("<") + token(w, "｜DSML｜");
-        return (prose ? text : literal("\n\n<")) + token(w, "｜DSML｜") + literal(block + "\n") + open +
-               series(open) + dsml(w, "</", block);
+        return (prose ? text : literal("\n\n<")) + dsml_end(w, "tool_calls>\n") + open + series(open) +
+               literal("</") + dsml_end(w, "tool_calls>");
     }
+    if (w.calls == CallFormat::hy4)
+        return up_to_marker(w, "<tool_calls>", prose) + token(w, "<tool_call>") +
+               series(token(w, "<tool_call>")) + token(w, "</tool_calls>");
     if (w.calls == CallFormat::llama3) {  // only the tag can tell a call from an answer in JSON
         const bool is_json = rules.request.response_format != ResponseFormat::text;
         const bool has_tag = find_control(w.tokenizer, "<|python_tag|>") != kNoToken;

@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "text/encoding.h"
 #include "text/markers.h"
+#include "text/synthetic_templates.h"
 #include "text/tokenizer_tables.h"
 
 namespace spillway {
@@ -16,64 +17,51 @@ constexpr const char* kKimiControls[] = {"[BOS]",    "[EOS]",     "<|end_of_msg|
                                          "<|open|>", "<|close|>", "<|sep|>"};
 constexpr const char* kChatmlControls[] = {"<|endoftext|>", "<|im_start|>", "<|im_end|>"};
 
-constexpr const char* kChatmlTemplate =
-    R"({% for message in messages %})"
-    R"({{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }})"
-    R"({% endfor %})"
-    R"({% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %})";
-
-// GLM-5's format. The wording around the tools is the vendor's.
-constexpr const char* kGlmTemplate = R"([gMASK]<sop>
-{%- if tools %}<|system|>
-# Tools
-
-You may call one or more functions to assist with the user query.
-
-You are provided with function signatures within <tools></tools> XML tags:
-<tools>
-{% for tool in tools %}{{ tool | tojson }}
-{% endfor %}</tools>
-
-For each function call, output the function name and arguments within the following XML format:
-<tool_call>{function-name}
-{%- for n in '12' %}<arg_key>{arg-key-{{ n }}}</arg_key><arg_value>{arg-value-{{ n }}}</arg_value>
-{%- endfor %}...</tool_call>
-{%- endif %}
-{%- set last = namespace(question=-1) %}
-{%- for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index0 %}{% endif %}{% endfor %}
-{%- for m in messages %}
-  {%- if m.role == 'tool' %}
-    {{- '<|observation|>' if loop.first or loop.previtem.role != 'tool' -}}
-    <tool_response>{{ m.content }}</tool_response>
-  {%- elif m.role == 'assistant' %}<|assistant|>
-    {%- if m.reasoning_content and (loop.index0 > last.question or clear_thinking is false) -%}
-      <think>{{ m.reasoning_content | trim }}
-    {%- endif %}</think>{{ m.content | trim }}
-    {%- for call in m.tool_calls %}<tool_call>{{ call.function.name }}
-      {%- for key, value in call.function.arguments | items -%}
-        <arg_key>{{ key }}</arg_key><arg_value>{{ value if value is string else value | tojson }}</arg_value>
-      {%- endfor %}</tool_call>
-    {%- endfor %}
-  {%- else %}<|{{ m.role }}|>{{ m.content }}
-  {%- endif %}
-{%- endfor %}
-{%- if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}{% endif %})";
-
 namespace {
 
 struct Dialect {
-    std::span<const char* const> controls;
+    std::vector<std::string> controls;
     std::vector<int64_t> stops;  // positions in `controls`
-    const char* chat_template = nullptr;
+    std::string chat_template = {};
 };
 
 }  // namespace
 
+static std::vector<std::string> joined(std::span<const char* const> first,
+                                       std::initializer_list<const char*> more = {}) {
+    std::vector<std::string> all(first.begin(), first.end());
+    all.insert(all.end(), more.begin(), more.end());
+    return all;
+}
+
+static Dialect hy4_dialect() {
+    Dialect dialect = {{}, {0}, kHy4Template};
+    for (const char* name : {"hy_end", "hy_start", "hy_middle", "reasoning_mode"})
+        dialect.controls.push_back(strf("<｜%s:opensource｜>", name));
+    for (const char* name : {"think", "tool_calls", "tool_call", "tool_response", "arg_key", "arg_value"})
+        for (const char* slash : {"", "/"})
+            dialect.controls.push_back(strf("<%s%s:opensource>", slash, name));
+    return dialect;
+}
+
+static Dialect qwen_dialect(const std::string& settings) {
+    return {joined(kChatmlControls, {"<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>",
+                                     "</tool_response>"}),
+            {2, 0},
+            settings + kQwenTemplate};
+}
+
 static Dialect dialect_of(std::string_view model_type) {
-    if (model_type == "kimi_k3") return {kKimiControls, {2}};
-    if (speaks_glm(model_type)) return {kGlmMarkers, {0, 1, 2}, kGlmTemplate};
-    if (speaks_deepseek(model_type)) return {kDeepseekMarkers, {0}};
-    return {kChatmlControls, {2}, kChatmlTemplate};
+    if (speaks_kimi(model_type)) return {joined(kKimiControls), {2}};
+    if (model_type == "glm5_next")
+        return {joined(kGlmMarkers), {0, 1, 2}, std::string(kGlmEfforts) + kGlmTemplate};
+    if (speaks_glm(model_type)) return {joined(kGlmMarkers), {0, 1, 2}, kGlmTemplate};
+    if (model_type == "deepseek_v41") return {joined(kDeepseekMarkers, {kDeepseekSystem}), {0}};
+    if (speaks_deepseek(model_type)) return {joined(kDeepseekMarkers), {0}};
+    if (model_type == "qwen4_exp") return qwen_dialect(kQwenEfforts);
+    if (model_type.starts_with("qwen3_5")) return qwen_dialect("");
+    if (model_type.starts_with("hy_v4")) return hy4_dialect();
+    return {joined(kChatmlControls), {2}, kChatmlTemplate};
 }
 
 // The bytes, then " a" to " z", " aa" and so on: each filler is an earlier token and one letter.
@@ -85,7 +73,7 @@ static std::string text_token(int64_t id) {
     return ' ' + letters;
 }
 
-static Json added_token(const char* token_text) {
+static Json added_token(const std::string& token_text) {
     return {{"content", token_text}, {"single_word", false}, {"lstrip", false},
             {"rstrip", false},       {"normalized", false},  {"special", true}};
 }
@@ -117,7 +105,7 @@ static std::string bpe_model(int64_t text_tokens) {
 
 static Status write_bpe(const std::string& folder, const Dialect& dialect, int64_t text_tokens) {
     Json added = Json::array();
-    for (const char* token_text : dialect.controls) {
+    for (const std::string& token_text : dialect.controls) {
         Json token = added_token(token_text);
         token["id"] = text_tokens + added.size();
         added.push_back(token);
@@ -130,12 +118,12 @@ static Status write_bpe(const std::string& folder, const Dialect& dialect, int64
 
     Json config = {{"tokenizer_class", "PreTrainedTokenizerFast"},
                    {"eos_token", dialect.controls[dialect.stops[0]]}};
-    if (dialect.chat_template) config["chat_template"] = dialect.chat_template;
+    if (!dialect.chat_template.empty()) config["chat_template"] = dialect.chat_template;
     return write_file(folder + "/tokenizer_config.json", dump_json(config, 2));
 }
 
 static int64_t control_count(std::string_view model_type) {
-    return model_type == "kimi_k3" ? kTiktokenControls : std::ssize(dialect_of(model_type).controls);
+    return speaks_kimi(model_type) ? kTiktokenControls : std::ssize(dialect_of(model_type).controls);
 }
 
 Status check_synthetic_vocab(std::string_view model_type, int64_t vocab_size) {
@@ -147,7 +135,7 @@ Status check_synthetic_vocab(std::string_view model_type, int64_t vocab_size) {
 
 Status write_synthetic_tokenizer(const std::string& folder, std::string_view model_type, int64_t vocab_size) {
     TRY(check_synthetic_vocab(model_type, vocab_size));
-    const bool kimi = model_type == "kimi_k3";
+    const bool kimi = speaks_kimi(model_type);
     const Dialect dialect = dialect_of(model_type);
     const int64_t text_tokens = vocab_size - control_count(model_type);
     TRY(kimi ? write_kimi(folder, text_tokens) : write_bpe(folder, dialect, text_tokens));

@@ -85,22 +85,24 @@ static std::string default_system(const ChatFormat& format) {
     return fits ? absent.substr(at, absent.size() - at - after.size()) : "";
 }
 
-static CallFormat call_format(const ChatFormat& format, std::string_view source) {
+static CallFormat call_format(const ChatFormat& format, const Tokenizer& tokenizer, std::string_view source) {
     const std::string text = output_of(format, conversation("u1t", true));
+    const auto has_tag = [&](std::string_view tag) { return holds(text, control_text(tokenizer, tag)); };
     if (holds(text, "｜DSML｜tool_calls")) return CallFormat::deepseek_v4;
+    if (holds(text, "｜DSML｜ calls")) return CallFormat::deepseek_v41;
     if (holds(text, "｜DSML｜function_calls")) return CallFormat::deepseek_v32;
     if (holds(source, "<|tool_call|>") && !format.templates->with_tools.skills.calls)
         return CallFormat::granite;
-    if (!holds(text, "<tool_call>"))
+    if (!has_tag("<tool_call>"))
         return holds(text, R"({"name": "probe_tool", "parameters": {)") ? CallFormat::llama3
                                                                         : CallFormat::none;
-    if (holds(text, "<arg_key>")) return CallFormat::glm;
+    if (has_tag("<arg_key>")) return has_tag("<tool_calls>") ? CallFormat::hy4 : CallFormat::glm;
     if (holds(text, "<function=")) return CallFormat::qwen_xml;
     return holds(text, R"("arguments")") ? CallFormat::hermes : CallFormat::none;
 }
 
 // A template that lists no tools is given the whole of another format's: list, calls and results.
-static void learn_tools(ChatFormat& format, std::string_view source) {
+static void learn_tools(ChatFormat& format, const Tokenizer& tokenizer, std::string_view source) {
     ChatTemplates& templates = *format.templates;
     const std::string listing = output_of(format, conversation("u", true));
     if (!listing.empty() && !holds(listing, "probe_tool")) {
@@ -111,7 +113,7 @@ static void learn_tools(ChatFormat& format, std::string_view source) {
                 skills.tools = skills.calls = skills.results = false;
         }
     }
-    format.calls = call_format(format, source);
+    format.calls = call_format(format, tokenizer, source);
 }
 
 static bool names_level(std::string text, std::string_view level) {
@@ -202,10 +204,12 @@ Status learn_template(const TemplateFiles& files, const Tokenizer& tokenizer, Ch
     TRY(parse_template(for_tools, &templates.with_tools));
     format->can_think =
         find_control(tokenizer, "</think>") != kNoToken && holds(files.standard.source, "think");
+    templates.switches_by_effort =
+        holds(files.standard.source, kNoThinkEffort) && holds(files.standard.source, "reasoning_effort");
     TRY(check_runs(*format, tokenizer));
     learn_skills(*format, false, &templates.standard.skills);
     learn_skills(*format, true, &templates.with_tools.skills);
-    learn_tools(*format, for_tools.source);
+    learn_tools(*format, tokenizer, for_tools.source);
     learn_thinking(*format, tokenizer);
     if (const int32_t end = end_of_answer(*format, tokenizer); end != kNoToken) format->stop_ids = {end};
     return {};

@@ -45,8 +45,14 @@ bool is_control(const Tokenizer& tokenizer, int32_t id) {
 int32_t find_control(const Tokenizer& tokenizer, std::string_view token_text) {
     if (!tokenizer.tables) return kNoToken;
     const auto& index = tokenizer.tables->vocabulary.control_ids;
-    const auto found = index.find(token_text);
+    auto found = index.find(with_tag_suffix(token_text, tokenizer.tables->tag_suffix));
+    if (found == index.end()) found = index.find(token_text);
     return found == index.end() ? kNoToken : found->second;
+}
+
+std::string_view control_text(const Tokenizer& tokenizer, std::string_view token_text) {
+    const int32_t id = find_control(tokenizer, token_text);
+    return id == kNoToken ? token_text : token_bytes(tokenizer, id);
 }
 
 }  // namespace spillway

@@ -51,8 +51,10 @@ Status encode(const Tokenizer& tokenizer, std::string_view text, std::vector<int
 // May be part of a character. Empty if the id has no token; a control token gives its string.
 std::string_view token_bytes(const Tokenizer& tokenizer, int32_t id);
 bool is_control(const Tokenizer& tokenizer, int32_t id);
-// kNoToken if no control token is spelled so.
+// kNoToken if no control token is spelled so. The suffix that Hy4's tags have may be left out.
 int32_t find_control(const Tokenizer& tokenizer, std::string_view token_text);
+// The string of that token, or else the text as it is.
+std::string_view control_text(const Tokenizer& tokenizer, std::string_view token_text);
 // The highest id plus one. A model's vocabulary may be padded beyond it.
 int32_t token_count(const Tokenizer& tokenizer);
 

@@ -133,18 +133,22 @@ static Status read_tokenizer_config(const std::string& path, AddedById* added) {
     return status;
 }
 
-static Status add_controls(const std::string& folder, AddedById& added, Vocabulary* vocabulary) {
+static Status add_controls(const std::string& folder, AddedById& added, TokenizerTables* tables) {
     TemplateFiles files;
     TRY(read_template_files(folder, &files));
     const std::string templates = files.standard.source + files.tool_use.source;
     std::set<std::string_view> special, seen;
     for (const auto& named : files.special_tokens) special.insert(named.second);
+    for (const auto& [id, token] : added)
+        if (tables->tag_suffix.empty()) tables->tag_suffix = tag_suffix_from(token.text);
     for (auto& [id, token] : added) {
         if (seen.contains(token.text))
             return fail("%s has two ids for the added token %.60s", folder.c_str(), token.text.c_str());
         seen.insert(token.text);
-        token.control = token.control || special.contains(token.text) || is_marker(token.text, templates);
-        if (token.control) TRY(add_token(vocabulary, id, {token.text, true}, folder + "/tokenizer.json"));
+        token.control = token.control || special.contains(token.text) ||
+                        is_marker(token.text, templates, tables->tag_suffix);
+        if (token.control)
+            TRY(add_token(&tables->vocabulary, id, {token.text, true}, folder + "/tokenizer.json"));
     }
     return {};
 }
@@ -269,7 +273,7 @@ Status load_tokenizer_json(const std::string& folder, TokenizerTables* tables) {
     AddedById added;
     TRY(read_settings(settings, path, tables, &added));
     TRY(read_tokenizer_config(folder + "/tokenizer_config.json", &added));
-    TRY(add_controls(folder, added, &tables->vocabulary));
+    TRY(add_controls(folder, added, tables));
 
     dom::object vocab;
     dom::array merges;

@@ -20,6 +20,7 @@ struct TokenizerTables {
     bool cuts_long_runs = false;
     std::vector<Pattern> patterns;  // each splits the pieces of the one before
     Vocabulary vocabulary;
+    std::string tag_suffix;
     std::vector<int32_t> first_ids, last_ids;  // the post-processor's
 };
 

@@ -24,7 +24,8 @@ const std::string kTools = R"([
     {"type": "function", "function": {"name": "wait"}}])";
 
 void for_each_format(const std::function<void(const Chat&)>& test) {
-    for (const std::string type : {"kimi_k3", "glm_moe_dsa", "deepseek_v32", "deepseek_v4", "llama"}) {
+    for (const std::string type : {"kimi_k3", "glm_moe_dsa", "deepseek_v32", "deepseek_v4", "deepseek_v41",
+                                   "qwen4_exp", "hy_v4", "llama"}) {
         CAPTURE(type);
         test(Chat(type.c_str()));
     }
@@ -262,7 +263,7 @@ TEST_CASE("a grammar allows the calls that the format would write" * doctest::sk
 // Also the formats for which the tests have no renderer.
 void for_each_syntax(const std::function<void(const Chat&)>& test) {
     for_each_format(test);
-    for (const CallFormat calls : {CallFormat::qwen_xml, CallFormat::llama3, CallFormat::granite}) {
+    for (const CallFormat calls : {CallFormat::llama3, CallFormat::granite}) {
         CAPTURE(int(calls));
         Chat chat("llama");
         use_calls(chat, calls);

@@ -63,6 +63,30 @@ TEST_CASE("DeepSeek V3.2 puts results after the calls, and V4 in a user's turn")
         R"(name="arguments" string="true">{a</)"));
 }
 
+TEST_CASE("V4.1 marks system text, always gives its effort, and has other tags") {
+    const Chat chat("deepseek_v41");
+    const auto effort = [](int number) {
+        return strf(
+            "<｜begin▁of▁sentence｜><｜System｜>Reasoning Effort: %d (range 1-100, the higher the value, the "
+            "more thorough the reasoning)\n\n",
+            number);
+    };
+    const std::string question = "<｜User｜>Hi<｜Assistant｜>";
+    CHECK(shown(chat, kHi + "}") == effort(75) + question + "<think>");
+    CHECK(shown(chat, kHi + R"(,"thinking":false})") == "<｜begin▁of▁sentence｜>" + question + "</think>");
+    for (const auto& [level, number] :
+         {std::pair("minimal", 50), {"medium", 75}, {"xhigh", 75}, {"max", 100}})
+        CHECK(shown(chat, kHi + strf(R"(,"reasoning_effort":"%s"})", level)).starts_with(effort(number)));
+    CHECK(shown(chat, R"({"messages":[{"role":"system","content":"A"},{"role":"user","content":"Hi"},
+        {"role":"assistant","content":"B","reasoning_content":"Hm."},{"role":"system","content":"C"}]})") ==
+          effort(75) + "A" + question + "</think>B<｜end▁of▁sentence｜><｜System｜>C<｜Assistant｜><think>");
+    const std::string calls = shown(chat, tool_talk() + kTools + "}");
+    CHECK(holds(calls,
+                "\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"f\">\n<｜DSML｜ parameter name=\"s\" "
+                "string=\"true\">\"x\"</｜DSML｜ parameter>\n"));
+    CHECK(!holds(calls, "tool_calls"));
+}
+
 TEST_CASE("V4's efforts moved up one step with the DSpark release") {
     Chat chat("deepseek_v4");
     const auto at = [&](const char* effort) {

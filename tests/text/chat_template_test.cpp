@@ -158,6 +158,67 @@ TEST_CASE("a template's efforts are learnt, and one that must think takes off as
     CHECK((effort(false, "") == "low" && effort(true, "none") == "low"));
 }
 
+TEST_CASE("the newer families' formats, efforts and stop tokens are found") {
+    using Words = std::vector<std::string>;
+    const struct {
+        const char* type;
+        CallFormat calls;
+        Words efforts, stops;
+    } families[] = {
+        {"qwen4_exp", CallFormat::qwen_xml, {"low", "medium", "xhigh"}, {"<|im_end|>", "<|endoftext|>"}},
+        {"qwen3_5_moe", CallFormat::qwen_xml, {}, {"<|im_end|>", "<|endoftext|>"}},
+        {"hy_v4", CallFormat::hy4, {}, {"<｜hy_end:opensource｜>"}},
+        {"glm5_next",
+         CallFormat::glm,
+         {"low", "high", "max"},
+         {"<|user|>", "<|endoftext|>", "<|observation|>"}},
+        {"kimi_k31", CallFormat::kimi_k3, {"low", "high", "max"}, {"<|end_of_msg|>", "[EOS]"}}};
+    for (const auto& family : families) {
+        const Chat chat(family.type);
+        Words stops;
+        for (const int32_t id : chat.format.stop_ids) stops.emplace_back(token_bytes(chat.tokenizer, id));
+        CHECK(chat.format.calls == family.calls);
+        CHECK(chat.format.efforts == family.efforts);
+        CHECK(stops == family.stops);
+        CHECK(chat.format.can_think);
+        CHECK(chat.format.must_think == (family.calls == CallFormat::glm));
+    }
+    ChatRequest request = {.messages = {{"user", {"Hi"}}, {"assistant", {"Yes?"}, "Hm."}, {"user", {"Bye"}}},
+                           .reasoning_effort = "high"};
+    const Chat qwen("qwen4_exp");
+    Prompt prompt;
+    REQUIRE_OK(chat_render(qwen.format, qwen.tokenizer, request, &prompt));
+    CHECK((holds(prompt.text, "set to xhigh") && holds(prompt.text, "Hm.")));
+    request.clear_thinking = true;
+    REQUIRE_OK(chat_render(qwen.format, qwen.tokenizer, request, &prompt));
+    CHECK(!holds(prompt.text, "Hm."));
+}
+
+// The template builds its tags from their names, so only the suffix shows that they are markers.
+TEST_CASE("Hy4's tags are control tokens with any suffix, and its effort switches thinking off") {
+    for (const std::string suffix : {":opensource", ":6124c78e"}) {
+        Chat chat("hy_v4");
+        for (const char* file : {"/tokenizer.json", "/tokenizer_config.json"}) {
+            std::string text;
+            REQUIRE_OK(read_file(chat.folder.path + file, &text));
+            for (const auto& [from, to] : {std::pair<std::string, std::string>(":opensource", suffix),
+                                           {R"("special":true)", R"("special":false)"}})
+                for (size_t at = text.find(from); at != text.npos; at = text.find(from, at + 1))
+                    text.replace(at, from.size(), to);
+            REQUIRE_OK(write_file(chat.folder.path + file, text));
+        }
+        REQUIRE_OK(tokenizer_load(chat.folder.path, &chat.tokenizer));
+        REQUIRE_OK(chat_format_load(chat.folder.path, "hy_v4", chat.tokenizer, &chat.format));
+        CHECK(chat.format.calls == CallFormat::hy4);
+        Prompt prompt;
+        REQUIRE_OK(render(chat, kHi + "}", &prompt));
+        CHECK(
+            (prompt.reply_start == ReplyStart::reasoning && prompt.text.ends_with("<think" + suffix + ">")));
+        REQUIRE_OK(render(chat, kHi + R"(,"thinking":false})", &prompt));
+        CHECK((prompt.reply_start == ReplyStart::content && holds(prompt.text, "reasoning_effort:no_think")));
+    }
+}
+
 TEST_CASE("only what a template writes counts against the limit of tokens") {
     const Templated chat(kQwen3);
     std::string thought;

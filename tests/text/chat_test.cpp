@@ -9,7 +9,8 @@ namespace spillway::chat_tests {
 namespace {
 
 void for_each_format(void (*check)(const Chat&)) {
-    for (const std::string type : {"kimi_k3", "glm_moe_dsa", "deepseek_v32", "deepseek_v4"}) {
+    for (const std::string type : {"kimi_k3", "glm_moe_dsa", "glm5_next", "deepseek_v32", "deepseek_v4",
+                                   "deepseek_v41", "qwen4_exp", "qwen3_5_moe", "hy_v4"}) {
         CAPTURE(type);
         check(Chat(type.c_str()));
     }

@@ -23,8 +23,9 @@ inline Ids spell(const Chat& chat, std::string_view text) {
         const std::string_view marker =
             text.starts_with("｜DSML｜") ? "｜DSML｜" : text.substr(0, text.substr(0, 40).find('>') + 1);
         const int32_t id = find_control(chat.tokenizer, marker);
-        ids.push_back(id == kNoToken ? uint8_t(text[0]) : id);
-        text.remove_prefix(id == kNoToken ? 1 : marker.size());
+        const bool is_token = id != kNoToken && token_bytes(chat.tokenizer, id) == marker;
+        ids.push_back(is_token ? id : uint8_t(text[0]));
+        text.remove_prefix(is_token ? marker.size() : 1);
     }
     return ids;
 }

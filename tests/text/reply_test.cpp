@@ -48,6 +48,18 @@ const TaggedCall kTaggedCalls[] = {
       "<｜DSML｜parameter name=\"text\" string=\"true\">", "red shoes", "</｜DSML｜parameter>", "\n",
       "<｜DSML｜parameter name=\"limit\" string=\"false\">", "5", "</｜DSML｜parameter>", "\n",
       "</｜DSML｜invoke>", "\n", "</｜DSML｜tool_calls>"}},
+    {"deepseek_v41",
+     CallFormat::deepseek_v41,
+     {"\n\n", "<｜DSML｜ calls>", "\n", "<｜DSML｜ invoke name=\"find\">", "\n",
+      "<｜DSML｜ parameter name=\"text\" string=\"true\">", "red shoes", "</｜DSML｜ parameter>", "\n",
+      "<｜DSML｜ parameter name=\"limit\" string=\"false\">", "5", "</｜DSML｜ parameter>", "\n",
+      "</｜DSML｜ invoke>", "\n", "</｜DSML｜ calls>"}},
+    {"hy_v4", CallFormat::hy4, {"",     "<tool_calls:opensource>", "",          "<tool_call:opensource>",
+                                "find", "<arg_key:opensource>",    "text",      "</arg_key:opensource>",
+                                "",     "<arg_value:opensource>",  "red shoes", "</arg_value:opensource>",
+                                "",     "<arg_key:opensource>",    "limit",     "</arg_key:opensource>",
+                                "",     "<arg_value:opensource>",  "5",         "</arg_value:opensource>",
+                                "",     "</tool_call:opensource>", "",          "</tool_calls:opensource>"}},
     {"kimi_k3", CallFormat::kimi_k3, {"",          "<|close|>response<|sep|>",
                                       "",          "<|open|>tools<|sep|>",
                                       "",          "<|open|>call tool=\"find\" index=\"1\"<|sep|>",
@@ -318,7 +330,8 @@ TEST_CASE("a call counts within reasoning only if the reply ends with it") {
     for_each_call([](const Chat& chat, const std::vector<std::string>& items) {
         const bool is_kimi = chat.format.calls == CallFormat::kimi_k3;
         if (!is_kimi && find_control(chat.tokenizer, "</think>") == kNoToken) return;
-        const std::string close = is_kimi ? "<|close|>think<|sep|><|open|>response<|sep|>" : "</think>";
+        const std::string close(is_kimi ? "<|close|>think<|sep|><|open|>response<|sep|>"
+                                        : control_text(chat.tokenizer, "</think>"));
         const std::string call = joined({items.begin() + 2 * is_kimi, items.end() - 2 * is_kimi});
         const auto thought = [&](const std::string& text) {
             return parsed(chat, text, kFind, ReplyStart::reasoning);

@@ -272,8 +272,8 @@ TEST_CASE("an added word is text, in and out, unless it looks like a marker") {
     CHECK(cut(tokenizer, "a \n<ent> b") == "a|<ent>|b|");
     CHECK(cut(tokenizer, "ox box ox_ ox.") == "ox| |b|o|x| |o|x|_| |ox|.|");
     CHECK(cut(tokenizer, "<think><|a|>", "") == "<think><|a|>");
-    CHECK(is_marker("[INST]", "{{ '[INST]' }}"));
-    CHECK_FALSE(is_marker("Zorblat", "You are Zorblat."));
+    CHECK(is_marker("[INST]", "{{ '[INST]' }}", ""));
+    CHECK_FALSE(is_marker("Zorblat", "You are Zorblat.", ""));
 }
 
 TEST_CASE("tokenizer_config.json may add tokens, and its switches are refused by name") {
