@@ -1,5 +1,5 @@
-// DeepSeek V4's compressor: pools every block of 4 or 128 positions into one cached row. Blocks of 4 also
-// take in the block before.
+// DeepSeek's compressor: pools every block of positions into one cached row. V4 has blocks of 4, which also
+// take in the block before, and of 128. V4.1 has blocks of 1 and 2, and no bias for the position.
 #pragma once
 
 #include "state/layout.h"
@@ -8,8 +8,10 @@
 
 namespace spillway {
 
+constexpr int64_t kOverlappingRatio = 4;
+
 struct Compressor {
-    Weight values, gates;  // [c width, D], where c is 2 if blocks overlap
+    Weight values, gates;  // [c width, D], where c is 2 if blocks overlap; a block of 1 has no gates
     Vector position_bias;  // [ratio, c width]
     Vector norm;           // [width]
     Ring open_values, open_gates;
@@ -18,23 +20,32 @@ struct Compressor {
 
 inline Compressor bind_compressor(Binder& b, StateLayout& state, const std::string& prefix, int64_t ratio,
                                   int64_t width, int64_t hidden) {
-    const int64_t blocks = ratio == 4 ? 2 : 1, cols = blocks * width;
-    return {
-        .values = bind_matrix(b, prefix + "wkv", {cols, hidden}, kExact),
-        .gates = bind_matrix(b, prefix + "wgate", {cols, hidden}, kExact),
-        .position_bias = bind_vector(b, prefix + "ape", {ratio, cols}, {0, 0.5f}, true),
-        .norm = bind_gain(b, prefix + "norm", width),
-        .open_values = declare_ring(state, blocks * ratio - 1, cols),
-        .open_gates = declare_ring(state, blocks * ratio - 1, cols),
-        .cache = declare_paged(state, 1, width, ratio),
-    };
+    const int64_t blocks = ratio == kOverlappingRatio ? 2 : 1, cols = blocks * width;
+    Compressor w = {.values = bind_matrix(b, prefix + "wkv", {cols, hidden}, kExact)};
+    if (ratio > 1) {
+        w.gates = bind_matrix(b, prefix + "wgate", {cols, hidden}, kExact);
+        w.open_values = declare_ring(state, blocks * ratio - 1, cols);
+        w.open_gates = declare_ring(state, blocks * ratio - 1, cols);
+    }
+    if (ratio > 2) w.position_bias = bind_vector(b, prefix + "ape", {ratio, cols}, {0, 0.5f}, true);
+    w.norm = bind_gain(b, prefix + "norm", width);
+    w.cache = declare_paged(state, 1, width, ratio);
+    return w;
 }
 
-inline void run_compressor(Step& s, const Tensor& x, const Compressor& w, const Rotation& rotation,
-                           float eps) {
-    const Tensor values = exact_linear(s, x, w.values), gates = exact_linear(s, x, w.gates);
-    compress(
-        s, {{values, w.open_values}, {gates, w.open_gates}, w.position_bias, w.norm, eps, rotation, w.cache});
+// `unturned`, if given, is CompressOp's y.
+inline void run_compressor(Step& s, const Tensor& x, const Compressor& w, const Rotation& rotation, float eps,
+                           const Tensor& unturned = {}) {
+    const Tensor values = exact_linear(s, x, w.values);
+    const Tensor gates = w.gates.rows > 0 ? exact_linear(s, x, w.gates) : Tensor{};
+    compress(s, {{values, w.open_values},
+                 {gates, w.open_gates},
+                 w.position_bias,
+                 w.norm,
+                 eps,
+                 rotation,
+                 w.cache,
+                 unturned});
 }
 
 }  // namespace spillway

@@ -9,13 +9,15 @@
 namespace spillway {
 
 struct HyperConfig {
-    int64_t streams;  // M
-    int64_t sinkhorn_rounds;
+    int64_t streams;          // M
+    int64_t sinkhorn_rounds;  // 0 if the streams never mix
     float eps, norm_eps;
+    float post_scale = 2, post_eps = 0;
+    Format listed_format = Format::f32;  // of the projection
 };
 
 struct HyperConnection {
-    Weight project;  // [M (M + 2), M D]; for the head, [M, M D]
+    Weight project;  // [M (M + 2), M D]; [2 M, M D] if the streams never mix; for the head, [M, M D]
     Vector base, scale;
 };
 
@@ -29,5 +31,13 @@ HyperConfig hyper_config(const Fields& f, float norm_eps);
 HyperConnection bind_hyper_connection(Binder& b, const std::string& name, const HyperConfig& c,
                                       int64_t hidden, bool writes = true);
 StreamsRead hyper_read(Step& s, const Tensor& streams, const HyperConnection& w, const HyperConfig& c);
+// The mix alone, where the streams are read with other weights.
+Tensor hyper_mix(Step& s, const Tensor& streams, const HyperConnection& w, const HyperConfig& c);
+
+inline Tensor stream(const Tensor& streams, int64_t j, int64_t width) {
+    return columns(streams, j * width, width);
+}
+// So many copies of x, side by side.
+Tensor spread(Step& s, const Tensor& x, int64_t streams);
 
 }  // namespace spillway

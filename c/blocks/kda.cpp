@@ -13,20 +13,22 @@ KdaConfig kda_config(const Fields& f, float eps) {
     };
 }
 
-// One value a head. The release pads it to d entries, which must not be read as one a channel.
+// One value a head. Kimi K3 pads it to d entries, which must not be read as one a channel.
 static Vector bind_a_log(Binder& b, const std::string& name, const KdaConfig& c) {
     const Shape* stored = stored_shape(b, name);
-    const Shape shape =
-        stored && element_count(*stored) >= c.heads ? *stored : Shape{std::max(c.heads, c.dim)};
+    const Shape shape = stored && element_count(*stored) >= c.heads
+                            ? *stored
+                            : Shape{c.lists_like_kimi ? std::max(c.heads, c.dim) : c.heads};
     return bind_vector(b, name, shape, {0, 0.4f}, true);
 }
 
 Kda bind_kda(Binder& b, StateLayout& state, const std::string& prefix, const KdaConfig& c, int64_t hidden) {
     const int64_t width = c.heads * c.dim;
     const auto conv_projection = [&](const std::string& name) {
-        return ConvProjection{bind_matrix(b, name + "_proj", {width, hidden}),
-                              bind_vector(b, name + "_conv1d.weight", {width, 1, c.taps}, {0, 0.5f}, true),
-                              declare_ring(state, c.taps - 1, width)};
+        return ConvProjection{
+            bind_matrix(b, name + "_proj", {width, hidden}),
+            bind_vector(b, name + "_conv1d.weight", {width, 1, c.taps}, {0, 0.5f}, c.lists_like_kimi),
+            declare_ring(state, c.taps - 1, width)};
     };
     return {
         .q = conv_projection(prefix + "q"),
@@ -41,7 +43,7 @@ Kda bind_kda(Binder& b, StateLayout& state, const std::string& prefix, const Kda
         .out = bind_matrix(b, prefix + "o_proj", {hidden, width}),
         .decay_bias = bind_vector(b, prefix + "dt_bias", {width}, {-4, 1.5f}, true),
         .a_log = bind_a_log(b, prefix + "A_log", c),
-        .out_norm = bind_vector(b, prefix + "o_norm.weight", {c.dim}, kGainFill, true),
+        .out_norm = bind_vector(b, prefix + "o_norm.weight", {c.dim}, kGainFill, c.lists_like_kimi),
         .state = declare_recurrent(state, c.heads, c.dim),
     };
 }

@@ -31,8 +31,10 @@ Mla bind_mla(Binder& b, StateLayout& state, const std::string& prefix, const Mla
     }
     w.kv_a = bind_matrix(b, prefix + "kv_a_proj_with_mqa", {c.kv_rank + c.shared_dim, hidden}, listed);
     w.kv_norm = bind_gain(b, prefix + "kv_a_layernorm", c.kv_rank);
-    w.kv_b = bind_matrix(b, prefix + "kv_b_proj", {c.heads * (c.nope_dim + c.value_dim), c.kv_rank}, listed);
-    if (c.output_gate) w.gate = bind_matrix(b, prefix + "g_proj", {out_cols, hidden}, listed);
+    w.kv_b = bind_matrix(b, prefix + "kv_b_proj", {c.heads * (c.nope_dim + c.value_dim), c.kv_rank},
+                         c.lists_plain_kv_b ? Listed{} : listed);
+    if (c.output_gate) w.gate = bind_matrix(b, prefix + c.output_gate, {out_cols, hidden});
+    if (c.sinks) w.sinks = bind_vector(b, prefix + c.sinks, {c.heads}, {0, 1}, true);
     w.out = bind_matrix(b, prefix + "o_proj", {hidden, out_cols}, listed);
     w.cache = declare_paged(state, 1, c.kv_rank + c.shared_dim);
     return w;
@@ -40,17 +42,25 @@ Mla bind_mla(Binder& b, StateLayout& state, const std::string& prefix, const Mla
 
 // The shared part is the last columns, of a query's heads and of a cached row alike.
 static void turn_shared_part(Step& s, const Tensor& x, int64_t first_col, const MlaConfig& c) {
-    if (!c.rope.frequencies.empty())
-        rope(s, x, {c.rope.frequencies, first_col + c.shared_dim, first_col, c.rope_interleaves});
+    rope(s, x, {c.rope.frequencies, first_col + c.shared_dim, first_col, c.rope_interleaves});
 }
 
-MlaLatents mla_latents(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c) {
-    const Tensor kv = linear(s, x, w.kv_a), latent = columns(kv, 0, c.kv_rank);
-    const Tensor gate = c.output_gate ? linear(s, x, w.gate) : Tensor{};
-    const Tensor query = c.q_rank ? rmsnorm(s, linear(s, x, w.q_a), w.q_norm, c.eps) : x;
+static void cache_latent(Step& s, const Tensor& kv, const Mla& w, const MlaConfig& c) {
+    const Tensor latent = columns(kv, 0, c.kv_rank);
     assign(s, latent, rmsnorm(s, latent, w.kv_norm, c.eps));
     turn_shared_part(s, kv, c.kv_rank, c);
     append(s, w.cache, kv);
+}
+
+void mla_cache(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c) {
+    cache_latent(s, linear(s, x, w.kv_a), w, c);
+}
+
+MlaLatents mla_latents(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c) {
+    const Tensor kv = linear(s, x, w.kv_a), raw_query = c.q_rank ? linear(s, x, w.q_a) : x;
+    const Tensor gate = c.output_gate ? linear(s, x, w.gate) : Tensor{};
+    const Tensor query = c.q_rank ? rmsnorm(s, raw_query, w.q_norm, c.eps) : x;
+    cache_latent(s, kv, w, c);
     return {query, gate};
 }
 
@@ -60,8 +70,12 @@ Tensor mla_attend(Step& s, const MlaLatents& latents, const Mla& w, const MlaCon
     turn_shared_part(s, q, c.nope_dim, c);
     const Tensor latent_q = head_linear_transposed(s, q, {w.kv_b, c.heads, 0, c.nope_dim}, c.shared_dim);
     const float scale = c.rope.softmax_factor / std::sqrt(float(c.nope_dim + c.shared_dim));
-    const SparseAttentionOp sparse = {
-        .q = latent_q, .heads = c.heads, .cache = w.cache, .selection = selection, .scale = scale};
+    const SparseAttentionOp sparse = {.q = latent_q,
+                                      .heads = c.heads,
+                                      .cache = w.cache,
+                                      .selection = selection,
+                                      .sinks = w.sinks,
+                                      .scale = scale};
     const Tensor mixed = selection.rows ? attend_sparsely(s, sparse, c.kv_rank)
                                         : attend(s, latent_q, w.cache, w.cache, c.kv_rank, scale);
     const Tensor heads = head_linear(s, mixed, {w.kv_b, c.heads, c.nope_dim, c.value_dim});

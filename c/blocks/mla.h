@@ -11,15 +11,17 @@
 namespace spillway {
 
 struct MlaConfig {
-    int64_t heads;       // M
-    int64_t q_rank;      // 0: one full-rank q_proj
-    int64_t kv_rank;     // R
-    int64_t nope_dim;    // n
-    int64_t shared_dim;  // r, the part of a key that all heads share
-    int64_t value_dim;   // v
-    bool output_gate = false;
-    float eps = 0;  // of the two latent norms
-    Rope rope;      // turns the shared part; Kimi K3 has none
+    int64_t heads;                      // M
+    int64_t q_rank;                     // 0: one full-rank q_proj
+    int64_t kv_rank;                    // R
+    int64_t nope_dim;                   // n
+    int64_t shared_dim;                 // r, the part of a key that all heads share
+    int64_t value_dim;                  // v
+    const char* output_gate = nullptr;  // the name of its matrix, if there is one
+    const char* sinks = nullptr;        // likewise; they need a selection
+    bool lists_plain_kv_b = false;      // whatever the others' packing
+    float eps = 0;                      // of the two latent norms
+    Rope rope;                          // turns the shared part; Kimi K3 has none
     bool rope_interleaves = true;
 };
 
@@ -30,7 +32,7 @@ struct Mla {
     Weight kv_b;  // [M (n + v), R]
     Weight gate;  // [M v, D]
     Weight out;   // [D, M v]
-    Vector q_norm, kv_norm;
+    Vector q_norm, kv_norm, sinks;
     Paged cache;  // [c, shared key part]
 };
 
@@ -43,6 +45,9 @@ struct MlaLatents {
     Tensor query;  // the input of q_b, which an indexer reads too
     Tensor gate;
 };
+
+// For a layer whose output is not wanted.
+void mla_cache(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c);
 
 // The first half caches the step's rows; the second attends, to the selected positions or to all.
 MlaLatents mla_latents(Step& s, const Tensor& x, const Mla& w, const MlaConfig& c);

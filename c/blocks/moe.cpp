@@ -30,4 +30,25 @@ std::vector<Expert> bind_experts(Binder& b, const std::string& prefix, int64_t c
     return experts;
 }
 
+std::vector<Expert> bind_experts_of_either_layout(Binder& b, const std::string& prefix, int64_t count,
+                                                  int64_t width, int64_t hidden, Listed listed,
+                                                  bool lists_stacked) {
+    const std::string gate_up = prefix + "gate_up_proj";
+    if (b.checkpoint ? has_tensor(b, gate_up) : lists_stacked)
+        return bind_stacked_experts(b, gate_up, prefix + "down_proj", count, width, hidden, listed);
+    return bind_experts(b, prefix, count, width, hidden, {}, listed);
+}
+
+Tensor run_mixture(Step& s, const Tensor& x, const Mixture& w) {
+    if (w.experts.empty()) return mlp(s, x, w.shared, w.shared_activation);
+    const Tensor gate = w.shared_gate.rows > 0 ? exact_linear(s, x, w.shared_gate) : Tensor{};
+    const Choice choice = route(s, x, w.router, w.bias, w.routing, w.experts_of_token);
+    const Ticket routed = dispatch_experts(s, x, w.experts, w.activation, choice);
+    const Tensor shared = w.shared.up.rows > 0 ? mlp(s, x, w.shared, w.shared_activation) : Tensor{};
+    if (gate.data) sigmoid_gate(s, shared, gate);
+    const Tensor y = combine_experts(s, routed);
+    if (shared.data) add(s, y, shared);
+    return y;
+}
+
 }  // namespace spillway

@@ -73,12 +73,16 @@ struct ScaleOp {
     bool add;
 };
 
-// y *= sigmoid(gate)
+// y *= sigmoid(gate), or silu(gate). A gate of one column serves the whole row. Of a gate that is wider than
+// y, the last columns of each head count.
 struct GateOp {
     Tensor y, gate;
+    int64_t heads = 1;
+    bool is_silu = false;
 };
 
-// y = gain * x / sqrt(mean(x^2) + eps), over each run of `width` columns. An empty gain is 1.
+// y = gain * x / sqrt(mean(x^2) + eps), over each run of `width` columns. The gain is for one run or for the
+// whole row, and an empty one is 1. If x is wider than y, so are its runs, and their first columns count.
 struct RmsNormOp {
     Tensor y, x;
     int64_t width;
@@ -130,19 +134,38 @@ struct MixResidualsOp {
 
 // Hyper-connections: the residual is M streams, side by side. `mix`, [M + M + M M], is first divided by
 // sqrt(mean(streams^2) + norm_eps), as if it had been projected from normed streams. Then:
-//   pre = sigmoid(mix scale[0] + base) + eps;  post = 2 sigmoid(mix scale[1] + base)
+//   pre = sigmoid(mix scale[0] + base) + eps;  post = post_scale sigmoid(mix scale[1] + base) + post_eps
 //   C = softmax of each row of (mix scale[2] + base) + eps, then its columns and rows normalised in turn
-// y = sum of pre[j] * streams[j], and mix becomes [pre, post, C]. A mix of M columns has only pre.
+// y = sum of pre[j] * streams[j], unless it has no data, and mix becomes [pre, post, C]. A mix of 2 M columns
+// has no C, and one of M columns only pre.
 struct ReadStreamsOp {
     Tensor y, streams, mix;
     Vector base, scale;
     int64_t sinkhorn_rounds;
     float eps, norm_eps;
+    float post_scale = 2, post_eps = 0;
 };
 
-// In place: streams[k] = post[k] * x + sum over j of C[j, k] * streams[j].
+// In place: streams[k] = post[k] * x + sum over j of C[j, k] * streams[j]. A mix without C leaves the streams
+// unmixed. One of M columns holds logits, and post = 2 sigmoid(mix).
 struct WriteStreamsOp {
     Tensor streams, x, mix;
+};
+
+// y = sum of weights[j] * streams[j]; without weights, the mean. Weights as wide as the streams are the
+// logits of a gate for each channel, and count by their sigmoids.
+struct SumStreamsOp {
+    Tensor y, streams, weights;
+};
+
+// Gives each stream as much of `value` as it agrees with its key. With rms over one stream's D columns:
+//   a = sum of (rms(streams[j]) stream_gain[j]) (rms(keys[j]) key_gain[j]) / sqrt(D)
+//   y[j] = sigmoid(sign(a) sqrt(max(|a|, 1e-6))) * value, added to y if `add`. y may be the streams.
+struct GateStreamsOp {
+    Tensor y, streams, keys, value;
+    Vector stream_gain, key_gain;  // [M, D]
+    float eps;
+    bool add;
 };
 
 // Pair i of the 2n columns from `first_col` of a head turns by position * frequencies[i].
@@ -189,7 +212,8 @@ struct PreviousOp {
 
 // For each block of r = cache.ratio positions that the step completes, appends one row: the values,
 // weighted channel by channel with softmax(gates + position_bias), normed, and turned to the block's first
-// position. If values have twice the cache's width, their first half is pooled into the next block.
+// position. If values have twice the cache's width, their first half is pooled into the next block. Gates and
+// a bias that are left out are zeros, without a gain there is no norm, and without frequencies no turning.
 struct CompressOp {
     Recent values, gates;
     Vector position_bias;  // [r, values.x.cols]
@@ -197,28 +221,61 @@ struct CompressOp {
     float eps;
     Rotation rotation;
     Paged cache;
+    // May have no data. The row that completes a block gets its result before the turning, and others zeros.
+    Tensor y = {};
+    bool is_pooled = false;  // the values are such a y, so a block's last row is all that counts
 };
 
-// For each row, the cached rows that it attends to: min(top_k, those it sees) of them, ascending.
+// For each row, the cached rows that it attends to. Those that it sees make up whole pools and then a tail,
+// of at least `least_tail` rows. It takes min(top_k, all) of the pools, listed ascending, and the tail.
 struct Selection {
     int32_t* rows;  // [batch rows, top_k]; null selects all
     int64_t top_k;
+    int64_t pool = 1, least_tail = 0;
 };
+
+inline int64_t whole_pools(const Selection& selection, int64_t visible) {
+    return std::max<int64_t>(visible - selection.least_tail, 0) / selection.pool;
+}
+
+// How many of the visible rows are not selected.
+inline int64_t dropped_rows(const Selection& selection, int64_t visible) {
+    if (!selection.rows) return 0;
+    return std::max<int64_t>(whole_pools(selection, visible) - selection.top_k, 0) * selection.pool;
+}
+
+// How many of a span's first rows drop nothing from a cache that has a row for each position.
+inline int64_t rows_that_select_all(const Selection& selection, const Span& span) {
+    const int64_t most_visible = (selection.top_k + 1) * selection.pool + selection.least_tail - 1;
+    return selection.rows ? std::clamp<int64_t>(most_visible - span.position, 0, span.rows) : span.rows;
+}
+
+// The i-th cached row that a row of the batch has selected.
+inline int64_t selected_row(const Selection& selection, int64_t batch_row, int64_t dropped, int64_t i) {
+    const int64_t pool = selection.pool;
+    if (dropped == 0 || i >= selection.top_k * pool) return i + dropped;
+    return selection.rows[batch_row * selection.top_k + i / pool] * pool + i % pool;
+}
 
 // Selects by score(s) = sum over h of weights[h] * max(0, q[h] . keys[s]), the lower s on a tie. Scores
-// are taken in the slices that the batch asks for, which changes no bit.
+// are taken in the slices that the batch asks for, which changes no bit. Each key stands for one of the
+// selection's pools. Candidates let a later indexer score only some keys; their pools hold at least top_k.
 struct IndexerOp {
     Selection selection;
-    Tensor q, weights;
+    Tensor q, weights;  // weights without data are ones, and still have a column for each head
     Paged keys;
+    Selection candidates = {};  // it also lists the pools of keys whose best scores are highest; or
+    Selection among = {};       // it chooses only from these
 };
 
-// y[h] = softmax(scale * q[h] . keys) values, over positions up to the row's own. Consecutive heads share
-// a cached head. Of a cached value only the first y.cols / heads columns count, so both can be one cache.
+// y[h] = softmax(scale * q[h] . keys) values, over the selected positions up to the row's own. Consecutive
+// heads share a cached head. Of a cached value only the first y.cols / heads columns count, so both can be
+// one cache.
 struct AttentionOp {
     Tensor y, q;
     Paged keys, values;
     float scale;
+    Selection selection = {};
 };
 
 // The same with one cached head that is both key and value, over the selected rows of `cache` (if it has
@@ -236,17 +293,21 @@ struct SparseAttentionOp {
     bool sees_span = false;  // every row's window ends at the last position of its span, not at its own
 };
 
-// y[t] = silu(sum over j of taps[c, j] * x[t - n + 1 + j]) for each channel c; x is zero before the start.
+// y[t] = silu(sum over j of taps[c, j] * x[t - (n - 1 - j) dilation]) for each channel c; x is zero before
+// the start.
 struct ShortConvOp {
     Tensor y;
     Recent input;
     Vector taps;  // [channels, n]
+    int64_t dilation = 1;
 };
 
 // Kimi Delta Attention. For each head, with S [key, value] and z = decay + decay_bias:
 //   q /= |q| sqrt(dim);  k /= |k|
 //   g = lower_bound * sigmoid(exp(a_log) z), or -exp(a_log) softplus(z) if lower_bound is 0
 //   S = diag(exp g) S;  S += k (sigmoid(beta) (v - S^T k))^T;  y = S^T q
+// Gated DeltaNet is the same with one column of z for each head, and consecutive heads that share a q and a
+// k.
 struct DeltaRuleOp {
     Tensor y, q, k, v, decay, beta;
     Vector decay_bias, a_log;
@@ -352,10 +413,10 @@ struct SumPairsOp {
     bool add;
 };
 
-using Op =
-    std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, MatmulOp, HeadMatmulOp,
-                 CopyHeadTailsOp, MixResidualsOp, ReadStreamsOp, WriteStreamsOp, RopeOp, AppendOp, RememberOp,
-                 CompressOp, IndexerOp, AttentionOp, SparseAttentionOp, ShortConvOp, DeltaRuleOp, RouteOp,
-                 ExpertsOp, DispatchOp, CombineOp, SumPairsOp, PreviousOp, LookupOp>;
+using Op = std::variant<EmbedOp, PickOutputsOp, ScaleOp, GateOp, RmsNormOp, LayerNormOp, MatmulOp,
+                        HeadMatmulOp, CopyHeadTailsOp, MixResidualsOp, ReadStreamsOp, WriteStreamsOp,
+                        SumStreamsOp, GateStreamsOp, RopeOp, AppendOp, RememberOp, CompressOp, IndexerOp,
+                        AttentionOp, SparseAttentionOp, ShortConvOp, DeltaRuleOp, RouteOp, ExpertsOp,
+                        DispatchOp, CombineOp, SumPairsOp, PreviousOp, LookupOp>;
 
 }  // namespace spillway

@@ -70,6 +70,10 @@ struct Operands {
         if (list) values.push_back({static_cast<void*>(&list), 1, count * int64_t(sizeof(T)), 0, use});
     }
 
+    void add(Selection& selection, int64_t rows, Use use) {
+        add(selection.rows, rows * selection.top_k, use);
+    }
+
     void read(Tensor& t) { add(t, Use::read); }
     void write(Tensor& t) { add(t, Use::write); }
     void read(Weight& w) { matrices.push_back(&w); }
@@ -128,11 +132,17 @@ inline void list(Operands& o, ReadStreamsOp& op) {
     o.writes(op.y, op.mix).reads(op.streams, op.base, op.scale);
 }
 inline void list(Operands& o, WriteStreamsOp& op) { o.writes(op.streams).reads(op.x, op.mix); }
+inline void list(Operands& o, SumStreamsOp& op) { o.writes(op.y).reads(op.streams, op.weights); }
+inline void list(Operands& o, GateStreamsOp& op) {
+    o.writes(op.y).reads(op.streams, op.keys, op.value, op.stream_gain, op.key_gain);
+}
 inline void list(Operands& o, RopeOp& op) { o.writes(op.x).reads(op.rotation); }
 inline void list(Operands& o, AppendOp& op) { o.writes(op.cache).reads(op.x); }
 inline void list(Operands& o, RememberOp& op) { o.writes(op.recent.ring).reads(op.recent.x); }
 inline void list(Operands& o, PreviousOp& op) { o.writes(op.y).reads(op.recent); }
-inline void list(Operands& o, AttentionOp& op) { o.writes(op.y).reads(op.q, op.keys, op.values); }
+inline void list(Operands& o, AttentionOp& op) {
+    o.writes(op.y).reads(op.q, op.keys, op.values).add(op.selection, op.q.rows, Use::read);
+}
 inline void list(Operands& o, ShortConvOp& op) { o.writes(op.y).reads(op.input, op.taps); }
 
 inline void list(Operands& o, MatmulOp& op) {
@@ -141,16 +151,18 @@ inline void list(Operands& o, MatmulOp& op) {
 }
 
 inline void list(Operands& o, CompressOp& op) {
-    o.writes(op.cache).reads(op.values, op.gates, op.position_bias, op.gain, op.rotation);
+    o.writes(op.cache, op.y).reads(op.values, op.gates, op.position_bias, op.gain, op.rotation);
 }
 
 inline void list(Operands& o, IndexerOp& op) {
-    o.reads(op.q, op.weights, op.keys).add(op.selection.rows, op.q.rows * op.selection.top_k, Use::write);
+    o.reads(op.q, op.weights, op.keys).add(op.selection, op.q.rows, Use::write);
+    o.add(op.candidates, op.q.rows, Use::write);
+    o.add(op.among, op.q.rows, Use::read);
 }
 
 inline void list(Operands& o, SparseAttentionOp& op) {
     o.writes(op.y).reads(op.q, op.cache, op.window, op.sinks);
-    o.add(op.selection.rows, op.q.rows * op.selection.top_k, Use::read);
+    o.add(op.selection, op.q.rows, Use::read);
 }
 
 inline void list(Operands& o, DeltaRuleOp& op) {

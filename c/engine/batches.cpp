@@ -3,6 +3,7 @@
 namespace spillway {
 
 struct BatchCutter {
+    const Network& network;
     const Plan& plan;
     const IndexerScratch& indexer;
     PassBatches& pass;
@@ -20,7 +21,8 @@ static BatchLists& next_lists(PassBatches& pass) {
 
 // All of a batch's indexers slice their scores alike. A short pass has room for the whole context, so that
 // its shape does not change as the context grows.
-static void add_batch(const BatchCutter& c, const BatchLists& lists, bool follows) {
+static void add_batch(const BatchCutter& c, const BatchLists& lists, bool follows,
+                      int64_t depth = kAllLayers) {
     PassBatches& pass = c.pass;
     const Paged& keys = c.plan.profile.indexer_keys;
     const int64_t rows = std::ssize(lists.tokens), budget_bytes = c.plan.indexer_budget_bytes;
@@ -40,8 +42,8 @@ static void add_batch(const BatchCutter& c, const BatchLists& lists, bool follow
         pass.shape.score_bytes = std::max(pass.shape.score_bytes, bytes);
     }
     pass.batches.push_back(batch);
-    pass.shape.batches.push_back(
-        {rows, std::ssize(lists.spans), std::ssize(lists.output_rows), batch.indexer.slice_rows, follows});
+    pass.shape.batches.push_back({rows, std::ssize(lists.spans), std::ssize(lists.output_rows),
+                                  batch.indexer.slice_rows, follows, depth});
 }
 
 static const BatchLists& add_part(const BatchCutter& c, const BatchLists& all, int64_t first, int64_t end) {
@@ -49,7 +51,9 @@ static const BatchLists& add_part(const BatchCutter& c, const BatchLists& all, i
     part.tokens.assign(all.tokens.begin() + first, all.tokens.begin() + end);
     for (const int32_t row : all.output_rows)
         if (row >= first && row < end) part.output_rows.push_back(int32_t(row - first));
-    for (Span span : all.spans) {
+    int64_t skipped_layers = c.network.layers;
+    for (size_t i = 0; i < all.spans.size(); i++) {
+        Span span = all.spans[i];
         const int64_t begin = std::max(first, span.first_row), skipped = begin - span.first_row;
         const auto whole_rows = int32_t(span.rows);
         span.rows = std::min(end, span.first_row + span.rows) - begin;
@@ -59,8 +63,11 @@ static const BatchLists& add_part(const BatchCutter& c, const BatchLists& all, i
         if (span.rows <= 0) continue;
         part.spans.push_back(span);
         part.span_rows.insert(part.span_rows.end(), span.rows, whole_rows);
+        const int64_t distance =
+            whole_rows <= kShortSpanRows ? 0 : all.wanted_positions[i] - (span.position + span.rows - 1);
+        skipped_layers = std::min(skipped_layers, skippable_layers(c.network, distance));
     }
-    add_batch(c, part, false);
+    add_batch(c, part, false, skipped_layers > 0 ? c.network.layers - skipped_layers : kAllLayers);
     return part;
 }
 
@@ -90,8 +97,29 @@ static bool overlap_pays(const Plan& plan, int64_t rows) {
            rows * plan.token_experts.ram * kVramOverRam > 2 * plan.token_trunk.vram;
 }
 
+// A chunk runs the layers that its last row needs. So it ends where the rows begin that need upper layers,
+// and these are cut again, unless each part would read the experts for itself.
+static int64_t end_for_skipping(const BatchCutter& c, const BatchLists& all, int64_t first, int64_t end) {
+    const auto [first_layer, look_back] = c.network.upper;
+    const int64_t pieces = c.plan.placement.holds_experts ? 1 : 3;
+    const int64_t upper_layers = c.network.layers - first_layer;
+    for (size_t i = 0; i < all.spans.size() && look_back > 0; i++) {
+        const Span& span = all.spans[i];
+        const int64_t wanted_row = span.first_row + all.wanted_positions[i] - span.position;
+        const int64_t least_rows = std::max(kShortSpanRows + 1, upper_layers * look_back / pieces / 2);
+        for (int64_t piece = 1; piece <= pieces; piece++) {
+            const int64_t skipped = ceil_div(upper_layers * piece, pieces);
+            const int64_t cut = wanted_row - std::max<int64_t>(skipped - 1, 1) * look_back;
+            if (cut - std::max(first, span.first_row) >= least_rows && cut < span.first_row + span.rows)
+                end = std::min(end, cut);
+        }
+    }
+    return end;
+}
+
 // Chunks are as even as whole pages allow, and a speculative span is never cut.
-static int64_t part_end(const Plan& plan, const BatchLists& all, bool is_short, int64_t first) {
+static int64_t part_end(const BatchCutter& c, const BatchLists& all, bool is_short, int64_t first) {
+    const Plan& plan = c.plan;
     const int64_t rows = std::ssize(all.tokens);
     if (is_short) {
         const bool has_groups = first == 0 && all.spans.size() > 1 && overlap_pays(plan, rows);
@@ -102,12 +130,12 @@ static int64_t part_end(const Plan& plan, const BatchLists& all, bool is_short, 
     for (const Span& span : all.spans)
         if (span.speculative && span.first_row < end && end < span.first_row + span.rows)
             end = span.first_row;
-    return end;
+    return end_for_skipping(c, all, first, end);
 }
 
 void cut_batches(const Network& network, const Plan& plan, PassKind kind, const BatchLists& all,
                  const IndexerScratch& indexer, PassBatches& pass) {
-    const BatchCutter c = {plan, indexer, pass};
+    const BatchCutter c = {network, plan, indexer, pass};
     const bool is_short = kind != PassKind::forward || std::ranges::all_of(all.spans, [](const Span& span) {
                               return span.rows <= kShortSpanRows;
                           });
@@ -115,7 +143,7 @@ void cut_batches(const Network& network, const Plan& plan, PassKind kind, const 
     pass.shape = {.kind = kind, .is_short = is_short};
     if (kind != PassKind::forward) return add_batch(c, all, false);
     for (int64_t first = 0; first < std::ssize(all.tokens);) {
-        const int64_t end = part_end(plan, all, is_short, first);
+        const int64_t end = part_end(c, all, is_short, first);
         const BatchLists& part = add_part(c, all, first, end);
         if (network.head.follow) add_follower(c, part);
         first = end;

@@ -10,6 +10,9 @@ namespace spillway {
 struct BatchLists {
     std::vector<Span> spans;
     std::vector<int32_t> tokens, output_rows, span_rows;
+    // For each span of a forward pass, the first position whose logits are wanted, or after which its state
+    // is.
+    std::vector<int64_t> wanted_positions;
 };
 
 struct PassBatches {

@@ -158,8 +158,12 @@ static void list_feeds(BatchLists& lists, std::span<const Feed> feeds, std::span
     lists.spans.assign(spans.begin(), spans.end());
     lists.tokens.clear();
     lists.output_rows.clear();
+    lists.wanted_positions.clear();
     for (size_t i = 0; i < feeds.size(); i++) {
         const Feed& feed = feeds[i];
+        const int64_t end = spans[i].position + spans[i].rows;
+        lists.wanted_positions.push_back(feed.outputs == Outputs::none ? end + feed.tokens_ahead - 1
+                                                                       : end - output_count(feed));
         lists.spans[i].first_row = std::ssize(lists.tokens);
         lists.tokens.insert(lists.tokens.end(), feed.tokens.begin(), feed.tokens.end());
         for (int64_t row = std::ssize(lists.tokens) - output_count(feed); row < std::ssize(lists.tokens);

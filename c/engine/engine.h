@@ -85,6 +85,9 @@ struct Feed {
     bool only_sampled =
         false;  // its logits may stay with engine_sampler, which also checks that they are finite
     std::span<const int32_t> prompt = {};  // from position 0; if it goes on, the next step is prepared for
+    // Without outputs: how many more tokens will be fed before any logits are wanted. A model may then leave
+    // its upper layers' state incomplete until those have been, so the sequence must not be kept or forked.
+    int64_t tokens_ahead = 0;
 };
 
 // The place of a step in a longer prefill, for reporting progress layer by layer.

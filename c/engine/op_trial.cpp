@@ -43,8 +43,13 @@ struct Trial {
 static void shrink(auto&) {}
 static void shrink(EmbedOp& op) { op.table.rows = kTrialTokens; }
 static void shrink(RouteOp& op) { op.table = nullptr; }
-static void shrink(IndexerOp& op) { op.selection.top_k = std::min(op.selection.top_k, kTrialKeys); }
-static void shrink(SparseAttentionOp& op) { op.selection.top_k = std::min(op.selection.top_k, kTrialKeys); }
+static void shrink(Selection& selection) { selection.top_k = std::min(selection.top_k, kTrialKeys); }
+static void shrink(AttentionOp& op) { shrink(op.selection); }
+static void shrink(SparseAttentionOp& op) { shrink(op.selection); }
+
+static void shrink(IndexerOp& op) {
+    for (Selection* selection : {&op.selection, &op.candidates, &op.among}) shrink(*selection);
+}
 
 static void shrink(MatmulOp& op) {
     op.matrices = 1;
@@ -69,6 +74,9 @@ std::string trial_key(const Op& given) {
     if (std::holds_alternative<CombineOp>(op) || std::holds_alternative<LookupOp>(op)) return "";
     std::string key = std::to_string(op.index());
     if (const auto* matmul = std::get_if<MatmulOp>(&op)) key += matmul->exact ? " exact" : "";
+    if (const auto* gate = std::get_if<GateOp>(&op)) key += gate->is_silu ? " silu" : "";
+    if (const auto* indexer = std::get_if<IndexerOp>(&op)) key += indexer->among.rows ? " among" : "";
+    for (const Vector* v : operands.vectors) key += strf(" %zu", v->size());
     for (const Weight* w : operands.matrices) key += strf(" %d:%ldx%ld", int(w->format), w->rows, w->cols);
     for (const StateUse& state : operands.state) key += strf(" %d:%ld", int(state.format), state.bytes);
     for (const Values& values : operands.values) key += strf(" %ld", values.row_bytes);

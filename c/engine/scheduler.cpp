@@ -21,6 +21,8 @@ struct SequenceSlot {
 
     int64_t alone_until = 0;     // a length: up to it, a step that failed is tried again without company
     int64_t suspect_tokens = 0;  // of cached state after which the request failed; it is being recomputed
+    int64_t complete_at =
+        0;  // a length: before it, skipped layers leave state that no other prompt can resume
 
     // Its part in the step in progress.
     int64_t position = 0, rows = 0;
@@ -90,6 +92,7 @@ static void finish(State& s, SequenceSlot& slot, Status status) {
     Request& request = *std::exchange(slot.request, nullptr);
     if (s.store.forget && slot.suspect_tokens > 0 && status.ok())
         s.store.forget(s.store.context, request, slot.suspect_tokens);
+    if (length(slot) < slot.complete_at) sequence_rewind(slot.sequence, 0);
     if (s.store.offer && length(slot) > 0) s.store.offer(s.store.context, request, slot.sequence, {});
     finish(request, std::move(status));
 }
@@ -271,6 +274,7 @@ static void admit(State& s, SequenceSlot& slot, Request& request) {
     slot.turn = ++s.turns;
     slot.alone_until = 0;
     slot.suspect_tokens = 0;
+    slot.complete_at = 0;
     slot.scored = request.on_prompt_token ? 1 : std::ssize(request.prompt);
     slot.text = request.prompt;
     Status repaired = checkpoint_repair(s.engine.model->checkpoint);
@@ -390,14 +394,25 @@ static bool is_snapshot(const State& s, const Request& request, int64_t position
     return s.store.offer && std::ranges::binary_search(request.snapshots, position);
 }
 
+// The tokens up to the prompt's end, or to its next snapshot.
+static int64_t unread_before_stop(const State& s, const SequenceSlot& slot) {
+    const std::vector<int64_t>& snapshots = slot.request->snapshots;
+    const auto mark = std::ranges::upper_bound(snapshots, length(slot));
+    return s.store.offer && mark != snapshots.end() ? std::min(unread(slot), *mark - length(slot))
+                                                    : unread(slot);
+}
+
 static void add_prefill(State& s, SequenceSlot& slot, int64_t rows) {
     const Request& request = *slot.request;
+    const int64_t to_stop = unread_before_stop(s, slot);
+    if (!is_scoring(slot) && skippable_layers(s.engine.model->network, to_stop - 1) > 0)
+        slot.complete_at = length(slot) + to_stop;
     const bool ends_snapshot = is_snapshot(s, request, length(slot) + rows);
     const bool wants_last = (rows == unread(slot) && !has_answered(slot)) || ends_snapshot;
     const Outputs outputs = is_scoring(slot) ? Outputs::all : wants_last ? Outputs::last : Outputs::none;
     add_member(s, slot,
                {&slot.sequence, std::span(slot.text).subspan(length(slot), rows), outputs, false,
-                !request.logprobs && !ends_snapshot && !is_scoring(slot), slot.text});
+                !request.logprobs && !ends_snapshot && !is_scoring(slot), slot.text, to_stop - rows});
     slot.turn = ++s.turns;
 }
 
@@ -419,10 +434,7 @@ static Prefills add_prefills(State& s, std::vector<SequenceSlot*>& readers, int6
         int64_t limit_rows = settings.step_rows - decode_rows;
         if (decode_rows > 0) limit_rows = std::min(limit_rows, chunk_rows(s.chunk_size, length(*slot)));
         if (is_scoring(*slot)) limit_rows = std::min(limit_rows, scored_rows);
-        int64_t rows = std::min(unread(*slot), limit_rows);
-        const std::vector<int64_t>& snapshots = slot->request->snapshots;
-        const auto mark = std::ranges::upper_bound(snapshots, length(*slot));
-        if (s.store.offer && mark != snapshots.end()) rows = std::min(rows, *mark - length(*slot));
+        const int64_t rows = std::min(unread_before_stop(s, *slot), limit_rows);
         const double share = double(rows) / double(limit_rows);
         if (prefills.share + share > 1) continue;
         add_prefill(s, *slot, rows);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "base/json.h"
+#include "blocks/mtp.h"
 #include "state/layout.h"
 #include "step/step.h"
 #include "store/binder.h"
@@ -48,12 +49,37 @@ constexpr auto kOfWeights = [](Step& s, const void* weights, const auto&... more
     return Function(s, *static_cast<const Weights*>(weights), more...);
 };
 
+// Of weights whose member `mtp` is an Mtp. What the head's layer caches depends on its input alone, so
+// `Follow` runs neither its attention nor its experts.
+template <class Weights, auto Follow, auto Next>
+DraftHead mtp_head() {
+    return {.max_drafts = kMaxMtpDrafts,
+            .follow = kOfWeights<Weights, Follow>,
+            .begin =
+                [](Step& s, const void* weights) {
+                    return Carried{last_hidden(s, static_cast<const Weights*>(weights)->mtp)};
+                },
+            .next = kOfWeights<Weights, Next>};
+}
+
+// From `first_layer` on, all that a layer keeps of a position is made of that layer's input, and all but the
+// first keep only a window. So each layer down needs `look_back` more of a prompt's last positions than the
+// one above, and the forward pass heeds Step::skipped_layers.
+struct UpperLayers {
+    int64_t first_layer = 0;
+    int64_t look_back = 0;  // 0: every position needs every layer
+};
+
 struct Network {
     int64_t vocab = 0, layers = 0, max_context = 0;
     std::unique_ptr<void, void (*)(void*)> weights = {nullptr, nullptr};
     Tensor (*forward)(Step& s, const void* weights) = nullptr;  // the logits of the output rows
     DraftHead head;
+    UpperLayers upper;
 };
+
+// For a row so many positions before the next whose logits or state are wanted.
+int64_t skippable_layers(const Network& network, int64_t distance);
 
 // Moves a family's own struct into `network`.
 template <class Weights, Tensor (*Forward)(Step&, const Weights&)>
@@ -69,11 +95,11 @@ struct Family {
     const char* name;    // also that of its entry point, if it has one
     const char* toggle;  // K3 in K3_CUDA; null if it has none
     std::span<const std::string_view> model_types;
-    const char* config_section;  // where the sizes are; null for the top level
 
-    // Problems with the config are left in its Fields, and those with tensors in the Binder.
+    // It gets the whole config. Problems with that are left in its Fields, and those with tensors in the
+    // Binder.
     void (*bind)(const Fields& config, Binder& binder, StateLayout& state, Network* network);
-    // Edits the config section to keep the first `layers` layers and have `experts` routed experts (0
+    // Edits the config's sizes to keep the first `layers` layers and have `experts` routed experts (0
     // leaves either as it is), and to announce no draft head.
     Status (*resize)(Json& config, int64_t layers, int64_t experts);
     // After `resize`, announces the draft head that the config had before, or else an MTP head. Null if the
@@ -81,13 +107,27 @@ struct Family {
     void (*announce_head)(Json& config, const Json& before) = nullptr;
 };
 
-extern const Family kKimiK3, kGlm5, kDeepseekV4, kLlama;
+extern const Family kKimiK3, kGlm5, kHy4, kDeepseekV4, kQwen4, kLlama;
 
-// Whether the config announces FP8, whose blocks must then be the ones that the kernels know.
-bool is_block_fp8(const Fields& config);
+// Where a config has the sizes: in this section if it has one, and else at the top.
+constexpr const char* kTextSection = "text_config";
+Fields sizes_of(const Fields& config);
+bool ties_head(const Fields& config);
+
+// Whether the config announces FP8, whose blocks must then have this side.
+bool is_block_fp8(const Fields& config, int64_t side = kBlockSide);
+
+// For each layer, whether a list has one of the words `yes` rather than one of `no`. Empty without the list.
+std::vector<bool> layer_kinds(const Fields& f, const char* key, int64_t layers,
+                              std::initializer_list<std::string_view> yes,
+                              std::initializer_list<std::string_view> no);
+// For each layer, whether a list has its number. The first layer's is `first`.
+std::vector<bool> listed_layers(const Fields& f, const char* key, int64_t layers, int64_t first);
 
 // For `resize`. The lists have an entry for each layer, and perhaps more.
 void keep_layers(Json& config, int64_t layers, std::initializer_list<const char*> lists);
+// Drops the numbers from `end` on from those of the lists that are there.
+void keep_numbers(Json& config, int64_t end, std::initializer_list<const char*> lists);
 void set_experts(Json& config, const char* count_key, const char* top_k_key, int64_t experts);
 
 }  // namespace spillway

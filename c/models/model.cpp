@@ -67,8 +67,7 @@ Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& stat
     Status status;
     const Fields top = fields_of(*config.json, config.source, &status);
     refuse_general_settings(top);
-    const char* key = config.family->config_section;
-    config.family->bind(key ? section(top, key) : top, binder, state, network);
+    config.family->bind(top, binder, state, network);
     TRY(status);
     return binder_status(binder);
 }

@@ -5,7 +5,7 @@
 
 namespace spillway {
 
-constexpr const Family* kFamilies[] = {&kKimiK3, &kGlm5, &kDeepseekV4, &kLlama};
+constexpr const Family* kFamilies[] = {&kKimiK3, &kGlm5, &kHy4, &kDeepseekV4, &kQwen4, &kLlama};
 
 struct Model {
     const Family* family = nullptr;

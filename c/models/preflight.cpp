@@ -35,8 +35,7 @@ static std::string unknown_scheme(const Json& quantization) {
 
 Status check_quantization(const ModelConfig& config) {
     const Json& top = *config.json;
-    const char* section = config.family->config_section;
-    for (const Json* object : {&top, section && top.contains(section) ? &top[section] : &top}) {
+    for (const Json* object : {&top, top.contains(kTextSection) ? &top[kTextSection] : &top}) {
         for (const char* key : {"quantization_config", "quantization"}) {
             const std::string scheme = object->contains(key) ? unknown_scheme((*object)[key]) : "";
             if (!scheme.empty()) return refuse_scheme(config.source, scheme);
@@ -54,7 +53,7 @@ static Status check_tensor_names(const std::string& index, const Shard& names) {
                                                                      {".SCB", "bitsandbytes"},
                                                                      {".biases", "MLX"},
                                                                      {".trellis", "EXL3"},
-                                                                     {".q_weight", "EXL2"},
+                                                                     {".q_groups", "EXL2"},
                                                                      {".W_q", "HQQ"}};
     for (const StoredTensor& tensor : names.tensors)
         for (const auto& [ending, scheme] : kEndings)

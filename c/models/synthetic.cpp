@@ -21,8 +21,8 @@ Status shape_open(const std::string& shape, ModelConfig* config) {
     return config_from(json, shape, config);
 }
 
-static Json& sizes_of(Json& config, const Family& family) {
-    return family.config_section ? config[family.config_section] : config;
+static Json& sizes_in(Json& config) {
+    return config.contains(kTextSection) && config[kTextSection].is_object() ? config[kTextSection] : config;
 }
 
 static Status clear_folder(const std::string& folder) {
@@ -60,7 +60,7 @@ Status write_synthetic_model(Pool& pool, ModelConfig& config, const SyntheticSet
                            network.layers);
     if (settings.draft_head && !family.announce_head)
         return wrong_usage("--draft-head: a %s model has none", config.model_type.c_str());
-    Json& sizes = sizes_of(json, family);
+    Json& sizes = sizes_in(json);
     const Json before = sizes;
     TRY(family.resize(sizes, settings.layers, settings.experts));
     if (settings.draft_head) family.announce_head(sizes, before);
@@ -71,9 +71,9 @@ Status write_synthetic_model(Pool& pool, ModelConfig& config, const SyntheticSet
     TRY(bind_network(config, binder, state, &network));
     *vocab = network.vocab;
     TRY(clear_folder(folder));
-    if (has_token_classes(sizes_of(json, family))) {
+    if (has_token_classes(sizes_in(json))) {
         TRY(write_synthetic_tokenizer(folder, config.model_type, network.vocab));
-        TRY(count_token_classes(folder, sizes_of(json, family)));
+        TRY(count_token_classes(folder, sizes_in(json)));
     }
     TRY(write_file(folder + "/config.json", dump_json(json, 2) + "\n"));
     return write_synthetic_shards(pool, folder, binder.listing, settings.seed, monitor);

@@ -13,11 +13,11 @@ int64_t total_bytes(const WorkspaceSizes& s) {
     return total;
 }
 
-int64_t rows_before(const PassShape& shape, int64_t batch) {
+int64_t rows_before(const PassShape& shape, int64_t batch, int64_t layer) {
     int64_t rows = 0;
     for (const BatchShape& before :
          std::span(shape.batches).first(std::min(batch, std::ssize(shape.batches))))
-        rows += before.follows ? 0 : before.rows;
+        rows += before.follows || layer >= before.depth ? 0 : before.rows;
     return rows;
 }
 

@@ -56,8 +56,9 @@ inline WorkspaceSizes& sizes_on(PassPlan& pass, int device) {
     return device == kOnHost ? pass.host : pass.gpus[device];
 }
 
-// The rows of the parts before this batch, or of all.
-int64_t rows_before(const PassShape& shape, int64_t batch = INT64_MAX);
+// The rows of the parts before this batch, or of all; given a layer, only of those that run it.
+constexpr int64_t kAllBatches = INT64_MAX;
+int64_t rows_before(const PassShape& shape, int64_t batch = kAllBatches, int64_t layer = -1);
 inline bool has_parts(const PassShape& shape) { return rows_before(shape) > shape.batches[0].rows; }
 
 // Where an op runs, unless it is for the expert service.

@@ -80,7 +80,9 @@ static void note_op(Profiler& p, Op& op) {
         offsets = {std::min(offsets.first, use.offset_bytes), std::max(offsets.last, use.offset_bytes)};
     }
     if (const auto* lookup = std::get_if<LookupOp>(&op)) p.profile.ngram_tables.push_back(lookup->table);
-    if (const auto* indexer = std::get_if<IndexerOp>(&op)) p.profile.indexer_keys = indexer->keys;
+    const auto* indexer = std::get_if<IndexerOp>(&op);
+    Paged& keys = p.profile.indexer_keys;
+    if (indexer && (keys.width == 0 || indexer->keys.ratio < keys.ratio)) keys = indexer->keys;
 }
 
 Profile profile_model(const Network& network, bool exact) {

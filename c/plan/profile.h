@@ -32,7 +32,7 @@ struct Profile {
     std::vector<Weight> tables;
     std::vector<const NgramTable*> ngram_tables;  // in order of use
     std::vector<Router> routers;                  // for each of the model's own layers
-    Paged indexer_keys = {};                      // of width 0 if there is no indexer
+    Paged indexer_keys = {};  // those with the most rows; of width 0 if there is no indexer
 
     int64_t routed_bytes = 0, routed_layers = 0, routed_experts = 0, top_k = 0;
     int64_t routed_read_bytes = 0;  // the buffer that a read of the largest takes

@@ -13,6 +13,7 @@ static void record_forward(const Network& network, const BatchShape& batch, Step
         begin_layer(s, network.layers);
         return network.head.follow(s, weights, pick_outputs(s, s.for_head));
     }
+    s.skipped_layers = std::max<int64_t>(network.layers - batch.depth, 0);
     begin_layer(s, 0);
     const Tensor logits = as_result(r.program, network.forward(s, weights));
     if (r.logits.data)

@@ -9,10 +9,13 @@ namespace spillway {
 
 enum class PassKind { forward, begin_drafts, next_drafts };
 
+constexpr int64_t kAllLayers = INT64_MAX;
+
 struct BatchShape {
     int64_t rows, spans, output_rows;
-    int64_t slice_rows = 0;  // of the indexer's scores
-    bool follows = false;    // it is an MTP head's, for the rows of the batch before it
+    int64_t slice_rows = 0;      // of the indexer's scores
+    bool follows = false;        // it is an MTP head's, for the rows of the batch before it
+    int64_t depth = kAllLayers;  // the layers that run, where nothing wanted depends on those above
 
     auto operator<=>(const BatchShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };

@@ -156,7 +156,8 @@ static Status dispatch(const Running& run, int device, int64_t batch, const Disp
     const PassShape& shape = run.pass.shape;
     const ExpertsOp& part = op.call;
     const CallMemory& memory = call_memory(run, device);
-    const int64_t first_row = rows_before(shape, batch), rows = rows_before(shape);
+    const int64_t first_row = rows_before(shape, batch, part.layer),
+                  rows = rows_before(shape, kAllBatches, part.layer);
     Tensor x = part.x, y = part.y;
     if (has_parts(shape)) {
         copy_rows(r, device, joined_rows(memory.x, first_row, x), x);
@@ -177,7 +178,7 @@ static Status dispatch(const Running& run, int device, int64_t batch, const Disp
 
 // It is finished for its first.
 static Status combine(const Running& run, int device, int64_t batch, const CombineOp& op) {
-    const int64_t first_row = rows_before(run.pass.shape, batch);
+    const int64_t first_row = rows_before(run.pass.shape, batch, op.call.layer);
     if (first_row == 0) TRY(finish_call(run.r.experts));
     if (has_parts(run.pass.shape))
         copy_rows(run.r, device, op.call.y, joined_rows(call_memory(run, device).y, first_row, op.call.y));

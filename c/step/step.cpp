@@ -46,27 +46,44 @@ void assign(Step& s, const Tensor& y, const Tensor& x, float scale) {
 
 void add(Step& s, const Tensor& y, const Tensor& x, float scale) { record(s, ScaleOp{y, x, scale, true}); }
 
-void sigmoid_gate(Step& s, const Tensor& y, const Tensor& gate) { record(s, GateOp{y, gate}); }
+void sigmoid_gate(Step& s, const Tensor& y, const Tensor& gate, int64_t heads) {
+    record(s, GateOp{y, gate, heads});
+}
+
+void silu_gate(Step& s, const Tensor& y, const Tensor& gate) { record(s, GateOp{y, gate, 1, true}); }
 
 Tensor rmsnorm(Step& s, const Tensor& x, Vector gain, float eps) {
     return record(s, RmsNormOp{result(s, x, x.cols), x, std::ssize(gain), gain, eps});
 }
 
-Tensor rms(Step& s, const Tensor& x, int64_t width, float eps) {
-    return record(s, RmsNormOp{result(s, x, x.cols), x, width, {}, eps});
+Tensor rms(Step& s, const Tensor& x, int64_t width, float eps, Vector gain) {
+    return record(s, RmsNormOp{result(s, x, x.cols), x, width, gain, eps});
+}
+
+Tensor rmsnorm_heads(Step& s, const Tensor& x, int64_t heads, int64_t width, Vector gain, float eps) {
+    return record(s, RmsNormOp{result(s, x, heads * width), x, width, gain, eps});
 }
 
 Tensor layernorm(Step& s, const Tensor& x, Vector gain, Vector bias, float eps) {
     return record(s, LayerNormOp{result(s, x, x.cols), x, gain, bias, eps});
 }
 
-Tensor read_streams(Step& s, ReadStreamsOp op, int64_t width) {
-    op.y = result(s, op.streams, width);
+Tensor read_streams(Step& s, ReadStreamsOp op, int64_t width, bool only_mix) {
+    op.y = only_mix ? Tensor{nullptr, op.streams.rows, width} : result(s, op.streams, width);
     return record(s, op);
 }
 
 void write_streams(Step& s, const Tensor& streams, const Tensor& x, const Tensor& mix) {
     append_op(s, WriteStreamsOp{streams, x, mix});
+}
+
+Tensor sum_streams(Step& s, const Tensor& streams, int64_t width, const Tensor& weights) {
+    return record(s, SumStreamsOp{result(s, streams, width), streams, weights});
+}
+
+Tensor gate_streams(Step& s, GateStreamsOp op) {
+    op.y = op.add ? op.streams : result(s, op.streams, op.streams.cols);
+    return record(s, op);
 }
 
 Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, Vector query, float eps) {
@@ -104,23 +121,25 @@ Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, i
     return tail_cols == 0 ? y : record(s, CopyHeadTailsOp{y, x, m.heads, tail_cols});
 }
 
-void rope(Step& s, const Tensor& x, const Rotation& rotation) { append_op(s, RopeOp{x, rotation, false}); }
+void rope(Step& s, const Tensor& x, const Rotation& rotation) {
+    if (!rotation.frequencies.empty()) append_op(s, RopeOp{x, rotation, false});
+}
 
 void unrope(Step& s, const Tensor& x, const Rotation& rotation) { append_op(s, RopeOp{x, rotation, true}); }
 
 void append(Step& s, const Paged& cache, const Tensor& x) { append_op(s, AppendOp{x, cache}); }
 
 Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, int64_t value_width,
-              float scale) {
-    return record(s, AttentionOp{result(s, q, q.cols / keys.width * value_width), q, keys, values, scale});
+              float scale, const Selection& selection) {
+    const Tensor y = result(s, q, q.cols / keys.width * value_width);
+    return record(s, AttentionOp{y, q, keys, values, scale, selection});
 }
 
-Selection blank_selection(Step& s, int64_t top_k) { return {new_list<int32_t>(s, s.rows * top_k), top_k}; }
-
-void select_keys(Step& s, const Selection& selection, const Tensor& q, const Tensor& weights,
-                 const Paged& keys) {
-    append_op(s, IndexerOp{selection, q, weights, keys});
+Selection blank_selection(Step& s, int64_t top_k, int64_t pool, int64_t least_tail) {
+    return {new_list<int32_t>(s, s.rows * top_k), top_k, pool, least_tail};
 }
+
+void select_keys(Step& s, const IndexerOp& op) { append_op(s, op); }
 
 Tensor previous(Step& s, const Recent& recent) {
     return record(s, PreviousOp{blank(s, recent.ring.width), recent});
@@ -144,8 +163,8 @@ Tensor attend_sparsely(Step& s, SparseAttentionOp op, int64_t value_width) {
     return op.y;
 }
 
-Tensor short_conv(Step& s, const Tensor& x, Vector taps, const Ring& history) {
-    const Tensor y = record(s, ShortConvOp{result(s, x, x.cols), {x, history}, taps});
+Tensor short_conv(Step& s, const Tensor& x, Vector taps, const Ring& history, int64_t dilation) {
+    const Tensor y = record(s, ShortConvOp{result(s, x, x.cols), {x, history}, taps, dilation});
     remember(s, {x, history});
     return y;
 }
@@ -169,7 +188,8 @@ static RouteOp choose(Step& s, const Tensor& logits, const Router& router) {
 Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing,
              const uint8_t* table) {
     const Router own = {router, bias, routing, table};
-    const Router next = s.layer + 1 < std::ssize(s.early_routers) ? s.early_routers[s.layer + 1] : Router{};
+    const bool next_runs = s.layer + 1 < std::ssize(s.early_routers) - s.skipped_layers;
+    const Router next = next_runs ? s.early_routers[s.layer + 1] : Router{};
     const RouteOp op = choose(s, exact_linear(s, x, router), own);
     const RouteOp guess = next.matrix.rows > 0 ? choose(s, exact_linear(s, x, next.matrix), next) : RouteOp{};
     append_op(s, op);

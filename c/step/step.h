@@ -13,12 +13,13 @@ struct Step {
     int64_t vocab = 0;
     std::span<const Router> early_routers = {};  // by layer; each also runs a layer early, to guess
     int64_t rows = 0, output_rows = 0;
+    int64_t skipped_layers = 0;  // the last ones, of which nothing wanted depends on these rows
     int64_t layer = 0;
     Tensor for_head = {};  // what a forward pass leaves for its draft head's `follow`
 };
 
-// What is made during a Scope's life is not used after it. Where memory allows, none of those buffers shares
-// it with another, so that a GPU can run independent ops side by side.
+// Where memory allows, what is made during a Scope's life keeps its memory to the Scope's end, so that a GPU
+// can run independent ops side by side. A buffer that is used later lasts until then.
 struct Scope {
     Program& program;
     size_t first_buffer;
@@ -44,14 +45,20 @@ Tensor pick_outputs(Step& s, const Tensor& x);
 
 void assign(Step& s, const Tensor& y, const Tensor& x, float scale = 1);
 void add(Step& s, const Tensor& y, const Tensor& x, float scale = 1);
-void sigmoid_gate(Step& s, const Tensor& y, const Tensor& gate);
+void sigmoid_gate(Step& s, const Tensor& y, const Tensor& gate, int64_t heads = 1);
+void silu_gate(Step& s, const Tensor& y, const Tensor& gate);
 Tensor rmsnorm(Step& s, const Tensor& x, Vector gain, float eps);
-// Over each `width` columns, without a gain.
-Tensor rms(Step& s, const Tensor& x, int64_t width, float eps);
+// Over each `width` columns, with a gain for the whole row or none.
+Tensor rms(Step& s, const Tensor& x, int64_t width, float eps, Vector gain = {});
+// Of the first `width` columns of each head.
+Tensor rmsnorm_heads(Step& s, const Tensor& x, int64_t heads, int64_t width, Vector gain, float eps);
 Tensor layernorm(Step& s, const Tensor& x, Vector gain, Vector bias, float eps);
-// Fills in op.y.
-Tensor read_streams(Step& s, ReadStreamsOp op, int64_t width);
+// Fills in op.y, unless only the mix is wanted.
+Tensor read_streams(Step& s, ReadStreamsOp op, int64_t width, bool only_mix = false);
 void write_streams(Step& s, const Tensor& streams, const Tensor& x, const Tensor& mix);
+Tensor sum_streams(Step& s, const Tensor& streams, int64_t width, const Tensor& weights = {});
+// Fills in op.y: with the streams themselves if it adds.
+Tensor gate_streams(Step& s, GateStreamsOp op);
 Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, Vector query, float eps);
 
 // Consecutive matmuls of one input become one op.
@@ -69,24 +76,24 @@ Tensor head_linear(Step& s, const Tensor& x, const HeadMatrices& m);
 // x[h] W for each head, followed by the last `tail_cols` columns of x[h] as they are.
 Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, int64_t tail_cols);
 
+// Without frequencies it does nothing.
 void rope(Step& s, const Tensor& x, const Rotation& rotation);
 void unrope(Step& s, const Tensor& x, const Rotation& rotation);
 void append(Step& s, const Paged& cache, const Tensor& x);
 Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, int64_t value_width,
-              float scale);
+              float scale, const Selection& selection = {});
 // Memory for a selection, which may outlive the layer that makes it.
-Selection blank_selection(Step& s, int64_t top_k);
-void select_keys(Step& s, const Selection& selection, const Tensor& q, const Tensor& weights,
-                 const Paged& keys);
+Selection blank_selection(Step& s, int64_t top_k, int64_t pool = 1, int64_t least_tail = 0);
+void select_keys(Step& s, const IndexerOp& op);
 
 Tensor previous(Step& s, const Recent& recent);
 void remember(Step& s, const Recent& recent);
 
-// These fill in op.y, and bring the rings that they read up to date; but rows that see their whole span are
-// not kept.
+// These bring the rings that they read up to date, but rows that see their whole span are not kept. Those
+// that return a tensor fill in op.y.
 void compress(Step& s, const CompressOp& op);
 Tensor attend_sparsely(Step& s, SparseAttentionOp op, int64_t value_width);
-Tensor short_conv(Step& s, const Tensor& x, Vector taps, const Ring& history);
+Tensor short_conv(Step& s, const Tensor& x, Vector taps, const Ring& history, int64_t dilation = 1);
 Tensor delta_rule(Step& s, DeltaRuleOp op);
 
 struct Choice {

@@ -170,8 +170,8 @@ static const Packing* stored_packing(const Binder& binder, const std::string& na
     return nearest;
 }
 
-Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape) {
-    if (!binder.checkpoint) return list(binder, {name, Format::f32, shape, {}});
+Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape, Format listed) {
+    if (!binder.checkpoint) return list(binder, {name, listed, shape, {}});
     Weight w = unbound(Format::f32, shape);
     w.codes = mapped(checked_floats(binder, name, shape, &w.format));
     return w;

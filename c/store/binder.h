@@ -103,8 +103,9 @@ struct HeadTie {
 Weight bind_embedding(Binder& binder, const HeadTie& tie, const Shape& shape);
 Weight bind_head(Binder& binder, const HeadTie& tie, const Weight& embedding);
 
-// A matrix of floats under its full name; listed as float32.
-Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape);
+// A matrix of floats under its full name; listed in this format.
+Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape,
+                         Format listed = Format::f32);
 
 // A table of int64, which may be unaligned. Its values are not read here, so whoever uses one checks it.
 const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& shape, int64_t ids_below);

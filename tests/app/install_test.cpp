@@ -38,7 +38,7 @@ TEST_CASE("bash completes commands, their own options, values and models") {
     CHECK(offers("chat m --po").empty());
     CHECK(offers("run m --draft \"\"") == "auto off");
     CHECK(offers("run m --dense-format = q") == "q8 q4");
-    CHECK(offers("chat kimi") == "kimi-k3 kimi-mine");
+    CHECK(offers("chat kimi") == "kimi-k3.1-pro kimi-k3 kimi-mine");
     CHECK((sh("spillway --generate csh") == 2 && sh.said("man, bash, zsh or fish")));
 }
 

@@ -79,6 +79,31 @@ TEST_CASE("norms, gates and residual mixes") {
     }
 }
 
+TEST_CASE("streams are summed through gates, and get a value by their agreement with its keys") {
+    Lab lab;
+    const int64_t m = 3, width = 300;
+    const Tensor streams = lab.random(1, m * width), other = lab.random(1, m * width, 4),
+                 value = lab.random(1, width);
+    const Vector gain = lab.vector(m * width), key_gain = lab.vector(m * width);
+    for (const Device& cpu : lab.cpus()) {
+        const Tensor sum = lab.poisoned(1, width), gated = lab.poisoned(1, m * width);
+        run_op(cpu, SumStreamsOp{sum, streams, other});
+        Doubles want(width);
+        for (int64_t i = 0; i < m * width; i++) want[i % width] += streams.data[i] * sigmoid(other.data[i]);
+        CHECK(error(sum.data, want) < 1e-6);
+
+        run_op(cpu, GateStreamsOp{gated, streams, other, value, gain, key_gain, 0.5f, false});
+        for (int64_t j = 0; j < m; j++) {
+            const double a = dot(normed(slice(streams, 0, j, width), gain.subspan(j * width), 0.5),
+                                 normed(slice(other, 0, j, width), key_gain.subspan(j * width), 0.5)) /
+                             std::sqrt(width);
+            want = doubles(value, 0);
+            for (double& v : want) v *= sigmoid(std::copysign(std::sqrt(std::abs(a)), a));
+            CHECK(error(gated.data + j * width, want) < 1e-5);
+        }
+    }
+}
+
 TEST_CASE("embeddings and per-head products, in every format") {
     Lab lab;
     const int64_t heads = 3, head_rows = 11, first = 4, rows = 7, cols = 90;

@@ -9,7 +9,8 @@
 
 namespace spillway {
 
-constexpr const char* kHeads[] = {"glm5", "deepseek_v32", "deepseek_v4", "dspark"};
+constexpr const char* kHeads[] = {"glm5",      "deepseek_v32", "deepseek_v4", "dspark",   "deepseek_v41",
+                                  "glm5_next", "hy_v4",        "qwen3_5_moe", "qwen4_exp"};
 
 static Synthetic with_head(const std::string& name) {
     return Synthetic(fixture(name == "dspark" ? "drafts/dspark.json" : name),
@@ -89,7 +90,8 @@ TEST_CASE("an MTP head writes to no page that a fork shares") {
 }
 
 TEST_CASE("drafts change no greedy answer, and under auto no seeded one") {
-    for (const std::string name : {"glm5", "deepseek_v4", "dspark", "kimi_k3", "llama"}) {
+    for (const std::string name :
+         {"glm5", "deepseek_v4", "dspark", "kimi_k3", "llama", "deepseek_v41", "glm5_next", "qwen4_exp"}) {
         const bool has_head = name != "kimi_k3" && name != "llama";
         const Synthetic model = has_head ? with_head(name) : Synthetic(fixture(name));
         Runner off(model.path);

@@ -3,7 +3,8 @@
 
 namespace spillway {
 
-constexpr const char* kOneOfEachFamily[] = {"kimi_k3", "glm5", "deepseek_v4", "llama"};
+constexpr const char* kOneOfEachFamily[] = {"kimi_k3",      "glm5",      "deepseek_v4", "llama",
+                                            "deepseek_v41", "glm5_next", "qwen4_exp"};
 
 static Logits tail(const Logits& logits, size_t first) {
     return {logits.begin() + int64_t(first), logits.end()};

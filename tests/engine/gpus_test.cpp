@@ -1,5 +1,6 @@
 // The runtime on any set of GPUs, which are fake here.
 #include "engine/asking.h"
+#include "engine/skipping.h"
 #include "engine/spilling.h"
 #include "fake_gpu.h"
 
@@ -53,6 +54,14 @@ TEST_CASE("streams in two groups get the bits that they would get alone") {
     for_each_mixture(check_groups_change_no_bit);
 }
 TEST_CASE("state that outgrows its room in VRAM goes on in RAM") { for_each_mixture(check_state_overflows); }
+
+TEST_CASE("chunks that skip upper layers share the calls of the layers that they run") {
+    const Synthetic model(fixture("deepseek_v41"));
+    for (const size_t count : {1, 2}) {
+        FakeGpus fakes = {std::vector<FakeSettings>(count)};
+        check_skipping(*fakes(model.path, {.exact = true, .context = 256, .max_gpu_experts = 4}), model, 150);
+    }
+}
 
 TEST_CASE("a GPU whose allocations are small changes no bit, with all experts or with some") {
     for (const std::string name : {"deepseek_v4", "qwen3_moe"}) {

@@ -66,7 +66,8 @@ int64_t folder_bytes(const std::string& path) {
 }
 
 TEST_CASE("paged, ring and recurrent state resume after side requests and restarts") {
-    for (const std::string name : {"glm5", "deepseek_v4", "kimi_k3"}) {
+    for (const std::string name :
+         {"glm5", "deepseek_v4", "kimi_k3", "deepseek_v41", "glm5_next", "hy_v4", "kimi_k31", "qwen4_exp"}) {
         CAPTURE(name);
         const Synthetic model(fixture(name));
         const TempFolder disk;

@@ -8,7 +8,7 @@
 namespace spillway {
 
 TEST_CASE("requests that come and go in one batch get what they would get alone") {
-    for (const char* name : {"kimi_k3", "glm5", "deepseek_v4", "llama"}) {
+    for (const char* name : {"kimi_k3", "glm5", "deepseek_v4", "llama", "deepseek_v41", "qwen4_exp"}) {
         const Synthetic model(fixture(name));
         Runner alone(model.path, {.step_rows = 16}),
             shared(model.path, {.step_rows = 16, .sequences = 3, .drafts = 2});

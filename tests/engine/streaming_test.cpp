@@ -11,7 +11,8 @@
 
 namespace spillway {
 
-constexpr const char* kMixtures[] = {"kimi_k3", "glm5", "deepseek_v4", "granitemoe", "llama"};
+constexpr const char* kMixtures[] = {"kimi_k3", "glm5",         "deepseek_v4", "granitemoe",
+                                     "llama",   "deepseek_v41", "hy_v4",       "qwen4_exp"};
 
 TEST_CASE(
     "logits do not depend on how much of a model is in RAM, even as steps and state take turns with it") {

@@ -6,7 +6,7 @@ namespace spillway {
 
 TEST_CASE("a head on a GPU makes the CPU's drafts, for two requests at once") {
     for (const MachineSettings& machine : layer_machines()) {
-        for (const std::string name : {"glm5", "deepseek_v4", "drafts/dspark.json"}) {
+        for (const std::string name : {"glm5", "deepseek_v4", "drafts/dspark.json", "qwen4_exp"}) {
             const Synthetic model(fixture(name), {.layers = 2, .seed = 1, .draft_head = true});
             // The answers, and how many drafts each had accepted.
             const auto outcome = [&](int64_t layers, const MachineSettings& on) {

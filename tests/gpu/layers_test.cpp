@@ -1,9 +1,11 @@
 // Whole models with a GPU as the device of all their layers, or of some.
+#include "engine/skipping.h"
 #include "gpu/script.h"
 
 namespace spillway {
 
-constexpr const char* kFamilyFixtures[] = {"kimi_k3", "glm5", "deepseek_v4", "qwen3_moe"};
+constexpr const char* kFamilyFixtures[] = {"kimi_k3",   "glm5",  "deepseek_v4", "qwen3_moe",
+                                           "glm5_next", "hy_v4", "qwen4_exp"};
 
 // A long span, a short one, and single steps.
 static Logits mixed_steps(Runner& runner, std::span<const int32_t> tokens) {
@@ -31,6 +33,18 @@ TEST_CASE("a model gives the CPU's logits with all, half or none of its layers o
                 CHECK(errors(mixed_steps(runner, tokens), want).back() < 2e-4);
                 CHECK(runner.engine.runtime.experts.counts.fallbacks == 0);
             }
+        }
+    }
+}
+
+TEST_CASE("a prompt skips upper layers on a GPU, with all experts there or with few") {
+    const Synthetic model(fixture("deepseek_v41"));
+    for (const MachineSettings& machine : layer_machines()) {
+        for (const int64_t experts : {INT64_MAX, int64_t(4)}) {
+            Runner runner(model.path, {.exact = true, .context = kPageRows, .max_gpu_experts = experts},
+                          machine);
+            CHECK(gpu_layers(runner.engine.plan) == runner.model.network.layers);
+            check_skipping(runner, model, 60);
         }
     }
 }

@@ -41,6 +41,39 @@ static void streams(Script& t, int64_t m, int64_t width) {
     };
 }
 
+// As Qwen has them: a gain for each run, queries and gates that take turns, and other kinds of gate.
+static void heads_and_gates(Script& t, int64_t heads, int64_t width) {
+    const Vector gain = t.lab.vector(width), row_gain = t.lab.vector(heads * width);
+    t.record = [=, &t](Step& s) {
+        const Tensor both = t.input(s, 2 * heads * width, 5), x = t.input(s, heads * width, 3),
+                     one = t.input(s, 1, 3);
+        const Tensor q = rmsnorm_heads(s, both, heads, width, gain, 0.5f),
+                     y = rms(s, x, width, 0.5f, row_gain);
+        sigmoid_gate(s, q, both, heads);
+        silu_gate(s, y, x);
+        sigmoid_gate(s, x, one);
+        for (const Tensor& result : {q, y, x}) t.expect(result);
+    };
+}
+
+static void unmixed_streams(Script& t, int64_t m, int64_t width) {
+    const Vector base = t.lab.vector(2 * m), scale = t.lab.vector(2), gain = t.lab.vector(m * width),
+                 key_gain = t.lab.vector(m * width);
+    t.record = [=, &t](Step& s) {
+        const Tensor all = t.input(s, m * width), wide = t.input(s, m * width, 4), x = t.input(s, width),
+                     mix = t.input(s, 2 * m, 3), logits = t.input(s, m, 3);
+        read_streams(s, {{}, all, mix, base, scale, 0, 0.01f, 0.1f, 1.5f, 0.02f}, width, true);
+        write_streams(s, all, x, mix);
+        write_streams(s, all, x, logits);
+        // With the streams as their own keys, no gate comes near the root's steep part.
+        for (const Tensor& result :
+             {mix, sum_streams(s, all, width), sum_streams(s, all, width, columns(mix, 0, m)),
+              sum_streams(s, all, width, wide), gate_streams(s, {{}, wide, wide, x, gain, gain, 9, false}),
+              gate_streams(s, {{}, all, wide, x, gain, key_gain, 0.1f, true})})
+            t.expect(result);
+    };
+}
+
 static void products(Script& t, Format format, int64_t cols, int64_t rows) {
     const Weight a = t.lab.weight(format, rows, cols),
                  b = weight_rows(t.lab.weight(format, 140, cols), 119, 21);
@@ -103,15 +136,60 @@ struct RisingKeys {  // that an indexer tells apart in any format
 };
 
 // Each row gets the oldest or the newest.
-static Selection select_ends(Script& t, Step& s, const RisingKeys& rising, int64_t top_k) {
+static Selection select_ends(Script& t, Step& s, const RisingKeys& rising, int64_t top_k, int64_t pool = 1) {
     static constexpr float kOnes[] = {1, 1}, kFirst[] = {1, 0}, kSecond[] = {0, 1}, kTurn[] = {0.003f},
                            kNoBias[8] = {};
     const Recent ones = {t.constant(s, kOnes), rising.ring};
     compress(s, {ones, ones, kNoBias, kFirst, 1e-6f, {kTurn, 2, 0, true}, rising.keys});
     const Tensor q = t.constant(s, kSecond), weights = t.whole_input(s, 1);
-    const Selection selection = blank_selection(s, top_k);
-    select_keys(s, selection, q, weights, rising.keys);
+    const Selection selection = blank_selection(s, top_k, pool);
+    select_keys(s, {selection, q, weights, rising.keys});
     return selection;
+}
+
+// Over three pools of four positions and a tail. One cached head is a latent one.
+static void pooled_attention(Script& t, int64_t heads, int64_t cached, int64_t width) {
+    const Paged keys = declare_paged(t.state, cached, width),
+                values = cached > 1 ? declare_paged(t.state, cached, width) : keys;
+    const RisingKeys rising = {declare_paged(t.state, 1, 2, 4), declare_ring(t.state, 8, 2)};
+    t.record = [=, &t](Step& s) {
+        const Tensor q = t.input(s, heads * width, 2), k = t.input(s, cached * width),
+                     v = t.input(s, cached * width);
+        const Selection selection = select_ends(t, s, rising, 3, 4);
+        const float scale = 3 / std::sqrt(float(width));
+        append(s, keys, k);
+        if (cached > 1) append(s, values, v);
+        t.expect(cached > 1
+                     ? attend(s, q, keys, values, width, scale, selection)
+                     : attend_sparsely(
+                           s, {.q = q, .heads = heads, .cache = keys, .selection = selection, .scale = scale},
+                           width));
+    };
+}
+
+// A plain mean, and then a second cache of its results, which attention reads.
+static void pooling(Script& t, int64_t width, int64_t ratio) {
+    const Paged first = declare_paged(t.state, 1, width, ratio),
+                second = declare_paged(t.state, 1, width, ratio);
+    const Ring open = declare_ring(t.state, ratio - 1, width), window = declare_ring(t.state, 0, width);
+    const Vector gain = t.lab.vector(width), frequencies = t.lab.vector(3);
+    t.record = [=, &t](Step& s) {
+        const Tensor x = t.input(s, width), q = t.input(s, width), y = blank(s, width);
+        compress(s, {.values = {x, open}, .cache = first, .y = y});
+        compress(s, {.values = {y},
+                     .gain = gain,
+                     .eps = 0.1f,
+                     .rotation = {frequencies, width, 2, true},
+                     .cache = second,
+                     .is_pooled = true});
+        for (const Paged& cache : {first, second})
+            t.expect(attend_sparsely(
+                s,
+                {.q = q, .heads = 1, .cache = cache, .window = {x, window}, .window_rows = 1, .scale = 0.5f},
+                width));
+        add(s, y, x);  // since a row of zeros has no relative error
+        t.expect(y);
+    };
 }
 
 // As DeepSeek V4 has it: a window, and compressed rows of which an indexer may pick some.
@@ -156,8 +234,40 @@ static void indexer(Script& t, int64_t heads, int64_t width, int64_t top_k) {
                      k = t.whole_input(s, width);
         const Selection selection = blank_selection(s, top_k);
         append(s, keys, k);
-        select_keys(s, selection, q, weights, keys);
+        select_keys(s, {selection, q, weights, keys});
         t.expect(selection.rows, s.rows, top_k);
+    };
+}
+
+// The first indexer has no weights, and lists candidates for the second.
+static void candidates(Script& t, int64_t heads, int64_t width, int64_t pool) {
+    const Paged keys = declare_paged(t.state, 1, width);
+    t.record = [=, &t](Step& s) {
+        const Tensor q = t.whole_input(s, heads * width), weights = t.whole_input(s, heads),
+                     k = t.whole_input(s, width);
+        const Selection first = blank_selection(s, 5), listed = blank_selection(s, 3, pool, 1),
+                        second = blank_selection(s, 5);
+        append(s, keys, k);
+        select_keys(s, {first, q, {.cols = heads}, keys, listed});
+        select_keys(s, {second, q, weights, keys, {}, listed});
+        for (const Selection& selection : {first, listed, second})
+            t.expect(selection.rows, s.rows, selection.top_k);
+    };
+}
+
+// Two heads share each query and key, and a head has one decay.
+static void delta_net(Script& t, int64_t dim, int64_t taps) {
+    const int64_t heads = 4, width = heads * dim, dilation = 3;
+    const Ring ring = declare_ring(t.state, (taps - 1) * dilation, width);
+    const Recurrent state = declare_recurrent(t.state, heads, dim);
+    const Vector weights = t.lab.vector(width * taps), bias = t.lab.vector(heads),
+                 a_log = t.lab.vector(heads);
+    t.record = [=, &t](Step& s) {
+        const Tensor x = t.input(s, width), q = t.input(s, width / 2), k = t.input(s, width / 2),
+                     decay = t.input(s, heads, 6), beta = t.input(s, heads, 3);
+        const Tensor v = short_conv(s, x, weights, ring, dilation);
+        t.expect(v);
+        t.expect(delta_rule(s, {{}, q, k, v, decay, beta, bias, a_log, 0, state}));
     };
 }
 
@@ -225,6 +335,22 @@ static std::vector<OpCase> op_cases() {
     add("recurrence", 41, recurrence, 128, 4, -5.0f);
     add("recurrence", 19, recurrence, 35, 3, 0.0f);
     add("recurrence", 19, recurrence, 256, 2, -5.0f);
+    add("delta net", 19, delta_net, 128, 4);
+    add("delta net", 19, delta_net, 9, 2);
+    add("heads and gates", 19, heads_and_gates, 3, 7);
+    add("heads and gates", 19, heads_and_gates, 4, 256);
+    add("heads and gates", 19, heads_and_gates, 5, 600);
+    add("unmixed streams", 19, unmixed_streams, 4, 1024);
+    add("unmixed streams", 19, unmixed_streams, 5, 33);
+    add("attention in tiles", 19, attention, 4, 2, 256, 256);
+    add("pooled attention", 41, pooled_attention, 6, 2, 22);
+    add("pooled attention in tiles", 27, pooled_attention, 6, 2, 256);
+    add("pooled attention", 19, pooled_attention, 4, 2, 64);
+    add("pooled attention", 19, pooled_attention, 3, 1, 512);
+    add("pooling", 19, pooling, 20, 1);
+    add("pooling", 19, pooling, 21, 2);
+    add("candidates", 41, candidates, 3, 10, 3);
+    add("candidates in tiles", 41, candidates, 4, 128, 8);
     return cases;
 }
 
@@ -275,7 +401,8 @@ TEST_CASE("every op gives the CPU's results on every backend, and writes nothing
 
 TEST_CASE("a sound GPU passes the self-test of every family") {
     for (const MachineSettings& on : layer_machines()) {
-        for (const std::string name : {"kimi_k3", "glm5", "deepseek_v4"}) {
+        for (const std::string name :
+             {"kimi_k3", "glm5", "deepseek_v4", "deepseek_v41", "glm5_next", "hy_v4", "qwen4_exp"}) {
             ModelConfig config;
             Model model;
             Machine machine;
@@ -303,7 +430,7 @@ TEST_CASE("a GPU's indexer takes 4,096 rows of a million keys within 1 GiB, to t
             rope(s, k, {frequencies, kWidth, 0, true});
             append(s, keys, k);
             const Selection selection = blank_selection(s, kTopK);
-            if (s.output_rows > 0) select_keys(s, selection, q, weights, keys);
+            if (s.output_rows > 0) select_keys(s, {selection, q, weights, keys});
             t.expect(selection.rows, s.rows, kTopK);
         };
     };

@@ -21,7 +21,8 @@ static void edit(const std::string& path, const std::function<void(Json&)>& chan
 }
 
 TEST_CASE("a config and an index tell whether the shards will bind") {
-    for (const char* name : {"kimi_k3", "glm5", "deepseek_v4", "llama", "granitemoe"}) {
+    for (const char* name :
+         {"kimi_k3", "glm5", "deepseek_v4", "llama", "granitemoe", "deepseek_v41", "hy_v4", "qwen4_exp"}) {
         INFO(std::string(name));
         const Synthetic model(fixture(name));
         const std::string index = model.path + "/" + kIndexFile;

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from blocks import Blocks, read_streams, swiglu, write_streams
 from checkpoint import Array
-from network import Config, Indices, Network, frequencies, mix_experts, rms, rope, sigmoid, silu, softmax
+from network import Config, Indices, frequencies, mix_experts, rms, rope, softmax
 
 DEFAULTS: Config = {
     "hidden_act": "silu",
@@ -21,7 +22,9 @@ DEFAULTS: Config = {
 INDEXED_RATIO = 4  # these layers have an indexer, and their blocks overlap
 
 
-class DeepseekV4(Network):
+class DeepseekV4(Blocks):
+    MARKOV_NAMES = ("markov_w1", "markov_w2")
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, DEFAULTS, {key: [value] for key, value in DEFAULTS.items()})
 
@@ -48,6 +51,13 @@ class DeepseekV4(Network):
         w = self.linear(x, at + "weights_proj")
         return [self.select.keys(q[t], w[t], k[:n], self.config["index_topk"]) for t, n in enumerate(visible)]
 
+    def chosen_rows(self, x: Array, qr: Array, at: str, r: int, f: Array) -> list[Array]:
+        rows = self.compress(x, at + "compressor.", r, f)
+        return [rows[j] for j in self.index(x, qr, at + "indexer.", r, f)]
+
+    def scale_queries(self, q: Array) -> Array:
+        return rms(q, self.config["rms_norm_eps"])
+
     def attention(self, x: Array, at: str, r: int, context: Array | None = None) -> Array:
         """Given DSpark's context, x is a block after it, and every row sees the same."""
         config, block = self.config, len(x)
@@ -57,16 +67,16 @@ class DeepseekV4(Network):
         f = frequencies(config["qk_rope_head_dim"], theta, config.get("rope_scaling") if r else None)
         qr = self.norm(self.linear(x, at + "wq_a"), at + "q_norm")
         q = self.linear(qr, at + "wq_b").reshape(len(x), -1, config["head_dim"])
-        q = rope(rms(q, config["rms_norm_eps"]), f)
+        q = rope(self.scale_queries(q), f)
         kv = rope(self.norm(self.linear(x, at + "wkv"), at + "kv_norm"), f)
 
         seen = [kv[: t + 1][-config["sliding_window"] :] for t in range(len(x))]
         if context is not None:
             seen = [kv[-config["sliding_window"] - block :]] * len(x)
         if r:
-            rows = self.compress(x, at + "compressor.", r, f)
-            chosen = self.index(x, qr, at + "indexer.", r, f)
-            seen = [np.concatenate([window, rows[j]]) for window, j in zip(seen, chosen, strict=True)]
+            seen = [
+                np.concatenate(both) for both in zip(seen, self.chosen_rows(x, qr, at, r, f), strict=True)
+            ]
         sink, o = self.weights.tensor(at + "attn_sink"), np.empty_like(q)
         for t, s in enumerate(seen):
             scores = q[t] @ s.T / np.sqrt(config["head_dim"])
@@ -77,42 +87,35 @@ class DeepseekV4(Network):
         return self.linear(np.einsum("goi,tgi->tgo", wo_a, o).reshape(len(x), -1), at + "wo_b")[-block:]
 
     def expert(self, x: Array, at: str) -> Array:
-        limit = self.config["swiglu_limit"]
-        gate, up = self.linear(x, at + "w1").clip(max=limit), self.linear(x, at + "w3").clip(-limit, limit)
-        return self.linear(silu(gate) * up, at + "w2")
+        return swiglu(x, self.matrices(at, ("w1", "w3", "w2")), self.config["swiglu_limit"])
 
     def moe(self, x: Array, at: str, hashed_tokens: list[int] | None) -> Array:
-        config = self.config
+        config, k = self.config, self.config["num_experts_per_tok"]
         s = np.sqrt(np.logaddexp(0, self.linear(x, at + "gate")))
         if hashed_tokens:
             chosen = self.weights.stored[at + "gate.tid2eid"][hashed_tokens]
         else:
             z = s + self.weights.tensor(at + "gate.bias")
-            chosen = self.select.experts(z, config["num_experts_per_tok"])
+            chosen = self.select.experts(
+                z, config.get("dspark_num_experts_per_tok", k) if at.startswith("mtp.") else k
+            )
         u = np.take_along_axis(s, chosen, -1)
         u *= config["routed_scaling_factor"] / u.sum(-1, keepdims=True)
         y = mix_experts(x, chosen, u, lambda rows, e: self.expert(rows, f"{at}experts.{e}."))
         return y + self.expert(x, at + "shared_experts.") if config["n_shared_experts"] else y
 
-    def mixing_logits(self, streams: Array, at: str, sizes: list[int]) -> list[Array]:
-        """One [tokens, size] array for each of a hyper-connection's scales."""
-        fn, scale, base = (self.weights.tensor(at + name) for name in ("fn", "scale", "base"))
-        m = rms(streams.reshape(len(streams), -1), self.config["rms_norm_eps"]) @ fn.T
-        return np.split(m * scale.repeat(sizes) + base, np.cumsum(sizes)[:-1], axis=-1)
-
-    def collapse(self, streams: Array, pre: Array) -> Array:
-        return np.einsum("tj,tjd->td", sigmoid(pre) + self.config["hc_eps"], streams)
-
     def hyper_connect(
         self, streams: Array, at: str, name: str, sublayer: Callable[[Array, str], Array]
     ) -> Array:
-        m, eps = self.config["hc_mult"], self.config["hc_eps"]
-        pre, post, c = self.mixing_logits(streams, f"{at}hc_{name}_", [m, m, m * m])
-        c = softmax(c.reshape(-1, m, m)) + eps
-        for axis in [1] + [2, 1] * (self.config["hc_sinkhorn_iters"] - 1):
-            c /= c.sum(axis, keepdims=True) + eps
-        y = sublayer(self.norm(self.collapse(streams, pre), f"{at}{name}_norm"), f"{at}{name}.")
-        return np.einsum("tk,td->tkd", 2 * sigmoid(post), y) + np.einsum("tjk,tjd->tkd", c, streams)
+        pre, post, c = self.mix(streams, f"{at}hc_{name}_")
+        y = sublayer(self.norm(self.read(streams, pre), f"{at}{name}_norm"), f"{at}{name}.")
+        return write_streams(streams, y, post, c)
+
+    def read(self, streams: Array, pre: Array) -> Array:
+        return read_streams(streams, pre)
+
+    def collapse(self, streams: Array, at: str) -> Array:
+        return read_streams(streams, *self.mix(streams, at + "hc_head_"))
 
     def embed(self, tokens: list[int]) -> Array:
         return self.weights.weight("embed", tokens)[:, None].repeat(self.config["hc_mult"], axis=1)
@@ -137,15 +140,18 @@ class DeepseekV4(Network):
 
     def output(self, streams: Array, at: str = "") -> tuple[Array, Array]:
         """The collapsed streams, and their logits."""
-        [pre] = self.mixing_logits(streams, at + "hc_head_", [self.config["hc_mult"]])
-        h = self.collapse(streams, pre)
+        h = self.collapse(streams, at)
         return h, self.linear(self.norm(h, at + "norm"), "head")
 
     def logits(self, tokens: list[int]) -> Array:
         return self.output(self.layer_outputs(tokens)[-1])[1]
 
+    def tapped(self, tokens: list[int]) -> list[Array]:
+        """For each layer, the streams that DSpark would read."""
+        return self.layer_outputs(tokens)
+
     def dspark(self, tokens: list[int], fed: int, depth: int) -> Array:
-        config, outputs = self.config, self.layer_outputs(tokens[:fed])
+        config, outputs = self.config, self.tapped(tokens[:fed])
         taps = np.hstack([outputs[n].mean(1) for n in config["dspark_target_layer_ids"]])
         context = self.norm(self.linear(taps, "mtp.0.main_proj"), "mtp.0.main_norm")
         streams = self.embed(
@@ -154,10 +160,11 @@ class DeepseekV4(Network):
         for n in range(len(config["compress_ratios"]) - config["num_hidden_layers"]):
             at = f"mtp.{n}."
             streams = self.layer(streams, at, context=context)
-        h, logits = self.output(streams[:depth], at)
-        markov = self.weights.weight(at + "markov_head.markov_w1", tokens[fed : fed + depth])
+        h, logits = (rows[:depth] for rows in self.output(streams, at))
+        markov_in, markov_out = (f"{at}markov_head.{name}" for name in self.MARKOV_NAMES)
+        markov = self.weights.weight(markov_in, tokens[fed : fed + depth])
         confidence = self.linear(np.hstack([h, markov]), at + "confidence_head.proj")
-        return np.hstack([confidence, logits + self.linear(markov, at + "markov_head.markov_w2")])
+        return np.hstack([confidence, logits + self.linear(markov, markov_out)])
 
     def drafts(self, tokens: list[int], fed: int, depth: int) -> Array:
         """[depth, vocabulary]: the head's logits after `fed` tokens, given the true ones as drafts.

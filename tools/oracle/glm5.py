@@ -1,14 +1,17 @@
-"""The forward pass of GLM-5 and DeepSeek V3.2 in numpy float64, as plain as it can be written.
+"""The forward pass of GLM-5, DeepSeek V3.2, GLM-5.3-Flash and Hy4 in numpy float64, as plain as it can be.
 
 Attention runs token by token over expanded keys and values, where the engine absorbs them.
 """
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from blocks import Blocks, read_streams, swiglu, write_streams
 from checkpoint import Array
-from network import Config, Indices, Network, frequencies, mix_experts, rope, sigmoid, silu, softmax
+from network import Config, Indices, frequencies, mix_experts, rope, sigmoid, softmax
 
 DEFAULTS: Config = {
     "hidden_act": "silu",
@@ -27,14 +30,16 @@ SUPPORTED: dict[str, list[object]] = {
 KEY_NORM_EPS = 1e-6  # of the indexer's layer norm, whatever rms_norm_eps says
 
 
-class Glm5(Network):
+class Glm5(Blocks):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, DEFAULTS, SUPPORTED)
         config = self.config
-        config.setdefault("indexer_rope_interleave", config["model_type"] == "glm_moe_dsa")
+        config.setdefault("indexer_rope_interleave", self.model_type != "deepseek_v32")
+        self.is_hy4 = self.model_type.startswith("hy_v4")
+        self.seen: list[Indices] = []  # the last indexer's choice
         turning = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
         yarn = turning if turning.get("rope_type", turning.get("type")) == "yarn" else None
-        self.f = frequencies(config["qk_rope_head_dim"], turning["rope_theta"], yarn)
+        self.f = frequencies(config["qk_rope_head_dim"], turning.get("rope_theta", 1), yarn)
         self.softmax_scale = (config["qk_nope_head_dim"] + config["qk_rope_head_dim"]) ** -0.5
         if yarn:
             if yarn["mscale"] != yarn["mscale_all_dim"]:
@@ -49,18 +54,19 @@ class Glm5(Network):
             return kinds[layer] in ("full", "F")
         return max(layer - config["index_skip_topk_offset"] + 1, 0) % config["index_topk_freq"] == 0
 
-    def index(self, x: Array, cq: Array, at: str) -> list[Indices]:
-        """For each token, the positions that it attends to."""
-        k = self.linear(x, at + "wk")
-        k = self.norm(k - k.mean(-1, keepdims=True), at + "k_norm", KEY_NORM_EPS)
-        k += self.weights.tensor(at + "k_norm.bias")
-        q = self.linear(cq, at + "wq_b").reshape(len(x), self.config["index_n_heads"], -1)
-        interleaved = self.config["indexer_rope_interleave"]
-        q, k = (rope(y, self.f, first=True, interleaved=interleaved) for y in (q, k))
-        w = self.linear(x, at + "weights_proj")
-        return [self.select.keys(q[t], w[t], k[: t + 1], self.config["index_topk"]) for t in range(len(x))]
+    def attention(self, x: Array, at: str, layer: int) -> Array:
+        config = self.config
+        if config.get("layer_types", [])[layer:][:1] == ["linear_attention"]:
+            return self.kda(x, at)
+        cq = self.norm(self.linear(x, at + "q_a_proj"), at + "q_a_layernorm")
+        if self.has_indexer(layer):
+            turn = partial(
+                rope, f=self.f, first=not self.is_hy4, interleaved=config["indexer_rope_interleave"]
+            )
+            self.seen = self.index_positions(x, cq, at + "indexer.", config["index_topk"], KEY_NORM_EPS, turn)
+        return self.mla(x, cq, at)
 
-    def mla(self, x: Array, cq: Array, seen: list[Indices], at: str) -> Array:
+    def mla(self, x: Array, cq: Array, at: str) -> Array:
         config = self.config
         by_head = (len(x), config["num_attention_heads"], -1)
         c, kr = np.split(self.linear(x, at + "kv_a_proj_with_mqa"), [config["kv_lora_rank"]], axis=-1)
@@ -69,15 +75,21 @@ class Glm5(Network):
         k = rope(np.concatenate([kn, kr[:, None].repeat(by_head[1], axis=1)], axis=-1), self.f)
         q = rope(self.linear(cq, at + "q_b_proj").reshape(by_head), self.f)
 
+        sinks = (
+            self.weights.tensor(at + "learnable_sink_param") if self.is_hy4 else np.full(by_head[1], -np.inf)
+        )
         o = np.empty_like(v)
-        for t, s in enumerate(seen):
-            p = softmax(self.softmax_scale * np.einsum("hd,shd->hs", q[t], k[s]))
-            o[t] = np.einsum("hs,shv->hv", p, v[s])
-        return self.linear(o.reshape(len(x), -1), at + "o_proj")
+        for t, s in enumerate(self.seen):
+            scores = self.softmax_scale * np.einsum("hd,shd->hs", q[t], k[s])
+            o[t] = np.einsum("hs,shv->hv", softmax(np.column_stack([scores, sinks]))[:, :-1], v[s])
+        gate = sigmoid(self.linear(x, at + "linear_gate")) if self.is_hy4 else 1
+        return self.linear(o.reshape(len(x), -1) * gate, at + "o_proj")
 
     def mlp(self, x: Array, at: str) -> Array:
-        hidden = silu(self.linear(x, at + "gate_proj")) * self.linear(x, at + "up_proj")
-        return self.linear(hidden, at + "down_proj")
+        """Dense or shared, which Hy4 does not clamp."""
+        return swiglu(
+            x, self.matrices(at), np.inf if self.is_hy4 else self.config.get("swiglu_limit", np.inf)
+        )
 
     def moe(self, x: Array, at: str) -> Array:
         config = self.config
@@ -89,25 +101,41 @@ class Glm5(Network):
         if config["norm_topk_prob"]:
             u /= u.sum(-1, keepdims=True) + 1e-20
         u *= config["routed_scaling_factor"]
-        y = mix_experts(x, chosen, u, lambda rows, e: self.mlp(rows, f"{at}experts.{e}."))
+        limit = config.get("swiglu_limit", np.inf)
+        y = mix_experts(
+            x, chosen, u, lambda rows, e: swiglu(rows, self.weights.expert(at + "experts.", e), limit)
+        )
         return y + self.mlp(x, at + "shared_experts.") if config["n_shared_experts"] else y
 
-    def layers(self, h: Array, layers: range) -> Array:
-        for layer in layers:
-            at = f"model.layers.{layer}."
-            x = self.norm(h, at + "input_layernorm")
-            cq = self.norm(self.linear(x, at + "self_attn.q_a_proj"), at + "self_attn.q_a_layernorm")
-            if self.has_indexer(layer):
-                seen = self.index(x, cq, at + "self_attn.indexer.")
-            h += self.mla(x, cq, seen, at + "self_attn.")
+    def sublayer(self, h: Array, connection: str, norm: str, compute: Callable[[Array], Array]) -> Array:
+        """h is [tokens, D], or [tokens, M, D] with hyper-connections."""
+        if h.ndim == 2:
+            return h + compute(self.norm(h, norm))
+        pre, post, c = self.mix(h, connection)
+        return write_streams(h, compute(self.norm(read_streams(h, pre), norm)), post, c)
 
-            feed_forward = self.mlp if layer < self.config["first_k_dense_replace"] else self.moe
-            h += feed_forward(self.norm(h, at + "post_attention_layernorm"), at + "mlp.")
-        return h
+    def layer(self, h: Array, at: str, layer: int) -> Array:
+        config = self.config
+        first, second = (
+            ("hc_attn_layer.hc_pre.hc_", "hc_mlp_layer.hc_pre.hc_")
+            if self.is_hy4
+            else ("hc_attn_", "hc_ffn_")
+        )
+        attention = partial(self.attention, at=at + "self_attn.", layer=layer)
+        h = self.sublayer(h, at + first, at + "input_layernorm", attention)
+        kinds = config.get("mlp_layer_types") or ["dense"] * config["first_k_dense_replace"]
+        feed_forward = partial(self.mlp if kinds[layer:][:1] == ["dense"] else self.moe, at=at + "mlp.")
+        return self.sublayer(h, at + second, at + "post_attention_layernorm", feed_forward)
 
     def hidden(self, tokens: list[int]) -> Array:
         h = self.weights.weight("model.embed_tokens", tokens)
-        return self.norm(self.layers(h, range(self.config["num_hidden_layers"])), "model.norm")
+        if streams := self.config.get("hc_mult"):
+            h = h[:, None].repeat(streams, axis=1)
+        for layer in range(self.config["num_hidden_layers"]):
+            h = self.layer(h, f"model.layers.{layer}.", layer)
+        if streams:
+            h = read_streams(h, *self.mix(h, "model.hc_head.hc_head_")) if self.is_hy4 else h.mean(1)
+        return self.norm(h, "model.norm")
 
     def logits(self, tokens: list[int]) -> Array:
         return self.linear(self.hidden(tokens), "lm_head")
@@ -115,10 +143,15 @@ class Glm5(Network):
     def drafts(self, tokens: list[int], fed: int, depth: int) -> Array:
         """[depth, vocabulary]: the head's logits after `fed` tokens, given the true ones as drafts."""
         layer = self.config["num_hidden_layers"]
-        at, g = f"model.layers.{layer}.", self.hidden(tokens[:fed])
+        at, norm = (
+            ("model.mtp_layers.0.", "final_layernorm")
+            if self.is_hy4
+            else (f"model.layers.{layer}.", "shared_head.norm")
+        )
+        g = self.hidden(tokens[:fed])
         for _ in range(depth):
             embedded = self.weights.weight("model.embed_tokens", tokens[1 : len(g) + 1])
             both = np.hstack([self.norm(embedded, at + "enorm"), self.norm(g, at + "hnorm")])
-            h = self.layers(self.linear(both, at + "eh_proj"), range(layer, layer + 1))
-            g = np.vstack([g, self.norm(h[-1:], at + "shared_head.norm")])
+            h = self.layer(self.linear(both, at + "eh_proj"), at, layer)
+            g = np.vstack([g, self.norm(h[-1:], at + norm)])
         return self.linear(g[fed:], "lm_head")

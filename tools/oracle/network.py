@@ -111,6 +111,7 @@ class Network:
         for key, values in supported.items():
             if self.config[key] not in values:
                 raise ValueError(f"{folder}: {key} is {self.config[key]}, not one of {values}")
+        self.model_type: str = config["model_type"]
         self.weights = Checkpoint(folder)
         self.select = Selector()
 

@@ -6,17 +6,24 @@ from pathlib import Path
 
 from checkpoint import Array
 from deepseek_v4 import DeepseekV4
+from deepseek_v41 import DeepseekV41
 from glm5 import Glm5
 from kimi_k3 import KimiK3
+from qwen4 import Qwen4
 
 # Below this margin a float32 router or indexer may choose otherwise than the oracle, without being wrong.
 SAFE_MARGIN = 2e-4
-NUMPY_ORACLES: dict[str, type[DeepseekV4 | Glm5 | KimiK3]] = {
+NUMPY_ORACLES: dict[str, type[DeepseekV4 | Glm5 | KimiK3 | Qwen4]] = {
     "deepseek_v32": Glm5,
     "deepseek_v4": DeepseekV4,
+    "deepseek_v41": DeepseekV41,
+    "glm5_next": Glm5,
     "glm_moe_dsa": Glm5,
+    "hy_v4": Glm5,
     "kimi_k3": KimiK3,
+    "kimi_k31": KimiK3,
     "kimi_linear": KimiK3,
+    "qwen4_exp": Qwen4,
 }
 
 

@@ -7,7 +7,7 @@
 namespace spillway {
 
 constexpr int64_t kMaxTileQueries = 48;
-constexpr int64_t kBlockKeys = kPageRows;
+constexpr int64_t kBlockKeys = kPageRows, kBlockBytes = kBlockKeys * kMaxKeyWidth * sizeof(float);
 
 // Queries that read the same keys. Caches of 16 and of 32 bits take the same prepared queries.
 struct Tile {
@@ -67,6 +67,7 @@ static void finish(const Tile& tile) {
 // thread.
 template <class Body>
 static void for_tiles(const Cpu& cpu, int64_t sets, int64_t queries, const Body& body) {
+    if (sets == 0 || queries == 0) return;
     const int64_t wanted =
         std::max(ceil_div(queries, kMaxTileQueries), ceil_div(pool_threads(cpu.pool), sets));
     const int64_t size = ceil_div(queries, wanted), tiles = ceil_div(queries, size);
@@ -77,17 +78,25 @@ static void for_tiles(const Cpu& cpu, int64_t sets, int64_t queries, const Body&
     });
 }
 
+static int64_t group_of(const AttentionOp& op) { return op.q.cols / op.keys.width / op.keys.heads; }
+
 // The queries of a cached head are numbered row by row.
-static void attend_pages(const Cpu& cpu, const AttentionOp& op, const Span& span, int64_t cached_head,
-                         int64_t first, int64_t count) {
-    const int64_t heads = op.q.cols / op.keys.width, group = heads / op.keys.heads;
-    const auto row = [&](int64_t i) { return (first + i) / group; };
-    Tile tile(cpu, op.keys.width, op.y.cols / heads);
-    for (int64_t i = 0; i < count; i++) {
-        const int64_t head = cached_head * group + (first + i) % group, at = span.first_row + row(i);
+static void add_queries(Tile& tile, const AttentionOp& op, const Span& span, int64_t cached_head,
+                        int64_t first, int64_t count) {
+    const int64_t group = group_of(op);
+    for (int64_t i = first; i < first + count; i++) {
+        const int64_t head = cached_head * group + i % group, at = span.first_row + i / group;
         add_query(tile, row_of(op.q, at) + head * tile.key_cols, op.scale, -INFINITY,
                   row_of(op.y, at) + head * tile.value_cols);
     }
+}
+
+static void attend_pages(const Cpu& cpu, const AttentionOp& op, const Span& span, int64_t cached_head,
+                         int64_t first, int64_t count) {
+    const int64_t group = group_of(op);
+    const auto row = [&](int64_t i) { return (first + i) / group; };
+    Tile tile(cpu, op.keys.width, op.y.cols / (group * op.keys.heads));
+    add_queries(tile, op, span, cached_head, first, count);
     const int64_t end = span.position + row(count - 1) + 1;
     for (int64_t start = 0; start < end; start += kPageRows) {
         const auto page = [&](const Paged& cache) {
@@ -100,46 +109,82 @@ static void attend_pages(const Cpu& cpu, const AttentionOp& op, const Span& span
     finish(tile);
 }
 
-void run(const Cpu& cpu, const Batch& batch, const AttentionOp& op) {
-    const int64_t group = op.q.cols / op.keys.width / op.keys.heads;
-    for (const Span& span : batch.spans)
-        for_tiles(cpu, op.keys.heads, span.rows * group, [&](int64_t head, int64_t first, int64_t count) {
-            attend_pages(cpu, op, span, head, first, count);
-        });
+// Copies rows from `first` on together into `block`; row_at(i) is the address of the i-th of `count`.
+template <class RowAt>
+static Weight gather_block(uint8_t* block, Format format, int64_t cols, int64_t first, int64_t count,
+                           const RowAt& row_at) {
+    const Weight rows = {format, block, nullptr, std::min(kBlockKeys, count - first), cols};
+    const int64_t row_bytes = code_bytes(format, cols);
+    for (int64_t i = 0; i < rows.rows; i++)
+        memcpy(block + i * row_bytes, row_at(first + i), size_t(row_bytes));
+    return rows;
 }
 
-// Copies scattered rows together, a block at a time; row_at(i) is the address of the i-th.
-template <class RowAt>
-static void attend_scattered(Tile& tile, Format format, int64_t count, const RowAt& row_at) {
-    alignas(64) uint8_t block[kBlockKeys * kMaxKeyWidth * sizeof(float)];
-    const int64_t row_bytes = code_bytes(format, tile.key_cols);
+static int64_t whole_block(int64_t) { return kBlockKeys; }
+
+static void attend_selected(Tile& tile, const Paged& keys, const Paged& values, int64_t cached_head,
+                            const Selection& selection, const Span& span, int64_t row) {
+    alignas(64) uint8_t blocks[2][kBlockBytes];
+    const int64_t visible = (span.position + row + 1) / keys.ratio,
+                  dropped = dropped_rows(selection, visible);
+    for (int64_t first = 0; first < visible - dropped; first += kBlockKeys) {
+        const auto gather = [&](uint8_t* block, const Paged& cache) {
+            return gather_block(block, cache.format, cache.width, first, visible - dropped, [&](int64_t i) {
+                return cached_row(cache, span, cached_head,
+                                  selected_row(selection, span.first_row + row, dropped, i));
+            });
+        };
+        const Weight key_rows = gather(blocks[0], keys);
+        attend_block(tile, key_rows,
+                     values.offset_bytes == keys.offset_bytes ? key_rows : gather(blocks[1], values),
+                     whole_block);
+    }
+}
+
+// Heads from `first` on of one row, counted within their cached head.
+static void attend_row(const Cpu& cpu, const AttentionOp& op, const Span& span, int64_t row,
+                       int64_t cached_head, int64_t first, int64_t count) {
+    Tile tile(cpu, op.keys.width, op.y.cols / (op.q.cols / op.keys.width));
+    add_queries(tile, op, span, cached_head, row * group_of(op) + first, count);
+    attend_selected(tile, op.keys, op.values, cached_head, op.selection, span, row);
+    finish(tile);
+}
+
+// The rows that select all that they see read their pages in place, and share them.
+void run(const Cpu& cpu, const Batch& batch, const AttentionOp& op) {
+    const int64_t group = group_of(op), heads = op.keys.heads;
+    for (const Span& span : batch.spans) {
+        const int64_t dense = rows_that_select_all(op.selection, span);
+        for_tiles(cpu, heads, dense * group, [&](int64_t head, int64_t first, int64_t count) {
+            attend_pages(cpu, op, span, head, first, count);
+        });
+        for_tiles(cpu, (span.rows - dense) * heads, group, [&](int64_t set, int64_t first, int64_t count) {
+            attend_row(cpu, op, span, dense + set / heads, set % heads, first, count);
+        });
+    }
+}
+
+static void attend_window(Tile& tile, const SparseAttentionOp& op, const Span& span, int64_t row) {
+    alignas(64) uint8_t block[kBlockBytes];
+    const int64_t last = span.position + (op.sees_span ? span.rows - 1 : row);
+    const int64_t count = std::min(op.window_rows, last + 1);
     for (int64_t first = 0; first < count; first += kBlockKeys) {
-        const Weight rows = {format, block, nullptr, std::min(kBlockKeys, count - first), tile.key_cols};
-        for (int64_t i = 0; i < rows.rows; i++)
-            memcpy(block + i * row_bytes, row_at(first + i), size_t(row_bytes));
-        attend_block(tile, rows, rows, [](int64_t) { return kBlockKeys; });
+        const Weight rows = gather_block(block, Format::f32, tile.key_cols, first, count, [&](int64_t back) {
+            return recent_row(op.window, span, last - back);
+        });
+        attend_block(tile, rows, rows, whole_block);
     }
 }
 
 static void attend_sparsely(const Cpu& cpu, const SparseAttentionOp& op, const Span& span, int64_t row,
                             int64_t first_head, int64_t count) {
-    const int64_t at = span.first_row + row, position = span.position + row;
+    const int64_t at = span.first_row + row;
     Tile tile(cpu, op.q.cols / op.heads, op.y.cols / op.heads);
     for (int64_t head = first_head; head < first_head + count; head++)
         add_query(tile, row_of(op.q, at) + head * tile.key_cols, op.scale,
                   op.sinks.empty() ? -INFINITY : op.sinks[head], row_of(op.y, at) + head * tile.value_cols);
-    const int64_t last = op.sees_span ? span.position + span.rows - 1 : position;
-    attend_scattered(tile, Format::f32, std::min(op.window_rows, last + 1),
-                     [&](int64_t back) { return recent_row(op.window, span, last - back); });
-    if (op.cache.width > 0) {
-        const Selection& selection = op.selection;
-        const int64_t visible = (position + 1) / op.cache.ratio;
-        attend_scattered(tile, op.cache.format, selection.rows ? std::min(visible, selection.top_k) : visible,
-                         [&](int64_t i) {
-                             return cached_row(op.cache, span, 0,
-                                               selection.rows ? selection.rows[at * selection.top_k + i] : i);
-                         });
-    }
+    attend_window(tile, op, span, row);
+    if (op.cache.width > 0) attend_selected(tile, op.cache, op.cache, 0, op.selection, span, row);
     finish(tile);
 }
 

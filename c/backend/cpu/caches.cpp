@@ -50,13 +50,17 @@ void run(const Cpu& cpu, const Batch& batch, const PreviousOp& op) {
 static void compress_block(const Cpu& cpu, const CompressOp& op, const Span& span, int64_t block) {
     const int64_t ratio = op.cache.ratio, width = op.cache.width, cols = op.values.x.cols,
                   start = block * ratio;
-    const int64_t first = cols > width && block > 0 ? start - ratio : start;
+    const int64_t last = start + ratio - 1;
+    const int64_t first = op.is_pooled ? last : cols > width && block > 0 ? start - ratio : start;
     const auto column = [&](int64_t position) { return position < start ? 0 : cols - width; };
     float gates[kMaxKeyWidth], top[kMaxKeyWidth], total[kMaxKeyWidth], pooled[kMaxKeyWidth];
     const auto read_gates = [&](int64_t position) {
-        const float* z = recent_row(op.gates, span, position) + column(position);
+        std::fill_n(gates, width, 0.0f);
+        if (op.gates.x.data)
+            std::copy_n(recent_row(op.gates, span, position) + column(position), width, gates);
+        if (op.position_bias.empty()) return;
         const float* bias = &op.position_bias[position % ratio * cols + column(position)];
-        for (int64_t c = 0; c < width; c++) gates[c] = z[c] + bias[c];
+        for (int64_t c = 0; c < width; c++) gates[c] += bias[c];
     };
     for (int64_t c = 0; c < width; c++) {
         top[c] = -INFINITY;
@@ -77,12 +81,16 @@ static void compress_block(const Cpu& cpu, const CompressOp& op, const Span& spa
         }
     }
     for (int64_t c = 0; c < width; c++) pooled[c] /= total[c];
-    rms_norm(cpu, pooled, pooled, width, op.gain, op.eps);
+    if (!op.gain.empty()) rms_norm(cpu, pooled, pooled, width, op.gain, op.eps);
+    if (op.y.data) std::copy_n(pooled, width, row_of(op.y, span.first_row + last - span.position));
     rotate(pooled, width, op.rotation, start);
     store_row(cpu, op.cache, span, 0, block, pooled);
 }
 
 void run(const Cpu& cpu, const Batch& batch, const CompressOp& op) {
+    if (op.y.data)
+        parallel_rows(cpu.pool, op.y.rows, op.y.cols,
+                      [&](int64_t row) { std::fill_n(row_of(op.y, row), op.y.cols, 0.0f); });
     for (const Span& span : batch.spans) {
         const int64_t ratio = op.cache.ratio, first = span.position / ratio;
         parallel_rows(cpu.pool, (span.position + span.rows) / ratio - first, ratio * op.values.x.cols,

@@ -75,6 +75,8 @@ void run(const Cpu&, const Batch&, const RopeOp&);
 void run(const Cpu&, const Batch&, const MixResidualsOp&);
 void run(const Cpu&, const Batch&, const ReadStreamsOp&);
 void run(const Cpu&, const Batch&, const WriteStreamsOp&);
+void run(const Cpu&, const Batch&, const SumStreamsOp&);
+void run(const Cpu&, const Batch&, const GateStreamsOp&);
 // caches.cpp
 void run(const Cpu&, const Batch&, const AppendOp&);
 void run(const Cpu&, const Batch&, const RememberOp&);

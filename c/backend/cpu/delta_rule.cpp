@@ -1,4 +1,4 @@
-// The two ops of Kimi Delta Attention that carry state: the short convolution and the recurrence.
+// The two ops of linear attention that carry state: the short convolution and the recurrence.
 #include <cmath>
 
 #include "backend/cpu/cpu.h"
@@ -17,7 +17,7 @@ static void convolve(const Cpu& cpu, const ShortConvOp& op, const Span& span, in
         float* y = row_of(op.y, span.first_row + row) + first;
         std::fill_n(y, channels, 0.0f);
         for (int64_t j = 0; j < n; j++) {
-            const int64_t position = span.position + row - n + 1 + j;
+            const int64_t position = span.position + row - (n - 1 - j) * op.dilation;
             if (position < 0) continue;
             const float* x = recent_row(op.input, span, position) + first;
             for (int64_t c = 0; c < channels; c++) y[c] += taps[j][c] * x[c];
@@ -63,7 +63,7 @@ static void apply(const Head& h, const float* decay, const float* keys, const fl
 }
 
 static void normalize(const Head& h, float* y, const Tensor& from, int64_t row, float length) {
-    const float* x = row_of(from, row) + h.index * h.dim;
+    const float* x = row_of(from, row) + h.index / (h.op.v.cols / from.cols) * h.dim;
     const float scale = length / std::sqrt(h.cpu.kernels.dot(x, x, h.dim) + 1e-6f);
     for (int64_t c = 0; c < h.dim; c++) y[c] = x[c] * scale;
 }
@@ -71,15 +71,17 @@ static void normalize(const Head& h, float* y, const Tensor& from, int64_t row, 
 // a = exp(g)
 static void row_decay(const Head& h, float* a, int64_t row) {
     const float rate = std::exp(h.op.a_log[h.index]), lower_bound = h.op.lower_bound;
-    const float *z = row_of(h.op.decay, row) + h.index * h.dim, *bias = &h.op.decay_bias[h.index * h.dim];
+    const int64_t n = h.op.decay.cols / h.op.state.heads;
+    const float *z = row_of(h.op.decay, row) + h.index * n, *bias = &h.op.decay_bias[h.index * n];
     if (lower_bound != 0) {
-        for (int64_t c = 0; c < h.dim; c++) a[c] = rate * (z[c] + bias[c]);
-        h.cpu.kernels.sigmoid(a, h.dim);
-        for (int64_t c = 0; c < h.dim; c++) a[c] *= lower_bound;
+        for (int64_t c = 0; c < n; c++) a[c] = rate * (z[c] + bias[c]);
+        h.cpu.kernels.sigmoid(a, n);
+        for (int64_t c = 0; c < n; c++) a[c] *= lower_bound;
     } else {
-        for (int64_t c = 0; c < h.dim; c++) a[c] = -rate * softplus(z[c] + bias[c]);
+        for (int64_t c = 0; c < n; c++) a[c] = -rate * softplus(z[c] + bias[c]);
     }
-    h.cpu.kernels.exp(a, h.dim, 0);
+    h.cpu.kernels.exp(a, n, 0);
+    std::fill(a + n, a + h.dim, a[0]);
 }
 
 // What has decayed to nothing becomes zero before it can become a slow denormal.

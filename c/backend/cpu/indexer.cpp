@@ -39,20 +39,43 @@ static Keys gather_keys(const Cpu& cpu, const Paged& cache, const Span& span, Ar
     return {cache, span, gathered};
 }
 
-static void score_keys(const Cpu& cpu, const IndexerOp& op, const Keys& keys, int64_t row, int64_t first,
-                       int64_t end, float* scores) {
+struct IndexedRow {
+    int64_t at;  // in the batch
+    // It scores `count` keys: all that it sees but those dropped from its candidates.
+    int64_t count, dropped;
+    float* scores;
+};
+
+// As many of a row's candidates from `first` on as the block holds.
+static Weight candidates_from(const IndexerOp& op, const Keys& keys, const IndexedRow& row, int64_t first,
+                              int64_t end, uint8_t* block) {
+    const Weight w = {op.keys.format, block, nullptr, std::min(end - first, kPageRows), op.keys.width};
+    const int64_t row_bytes = code_bytes(w.format, w.cols);
+    for (int64_t i = 0; i < w.rows; i++) {
+        const int64_t key = selected_row(op.among, row.at, row.dropped, first + i);
+        memcpy(block + i * row_bytes, keys_from(keys, key, key + 1).codes, size_t(row_bytes));
+    }
+    return w;
+}
+
+static void score_keys(const Cpu& cpu, const IndexerOp& op, const Keys& keys, const IndexedRow& row,
+                       int64_t first, int64_t end) {
     const MatmulKernel& kernel = matmul_kernel(cpu, op.keys.format, true);
     const int64_t heads = op.weights.cols, input_bytes = kernel.input_bytes(op.keys.width);
     alignas(64) uint8_t queries[kMaxIndexerHeads * (kMaxIndexerWidth * sizeof(float) + kCacheLineBytes)];
     alignas(64) float dots[kMaxIndexerHeads * kPageRows];
+    alignas(64) uint8_t block[kPageRows * kMaxIndexerWidth * sizeof(float)];
+    float ones[kMaxIndexerHeads];
+    std::fill_n(ones, heads, 1.0f);
+    const float* weights = op.weights.data ? row_of(op.weights, row.at) : ones;
     for (int64_t h = 0; h < heads; h++)
-        kernel.prepare(queries + h * input_bytes, row_of(op.q, row) + h * op.keys.width, op.keys.width);
+        kernel.prepare(queries + h * input_bytes, row_of(op.q, row.at) + h * op.keys.width, op.keys.width);
     for (Weight w; first < end; first += w.rows) {
-        w = keys_from(keys, first, end);
+        w = row.dropped > 0 ? candidates_from(op, keys, row, first, end, block) : keys_from(keys, first, end);
         kernel.multiply({dots, w.rows, w, queries, input_bytes, nullptr, heads});
         for (int64_t i = 0; i < heads * w.rows; i++) dots[i] = dots[i] < 0 ? 0 : dots[i];
-        cpu.kernels.transposed_matmul({scores + first, 0, nullptr, row_of(op.weights, row), 0, 1, 1,
-                                       as_weight(dots, heads, w.rows), w.rows});
+        cpu.kernels.transposed_matmul(
+            {row.scores + first, 0, nullptr, weights, 0, 1, 1, as_weight(dots, heads, w.rows), w.rows});
     }
 }
 
@@ -64,6 +87,7 @@ static uint64_t merit(float score, int64_t index) {
 
 // One pass: whenever 2 top_k candidates have gathered, the worse half goes, and the bar rises.
 static void select_best(const float* scores, int64_t count, int64_t top_k, int32_t* chosen) {
+    if (count <= top_k) return std::iota(chosen, chosen + count, 0);
     uint64_t candidates[2 * kMaxChosenKeys], bar = 0;
     int64_t kept = 0;
     const auto halve = [&] {
@@ -80,32 +104,48 @@ static void select_best(const float* scores, int64_t count, int64_t top_k, int32
     std::sort(chosen, chosen + top_k);
 }
 
+// The pools' scores take the place of the first keys'.
+static void choose_candidates(const Selection& candidates, const IndexedRow& row) {
+    const int64_t pools = whole_pools(candidates, row.count);
+    for (int64_t i = 0; i < pools && pools > candidates.top_k; i++)
+        row.scores[i] =
+            *std::max_element(row.scores + i * candidates.pool, row.scores + (i + 1) * candidates.pool);
+    select_best(row.scores, pools, candidates.top_k, candidates.rows + row.at * candidates.top_k);
+}
+
+static void choose_keys(const IndexerOp& op, const IndexedRow& row) {
+    const int64_t top_k = op.selection.top_k;
+    int32_t* chosen = op.selection.rows + row.at * top_k;
+    select_best(row.scores, row.count, top_k, chosen);
+    for (int64_t i = 0; i < top_k && row.dropped > 0; i++)
+        chosen[i] = int32_t(selected_row(op.among, row.at, row.dropped, chosen[i]));
+    if (op.candidates.rows) choose_candidates(op.candidates, row);
+}
+
 // Rows [first, end) of the span, all within one slice of the batch.
 static void index_rows(const Cpu& cpu, const IndexerOp& op, const IndexerScratch& scratch, const Keys& keys,
                        int64_t first, int64_t end) {
     const Span& span = keys.span;
     const int64_t top_k = op.selection.top_k, rows = end - first;
-    const auto visible = [&](int64_t row) { return (span.position + row + 1) / op.keys.ratio; };
-    const auto scores = [&](int64_t row) {
-        return scratch.scores + (span.first_row + row) % scratch.slice_rows * scratch.row_stride;
+    const auto indexed = [&](int64_t row) {
+        const int64_t at = span.first_row + row, visible = (span.position + row + 1) / op.keys.ratio;
+        const int64_t dropped = dropped_rows(op.among, visible);
+        return IndexedRow{at, visible - dropped, dropped,
+                          scratch.scores + at % scratch.slice_rows * scratch.row_stride};
     };
-    if (visible(end - 1) > top_k) {
-        const int64_t even_keys = ceil_div(visible(end - 1) * rows, pool_threads(cpu.pool));
+    int64_t most = 0;
+    for (int64_t row = first; row < end; row++) most = std::max(most, indexed(row).count);
+    if (most > top_k) {
+        const int64_t even_keys = ceil_div(most * rows, pool_threads(cpu.pool));
         const int64_t task_keys = std::min(kMaxTaskKeys, round_up(even_keys, kPageRows));
-        parallel_for(cpu.pool, ceil_div(visible(end - 1), task_keys) * rows, [&](int64_t task) {
-            const int64_t row = first + task % rows, key = task / rows * task_keys;
-            if (visible(row) > std::max(top_k, key))
-                score_keys(cpu, op, keys, span.first_row + row, key, std::min(visible(row), key + task_keys),
-                           scores(row));
+        parallel_for(cpu.pool, ceil_div(most, task_keys) * rows, [&](int64_t task) {
+            const IndexedRow row = indexed(first + task % rows);
+            const int64_t key = task / rows * task_keys;
+            if (row.count > std::max(top_k, key))
+                score_keys(cpu, op, keys, row, key, std::min(row.count, key + task_keys));
         });
     }
-    parallel_rows(cpu.pool, rows, visible(end - 1) + 1, [&](int64_t i) {
-        int32_t* chosen = op.selection.rows + (span.first_row + first + i) * top_k;
-        if (visible(first + i) > top_k)
-            select_best(scores(first + i), visible(first + i), top_k, chosen);
-        else
-            std::iota(chosen, chosen + visible(first + i), 0);
-    });
+    parallel_rows(cpu.pool, rows, most + 1, [&](int64_t i) { choose_keys(op, indexed(first + i)); });
 }
 
 void run(const Cpu& cpu, const Batch& batch, const IndexerOp& op) {

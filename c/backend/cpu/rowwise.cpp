@@ -33,14 +33,31 @@ void run(const Cpu& cpu, const Batch&, const ScaleOp& op) {
 }
 
 void run(const Cpu& cpu, const Batch&, const GateOp& op) {
-    parallel_rows(cpu.pool, op.y.rows, op.y.cols,
-                  [&](int64_t row) { cpu.kernels.gate(row_of(op.y, row), row_of(op.gate, row), op.y.cols); });
+    const int64_t width = op.y.cols / op.heads, gate_width = op.gate.cols / op.heads;
+    parallel_rows(cpu.pool, op.y.rows, op.y.cols, [&](int64_t row) {
+        float* y = row_of(op.y, row);
+        const float* gate = row_of(op.gate, row);
+        if (op.gate.cols == 1) {
+            float factor = op.is_silu ? *gate : 1;
+            cpu.kernels.gate(&factor, gate, 1);
+            for (int64_t i = 0; i < op.y.cols; i++) y[i] *= factor;
+            return;
+        }
+        for (int64_t head = 0; head < op.heads; head++) {
+            const float* z = gate + (head + 1) * gate_width - width;
+            cpu.kernels.gate(y + head * width, z, width);
+            if (op.is_silu)
+                for (int64_t i = 0; i < width; i++) y[head * width + i] *= z[i];
+        }
+    });
 }
 
 void run(const Cpu& cpu, const Batch&, const RmsNormOp& op) {
+    const int64_t runs = op.y.cols / op.width, x_width = op.x.cols / runs;
     parallel_rows(cpu.pool, op.y.rows, op.y.cols, [&](int64_t row) {
-        for (int64_t col = 0; col < op.y.cols; col += op.width)
-            rms_norm(cpu, row_of(op.y, row) + col, row_of(op.x, row) + col, op.width, op.gain, op.eps);
+        for (int64_t i = 0; i < runs; i++)
+            rms_norm(cpu, row_of(op.y, row) + i * op.width, row_of(op.x, row) + i * x_width, op.width,
+                     op.gain.subspan(std::ssize(op.gain) > op.width ? i * op.width : 0), op.eps);
     });
 }
 
@@ -66,6 +83,7 @@ void run(const Cpu& cpu, const Batch&, const CopyHeadTailsOp& op) {
 // Every head of a row; a negative position turns backwards.
 void rotate(float* x, int64_t cols, const Rotation& rotation, int64_t position) {
     const int64_t n = std::ssize(rotation.frequencies);
+    if (n == 0) return;
     const int64_t step = rotation.interleaved ? 2 : 1, partner = rotation.interleaved ? 1 : n;
     float cosines[kMaxKeyWidth / 2], sines[kMaxKeyWidth / 2];
     for (int64_t i = 0; i < n; i++)

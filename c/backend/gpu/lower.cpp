@@ -53,14 +53,27 @@ static void lower(Lowering& l, const ScaleOp& op) {
     add(l, splittable(l, op, op.y.cols), op.y.rows, ScaleRow{on_gpu(op.y), on_gpu(op.x), op.scale, op.add});
 }
 
+// For an operand whose values are loaded one by one, so that its width does not count as unaligned.
+static Tensor in_whole_fours(const Tensor& t) { return columns(t, 0, round_up(t.cols, 4)); }
+
 static void lower(Lowering& l, const GateOp& op) {
-    add(l, splittable(l, op, op.y.cols), op.y.rows, GateRow{on_gpu(op.y), on_gpu(op.gate)});
+    const int64_t head_cols = op.y.cols / op.heads;
+    const int64_t skipped_cols = std::max<int64_t>(op.gate.cols / op.heads - head_cols, 0);
+    const GateOp touched = {op.y, op.gate.cols == 1 ? in_whole_fours(op.gate) : op.gate};
+    Footprint footprint = splittable(l, touched, skipped_cols == 0 ? op.y.cols : 0);
+    footprint.aligned &= head_cols % 4 == 0 && skipped_cols % 4 == 0;
+    add(l, footprint, op.y.rows,
+        GateRow{on_gpu(op.y), on_gpu(op.gate), int(head_cols), int(skipped_cols), op.is_silu});
 }
 
 static void lower(Lowering& l, const RmsNormOp& op) {
-    Footprint footprint = splittable(l, op, op.x.cols, op.width);
-    footprint.aligned &= op.width % 4 == 0;
-    const RmsNormRow norm = {on_gpu(op.y), on_gpu(op.x), on_gpu(op.gain), int(op.width), op.eps};
+    if (!l.runs()) return;
+    const int64_t x_step = op.x.cols / (op.y.cols / op.width);
+    Footprint footprint = splittable(l, op, x_step == op.width ? op.y.cols : 0, op.width);
+    footprint.aligned &= op.width % 4 == 0 && x_step % 4 == 0;
+    const RmsNormRow norm = {on_gpu(op.y),  on_gpu(op.x), on_gpu(op.gain),
+                             int(op.width), int(x_step),  std::ssize(op.gain) > op.width ? int(op.width) : 0,
+                             op.eps};
     add(l, footprint, op.y.rows, norm);
     if (op.width % 8 == 0 && op.y.rows > 0) offer_to_stage(builder_for(l, op.y), op.y, norm);
 }
@@ -85,8 +98,8 @@ static void lower(Lowering& l, const ReadStreamsOp& op) {
     const auto m = int(op.streams.cols / op.y.cols);
     add(l, footprint_of(l, op), op.y.rows,
         ReadStreamsRow{on_gpu(op.y), on_gpu(op.streams), on_gpu(op.mix), on_gpu(op.base), on_gpu(op.scale), m,
-                       op.eps, op.norm_eps});
-    if (op.mix.cols == m) return;
+                       op.eps, op.norm_eps, op.post_scale, op.post_eps});
+    if (op.mix.cols <= 2 * m) return;
     Footprint balancing = {.can_wait = l.batch.is_short};
     note(balancing, op.mix, true);
     add(l, balancing, op.y.rows, BalanceRow{on_gpu(op.mix), m, int(op.sinkhorn_rounds), op.eps});
@@ -95,6 +108,18 @@ static void lower(Lowering& l, const ReadStreamsOp& op) {
 static void lower(Lowering& l, const WriteStreamsOp& op) {
     add(l, splittable(l, op, op.x.cols), op.x.rows,
         WriteStreamsRow{on_gpu(op.streams), on_gpu(op.x), on_gpu(op.mix), int(op.streams.cols / op.x.cols)});
+}
+
+static void lower(Lowering& l, const SumStreamsOp& op) {
+    add(l, splittable(l, op, op.y.cols), op.y.rows,
+        SumStreamsRow{on_gpu(op.y), on_gpu(op.streams), on_gpu(op.weights),
+                      int(op.streams.cols / op.y.cols)});
+}
+
+static void lower(Lowering& l, const GateStreamsOp& op) {
+    add(l, footprint_of(l, op), op.y.rows,
+        GateStreamsRow{on_gpu(op.y), on_gpu(op.streams), on_gpu(op.keys), on_gpu(op.value),
+                       on_gpu(op.stream_gain), on_gpu(op.key_gain), op.eps, op.add});
 }
 
 static void lower(Lowering& l, const AppendOp& op) {
@@ -112,12 +137,13 @@ static void lower(Lowering& l, const PreviousOp& op) {
 static void lower(Lowering& l, const CompressOp& op) {
     add(l, footprint_of(l, op), op.values.x.rows,
         CompressRow{on_gpu(op.values), on_gpu(op.gates), on_gpu(op.position_bias), on_gpu(op.gain), op.eps,
-                    on_gpu(op.rotation), on_gpu(op.cache)});
+                    on_gpu(op.rotation), on_gpu(op.cache), on_gpu(op.y), op.is_pooled});
 }
 
 static void lower(Lowering& l, const ShortConvOp& op) {
     add(l, splittable(l, op, op.y.cols), op.y.rows,
-        ShortConvRow{on_gpu(op.y), on_gpu(op.input), on_gpu(op.taps), int(std::ssize(op.taps) / op.y.cols)});
+        ShortConvRow{on_gpu(op.y), on_gpu(op.input), on_gpu(op.taps), int(std::ssize(op.taps) / op.y.cols),
+                     int(op.dilation)});
 }
 
 static void lower(Lowering& l, const RouteOp& op) {

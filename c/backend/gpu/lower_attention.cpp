@@ -25,9 +25,25 @@ static void add_attention_rows(Lowering& l, const Attention& a, Footprint operan
     add_launch(schedule, operands, float_attention(a, is_fast));
 }
 
+// Where a row's heads do not fill a block, the rows that select all that they see share their keys instead.
+static void add_long_span(Lowering& l, Attention a, const Selection& selection, const Span& span,
+                          const Footprint& operands, const Footprint& window) {
+    const bool shares_keys = a.group < a.heads && a.window_rows == 0 && a.keys.ratio_bits == 0;
+    const auto dense_rows = int(shares_keys ? rows_that_select_all(selection, span) : 0);
+    a.first_row = int(span.first_row) + dense_rows;
+    a.rows = int(span.rows) - dense_rows;
+    if (a.rows > 0) add_attention_rows(l, a, operands, window);
+    a.first_row = int(span.first_row);
+    a.rows = dense_rows;
+    a.selection = on_gpu(Selection{});
+    if (a.rows > 0) add_attention_rows(l, a, operands, window);
+}
+
 // Long spans are taken one by one, and short ones a few rows at a time, which bounds their partial sums.
-static void add_attention(Lowering& l, Attention a, Recent recent, Footprint operands) {
+static void add_attention(Lowering& l, Attention a, const Selection& selection, Recent recent,
+                          Footprint operands) {
     constexpr int kWaveRows = 16;
+    a.selection = on_gpu(selection);
     a.window = on_gpu(recent);
     Operands of_window;
     of_window.read(recent);
@@ -43,11 +59,7 @@ static void add_attention(Lowering& l, Attention a, Recent recent, Footprint ope
     a.batch = l.batch.rows;
     a.window_step = in_waves ? a.window_rows : 1;
     if (!in_waves) {
-        for (const Span& span : l.batch.spans) {
-            a.first_row = int(span.first_row);
-            a.rows = int(span.rows);
-            add_attention_rows(l, a, operands, window);
-        }
+        for (const Span& span : l.batch.spans) add_long_span(l, a, selection, span, operands, window);
         return;
     }
     Footprint merging;
@@ -75,7 +87,7 @@ void lower(Lowering& l, const AttentionOp& op) {
                    .keys = on_gpu(op.keys),
                    .values = on_gpu(op.values),
                    .scale = op.scale},
-                  {}, footprint_of(l, op));
+                  op.selection, {}, footprint_of(l, op));
 }
 
 void lower(Lowering& l, const SparseAttentionOp& op) {
@@ -90,12 +102,11 @@ void lower(Lowering& l, const SparseAttentionOp& op) {
                    .value_cols = int(op.y.cols / op.heads),
                    .keys = on_gpu(op.cache),
                    .values = on_gpu(op.cache),
-                   .selection = on_gpu(op.selection),
                    .window_rows = int(op.window_rows),
                    .sees_span = op.sees_span,
                    .sinks = on_gpu(op.sinks),
                    .scale = op.scale},
-                  op.window, footprint_of(l, without_window));
+                  op.selection, op.window, footprint_of(l, without_window));
 }
 
 static Launch scores_launch(const Lowering& l, const Indexing& a) {
@@ -110,16 +121,19 @@ void lower(Lowering& l, const IndexerOp& op) {
     if (!l.runs()) return;
     const BatchView& batch = l.batch;
     Indexing a = {
-        {}, batch.rows, on_gpu(op.selection), on_gpu(op.q),      on_gpu(op.weights), on_gpu(op.keys),
-        0,  0,          batch.scores,         batch.score_stride};
-    Footprint scoring = footprint_of(l, IndexerOp{{}, op.q, op.weights, op.keys}),
-              selecting = footprint_of(l, IndexerOp{op.selection, {.rows = op.q.rows}, {}, {}});
+        {}, batch.rows, on_gpu(op.selection), on_gpu(op.q),       on_gpu(op.weights), on_gpu(op.keys),
+        0,  0,          batch.scores,         batch.score_stride, on_gpu(op.among)};
+    Footprint scoring = footprint_of(l, IndexerOp{{}, op.q, op.weights, op.keys, {}, op.among}),
+              selecting = footprint_of(l, IndexerOp{op.selection, {.rows = op.q.rows}, {}, {}, {}, op.among}),
+              listing = footprint_of(l, IndexerOp{op.candidates, {.rows = op.q.rows}, {}, {}});
     note(scoring, access_of(a.scores, 1, true));
-    note(selecting, access_of(a.scores, 1, false));
+    for (Footprint* reading : {&selecting, &listing}) note(*reading, access_of(a.scores, 1, false));
     for (; a.first_row < op.q.rows; a.first_row += a.rows) {
         a.rows = int(std::min(batch.slice_rows, op.q.rows - a.first_row));
         add_launch(*l.builder.schedule, scoring, scores_launch(l, a));
         add_launch(*l.builder.schedule, selecting, select_best(a));
+        if (op.candidates.rows)
+            add_launch(*l.builder.schedule, listing, select_candidates(a, on_gpu(op.candidates)));
     }
 }
 

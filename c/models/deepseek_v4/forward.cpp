@@ -5,181 +5,142 @@
 namespace spillway::deepseek_v4 {
 
 // One table turns everything in a layer: the last columns of each vector, in adjacent pairs.
-static Rotation rotation_of(const Config& c, int64_t ratio, int64_t cols) {
-    return {(ratio == 0 ? c.window_rope : c.compressed_rope).frequencies, cols, cols - c.rope_cols, true};
+static Rotation rotation_of(const Attention& w, const Config& c, int64_t cols) {
+    return {(w.kind.ratio == 0 ? c.window_rope : c.compressed_rope).frequencies, cols, cols - c.rope_cols,
+            true};
 }
 
-static Recent window_rows(Step& s, const Tensor& x, const Attention& w, const Config& c, int64_t ratio) {
+Recent window_rows(Step& s, const Tensor& x, const Attention& w, const Config& c) {
     const Tensor kv = rmsnorm(s, linear(s, x, w.kv), w.kv_norm, c.eps);
-    rope(s, kv, rotation_of(c, ratio, c.head_dim));
+    rope(s, kv, rotation_of(w, c, c.head_dim));
     return {kv, w.window};
 }
 
-// The rows of a DSpark block see all `block_rows` of one another.
-static Tensor attention(Step& s, const Tensor& x, const Attention& w, const Config& c, int64_t ratio,
-                        int64_t block_rows) {
-    const auto rotation = [&](int64_t cols) { return rotation_of(c, ratio, cols); };
-    const Tensor raw_q = linear(s, x, w.q_a);
-    const Recent window = window_rows(s, x, w, c, ratio);
-    const Tensor q_latent = rmsnorm(s, raw_q, w.q_norm, c.eps);
-    const Tensor q = rms(s, linear(s, q_latent, w.q_b), c.head_dim, c.eps);
-    rope(s, q, rotation(c.head_dim));
+// V4 compresses the indexer's keys from x as it does the rows. V4.1 makes each of its row.
+static void cache_compressed(Step& s, const Tensor& x, const Attention& w, const Config& c) {
+    const Rotation key_rotation = rotation_of(w, c, c.indexer.dim);
+    const Tensor rows = c.is_v41 ? blank(s, c.head_dim) : Tensor{};
+    run_compressor(s, x, w.compressor, rotation_of(w, c, c.head_dim), c.eps, rows);
+    if (c.is_v41)
+        compress(s, {.values = {linear(s, rows, w.row_to_key)},
+                     .gain = w.key_norm,
+                     .eps = c.eps,
+                     .rotation = key_rotation,
+                     .cache = w.keys,
+                     .is_pooled = true});
+    else if (w.kind.selects)
+        run_compressor(s, x, w.index_compressor, key_rotation, c.eps);
+}
 
-    Selection selection = {};
-    if (ratio > 0) run_compressor(s, x, w.compressor, rotation(c.head_dim), c.eps);
-    if (ratio == kIndexedRatio) {
-        selection = blank_selection(s, c.indexer.top_k);
-        run_compressor(s, x, w.index_compressor, rotation(c.indexer.dim), c.eps);
-        run_indexer(s, selection, x, q_latent, w.indexer, rotation(c.indexer.dim), w.index_compressor.cache);
-    }
+// The block of the newest row is always a candidate, so it is the tail.
+static void select_rows(Step& s, Residual& r, const Tensor& x, const Tensor& q_latent, const Attention& w,
+                        const Config& c) {
+    r.selection = new_selection(s, c.indexer);
+    IndexerOp op = {.selection = r.selection, .keys = w.keys, .among = r.candidates};
+    if (s.layer == c.candidates.layer)
+        op.candidates = r.candidates =
+            blank_selection(s, c.candidates.blocks - 1, c.candidates.block_rows, 1);
+    run_indexer(s, op, x, q_latent, w.indexer, rotation_of(w, c, c.indexer.dim));
+}
+
+static Tensor attention(Step& s, Residual& r, const Tensor& x, const Attention& w, const Config& c,
+                        int64_t block_rows) {
+    const Rotation rotation = rotation_of(w, c, c.head_dim);
+    const Tensor raw_q = linear(s, x, w.q_a);
+    const Recent window = window_rows(s, x, w, c);
+    const Tensor q_latent = rmsnorm(s, raw_q, w.q_norm, c.eps), projected = linear(s, q_latent, w.q_b);
+    const Tensor q = c.is_v41 ? projected : rms(s, projected, c.head_dim, c.eps);
+    rope(s, q, rotation);
+
+    if (w.kind.compresses) cache_compressed(s, x, w, c);
+    if (w.kind.selects) select_rows(s, r, x, q_latent, w, c);
     const SparseAttentionOp sparse = {.q = q,
                                       .heads = c.heads,
-                                      .cache = w.compressor.cache,
-                                      .selection = selection,
+                                      .cache = w.rows,
+                                      .selection = w.keys.width > 0 ? r.selection : Selection{},
                                       .window = window,
                                       .window_rows = c.window + block_rows,
                                       .sinks = w.sinks,
                                       .scale = 1 / std::sqrt(float(c.head_dim)),
                                       .sees_span = block_rows > 0};
     const Tensor heads = attend_sparsely(s, sparse, c.head_dim);
-    unrope(s, heads, rotation(c.head_dim));  // the values were turned, being the keys
+    unrope(s, heads, rotation);  // the values were turned, being the keys
     return linear(s, head_linear(s, heads, {w.out_a, c.out_groups, 0, c.out_rank}), w.out_b);
 }
 
-static Tensor moe(Step& s, const Tensor& x, const Moe& w, const Config& c) {
-    const Choice choice = route(s, x, w.router, w.bias, c.routing, w.experts_of_token);
-    const Ticket routed = dispatch_experts(s, x, w.experts, c.activation, choice);
-    const Tensor shared = c.shared_experts ? mlp(s, x, w.shared, c.activation) : Tensor{};
-    const Tensor y = combine_experts(s, routed);
-    if (c.shared_experts) add(s, y, shared);
-    return y;
+static void add_engram(Step& s, const Tensor& streams, const Engram& w, const Config& c) {
+    const Scope scope(s);
+    const Tensor both = linear(s, look_up(s, w.table, w.project.cols), w.project);
+    gate_streams(s, {{},
+                     streams,
+                     columns(both, 0, streams.cols),
+                     columns(both, streams.cols, c.hidden),
+                     w.stream_gain,
+                     w.key_gain,
+                     c.eps,
+                     true});
 }
 
-static Tensor stream(const Tensor& streams, int64_t j, const Config& c) {
-    return columns(streams, j * c.hidden, c.hidden);
+Tensor read_residual(Step& s, const Residual& r, const HyperConnection& w, const Config& c) {
+    if (!c.is_v41) return hyper_read(s, r.streams, w, c.hyper).x;
+    return r.pre.data ? sum_streams(s, r.streams, c.hidden, r.pre) : stream(r.streams, 0, c.hidden);
 }
 
-static Tensor spread(Step& s, const Tensor& x, const Config& c) {
-    const Tensor streams = blank(s, c.hyper.streams * c.hidden);
-    for (int64_t j = 0; j < c.hyper.streams; j++) assign(s, stream(streams, j, c), x);
-    return streams;
-}
-
-static void run_layer(Step& s, const Tensor& streams, const Layer& w, const Config& c, int64_t ratio,
-                      int64_t block_rows = 0) {
+void run_layer(Step& s, Residual& r, const Layer& w, const Config& c, int64_t block_rows) {
     const auto sublayer = [&](const HyperConnection& connection, Vector norm, const auto& compute) {
         const Scope scope(s);
-        const StreamsRead read = hyper_read(s, streams, connection, c.hyper);
-        write_streams(s, streams, compute(rmsnorm(s, read.x, norm, c.eps)), read.mix);
+        const StreamsRead read = c.is_v41 ? StreamsRead{read_residual(s, r, connection, c),
+                                                        hyper_mix(s, r.streams, connection, c.hyper)}
+                                          : hyper_read(s, r.streams, connection, c.hyper);
+        write_streams(s, r.streams, compute(rmsnorm(s, read.x, norm, c.eps)), read.mix);
+        if (c.is_v41) r.pre = columns(read.mix, 0, c.hyper.streams);
     };
     sublayer(w.attention_connection, w.attention_norm,
-             [&](const Tensor& x) { return attention(s, x, w.attention, c, ratio, block_rows); });
-    sublayer(w.moe_connection, w.moe_norm, [&](const Tensor& x) { return moe(s, x, w.moe, c); });
+             [&](const Tensor& x) { return attention(s, r, x, w.attention, c, block_rows); });
+    sublayer(w.moe_connection, w.moe_norm, [&](const Tensor& x) { return run_mixture(s, x, w.moe); });
 }
 
-// DSpark reads the mean of the streams after each of its target layers.
-static void tap(Step& s, const Tensor& taps, const Tensor& streams, const Weights& w, int64_t l) {
-    const Config& c = w.config;
-    const std::vector<int64_t>& targets = w.dspark.config.targets;
-    for (int64_t i = 0; i < std::ssize(targets); i++)
-        for (int64_t j = 0; j < c.hyper.streams && targets[i] == l; j++)
-            (j == 0 ? assign : add)(s, stream(taps, i, c), stream(streams, j, c), 1 / float(c.hyper.streams));
+Tensor cache_layer(Step& s, const Residual& r, const Layer& w, const Config& c) {
+    const Tensor x = rmsnorm(s, read_residual(s, r, w.attention_connection, c), w.attention_norm, c.eps);
+    const Recent window = window_rows(s, x, w.attention, c);
+    remember(s, window);
+    if (w.attention.kind.compresses) cache_compressed(s, x, w.attention, c);
+    return window.x;
 }
 
-static void inform_head(Step& s, const Tensor& taps, const Tensor& streams, const Weights& w) {
-    const Config& c = w.config;
-    begin_layer(s, c.layers);
-    if (w.mtp.hidden.width > 0) {
-        s.for_head = previous(s, {streams, w.mtp.hidden});
-        return remember(s, {streams, w.mtp.hidden});
+// The windows above `first` will be read only by rows that nothing wanted depends on. They get that layer's
+// rows, so that those are computed from finite numbers, and from the same ones every time.
+static void skip_layers(Step& s, const Residual& r, const Weights& w, int64_t first) {
+    const Scope scope(s);
+    const Tensor rows = cache_layer(s, r, w.layers[first], w.config);
+    for (int64_t l = first + 1; l < w.config.layers; l++) {
+        begin_layer(s, l);
+        remember(s, {rows, w.layers[l].attention.window});
     }
-    const Tensor context = rmsnorm(s, linear(s, taps, w.dspark.project), w.dspark.norm, c.eps);
-    for (const Layer& layer : w.draft_layers) remember(s, window_rows(s, context, layer.attention, c, 0));
 }
 
 Tensor forward(Step& s, const Weights& w) {
     const Config& c = w.config;
-    const Tensor streams = spread(s, embed(s, w.embedding), c);
-    const Tensor taps = w.dspark.config.layers ? blank(s, w.dspark.project.cols) : Tensor{};
+    Residual r = {spread(s, embed(s, w.embedding), c.hyper.streams)};
+    const Tensor taps =
+        w.dspark.config.layers && s.skipped_layers == 0 ? blank(s, w.dspark.project.cols) : Tensor{};
     for (int64_t l = 0; l < c.layers; l++) {
+        const Layer& layer = w.layers[l];
         begin_layer(s, l);
-        run_layer(s, streams, w.layers[l], c, c.ratios[l]);
-        tap(s, taps, streams, w, l);
+        if (layer.engram.project.rows > 0) add_engram(s, r.streams, layer.engram, c);
+        if (l == c.layers - s.skipped_layers) {
+            skip_layers(s, r, w, l);
+            return {};
+        }
+        if (taps.data && c.is_v41) tap(s, taps, r.streams, w, l);
+        run_layer(s, r, layer, c);
+        if (taps.data && !c.is_v41) tap(s, taps, r.streams, w, l);
     }
-    const Tensor h = hyper_read(s, pick_outputs(s, streams), w.output.connection, c.hyper).x;
+    const Residual picked = {pick_outputs(s, r.streams), r.pre.data ? pick_outputs(s, r.pre) : Tensor{}};
+    const Tensor h = read_residual(s, picked, w.output.connection, c);
     const Tensor logits = linear(s, rmsnorm(s, h, w.output.norm, c.eps), w.head);
-    if (!w.draft_layers.empty()) inform_head(s, taps, streams, w);
+    if (!w.draft_layers.empty()) inform_head(s, taps, r.streams, w);
     return logits;
-}
-
-static Carried draft_output(Step& s, const Tensor& streams, const Weights& w) {
-    const Tensor h = hyper_read(s, streams, w.draft_output.connection, w.config.hyper).x;
-    return {h, linear(s, rmsnorm(s, h, w.draft_output.norm, w.config.eps), w.head)};
-}
-
-static Tensor mtp_input(Step& s, const Weights& w, const Tensor& hidden) {
-    const Config& c = w.config;
-    const Tensor token = rmsnorm(s, embed(s, w.embedding), w.mtp.token_norm, c.eps);
-    const Tensor streams = spread(s, linear(s, token, w.mtp.token_project), c);
-    const Tensor normed = rmsnorm(s, hidden, w.mtp.hidden_norm, c.eps);
-    for (int64_t j = 0; j < c.hyper.streams; j++)
-        add(s, stream(streams, j, c), linear(s, stream(normed, j, c), w.mtp.hidden_project));
-    return streams;
-}
-
-// What the layer's window holds depends on its input alone, so neither attention nor experts run.
-static void mtp_follow(Step& s, const Weights& w, const Tensor& hidden) {
-    const Config& c = w.config;
-    const Layer& layer = w.draft_layers[0];
-    const Tensor x = hyper_read(s, mtp_input(s, w, hidden), layer.attention_connection, c.hyper).x;
-    remember(s, window_rows(s, rmsnorm(s, x, layer.attention_norm, c.eps), layer.attention, c, 0));
-}
-
-static Carried mtp_begin(Step& s, const Weights& w) {
-    return {previous(s, {blank(s, w.mtp.hidden.width), w.mtp.hidden})};
-}
-
-static Drafted mtp_next(Step& s, const Weights& w, const Carried& carried) {
-    const Tensor streams = mtp_input(s, w, carried.hidden);
-    run_layer(s, streams, w.draft_layers[0], w.config, 0);
-    assign(s, carried.hidden, streams);
-    return {draft_output(s, streams, w).logits};
-}
-
-DraftHead mtp_head() {
-    return {.max_drafts = kMaxMtpDrafts,
-            .follow = kOfWeights<Weights, mtp_follow>,
-            .begin = kOfWeights<Weights, mtp_begin>,
-            .next = kOfWeights<Weights, mtp_next>};
-}
-
-static Carried dspark_begin(Step& s, const Weights& w) {
-    const Config& c = w.config;
-    const Tensor streams = spread(s, embed(s, w.embedding), c);
-    for (int64_t l = 0; l < w.dspark.config.layers; l++) {
-        begin_layer(s, c.layers + l);
-        run_layer(s, streams, w.draft_layers[l], c, 0, w.dspark.config.block_rows);
-    }
-    return draft_output(s, streams, w);
-}
-
-static Drafted dspark_next(Step& s, const Weights& w, const Carried& block) {
-    const Dspark& d = w.dspark;
-    const Tensor markov = embed(s, d.markov_in), logits = linear(s, markov, d.markov_out);
-    add(s, logits, pick_outputs(s, block.logits));
-    const Tensor both = blank(s, d.confidence.cols);
-    assign(s, columns(both, 0, block.hidden.cols), pick_outputs(s, block.hidden));
-    assign(s, columns(both, block.hidden.cols, markov.cols), markov);
-    return {logits, exact_linear(s, both, d.confidence)};
-}
-
-DraftHead dspark_head(const DsparkConfig& c) {
-    return {.max_drafts = c.block_rows,
-            .block_rows = c.block_rows,
-            .layers = c.layers,
-            .filler = c.noise_token,
-            .begin = kOfWeights<Weights, dspark_begin>,
-            .next = kOfWeights<Weights, dspark_next>};
 }
 
 }  // namespace spillway::deepseek_v4

@@ -1,64 +1,64 @@
 // GLM-5 and DeepSeek V3.2: latent attention over the past positions that an indexer picks, then
-// sigmoid-routed experts beside a shared one. Some layers reuse the picks of the layer below.
-// GLM-4.7-Flash is the same network without an indexer.
+// sigmoid-routed experts beside a shared one. Some layers reuse the picks of the layer below. The relatives:
+//   GLM-4.7-Flash  has no indexer.
+//   GLM-5.3-Flash  has hyper-connections, KDA in most layers, an indexer over pools of positions, and no
+//   rope. Hy4            has hyper-connections whose streams never mix, and a gate and a sink in attention.
 #pragma once
 
+#include "blocks/hyper_connection.h"
 #include "blocks/indexer.h"
+#include "blocks/kda.h"
 #include "blocks/mla.h"
+#include "blocks/moe.h"
 #include "models/family.h"
 
 namespace spillway::glm5 {
 
+enum class Variant { glm5, glm5_next, hy4 };
+
 struct Config {
+    Variant variant;
     int64_t vocab, hidden, layers, max_context;  // hidden is D
     float eps;
+    HyperConfig hyper;  // without streams for an ordinary residual, which the draft layer always has
+    KdaConfig kda;
     MlaConfig mla;
-    IndexerConfig indexer;  // top_k is 0 if there is none
+    IndexerConfig indexer;
     bool indexer_interleaves;
-    std::vector<bool> has_indexer, has_experts;  // for each layer, and then for the draft layer
+    std::vector<bool> uses_kda, has_indexer, has_experts;  // for each layer, and then for the draft layer
     int64_t dense_hidden, experts, expert_hidden, shared_experts;
     Routing routing;
-    bool is_fp8;  // how synthetic checkpoints are stored
+    Activation activation, shared_activation;  // a dense MLP has the latter
+    const Packing* packing;                    // how synthetic checkpoints are stored
 };
 
-struct Indexer {
-    IndexerQuery query;
-    Weight key;  // [dim, D]
-    Vector key_gain, key_bias;
-    Paged keys;
+struct Sublayer {
+    HyperConnection connection;  // without rows for an ordinary residual
+    Vector norm;
 };
 
 struct Layer {
-    Vector attention_norm, mlp_norm;
+    Sublayer attention, feed_forward;
+    Kda kda;  // or
     Mla mla;
     Indexer indexer;
-    Weight router;  // [experts, D]
-    Vector bias;
-    std::vector<Expert> experts;
-    Expert mlp;  // dense, or shared
-};
-
-// Multi-token prediction: one more layer, which turns a position's normed output and the next token into the
-// next position's.
-struct Mtp {
-    Vector token_norm, hidden_norm, output_norm;
-    Weight project;  // [D, 2 D]
-    Layer layer;
-    Ring hidden;  // of width 0 if there is no head
+    Mixture mixture;
 };
 
 struct Weights {
     Config config;
-    Weight embedding, head;  // [vocab, D]
-    std::vector<Layer> layers;
-    Vector output_norm;
-    Mtp mtp;
+    Weight embedding, head;     // [vocab, D]
+    std::vector<Layer> layers;  // and then the draft layer
+    Sublayer output;            // without a connection, the streams' mean is read
+
+    Mtp mtp;  // of a position's normed output
+    Vector mtp_output_norm;
 };
 
-Config read_config(const Fields& f);
+Config read_config(const Fields& config);
 Status resize_config(Json& config, int64_t layers, int64_t experts);
 void announce_head(Json& config, const Json& before);
 Tensor forward(Step& s, const Weights& w);
-DraftHead mtp_head();
+DraftHead draft_head();
 
 }  // namespace spillway::glm5

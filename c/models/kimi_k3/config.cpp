@@ -14,9 +14,7 @@ static Activation read_activation(const Fields& f) {
 
 // The two lists count layers from 1.
 static std::vector<bool> read_layer_kinds(const Fields& linear, int64_t layers) {
-    std::vector<bool> uses_kda(layers);
-    for (const int64_t number : integers(linear, "kda_layers", 1, kMaxLayers))
-        if (number <= layers) uses_kda[number - 1] = true;
+    std::vector<bool> uses_kda = listed_layers(linear, "kda_layers", layers, 1);
     for (const int64_t number : integers(linear, "full_attn_layers", 1, kMaxLayers))
         expect(linear, number > layers || !uses_kda[number - 1], "full_attn_layers",
                strf("and kda_layers both hold %ld", number));
@@ -41,7 +39,23 @@ static void read_experts(const Fields& f, Config& c) {
     integer(f, "moe_layer_freq", 1, 1, 1);
 }
 
-Config read_config(const Fields& f) {
+// Engines disagree on the epsilons of the three norms. These are vLLM's.
+static void read_indexer(const Fields& f, Config& c) {
+    expect(f, has(f, "dsa_config"), "dsa_config", "is missing");
+    expect(f, c.mla.q_rank > 0, "q_lora_rank", "is missing");
+    const Fields dsa = section(f, "dsa_config");
+    c.indexer = indexer_config(dsa, 0, "index_num_heads");
+    c.indexer.key_eps = c.mla.eps = c.eps;
+    std::vector<bool> lacks_indexer = listed_layers(dsa, "dsa_layers", c.layers, 1);
+    lacks_indexer.flip();
+    expect(dsa, lacks_indexer == c.uses_kda, "dsa_layers", "must equal linear_attn_config.full_attn_layers");
+    integer(dsa, "index_rope_dim", 0, 0, 0);
+    integer(dsa, "index_topk_freq", 1, 1, 1);
+    expect(dsa, text(dsa, "index_k_norm_type") == "layernorm", "index_k_norm_type", "must be layernorm");
+}
+
+Config read_config(const Fields& config) {
+    const Fields f = sizes_of(config);
     Config c = {};
     c.vocab = integer(f, "vocab_size", 1, kMaxVocab);
     c.hidden = integer(f, "hidden_size", 1, kMaxWidth);
@@ -58,22 +72,21 @@ Config read_config(const Fields& f) {
     c.kda = kda_config(linear, c.eps);
     c.uses_kda = read_layer_kinds(linear, c.layers);
     c.mla = mla_config(f);
-    c.mla.output_gate = boolean(f, "mla_use_output_gate", false);
+    c.mla.output_gate = boolean(f, "mla_use_output_gate", false) ? "g_proj" : nullptr;
     c.mla.eps = 1e-6f;  // whatever rms_norm_eps says
     expect(f, boolean(f, "mla_use_nope", false), "mla_use_nope", "must be true");
-    expect(f, !has(f, "dsa_config"), "dsa_config", "belongs to Kimi K3.1, which is not supported");
+    if (text(config, "model_type") == "kimi_k31")
+        read_indexer(f, c);
+    else
+        expect(f, !has(f, "dsa_config"), "dsa_config", "belongs to the model_type kimi_k31");
     return c;
 }
 
 Status resize_config(Json& config, int64_t layers, int64_t experts) {
     if (layers) {
         config["num_hidden_layers"] = layers;
-        for (const char* list : {"kda_layers", "full_attn_layers"}) {
-            Json &numbers = config["linear_attn_config"][list], kept = Json::array();
-            for (const Json& number : numbers)
-                if (number <= layers) kept.push_back(number);
-            numbers = kept;
-        }
+        keep_numbers(config["linear_attn_config"], layers + 1, {"kda_layers", "full_attn_layers"});
+        if (config.contains("dsa_config")) keep_numbers(config["dsa_config"], layers + 1, {"dsa_layers"});
     }
     if (experts) set_experts(config, "num_experts", "num_experts_per_token", experts);
     return {};

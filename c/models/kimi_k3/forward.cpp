@@ -9,6 +9,13 @@ static Tensor read_stream(Step& s, const Tensor& bank, const Tensor& p, const Re
     return rmsnorm(s, bank.cols == 0 ? p : mix_residuals(s, bank, p, mix.norm, mix.query, eps), norm, eps);
 }
 
+static Tensor latent_attention(Step& s, const Tensor& x, const Layer& w, const Config& c) {
+    const MlaLatents latents = mla_latents(s, x, w.mla, c.mla);
+    const Selection selection = new_selection(s, c.indexer);
+    if (selection.rows) index_positions(s, selection, x, latents.query, w.indexer, c.indexer);
+    return mla_attend(s, latents, w.mla, c.mla, selection);
+}
+
 // The router and the shared experts read x; the routed experts work in the latent space.
 static Tensor moe(Step& s, const Tensor& x, const Moe& w, const Config& c) {
     const Choice choice = route(s, x, w.router, w.bias, c.routing);
@@ -35,8 +42,7 @@ Tensor forward(Step& s, const Weights& w) {
             const Scope scope(s);
             const Tensor x = read_stream(s, bank, p, layer.attention_mix, layer.attention_norm, c.eps);
             const Tensor attended =
-                c.uses_kda[l] ? kda(s, x, layer.kda, c.kda)
-                              : mla_attend(s, mla_latents(s, x, layer.mla, c.mla), layer.mla, c.mla);
+                c.uses_kda[l] ? kda(s, x, layer.kda, c.kda) : latent_attention(s, x, layer, c);
             if (c.block_layers && l % c.block_layers == 0) {  // p joins the bank, and a new block opens
                 assign(s, columns(bank, bank.cols, c.hidden), p);
                 bank.cols += c.hidden;

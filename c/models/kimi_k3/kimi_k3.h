@@ -1,8 +1,10 @@
 // Kimi K3, text only. Each layer attends with KDA or with gated MLA, then runs a mixture of experts in a
 // narrower latent space. Layers read the residual stream by attention over depth. Positions are encoded
-// nowhere: order reaches the model through KDA alone.
+// nowhere: order reaches the model through KDA alone. In K3.1 an indexer picks the positions that MLA attends
+// to.
 #pragma once
 
+#include "blocks/indexer.h"
 #include "blocks/kda.h"
 #include "blocks/mla.h"
 #include "models/family.h"
@@ -16,6 +18,7 @@ struct Config {
     std::vector<bool> uses_kda;
     KdaConfig kda;
     MlaConfig mla;
+    IndexerConfig indexer;
     Activation activation;
     int64_t dense_layers, dense_hidden;
     int64_t experts, expert_hidden, shared_experts;
@@ -43,6 +46,7 @@ struct Layer {
     Vector attention_norm, mlp_norm;
     Kda kda;  // or
     Mla mla;
+    Indexer indexer;
     Expert dense;  // or
     Moe moe;
 };
@@ -55,7 +59,7 @@ struct Weights {
     Vector output_norm;
 };
 
-Config read_config(const Fields& f);
+Config read_config(const Fields& config);
 Status resize_config(Json& config, int64_t layers, int64_t experts);
 Tensor forward(Step& s, const Weights& w);
 

@@ -37,6 +37,8 @@ static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t 
         w.kda = bind_kda(b, state, prefix + "self_attn.", c.kda, c.hidden);
     else
         w.mla = bind_mla(b, state, prefix + "self_attn.", c.mla, c.hidden);
+    if (!c.uses_kda[l] && c.indexer.top_k)
+        w.indexer = bind_indexer(b, state, prefix + "self_attn.indexer.", c.indexer, c.mla.q_rank, c.hidden);
     w.mlp_mix = bind_mix(b, prefix + "mlp", c);
     w.mlp_norm = bind_gain(b, prefix + "post_attention_layernorm", c.hidden);
     if (l < c.dense_layers)
@@ -51,7 +53,7 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
     const HeadTie tie = {"language_model.model.embed_tokens", "language_model.lm_head",
-                         boolean(config, "tie_word_embeddings", false)};
+                         boolean(sizes_of(config), "tie_word_embeddings", false)};
     w.embedding = bind_embedding(b, tie, {c.vocab, c.hidden});
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));
     w.output_mix = bind_mix(b, "language_model.model.output_attn", c);
@@ -60,7 +62,7 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     adopt<Weights, forward>(network, std::move(w));
 }
 
-constexpr std::string_view kModelTypes[] = {"kimi_k3"};
+constexpr std::string_view kModelTypes[] = {"kimi_k3", "kimi_k31"};
 
 }  // namespace spillway::kimi_k3
 
@@ -68,7 +70,6 @@ constinit const spillway::Family spillway::kKimiK3 = {
     .name = "kimi_k3",
     .toggle = "K3",
     .model_types = kimi_k3::kModelTypes,
-    .config_section = "text_config",
     .bind = kimi_k3::bind,
     .resize = kimi_k3::resize_config,
 };

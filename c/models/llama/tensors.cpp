@@ -35,7 +35,7 @@ static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t 
 
 static void bind(const Fields& config, Binder& b, StateLayout& state, Network* network) {
     Weights w = {};
-    const Config& c = w.config = read_config(config);
+    const Config& c = w.config = read_config(sizes_of(config));
     if (!config.status->ok()) return;
     const HeadTie tie = {"model.embed_tokens", "lm_head", c.tied_head};
     w.embedding = bind_embedding(b, tie, {c.vocab, c.hidden});
@@ -53,7 +53,6 @@ constinit const spillway::Family spillway::kLlama = {
     .name = "llama",
     .toggle = nullptr,
     .model_types = llama::kModelTypes,
-    .config_section = nullptr,
     .bind = llama::bind,
     .resize = llama::resize_config,
 };

@@ -46,6 +46,7 @@ SHARED_CONSTEXPR int partial_floats(int value_cols) { return (value_cols + 2 + 3
 struct Keys {  // of one row
     int last;  // position of the window
     int in_window, count;
+    int dropped;  // of the cached rows that it sees
 };
 
 SHARED_FUNCTION Keys keys_of(IN(Attention) a, BatchRow about, int row) {
@@ -53,8 +54,8 @@ SHARED_FUNCTION Keys keys_of(IN(Attention) a, BatchRow about, int row) {
     const int last = a.sees_span ? about.position + about.rows - 1 : position;
     const int in_window = a.window_rows < last + 1 ? a.window_rows : last + 1;
     const int visible = a.keys.width == 0 ? 0 : (position + 1) >> a.keys.ratio_bits;
-    const bool is_selected = IS_SET(a.selection.rows) && a.selection.top_k < visible;
-    const Keys keys = {last, in_window, in_window + (is_selected ? a.selection.top_k : visible)};
+    const int dropped = dropped_rows(a.selection, visible);
+    const Keys keys = {last, in_window, in_window + visible - dropped, dropped};
     return keys;
 }
 
@@ -66,9 +67,7 @@ SHARED_FUNCTION int chunk_keys(IN(Attention) a, int count) {
 // Key i, which is float32 if it lies in the window.
 SHARED_FUNCTION Address key_row(IN(Attention) a, BatchRow about, Keys keys, int row, int head, int i) {
     if (i < keys.in_window) return Address(recent_row(a.window, about, keys.last - i));
-    i -= keys.in_window;
-    return cached_row(a.keys, about, head,
-                      AT_OR(Ints, a.selection.rows, wide_product(row, a.selection.top_k) + uint(i), i));
+    return cached_row(a.keys, about, head, selected_row(a.selection, row, keys.dropped, i - keys.in_window));
 }
 
 SHARED_FUNCTION Floats partial_of(IN(Attention) a, int row, int head, int chunk) {

@@ -38,8 +38,9 @@ DEVICE float pool(IN(CompressRow) op, int channel, int first, int count) {
         UNROLLED (b, 2 * kBatch) {
             const int i = min(done + b, count - 1),
                       col = channel + (i < count - ratio ? 0 : cols - op.cache.width);
-            gates[b] = AT(Floats(sources[2 * i]), col) +
-                       AT(op.position_bias, ((first + i) & (ratio - 1)) * cols + col);
+            Floats gate_row = Floats(sources[2 * i]);
+            gates[b] = AT_OR(Floats, gate_row, col, 0.0f) +
+                       AT_OR(Floats, op.position_bias, ((first + i) & (ratio - 1)) * cols + col, 0.0f);
             values[b] = AT(Floats(sources[2 * i + 1]), col);
         }
         UNROLLED (b, 2 * kBatch) {
@@ -57,10 +58,16 @@ DEVICE float pool(IN(CompressRow) op, int channel, int first, int count) {
 DEVICE void run_compress(IN(CompressRow) op) {
     const int ratio = 1 << op.cache.ratio_bits, width = op.cache.width, end = position() + 1,
               start = end - ratio;
-    if ((end & (ratio - 1)) != 0) return;
-    const int first = op.values.x.cols > width && start > 0 ? start - ratio : start;
+    const int y_cols = op.y.cols;
+    Floats y = row_of(op.y, block_x());
+    if ((end & (ratio - 1)) != 0) {
+        ROLLED for (int c = thread_index(); c < y_cols; c += thread_count()) AT(y, c) = 0.0f;
+        return;
+    }
+    const int first = op.is_pooled ? end - 1 : op.values.x.cols > width && start > 0 ? start - ratio : start;
     if (first + thread_index() < end) {
-        sources[2 * thread_index()] = uint64_t(recent_row(op.gates, about[0], first + thread_index()));
+        sources[2 * thread_index()] =
+            IS_SET(op.gates.x.data) ? uint64_t(recent_row(op.gates, about[0], first + thread_index())) : 0ul;
         sources[2 * thread_index() + 1] = uint64_t(recent_row(op.values, about[0], first + thread_index()));
     }
     barrier();
@@ -71,13 +78,15 @@ DEVICE void run_compress(IN(CompressRow) op) {
         scratch[kPooled + c] = pooled;
         squares += pooled * pooled;
     }
-    const float scale = inverse_rms(block_sum(squares), width, op.eps);
+    const float inverse = inverse_rms(block_sum(squares), width, op.eps),
+                scale = IS_SET(op.gain) ? inverse : 1.0f;
     ROLLED for (int c = thread_index(); c < width; c += thread_count()) {
-        scratch[kPooled + c] = AT(op.gain, c) * (scratch[kPooled + c] * scale);
+        scratch[kPooled + c] = AT_OR(Floats, op.gain, c, 1.0f) * (scratch[kPooled + c] * scale);
+        if (c < y_cols) AT(y, c) = scratch[kPooled + c];
     }
     GpuRotation rotation = op.rotation;
     find_turns(rotation, start);
-    ROLLED for (int pair = thread_index(); pair < width / rotation.head_cols * rotation.pairs;
+    ROLLED for (int pair = thread_index(); pair < width / max(rotation.head_cols, 1) * rotation.pairs;
                 pair += thread_count()) {
         const int at = kPooled + first_of_pair(rotation, pair), partner = at + partner_offset(rotation);
         const vec2 turned = turn(rotation, pair, vec2(scratch[at], scratch[partner]));
@@ -91,9 +100,10 @@ DEVICE void run_compress(IN(CompressRow) op) {
 }
 
 DEVICE void run_short_conv(IN(ShortConvRow) op) {
-    const int cols = op.y.cols, n = op.tap_count, first = position() - n + 1;
+    const int cols = op.y.cols, n = op.tap_count, first = position() - (n - 1) * op.dilation;
     if (thread_index() < n)
-        sources[thread_index()] = uint64_t(recent_row(op.x, about[0], max(first + thread_index(), 0)));
+        sources[thread_index()] =
+            uint64_t(recent_row(op.x, about[0], max(first + thread_index() * op.dilation, 0)));
     barrier();
     Row y = here(op.y), taps = {op.taps + first_col() * n, y.count * n};
     ROLLED for (int at = own_col(); at < y.count; at += col_step()) {
@@ -104,7 +114,7 @@ DEVICE void run_short_conv(IN(ShortConvRow) op) {
             UNROLLED (i, 4)
                 sum[i] = add_dot(load(taps, 4 * (at + i)), vec4(x[0][i], x[1][i], x[2][i], x[3][i]), 0.0f);
         } else {
-            ROLLED for (int j = max(0, -first); j < n; j++) {
+            ROLLED for (int j = (max(0, -first) + op.dilation - 1) / op.dilation; j < n; j++) {
                 const vec4 x = load(part_of(Floats(sources[j]), cols), at);
                 UNROLLED (i, 4) sum[i] = fma(AT(taps.data, min(at + i, y.count - 1) * n + j), x[i], sum[i]);
             }

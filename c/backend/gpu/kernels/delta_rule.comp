@@ -1,4 +1,4 @@
-// Kimi Delta Attention. A block holds one head's state in its registers for a whole span, so the state
+// The delta rule. A block holds one head's state in its registers for a whole span, so the state
 // crosses memory once. Eight neighbouring threads share some columns of the state, and split its keys.
 // Short spans take the plain recurrence row by row. Long ones take a chunk of rows at a time, by the
 // equations in cpu/delta_rule.cpp.
@@ -44,17 +44,22 @@ DEVICE void store_state(Floats stored) {
 
 // By a warp: row i of the chunk.
 DEVICE void prepare_row(int i, int row, int head) {
-    const int dim = a.dim, first = head * dim;
+    const int dim = a.dim, first = head * dim, first_of_key = head / (a.v.cols / a.k.cols) * dim;
+    const bool decays_alike = a.decay.cols == a.heads;
     const float rate = exp(AT(a.a_log, head));
-    Floats decay_bias = a.decay_bias + first;
+    const float head_z = AT(row_of(a.decay, row), head) + AT(a.decay_bias, head);
+    Floats decay_row = row_of(a.decay, row) + (decays_alike ? 0 : first);
+    Floats decay_bias = a.decay_bias + (decays_alike ? 0 : first);
+    const int decay_cols = decays_alike ? 0 : dim;
     vec4 k[kLaneFours], q[kLaneFours], v[kLaneFours], z[kLaneFours];
     float k_squares = 0.0f, q_squares = 0.0f;
     UNROLLED (j, kLaneFours) {
         const int col = 4 * (j * kWarpSize + lane_index());
-        k[j] = load_some(row_of(a.k, row) + first, col, dim);
-        q[j] = load_some(row_of(a.q, row) + first, col, dim);
+        k[j] = load_some(row_of(a.k, row) + first_of_key, col, dim);
+        q[j] = load_some(row_of(a.q, row) + first_of_key, col, dim);
         v[j] = load_some(row_of(a.v, row) + first, col, dim);
-        z[j] = load_some(row_of(a.decay, row) + first, col, dim) + load_some(decay_bias, col, dim);
+        z[j] = load_some(decay_row, col, decay_cols) + load_some(decay_bias, col, decay_cols);
+        if (decays_alike) z[j] = vec4(head_z);
         k_squares = add_dot(k[j], k[j], k_squares);
         q_squares = add_dot(q[j], q[j], q_squares);
     }

@@ -44,9 +44,10 @@ DEVICE void attend_batch(int first, int end) {
         const int k = min(own_first + b * kTeams, end - 1);
         key = kIsPlain ? cached_row(a.keys, about, cached_head, k)
                        : key_row(a, about, keys, row, cached_head, k);
-        value = !kIsPlain && (k < keys.in_window || IS_SET(a.selection.rows))
+        value = !kIsPlain && a.values.offset_bytes == a.keys.offset_bytes
                     ? key
-                    : cached_row(a.values, about, cached_head, kIsPlain ? k : k - keys.in_window);
+                    : cached_row(a.values, about, cached_head,
+                                 kIsPlain ? k : selected_row(a.selection, row, keys.dropped, k));
         UNROLLED (i, kIsPlain ? kEights : 0) {
             packed_keys[b * kEights + i] = AT(Uvec4s(key), own_col(2 * i) / 8);
             packed_values[b * kEights + i] = AT(Uvec4s(value), own_col(2 * i) / 8);

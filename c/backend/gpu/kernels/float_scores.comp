@@ -8,11 +8,12 @@ LAUNCH_BOUNDS(kThreads, 1);
 
 DEVICE void run() {
     await_inputs();
-    const int row = a.first_row + block_x(), count = visible_keys(a, row), heads = a.weights.cols,
-              width = a.keys.width;
+    const int row = a.first_row + block_x(), heads = a.weights.cols, width = a.keys.width;
+    const ScoredKeys keys = scored_keys(a, row);
+    const int count = keys.count;
     if (count <= a.selection.top_k) return;
     for (int k = block_y() * kThreads + thread_index(); k < count; k += grid_y() * kThreads) {
-        Address key = cached_row(a.keys, AT(a.batch, row), 0, k);
+        Address key = scored_key(a, AT(a.batch, row), keys, row, k);
         float sum = 0.0f;
         for (int first = 0; first < heads; first += kHeads) {
             float dots[kHeads];
@@ -25,7 +26,7 @@ DEVICE void run() {
             }
             UNROLLED (h, kHeads)
                 if (first + h < heads)
-                    sum = fma(AT(row_of(a.weights, row), first + h), dots[h] < 0.0f ? 0.0f : dots[h], sum);
+                    sum = fma(head_weight(a, row, first + h), dots[h] < 0.0f ? 0.0f : dots[h], sum);
         }
         AT(scores_of(a, row), k) = sum;
     }

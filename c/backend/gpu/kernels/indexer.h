@@ -16,10 +16,32 @@ ARGUMENTS(Indexing) {
     int first_row, rows;
     Floats scores;     // [rows, *row_stride]
     Longs row_stride;  // it grows with the context, which a replayed launch cannot
+    GpuSelection among;
 };
 
-SHARED_FUNCTION int visible_keys(IN(Indexing) a, int row) {
-    return (position_of(AT(a.batch, row), row) + 1) >> a.keys.ratio_bits;
+struct ScoredKeys {  // of one row: all that it sees, but those dropped from its candidates
+    int count, dropped;
+};
+
+SHARED_FUNCTION ScoredKeys scored_keys(IN(Indexing) a, int row) {
+    const int visible = (position_of(AT(a.batch, row), row) + 1) >> a.keys.ratio_bits;
+    const int dropped = dropped_rows(a.among, visible);
+    const ScoredKeys keys = {visible - dropped, dropped};
+    return keys;
+}
+
+// Past the end it is the last key again.
+SHARED_FUNCTION Address scored_key(IN(Indexing) a, BatchRow about, ScoredKeys keys, int row, int i) {
+    return cached_row(a.keys, about, 0,
+                      selected_row(a.among, row, keys.dropped, i < keys.count ? i : keys.count - 1));
+}
+
+// 0 for a head that only pads.
+SHARED_FUNCTION float head_weight(IN(Indexing) a, int row, int head) {
+    const int last = a.weights.cols - 1;
+    const float weight = AT_OR(Floats, a.weights.data,
+                               wide_product(row, a.weights.stride) + uint(head < last ? head : last), 1.0f);
+    return head <= last ? weight : 0.0f;
 }
 
 SHARED_FUNCTION Floats scores_of(IN(Indexing) a, int row) {

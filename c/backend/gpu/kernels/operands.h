@@ -67,8 +67,25 @@ struct GpuRotation {
 
 struct GpuSelection {
     Ints rows;
-    int top_k;
+    int top_k, pool, least_tail;
 };
+
+SHARED_FUNCTION int whole_pools(GpuSelection selection, int visible) {
+    return visible > selection.least_tail ? int(uint(visible - selection.least_tail) / uint(selection.pool))
+                                          : 0;
+}
+
+SHARED_FUNCTION int dropped_rows(GpuSelection selection, int visible) {
+    const int pools = IS_SET(selection.rows) ? whole_pools(selection, visible) : 0;
+    return pools > selection.top_k ? (pools - selection.top_k) * selection.pool : 0;
+}
+
+SHARED_FUNCTION int selected_row(GpuSelection selection, int batch_row, int dropped, int i) {
+    if (dropped == 0 || i >= selection.top_k * selection.pool) return i + dropped;
+    const uint entry = uint(i) / uint(selection.pool);
+    const int pool = AT_OR(Ints, selection.rows, wide_product(batch_row, selection.top_k) + entry, 0);
+    return i + (pool - int(entry)) * selection.pool;
+}
 
 struct WeightShape {
     Format format;

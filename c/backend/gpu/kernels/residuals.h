@@ -53,11 +53,13 @@ DEVICE void run_read_streams(IN(ReadStreamsRow) op) {
     const float squares = block_sum(own_squares(streams, own_col(), col_step()));
     const float logit = raw * inverse_rms(squares, streams.count, op.norm_eps) + base;
     if (thread_index() < op.mix.cols) {
-        scratch[i] = i < m ? sigmoid(logit) + op.eps : i < 2 * m ? 2.0f * sigmoid(logit) : logit;
+        scratch[i] = i < m       ? sigmoid(logit) + op.eps
+                     : i < 2 * m ? op.post_scale * sigmoid(logit) + op.post_eps
+                                 : logit;
         AT(mix_row, i) = scratch[i];
     }
     barrier();
-    weighted_sum(here(op.y), streams.data, m, streams.data, m);
+    if (IS_SET(op.y.data)) weighted_sum(here(op.y), streams.data, m, streams.data, m);
 }
 
 // What pads the matrix stays zero, even if eps is.
@@ -115,9 +117,20 @@ DEVICE void run_balance(IN(BalanceRow) op) {
     if (i < m * m) AT(c, i) = scratch[i];
 }
 
-DEVICE Row stream_row(IN(WriteStreamsRow) op, int j) {
-    Row row = part_of(row_of(op.streams, block_x()) + j * op.x.cols, op.x.cols);
-    return row_at(row.data, j < op.count ? row.count : 0);
+// The block's part of stream j; empty if there is none.
+DEVICE Row stream_of(GpuTensor streams, int width, int j) {
+    Row row = part_of(row_of(streams, block_x()) + j * width, width);
+    return row_at(row.data, j * width < streams.cols ? row.count : 0);
+}
+
+DEVICE Row stream_row(IN(WriteStreamsRow) op, int j) { return stream_of(op.streams, op.x.cols, j); }
+
+// The i-th of post and then C.
+DEVICE float write_weight(IN(WriteStreamsRow) op, int i) {
+    const int m = op.count, cols = op.mix.cols;
+    const float given = AT(row_of(op.mix, block_x()), min(cols == m ? i : m + i, cols - 1));
+    if (i < m) return cols == m ? 2.0f * sigmoid(given) : given;
+    return cols > 2 * m ? given : (i - m) % (m + 1) == 0 ? 1.0f : 0.0f;
 }
 
 // The streams are rewritten in place, so a thread holds them all: the usual few at four columns, or else at
@@ -125,14 +138,14 @@ DEVICE Row stream_row(IN(WriteStreamsRow) op, int j) {
 DEVICE void run_write_streams(IN(WriteStreamsRow) op) {
     const int m = op.count;  // the scratch has `post`, and then C
     Row x = here(op.x);
-    Floats post = row_of(op.mix, block_x()) + m;
     ROLLED for (int first = 0; first < x.count; first += col_step()) {
         const int at = first + own_col();
         const vec4 added = load(x, at);
         vec4 old[kUsualStreams];
         UNROLLED (j, kUsualStreams) old[j] = load(stream_row(op, j), at);
         if (first == 0) {  // while those are on their way
-            ROLLED for (int i = thread_index(); i < m + m * m; i += thread_count()) scratch[i] = AT(post, i);
+            ROLLED for (int i = thread_index(); i < m + m * m; i += thread_count()) scratch[i] =
+                write_weight(op, i);
             barrier();
         }
         if (m > kUsualStreams) break;
@@ -152,5 +165,52 @@ DEVICE void run_write_streams(IN(WriteStreamsRow) op) {
                 if (j < m) sum = fma(old[j], scratch[m + j * m + k], sum);
             AT(stream_row(op, k).data, col) = sum;
         }
+    }
+}
+
+DEVICE void run_sum_streams(IN(SumStreamsRow) op) {
+    const int m = op.count, width = op.y.cols;
+    const bool has_gates = op.weights.cols > m;
+    Row y = here(op.y);
+    Floats weights = row_of(op.weights, block_x());
+    ROLLED for (int at = own_col(); at < y.count; at += col_step()) {
+        vec4 sum = vec4(0.0f);
+        ROLLED for (int first = 0; first < m; first += kBatch) {
+            vec4 values[kBatch], factors[kBatch];
+            UNROLLED (b, kBatch) {
+                const int j = min(first + b, m - 1);
+                values[b] = load(stream_of(op.streams, width, first + b), at);
+                if (has_gates)
+                    factors[b] = load(stream_of(op.weights, width, j), at);
+                else
+                    factors[b] = vec4(AT_OR(Floats, weights, j, 1.0f / float(m)));
+            }
+            UNROLLED (b, kBatch) sum = sum + values[b] * (has_gates ? sigmoids(factors[b]) : factors[b]);
+        }
+        store(y, at, sum);
+    }
+}
+
+DEVICE void run_gate_streams(IN(GateStreamsRow) op) {
+    const int width = op.value.cols;
+    ROLLED for (int j = 0; j * width < op.y.cols; j++) {
+        Row x = stream_of(op.streams, width, j), key = stream_of(op.keys, width, j);
+        Row x_gain = {op.stream_gain + j * width, width}, key_gain = {op.key_gain + j * width, width};
+        float x_squares = 0.0f, key_squares = 0.0f, product = 0.0f;
+        ROLLED for (int at = own_col(); at < width; at += col_step()) {
+            const vec4 own = load(x, at), keyed = load(key, at);
+            x_squares = add_dot(own, own, x_squares);
+            key_squares = add_dot(keyed, keyed, key_squares);
+            product = add_dot(own * load(x_gain, at), keyed * load(key_gain, at), product);
+        }
+        float score = block_sum(product) * inversesqrt(float(width));
+        score *= inverse_rms(block_sum(x_squares), width, op.eps);
+        score *= inverse_rms(block_sum(key_squares), width, op.eps);
+        const float root = sqrt(max(abs(score), 1e-6f));
+        scale_row(stream_of(op.y, width, j), here(op.value),
+                  sigmoid(score > 0.0f   ? root
+                          : score < 0.0f ? -root
+                                         : score),
+                  op.add);
     }
 }

@@ -13,21 +13,18 @@ NAMESPACE_BEGIN
 ARGUMENTS(EmbedRow) { GpuTensor y; GpuWeight table; float scale; };
 ARGUMENTS(PickOutputsRow) { GpuTensor y, x; };
 ARGUMENTS(ScaleRow) { GpuTensor y, x; float scale; Flag add; };
-ARGUMENTS(GateRow) { GpuTensor y, gate; };
-ARGUMENTS(RmsNormRow) { GpuTensor y, x; Floats gain; int width; float eps; StagedResults staged; };
 ARGUMENTS(LayerNormRow) { GpuTensor y, x; Floats gain, bias; float eps; };
 ARGUMENTS(CopyHeadTailsRow) { GpuTensor y, x; int heads, width; };
 ARGUMENTS(MixResidualsRow) { GpuTensor y, bank, x; Floats gain, query; float eps; };
 ARGUMENTS(WriteStreamsRow) { GpuTensor streams, x, mix; int count; };
+ARGUMENTS(SumStreamsRow) { GpuTensor y, streams, weights; int count; };
 ARGUMENTS(RopeRow) { GpuTensor x; GpuRotation rotation; Flag backwards; };
 ARGUMENTS(AppendRow) { GpuTensor x; GpuCache cache; };
 ARGUMENTS(RememberRow) { GpuRecent recent; };
 ARGUMENTS(PreviousRow) { GpuTensor y; GpuRecent recent; };
-ARGUMENTS(ShortConvRow) { GpuTensor y; GpuRecent x; Floats taps; int tap_count; };
+ARGUMENTS(ShortConvRow) { GpuTensor y; GpuRecent x; Floats taps; int tap_count, dilation; };
 
-// It leaves C as logits.
-ARGUMENTS(ReadStreamsRow) { GpuTensor y, streams, mix; Floats base, scale; int count; float eps, norm_eps; };
-// The end of that op, which is slow and not needed soon: C from its logits.
+// The end of a ReadStreamsRow, which is slow and not needed soon: C from its logits.
 ARGUMENTS(BalanceRow) { GpuTensor mix; int count, rounds; float eps; };
 
 // The input of a matmul. With several terms, each is what the later ones round away.
@@ -36,12 +33,44 @@ ARGUMENTS(StageRow) { StagedResults y; GpuTensor x; int terms; Ints token_of; /*
 ARGUMENTS(WordsRow) { Words to, from; int words; };
 // clang-format on
 
+ARGUMENTS(GateRow) {
+    GpuTensor y, gate;
+    int head_cols;
+    int skipped_cols;  // of the gate, before each head's
+    Flag is_silu;
+};
+
+ARGUMENTS(ReadStreamsRow) {  // it leaves C as logits
+    GpuTensor y, streams, mix;
+    Floats base, scale;
+    int count;
+    float eps, norm_eps, post_scale, post_eps;
+};
+
+ARGUMENTS(GateStreamsRow) {
+    GpuTensor y, streams, keys, value;
+    Floats stream_gain, key_gain;
+    float eps;
+    Flag add;
+};
+
+ARGUMENTS(RmsNormRow) {
+    GpuTensor y, x;
+    Floats gain;
+    int width;
+    int x_step, gain_step;  // from one run to the next
+    float eps;
+    StagedResults staged;
+};
+
 ARGUMENTS(CompressRow) {
     GpuRecent values, gates;
     Floats position_bias, gain;
     float eps;
     GpuRotation rotation;
     GpuCache cache;
+    GpuTensor y;
+    Flag is_pooled;
 };
 
 ARGUMENTS(RouteRow) {
@@ -91,7 +120,9 @@ ARGUMENTS(SumRow) {
     X(17, RouteRow, run_route)                  \
     X(18, StageRow, run_stage)                  \
     X(19, WordsRow, run_words)                  \
-    X(20, SumRow, run_sum)
+    X(20, SumRow, run_sum)                      \
+    X(21, SumStreamsRow, run_sum_streams)       \
+    X(22, GateStreamsRow, run_gate_streams)
 
 // A wide chain whose ops treat their columns alone is split further, with a block for each part.
 CONST int kPartCols = 512, kRowThreads = 512;

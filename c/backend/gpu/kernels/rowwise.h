@@ -29,26 +29,51 @@ DEVICE void run_words(IN(WordsRow) op) {
     ROLLED for (int i = thread_index(); i < op.words; i += thread_count()) AT(op.to, i) = AT(op.from, i);
 }
 
+DEVICE int gate_col(IN(GateRow) op, int col) {
+    return op.skipped_cols == 0 ? col : col + (col / op.head_cols + 1) * op.skipped_cols;
+}
+
+// Those of four columns of the whole row.
+DEVICE vec4 load_gates(IN(GateRow) op, int col) {
+    Row gate = row_at(row_of(op.gate, block_x()), op.gate.cols);
+    if (gate.count == 1) return vec4(AT(gate.data, 0));
+    if (kAligned) return load(gate, gate_col(op, col));
+    vec4 gates;
+    UNROLLED (i, 4) gates[i] = AT(gate.data, min(gate_col(op, col + i), gate.count - 1));
+    return gates;
+}
+
 DEVICE void run_gate(IN(GateRow) op) {
-    Row gate = here(op.gate), y = here(op.y);
+    Row y = here(op.y);
     ROLLED for (int at = own_col(); at < y.count; at += kBatch * col_step()) {
         vec4 values[kBatch], gates[kBatch];
         UNROLLED (b, kBatch) {
             values[b] = load(y, at + b * col_step());
-            gates[b] = load(gate, at + b * col_step());
+            gates[b] = load_gates(op, first_col() + at + b * col_step());
         }
+        UNROLLED (b, kBatch)
+            if (op.is_silu) values[b] = values[b] * gates[b];
         UNROLLED (b, kBatch)
             if (at + b * col_step() < y.count) store(y, at + b * col_step(), values[b] * sigmoids(gates[b]));
     }
 }
 
-// The run of columns from `col` on, by the whole block or by one warp. The first batch is on its way during
-// the sum.
-DEVICE void normalise(IN(RmsNormRow) op, int col, bool by_block) {
+// Runs are numbered through the whole row.
+DEVICE Row run_of(IN(RmsNormRow) op, Floats row, int run_step, int index) {
+    return row_at(row + index * run_step, op.width);
+}
+
+DEVICE void store_normed(IN(RmsNormRow) op, int index, int at, vec4 normed) {
+    store(run_of(op, row_of(op.y, block_x()), op.width, index), at, normed);
+    store_staged(op.staged, block_x(), index * op.width + at, normed);
+}
+
+// One run, by the whole block or by one warp. The first batch is on its way during the sum.
+DEVICE void normalise(IN(RmsNormRow) op, int index, bool by_block) {
     const int width = op.width, first = by_block ? own_col() : 4 * lane_index();
     const int step = by_block ? col_step() : 4 * kWarpSize;
-    Row x = row_at(here(op.x).data + col, width), y = row_at(here(op.y).data + col, width);
-    Row gain = {op.gain, IS_SET(op.gain) ? width : 0};
+    Row x = run_of(op, row_of(op.x, block_x()), op.x_step, index);
+    Row gain = {op.gain + index * op.gain_step, IS_SET(op.gain) ? width : 0};
     vec4 values[kBatch], gains[kBatch];
     float squares = 0.0f;
     UNROLLED (b, kBatch) {
@@ -65,9 +90,7 @@ DEVICE void normalise(IN(RmsNormRow) op, int col, bool by_block) {
         const int at = first + done * step;
         const vec4 given = done < kBatch ? values[0] : load(x, at);
         const vec4 factor = gain.count == 0 ? vec4(1.0f) : done < kBatch ? gains[0] : load(gain, at);
-        const vec4 normed = factor * (given * scale);
-        store(y, at, normed);
-        store_staged(op.staged, block_x(), first_col() + col + at, normed);
+        store_normed(op, index, at, factor * (given * scale));
         UNROLLED (b, kBatch - 1) {  // a rolled loop cannot index registers
             values[b] = values[b + 1];
             gains[b] = gains[b + 1];
@@ -75,13 +98,39 @@ DEVICE void normalise(IN(RmsNormRow) op, int col, bool by_block) {
     }
 }
 
-DEVICE void run_rms_norm(IN(RmsNormRow) op) {
-    if (op.width == op.x.cols && op.width > kPartCols) {
-        normalise(op, 0, true);
-        return;
+// A batch of wide runs, by the whole block, so that all their loads are in flight together.
+DEVICE void normalise_batch(IN(RmsNormRow) op, int first, int runs) {
+    Floats x = row_of(op.x, block_x());
+    float sums[kBatch];
+    UNROLLED (b, kBatch) sums[b] = 0.0f;
+    ROLLED for (int at = own_col(); at < op.width; at += col_step()) UNROLLED (b, kBatch) {
+        const vec4 values = load(run_of(op, x, op.x_step, min(first + b, runs - 1)), at);
+        sums[b] = add_dot(values, values, sums[b]);
     }
-    ROLLED for (int col = warp_index() * op.width; col < here(op.x).count; col += warp_count() * op.width)
-        normalise(op, col, false);
+    UNROLLED (b, kBatch) sums[b] = inverse_rms(block_sum(sums[b]), op.width, op.eps);
+    ROLLED for (int at = own_col(); at < op.width; at += col_step()) {
+        vec4 normed[kBatch];
+        UNROLLED (b, kBatch) {
+            const int index = min(first + b, runs - 1);
+            Row gain = {op.gain + index * op.gain_step, IS_SET(op.gain) ? op.width : 0};
+            const vec4 gains = load(gain, at), values = load(run_of(op, x, op.x_step, index), at) * sums[b];
+            normed[b] = gain.count == 0 ? values : gains * values;
+        }
+        UNROLLED (b, kBatch)
+            if (first + b < runs) store_normed(op, first + b, at, normed[b]);
+    }
+}
+
+DEVICE void run_rms_norm(IN(RmsNormRow) op) {
+    const int first = first_col() / op.width, end = first + here(op.y).count / op.width;
+    if (op.width <= kPartCols) {
+        ROLLED for (int index = first + warp_index(); index < end; index += warp_count())
+            normalise(op, index, false);
+    } else if (end == 1) {
+        normalise(op, 0, true);
+    } else {
+        ROLLED for (int index = 0; index < end; index += kBatch) normalise_batch(op, index, end);
+    }
 }
 
 DEVICE void run_layer_norm(IN(LayerNormRow) op) {

@@ -3,6 +3,7 @@
 #include "backend/gpu/kernels/indexer.h"
 
 KERNEL_BEGIN(select_best, Indexing)
+CONSTANT(0, bool, kSelectsPools);  // of candidates, which count by their best keys
 CONST int kThreads = 512, kBatch = 4, kThreadBins = 4, kBins = kThreadBins * kThreads;
 LAUNCH_BOUNDS(kThreads, 1);
 
@@ -17,11 +18,21 @@ BLOCK_SHARED(Bar, found, 1);
 Floats scores;
 uint merits[4 * kBatch];
 
+// Of four neighbouring keys, or pools of them.
+DEVICE vec4 load_scores(int first, int end) {
+    if (!kSelectsPools) return first < end ? AT(Vec4s(scores + first), 0) : vec4(0.0f);
+    vec4 best = vec4(-INFINITY);
+    ROLLED for (int i = 0; i < a.selection.pool && first < end; i++) {
+        UNROLLED (j, 4) best[j] = max(best[j], AT(scores, min(first + j, end - 1) * a.selection.pool + i));
+    }
+    return best;
+}
+
 // Of four keys at `first`, and at each `step` from there. A merit orders as the score does, with -0 the same
 // as +0.
 DEVICE void load_merits(int first, int end, int step) {
     UNROLLED (b, kBatch) {
-        const vec4 four = first + b * step < end ? AT(Vec4s(scores + (first + b * step)), 0) : vec4(0.0f);
+        const vec4 four = load_scores(first + b * step, end);
         UNROLLED (j, 4) {
             const uint bits = floatBitsToUint(four[j]);
             merits[4 * b + j] = bits > 0x80000000u ? ~bits : bits | 0x80000000u;
@@ -61,7 +72,9 @@ DEVICE Bar find_bar(int count, int top_k) {
 
 // To keep the order, each thread takes a run of neighbouring keys: once to count, and once to list them.
 DEVICE void run() {
-    const int row = a.first_row + block_x(), count = visible_keys(a, row), top_k = a.selection.top_k;
+    const int row = a.first_row + block_x(), top_k = a.selection.top_k;
+    const ScoredKeys scored = scored_keys(a, row);
+    const int count = kSelectsPools ? whole_pools(a.selection, scored.count) : scored.count;
     Ints chosen = a.selection.rows + wide_product(row, top_k);
     scores = scores_of(a, row);
     await_inputs();
@@ -85,9 +98,13 @@ DEVICE void run() {
                 ties += is_tie ? 1 : 0;
             }
         }
-        if (lists > 0) return;
+        if (lists > 0) break;
         above = block_exclusive_scan(above);
         ties = block_exclusive_scan(ties);
     }
+    if (scored.dropped == 0) return;
+    memory_barrier();
+    for (int k = thread_index(); k < top_k; k += kThreads)
+        AT(chosen, k) = selected_row(a.among, row, scored.dropped, AT(chosen, k));
 }
 KERNEL_END

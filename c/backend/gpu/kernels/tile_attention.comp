@@ -1,13 +1,14 @@
-// Attention on fragments. Queries stay in registers, and keys pass through shared memory 16 at a time. A
-// latent head is too wide for one wave, so four share 16 queries: each scores a slice of the columns, the
-// softmax adds up their scores, and each then sums a slice of the values. Scores are in units of log 2.
+// Attention on fragments. Queries stay in registers, and keys pass through shared memory 16 at a time. A head
+// of over 128 columns is too wide for one wave, so two or four share 16 queries: each scores a slice of the
+// columns, the softmax adds up their scores, and each then sums a slice of the values. Scores are in units of
+// log 2.
 #include "backend/gpu/kernels/attention_results.h"
 
 KERNEL_BEGIN(tile_attention, Attention)
 CONSTANT(0, int, kKeyCols);
 
 CONST bool kIsLatent = kKeyCols >= 512;  // its values are its keys' first 512 columns
-CONST int kValueCols = kIsLatent ? 512 : kKeyCols, kSlices = kIsLatent ? 4 : 1;
+CONST int kValueCols = kIsLatent ? 512 : kKeyCols, kSlices = kIsLatent ? 4 : kKeyCols > 128 ? 2 : 1;
 CONST int kTileKeys = 16, kQueries = 16 * 8 / kSlices;
 CONST int kKeySteps = kKeyCols / 16 / kSlices, kValueSteps = kValueCols / 16 / kSlices;  // of a wave
 

@@ -17,25 +17,30 @@ CONST int kKeyThreads = kHeads / 8;  // each adds up eight heads
 
 uvec4 fetched[kLoads];
 
-DEVICE void fetch(BatchRow about, int first, int count) {
+DEVICE void fetch(BatchRow about, ScoredKeys keys, int row, int first) {
     UNROLLED (i, kLoads) {
-        const int key = min(first + (i * kThreads + thread_index()) / kRowVectors, count - 1);
-        fetched[i] = AT(Uvec4s(cached_row(a.keys, about, 0, key)), thread_index() % kRowVectors);
+        const int key = first + (i * kThreads + thread_index()) / kRowVectors;
+        fetched[i] = AT(Uvec4s(scored_key(a, about, keys, row, key)), thread_index() % kRowVectors);
     }
 }
 
 DEVICE vec4 positive(vec4 v) { return vec4(max(v.x, 0.0f), max(v.y, 0.0f), max(v.z, 0.0f), max(v.w, 0.0f)); }
 
 DEVICE void run() {
-    const int row = a.first_row + block_x(), count = visible_keys(a, row), heads = a.weights.cols;
+    const int row = a.first_row + block_x(), heads = a.weights.cols;
+    const ScoredKeys keys = scored_keys(a, row);
+    const int count = keys.count;
     if (count <= a.selection.top_k || block_y() * kTileKeys >= count) return;
     BatchRow about = AT(a.batch, row);
     Floats scores = scores_of(a, row);
     await_inputs();
-    fetch(about, block_y() * kTileKeys, count);
+    fetch(about, keys, row, block_y() * kTileKeys);
     const int four = thread_index() % kKeyThreads * 2;
-    const vec4 low_weights = load_some(row_of(a.weights, row), 4 * four, heads);
-    const vec4 high_weights = load_some(row_of(a.weights, row), 4 * four + 4, heads);
+    vec4 low_weights, high_weights;
+    UNROLLED (i, 4) {
+        low_weights[i] = head_weight(a, row, 4 * four + i);
+        high_weights[i] = head_weight(a, row, 4 * four + 4 + i);
+    }
     UNROLLED (j, kHeads * kRowVectors / kThreads) {
         const int head = (j * kThreads + thread_index()) / kRowVectors, vector = thread_index() % kRowVectors;
         Vec4s from = Vec4s(row_of(a.q, row)) + 2 * (min(head, heads - 1) * kRowVectors + vector);
@@ -52,7 +57,7 @@ DEVICE void run() {
             tile[(i * kThreads + thread_index()) / kRowVectors * kStride + thread_index() % kRowVectors] =
                 fetched[i];
         barrier();
-        if (first + grid_y() * kTileKeys < count) fetch(about, first + grid_y() * kTileKeys, count);
+        if (first + grid_y() * kTileKeys < count) fetch(about, keys, row, first + grid_y() * kTileKeys);
         Sums dots = zero_sums();
         UNROLLED (k, kSteps) dots = multiply_add(load_left(first_key * kStride + 2 * k, kStride), q[k], dots);
         store_sums(dots, kDotsAt + first_key * kDotStride + first_head / 4, kDotStride);

@@ -39,7 +39,8 @@ Launch merge_chunks(const Attention& a) {
 bool fragments_can_attend(const Attention& a) {
     const bool latent = (a.key_cols == 512 || a.key_cols == 576) && a.value_cols == 512 &&
                         a.keys.offset_bytes == a.values.offset_bytes;
-    const bool plain = (a.key_cols == 64 || a.key_cols == 128) && a.value_cols == a.key_cols;
+    const bool plain =
+        (a.key_cols == 64 || a.key_cols == 128 || a.key_cols == 256) && a.value_cols == a.key_cols;
     return (latent || plain) && a.keys.format == kF16 && has_aligned_rows(a.q) && has_aligned_rows(a.y) &&
            has_aligned_rows(a.window.x);
 }
@@ -62,7 +63,12 @@ Launch float_scores(const Indexing& a) {
 }
 
 Launch select_best(const Indexing& a) {
-    return launch_of(handle_of<kernels::select_best<>>(), {{a.rows}, 512}, a);
+    return launch_of(handle_of<kernels::select_best<false>>(), {{a.rows}, 512}, a);
+}
+
+Launch select_candidates(Indexing a, const GpuSelection& candidates) {
+    a.selection = candidates;
+    return launch_of(handle_of<kernels::select_best<true>>(), {{a.rows}, 512}, a);
 }
 
 // A chunk is as long as the shared memory allows.

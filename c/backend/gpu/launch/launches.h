@@ -69,6 +69,7 @@ Launch float_attention(const Attention& a, bool is_plain);
 Launch merge_chunks(const Attention& a);
 Launch float_scores(const Indexing& a);
 Launch select_best(const Indexing& a);
+Launch select_candidates(Indexing a, const GpuSelection& candidates);
 Launch delta_rule(const DeltaRule& a, int64_t spans, int64_t shared_bytes);
 
 // If `aligned`, every row and slice of a row is whole, aligned runs of four floats.

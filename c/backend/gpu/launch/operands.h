@@ -11,7 +11,9 @@ static_assert(kMostMatrices == MatmulOp::kMaxMatrices && kMostBanks == ExpertBan
 
 inline GpuTensor on_gpu(const Tensor& t) { return {t.data, int(t.rows), int(t.cols), int(t.stride)}; }
 inline Floats on_gpu(Vector v) { return v.empty() ? nullptr : const_cast<Floats>(v.data()); }
-inline GpuSelection on_gpu(const Selection& s) { return {s.rows, int(s.top_k)}; }
+inline GpuSelection on_gpu(const Selection& s) {
+    return {s.rows, int(s.top_k), int(s.pool), int(s.least_tail)};
+}
 inline GpuRecent on_gpu(const Recent& r) { return {on_gpu(r.x), r.ring.offset_bytes, int(r.ring.rows)}; }
 
 inline GpuCache on_gpu(const Paged& c) {

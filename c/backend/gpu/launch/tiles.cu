@@ -27,9 +27,10 @@ Launch tile_gemm(Gemm p) {
 Launch tile_attention(Attention a) {
     const KernelHandle kernel = a.key_cols == 64    ? handle_of<kernels::tile_attention<64>>()
                                 : a.key_cols == 128 ? handle_of<kernels::tile_attention<128>>()
+                                : a.key_cols == 256 ? handle_of<kernels::tile_attention<256>>()
                                 : a.key_cols == 512 ? handle_of<kernels::tile_attention<512>>()
                                                     : handle_of<kernels::tile_attention<576>>();
-    const Blocks blocks = divide_queries(a, a.key_cols >= 512 ? 32 : 128);
+    const Blocks blocks = divide_queries(a, a.key_cols >= 512 ? 32 : a.key_cols > 128 ? 64 : 128);
     return launch_of(kernel, {blocks, kEightWaves}, a);
 }
 

@@ -1,6 +1,6 @@
 // Attention on tensor cores. Queries stay in registers and keys pass through shared memory, 32 at a time.
-// A latent head is too wide for one warp, so several share 16 queries: each scores a slice of the columns,
-// they add up their scores, and each then sums a slice of the values.
+// A head of over 128 columns is too wide for one warp, so several share 16 queries: each scores a slice of
+// the columns, they add up their scores, and each then sums a slice of the values.
 #include "backend/gpu/kernels/attention_results.h"
 #include "backend/gpu/launch/launches.h"
 
@@ -226,17 +226,22 @@ static Launch launch_shape(Attention& a) {
     return launch_of(handle_of(attend<S>), {blocks, S::kThreads, S::kSharedBytes, true}, a);
 }
 
+// Rows that select their keys share none, so a block has only one row's queries.
 template <int KeyCols>
 static Launch launch_width(Attention& a) {
-    if constexpr (KeyCols >= 512)
-        return a.partials ? launch_shape<Shape<KeyCols, 512, 4, 1>>(a)
-                          : launch_shape<Shape<KeyCols, 512, 2, 4>>(a);
-    else
-        return a.partials ? launch_shape<Shape<KeyCols, KeyCols, 2, 1>>(a)
-                          : launch_shape<Shape<KeyCols, KeyCols, 1, 8>>(a);
+    const bool has_few_queries = a.partials || (a.selection.rows && a.group <= 16);
+    if constexpr (KeyCols > 128) {
+        constexpr int kValueCols = std::min(KeyCols, 512);
+        return has_few_queries ? launch_shape<Shape<KeyCols, kValueCols, 4, 1>>(a)
+                               : launch_shape<Shape<KeyCols, kValueCols, 2, 4>>(a);
+    } else {
+        return has_few_queries ? launch_shape<Shape<KeyCols, KeyCols, 2, 1>>(a)
+                               : launch_shape<Shape<KeyCols, KeyCols, 1, 8>>(a);
+    }
 }
 
 Launch tensor_attention(Attention a) {
+    if (a.key_cols == 256) return launch_width<256>(a);
     if (a.key_cols < 512) return a.key_cols == 64 ? launch_width<64>(a) : launch_width<128>(a);
     return a.key_cols == 512 ? launch_width<512>(a) : launch_width<576>(a);
 }

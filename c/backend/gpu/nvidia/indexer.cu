@@ -14,7 +14,8 @@ static __global__ __launch_bounds__(kIndexerWarps* kWarpSize) void score(const I
     const int lane = threadIdx.x % kWarpSize, warp = blockIdx.x * kIndexerWarps + threadIdx.x / kWarpSize;
     const int parts = gridDim.x * kIndexerWarps / a.rows, part = warp / a.rows,
               row = a.first_row + warp % a.rows;
-    const int count = visible_keys(a, row), heads = a.weights.cols;
+    const ScoredKeys scored = scored_keys(a, row);
+    const int count = scored.count, heads = a.weights.cols;
     if (part >= parts || count <= a.selection.top_k || part * kGroupKeys >= count) return;
     float* const scores = scores_of(a, row);
     dependency.await();
@@ -26,7 +27,7 @@ static __global__ __launch_bounds__(kIndexerWarps* kWarpSize) void score(const I
         const auto* values =
             reinterpret_cast<const float4*>(row_of(a.q, row) + min(head, heads - 1) * kKeyCols) +
             lane % 4 * 2;
-        weights[i / 2][i % 2] = head < heads ? row_of(a.weights, row)[head] : 0;
+        weights[i / 2][i % 2] = head_weight(a, row, head);
 #pragma unroll
         for (int k = 0; k < kKeyCols / 16; k++) {
             const float4 v = values[k / 2 * 8 + k % 2];
@@ -39,8 +40,7 @@ static __global__ __launch_bounds__(kIndexerWarps* kWarpSize) void score(const I
         uint4 keys[2][kKeyCols / 32];
 #pragma unroll
         for (int n = 0; n < 2; n++) {
-            const uint8_t* key =
-                cached_row(a.keys, a.batch[row], 0, min(first + 8 * n + lane / 4, count - 1));
+            const uint8_t* key = scored_key(a, a.batch[row], scored, row, first + 8 * n + lane / 4);
 #pragma unroll
             for (int i = 0; i < kKeyCols / 32; i++)
                 keys[n][i] = reinterpret_cast<const uint4*>(key)[4 * i + lane % 4];
@@ -70,7 +70,9 @@ static __global__ __launch_bounds__(kIndexerWarps* kWarpSize) void score(const I
 
 Launch tensor_scores(const Indexing& a) {
     const int64_t warps = a.rows * ceil_div(1024, a.rows);
-    return launch_of(handle_of(a.weights.cols <= 32 ? score<2> : score<4>),
+    return launch_of(handle_of(a.weights.cols <= 16   ? score<1>
+                               : a.weights.cols <= 32 ? score<2>
+                                                      : score<4>),
                      {{ceil_div(warps, kIndexerWarps)}, kIndexerWarps * kWarpSize}, a);
 }
 
