@@ -142,6 +142,32 @@ TEST_CASE("every backend decodes all FP8 codes exactly, each under its own block
     }
 }
 
+TEST_CASE("every backend decodes all MXFP8 codes exactly, each under its own group's scale") {
+    Lab lab;
+    constexpr int64_t kRows = 40;
+    for (const int64_t cols : {128, 176}) {  // whole blocks, as tiles need, and a partial group
+        std::vector<uint8_t> codes(kRows * cols), scales(kRows * scale_bytes(Format::mxfp8, cols));
+        for (size_t i = 0; i < codes.size(); i++) codes[i] = uint8_t(i / cols * 7 + i % cols * 5);
+        for (size_t i = 0; i < scales.size(); i++) scales[i] = uint8_t(110 + i * 7 % 19);
+        const Weight w = {Format::mxfp8, codes.data(), scales.data(), kRows, cols};
+        const Tensor picks = identity(lab, cols, 1);
+        for (const int64_t tokens : {int64_t(3), cols}) {
+            const int64_t first = cols - tokens;
+            on_every_device(lab, lab.devices(), {row_of(picks, first), tokens, cols, picks.stride}, w,
+                            [&](const Tensor& y) {
+                                int64_t wrong = 0;
+                                for (int64_t row = 0; row < kRows; row++)
+                                    for (int64_t col = first; col < cols; col++)
+                                        wrong +=
+                                            row_of(y, col - first)[row] !=
+                                            std::ldexp(e4m3(codes[row * cols + col]),
+                                                       scales[row * ceil_div(cols, 32) + col / 32] - 127);
+                                CHECK(wrong == 0);
+                            });
+        }
+    }
+}
+
 TEST_CASE("the largest q8 and q4 codes times the largest inputs do not overflow") {
     Lab lab;
     constexpr int kLevels[16] = {-32, -27, -21, -16, -12, -9, -6, -3, 0, 2, 5, 8, 11, 15, 20, 27};

@@ -309,6 +309,7 @@ static std::vector<OpCase> op_cases() {
     add("products", 19, products, Format::mxfp4, 7168, 5);
     add("experts", 19, experts, Format::fp8, 1024, 64);
     add("products in tiles", 131, products, Format::fp8, 128, 261);
+    add("products in tiles", 19, products, Format::mxfp8, 256, 37);
     for (const Format format :
          {Format::bf16, Format::fp8, Format::mxfp4, Format::q8, Format::q4, Format::mxfp8})
         add(has_nibbles(format) ? "experts in tiles" : "experts", 19, experts, format, 256, 256);
