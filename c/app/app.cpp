@@ -10,6 +10,7 @@
 #include "bench/tiers.h"
 #include "models/manifest.h"
 #include "models/preflight.h"
+#include "server/limits.h"
 #include "text/chat.h"
 
 namespace spillway {
@@ -180,6 +181,7 @@ Status load_model(App& app, const ModelConfig& config, const std::string& folder
     TRY(plan_model(app, config, folder, settings, loaded, &plan));
     TRY(keep_to_free_ram(app, settings, *loaded, &plan));
     TRY(plan.fits);
+    release_freed_memory();  // the names of tensors, and a model that was opened only to be compared
     if (!prompt.empty()) TRY(check_prompt(loaded->model.network, plan.settings.context, prompt));
     const std::string cache = model_cache(app, loaded->model, folder);
     TRY(open_formats(app, cache, *loaded));

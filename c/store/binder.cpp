@@ -33,20 +33,30 @@ static Shape scales_shape(const Packing& packing, Shape shape) {
     return shape;
 }
 
+static bool has_integers(const ListedTensor& t) { return t.ids_below || !t.integers.empty(); }
+
+static int64_t stored_value_bytes(const ListedTensor& t) {
+    if (has_integers(t)) return 8 * element_count(t.shape);
+    return t.packing ? element_count(codes_shape(*t.packing, t.shape))
+                     : code_bytes(t.format, element_count(t.shape));
+}
+
+static int64_t stored_scale_bytes(const ListedTensor& t) {
+    if (!t.packing || !t.packing->scales_suffix) return 0;
+    const std::string_view dtype = t.packing->scales_dtype;
+    return element_count(scales_shape(*t.packing, t.shape)) * (dtype == "F32" ? 4 : dtype == "BF16" ? 2 : 1);
+}
+
 std::vector<StoredPart> stored_parts(const ListedTensor& t) {
-    const int64_t count = element_count(t.shape);
-    if (t.ids_below || !t.integers.empty()) return {{t.name, "I64", t.shape, 8 * count}};
-    if (!t.packing) return {{t.name, dtype_name(t.format), t.shape, code_bytes(t.format, count)}};
+    if (!t.packing)
+        return {{t.name, has_integers(t) ? "I64" : dtype_name(t.format), t.shape, stored_value_bytes(t)}};
     const Packing& p = *t.packing;
-    const Shape codes = codes_shape(p, t.shape), scales = scales_shape(p, t.shape);
-    std::vector<StoredPart> parts = {
-        {with_suffix(t.name, p.codes_suffix), p.codes_dtype, codes, element_count(codes)}};
-    if (!p.scales_suffix) return parts;
-    const std::string_view dtype = p.scales_dtype;
-    const int64_t size = dtype == "F32" ? 4 : dtype == "BF16" ? 2 : 1;
-    parts.push_back(
-        {with_suffix(t.name, p.scales_suffix), p.scales_dtype, scales, element_count(scales) * size});
-    return parts;
+    const StoredPart codes = {with_suffix(t.name, p.codes_suffix), p.codes_dtype, codes_shape(p, t.shape),
+                              stored_value_bytes(t)};
+    if (!p.scales_suffix) return {codes};
+    return {codes,
+            {with_suffix(t.name, p.scales_suffix), p.scales_dtype, scales_shape(p, t.shape),
+             stored_scale_bytes(t)}};
 }
 
 int64_t layer_of(const std::string& name) {
@@ -138,7 +148,7 @@ static Weight list(Binder& binder, ListedTensor tensor) {
     w.scales = take_bytes(addresses, scale_bytes(w));
     binder.listed_bytes = addresses.used_bytes;
     if (tensor.fill.deviation == 0) tensor.fill.deviation = 1 / std::sqrt(float(w.cols));
-    for (const StoredPart& part : stored_parts(tensor)) binder.bytes += part.bytes;
+    binder.bytes += stored_value_bytes(tensor) + stored_scale_bytes(tensor);
     if (binder.listing.size() < kMaxListed)
         binder.listing.push_back(std::move(tensor));
     else {
