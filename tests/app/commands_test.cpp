@@ -46,6 +46,41 @@ TEST_CASE("chat does not recompute earlier turns, and fails when a piped turn do
     CHECK((sh("spillway synth \"$F/llama\" l && kimi_k3 l") == 1 && sh.said("is a llama model")));
 }
 
+TEST_CASE("qwen4 and hy4 chat with their own families, and have toggles") {
+    Shell sh;
+    REQUIRE(sh(R"(spillway synth "$F/qwen4_exp" q && spillway synth "$F/hy_v4" h)") == 0);
+    REQUIRE(sh("ln -s \"$(command -v spillway)\" qwen4 && ln -s qwen4 hy4") == 0);
+    CHECK(
+        (sh("echo Hi | qwen4 q --max-tokens 2 && echo Hi | hy4 h --max-tokens 2") == 0 && sh.said("tok/s")));
+    CHECK((sh("hy4 q") == 1 && sh.said("is a qwen4_exp model")));
+    CHECK((sh("QWEN4_CUDA=maybe qwen4 q") == 2 && sh.said("QWEN4_CUDA")));
+    CHECK((sh("HY4_VK=maybe hy4 h") == 2 && sh.said("HY4_VK")));
+}
+
+TEST_CASE("plan leaves n-gram tables on the drive, synth sizes them, and bench times them") {
+    Shell sh;
+    const auto answer = [&](const std::string& command) {
+        Json json;
+        REQUIRE(sh(command) == 0);
+        REQUIRE_OK(parse_json(sh.out, command, &json));
+        return json;
+    };
+    const Json real = answer("spillway plan qwen3.8-flash-next-fp8 --ram 1000G --backends cpu --json");
+    CHECK(real["ngram_tables"]["disk_bytes"] == int64_t(128) * 2500012 * 160);
+    CHECK(real["ngram_tables"]["ram_bytes"] < 100'000'000);
+    CHECK(real["read_per_token"]["disk_bytes"] == 0);
+
+    REQUIRE(sh(R"(spillway synth "$F/deepseek_v41" m && spillway synth m few --ngram-rows 7)") == 0);
+    const auto table_bytes = [&](const char* model) {
+        return answer(strf("spillway plan %s --json", model))["ngram_tables"]["disk_bytes"].get<int64_t>();
+    };
+    CHECK(table_bytes("few") < table_bytes("m"));
+    const Json timed = answer("spillway bench m --ngram-tables --prompt-tokens 20 --decode-tokens 3 --json");
+    CHECK((timed["ngram_tables"]["prompt_rows"] > 20 && timed["ngram_tables"]["decode_share"] > 0));
+    CHECK((sh(R"(spillway synth "$F/llama" l && spillway bench l --ngram-tables)") == 2 &&
+           sh.said("has none")));
+}
+
 TEST_CASE("chat saves a conversation, starts fresh unless asked, and resumes it as if it had never stopped") {
     Shell sh;
     const std::string chat = "spillway chat --exact --temperature 0 --max-tokens 6 --think off ";
