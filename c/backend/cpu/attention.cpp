@@ -7,7 +7,7 @@
 namespace spillway {
 
 constexpr int64_t kMaxTileQueries = 48;
-constexpr int64_t kBlockKeys = kPageRows, kBlockBytes = kBlockKeys * kMaxKeyWidth * sizeof(float);
+constexpr int64_t kBlockKeys = kPageRows, kGatheredBytes = kBlockKeys * kMaxKeyWidth * sizeof(float);
 
 // Queries that read the same keys. Caches of 16 and of 32 bits take the same prepared queries.
 struct Tile {
@@ -124,7 +124,7 @@ static int64_t whole_block(int64_t) { return kBlockKeys; }
 
 static void attend_selected(Tile& tile, const Paged& keys, const Paged& values, int64_t cached_head,
                             const Selection& selection, const Span& span, int64_t row) {
-    alignas(64) uint8_t blocks[2][kBlockBytes];
+    alignas(64) uint8_t blocks[2][kGatheredBytes];
     const int64_t visible = (span.position + row + 1) / keys.ratio,
                   dropped = dropped_rows(selection, visible);
     for (int64_t first = 0; first < visible - dropped; first += kBlockKeys) {
@@ -165,7 +165,7 @@ void run(const Cpu& cpu, const Batch& batch, const AttentionOp& op) {
 }
 
 static void attend_window(Tile& tile, const SparseAttentionOp& op, const Span& span, int64_t row) {
-    alignas(64) uint8_t block[kBlockBytes];
+    alignas(64) uint8_t block[kGatheredBytes];
     const int64_t last = span.position + (op.sees_span ? span.rows - 1 : row);
     const int64_t count = std::min(op.window_rows, last + 1);
     for (int64_t first = 0; first < count; first += kBlockKeys) {

@@ -137,6 +137,17 @@ void lower(Lowering& l, const IndexerOp& op) {
     }
 }
 
+// As many as have a multiprocessor each. Narrow heads would leave some without columns, and in a short pass
+// one block could overwrite logged updates that another has yet to read.
+static int delta_shares(const Lowering& l, const Recurrent& state) {
+    constexpr int64_t kMostShares = 4, kLeastMultiprocessors = 32, kLeastDim = 128;
+    if (l.batch.is_short || state.dim < kLeastDim) return 1;
+    const int64_t room = std::max<int64_t>(l.builder.choice.multiprocessors, kLeastMultiprocessors);
+    const int64_t shares =
+        std::clamp<int64_t>(room / (state.heads * std::ssize(l.batch.spans)), 1, kMostShares);
+    return int(std::bit_floor(uint64_t(shares)));
+}
+
 void lower(Lowering& l, const DeltaRuleOp& op) {
     if (!l.runs()) return;
     const Recurrent& state = op.state;
@@ -156,7 +167,8 @@ void lower(Lowering& l, const DeltaRuleOp& op) {
                          int(state.heads),
                          int(state.dim),
                          int(state.log_rows),
-                         kShortSpanRows};
+                         kShortSpanRows,
+                         delta_shares(l, state)};
     add_launch(*l.builder.schedule, footprint_of(l, op),
                delta_rule(a, std::ssize(l.batch.spans), l.builder.choice.shared_bytes));
 }

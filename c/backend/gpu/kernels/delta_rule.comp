@@ -1,7 +1,9 @@
 // The delta rule. A block holds one head's state in its registers for a whole span, so the state
 // crosses memory once. Eight neighbouring threads share some columns of the state, and split its keys.
 // Short spans take the plain recurrence row by row. Long ones take a chunk of rows at a time, by the
-// equations in cpu/delta_rule.cpp.
+// equations in cpu/delta_rule.cpp. Columns do not depend on each other, so where heads are few, several
+// blocks each take a share of them. All of a block's threads prepare the rows, and those of its share do the
+// rest.
 #include "backend/gpu/kernels/delta_rule.h"
 #include "backend/gpu/kernels/device.h"
 
@@ -32,9 +34,12 @@ DEVICE int part() { return thread_index() % kParts; }
 DEVICE int own_four(int f) { return f * kParts + part(); }
 DEVICE int own_col(int c) { return thread_index() / kParts * kCols + c; }
 
+DEVICE bool is_in_share(int col) { return col * a.shares / kDim == block_z(); }
+DEVICE bool holds_state() { return is_in_share(own_col(0)); }  // alike within a warp
+
 // The i-th value of the state that this thread holds.
 DEVICE int key_of(int i) { return own_four(i / kCols / 4) * 4 + i / kCols % 4; }
-DEVICE bool is_real(int i) { return key_of(i) < a.dim && own_col(i % kCols) < a.dim; }
+DEVICE bool is_real(int i) { return key_of(i) < a.dim && own_col(i % kCols) < a.dim && holds_state(); }
 #define STATE_VALUE(i) state[(i) % kCols * kFours + (i) / kCols / 4][(i) / kCols % 4]
 
 DEVICE void store_state(Floats stored) {
@@ -183,7 +188,7 @@ DEVICE void solve(int count, Floats y) {
     const int col = thread_index();
     float u[kChunkRows];
     UNROLLED (i, kChunkRows) {
-        if (i >= count || col >= a.dim) return;
+        if (i >= count || col >= a.dim || !is_in_share(col)) return;
         float left = values[i * kDim + col], sum = recalled[i * kDim + col];
         UNROLLED (j, kChunkRows) {
             if (j >= i) break;
@@ -199,10 +204,11 @@ DEVICE void solve(int count, Floats y) {
 DEVICE void advance_chunk(int count, Floats y) {
     find_overlaps(count);
     barrier();
-    recall(count);
+    if (holds_state()) recall(count);
     barrier();
     solve(count, y);
     barrier();
+    if (!holds_state()) return;
     UNROLLED (i, kFours * kCols) state[i] = state[i] * whole_decay[own_four(i % kFours)];
     UNROLLED_TWICE for (int j = 0; j < count; j++) UNROLLED (i, kFours * kCols) state[i] = multiply_add(
         decays[j * kRowFours + own_four(i % kFours)], values[j * kDim + own_col(i / kFours)], state[i]);
@@ -238,7 +244,7 @@ DEVICE void run() {
         barrier();
         Floats y = row_of(a.y, row) + head * dim;
         if (span.rows > a.short_rows) advance_chunk(count, y);
-        for (int i = 0; i < count && span.rows <= a.short_rows; i++)
+        for (int i = 0; i < count && span.rows <= a.short_rows && holds_state(); i++)
             advance(i, y + i * a.y.stride,
                     span.speculative ? logged(span, span.position + first + i) : Floats(0ul));
     }

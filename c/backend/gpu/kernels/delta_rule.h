@@ -16,6 +16,7 @@ ARGUMENTS(DeltaRule) {  // as DeltaRuleOp
     int64_t offset_bytes, log_offset_bytes;
     int heads, dim, log_rows;
     int short_rows;  // a span of up to so many is taken row by row
+    int shares;      // blocks that divide a head's columns among them; 1 if any span is speculative
 };
 
 NAMESPACE_END

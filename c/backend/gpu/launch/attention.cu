@@ -82,7 +82,7 @@ static KernelHandle delta_kernel(int64_t shared_bytes) {
 Launch delta_rule(const DeltaRule& a, int64_t spans, int64_t shared_bytes) {
     return launch_of(
         a.dim <= 128 ? delta_kernel<128>(shared_bytes) : delta_kernel<kMaxRecurrentDim>(shared_bytes),
-        {{a.heads, spans}, kDeltaThreads}, a);
+        {{a.heads, spans, a.shares}, kDeltaThreads}, a);
 }
 
 }  // namespace spillway
