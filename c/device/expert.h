@@ -45,4 +45,17 @@ inline Expert in_slot(const Expert& e, const uint8_t* slot) {
     return {in_slot(e.gate, slot), in_slot(e.up, up), in_slot(e.down, up + slot_bytes(e.up))};
 }
 
+// The slot of a *listed* expert has the addresses of those six parts instead.
+constexpr int64_t kListedExpertBytes = 6 * sizeof(uint8_t*);
+
+// Each of its pointers names the place of that address.
+inline Expert in_list(Expert e, const uint8_t* slot) {
+    for (Weight* w : {&e.gate, &e.up, &e.down}) {
+        w->codes = slot;
+        w->scales = slot + sizeof slot;
+        slot += 2 * sizeof slot;
+    }
+    return e;
+}
+
 }  // namespace spillway

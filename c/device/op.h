@@ -350,6 +350,7 @@ struct ExpertBanks {
     static constexpr int kMost = 16;
     std::array<const uint8_t*, kMost> starts = {};
     int bits = 0;
+    bool are_listed = false;  // a slot has only the addresses of an expert that lies elsewhere
 };
 
 // y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t]). By itself it is a dense MLP; routed

@@ -1,12 +1,10 @@
 // Opening the expert service: its GPUs, their shares of the experts, and the memory that they read directly.
-#include <unistd.h>
-
 #include <bit>
 #include <numeric>
 
 #include "base/random.h"
 #include "experts/service.h"
-#include "store/checkpoint.h"
+#include "store/page_runs.h"
 #include "store/read_request.h"
 
 namespace spillway {
@@ -113,9 +111,9 @@ void service_pin(ExpertService& s, Bytes memory) {
     pin_ranges(s, &DeviceTable::pin, {&memory, !memory.empty()});
 }
 
-// The runs of pages that hold routed experts. None crosses from one shard to the next.
+// The runs of pages that hold routed experts.
 static std::vector<Bytes> expert_pages(const ExpertService& s, const Checkpoint& checkpoint) {
-    std::vector<std::pair<const uint8_t*, int64_t>> planes;
+    std::vector<Plane> planes;
     for (const ExpertLayer& layer : s.layers) {
         for (const Expert& expert : is_routed(layer) ? layer.experts : std::span<const Expert>()) {
             const ReadRequest request = read_request(expert);
@@ -123,24 +121,7 @@ static std::vector<Bytes> expert_pages(const ExpertService& s, const Checkpoint&
                        [&](const uint8_t* plane, int64_t bytes) { planes.emplace_back(plane, bytes); });
         }
     }
-    std::ranges::sort(planes);
-    const int64_t page_bytes = getpagesize();
-    std::vector<Bytes> runs;
-    const Shard* last_shard = nullptr;
-    for (const auto& [plane, bytes] : planes) {
-        const Shard* shard =
-            last_shard && holds(*last_shard, plane) ? last_shard : shard_holding(checkpoint, plane);
-        if (!shard) continue;
-        uint8_t* const base = shard->mapping.get();
-        uint8_t *begin = base + (plane - base) / page_bytes * page_bytes,
-                *end = base + round_up(plane + bytes - base, page_bytes);
-        const bool is_same_shard = std::exchange(last_shard, shard) == shard;
-        if (is_same_shard && begin <= runs.back().data() + runs.back().size())
-            runs.back() = {runs.back().data(), std::max(end, runs.back().data() + runs.back().size())};
-        else
-            runs.emplace_back(begin, end);
-    }
-    return runs;
+    return page_runs(checkpoint, std::move(planes));
 }
 
 void service_pin_files(ExpertService& s, const Checkpoint& checkpoint) {

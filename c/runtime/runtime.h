@@ -22,6 +22,17 @@ struct Mailboxes {
     std::vector<Layer> layers;  // by expert group
 };
 
+struct UnmapFiles {
+    void operator()(const Device* gpu) const;
+};
+
+// The parts of the mapped files that a GPU's kernels can read.
+struct InPlace {
+    std::vector<Bytes> runs;                // in rising order
+    std::vector<const uint8_t*> addresses;  // the GPU's, for each
+    std::unique_ptr<const Device, UnmapFiles> mapping;
+};
+
 struct GpuRuntime {
     const Device* device = nullptr;                               // null if the plan does not use it
     std::map<std::pair<const void*, int64_t>, uint8_t*> uploads;  // by address on the host, and size
@@ -30,6 +41,7 @@ struct GpuRuntime {
     int64_t last_held_step = 0;                                   // the last that needed most of it
     int64_t state = -1;                                           // its index in the page pool
     Mailboxes mailboxes;
+    InPlace in_place;
 
     // The batches of the pass in progress, with this GPU's addresses.
     std::vector<Batch> batches;
@@ -105,9 +117,16 @@ Status hold_workspace(Runtime& runtime, int gpu, int64_t bytes);
 // What a pass could take.
 int64_t free_of_state(const Runtime& runtime, int gpu);
 
+// ---- in_place.cpp
+
+// Lets a GPU that shares the RAM read these matrices in the files, as far as it can.
+void map_in_place(const Checkpoint& checkpoint, std::span<const Weight> matrices, GpuRuntime& gpu);
+// Where kernels find these bytes of a mapping, or null if they need a copy.
+const uint8_t* address_in_place(const InPlace& in_place, const uint8_t* plane, int64_t bytes);
+
 // ---- weights.cpp
 
-// Uploads the weights of the GPUs' layers.
+// Uploads the weights of the GPUs' layers, but for those that are read in place.
 Status upload_weights(Runtime& runtime);
 // Gives an op the addresses of that GPU's copies.
 Status bind_weights(const Runtime& runtime, int gpu, const Operands& operands);

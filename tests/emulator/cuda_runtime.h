@@ -187,6 +187,15 @@ inline cudaError_t cudaHostAlloc(void** p, size_t bytes, int) { return cudaMallo
 inline cudaError_t cudaFreeHost(void* p) { return cudaFree(p); }
 inline cudaError_t cudaHostRegister(void*, size_t, int) { return cudaSuccess; }
 inline cudaError_t cudaHostUnregister(void*) { return cudaSuccess; }
+inline cudaError_t cudaHostGetDevicePointer(void** address, void* pinned, int) {
+    *address = pinned;
+    return cudaSuccess;
+}
+template <class T>
+cudaError_t cudaMemcpyFromSymbol(void* to, const T& symbol, size_t bytes) {
+    memcpy(to, &symbol, bytes);
+    return cudaSuccess;
+}
 inline cudaError_t cudaGetDeviceCount(int* count) {
     *count = 1;
     return cudaSuccess;

@@ -49,6 +49,30 @@ TEST_CASE("a prompt skips upper layers on a GPU, with all experts there or with 
     }
 }
 
+TEST_CASE("a GPU that shares the RAM reads the weights in place, and gives the same bits") {
+    for (const MachineSettings& machine : layer_machines()) {
+        for (const std::string name : {"glm5", "deepseek_v4"}) {
+            const Synthetic model(fixture(name), {.layers = 2, .seed = 1});
+            const Tokens tokens = random_tokens(1, 23);
+            Runner runner(model.path, {.context = 64}, machine);
+            Device& gpu = runner.machine.devices[0];
+            INFO(name, " on ", gpu.description);
+            const auto uploaded_bytes = [&](bool shares_ram) {
+                gpu.shares_ram = shares_ram;
+                runner.reopen(Plan(runner.engine.plan));
+                int64_t bytes = 0;
+                for (const auto& [key, copy] : runner.engine.runtime.gpus[0].uploads) bytes += key.second;
+                return bytes;
+            };
+            const int64_t all_bytes = uploaded_bytes(false);
+            const Logits want = mixed_steps(runner, tokens);
+            const bool maps_files = gpu.backend == Backend::cuda || gpu.description.starts_with("llvmpipe");
+            CHECK(uploaded_bytes(true) <= (maps_files ? all_bytes / 4 : all_bytes));
+            CHECK((mixed_steps(runner, tokens) == want));
+        }
+    }
+}
+
 TEST_CASE("state on a GPU is rolled back, forked and copied out and in without a trace") {
     for (const MachineSettings& machine : layer_machines()) {
         for (const std::string name : kFamilyFixtures) {

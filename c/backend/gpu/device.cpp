@@ -58,8 +58,27 @@ static Status pin_ranges(void* self, std::span<const Bytes> ranges, std::vector<
     return status;
 }
 
+// Bytes a second, in the best of several rounds of so many passes.
+static Status time_reads(Gpu& gpu, const uint8_t* address, int64_t bytes, int passes, double* rate) {
+    const Launch launch = read_all(address, bytes);
+    *rate = 0;
+    for (int round = 0; round < 5; round++) {
+        const double start = now_seconds();
+        for (int pass = 0; pass < passes; pass++) TRY(start_launch(*gpu.driver, launch, {true}));
+        TRY(drain(gpu.bus, "reading memory"));
+        *rate = std::max(*rate, double(passes * bytes) / (now_seconds() - start));
+    }
+    return {};
+}
+
+static Status time_own_reads(Gpu& gpu, int64_t bytes, int passes, double* rate) {
+    Memory memory;
+    TRY(allocate(*gpu.driver, Side::device, bytes, &memory));
+    TRY(start_clear(*gpu.driver, memory.get(), 1, bytes));
+    return time_reads(gpu, memory.get(), bytes, passes, rate);
+}
+
 static Status read_rate(void* self, int64_t, double* rate) {
-    constexpr int kPasses = 8;
     Gpu& gpu = gpu_of(self);
     int64_t free_bytes, total_bytes;
     TRY(ask_free_memory(*gpu.driver, &free_bytes, &total_bytes));
@@ -67,18 +86,41 @@ static Status read_rate(void* self, int64_t, double* rate) {
         std::clamp<int64_t>(std::min(free_bytes - kSpareBytes, gpu.budget_bytes - gpu.allocated_bytes),
                             1 << 20, std::min(int64_t(2) << 30, gpu.piece_bytes / 2)) >>
         20 << 20;
-    Memory memory;
-    TRY(allocate(*gpu.driver, Side::device, bytes, &memory));
-    TRY(start_clear(*gpu.driver, memory.get(), 1, bytes));
-    const Launch launch = read_all(memory.get(), bytes);
-    *rate = 0;
-    for (int round = 0; round < 5; round++) {
-        const double start = now_seconds();
-        for (int pass = 0; pass < kPasses; pass++) TRY(start_launch(*gpu.driver, launch, {true}));
-        TRY(drain(gpu.bus, "reading memory"));
-        *rate = std::max(*rate, double(kPasses * bytes) / (now_seconds() - start));
+    return time_own_reads(gpu, bytes, 8, rate);
+}
+
+static void unmap_files(Gpu& gpu) {
+    if (!gpu.mapped_files.empty()) std::ignore = drain(gpu.bus, "running kernels");
+    for (uint8_t* run : std::exchange(gpu.mapped_files, {}))
+        if (!gpu.bus.is_hung) unpin_piece(*gpu.driver, run);
+}
+
+// A file's small pages can cost a GPU more of its rate than one copy is worth. Only a run that is far larger
+// than the caches shows that.
+static Status map_quick_files(Gpu& gpu, std::span<const Bytes> runs, std::vector<const uint8_t*>* addresses) {
+    constexpr int64_t kTimedBytes = 256 << 20;
+    constexpr double kLeastShare = 0.95;
+    bool is_timed = false;
+    for (const Bytes run : runs) {
+        TRY(map_file(*gpu.driver, run, &addresses->emplace_back()));
+        gpu.mapped_files.push_back(run.data());
+        if (is_timed || std::ssize(run) < kTimedBytes) continue;
+        is_timed = true;
+        double file_rate = 0, own_rate = 0;
+        TRY(time_reads(gpu, addresses->back(), kTimedBytes, 2, &file_rate));
+        TRY(time_own_reads(gpu, kTimedBytes, 2, &own_rate));
+        if (file_rate < kLeastShare * own_rate) return fail("the GPU reads its own memory faster");
     }
     return {};
+}
+
+Status map_files(void* self, std::span<const Bytes> runs, std::vector<const uint8_t*>* addresses) {
+    Gpu& gpu = gpu_of(self);
+    unmap_files(gpu);
+    addresses->clear();
+    Status status = map_quick_files(gpu, runs, addresses);
+    if (!status.ok()) unmap_files(gpu);
+    return status;
 }
 
 static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight& w, bool exact) {

@@ -55,6 +55,8 @@ uint8_t* device_address(const Driver& driver, const volatile void* address);
 
 // Whole pages. Memory that another device has pinned for all is not `is_own`, and needs no unpinning.
 Status pin_piece(Driver& driver, Bytes piece, bool is_file, bool* is_own);
+// Pins pages of a read-only file mapping for this device alone, and says where its kernels find them.
+Status map_file(Driver& driver, Bytes piece, const uint8_t** address);
 void unpin_piece(Driver& driver, uint8_t* piece);
 
 // ---- Work. It runs in order within each lane, and has surely started only after a `flush` or a `poll`.

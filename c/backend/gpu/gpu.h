@@ -55,6 +55,7 @@ struct Gpu {
     Schedule schedule;
     std::vector<Memory> allocations;  // since the last `reserve`
     int64_t allocated_bytes = 0;      // of the device's own memory
+    std::vector<uint8_t*> mapped_files;
     Bytes sample_scratch;
     Pass pass;
     Jobs jobs;
@@ -67,6 +68,9 @@ inline Gpu& gpu_of(void* self) {
     make_current(*gpu.driver);
     return gpu;
 }
+
+// device.cpp
+Status map_files(void* self, std::span<const Bytes> runs, std::vector<const uint8_t*>* addresses);
 
 // lower.cpp
 int64_t measure_scratch(std::span<const Op> ops);

@@ -151,6 +151,7 @@ const LayerTable kGpuLayers = {
     .bus_rate = [](void* self, double* rate) { return measure_bus(gpu_of(self).bus, rate); },
     .decline = [](void* self, FastKernels kernels) { gpu_of(self).choice.declined = kernels; },
     .only_compile = [](void* self, bool is_on) { gpu_of(self).schedule.only_compiles = is_on; },
+    .map_files = map_files,
 };
 
 }  // namespace spillway

@@ -339,13 +339,15 @@ void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer) {
     const int64_t pairs = op.x.rows * op.top_k, experts = std::ssize(op.experts);
     const Expert& first = op.experts[0];
     const int tile_tokens = expert_tile_tokens(b, first, op.exact, pairs, experts);
+    const uint8_t* slot = op.ids ? nullptr : op.banks.starts[0];
     const ExpertWork work =
-        begin_experts(b, op.x, in_slot(first, op.ids ? nullptr : op.banks.starts[0]), op.activation, op.exact,
-                      tile_tokens, op.ids ? Tensor{nullptr, pairs} : op.y, op.ids != nullptr);
-    if (!op.ids) return add_expert_gemms(b, work, {}, {}, {ceil_div(pairs, tile_tokens), pairs, 0, pairs});
+        begin_experts(b, op.x, op.banks.are_listed ? in_list(first, slot) : in_slot(first, slot),
+                      op.activation, op.exact, tile_tokens, op.ids ? Tensor{nullptr, pairs} : op.y, op.ids != nullptr);
+    const GpuBanks banks = on_gpu(op.banks, first);
+    if (!op.ids)
+        return add_expert_gemms(b, work, {.banks = banks}, {}, {ceil_div(pairs, tile_tokens), pairs, 0, pairs});
 
     auto* const ids = const_cast<Ints>(op.ids);
-    const GpuBanks banks = on_gpu(op.banks, first);
     SumRow sum = weighted_sum_of(op, work.outputs, damaged_layer);
     Access tables = access_of(op.ids, pairs * kFloatBytes, false);
     if (op.x.rows == 1) {
@@ -364,7 +366,7 @@ void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer) {
                                    int(tiles), t.tiles, t.token_of, t.number_of,   banks};
         if (b.schedule) add_launch(*b.schedule, footprint, group_pairs(grouping));
         tables.writes = false;
-        add_expert_gemms(b, work, {t.tiles, t.token_of}, tables, {tiles, pairs, 0, pairs});
+        add_expert_gemms(b, work, {.tiles = t.tiles, .token_of = t.token_of, .banks = banks}, tables, {tiles, pairs, 0, pairs});
         sum.number_of = t.number_of;
     }
     add_expert_sum(b, sum, tables);

@@ -38,7 +38,7 @@ Status driver_open(const DeviceSettings& settings, OwnedDriver* driver, Card* ca
              .cards = count,
              .shares_ram = properties.integrated != 0,
              .pins = true,
-             .pins_files = GPU_BACKEND == Backend::cuda,
+             .pins_files = GPU_BACKEND == Backend::cuda && !properties.integrated,
              .piece_bytes = INT64_MAX,
              .shared_bytes = kAmpleSharedBytes,
              .multiprocessors = properties.multiProcessorCount,
@@ -92,6 +92,17 @@ Status pin_piece(Driver&, Bytes piece, [[maybe_unused]] bool is_file, bool* is_o
     const Status status = checked(error, "pinning experts in RAM");
     *is_own = status.ok();
     return error == GPU(ErrorHostMemoryAlreadyRegistered) ? Status{} : status;
+}
+
+Status map_file(Driver& driver, Bytes piece, const uint8_t** address) {
+    bool is_own = false;
+    TRY(pin_piece(driver, piece, true, &is_own));
+    if (!is_own) return fail("another device has mapped this file");
+    void* found = nullptr;
+    Status status = checked(GPU(HostGetDevicePointer)(&found, piece.data(), 0), "mapping a file");
+    if (!status.ok()) unpin_piece(driver, piece.data());
+    *address = static_cast<const uint8_t*>(found);
+    return status;
 }
 
 void unpin_piece(Driver&, uint8_t* piece) { (void)GPU(HostUnregister)(piece); }

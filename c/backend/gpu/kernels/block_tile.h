@@ -56,6 +56,10 @@ DEVICE WeightRow weight_row(IN(Gemm) p, BlockTile s, bool is_up, int row) {
     const int matrix = is_up ? 1 : s.matrix;
     WeightRow first = {p.matrices[matrix].first.codes + uint64_t(s.slot),
                        p.matrices[matrix].first.scales + uint64_t(s.slot)};
+    if (p.experts.banks.are_listed) {
+        first.codes = Address(uint64_t(AT(Longs(first.codes), 0)));
+        first.scales = Address(uint64_t(AT(Longs(first.scales), 0)));
+    }
     return weight_row(p.shape, first, p.matrices[matrix].phase,
                       block_z() * p.head_rows + min(row, p.matrices[matrix].rows - 1));
 }

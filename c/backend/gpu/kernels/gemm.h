@@ -29,6 +29,7 @@ struct GpuBanks {  // as ExpertBanks
     int64_t starts[kMostBanks];
     int64_t slot_bytes;
     int bits;
+    Flag are_listed;
 };
 
 struct ExpertTiles {

@@ -83,7 +83,7 @@ inline Move move_of(void* to, const void* from, int64_t bytes) {
 }
 Launch move_words(const Moves& moves);
 // No byte is zero.
-Launch read_all(uint8_t* memory, int64_t bytes);
+Launch read_all(const uint8_t* memory, int64_t bytes);
 
 // ---- nvidia/
 

@@ -37,7 +37,9 @@ inline GpuWeight on_gpu(const Weight& w) {
 }
 
 inline GpuBanks on_gpu(const ExpertBanks& banks, const Expert& expert) {
-    GpuBanks converted = {.slot_bytes = slot_bytes(expert), .bits = banks.bits};
+    GpuBanks converted = {.slot_bytes = banks.are_listed ? kListedExpertBytes : slot_bytes(expert),
+                          .bits = banks.bits,
+                          .are_listed = banks.are_listed};
     for (int i = 0; i < kMostBanks; i++) converted.starts[i] = intptr_t(banks.starts[i]);
     return converted;
 }

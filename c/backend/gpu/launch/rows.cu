@@ -26,9 +26,9 @@ Launch move_words(const Moves& a) {
                      {{ceil_div(most, kMoveThreads * kMoveBatch), std::max(a.count, 1)}, kMoveThreads}, a);
 }
 
-Launch read_all(uint8_t* memory, int64_t bytes) {
+Launch read_all(const uint8_t* memory, int64_t bytes) {
     return launch_of(handle_of<kernels::read_memory<>>(),
-                     {{bytes / (kMoveBatch * kMoveThreads * 16)}, kMoveThreads}, Reading{{}, memory});
+                     {{bytes / (kMoveBatch * kMoveThreads * 16)}, kMoveThreads}, Reading{{}, const_cast<Address>(memory)});
 }
 
 }  // namespace spillway

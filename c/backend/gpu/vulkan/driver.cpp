@@ -131,6 +131,15 @@ Status pin_piece(Driver& d, Bytes piece, bool, bool* is_own) {
     return {};
 }
 
+Status map_file(Driver& d, Bytes piece, const uint8_t** address) {
+    if (!d.context.can_import) return fail("the driver imports no memory");
+    if (d.pinned.contains(piece.data())) return fail("two pieces of a file begin in one page");
+    bool is_own = false;
+    TRY(pin_piece(d, piece, true, &is_own));
+    *address = d.pinned[piece.data()].address;
+    return {};
+}
+
 void unpin_piece(Driver& d, uint8_t* piece) { FreeMemory{&d, Side::host}(piece); }
 
 // ---- Work
