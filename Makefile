@@ -5,6 +5,7 @@ BUILD ?= build
 BIN := $(BUILD)/bin
 OPT ?= -O3
 PREFIX ?= /usr/local
+DRY_RUN := $(findstring n,$(firstword -$(MAKEFLAGS)))
 MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL)),-j$(shell nproc))
 .DELETE_ON_ERROR:
 
@@ -229,7 +230,7 @@ $(BUILD)/ready: FORCE
 	@tools/setup.sh build
 
 # Set-up may install Vulkan's compiler. If it does, make starts over, and finds it.
-ifeq ($(filter vulkan,$(BACKENDS))$(VK)$(MAKE_RESTARTS)$(SUDO_USER)$(findstring n,$(firstword -$(MAKEFLAGS))),)
+ifeq ($(filter vulkan,$(BACKENDS))$(VK)$(MAKE_RESTARTS)$(SUDO_USER)$(DRY_RUN),)
 -include $(SETUP:%=%_for_vulkan)
 endif
 $(BUILD)/ready_for_vulkan: $(BUILD)/ready
@@ -297,6 +298,10 @@ $2: $(SOURCES_$1:%=$(BUILD)/$1/%.o) $(BASE_OBJECTS)
 endef
 $(foreach b,$(BACKENDS),$(eval $(call gpu_rules,$b,$(BIN)/libspillway-$b.so)))
 $(eval $(call gpu_rules,emulated,$(EMULATED)/libspillway-cuda.so))
+
+# RTX 40 cards run the code for 8.0, but their FP8 instructions need code of their own.
+$(BUILD)/cuda/$(GPU)/nvidia/gemm_fp8.cu.o: private COMPILE_cuda += $(if $(filter 80 86,$(CUDA_ARCHS)),\
+    $(if $(filter 89,$(CUDA_ARCHS)),,-gencode arch=compute_89,code=sm_89))
 
 # A library for each of AMD's layouts of matrices. They differ only in the kernels on fragments.
 AMD_LIBRARIES := $(AMD_LAYOUTS:%=$(BUILD)/emulated_amd/%/libspillway-cuda.so)

@@ -53,6 +53,17 @@ def test_a_library_without_a_pc_file_is_linked_by_its_name(tmp_path):
     assert run(tmp_path, "tools/setup.sh") == (0, "")
 
 
+def test_vulkan_is_built_by_the_make_whose_set_up_has_installed_it(tmp_path):
+    installed = tmp_path / "installed"  # by the time that set-up asks for versions
+    answers = f"--modversion*) touch {installed};; *vulkan) exec test -e {installed};;"
+    tool(tmp_path, "pkg-config", f'case "$*" in {answers} esac; exec {shutil.which("pkg-config")} "$@"')
+    tool(tmp_path, "glslangValidator", "")
+    stop = tmp_path / "stop.mk"
+    stop.write_text("$(BUILD)/host/flags: stop\nstop:\n\t@echo 'has $(BACKENDS).' && false\n")
+    variables = [f"BUILD={tmp_path}/build", "CUDA=0", "HIP=0"]
+    assert "has vulkan." in run(tmp_path, "make", "-j1", "-f", "Makefile", "-f", stop, "chat", *variables)[1]
+
+
 def test_set_up_names_a_library_that_is_too_old(tmp_path):
     tool(tmp_path, "pkg-config", '[ "$2" = libcurl ] && echo 7.81.0 || echo 99')
     status, said = run(tmp_path, "tools/setup.sh")
