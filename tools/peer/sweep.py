@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Time steps of 1 to 8,192 rows for each family, weight format and backend, and chart them.
 
-A point is a prompt from an empty context, or a step of so many streams. Its limit is the larger of two times:
-the weights' bytes at the memory's read rate, and the matmuls' arithmetic at the rate of torch's BF16 GEMM on
-the same device. The chart has each point's share of that, in percent. Run `make` first.
+A point is a prompt from an empty context, or a step of so many streams; the two largest of those are also
+timed through the server. Its limit is the larger of two times: the weights' bytes at the memory's read rate,
+and the matmuls' arithmetic at the rate of torch's BF16 GEMM on the same device. The chart has each point's
+share of that, in percent. Run `make` first.
 """
 
 import argparse
@@ -17,9 +18,20 @@ from pathlib import Path
 
 import torch
 
-from table import Model, add_common_options, checked, launch, parse_model, recording, synthesize
+from table import (
+    Model,
+    add_common_options,
+    checked,
+    launch,
+    parse_model,
+    recording,
+    served_rate,
+    serving,
+    synthesize,
+)
 
 MODELS = ("deepseek-v4-flash:8", "glm-5.3:6:32", "kimi-k3:5:32", "smollm2-1.7b")
+SERVED_TOKENS = 128
 SLACK = 128  # tokens of context beyond the longest prompt
 
 
@@ -49,9 +61,19 @@ def sweep(
     sizes = ["--prompt-tokens", min(args.rows, context), "--context", context, "--parallel", args.streams]
     command = [args.spillway, "bench", folder, "--sweep", "--json", "--decode-tokens", 24, *sizes, *flags]
     shares: dict[str, dict[int, float]] = {}
+    limits = {}  # of the steps of streams
     for point in json.loads(checked(launch(args, *command)))["sweep"]:
         limit = max(point["memory_s"], point["flops"] / flops)
         shares.setdefault(point["work"], {})[point["rows"]] = limit / point["seconds"]
+        if point["work"] == "streams":
+            limits[point["rows"]] = limit
+    with serving(
+        args, folder, [*flags, "--parallel", args.streams, "--context", 1024, "--draft", "off"]
+    ) as url:
+        for streams in sorted(limits)[-2:]:
+            shares.setdefault("served", {})[streams] = (
+                limits[streams] * served_rate(url, streams, SERVED_TOKENS) / streams
+            )
     return shares
 
 
@@ -110,7 +132,7 @@ def main() -> None:
     add_common_options(parser, timeout=600)
     errors: list[str] = []
     measured = list(lines(parser.parse_args(), errors))
-    print(*chart(measured, "prompt"), *chart(measured, "streams"), sep="\n")
+    print(*(line for work in ("prompt", "streams", "served") for line in chart(measured, work)), sep="\n")
     sys.exit(bool(errors))
 
 

@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import time
+import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -93,6 +95,35 @@ def synthesize(args: argparse.Namespace, model: Model, home: Path) -> Path:
         checked(launch(args, args.spillway, "synth", model.name, partial, *sizes))
         partial.rename(folder)
     return folder
+
+
+@contextmanager
+def serving(args: argparse.Namespace, folder: Path, flags: list[object]) -> Iterator[str]:
+    """The address of a server that runs meanwhile."""
+    command = [args.spillway, "serve", folder, "--port", 0, "--save", "off", *flags]
+    with subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            found = next(filter(None, (re.search(r"http://\S+", line) for line in server.stderr or [])), None)
+            if not found:
+                raise RunError("the server did not start")
+            yield found[0]
+        finally:
+            server.terminate()
+
+
+def served_rate(url: str, streams: int, tokens: int) -> float:
+    """Tokens a second of so many completions at once, from the first event of any to the last."""
+    body = {"prompt": "Hello", "max_tokens": tokens, "temperature": 100, "ignore_eos": True, "stream": True}
+    headers = {"Content-Type": "application/json"}
+
+    def event_times(_: int) -> list[float]:
+        request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request) as reply:
+            return [time.monotonic() for line in reply if line.startswith(b"data:")]
+
+    with ThreadPoolExecutor(streams) as pool:
+        times = [moment for stream in pool.map(event_times, range(streams)) for moment in stream]
+    return streams * (tokens - 1) / (max(times) - min(times))
 
 
 def report(measured: Iterator[Row], json_path: Path | None) -> None:

@@ -19,13 +19,9 @@ routing. Run `make`, and `build.py cuda` or `build.py llama`, first.
 import argparse
 import json
 import os
-import re
 import shlex
-import subprocess
 import sys
 import tempfile
-import time
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,12 +32,13 @@ from table import (
     ROOT,
     Model,
     Row,
-    RunError,
     checked,
     launch,
     parse_with_peer_options,
     recording,
     report,
+    served_rate,
+    serving,
     synthesize,
 )
 
@@ -167,30 +164,10 @@ def run_row(args: argparse.Namespace, name: str, folder: Path, flags: list[objec
     return row
 
 
-def streamed_rate(url: str, tokens: int) -> float:
-    """From the first event of a completion to its last."""
-    body = {"prompt": "Hello", "max_tokens": tokens, "temperature": 100, "ignore_eos": True, "stream": True}
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request) as reply:
-        times = [time.monotonic() for line in reply if line.startswith(b"data:")]
-    return (tokens - 1) / (times[-1] - times[0])
-
-
 def served_row(args: argparse.Namespace, name: str, folder: Path, flags: list[object]) -> Row:
     row = Row(f"{name}: through serve")
-    command = [args.spillway, "serve", folder, "--port", 0, "--save", "off", *flags]
-    with (
-        recording(row.errors),
-        subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, text=True) as server,
-    ):
-        try:
-            found = next(filter(None, (re.search(r"http://\S+", line) for line in server.stderr or [])), None)
-            if not found:
-                raise RunError("the server did not start")
-            row.ours = streamed_rate(found[0], RIGS[name].decode_tokens - 8)
-        finally:
-            server.terminate()
+    with recording(row.errors), serving(args, folder, flags) as url:
+        row.ours = served_rate(url, 1, RIGS[name].decode_tokens - 8)
     return row
 
 
