@@ -106,15 +106,16 @@ inline Doubles reference_product(const Weight& w, const Doubles& x) {
     return y;
 }
 
-inline Doubles reference_expert(const Expert& e, const Doubles& x, Activation activation) {
+inline double reference_activation(double gate, double up, Activation activation) {
     const auto cap = [](double v, double c) { return c == 0 ? v : c * std::tanh(v / c); };
+    const double limit = activation.limit == 0 ? INFINITY : activation.limit, g = std::min(gate, limit);
+    return cap(g, activation.gate_cap) * sigmoid(g) * cap(std::clamp(up, -limit, limit), activation.up_cap);
+}
+
+inline Doubles reference_expert(const Expert& e, const Doubles& x, Activation activation) {
     Doubles h = reference_product(e.gate, x);
     const Doubles up = reference_product(e.up, x);
-    for (size_t i = 0; i < h.size(); i++) {
-        const double limit = activation.limit == 0 ? INFINITY : activation.limit, g = std::min(h[i], limit);
-        h[i] = cap(g, activation.gate_cap) * sigmoid(g) *
-               cap(std::clamp(up[i], -limit, limit), activation.up_cap);
-    }
+    for (size_t i = 0; i < h.size(); i++) h[i] = reference_activation(h[i], up[i], activation);
     return reference_product(e.down, h);
 }
 

@@ -36,8 +36,8 @@ inline Compressor bind_compressor(Binder& b, StateLayout& state, const std::stri
 // `unturned`, if given, is CompressOp's y.
 inline void run_compressor(Step& s, const Tensor& x, const Compressor& w, const Rotation& rotation, float eps,
                            const Tensor& unturned = {}) {
-    const Tensor values = exact_linear(s, x, w.values);
-    const Tensor gates = w.gates.rows > 0 ? exact_linear(s, x, w.gates) : Tensor{};
+    const Tensor values = linear(s, x, w.values);
+    const Tensor gates = w.gates.rows > 0 ? linear(s, x, w.gates) : Tensor{};
     compress(s, {{values, w.open_values},
                  {gates, w.open_gates},
                  w.position_bias,

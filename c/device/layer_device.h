@@ -95,8 +95,8 @@ struct LayerTable {
     void (*only_compile)(void* self, bool is_on);
 
     // Lets kernels read these runs of pages of read-only file mappings, in place of those before, and gives
-    // their addresses. It fails and keeps none if the driver refuses one, or if the GPU reads them more slowly
-    // than its own memory. Null for a device that never can.
+    // their addresses. It fails and keeps none if the driver refuses one, or if the GPU reads them more
+    // slowly than its own memory. Null for a device that never can.
     Status (*map_files)(void* self, std::span<const Bytes> runs,
                         std::vector<const uint8_t*>* addresses) = nullptr;
 };

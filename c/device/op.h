@@ -97,8 +97,8 @@ struct LayerNormOp {
     float eps;
 };
 
-// y[i] = x w[i]^T for matrices of one format. Unless `exact`, x may be rounded to 16-bit floats, or to
-// int8 per 32 values for MXFP4.
+// y[i] = x w[i]^T for matrices of one format. Unless `exact`, x may be rounded to 16-bit floats, or for
+// quantised weights to int8 per 32 values or to FP8.
 struct MatmulOp {
     static constexpr int kMaxMatrices = 8;
     Tensor x;
@@ -106,6 +106,7 @@ struct MatmulOp {
     std::array<Weight, kMaxMatrices> w;
     int matrices;
     bool exact;
+    bool is_last_reader = false;  // of x; the plan sets it
 };
 
 // A matrix a head. w is [heads * head_rows, cols], and W is `rows` rows of head h from `first_row` on.
@@ -116,6 +117,7 @@ struct HeadMatmulOp {
     int64_t heads, first_row, rows;
     bool transposed;  // y[h] = x[h] W, rather than x[h] W^T
     bool exact;
+    bool is_last_reader = false;
 };
 
 // For each head, y's last `width` columns = x's last `width` columns.
@@ -179,7 +181,6 @@ struct Rotation {
 struct RopeOp {
     Tensor x;
     Rotation rotation;
-    bool backwards;
 };
 
 // Stores each row of x, [heads, width], at its position.
@@ -291,6 +292,12 @@ struct SparseAttentionOp {
     Vector sinks;  // may be empty
     float scale;
     bool sees_span = false;  // every row's window ends at the last position of its span, not at its own
+
+    // If results are as wide as queries, each query may first be RMS-normed without a gain, and turned to its
+    // position. As the values were turned too, each result is then turned back.
+    bool norms_queries = false;
+    float query_eps = 0;
+    Rotation rotation = {};
 };
 
 // y[t] = silu(sum over j of taps[c, j] * x[t - (n - 1 - j) dilation]) for each channel c; x is zero before

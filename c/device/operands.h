@@ -20,6 +20,7 @@ struct Values {
     int64_t rows, row_bytes;
     int64_t stride_bytes;  // 0 for a list
     Use use;
+    bool* is_last_use = nullptr;  // if the op wants to know
 };
 
 inline uint8_t* address_of(const Values& values) {
@@ -61,9 +62,9 @@ struct Operands {
     RouteOp* token_table = nullptr;  // the op, if it has such a table
     ExpertsOp* experts = nullptr;
 
-    void add(Tensor& t, Use use) {
+    void add(Tensor& t, Use use, bool* is_last_use = nullptr) {
         constexpr auto kBytes = int64_t(sizeof(float));
-        if (t.data) values.push_back({&t.data, t.rows, t.cols * kBytes, t.stride * kBytes, use});
+        if (t.data) values.push_back({&t.data, t.rows, t.cols * kBytes, t.stride * kBytes, use, is_last_use});
     }
     template <class T>
     void add(T*& list, int64_t count, Use use) {
@@ -125,7 +126,9 @@ inline void list(Operands& o, ScaleOp& op) { o.writes(op.y).reads(op.x); }
 inline void list(Operands& o, GateOp& op) { o.writes(op.y).reads(op.gate); }
 inline void list(Operands& o, RmsNormOp& op) { o.writes(op.y).reads(op.x, op.gain); }
 inline void list(Operands& o, LayerNormOp& op) { o.writes(op.y).reads(op.x, op.gain, op.bias); }
-inline void list(Operands& o, HeadMatmulOp& op) { o.writes(op.y).reads(op.x, op.w); }
+inline void list(Operands& o, HeadMatmulOp& op) {
+    o.writes(op.y).reads(op.w).add(op.x, Use::read, &op.is_last_reader);
+}
 inline void list(Operands& o, CopyHeadTailsOp& op) { o.writes(op.y).reads(op.x); }
 inline void list(Operands& o, MixResidualsOp& op) { o.writes(op.y).reads(op.bank, op.x, op.gain, op.query); }
 inline void list(Operands& o, ReadStreamsOp& op) {
@@ -146,7 +149,7 @@ inline void list(Operands& o, AttentionOp& op) {
 inline void list(Operands& o, ShortConvOp& op) { o.writes(op.y).reads(op.input, op.taps); }
 
 inline void list(Operands& o, MatmulOp& op) {
-    o.reads(op.x);
+    o.add(op.x, Use::read, &op.is_last_reader);
     for (int i = 0; i < op.matrices; i++) o.writes(op.y[i]).reads(op.w[i]);
 }
 
@@ -161,7 +164,7 @@ inline void list(Operands& o, IndexerOp& op) {
 }
 
 inline void list(Operands& o, SparseAttentionOp& op) {
-    o.writes(op.y).reads(op.q, op.cache, op.window, op.sinks);
+    o.writes(op.y).reads(op.q, op.cache, op.window, op.sinks, op.rotation);
     o.add(op.selection, op.q.rows, Use::read);
 }
 

@@ -17,6 +17,7 @@ constexpr int64_t kTrialKeys = 17, kTrialExperts = 2, kTrialTokens = 4;
 
 // Rounded inputs stay far below this, and a wrong kernel far above.
 constexpr double kMostTrialError = 0.04;
+constexpr int kFp8Steps = 16;  // from 0 to 1, as many as e4m3 holds
 
 struct TrialValues {  // of the image, as floats of some format
     int64_t offset, bytes;
@@ -29,7 +30,7 @@ struct Trial {
     Machine& machine;
     const Device& gpu;
     int64_t rows;
-    bool is_whole = false;  // inputs are -1, 0 or 1, so that rounding cannot reorder scores
+    int input_steps = 0;  // if not 0, inputs are multiples of its inverse, which rounding leaves as they are
     std::vector<uint8_t> image = {};
     std::vector<TrialValues> results = {};
     std::deque<std::vector<uint8_t>> weights = {};
@@ -90,7 +91,7 @@ std::string trial_key(const Op& given) {
 
 static float made_up(const Trial& t, int64_t index) {
     const double value = 2 * random_unit(t.weights.size(), index) - 1;
-    return float(t.is_whole ? std::round(value) : value);
+    return float(t.input_steps ? std::round(value * t.input_steps) / t.input_steps : value);
 }
 
 static int64_t take_values(Trial& t, int64_t bytes) {
@@ -244,7 +245,7 @@ static bool agree(const Trial& t, const uint8_t* expected) {
 }
 
 static Status try_plain_op(Trial& t, Op op, bool* agrees) {
-    t.is_whole = std::holds_alternative<IndexerOp>(op);
+    if (std::holds_alternative<IndexerOp>(op)) t.input_steps = 1;  // or scores could change their order
     make_up(t, op);
     Mapping expected, keys, scores;
     TRY(copy_image(t, &expected));
@@ -375,6 +376,7 @@ Status try_op(Machine& machine, const Device& gpu, const Op& given, const TrialS
     Trial t = {machine, gpu, shape.rows};
     Op op = shrunk(given);
     const ExpertsOp* call = operands_of(op).experts;
+    if (t.rows > kShortSpanRows && (call || std::holds_alternative<MatmulOp>(op))) t.input_steps = kFp8Steps;
     TRY(gpu.table->reserve(gpu.self(), {}));
     return call ? try_experts(t, *call, shape.has_mailbox, agrees) : try_plain_op(t, op, agrees);
 }

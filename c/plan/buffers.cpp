@@ -17,6 +17,7 @@ struct Copy {
     size_t stage;        // that used it last
     size_t writer;       // the stage that gave it its values
     int64_t offset = 0;
+    int64_t last_use = -1;  // by an op, unless its values are also wanted elsewhere
 };
 
 struct PlannedMove {
@@ -47,6 +48,7 @@ static size_t copy_on_host(Tracker& t, size_t buffer) {
     const size_t source = t.valid[buffer][0], stage = t.copies[source].writer;
     const int64_t time = t.stage_begins[stage + 1] - 1;
     t.copies[source].end = std::max(t.copies[source].end, time);
+    t.copies[source].last_use = INT64_MAX;
     const size_t host = add_copy(t, buffer, kOnHost, time, stage);
     t.moves.push_back({stage, false, host, source});
     return host;
@@ -70,6 +72,7 @@ static void track(Tracker& t, const Values& values, int device, size_t stage, in
     const size_t buffer = buffer_of(address_of(values)), copy = copy_on(t, buffer, device, stage, time);
     t.copies[copy].end = time;
     t.copies[copy].stage = stage;
+    t.copies[copy].last_use = std::max(t.copies[copy].last_use, time);
     t.uses.push_back(copy);
     if (values.use != Use::write) return;
     t.copies[copy].writer = stage;
@@ -154,8 +157,11 @@ void place_buffers(const Recording& recording, std::span<const int64_t> times, c
     assign_offsets(t, program, pass);
 
     const size_t* use = t.uses.data();
-    for_operands(pass, [&](const Values& values, size_t, int64_t) {
-        const int64_t offset = t.copies[*use++].offset + offset_in_buffer(address_of(values));
+    for_operands(pass, [&](const Values& values, size_t, int64_t time) {
+        const Copy& copy = t.copies[*use++];
+        const int64_t offset = copy.offset + offset_in_buffer(address_of(values));
+        if (values.is_last_use)
+            *values.is_last_use = copy.last_use == time && !program.buffers[copy.buffer].is_result;
         set_address(values, reinterpret_cast<uint8_t*>(offset));  // NOLINT(performance-no-int-to-ptr)
     });
     for (const PlannedMove& move : t.moves) {

@@ -53,10 +53,15 @@ static void replace_weights(const Placement& placement, const GpuRuntime& gpu, c
     ExpertsOp* op = operands.experts;
     if (!op || find_group(placement, op->experts)) return;
 
-    const Weight& first_gate = op->experts[0].gate;
-    if (address_in_place(gpu.in_place, first_gate.codes, code_bytes(first_gate))) {
+    const auto is_in_place = [&](const Expert& e) {
+        return address_in_place(gpu.in_place, e.gate.codes, code_bytes(e.gate)) != nullptr;
+    };
+    if (!gpu.in_place.runs.empty() && std::ranges::any_of(op->experts, is_in_place)) {
         const int64_t bytes = round_up(std::ssize(op->experts) * kListedExpertBytes, kSlotAlignBytes);
-        op->banks = {{copy_of({op->experts.data(), bytes}, [&] { return Contents{{}, op->experts}; })},
+        op->banks = {{copy_of({op->experts.data(), bytes},
+                              [&] {
+                                  return Contents{{}, op->experts};
+                              })},
                      std::countr_zero(uint64_t(kMaxExperts)),
                      true};
         return;
@@ -64,8 +69,8 @@ static void replace_weights(const Placement& placement, const GpuRuntime& gpu, c
 
     // A bank that is too large for the GPU is refused when its memory is taken.
     const int64_t count = std::ssize(op->experts), bytes = slot_bytes(op->experts[0]);
-    const auto fitting =
-        int64_t(std::bit_floor(uint64_t(std::clamp(gpu.device->piece_bytes / bytes, int64_t(1), kMaxExperts))));
+    const auto fitting = int64_t(
+        std::bit_floor(uint64_t(std::clamp(gpu.device->piece_bytes / bytes, int64_t(1), kMaxExperts))));
     const int64_t bank_experts =
         std::max(fitting, int64_t(std::bit_ceil(uint64_t(ceil_div(count, ExpertBanks::kMost)))));
     op->banks.bits = std::countr_zero(uint64_t(bank_experts));

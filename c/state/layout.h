@@ -45,11 +45,13 @@ inline Ring declare_hint(StateLayout& layout, int64_t width) {
 
 // A square matrix a head that every position rewrites. It is too large to copy for each draft, so
 // speculative rows log their updates, and the next span folds in those that were kept.
+// The log has room for two spans, since one part of a GPU may still read the last while another writes the
+// next.
 inline Recurrent declare_recurrent(StateLayout& layout, int64_t heads, int64_t dim) {
     const int64_t state = append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * dim * dim));
-    const int64_t log =
-        append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * layout.speculative_rows * 3 * dim));
-    return {state, log, heads, dim, layout.speculative_rows};
+    const int64_t log_rows = 2 * layout.speculative_rows;
+    const int64_t log = append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * log_rows * 3 * dim));
+    return {state, log, heads, dim, log_rows};
 }
 
 }  // namespace spillway

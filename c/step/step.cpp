@@ -122,10 +122,8 @@ Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, i
 }
 
 void rope(Step& s, const Tensor& x, const Rotation& rotation) {
-    if (!rotation.frequencies.empty()) append_op(s, RopeOp{x, rotation, false});
+    if (!rotation.frequencies.empty()) append_op(s, RopeOp{x, rotation});
 }
-
-void unrope(Step& s, const Tensor& x, const Rotation& rotation) { append_op(s, RopeOp{x, rotation, true}); }
 
 void append(Step& s, const Paged& cache, const Tensor& x) { append_op(s, AppendOp{x, cache}); }
 

@@ -78,7 +78,6 @@ Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, i
 
 // Without frequencies it does nothing.
 void rope(Step& s, const Tensor& x, const Rotation& rotation);
-void unrope(Step& s, const Tensor& x, const Rotation& rotation);
 void append(Step& s, const Paged& cache, const Tensor& x);
 Tensor attend(Step& s, const Tensor& q, const Paged& keys, const Paged& values, int64_t value_width,
               float scale, const Selection& selection = {});

@@ -1,4 +1,8 @@
 // Whole models with a GPU as the device of all their layers, or of some.
+#include <nlohmann/json.hpp>
+
+#include <filesystem>
+
 #include "engine/skipping.h"
 #include "gpu/script.h"
 
@@ -49,10 +53,39 @@ TEST_CASE("a prompt skips upper layers on a GPU, with all experts there or with 
     }
 }
 
+// Pads each shard's header, so that one of its experts starts at a multiple of 16 bytes.
+static void align_shards(const std::string& folder) {
+    for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+        if (entry.path().extension() != ".safetensors") continue;
+        std::string file;
+        uint64_t header_bytes = 0, offset = 0;
+        REQUIRE_OK(read_file(entry.path(), &file));
+        memcpy(&header_bytes, file.data(), sizeof header_bytes);
+        const Json header = Json::parse(file.substr(sizeof header_bytes, header_bytes));
+        for (const auto& tensor : header.items())
+            if (tensor.key().ends_with(".0.w1.weight") || tensor.key().ends_with(".0.gate_proj.weight"))
+                offset = tensor.value()["data_offsets"][0];
+        const uint64_t padding = -(sizeof header_bytes + header_bytes + offset) % 16;
+        file.insert(sizeof header_bytes + header_bytes, padding, ' ');
+        header_bytes += padding;
+        memcpy(file.data(), &header_bytes, sizeof header_bytes);
+        REQUIRE_OK(write_file(entry.path(), file));
+    }
+}
+
+static bool lists_experts(const Engine& engine) {
+    return std::ranges::any_of(engine.plan.profile.groups, [&](const ExpertGroup& group) {
+        const int64_t bytes = round_up(std::ssize(group.experts) * kListedExpertBytes, kSlotAlignBytes);
+        return engine.runtime.gpus[0].uploads.contains({group.experts.data(), bytes});
+    });
+}
+
+// Small tensors leave many of the others unaligned, so both kinds of weights are used.
 TEST_CASE("a GPU that shares the RAM reads the weights in place, and gives the same bits") {
     for (const MachineSettings& machine : layer_machines()) {
         for (const std::string name : {"glm5", "deepseek_v4"}) {
             const Synthetic model(fixture(name), {.layers = 2, .seed = 1});
+            align_shards(model.path);
             const Tokens tokens = random_tokens(1, 23);
             Runner runner(model.path, {.context = 64}, machine);
             Device& gpu = runner.machine.devices[0];
@@ -67,7 +100,8 @@ TEST_CASE("a GPU that shares the RAM reads the weights in place, and gives the s
             const int64_t all_bytes = uploaded_bytes(false);
             const Logits want = mixed_steps(runner, tokens);
             const bool maps_files = gpu.backend == Backend::cuda || gpu.description.starts_with("llvmpipe");
-            CHECK(uploaded_bytes(true) <= (maps_files ? all_bytes / 4 : all_bytes));
+            CHECK(uploaded_bytes(true) <= (maps_files ? all_bytes * 3 / 4 : all_bytes));
+            CHECK((lists_experts(runner.engine) || !maps_files));
             CHECK((mixed_steps(runner, tokens) == want));
         }
     }

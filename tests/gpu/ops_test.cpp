@@ -123,7 +123,7 @@ static void attention(Script& t, int64_t heads, int64_t cached, int64_t width, i
         const Tensor q = t.input(s, heads * width, 2), k = t.input(s, cached * width),
                      v = t.input(s, cached * width);
         rope(s, q, {frequencies, width, width - 10, true});
-        unrope(s, k, {frequencies, width, 0, false});
+        rope(s, k, {frequencies, width, 0, false});
         append(s, keys, k);
         if (cached > 1) append(s, values, v);
         t.expect(attend(s, q, keys, values, value_width, 3 / std::sqrt(float(width))));
@@ -192,6 +192,9 @@ static void pooling(Script& t, int64_t width, int64_t ratio) {
     };
 }
 
+constexpr int64_t kUnseenHeads =
+    18;  // only a matmul reads the results of so many, which may then never be stored
+
 // As DeepSeek V4 has it: a window, and compressed rows of which an indexer may pick some.
 static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ratio, int64_t top_k) {
     const int64_t cols = (ratio == 4 ? 2 : 1) * width, window = 40;
@@ -200,7 +203,7 @@ static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ra
                open_values = declare_ring(t.state, 2 * ratio, cols),
                open_gates = declare_ring(t.state, 2 * ratio, cols);
     const RisingKeys rising = {declare_paged(t.state, 1, 2, 4), declare_ring(t.state, 8, 2)};
-    const Weight by_head = t.lab.weight(Format::fp8, heads * 64, width),
+    const Weight by_head = t.lab.weight(top_k ? Format::fp8 : Format::bf16, heads * 64, width),
                  out = t.lab.weight(Format::bf16, 40, heads * 64);
     const Vector sinks = t.lab.vector(heads), bias = t.lab.vector(std::max<int64_t>(ratio, 1) * cols),
                  gain = t.lab.vector(width), frequencies = t.lab.vector(3);
@@ -216,12 +219,24 @@ static void sparse_attention(Script& t, int64_t heads, int64_t width, int64_t ra
                          1e-6f,
                          {frequencies, width, width - 6, true},
                          cache});
-        SparseAttentionOp op = {
-            {},        q, heads, cache, selection, {recent, ring}, window, sinks, 3 / std::sqrt(float(width)),
-            ratio == 0};
+        SparseAttentionOp op = {{},
+                                q,
+                                heads,
+                                cache,
+                                selection,
+                                {recent, ring},
+                                window,
+                                sinks,
+                                3 / std::sqrt(float(width)),
+                                ratio == 0,
+                                heads != 2,
+                                0.5f,
+                                {frequencies, width, width - 6, true}};
         const Tensor y = attend_sparsely(s, op, width);
-        unrope(s, y, {frequencies, width, width - 6, true});
-        t.expect(y);
+        if (heads == kUnseenHeads)
+            t.temporary = y;
+        else
+            t.expect(y);
         t.expect(linear(s, head_linear(s, y, {by_head, heads, 0, 64}), out));
         if (op.sees_span) remember(s, op.window);
     };
@@ -299,6 +314,7 @@ static std::vector<OpCase> op_cases() {
     add("streams", 19, streams, 4, 1024);
     add("streams", 19, streams, 3, 33);
     add("streams", 19, streams, 7, 12);
+    add("streams", 19, streams, kMaxStreams, 12);
     for (const Format format : kAllFormats) {
         add("products", 19, products, format, 91, 7);
         add("products", 35, products, format, 256, 70);
@@ -306,6 +322,7 @@ static std::vector<OpCase> op_cases() {
     }
     add("products", 19, products, Format::f32, 4104, 5);
     add("products", 19, products, Format::bf16, 2112, 5);
+    for (const Format format : {Format::f32, Format::bf16}) add("products", 19, products, format, 2048, 5);
     add("products", 19, products, Format::mxfp4, 7168, 5);
     add("experts", 19, experts, Format::fp8, 1024, 64);
     add("products in tiles", 131, products, Format::fp8, 128, 261);
@@ -330,9 +347,11 @@ static std::vector<OpCase> op_cases() {
     add("sparse attention", 131, sparse_attention, 2, 64, 4, 27);
     add("sparse attention", 19, sparse_attention, 2, 64, 0, 0);
     add("sparse attention", 27, sparse_attention, 5, 512, 4, 3);
+    add("sparse attention", 19, sparse_attention, kUnseenHeads, 512, 4, 0);
     add("indexer", 131, indexer, 3, 10, 100);
     add("indexer in tiles", 50, indexer, 64, 128, 37);
     add("indexer", 19, indexer, 19, 128, 5);
+    add("indexer", 70, indexer, 32, 128, 5);
     add("recurrence", 41, recurrence, 128, 4, -5.0f);
     add("recurrence", 19, recurrence, 35, 3, 0.0f);
     add("recurrence", 19, recurrence, 256, 2, -5.0f);
@@ -387,8 +406,10 @@ TEST_CASE("every op gives the CPU's results on every backend, and writes nothing
                 ScriptRunner want(c.write, {.threads = 1}, settings);
                 settings.exact = exact;
                 ScriptRunner got(c.write, machine, settings);
-                const std::vector<int64_t> passes[] = {
+                std::vector<std::vector<int64_t>> passes = {
                     {c.first_rows, 17}, {3, 16}, {5}, {1, 1}, {1}, {1}, {1}};
+                if (c.name.starts_with("sparse"))
+                    passes.push_back({17});  // a lone span stages its own results
                 for (const std::vector<int64_t>& rows : passes) {
                     INFO(c.name, " on ", got.machine.devices[0].description, ", exact ", exact, ", pass ",
                          want.passes);

@@ -17,6 +17,7 @@ struct Script {
     // Of the last recording. Once a pass has run, they lie on the host.
     std::vector<Tensor> results;
     std::vector<Tensor> choices;  // results that are whole numbers
+    Tensor temporary = {};        // all other buffers outlive the pass
     int64_t inputs = 0;
 
     // Seeded values, that depend on the token alone.
@@ -76,6 +77,7 @@ struct ScriptRunner {
             own.inputs = 0;
             own.record(s);
             for (Buffer& buffer : s.program.buffers) buffer.is_result = true;
+            if (own.temporary.data) s.program.buffers[buffer_of(own.temporary.data)].is_result = false;
             return Tensor{};
         };
         REQUIRE_OK(machine_open(on, {}, &machine));

@@ -1,8 +1,8 @@
 // Whole models against the oracles' logits, and their configs.
 #include <nlohmann/json.hpp>
 
+#include "gpu/vendor_rounding.h"
 #include "models/manifest.h"
-#include "runner.h"
 
 namespace spillway {
 
@@ -137,7 +137,8 @@ TEST_CASE("a config that is wrong, or of another architecture, is refused by nam
 }
 
 // The fixtures are too narrow to reach every tuned kernel. Rounding can swap a near-tied expert, so the
-// worst position has a looser bound than the median.
+// worst position has a looser bound than the median. A GPU that multiplies prompts in FP8 may instead be as
+// far off as the vendor's own rounding is.
 static void compare_at_real_widths(const char* name, const char* patch, int64_t experts) {
     const TempFolder folder;
     Json manifest;
@@ -152,12 +153,16 @@ static void compare_at_real_widths(const char* name, const char* patch, int64_t 
             continue;  // would take minutes
         Runner runner(model.path, {}, machine);
         const Device& first = runner.machine.devices.front();
+        const Logits vendors = first.backend == Backend::cuda ? logits_as_vendor(model.path, tokens) : want;
         for (const auto& [step, length] : {std::pair(1, 12), std::pair(37, 74), std::pair(512, 512)}) {
+            const Logits& allowed = step > kShortSpanRows ? vendors : want;
+            const Doubles theirs = errors({allowed.begin(), allowed.begin() + length}, want);
             const Doubles off = errors(runner.logits(std::span(tokens).first(length), step), want);
             MESSAGE(std::string(name), " on ", first.description, ", step ", step, ": median ",
-                    off[length / 2], ", worst ", off.back());
-            CHECK(off[length / 2] < 2e-2);
-            CHECK(off.back() < 0.3);
+                    off[length / 2], ", worst ", off.back(), "; allowed for FP8: ", theirs[length / 2], ", ",
+                    theirs.back());
+            CHECK(off[length / 2] < std::max(2e-2, theirs[length / 2]));
+            CHECK(off.back() < std::max(0.3, theirs.back()));
         }
         CHECK((runner.engine.runtime.experts.counts.pairs[int(first.backend)] > 0 &&
                runner.engine.runtime.experts.counts.fallbacks == 0));

@@ -180,12 +180,21 @@ static void attend_sparsely(const Cpu& cpu, const SparseAttentionOp& op, const S
                             int64_t first_head, int64_t count) {
     const int64_t at = span.first_row + row;
     Tile tile(cpu, op.q.cols / op.heads, op.y.cols / op.heads);
-    for (int64_t head = first_head; head < first_head + count; head++)
-        add_query(tile, row_of(op.q, at) + head * tile.key_cols, op.scale,
-                  op.sinks.empty() ? -INFINITY : op.sinks[head], row_of(op.y, at) + head * tile.value_cols);
+    alignas(64) float queries[kMaxTileQueries * kMaxKeyWidth];
+    const float* const given = row_of(op.q, at) + first_head * tile.key_cols;
+    float* const results = row_of(op.y, at) + first_head * tile.value_cols;
+    const bool turns = !op.rotation.frequencies.empty();
+    std::copy_n(given, count * tile.key_cols, queries);
+    for (int64_t col = 0; op.norms_queries && col < count * tile.key_cols; col += tile.key_cols)
+        rms_norm(cpu, queries + col, given + col, tile.key_cols, {}, op.query_eps);
+    if (turns) rotate(queries, count * tile.key_cols, op.rotation, span.position + row);
+    for (int64_t i = 0; i < count; i++)
+        add_query(tile, queries + i * tile.key_cols, op.scale,
+                  op.sinks.empty() ? -INFINITY : op.sinks[first_head + i], results + i * tile.value_cols);
     attend_window(tile, op, span, row);
     if (op.cache.width > 0) attend_selected(tile, op.cache, op.cache, 0, op.selection, span, row);
     finish(tile);
+    if (turns) rotate(results, count * tile.value_cols, op.rotation, -(span.position + row));
 }
 
 void run(const Cpu& cpu, const Batch& batch, const SparseAttentionOp& op) {

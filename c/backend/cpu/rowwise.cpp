@@ -101,9 +101,7 @@ void rotate(float* x, int64_t cols, const Rotation& rotation, int64_t position) 
 void run(const Cpu& cpu, const Batch& batch, const RopeOp& op) {
     for (const Span& span : batch.spans) {
         parallel_rows(cpu.pool, span.rows, op.x.cols, [&](int64_t row) {
-            const int64_t position = span.position + row;
-            rotate(row_of(op.x, span.first_row + row), op.x.cols, op.rotation,
-                   op.backwards ? -position : position);
+            rotate(row_of(op.x, span.first_row + row), op.x.cols, op.rotation, span.position + row);
         });
     }
 }

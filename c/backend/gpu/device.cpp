@@ -197,8 +197,8 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
     OwnedDriver driver;
     Card card;
     TRY(driver_open(settings, &driver, &card));
-    Gpu& gpu = *new Gpu{
-        table_for(card), std::move(driver), {card.shared_bytes, card.multiprocessors}, 0, card.piece_bytes};
+    Gpu& gpu =
+        *new Gpu{table_for(card), std::move(driver), {card.shared_bytes, card.cores}, 0, card.piece_bytes};
     *device = make_device(card.backend, card.name, gpu.table, &gpu);
     device->identity = card.identity;
     device->cards = card.cards;

@@ -24,7 +24,7 @@ struct Card {
     bool pins, pins_files;  // memory that it has not allocated
     int64_t piece_bytes;    // of the largest allocation
     int64_t shared_bytes;   // that a block may have
-    int multiprocessors;    // 0 if the API does not say
+    TensorCores cores;
     decltype(DeviceTable::sample) sample;
 };
 

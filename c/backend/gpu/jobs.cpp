@@ -81,7 +81,7 @@ static void add_host_input(Running& r) {
                   [&](int64_t row) { std::copy_n(row_of(job.x, row), cols, host_x + row * cols); });
     auto* const mapped_x = Floats(device_address(*r.gpu.driver, host_x));
     const int form = expert_input_form(r.b, *job.tasks[0].expert, job.exact);
-    if (job.is_last && form != kAsFloats && form != kAsF16) {
+    if (job.is_last && form != kAsFloats && !has_unit(form)) {
         r.x.data = mapped_x;
         return;
     }

@@ -49,7 +49,7 @@ static void lower(Lowering& l, const PickOutputsOp& op) {
     add(l, footprint_of(l, op), op.y.rows, PickOutputsRow{on_gpu(op.y), on_gpu(op.x)});
 }
 
-static void lower(Lowering& l, const ScaleOp& op) {
+void lower(Lowering& l, const ScaleOp& op) {
     add(l, splittable(l, op, op.y.cols), op.y.rows, ScaleRow{on_gpu(op.y), on_gpu(op.x), op.scale, op.add});
 }
 
@@ -66,7 +66,7 @@ static void lower(Lowering& l, const GateOp& op) {
         GateRow{on_gpu(op.y), on_gpu(op.gate), int(head_cols), int(skipped_cols), op.is_silu});
 }
 
-static void lower(Lowering& l, const RmsNormOp& op) {
+void lower(Lowering& l, const RmsNormOp& op) {
     if (!l.runs()) return;
     const int64_t x_step = op.x.cols / (op.y.cols / op.width);
     Footprint footprint = splittable(l, op, x_step == op.width ? op.y.cols : 0, op.width);
@@ -96,13 +96,17 @@ static void lower(Lowering& l, const MixResidualsOp& op) {
 
 static void lower(Lowering& l, const ReadStreamsOp& op) {
     const auto m = int(op.streams.cols / op.y.cols);
+    if (l.runs() && op.mix.cols > kSmallRowThreads)
+        l.builder.schedule->has_small_blocks = false;  // a thread for each
     add(l, footprint_of(l, op), op.y.rows,
         ReadStreamsRow{on_gpu(op.y), on_gpu(op.streams), on_gpu(op.mix), on_gpu(op.base), on_gpu(op.scale), m,
                        op.eps, op.norm_eps, op.post_scale, op.post_eps});
     if (op.mix.cols <= 2 * m) return;
+    const int block_rows = l.batch.is_short || m > kUsualStreams ? 1 : 32;
     Footprint balancing = {.can_wait = l.batch.is_short};
-    note(balancing, op.mix, true);
-    add(l, balancing, op.y.rows, BalanceRow{on_gpu(op.mix), m, int(op.sinkhorn_rounds), op.eps});
+    note(balancing, op.mix, true, block_rows == 1);
+    add(l, balancing, ceil_div(op.y.rows, block_rows),
+        BalanceRow{on_gpu(op.mix), m, int(op.sinkhorn_rounds), op.eps, block_rows});
 }
 
 static void lower(Lowering& l, const WriteStreamsOp& op) {
@@ -153,25 +157,12 @@ static void lower(Lowering& l, const RouteOp& op) {
                  int(r.top_k), int(r.groups), int(r.kept_groups), r.normalize, r.scale});
 }
 
-// Attention can rotate its own results, if nothing has read them yet.
-static bool attention_rotates(Lowering& l, const RopeOp& op) {
-    Builder::Producer* producer = producer_of(l.builder, op.x);
-    auto* a = producer ? std::get_if<Attention>(&producer->arguments) : nullptr;
-    const Rotation& r = op.rotation;
-    if (!a || a->rotation.pairs > 0 || !r.interleaved || r.first_col % 2 != 0 ||
-        r.head_cols != a->value_cols || is_touched(*l.builder.schedule, producer->task + 1, op.x, true))
-        return false;
-    a->rotation = on_gpu(r);
-    a->backwards = op.backwards;
-    return amend_launch(*l.builder.schedule, producer->task, {}, merge_chunks(*a));
+void add_rope(Lowering& l, const RopeOp& op, bool backwards) {
+    add(l, splittable(l, op, op.x.cols, op.rotation.head_cols), op.x.rows,
+        RopeRow{on_gpu(op.x), on_gpu(op.rotation), backwards});
 }
 
-static void lower(Lowering& l, const RopeOp& op) {
-    const bool is_done = attention_rotates(l, op);
-    if (is_done) return;
-    add(l, splittable(l, op, op.x.cols, op.rotation.head_cols), op.x.rows,
-        RopeRow{on_gpu(op.x), on_gpu(op.rotation), op.backwards});
-}
+static void lower(Lowering& l, const RopeOp& op) { add_rope(l, op, false); }
 
 // ---- Matmuls
 
@@ -216,10 +207,14 @@ Status launch_segment(Gpu& gpu, const Segment& segment) {
     const Builder empty = {&gpu.schedule, {scratch.data(), std::ssize(scratch)}, false, gpu.choice};
     const int64_t reuse_bytes = batch.is_short ? kShortScratchBytes : std::ssize(scratch);
     gpu.bus.has_long_work |= !batch.is_short;
+    gpu.schedule.has_small_blocks = !batch.is_short;
     Lowering l = {batch, empty, &gpu.bus}, trial = {batch, {.choice = gpu.choice}};
     for (const Op& op : segment.ops) {
         const int64_t bytes = lower_any(trial, op);
-        if (l.builder.scratch.used_bytes + bytes > reuse_bytes) l.builder = empty;
+        if (l.builder.scratch.used_bytes + bytes > reuse_bytes) {
+            l.builder.scratch = empty.scratch;
+            l.builder.staged = {};
+        }
         lower_any(l, op);
     }
     return launch_all(gpu.schedule, *gpu.driver, batch.rows);

@@ -3,10 +3,15 @@
 
 namespace spillway {
 
+static bool has_fast_kernel(const Lowering& l, const Attention& a) {
+    return !l.builder.choice.declined.attention && fragments_can_attend(a);
+}
+
 // `operands` are all but the window.
 static void add_attention_rows(Lowering& l, const Attention& a, Footprint operands, const Footprint& window) {
     Schedule& schedule = *l.builder.schedule;
-    const bool is_fast = !l.builder.choice.declined.attention && fragments_can_attend(a);
+    const bool is_fast = has_fast_kernel(l, a);
+    operands.weight_bytes = INT32_MAX;  // it goes before the row ops of its level
     if constexpr (kHasNvidiaKernels) {
         if (is_fast) {
             if (a.window_rows > 0) {
@@ -16,7 +21,10 @@ static void add_attention_rows(Lowering& l, const Attention& a, Footprint operan
                 note(operands, access_of(a.narrow_window, bytes, false));
                 add_launch(schedule, copying, copy_window(a));
             }
-            return add_launch(schedule, operands, tensor_attention(a));
+            add_launch(schedule, operands, tensor_attention(a, l.builder.choice.cores));
+            if (!a.partials && a.rows == a.q.rows && (a.value_cols > 64 || !a.selection.rows))
+                offer_to_stage(builder_for(l, tensor_of(a.y)), tensor_of(a.y), a);
+            return;
         }
     }
     for (const Access& access : std::span(window.accesses, window.count)) note(operands, access);
@@ -70,7 +78,7 @@ static void add_attention(Lowering& l, Attention a, const Selection& selection, 
         a.rows = std::min(kWaveRows, a.q.rows - a.first_row);
         add_attention_rows(l, a, operands, window);
         add_launch(*l.builder.schedule, merging, merge_chunks(a));
-        if (a.rows == a.q.rows && l.batch.is_short)
+        if (a.rows == a.q.rows && l.batch.is_short && a.value_cols % 4 == 0)
             offer_to_stage(builder_for(l, tensor_of(a.y)), tensor_of(a.y), a);
     }
 }
@@ -90,11 +98,20 @@ void lower(Lowering& l, const AttentionOp& op) {
                   op.selection, {}, footprint_of(l, op));
 }
 
+// A copy of them, normed and turned. It can lie in y, since every kernel reads a query before it writes its
+// result.
+static Tensor prepare_queries(Lowering& l, const SparseAttentionOp& op) {
+    const Tensor& q = op.y;
+    if (op.norms_queries)
+        lower(l, RmsNormOp{q, op.q, op.q.cols / op.heads, {}, op.query_eps});
+    else
+        lower(l, ScaleOp{q, op.q, 1, false});
+    if (!op.rotation.frequencies.empty()) add_rope(l, {q, op.rotation}, false);
+    return q;
+}
+
 void lower(Lowering& l, const SparseAttentionOp& op) {
-    SparseAttentionOp without_window = op;
-    without_window.window = {};
-    add_attention(l,
-                  {.y = on_gpu(op.y),
+    Attention a = {.y = on_gpu(op.y),
                    .q = on_gpu(op.q),
                    .heads = int(op.heads),
                    .group = int(op.heads),
@@ -102,19 +119,50 @@ void lower(Lowering& l, const SparseAttentionOp& op) {
                    .value_cols = int(op.y.cols / op.heads),
                    .keys = on_gpu(op.cache),
                    .values = on_gpu(op.cache),
+                   .window = on_gpu(op.window),
                    .window_rows = int(op.window_rows),
                    .sees_span = op.sees_span,
                    .sinks = on_gpu(op.sinks),
-                   .scale = op.scale},
-                  op.selection, op.window, footprint_of(l, without_window));
+                   .scale = op.scale};
+    // What no kernel does on the side is left to row ops.
+    const Rotation& r = op.rotation;
+    const bool turns = !r.frequencies.empty(),
+               turns_neighbours = !turns || (r.interleaved && r.first_col % 2 == 0);
+    const bool is_fused =
+        kHasNvidiaKernels && has_fast_kernel(l, a) && a.key_cols == kFusedKeyCols && turns_neighbours;
+    const bool turns_back = is_fused || (turns_neighbours && !(kHasNvidiaKernels && has_fast_kernel(l, a)) &&
+                                         (l.batch.is_short || op.sees_span));
+    SparseAttentionOp touched = op;
+    touched.window = {};
+    if (is_fused) {
+        a.norms_queries = op.norms_queries;
+        a.query_eps = op.query_eps;
+    } else if (turns || op.norms_queries) {
+        touched.q = prepare_queries(l, op);
+        a.q = on_gpu(touched.q);
+    }
+    if (turns_back) a.rotation = on_gpu(r);
+    add_attention(l, a, op.selection, op.window, footprint_of(l, touched));
+    if (turns && !turns_back) add_rope(l, {op.y, r}, true);
 }
 
-static Launch scores_launch(const Lowering& l, const Indexing& a) {
-    if (l.builder.choice.declined.indexer || !fragments_can_score(a)) return float_scores(a);
-    if constexpr (kHasNvidiaKernels)
-        return tensor_scores(a);
-    else
-        return tile_scores(a);
+// Of a slice.
+static void add_scores(Lowering& l, Indexing a, const Footprint& footprint) {
+    Schedule& schedule = *l.builder.schedule;
+    if (l.builder.choice.declined.indexer || !fragments_can_score(a))
+        return add_launch(schedule, footprint, float_scores(a));
+    if constexpr (kHasNvidiaKernels) {
+        if (l.batch.is_short || !has_long_scores(a)) return add_launch(schedule, footprint, tensor_scores(a));
+        for (const Span& span : l.batch.spans) {
+            a.span_row = std::max(a.first_row, int(span.first_row));
+            a.span_rows = std::min(a.first_row + a.rows, int(span.first_row + span.rows)) - a.span_row;
+            if (a.span_rows > 0)
+                add_launch(schedule, footprint,
+                           long_scores(a, (span.position + span.rows) >> a.keys.ratio_bits));
+        }
+    } else {
+        add_launch(schedule, footprint, tile_scores(a));
+    }
 }
 
 void lower(Lowering& l, const IndexerOp& op) {
@@ -130,22 +178,11 @@ void lower(Lowering& l, const IndexerOp& op) {
     for (Footprint* reading : {&selecting, &listing}) note(*reading, access_of(a.scores, 1, false));
     for (; a.first_row < op.q.rows; a.first_row += a.rows) {
         a.rows = int(std::min(batch.slice_rows, op.q.rows - a.first_row));
-        add_launch(*l.builder.schedule, scoring, scores_launch(l, a));
+        add_scores(l, a, scoring);
         add_launch(*l.builder.schedule, selecting, select_best(a));
         if (op.candidates.rows)
             add_launch(*l.builder.schedule, listing, select_candidates(a, on_gpu(op.candidates)));
     }
-}
-
-// As many as have a multiprocessor each. Narrow heads would leave some without columns, and in a short pass
-// one block could overwrite logged updates that another has yet to read.
-static int delta_shares(const Lowering& l, const Recurrent& state) {
-    constexpr int64_t kMostShares = 4, kLeastMultiprocessors = 32, kLeastDim = 128;
-    if (l.batch.is_short || state.dim < kLeastDim) return 1;
-    const int64_t room = std::max<int64_t>(l.builder.choice.multiprocessors, kLeastMultiprocessors);
-    const int64_t shares =
-        std::clamp<int64_t>(room / (state.heads * std::ssize(l.batch.spans)), 1, kMostShares);
-    return int(std::bit_floor(uint64_t(shares)));
 }
 
 void lower(Lowering& l, const DeltaRuleOp& op) {
@@ -166,11 +203,10 @@ void lower(Lowering& l, const DeltaRuleOp& op) {
                          state.log_offset_bytes,
                          int(state.heads),
                          int(state.dim),
-                         int(state.log_rows),
-                         kShortSpanRows,
-                         delta_shares(l, state)};
-    add_launch(*l.builder.schedule, footprint_of(l, op),
-               delta_rule(a, std::ssize(l.batch.spans), l.builder.choice.shared_bytes));
+                         int(state.log_rows)};
+    add_launch(
+        *l.builder.schedule, footprint_of(l, op),
+        delta_rule(a, std::ssize(l.batch.spans), !l.batch.is_short, l.builder.choice.cores.multiprocessors));
 }
 
 }  // namespace spillway

@@ -29,6 +29,11 @@ inline Builder& builder_for(Lowering& l, const Tensor& x) {
     return l.builder;
 }
 
+// lower.cpp
+void lower(Lowering& l, const ScaleOp& op);
+void lower(Lowering& l, const RmsNormOp& op);
+void add_rope(Lowering& l, const RopeOp& op, bool backwards);
+
 // lower_attention.cpp
 void lower(Lowering& l, const AttentionOp& op);
 void lower(Lowering& l, const SparseAttentionOp& op);

@@ -13,6 +13,7 @@ static Rows rows_of(const Tensor& t) { return {reinterpret_cast<uint8_t*>(t.data
 static Rows take_rows(Builder& b, int64_t count, int64_t cols, const Staging& staging, int terms = 1) {
     const int64_t row_bytes = staging.form == kAsBf16   ? terms * cols * kHalfBytes
                               : staging.form == kAsF16  ? cols * kHalfBytes + kUnitBytes
+                              : staging.form == kAsFp8  ? cols + kUnitBytes
                               : staging.form == kAsInt8 ? cols + cols / kGroupCols * kFloatBytes
                                                         : round_up(cols, 8) * kFloatBytes;
     const int64_t stride_bytes = round_up(row_bytes, 16);
@@ -36,11 +37,21 @@ static Staging staging_for(const Builder& b, const Weight& w, bool exact, [[mayb
     }
 }
 
-static int tile_tokens_for(const Builder& b, const Staging& staging, int64_t tokens,
-                           [[maybe_unused]] int64_t rows) {
+// FP8 and MXFP4 weights were trained against FP8 inputs, which the tensor cores take twice as fast. The rows
+// of a small matrix would gain less than their staging costs.
+static Staging in_fp8_if_it_pays(const Builder& b, Staging staging, const Weight& w, int64_t rows) {
+    constexpr int64_t kLeastRows = 256, kLeastCols = 1024;
+    if (staging.tiled && b.choice.cores.has_fp8 && (w.format == kFp8 || w.format == kMxfp4) &&
+        rows >= kLeastRows && w.cols >= kLeastCols)
+        staging.form = kAsFp8;
+    return staging;
+}
+
+static int tile_tokens_for(const Builder& b, const Staging& staging, [[maybe_unused]] Format format,
+                           int64_t tokens, [[maybe_unused]] int64_t rows) {
     if constexpr (kHasNvidiaKernels) {
-        if (staging.tiled) return gemm_tile_tokens(tokens, rows, b.choice.multiprocessors);
-        if (staging.form == kAsBf16) return gemv_tile_tokens(staging, tokens);
+        if (staging.tiled) return gemm_tile_tokens(tokens, rows, b.choice.cores.multiprocessors);
+        if (staging.form == kAsBf16) return gemv_tile_tokens(format, tokens);
     }
     if (staging.form == kAsF16)
         return tokens > kSmallTileTokens && b.choice.shared_bytes >= kAmpleSharedBytes ? kLargeTileTokens
@@ -50,7 +61,8 @@ static int tile_tokens_for(const Builder& b, const Staging& staging, int64_t tok
 
 static Launch gemm_launch(const Builder& b, const Gemm& p, const Staging& staging) {
     if constexpr (kHasNvidiaKernels) {
-        if (staging.tiled) return tensor_gemm(p, b.choice.multiprocessors);
+        if (staging.form == kAsFp8) return tensor_gemm_fp8(p, b.choice.cores);
+        if (staging.tiled) return tensor_gemm(p, b.choice.cores);
         if (staging.form == kAsBf16) return tensor_gemv(p);
     } else {
         if (staging.form == kAsF16) return tile_gemm(p);
@@ -62,12 +74,13 @@ static Launch gemm_launch(const Builder& b, const Gemm& p, const Staging& stagin
 
 void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Producer::arguments)& arguments,
                     const Staging& input_staging) {
-    if (b.schedule && !b.many_tokens)
+    if (b.schedule && (!b.many_tokens || std::holds_alternative<Attention>(arguments)))
         b.producers[b.offers++ % b.producers.size()] = {y, b.schedule->tasks.size() - 1, input_staging,
                                                         arguments};
 }
 
-Builder::Producer* producer_of(Builder& b, const Tensor& t) {
+// The one that wrote just t, if t is still as it wrote it; or null.
+static Builder::Producer* producer_of(Builder& b, const Tensor& t) {
     for (Builder::Producer& p : b.producers)
         if (p.y.data && p.y.data == t.data && p.y.cols == t.cols && p.y.rows == t.rows &&
             !is_touched(*b.schedule, p.task + 1, t, false))
@@ -75,9 +88,29 @@ Builder::Producer* producer_of(Builder& b, const Tensor& t) {
     return nullptr;
 }
 
-static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& results, bool can_wait) {
-    Builder::Producer* found = b.many_tokens || results.staging.form != kAsBf16 ? nullptr : producer_of(b, x);
-    if (!found || (can_wait && std::holds_alternative<RmsNormRow>(found->arguments))) return false;
+static Launch attention_launch([[maybe_unused]] const Builder& b, const Attention& a) {
+    if constexpr (kHasNvidiaKernels)
+        if (!a.partials) return tensor_attention(a, b.choice.cores);
+    return merge_chunks(a);
+}
+
+// How a matmul uses its input.
+struct InputUse {
+    int terms = 1;
+    bool can_wait = false;  // it has to be routed first
+    bool is_last = false;   // nothing reads it afterwards
+};
+
+static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& results, const InputUse& use) {
+    const Staging& staging = results.staging;
+    Builder::Producer* found = staging.form == kAsBf16 && use.terms == 1 ? producer_of(b, x) : nullptr;
+    if (!found || (use.can_wait && std::holds_alternative<RmsNormRow>(found->arguments))) return false;
+    auto* attention = std::get_if<Attention>(&found->arguments);
+    if (staging.tiled != (attention && !attention->partials) ||
+        (staging.tiled && staging.lane_cols != 8 && staging.lane_cols != 16))
+        return false;
+    if (attention && use.is_last && !is_touched(*b.schedule, found->task + 1, x, true))
+        attention->y.data = nullptr;
     Builder::Producer producer = std::exchange(*found, {});
     std::visit([&](auto& arguments) { arguments.staged = results; }, producer.arguments);
     const Access written = access_of(results.rows, x.rows, true);
@@ -86,18 +119,22 @@ static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& re
     const auto* p = std::get_if<Gemm>(&producer.arguments);
     return amend_launch(*b.schedule, producer.task, written,
                         p ? gemm_launch(b, *p, producer.input_staging)
-                          : merge_chunks(std::get<Attention>(producer.arguments)));
+                          : attention_launch(b, std::get<Attention>(producer.arguments)));
 }
 
 static void add_staging(Builder& b, const StagedResults& y, const Tensor& x, int terms, bool can_wait) {
     Footprint footprint = {.split_cols = b.many_tokens ? 0 : x.cols, .can_wait = can_wait && !b.many_tokens};
     note(footprint, x, false);
     note(footprint, access_of(y.rows, x.rows, true));
-    add_row_op(*b.schedule, footprint, x.rows, StageRow{y, on_gpu(x), terms});
+    if (has_unit(y.staging.form))
+        add_row_op(*b.schedule, footprint, x.rows, UnitStageRow{y, on_gpu(x)});
+    else
+        add_row_op(*b.schedule, footprint, x.rows, StageRow{y, on_gpu(x), terms});
 }
 
-// x as a matmul reads it. One that has to be routed first `can_wait`.
-static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms, bool can_wait = false) {
+// x as a matmul reads it.
+static Rows stage(Builder& b, const Tensor& x, const Staging& staging, const InputUse& use) {
+    const int terms = use.terms;
     if (staging.form == kAsFloats) return rows_of(x);
     for (const Builder::Staged& old : b.staged)
         if (b.schedule && old.x.data == x.data && old.x.cols == x.cols && old.x.rows == x.rows &&
@@ -106,8 +143,7 @@ static Rows stage(Builder& b, const Tensor& x, const Staging& staging, int terms
     const Rows rows = take_rows(b, x.rows, x.cols, staging, terms);
     if (!b.schedule) return rows;
     b.staged[b.stagings++ % b.staged.size()] = {x, staging, terms, rows, b.schedule->tasks.size()};
-    if (!producer_stages(b, x, {rows, staging}, can_wait))
-        add_staging(b, {rows, staging}, x, terms, can_wait);
+    if (!producer_stages(b, x, {rows, staging}, use)) add_staging(b, {rows, staging}, x, terms, use.can_wait);
     return rows;
 }
 
@@ -127,18 +163,54 @@ static void add_matrix(Gemm& p, const Weight& w, const Rows& y) {
     p.matrices[p.matrix_count++] = {converted.first, y, int(w.rows), converted.phase};
 }
 
-// Gives p its input, and tiles of consecutive tokens.
+// Of consecutive tokens.
+static void set_tiles(const Builder& b, Gemm& p, const Staging& staging, int64_t tokens) {
+    p.tokens = int(tokens);
+    p.tile_tokens = tile_tokens_for(b, staging, p.shape.format, tokens, rows_of(p));
+    p.tiles = int(ceil_div(tokens, p.tile_tokens));
+}
+
+// Gives p its input and its tiles.
 static void add_dense(Builder& b, Footprint& footprint, Gemm& p, const Tensor& x, const Staging& staging,
-                      bool exact) {
+                      const InputUse& use) {
     const bool is_staged = staging.form != kAsFloats;
-    p.terms = exact ? kFloatTerms : 1;
-    p.x = stage(b, x, staging, p.terms);
+    p.terms = use.terms;
+    p.x = stage(b, x, staging, use);
     p.x_head_bytes = int(x.cols / p.heads * (is_staged ? kHalfBytes : kFloatBytes));
-    p.tokens = int(x.rows);
-    p.tile_tokens = tile_tokens_for(b, staging, x.rows, rows_of(p));
-    p.tiles = int(ceil_div(x.rows, p.tile_tokens));
+    set_tiles(b, p, staging, x.rows);
     is_staged ? note(footprint, access_of(p.x, x.rows, false)) : note(footprint, x, false);
     add_gemm(b, footprint, p, staging);
+}
+
+// An exact matmul with few rows would keep few blocks busy for long. So with many tokens it is taken in
+// parts, which are then added: parts of its columns, or the terms of its inputs. Returns whether it was such
+// a one.
+static bool add_in_parts([[maybe_unused]] Builder& b, [[maybe_unused]] const MatmulOp& op,
+                         [[maybe_unused]] int matrix) {
+    if constexpr (kHasNvidiaKernels) {
+        constexpr int64_t kFewRows = 1024;
+        const Weight& w = op.w[matrix];
+        if (!b.many_tokens || b.choice.declined.matmul || w.rows > kFewRows) return false;
+        const Staging staging = staging_for(b, w, op.exact, false);
+        const bool by_columns = is_narrow(w) && has_aligned_rows(on_gpu(op.x));
+        if (!by_columns && !(op.exact && staging.tiled)) return false;
+        const int count = by_columns ? kNarrowParts : kFloatTerms;
+        const Tensor parts = take_tensor(b.scratch, op.x.rows * count, w.rows);
+        Gemm p = plain_gemm(by_columns ? rows_of(op.x) : stage(b, op.x, staging, {kFloatTerms}));
+        add_matrix(p, w, {rows_of(parts).data, count * parts.stride * kFloatBytes});
+        p.heads = count;
+        p.x_head_bytes = int(by_columns ? w.cols / count * kFloatBytes : w.cols * kHalfBytes);
+        p.y_head_bytes = int(parts.stride * kFloatBytes);
+        set_tiles(b, p, staging, op.x.rows);
+        Footprint footprint;
+        note(footprint, access_of(p.x, op.x.rows, false));
+        note(footprint, parts, true);
+        if (b.schedule)
+            add_launch(*b.schedule, footprint, by_columns ? narrow_gemm(p) : gemm_launch(b, p, staging));
+        add_expert_sum(b, {.y = on_gpu(op.y[matrix]), .outputs = on_gpu(parts), .top_k = count}, {});
+        return true;
+    }
+    return false;
 }
 
 void add_matmul(Builder& b, const MatmulOp& op) {
@@ -147,12 +219,17 @@ void add_matmul(Builder& b, const MatmulOp& op) {
     Footprint footprint;
     Weight like_all = op.w[0];
     for (int i = 0; i < op.matrices; i++) {
+        const bool is_added = add_in_parts(b, op, i);
+        if (is_added) continue;
         add_matrix(p, op.w[i], rows_of(op.y[i]));
         note(footprint, op.y[i], true);
         like_all.phase |= op.w[i].phase;
     }
-    const Staging staging = staging_for(b, like_all, op.exact, rows_of(p) >= kTallRows);
-    add_dense(b, footprint, p, op.x, staging, op.exact);
+    if (p.matrix_count == 0) return;
+    const Staging staging = in_fp8_if_it_pays(b, staging_for(b, like_all, op.exact, rows_of(p) >= kTallRows),
+                                              like_all, rows_of(p));
+    add_dense(b, footprint, p, op.x, staging,
+              {op.exact ? kFloatTerms : 1, false, op.is_last_reader && p.matrix_count == op.matrices});
     if (op.matrices == 1) offer_to_stage(b, op.y[0], p, staging);
 }
 
@@ -189,7 +266,7 @@ void add_head_matmul(Builder& b, const HeadMatmulOp& op) {
     const bool uses_whole_slices = op.x.cols == op.heads * op.w.cols;
     const Staging staging =
         uses_whole_slices && !op.exact ? staging_for(b, like_all, false, false) : Staging{};
-    add_dense(b, footprint, p, op.x, staging, false);
+    add_dense(b, footprint, p, op.x, staging, {.is_last = op.is_last_reader});
     if (op.y.cols == op.heads * op.rows) offer_to_stage(b, op.y, p, staging);
 }
 
@@ -199,10 +276,11 @@ struct ExpertStaging {
     Staging input, hidden;
 };
 
-// Both are staged, or neither.
+// Both are staged, or neither. The hidden values have the largest outliers, and are never FP8.
 static ExpertStaging staging_for(const Builder& b, const Expert& e, bool exact) {
     const ExpertStaging both = {staging_for(b, e.gate, false, true), staging_for(b, e.down, false, true)};
-    return exact || both.input.form != both.hidden.form ? ExpertStaging{} : both;
+    if (exact || both.input.form != both.hidden.form) return {};
+    return {in_fp8_if_it_pays(b, both.input, e.gate, e.gate.rows), both.hidden};
 }
 
 int expert_input_form(const Builder& b, const Expert& e, bool exact) {
@@ -212,9 +290,11 @@ int expert_input_form(const Builder& b, const Expert& e, bool exact) {
 // Routed experts get more or fewer tokens than the mean, and a second tile reads the weights again.
 int expert_tile_tokens(const Builder& b, const Expert& e, bool exact, int64_t pairs, int64_t experts) {
     const ExpertStaging staging = staging_for(b, e, exact);
-    const int64_t tokens = pairs / experts + (experts > 1 ? pairs / experts / 3 : 0);
-    return std::min(tile_tokens_for(b, staging.input, tokens, experts * 2 * e.gate.rows),
-                    tile_tokens_for(b, staging.hidden, tokens, experts * e.down.rows));
+    constexpr int64_t kManyPairs = 128;  // some experts then get three or more
+    const int64_t tokens = std::max<int64_t>(pairs / experts + (experts > 1 ? pairs / experts / 3 : 0),
+                                             pairs > kManyPairs ? 3 : 0);
+    return std::min(tile_tokens_for(b, staging.input, e.gate.format, tokens, experts * 2 * e.gate.rows),
+                    tile_tokens_for(b, staging.hidden, e.down.format, tokens, experts * e.down.rows));
 }
 
 ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Activation activation, bool exact,
@@ -228,7 +308,7 @@ ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Acti
                        .tokens = x.rows,
                        .pairs = outputs.rows};
     const int64_t hidden = expert.gate.rows;
-    work.x = stage(b, x, staging.input, 1, awaits_router);
+    work.x = stage(b, x, staging.input, {.can_wait = awaits_router});
     work.hidden = take_rows(b, work.pairs, hidden, staging.hidden);
     if (staging.hidden.form == kAsF16)
         work.float_hidden = {take<float>(b.scratch, work.pairs * hidden), work.pairs, hidden, hidden};
@@ -255,6 +335,7 @@ void add_expert_gemms(Builder& b, const ExpertWork& work, const ExpertTiles& til
                       const TileRun& run) {
     if (!b.schedule) return;
     const auto add = [&](Gemm& p, const Access& x, const Access& y, const Staging& staging) {
+        p.lists_experts = work.is_listed;
         p.tokens = int(run.largest_count);
         p.tile_tokens = work.tile_tokens;
         p.tiles = int(run.tiles);
@@ -340,13 +421,13 @@ void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer) {
     const Expert& first = op.experts[0];
     const int tile_tokens = expert_tile_tokens(b, first, op.exact, pairs, experts);
     const uint8_t* slot = op.ids ? nullptr : op.banks.starts[0];
-    const ExpertWork work =
-        begin_experts(b, op.x, op.banks.are_listed ? in_list(first, slot) : in_slot(first, slot),
-                      op.activation, op.exact, tile_tokens, op.ids ? Tensor{nullptr, pairs} : op.y, op.ids != nullptr);
-    const GpuBanks banks = on_gpu(op.banks, first);
-    if (!op.ids)
-        return add_expert_gemms(b, work, {.banks = banks}, {}, {ceil_div(pairs, tile_tokens), pairs, 0, pairs});
+    ExpertWork work = begin_experts(
+        b, op.x, op.banks.are_listed ? in_list(first, slot) : in_slot(first, slot), op.activation, op.exact,
+        tile_tokens, op.ids ? Tensor{nullptr, pairs} : op.y, op.ids != nullptr);
+    work.is_listed = op.banks.are_listed;
+    if (!op.ids) return add_expert_gemms(b, work, {}, {}, {ceil_div(pairs, tile_tokens), pairs, 0, pairs});
 
+    const GpuBanks banks = on_gpu(op.banks, first);
     auto* const ids = const_cast<Ints>(op.ids);
     SumRow sum = weighted_sum_of(op, work.outputs, damaged_layer);
     Access tables = access_of(op.ids, pairs * kFloatBytes, false);
@@ -366,7 +447,7 @@ void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer) {
                                    int(tiles), t.tiles, t.token_of, t.number_of,   banks};
         if (b.schedule) add_launch(*b.schedule, footprint, group_pairs(grouping));
         tables.writes = false;
-        add_expert_gemms(b, work, {.tiles = t.tiles, .token_of = t.token_of, .banks = banks}, tables, {tiles, pairs, 0, pairs});
+        add_expert_gemms(b, work, {t.tiles, t.token_of}, tables, {tiles, pairs, 0, pairs});
         sum.number_of = t.number_of;
     }
     add_expert_sum(b, sum, tables);

@@ -7,7 +7,7 @@ namespace spillway {
 
 struct KernelChoice {  // what decides among kernels, beside the op
     int64_t shared_bytes = kLeastSharedBytes;
-    int multiprocessors = 0;
+    TensorCores cores = {};
     FastKernels declined = {};
 };
 
@@ -39,8 +39,6 @@ struct Builder {
 // The schedule's last task has written y.
 void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Producer::arguments)& arguments,
                     const Staging& input_staging = {});
-// The one that wrote just t, if t is still as it wrote it; or null.
-Builder::Producer* producer_of(Builder& b, const Tensor& t);
 
 void add_matmul(Builder& b, const MatmulOp& op);
 void add_head_matmul(Builder& b, const HeadMatmulOp& op);
@@ -55,6 +53,7 @@ struct ExpertWork {
     Tensor float_hidden;  // if the hidden values are staged by a task of their own
     int64_t tokens, pairs;
     Tensor outputs;  // a row for each pair
+    bool is_listed;  // as in ExpertBanks
 };
 
 // The form in which its first matmul reads x.

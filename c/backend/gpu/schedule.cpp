@@ -227,8 +227,9 @@ Status launch_all(Schedule& s, Driver& driver, BatchRow* batch, const Signal& si
     for (Schedule::Program& program : s.programs) {
         program.code.batch = batch;
         const int chains = number_chains(program);
-        s.launches.push_back({program.level, kFewWeightBytes,
-                              row_program(program.code, program.rows, chains, program.aligned)});
+        s.launches.push_back(
+            {program.level, kFewWeightBytes,
+             row_program(program.code, program.rows, chains, program.aligned, s.has_small_blocks)});
     }
     for (const Schedule::Placed& placed : s.launches) expect_launch(driver, placed.launch);
     Status status;
@@ -245,6 +246,7 @@ Status launch_all(Schedule& s, Driver& driver, BatchRow* batch, const Signal& si
     s.launches.clear();
     s.programs.clear();
     s.lowest_level = 0;
+    s.has_small_blocks = false;
     return status;
 }
 

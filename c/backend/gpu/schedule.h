@@ -9,11 +9,6 @@
 
 namespace spillway {
 
-#define KIND_OF(kind, Op, function) \
-    constexpr int kind_of(const Op&) { return kind; }
-ROW_OPS(KIND_OF)
-#undef KIND_OF
-
 struct RowOp {  // borrows any of those of kernels/rows.h
     int kind;
     std::span<const std::byte> bytes;
@@ -78,7 +73,8 @@ struct Schedule {
     std::vector<Placed> launches;
     std::vector<Program> programs;
     std::vector<int> order;
-    int lowest_level = 0;  // for further tasks, whatever they touch
+    int lowest_level = 0;           // for further tasks, whatever they touch
+    bool has_small_blocks = false;  // for its row programs
     bool only_compiles = false;
 };
 

@@ -45,12 +45,9 @@ static void select_rows(Step& s, Residual& r, const Tensor& x, const Tensor& q_l
 
 static Tensor attention(Step& s, Residual& r, const Tensor& x, const Attention& w, const Config& c,
                         int64_t block_rows) {
-    const Rotation rotation = rotation_of(w, c, c.head_dim);
     const Tensor raw_q = linear(s, x, w.q_a);
     const Recent window = window_rows(s, x, w, c);
-    const Tensor q_latent = rmsnorm(s, raw_q, w.q_norm, c.eps), projected = linear(s, q_latent, w.q_b);
-    const Tensor q = c.is_v41 ? projected : rms(s, projected, c.head_dim, c.eps);
-    rope(s, q, rotation);
+    const Tensor q_latent = rmsnorm(s, raw_q, w.q_norm, c.eps), q = linear(s, q_latent, w.q_b);
 
     if (w.kind.compresses) cache_compressed(s, x, w, c);
     if (w.kind.selects) select_rows(s, r, x, q_latent, w, c);
@@ -62,9 +59,11 @@ static Tensor attention(Step& s, Residual& r, const Tensor& x, const Attention& 
                                       .window_rows = c.window + block_rows,
                                       .sinks = w.sinks,
                                       .scale = 1 / std::sqrt(float(c.head_dim)),
-                                      .sees_span = block_rows > 0};
+                                      .sees_span = block_rows > 0,
+                                      .norms_queries = !c.is_v41,
+                                      .query_eps = c.eps,
+                                      .rotation = rotation_of(w, c, c.head_dim)};
     const Tensor heads = attend_sparsely(s, sparse, c.head_dim);
-    unrope(s, heads, rotation);  // the values were turned, being the keys
     return linear(s, head_linear(s, heads, {w.out_a, c.out_groups, 0, c.out_rank}), w.out_b);
 }
 

@@ -31,6 +31,9 @@ Status driver_open(const DeviceSettings& settings, OwnedDriver* driver, Card* ca
     d.overlaps = kHasNvidiaKernels && attributes.ptxVersion >= 90;
     for (GPU(Stream_t) & stream : d.streams)
         TRY(checked(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "creating a stream"));
+    TensorCores cores;
+    if constexpr (kHasNvidiaKernels) cores = ask_tensor_cores();
+    cores.multiprocessors = properties.multiProcessorCount;
     *card = {.backend = GPU_BACKEND,
              .name = properties.name,
              .identity = strf("%s, code %d of %d, driver %d", properties.name, attributes.binaryVersion,
@@ -41,7 +44,7 @@ Status driver_open(const DeviceSettings& settings, OwnedDriver* driver, Card* ca
              .pins_files = GPU_BACKEND == Backend::cuda && !properties.integrated,
              .piece_bytes = INT64_MAX,
              .shared_bytes = kAmpleSharedBytes,
-             .multiprocessors = properties.multiProcessorCount,
+             .cores = cores,
              .sample = sample_rows};
     return {};
 }
@@ -128,8 +131,9 @@ static int prepare_kernel(const KernelHandle& kernel, [[maybe_unused]] const Gri
 #ifdef SPILLWAY_HIP
     return attributes.maxThreadsPerBlock;  // the size of a wave differs between the cards of one build
 #else
-    (void)cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kMostSharedBytes - int(attributes.sharedSizeBytes));
+    (void)cudaFuncSetAttribute(
+        kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+        std::max(grid.shared_bytes, kMostSharedBytes - int(attributes.sharedSizeBytes)));
     if (grid.leaves_room && kHasNvidiaKernels)
         (void)cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
     return kernel.most_threads;

@@ -39,8 +39,8 @@ using GpuProperties = cudaDeviceProp;
 
 namespace spillway {
 
-constexpr bool kHasAmpleSharedMemory = true;
 constexpr int kMostSharedBytes = 99 << 10;  // that every NVIDIA card lets a block have
+constexpr int kHopperSharedBytes = 227 << 10;
 
 struct KernelShape {
     dim3 blocks;

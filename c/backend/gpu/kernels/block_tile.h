@@ -7,19 +7,43 @@
 
 DEVICE_CODE_BEGIN
 
+struct Planes {  // the addresses of a matrix, as numbers
+    int64_t codes, scales;
+};
+
 struct BlockTile {
     int matrix, first_row;
     int first, count;  // of the tile's tokens, or of its pairs' numbers
-    int64_t slot;      // 0 unless it is an expert's
+    Planes own, up;    // its matrix, and if that is gated, the second
 };
+
+DEVICE Planes planes_of(IN(Gemm) p, int matrix, int64_t slot) {
+    const Planes planes = {int64_t(uint64_t(p.matrices[matrix].first.codes)) + slot,
+                           int64_t(uint64_t(p.matrices[matrix].first.scales)) + slot};
+    return planes;
+}
+
+// NOLINTBEGIN(performance-no-int-to-ptr): GLSL keeps an address as a number
+DEVICE Planes listed_planes(IN(Gemm) p, Planes places) {
+    Longs list = Longs(p.lists_experts ? uint64_t(places.codes) : 0ul);
+    const Planes planes = {AT_OR(Longs, list, 0, 0l), AT_OR(Longs, list, 1, 0l)};
+    return planes;
+}
+
+DEVICE WeightRow first_row_of(Planes planes) {
+    WeightRow first = {Address(uint64_t(planes.codes)), Address(uint64_t(planes.scales))};
+    return first;
+}
+// NOLINTEND(performance-no-int-to-ptr)
 
 DEVICE BlockTile locate(IN(Gemm) p) {
     const int block = block_x() >> p.tile_group_bits;
     const int index = block_y() << p.tile_group_bits | (block_x() & ((1 << p.tile_group_bits) - 1));
     int matrix = 0;
     while (matrix + 1 < p.matrix_count && block >= p.matrices[matrix + 1].first_block) matrix++;
-    BlockTile s = {matrix, (block - p.matrices[matrix].first_block) * p.block_rows, 0, 0, 0l};
+    BlockTile s = {matrix, (block - p.matrices[matrix].first_block) * p.block_rows, 0, 0, {0l, 0l}, {0l, 0l}};
     if (index >= p.tiles) return s;
+    int64_t slot = 0l;
     if (IS_SET(p.experts.tiles)) {
         Tile tile;  // glslang 12 miscompiles ?: between structs in memory
         if (p.experts.are_carried)
@@ -28,15 +52,21 @@ DEVICE BlockTile locate(IN(Gemm) p) {
             tile = AT(p.experts.tiles, index);
         s.first = tile.first;
         s.count = tile.count;
-        s.slot = tile.slot;
+        slot = tile.slot;
     } else if (IS_SET(p.experts.ids)) {
         const int id = AT(p.experts.ids, index);
         s.first = index;
         s.count = id >= 0 ? 1 : 0;
-        s.slot = SLOT_IN(p.experts.banks, max(id, 0));
+        slot = SLOT_IN(p.experts.banks, max(id, 0));
     } else {
         s.first = index * p.tile_tokens;
         s.count = min(p.tile_tokens, p.tokens - s.first);
+    }
+    s.own = planes_of(p, matrix, slot);
+    s.up = planes_of(p, p.gated ? 1 : matrix, slot);
+    if (p.lists_experts) {
+        s.own = listed_planes(p, s.own);
+        s.up = listed_planes(p, s.up);
     }
     return s;
 }
@@ -54,13 +84,8 @@ DEVICE Address input_row(IN(Gemm) p, BlockTile s, int token) {
 
 DEVICE WeightRow weight_row(IN(Gemm) p, BlockTile s, bool is_up, int row) {
     const int matrix = is_up ? 1 : s.matrix;
-    WeightRow first = {p.matrices[matrix].first.codes + uint64_t(s.slot),
-                       p.matrices[matrix].first.scales + uint64_t(s.slot)};
-    if (p.experts.banks.are_listed) {
-        first.codes = Address(uint64_t(AT(Longs(first.codes), 0)));
-        first.scales = Address(uint64_t(AT(Longs(first.scales), 0)));
-    }
-    return weight_row(p.shape, first, p.matrices[matrix].phase,
+    const Planes planes = {is_up ? s.up.codes : s.own.codes, is_up ? s.up.scales : s.own.scales};
+    return weight_row(p.shape, first_row_of(planes), p.matrices[matrix].phase,
                       block_z() * p.head_rows + min(row, p.matrices[matrix].rows - 1));
 }
 

@@ -5,7 +5,7 @@
 
 NAMESPACE_BEGIN
 
-CONST int kDeltaThreads = 512;
+CONST int kDeltaThreads = 256, kDeltaCols = 64;  // of a block
 
 ARGUMENTS(DeltaRule) {  // as DeltaRuleOp
     LaunchOrder order;
@@ -15,8 +15,6 @@ ARGUMENTS(DeltaRule) {  // as DeltaRuleOp
     float lower_bound;
     int64_t offset_bytes, log_offset_bytes;
     int heads, dim, log_rows;
-    int short_rows;  // a span of up to so many is taken row by row
-    int shares;      // blocks that divide a head's columns among them; 1 if any span is speculative
 };
 
 NAMESPACE_END

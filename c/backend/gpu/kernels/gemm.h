@@ -29,7 +29,6 @@ struct GpuBanks {  // as ExpertBanks
     int64_t starts[kMostBanks];
     int64_t slot_bytes;
     int bits;
-    Flag are_listed;
 };
 
 struct ExpertTiles {
@@ -51,6 +50,7 @@ ARGUMENTS(Gemm) {
     WeightShape shape;
     int terms;  // staged rows are this many BF16 rows that add up to the input
     int tokens;
+    Flag lists_experts;  // as in ExpertBanks. It lies here since each further line of arguments costs a miss
     Rows x;
 
     int heads, head_rows;  // each head has its own rows of the weights, and its own slices

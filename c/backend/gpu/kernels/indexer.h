@@ -17,6 +17,7 @@ ARGUMENTS(Indexing) {
     Floats scores;     // [rows, *row_stride]
     Longs row_stride;  // it grows with the context, which a replayed launch cannot
     GpuSelection among;
+    int span_row, span_rows;  // for a kernel that takes the slice's spans one by one
 };
 
 struct ScoredKeys {  // of one row: all that it sees, but those dropped from its candidates

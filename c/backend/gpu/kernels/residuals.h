@@ -1,6 +1,6 @@
 // Residual streams that are more than a sum: attention over depth, and hyper-connections.
 
-CONST int kUsualStreams = 4, kMostStreams = 16;
+CONST int kMostStreams = 16;
 
 // y = the sum over j of scratch[j] * source j, which are the `count` blocks of `bank` and then `last`.
 DEVICE void weighted_sum(Row y, Floats bank, int count, Floats last, int terms) {
@@ -100,11 +100,13 @@ DEVICE void normalise_lines(int m, int first_step, int step, float eps) {
 
 DEVICE void run_balance(IN(BalanceRow) op) {
     const int m = op.count, i = thread_index();
-    Floats c = row_of(op.mix, block_x()) + 2 * m;
     if (m <= kUsualStreams) {
-        if (i == 0) balance_few(c, m, op.rounds, op.eps);
+        const int row = block_x() * op.block_rows + i;
+        if (i < op.block_rows && row < op.mix.rows)
+            balance_few(row_of(op.mix, row) + 2 * m, m, op.rounds, op.eps);
         return;
     }
+    Floats c = row_of(op.mix, block_x()) + 2 * m;
     float top = -INFINITY, total = 0.0f;
     ROLLED for (int k = 0; k < m && i < m * m; k++) top = max(top, AT(c, i / m * m + k));
     ROLLED for (int k = 0; k < m && i < m * m; k++) total += exp(AT(c, i / m * m + k) - top);

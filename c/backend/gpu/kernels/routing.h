@@ -107,7 +107,8 @@ DEVICE void run_sum(IN(SumRow) op) {
                 values[b] = load(row_at(outputs.data + wide_product(max(rows[b], 0), op.outputs.stride),
                                         rows[b] < 0 ? 0 : y.count),
                                  at);
-                weights[b] = rows[b] < 0 ? 0.0f : AT(op.weights, block_x() * top_k + first + b);
+                weights[b] =
+                    rows[b] < 0 ? 0.0f : AT_OR(Floats, op.weights, block_x() * top_k + first + b, 1.0f);
             }
             UNROLLED (b, kTerms)
                 if (!is_damaged) sum = multiply_add(values[b], weights[b], sum);

@@ -24,11 +24,15 @@ ARGUMENTS(RememberRow) { GpuRecent recent; };
 ARGUMENTS(PreviousRow) { GpuTensor y; GpuRecent recent; };
 ARGUMENTS(ShortConvRow) { GpuTensor y; GpuRecent x; Floats taps; int tap_count, dilation; };
 
-// The end of a ReadStreamsRow, which is slow and not needed soon: C from its logits.
-ARGUMENTS(BalanceRow) { GpuTensor mix; int count, rounds; float eps; };
+// The end of a ReadStreamsRow, which is slow and not needed soon: C from its logits. With up to kUsualStreams, a block may
+// take several rows.
+CONST int kUsualStreams = 4;
+ARGUMENTS(BalanceRow) { GpuTensor mix; int count, rounds; float eps; int block_rows; };
 
 // The input of a matmul. With several terms, each is what the later ones round away.
 ARGUMENTS(StageRow) { StagedResults y; GpuTensor x; int terms; Ints token_of; /* if not null, the rows of x */ };
+// The same in a form that has a unit.
+ARGUMENTS(UnitStageRow) { StagedResults y; GpuTensor x; };
 // A few words, such as a job's tables, which saves a launch. Only for a program of one row.
 ARGUMENTS(WordsRow) { Words to, from; int words; };
 // clang-format on
@@ -89,7 +93,7 @@ ARGUMENTS(RouteRow) {
 ARGUMENTS(SumRow) {
     GpuTensor y, outputs;
     Ints number_of;  // -1 leaves a pair out; if null, pairs have their own numbers
-    Floats weights;
+    Floats weights;  // null for ones
     int top_k;
     int first_number, end_number;  // pairs with other numbers are left out; an end of 0 is none
     GpuTensor start;               // null for zeros; it may be y
@@ -122,10 +126,11 @@ ARGUMENTS(SumRow) {
     X(19, WordsRow, run_words)                  \
     X(20, SumRow, run_sum)                      \
     X(21, SumStreamsRow, run_sum_streams)       \
-    X(22, GateStreamsRow, run_gate_streams)
+    X(22, GateStreamsRow, run_gate_streams)     \
+    X(23, UnitStageRow, run_unit_stage)
 
 // A wide chain whose ops treat their columns alone is split further, with a block for each part.
-CONST int kPartCols = 512, kRowThreads = 512;
+CONST int kPartCols = 512, kRowThreads = 512, kSmallRowThreads = 256;
 CONST int kMostProgramWords = 192, kMostProgramOps = 24, kMostProgramVectors = 12;
 
 struct ProgramEntry {

@@ -202,18 +202,29 @@ DEVICE void run_rope(IN(RopeRow) op) {
     }
 }
 
-// The largest magnitude is brought to 2^14 or a little more.
-DEVICE void stage_f16(Address y, Row x, int64_t stride_bytes) {
+// The largest magnitude is brought to a little over 2^14 for F16, and 2^7 for FP8.
+DEVICE void run_unit_stage(IN(UnitStageRow) op) {
+    const Staging staging = op.y.staging;
+    Row x = here(op.x);
+    Address y = row_of(op.y.rows, block_x());
+    const uint top_bits = staging.form == kAsF16 ? 14u : 7u;
     float largest = 0.0f;
     ROLLED for (int at = own_col(); at < x.count; at += kBatch * col_step()) {
         UNROLLED (b, kBatch)
             largest = max(largest, uintBitsToFloat(uint(largest_magnitude(load(x, at + b * col_step())))));
     }
     const uint exponent = max(floatBitsToUint(block_max(largest)) >> 23, 15u);
-    const float factor = e8m0(268u - exponent);
-    if (thread_index() == 0) AT(Floats(y + (int(stride_bytes) - kUnitBytes)), 0) = e8m0(exponent - 14u);
+    const float factor = e8m0(254u + top_bits - exponent);
+    if (thread_index() == 0)
+        AT(Floats(y + (int(op.y.rows.stride_bytes) - kUnitBytes)), 0) = e8m0(exponent - top_bits);
     ROLLED for (int at = 2 * own_col(); at < x.count; at += 2 * col_step()) {
-        AT(Uvec4s(y), at / 8) = f16_pairs(load(x, at) * factor, load(x, at + 4) * factor);
+        const vec4 low = load(x, at) * factor, high = load(x, at + 4) * factor;
+        if (staging.form == kAsF16) {
+            AT(Uvec4s(y), at / 8) = f16_pairs(low, high);
+            continue;
+        }
+        stage_fp8(y, at, low, staging);
+        stage_fp8(y, at + 4, high, staging);
     }
 }
 
@@ -221,10 +232,6 @@ DEVICE void run_stage(IN(StageRow) op) {
     const Staging staging = op.y.staging;
     Row x = part_of(row_of(op.x, AT_OR(Ints, op.token_of, block_x(), block_x())), op.x.cols);
     Address y = row_of(op.y.rows, block_x());
-    if (staging.form == kAsF16) {
-        stage_f16(y, x, op.y.rows.stride_bytes);
-        return;
-    }
     ROLLED for (int first = 0; first < x.count; first += 2 * col_step()) {
         const int at = first + 2 * own_col();
         const vec4 low = load(x, at), high = load(x, at + 4);

@@ -16,6 +16,7 @@ DEVICE_CODE_BEGIN
 DEVICE void store_staged(StagedResults to, int token, int col, float value) {}
 DEVICE void store_staged(StagedResults to, int token, int col, vec4 values) {}
 DEVICE void stage_bf16(Address row, int cols, int col, vec4 low, vec4 high, Staging staging, int terms) {}
+DEVICE void stage_fp8(Address row, int col, vec4 values, Staging staging) {}
 #endif
 
 // As the CPU's instruction does it: to the nearest even, and denormals to zero.

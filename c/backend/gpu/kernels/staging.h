@@ -13,16 +13,18 @@ CONST int kAsInt8 = 2;           // the row's values, and then a float step for 
 // undoes that begins the row's last kUnitBytes.
 CONST int kAsF16 = 3;
 CONST int kAsBf16 = 4;  // for the kernels of nvidia/, whose staging.h has the order
+CONST int kAsFp8 = 5;   // likewise, as e4m3, and with a unit as in kAsF16
 CONST int kUnitBytes = 16;
+
+SHARED_CONSTEXPR bool has_unit(int form) { return form == kAsF16 || form == kAsFp8; }
 
 struct Staging {
     int form;
     Flag nibbles;  // the weights have them, which may change the order of the columns
 
-    // Of kAsBf16.
+    // Of kAsBf16 and kAsFp8.
     int lane_cols;
     Flag tiled;
-    int few_tokens;  // in a tile, unless tiled
 };
 
 struct Rows {  // of inputs or results

@@ -33,7 +33,7 @@ Launch float_attention(const Attention& a, bool is_plain) {
 Launch merge_chunks(const Attention& a) {
     return launch_of(
         handle_of<kernels::merge_chunks<>>(),
-        {{ceil_div(a.value_cols, kAttentionThreads), a.heads, a.rows}, kAttentionThreads, 0, true}, a);
+        {{ceil_div(a.value_cols, 4 * kAttentionThreads), a.heads, a.rows}, kAttentionThreads, 0, true}, a);
 }
 
 bool fragments_can_attend(const Attention& a) {
@@ -47,7 +47,8 @@ bool fragments_can_attend(const Attention& a) {
 
 // A block's queries share their keys, so it spans rows only where each sees one key more than the last.
 Blocks divide_queries(Attention& a, int block_queries) {
-    const bool spans_rows = !a.partials && !a.selection.rows && a.window_rows == 0 && a.keys.ratio_bits == 0;
+    const bool spans_rows = !a.partials && !a.selection.rows && a.window_rows == 0 &&
+                            a.keys.ratio_bits == 0 && a.rotation.pairs == 0;
     a.row_queries = spans_rows ? a.group : int(round_up(a.group, block_queries));
     a.spans_rows = spans_rows;
     return {ceil_div(int64_t(a.rows) * a.row_queries, block_queries), a.heads / a.group,
@@ -71,18 +72,22 @@ Launch select_candidates(Indexing a, const GpuSelection& candidates) {
     return launch_of(handle_of<kernels::select_best<true>>(), {{a.rows}, 512}, a);
 }
 
-// A chunk is as long as the shared memory allows.
-template <int kDim>
-static KernelHandle delta_kernel(int64_t shared_bytes) {
-    if constexpr (!kHasAmpleSharedMemory)
-        if (shared_bytes < kAmpleSharedBytes) return handle_of<kernels::delta_rule<kDim, 1024 / kDim>>();
-    return handle_of<kernels::delta_rule<kDim, 2048 / kDim>>();
+// A block that has its multiprocessor alone gets more registers.
+static KernelHandle whole_delta_kernel(bool is_long, bool has_room) {
+    if (!is_long) return handle_of<kernels::delta_rule<128, true>>();
+    return has_room ? handle_of<kernels::delta_rule<128, true, 1>>()
+                    : handle_of<kernels::delta_rule<128, true, 2>>();
 }
 
-Launch delta_rule(const DeltaRule& a, int64_t spans, int64_t shared_bytes) {
-    return launch_of(
-        a.dim <= 128 ? delta_kernel<128>(shared_bytes) : delta_kernel<kMaxRecurrentDim>(shared_bytes),
-        {{a.heads, spans, a.shares}, kDeltaThreads}, a);
+Launch delta_rule(const DeltaRule& a, int64_t spans, bool is_long, int multiprocessors) {
+    const Blocks blocks = {a.heads, spans, ceil_div(a.dim, kDeltaCols)};
+    const bool is_whole = a.dim == 128 && std::ranges::all_of(std::array{a.q, a.k, a.v}, has_aligned_rows) &&
+                          (a.decay.cols == a.heads || has_aligned_rows(a.decay));
+    const KernelHandle kernel =
+        is_whole       ? whole_delta_kernel(is_long, blocks.x * blocks.y * blocks.z <= multiprocessors)
+        : a.dim <= 128 ? handle_of<kernels::delta_rule<128, false>>()
+                       : handle_of<kernels::delta_rule<kMaxRecurrentDim, false>>();
+    return launch_of(kernel, {blocks, kDeltaThreads}, a);
 }
 
 }  // namespace spillway

@@ -16,6 +16,12 @@ namespace spillway {
 // The kernels of nvidia/ are faster ways to the results of others.
 constexpr bool kHasNvidiaKernels = SPILLWAY_NVIDIA;
 
+struct TensorCores {  // what those kernels find on a card
+    int multiprocessors = 0;
+    bool has_fp8 = false;
+    bool has_warpgroups = false;  // Hopper's matmuls, and its shared memory
+};
+
 struct Blocks {
     int64_t x, y = 1, z = 1;
 };

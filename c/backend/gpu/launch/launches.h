@@ -70,10 +70,16 @@ Launch merge_chunks(const Attention& a);
 Launch float_scores(const Indexing& a);
 Launch select_best(const Indexing& a);
 Launch select_candidates(Indexing a, const GpuSelection& candidates);
-Launch delta_rule(const DeltaRule& a, int64_t spans, int64_t shared_bytes);
+Launch delta_rule(const DeltaRule& a, int64_t spans, bool is_long, int multiprocessors);
 
-// If `aligned`, every row and slice of a row is whole, aligned runs of four floats.
-Launch row_program(const RowProgram& program, int64_t rows, int chains, bool aligned);
+#define KIND_OF(kind, Op, function) \
+    constexpr int kind_of(const Op&) { return kind; }
+ROW_OPS(KIND_OF)
+#undef KIND_OF
+
+// If `aligned`, every row and slice of a row is whole, aligned runs of four floats. Small blocks are for long
+// spans, so that more of their rows wait for memory at once. They add in another order.
+Launch row_program(const RowProgram& program, int64_t rows, int chains, bool aligned, bool has_small_blocks);
 
 Launch post_to_host(const Posting& posting);
 Launch collect_from_host(const Collecting& collecting);
@@ -87,12 +93,21 @@ Launch read_all(const uint8_t* memory, int64_t bytes);
 
 // ---- nvidia/
 
+// Of the current device, without its multiprocessors.
+TensorCores ask_tensor_cores();
+
 // Of the form kAsFloats if its kernels cannot take the matrix.
 Staging tensor_staging(const Weight& w, bool many_tokens);
-int gemv_tile_tokens(const Staging& staging, int64_t tokens);
+int gemv_tile_tokens(Format format, int64_t tokens);
 Launch tensor_gemv(Gemm p);
 int gemm_tile_tokens(int64_t tokens, int64_t weight_rows, int multiprocessors);
-Launch tensor_gemm(Gemm p, int multiprocessors);
+Launch tensor_gemm(Gemm p, const TensorCores& cores);
+// For FP8 and MXFP4 weights.
+Launch tensor_gemm_fp8(Gemm p, const TensorCores& cores);
+// Its heads are so many parts of the columns, whose results are left to be added.
+constexpr int kNarrowParts = 8;
+bool is_narrow(const Weight& w);
+Launch narrow_gemm(const Gemm& p);
 bool tensor_cores_can_transpose(const TransposedGemm& p);
 Launch tensor_transposed_gemm(const TransposedGemm& p);
 
@@ -100,7 +115,13 @@ constexpr int64_t narrow_window_rows(const Attention& a) {
     return int64_t(a.rows - 1) * a.window_step + a.window_rows;
 }
 Launch copy_window(const Attention& a);
-Launch tensor_attention(Attention a);
+// With keys of this width it also norms and turns the queries, and turns whole results back.
+constexpr int kFusedKeyCols = 512;
+// Whole results may be staged for tiles, unless the weights have nibbles, or a warp has under 64 columns.
+Launch tensor_attention(Attention a, const TensorCores& cores);
+Launch warpgroup_attention(Attention a);
 Launch tensor_scores(const Indexing& a);
+bool has_long_scores(const Indexing& a);
+Launch long_scores(const Indexing& a, int64_t most_keys);
 
 }  // namespace spillway

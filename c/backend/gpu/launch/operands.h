@@ -38,8 +38,7 @@ inline GpuWeight on_gpu(const Weight& w) {
 
 inline GpuBanks on_gpu(const ExpertBanks& banks, const Expert& expert) {
     GpuBanks converted = {.slot_bytes = banks.are_listed ? kListedExpertBytes : slot_bytes(expert),
-                          .bits = banks.bits,
-                          .are_listed = banks.are_listed};
+                          .bits = banks.bits};
     for (int i = 0; i < kMostBanks; i++) converted.starts[i] = intptr_t(banks.starts[i]);
     return converted;
 }

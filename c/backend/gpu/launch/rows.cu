@@ -7,15 +7,24 @@
 
 namespace spillway {
 
-Launch row_program(const RowProgram& program, int64_t rows, int chains, bool aligned) {
+// A kernel with only the ops that every layer has keeps more of its variables in registers.
+template <class... Ops>
+constexpr int kKindsOf = ((1 << kind_of(Ops{})) | ...);
+constexpr int kUsualKinds =
+    kKindsOf<ScaleRow, RmsNormRow, CopyHeadTailsRow, ReadStreamsRow, BalanceRow, WriteStreamsRow, RopeRow,
+             AppendRow, RememberRow, RouteRow, StageRow, SumRow>;
+
+Launch row_program(const RowProgram& program, int64_t rows, int chains, bool aligned, bool has_small_blocks) {
     int parts = 1, kinds = 0, threads = kPartCols / 4;
     for (const ProgramEntry& entry : std::span(program.entries, program.ops)) {
         parts = std::max(parts, entry.parts);
         kinds |= 1 << entry.kind;
-        if (entry.parts == 0) threads = kRowThreads;
+        if (entry.parts == 0) threads = has_small_blocks ? kSmallRowThreads : kRowThreads;
     }
-    const KernelHandle kernel = aligned ? handle_of<kernels::row_program<true, -1, kMaxExperts>>()
-                                        : handle_of<kernels::row_program<false, -1, kMaxExperts>>();
+    const KernelHandle kernel = !aligned ? handle_of<kernels::row_program<false, -1, kMaxExperts>>()
+                                : kinds & ~kUsualKinds
+                                    ? handle_of<kernels::row_program<true, -1, kMaxExperts>>()
+                                    : handle_of<kernels::row_program<true, kUsualKinds, kMaxExperts>>();
     return launch_of(narrowed(kernel, 1, kinds), {{rows, chains, parts}, threads}, program);
 }
 
@@ -28,7 +37,8 @@ Launch move_words(const Moves& a) {
 
 Launch read_all(const uint8_t* memory, int64_t bytes) {
     return launch_of(handle_of<kernels::read_memory<>>(),
-                     {{bytes / (kMoveBatch * kMoveThreads * 16)}, kMoveThreads}, Reading{{}, const_cast<Address>(memory)});
+                     {{bytes / (kMoveBatch * kMoveThreads * 16)}, kMoveThreads},
+                     Reading{{}, const_cast<Address>(memory)});
 }
 
 }  // namespace spillway

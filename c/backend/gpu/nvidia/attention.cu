@@ -1,12 +1,11 @@
 // Attention on tensor cores. Queries stay in registers and keys pass through shared memory, 32 at a time.
 // A head of over 128 columns is too wide for one warp, so several share 16 queries: each scores a slice of
 // the columns, they add up their scores, and each then sums a slice of the values.
-#include "backend/gpu/kernels/attention_results.h"
-#include "backend/gpu/launch/launches.h"
+#include "backend/gpu/nvidia/attention.h"
 
 namespace spillway {
 
-constexpr int kTileKeys = 32;
+constexpr int kTileKeys = kWarpKeys;
 
 template <int KeyCols, int ValueCols, int Slices, int Groups>
 struct Shape {
@@ -39,22 +38,13 @@ Launch copy_window(const Attention& a) {
     return launch_of(handle_of(narrow), {{narrow_window_rows(a)}, a.key_cols / 2}, a);
 }
 
-// Where key i of a row lies. Each lane finds one of a tile's, a tile before it is needed.
-DEVICE const uint8_t* find_key(const Attention& a, const Keys& keys, int row, int i) {
-    if (i >= keys.in_window) return key_row(a, a.batch[row], keys, row, blockIdx.y, i);
-    return a.narrow_window +
-           int64_t((row - a.first_row) * a.window_step + a.window_rows - 1 - i) * a.key_cols * 2;
-}
-
-// Eight threads for each row.
+// Eight threads for each row. Each lane has found one of the keys.
 template <class S>
 DEVICE void fetch_tile(uint8_t* tile, const Attention& a, const uint8_t* lanes_key) {
 #pragma unroll
     for (int i = 0; i < kTileKeys * 8 / S::kThreads; i++) {
         const int k = i * S::kThreads / 8 + threadIdx.x / 8, piece = threadIdx.x % 8 * 16;
-        const auto* from = reinterpret_cast<const uint8_t*>(
-                               __shfl_sync(0xffffffff, reinterpret_cast<uintptr_t>(lanes_key), k)) +
-                           piece;
+        const uint8_t* from = address_of_lane(lanes_key, k) + piece;
         uint8_t* to = tile + k * S::kRowBytes + piece;
 #pragma unroll
         for (int at = 0; at < 2 * S::kKeyCols; at += 128) {
@@ -92,37 +82,6 @@ DEVICE void score_tile(float (&scores)[4][4], const uint (&q)[S::kKeySteps][4], 
     }
 }
 
-struct Query {  // a lane has two: rows g and g + 8 of its warp's fragments
-    int row, head;
-    bool is_real;
-    int end;  // of the keys that it sees
-    float top, total;
-};
-
-// Turns scores into shares, and scales the sums so far to match.
-template <int N>
-DEVICE void soften(float (&scores)[4][4], float (&sums)[N][4], Query& query, int half, int first,
-                   float scale) {
-    float top = query.top;
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        score = first + i / 2 * 8 + int(threadIdx.x) % 4 * 2 + i % 2 < query.end ? score * scale : -INFINITY;
-        top = fmaxf(top, score);
-    }
-    top = warp_max(top, 4);
-    if (top != query.top) {
-        const float keep = exp2f(query.top - top);
-        query.top = top;
-        query.total *= keep;
-#pragma unroll
-        for (int i = 0; i < 2 * N; i++) sums[i / 2][2 * half + i % 2] *= keep;
-    }
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        query.total += scores[i / 2][2 * half + i % 2] = exp2f(scores[i / 2][2 * half + i % 2] - top);
-}
-
 template <class S>
 DEVICE void sum_values(float (&sums)[2 * S::kValueSteps][4], const float (&shares)[4][4],
                        const uint8_t* tile) {
@@ -144,80 +103,79 @@ DEVICE void sum_values(float (&sums)[2 * S::kValueSteps][4], const float (&share
     }
 }
 
+// The warp's slice of its queries, as fragments.
 template <class S>
-DEVICE void store_sums(const Attention& a, const Query& query, const float (&sums)[2 * S::kValueSteps][4],
-                       int half) {
-    const float total = warp_sum(query.total, 4);
-    if (!query.is_real) return;
-    const int first_col = threadIdx.x / kWarpSize % S::kSlices * S::kValueSteps * 16 + threadIdx.x % 4 * 2;
-    float* y = result_of(a, query.row, query.head, block_z());
-    const float scale = result_scale(a, query.head, query.top, total);
-#pragma unroll
-    for (int n = 0; n < 2 * S::kValueSteps; n++)
-        *reinterpret_cast<float2*>(y + first_col + n * 8) = {sums[n][2 * half] * scale,
-                                                             sums[n][2 * half + 1] * scale};
-    if (first_col == 0) store_softmax(a, y, query.top, total);
+DEVICE void load_queries(uint (&q)[S::kKeySteps][4], const Attention& a, const Query (&queries)[2]) {
+    const int warp = warp_index(), first_col = warp % S::kSlices * S::kKeySteps * 16 + threadIdx.x % 4 * 2;
+    float2 pairs[4 * S::kKeySteps];
+    UNROLLED (i, 4 * S::kKeySteps)
+        pairs[i] = *reinterpret_cast<const float2*>(values_of(a, queries[i % 2]) + first_col + i / 2 * 8);
+    if constexpr (S::kKeyCols == kFusedKeyCols) {
+        auto* const shared = reinterpret_cast<float2(*)[8]>(shared_memory() + 2 * S::kStageBytes);
+        float squares[2] = {}, scales[2] = {1, 1};
+        UNROLLED (i, 4 * S::kKeySteps)
+            squares[i % 2] = fmaf(pairs[i].x, pairs[i].x, fmaf(pairs[i].y, pairs[i].y, squares[i % 2]));
+        const float2 own = {warp_sum(squares[0], 4), warp_sum(squares[1], 4)};
+        if (threadIdx.x % 4 == 0) shared[warp][lane_index() / 4] = own;
+        __syncthreads();
+        UNROLLED (half, 2) {
+            float sum = 0;
+            UNROLLED (slice, S::kSlices) {
+                const float2 part = shared[warp - warp % S::kSlices + slice][lane_index() / 4];
+                sum += half ? part.y : part.x;
+            }
+            if (a.norms_queries) scales[half] = inverse_rms(sum, S::kKeyCols, a.query_eps);
+        }
+        UNROLLED (i, 4 * S::kKeySteps) pairs[i] = {pairs[i].x * scales[i % 2], pairs[i].y * scales[i % 2]};
+        UNROLLED (part, S::kKeySteps / 4) {
+            if (!turns_before(a, first_col / 64 * 64 + 64 * part + 64)) continue;
+            UNROLLED (i, 16)
+                turn_pair(first_col + 64 * part + i / 2 * 8, 1, pairs[16 * part + i].x,
+                          pairs[16 * part + i].y);
+        }
+    }
+    UNROLLED (i, 4 * S::kKeySteps) q[i / 4][i % 4] = f16_pair(pairs[i].x, pairs[i].y);
 }
 
-// Late rows see the most, so their blocks start first.
 template <class S>
 static __global__ __launch_bounds__(S::kThreads) void attend(const IN_PLACE Attention a) {
     const DependentLaunch dependency(a.order);
-    const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize,
-              first_query = (grid_x() - 1 - block_x()) * S::kQueries;
-    const int last_row = a.first_row + min((first_query + S::kQueries - 1) / a.row_queries, a.rows - 1);
-    const Keys keys = keys_of(a, a.batch[last_row], last_row);
-    const int first = block_z() * chunk_keys(a, keys.count),
-              end = min(keys.count, first + chunk_keys(a, keys.count));
+    const AttentionBlock block = find_block(a, S::kQueries);
+    const int first = block.first, end = block.end,
+              own_query = warp_index() / S::kSlices * 16 + lane_index() / 4;
     if (first >= end) return;
-    Query queries[2];
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        const int number = first_query + warp / S::kSlices * 16 + half * 8 + lane / 4;
-        const int row = a.first_row + number / a.row_queries, head = number % a.row_queries;
-        queries[half] = {min(row, last_row),
-                         int(blockIdx.y) * a.group + min(head, a.group - 1),
-                         row <= last_row && head < a.group,
-                         end - max(last_row - row, 0),
-                         -INFINITY,
-                         0};
-    }
+    Query queries[] = {find_query(a, block, own_query), find_query(a, block, own_query + 8)};
+    if constexpr (S::kKeyCols == kFusedKeyCols) find_turns(a, block.last_row);
     dependency.await();
     const auto tile_of = [&](int key) {
         return shared_memory() + (key - first) / kTileKeys % 2 * S::kStageBytes;
     };
-    // Past the end it is the last key again, which is masked.
-    const auto find = [&](int key) { return find_key(a, keys, last_row, min(key + lane, end - 1)); };
-    const uint8_t* found = find(first);
+    // Keys are found a tile before they are fetched.
+    const uint8_t* found = find_key(a, block, first + lane_index());
     const auto fetch = [&](int key) {
         if (key < end) fetch_tile<S>(tile_of(key), a, found);
         commit_copies();
-        if (key + kTileKeys < end) found = find(key + kTileKeys);
+        if (key + kTileKeys < end) found = find_key(a, block, key + kTileKeys + lane_index());
     };
     fetch(first);
     uint q[S::kKeySteps][4];
-#pragma unroll
-    for (int i = 0; i < 4 * S::kKeySteps; i++) {
-        const Query& query = queries[i % 2];
-        const int col = (warp % S::kSlices * S::kKeySteps + i / 4) * 16 + i / 2 % 2 * 8 + lane % 4 * 2;
-        const float2 pair =
-            *reinterpret_cast<const float2*>(row_of(a.q, query.row) + query.head * S::kKeyCols + col);
-        q[i / 4][i % 4] = f16_pair(pair.x, pair.y);
-    }
+    load_queries<S>(q, a, queries);
     float sums[2 * S::kValueSteps][4] = {};
-#pragma unroll 1
-    for (int key = first; key < end; key += kTileKeys) {
+    ROLLED for (int key = first; key < end; key += kTileKeys) {
         await_copies<0>();
         __syncthreads();
         fetch(key + kTileKeys);
         float scores[4][4] = {};
         score_tile<S>(scores, q, tile_of(key));
-#pragma unroll
-        for (int half = 0; half < 2; half++) soften(scores, sums, queries[half], half, key, a.scale * kLog2E);
+        UNROLLED (half, 2)
+            soften(scores, sums, queries[half], half,
+                   mask_scores(scores, queries[half], half, key, a.scale * kLog2E));
         sum_values<S>(sums, scores, tile_of(key));
     }
-#pragma unroll
-    for (int half = 0; half < 2; half++) store_sums<S>(a, queries[half], sums, half);
+    UNROLLED (half, 2)
+        store_sums<S::kKeyCols == kFusedKeyCols>(a, queries[half], sums, half,
+                                                 warp_index() % S::kSlices * S::kValueSteps * 16,
+                                                 warp_sum(queries[half].total, 4));
 }
 
 template <class S>
@@ -240,7 +198,8 @@ static Launch launch_width(Attention& a) {
     }
 }
 
-Launch tensor_attention(Attention a) {
+Launch tensor_attention(Attention a, const TensorCores& cores) {
+    if (cores.has_warpgroups && a.key_cols >= 512 && !a.partials) return warpgroup_attention(a);
     if (a.key_cols == 256) return launch_width<256>(a);
     if (a.key_cols < 512) return a.key_cols == 64 ? launch_width<64>(a) : launch_width<128>(a);
     return a.key_cols == 512 ? launch_width<512>(a) : launch_width<576>(a);

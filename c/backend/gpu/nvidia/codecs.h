@@ -45,6 +45,14 @@ struct Fp8Codec {
     }
 };
 
+struct Mxfp8Codec {
+    static constexpr Format kFormat = Format::mxfp8;
+    static constexpr int kLaneCols = 16, kShrink = Fp8Codec::kShrink, kStepScales = 2;
+
+    static constexpr uint scale_offset(uint step) { return step * 2; }
+    static DEVICE uint pair(const uint4& codes, int j) { return Fp8Codec::pair(codes, j); }
+};
+
 struct Mxfp4Codec {
     static constexpr Format kFormat = Format::mxfp4;
     static constexpr int kLaneCols = kGroupCols, kShrink = 126, kStepScales = 4;
@@ -98,6 +106,12 @@ struct Q4Codec {
 template <class Codec>
 constexpr bool kHasBf16Scales = Codec::kFormat == Format::q8 || Codec::kFormat == Format::q4;
 
+// Scales that are powers of two are multiplied into the weights. Those are left this many powers too small,
+// so that one factor holds any scale up to 2^33.
+template <class Codec>
+constexpr bool kHasExponents = Codec::kFormat == Format::mxfp4 || Codec::kFormat == Format::mxfp8;
+constexpr uint kExponentUnitBits = 32;
+
 // Of the scale of a lane's columns, within its step.
 template <class Codec>
 DEVICE uint lane_scale_offset() {
@@ -108,14 +122,18 @@ template <class Codec>
 DEVICE uint load_scale(const uint8_t* scale) {
     if (Codec::kFormat == Format::fp8) return *reinterpret_cast<const uint*>(scale);
     if (kHasBf16Scales<Codec>) return *reinterpret_cast<const uint16_t*>(scale);
-    return Codec::kFormat == Format::mxfp4 ? *scale : 0;
+    return kHasExponents<Codec> ? *scale : 0;
 }
 
 // The k-th A fragment of a step, from its rows g and g + 8.
 template <class Codec>
 DEVICE void unpack(uint (&a)[4], const Packed (&rows)[2], int k) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) a[i] = Codec::pair(rows[i % 2].codes, 2 * k + i / 2);
+    UNROLLED (i, 4) a[i] = Codec::pair(rows[i % 2].codes, 2 * k + i / 2);
+    UNROLLED (i, kHasExponents<Codec> ? 4 : 0) {
+        const uint exponent = rows[i % 2].scale,
+                   grown = min(exponent + Codec::kShrink - kExponentUnitBits, 255U);
+        a[i] = multiply_bf16_pairs(a[i], exponent == 0 ? 0 : powers_of_two(grown));
+    }
 }
 
 // Without a branch, and no more exactly than the rounding to BF16 that follows calls for.
@@ -143,6 +161,7 @@ template <class Choose>
 static auto with_tensor_codec(Format format, const Choose& choose) {
     if (format == Format::bf16) return choose(Bf16Codec{});
     if (format == Format::fp8) return choose(Fp8Codec{});
+    if (format == Format::mxfp8) return choose(Mxfp8Codec{});
     if (format == Format::q8) return choose(Q8Codec{});
     if (format == Format::q4) return choose(Q4Codec{});
     return choose(Mxfp4Codec{});

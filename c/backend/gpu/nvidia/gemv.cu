@@ -2,9 +2,11 @@
 // columns of 16 rows between them, and each streams its share through a ring in shared memory. It fills the
 // ring before it waits for its inputs, so memory stays busy while the small kernels before it run.
 //
-// Weights go in as they are unpacked: too small, and without their scales. The inputs are staged larger
-// instead, and each step's sums are scaled. Where a step has several scales, the lanes of each meet the
-// inputs in their own columns of B and zeros in the others, which leaves room for fewer tokens.
+// Weights go in as they are unpacked: too small, and without any scale that is not a power of two. The inputs
+// are staged larger instead, and each step's sums are scaled. Where that takes several scales, the lanes of
+// each meet the inputs in their own columns of B and zeros in the others, which leaves room for fewer tokens.
+#include <bit>
+
 #include "backend/gpu/nvidia/codecs.h"
 
 namespace spillway {
@@ -12,6 +14,10 @@ namespace spillway {
 constexpr int kWarps = 8, kRingSlots = 3;
 constexpr int kBusyWarps = 3200;  // as many as the largest cards hold at once
 constexpr int kLineBytes = 128;   // of each row in a slot: two steps
+
+// How many scales a step's sums take.
+template <class Codec>
+constexpr int kSumScales = kHasExponents<Codec> ? 1 : Codec::kStepScales;
 
 // A slot has 16 lines of weights, their scales word by word, and the same columns of each token. In odd rows
 // and tokens, 16-byte pieces trade places so that neighbours use other banks.
@@ -69,16 +75,15 @@ struct Feeder {  // a lane's share of the copies
 
 template <class Codec>
 DEVICE float scale_value(uint stored) {
-    if (Codec::kFormat == Format::bf16) return 1;
-    return Codec::kFormat == Format::mxfp4 ? e8m0(stored)
-           : kHasBf16Scales<Codec>         ? bf16(stored)
-                                           : uintBitsToFloat(stored);
+    if (Codec::kFormat == Format::fp8) return uintBitsToFloat(stored);
+    return kHasBf16Scales<Codec> ? bf16(stored) : 1;
 }
 
 // The weights read too small, and the inputs too large.
 template <class Codec>
 DEVICE float sum_unit() {
-    return e8m0(127 + Codec::kShrink) / staged_growth(Codec::kLaneCols);
+    return e8m0(127 + (kHasExponents<Codec> ? kExponentUnitBits : Codec::kShrink)) /
+           staged_growth(Codec::kLaneCols);
 }
 
 // Adds a step of 16 rows to the sums of each eight tokens. inputs(group, i) are the lane's i-th eight
@@ -122,8 +127,8 @@ DEVICE void store_fragment(const Gemm& p, const BlockTile& s, int first_token, i
 template <class Codec>
 DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
     using S = Stage<Codec>;
-    constexpr int kTokens = kFewTileTokens / Codec::kStepScales;
-    const int g = threadIdx.x % kWarpSize / 4, q = threadIdx.x % 4, token = min(g % kTokens, tokens - 1);
+    constexpr int kTokens = kFewTileTokens / kSumScales<Codec>;
+    const int g = threadIdx.x % kWarpSize / 4, q = threadIdx.x % 4, token = g % kTokens;
     uint4 b = {};
 #pragma unroll
     for (int step = 0; step < 2; step++) {
@@ -138,7 +143,7 @@ DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
         }
         multiply_step<Codec, 1>(&sums, w, [&](int, int i) {
             const int at = (4 * step + q) * 2 * Codec::kLaneCols + i * 16;
-            if (Codec::kStepScales == 1 || g / kTokens == 2 * q / kTokens)
+            if (token < tokens && (kSumScales<Codec> == 1 || g / kTokens == 2 * q / kTokens))
                 b = *reinterpret_cast<const uint4*>(slot + S::kInputsAt + token * S::kTokenBytes +
                                                     (at ^ token % 2 * S::kInputSwap));
             return b;
@@ -188,8 +193,8 @@ DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Gemm& p, const
     }
 #pragma unroll
     for (float& sum : sums) {
-        if (Codec::kStepScales > 1) sum += exchange(sum, 2);
-        if (Codec::kStepScales > 2) sum += exchange(sum, 1);
+        if (kSumScales < Codec >> 1) sum += exchange(sum, 2);
+        if (kSumScales < Codec >> 2) sum += exchange(sum, 1);
         sum *= sum_unit<Codec>();
     }
 }
@@ -217,7 +222,7 @@ static __global__ __launch_bounds__(kWarps* kWarpSize, 4) void multiply_rows(con
 // tokens, so that neither is read so often, and loads both straight into its registers.
 template <class Codec, int kGroups>
 static __global__ __launch_bounds__(kWarps* kWarpSize,
-                                    4 / kGroups) void multiply_batch(const IN_PLACE Gemm p) {
+                                    kGroups > 2 ? 1 : 2) void multiply_batch(const IN_PLACE Gemm p) {
     constexpr int kFragments = 2 * kGroups, kVectors = Codec::kLaneCols / 8;  // of a lane's inputs in a step
     __shared__ float4 partials[kWarps][kFragments][kWarpSize];
     const DependentLaunch dependency(p.order);
@@ -234,15 +239,26 @@ static __global__ __launch_bounds__(kWarps* kWarpSize,
     UNROLLED (group, kGroups)
         x[group] =
             reinterpret_cast<const uint4*>(input_row(p, s, 8 * group + lane / 4)) + lane % 4 * kVectors;
+    // Nibbles take long to unpack, so each lane asks ahead for the lines of one of the warp's rows.
+    const uint8_t* const own_row =
+        (lane % 4 < 2 ? (lane % 2 ? rows[1] : rows[0]) : (lane % 2 ? rows[3] : rows[2])).codes;
+    const uint lines = p.shape.row_bytes / kLineBytes;
+    const auto ask_for = [&](uint line) {
+        if (has_nibbles(Codec::kFormat) && line < lines) prefetch(own_row + line * kLineBytes);
+    };
+    ask_for(split + p.splits);
     float sums[kFragments][4] = {};
-    ROLLED for (uint line = split; line < uint(p.shape.row_bytes / kLineBytes); line += p.splits) {
+    ROLLED for (uint line = split; line < lines; line += p.splits) {
+        ask_for(line + 2 * p.splits);
         Packed w[2][2][2];  // by step, fragment and half
         uint4 inputs[2][kGroups][kVectors];
         UNROLLED (i, 4)
             UNROLLED (step, 2) {
                 const uvec4 v = load_once(rows[i].codes + line * kLineBytes + step * 64 + lane % 4 * 16);
-                w[step][i / 2][i % 2] = {{v.x, v.y, v.z, v.w},
-                                         load_scale<Codec>(rows[i].scales + Codec::scale_offset(2 * line))};
+                const uint scale_at = Codec::kStepScales == 1
+                                          ? Codec::scale_offset(2 * line)
+                                          : Codec::scale_offset(2 * line + step) + lane_scale_offset<Codec>();
+                w[step][i / 2][i % 2] = {{v.x, v.y, v.z, v.w}, load_scale<Codec>(rows[i].scales + scale_at)};
             }
         UNROLLED (step, 2)
             UNROLLED (i, kGroups * kVectors)
@@ -265,11 +281,12 @@ static __global__ __launch_bounds__(kWarps* kWarpSize,
 }
 
 Staging tensor_staging(const Weight& w, bool many_tokens) {
-    if (w.format == Format::f32 || w.format == Format::f16 || w.format == Format::mxfp8) return {};
+    if (w.format == Format::f32 || w.format == Format::f16) return {};
     if (code_bytes(w.format, w.cols) % kLineBytes != 0 || w.cols % 2 != 0) return {};
     return with_tensor_codec(w.format, [&]<class Codec>(Codec) {
-        return Staging{kAsBf16, w.format == Format::mxfp4, Codec::kLaneCols, many_tokens,
-                       kFewTileTokens / Codec::kStepScales};
+        const int lane_cols =
+            Codec::kLaneCols / (many_tokens && kHasBf16Scales<Codec> ? 4 : 1);  // see StageRing
+        return Staging{kAsBf16, w.format == Format::mxfp4, lane_cols, many_tokens};
     });
 }
 
@@ -284,22 +301,34 @@ static int splits_for(const Gemm& p) {
     return std::max(splits, is_routed && lines >= kLongRun ? 2 : 1);
 }
 
-int gemv_tile_tokens(const Staging& staging, int64_t tokens) {
-    const int few = staging.few_tokens;
-    if (few < kFewTileTokens || tokens <= few) return few;
-    return tokens <= 2 * few ? 2 * few : 4 * few;
+// The most tokens that the ring takes, and multiply_batch. A line of nibbles needs twice the inputs.
+template <class Codec>
+constexpr int kRingTokens = has_nibbles(Codec::kFormat) ? 2 : kFewTileTokens / kSumScales<Codec>;
+template <class Codec>
+constexpr int kBatchTokens = kSumScales<Codec> > 1         ? 0
+                             : has_nibbles(Codec::kFormat) ? 16
+                                                           : 32;
+
+int gemv_tile_tokens(Format format, int64_t tokens) {
+    return with_tensor_codec(format, [&]<class Codec>(Codec) {
+        if (tokens <= kRingTokens<Codec> || kBatchTokens<Codec> == 0) return kRingTokens<Codec>;
+        return std::clamp(int(std::bit_ceil(uint64_t(tokens))), kFewTileTokens, kBatchTokens<Codec>);
+    });
 }
 
 Launch tensor_gemv(Gemm p) {
-    const int groups = p.tile_tokens / kFewTileTokens;
     p.splits = splits_for(p);
-    p.block_rows = kWarps / p.splits * (p.gated ? 8 : 16) * (groups > 1 ? 2 : 1);
-    const Blocks blocks = divide_grid(p);
     return with_tensor_codec(p.shape.format, [&]<class Codec>(Codec) {
-        if constexpr (Codec::kStepScales == 1)
-            if (groups > 1)
-                return launch_of(handle_of(groups == 2 ? multiply_batch<Codec, 2> : multiply_batch<Codec, 4>),
-                                 {blocks, kWarps * kWarpSize}, p);
+        constexpr int kMostGroups = kBatchTokens<Codec> / kFewTileTokens;
+        const bool is_batch = p.tile_tokens > kRingTokens<Codec>;
+        p.block_rows = kWarps / p.splits * (p.gated ? 8 : 16) * (is_batch ? 2 : 1);
+        const Blocks blocks = divide_grid(p);
+        if constexpr (kMostGroups > 0)
+            if (is_batch)
+                return launch_of(
+                    handle_of(p.tile_tokens == kBatchTokens<Codec> ? multiply_batch<Codec, kMostGroups>
+                                                                   : multiply_batch<Codec, kMostGroups / 2>),
+                    {blocks, kWarps * kWarpSize}, p);
         return launch_of(handle_of(multiply_rows<Codec>),
                          {blocks, kWarps * kWarpSize, kWarps * kRingSlots * Stage<Codec>::bytes(p), true}, p);
     });

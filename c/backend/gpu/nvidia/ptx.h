@@ -92,15 +92,34 @@ DEVICE float quick_logistic(float x) {
 }
 
 // C += A B^T
-#define SPILLWAY_MMA(name, type)                                                   \
-    DEVICE void name(float(&c)[4], const uint(&a)[4], uint b0, uint b1) {          \
-        asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-            ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));       \
-    }
-SPILLWAY_MMA(mma_bf16, "bf16")
-SPILLWAY_MMA(mma_f16, "f16")
+#define SPILLWAY_MMA(kind)                                                                              \
+    asm("mma.sync.aligned." kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+DEVICE void mma_bf16(float (&c)[4], const uint (&a)[4], uint b0, uint b1) {
+    SPILLWAY_MMA("m16n8k16.row.col.f32.bf16.bf16");
+}
+
+DEVICE void mma_f16(float (&c)[4], const uint (&a)[4], uint b0, uint b1) {
+    SPILLWAY_MMA("m16n8k16.row.col.f32.f16.f16");
+}
+
+// A word is a float, whose lowest 13 bits do not count. So A and B are half as wide.
+DEVICE void mma_tf32(float (&c)[4], const uint (&a)[4], uint b0, uint b1) {
+    SPILLWAY_MMA("m16n8k8.row.col.f32.tf32.tf32");
+}
+
+// From compute capability 8.9 on. A word has four e4m3 values, so A and B are twice as wide.
+#if __CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+constexpr bool kHasFp8Cores = true;
+DEVICE void mma_fp8(float (&c)[4], const uint (&a)[4], uint b0, uint b1) {
+    SPILLWAY_MMA("m16n8k32.row.col.f32.e4m3.e4m3");
+}
+#else
+constexpr bool kHasFp8Cores = false;
+DEVICE void mma_fp8(float (&)[4], const uint (&)[4], uint, uint) { __trap(); }
+#endif
 
 // The launch's `shared_bytes`.
 DEVICE uint8_t* shared_memory() {
@@ -170,7 +189,10 @@ DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasWarpgroups = false;
+#else
+constexpr bool kHasWarpgroups = true;
 #define SPILLWAY_WARPGROUPS
 // Hopper: four warps multiply their A fragments with one B in shared memory, in the background.
 
@@ -188,39 +210,50 @@ DEVICE void wgmma_wait() {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 // B's rows lie 128 bytes apart, from a multiple of 1024, with their 16-byte pieces at piece ^ row % 8.
-DEVICE uint64_t swizzled_matrix(const uint8_t* first) {
-    return uint64_t(shared_address(first) >> 4 & 0x3fff) | uint64_t(1) << 16 | uint64_t(64) << 32 |
-           uint64_t(1) << 62;
+// Only a transposed B has rows of more than 128 bytes, whose parts lie `part_bytes` apart.
+DEVICE uint64_t swizzled_matrix(const uint8_t* first, uint part_bytes = 16) {
+    return uint64_t(shared_address(first) >> 4 & 0x3fff) | uint64_t(part_bytes >> 4) << 16 |
+           uint64_t(64) << 32 | uint64_t(1) << 62;
 }
 
 #define SPILLWAY_C4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define SPILLWAY_C16(i) SPILLWAY_C4(i), SPILLWAY_C4(i + 1), SPILLWAY_C4(i + 2), SPILLWAY_C4(i + 3)
 
 // clang-format off
-DEVICE void warpgroup_mma_bf16(float (&c)[4][4], const uint (&a)[4], uint64_t b) {
-    asm volatile("{.reg .pred add; setp.eq.u32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
-                 "{%16, %17, %18, %19}, %20, add, 1, 1, 0;}"
-                 : SPILLWAY_C16(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+#define SPILLWAY_16_SUMS "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define SPILLWAY_32_SUMS SPILLWAY_16_SUMS ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SPILLWAY_64_SUMS SPILLWAY_32_SUMS ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+                                          ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SPILLWAY_WGMMA(kind, sums, operands, transposes) \
+    "{.reg .pred add; setp.eq.u32 add, 0, 0; wgmma.mma_async.sync.aligned." kind " {" sums "}, " operands ", add, 1, 1" transposes ";}"
+
+// C += A B^T for so many rows of B, in BF16, F16 or FP8.
+#define SPILLWAY_WARPGROUP_MMA(rows, sums, operands, ...)                                                   \
+    template <Format kOperands>                                                                             \
+    DEVICE void warpgroup_mma(float (&c)[rows / 8][4], const uint (&a)[4], uint64_t b) {                    \
+        if constexpr (kOperands == Format::fp8)                                                             \
+            asm volatile(SPILLWAY_WGMMA("m64n" #rows "k32.f32.e4m3.e4m3", sums, operands, "")               \
+                         : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));               \
+        else if constexpr (kOperands == Format::f16)                                                        \
+            asm volatile(SPILLWAY_WGMMA("m64n" #rows "k16.f32.f16.f16", sums, operands, ", 0")              \
+                         : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));               \
+        else                                                                                                \
+            asm volatile(SPILLWAY_WGMMA("m64n" #rows "k16.f32.bf16.bf16", sums, operands, ", 0")            \
+                         : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));               \
+    }
+SPILLWAY_WARPGROUP_MMA(32, SPILLWAY_16_SUMS, "{%16, %17, %18, %19}, %20", SPILLWAY_C16(0))
+SPILLWAY_WARPGROUP_MMA(64, SPILLWAY_32_SUMS, "{%32, %33, %34, %35}, %36", SPILLWAY_C16(0), SPILLWAY_C16(4))
+SPILLWAY_WARPGROUP_MMA(128, SPILLWAY_64_SUMS, "{%64, %65, %66, %67}, %68", SPILLWAY_C16(0), SPILLWAY_C16(4), SPILLWAY_C16(8), SPILLWAY_C16(12))
+
+// In F16, with A in shared memory too: C += A B^T for 32 rows of B, and C += A B for 128 columns.
+DEVICE void warpgroup_mma_f16(float (&c)[4][4], uint64_t a, uint64_t b) {
+    asm volatile(SPILLWAY_WGMMA("m64n32k16.f32.f16.f16", SPILLWAY_16_SUMS, "%16, %17", ", 0, 0")
+                 : SPILLWAY_C16(0) : "l"(a), "l"(b));
 }
 
-DEVICE void warpgroup_mma_bf16(float (&c)[8][4], const uint (&a)[4], uint64_t b) {
-    asm volatile("{.reg .pred add; setp.eq.u32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-                 "{%32, %33, %34, %35}, %36, add, 1, 1, 0;}"
-                 : SPILLWAY_C16(0), SPILLWAY_C16(4) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-}
-
-DEVICE void warpgroup_mma_bf16(float (&c)[16][4], const uint (&a)[4], uint64_t b) {
-    asm volatile("{.reg .pred add; setp.eq.u32 add, 0, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-                 "{%64, %65, %66, %67}, %68, add, 1, 1, 0;}"
-                 : SPILLWAY_C16(0), SPILLWAY_C16(4), SPILLWAY_C16(8), SPILLWAY_C16(12)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+DEVICE void warpgroup_mma_f16_transposed(float (*c)[4], uint64_t a, uint64_t b) {
+    asm volatile(SPILLWAY_WGMMA("m64n128k16.f32.f16.f16", SPILLWAY_64_SUMS, "%64, %65", ", 0, 1")
+                 : SPILLWAY_C16(0), SPILLWAY_C16(4), SPILLWAY_C16(8), SPILLWAY_C16(12) : "l"(a), "l"(b));
 }
 // clang-format on
 #endif

@@ -1,7 +1,8 @@
-// The form kAsBf16. Tensor cores get weights in the order in which they are cheapest to unpack, so their
-// inputs are staged in that order too. Four lanes share a row of weights, each loading 16 bytes: `lane_cols`
-// columns. With `nibbles`, columns i and i + 4 of eight make a pair, rather than neighbours. If `tiled`, the
-// lanes' pairs alternate, rather than lying lane by lane.
+// The forms kAsBf16 and kAsFp8. Tensor cores get weights in the order in which they are cheapest to unpack,
+// so their inputs are staged in that order too. Four lanes share a row of weights, each loading 16 bytes:
+// `lane_cols` columns. With `nibbles`, columns i and i + 4 of eight make a pair, rather than neighbours. If
+// `tiled`, the lanes' pairs alternate, rather than lying lane by lane. In FP8 their runs of four columns
+// alternate.
 #pragma once
 
 #include "backend/gpu/kernels/device.h"
@@ -65,8 +66,23 @@ DEVICE void stage_bf16(Address row, int cols, int col, vec4 low, vec4 high, cons
         uint* to = Words(Halves(row) + term * cols + staged_column(staging, col));
         if (!staging.tiled) *Uvec4s(to) = pairs;
         UNROLLED (j, 4)
-            if (staging.tiled) to[4 * j] = pairs[j];
+            if (staging.tiled) to[staging.lane_cols > 4 ? 4 * j : j % 2 * 4 + j / 2] = pairs[j];
     }
+}
+
+// To the nearest even, for magnitudes up to 448. The product has e4m3's exponent, and its subnormals.
+DEVICE uint to_e4m3(float value) {
+    const uint bits = floatBitsToUint(fabsf(value) * 0x1p-120f);
+    return min((bits + 0x7ffff + (bits >> 20 & 1)) >> 20, 0x7fU) | (floatBitsToUint(value) >> 24 & 0x80);
+}
+
+// Four columns from `col` on.
+DEVICE void stage_fp8(Address row, int col, vec4 values, const Staging& staging) {
+    const int i = col & (staging.lane_cols - 1), step = col & ~(4 * staging.lane_cols - 1);
+    const int lane = (col & staging.lane_cols ? 1 : 0) + (col & 2 * staging.lane_cols ? 2 : 0);
+    uint word = 0;
+    UNROLLED (j, 4) word |= to_e4m3(values[j]) << 8 * j;
+    *Words(row + step + 4 * (i + lane)) = word;
 }
 
 }  // namespace spillway

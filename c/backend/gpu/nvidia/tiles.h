@@ -7,30 +7,36 @@
 #pragma once
 
 #include "backend/gpu/nvidia/codecs.h"
+#include "backend/gpu/nvidia/tile_mma.h"
 
 namespace spillway {
 
-// A warp has `Fragments` of 16 rows, and so a lane twice as many rows. A stage has `Cols` columns.
-template <class WeightCodec, int Tokens, int Fragments, int Threads, int Cols>
+// A warp has `Fragments` of 16 rows, and so a lane twice as many rows. A stage has `Cols` columns. Its
+// *depth* is how many fragments lie side by side in those, each against 32 bytes of a token.
+template <class WeightCodec, bool IsFp8, int Tokens, int Fragments, int Threads, int Cols, int SharedBytes>
 struct TileShape {
     using Codec = WeightCodec;
+    static constexpr bool kIsFp8 = IsFp8;  // the tokens are, rather than BF16
+    static constexpr Format kOperands = IsFp8 ? Format::fp8 : Format::bf16;
     static constexpr int kTokens = Tokens, kFragments = Fragments, kThreads = Threads, kCols = Cols;
     static constexpr int kLaneRows = 2 * Fragments, kRows = Threads / 4 * kLaneRows;
-    static constexpr int kStepCols = 4 * Codec::kLaneCols, kSteps = Cols / kStepCols;
+    static constexpr int kSteps = Cols / (4 * Codec::kLaneCols);
+    static constexpr int kDepth = Cols / (IsFp8 ? 32 : 16), kStepDepth = kDepth / kSteps;
 
-    // An atom has 128 bytes of each token, whose 16-byte pieces lie at piece ^ token % 8.
-    static constexpr int kAtoms = Cols / 64, kAtomBytes = Tokens * 128;
+    // The scales of q8 and q4 do not fit the weights, so each *run* of the columns that share one is
+    // multiplied alone.
+    static constexpr bool kHasRuns = kHasBf16Scales<Codec>;
+    static constexpr int kRuns = kHasRuns ? Cols / kGroupCols : 1, kRunDepth = kDepth / kRuns;
+
+    static constexpr int kAtoms = kDepth / 4, kAtomBytes = Tokens * 128;
     static constexpr int kTokenBytes = kAtoms * kAtomBytes;
 
     static constexpr int kRowScaleBytes =
         Codec::kFormat == Format::bf16 ? 0 : std::max<int>(4, Codec::scale_offset(kSteps));
     static constexpr int kCodeBytes = kSteps * kRows * 64, kWeightBytes = kCodeBytes + kRows * kRowScaleBytes;
-    static constexpr int kStages = std::min(4, kMostSharedBytes / (kTokenBytes + kWeightBytes));
+    static constexpr int kStages = std::min(4, SharedBytes / (kTokenBytes + kWeightBytes));
     static constexpr int kBlocksAtOnce = kRows * Tokens > 128 * 128 ? 1 : kRows* Tokens > 128 * 32 ? 2 : 3;
 };
-
-template <class S>
-using TileSums = float[S::kFragments][S::kTokens / 8][4];
 
 // A lane's results are neighbours, and are stored together. Gated, that is in the order of their staging.
 template <class S>
@@ -72,8 +78,12 @@ struct StageRing {
     static DEVICE uint8_t* tokens_in(int slot) { return shared_memory() + slot * S::kTokenBytes; }
     static DEVICE uint8_t* weights_in(int slot) { return tokens_in(S::kStages) + slot * S::kWeightBytes; }
 
-    static DEVICE uint8_t* codes_in(int slot, int step, int i) {
-        return weights_in(slot) + ((step * S::kLaneRows + i) * S::kThreads + threadIdx.x) * 16;
+    // The 16 bytes that this lane of the warp copies. With runs they are read as matrices, so that a lane
+    // gets a word of each of its row's four pieces; both sides then use all banks.
+    static DEVICE uint8_t* codes_in(int slot, int step, int i, uint lane) {
+        const uint place = S::kHasRuns ? lane % 4 * 8 + (lane / 4 + lane % 4 * 2) % 8 : lane;
+        return weights_in(slot) +
+               ((step * S::kLaneRows + i) * S::kThreads + threadIdx.x / kWarpSize * kWarpSize + place) * 16;
     }
 
     static DEVICE uint8_t* scales_in(int slot, int i) {
@@ -84,7 +94,8 @@ struct StageRing {
         const uint first_step = weight_stage * S::kSteps, lane = threadIdx.x % 4;
         UNROLLED (i, S::kLaneRows)
             UNROLLED (step, S::kSteps)
-                start_copy_ahead(codes_in(to, step, i), codes[i] + (first_step + step) * 64, stage < stages);
+                start_copy_ahead(codes_in(to, step, i, lane_index()), codes[i] + (first_step + step) * 64,
+                                 stage < stages);
         if constexpr (S::kRowScaleBytes > 0)
             start_cached_copy<S::kRowScaleBytes>(scales_in(to, lane),
                                                  scales + S::Codec::scale_offset(first_step),
@@ -108,8 +119,10 @@ struct StageRing {
 
     DEVICE Packed read(int step, int i) const {
         using Codec = typename S::Codec;
+        if (S::kHasRuns)
+            return {load_matrices(codes_in(slot, step, i, lane_index() % 8 * 4 + lane_index() / 8))};
         return {
-            *reinterpret_cast<const uint4*>(codes_in(slot, step, i)),
+            *reinterpret_cast<const uint4*>(codes_in(slot, step, i, lane_index())),
             load_scale<Codec>(scales_in(slot, i) + Codec::scale_offset(step) + lane_scale_offset<Codec>())};
     }
 

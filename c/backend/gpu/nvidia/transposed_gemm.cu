@@ -1,6 +1,6 @@
 // x[h] W for many tokens, which folds MLA's keys into its queries. A block turns 128 columns of one head's W
 // into BF16 in shared memory, and its warps take 16 tokens at a time. Those columns share their FP8 scales,
-// which go into x. It is bound by writing y.
+// which go into x; MXFP8's go into W. It is bound by writing y.
 #include "backend/gpu/kernels/device.h"
 #include "backend/gpu/launch/launches.h"
 
@@ -16,9 +16,10 @@ DEVICE void widen_columns(const GpuWeight& w, int first_row, int rows, int first
         const int row = i / (kBlockSide / 8), col = i % (kBlockSide / 8) * 8;
         const WeightRow r = weight_row(w.shape, w.first, w.phase, first_row + row);
         uint4& to = *reinterpret_cast<uint4*>(tile + row * kRowBytes + 2 * col);
-        if (is_fp8) {
+        if (w.shape.format != Format::bf16) {
+            const float power = is_fp8 ? 1 : e8m0(r.scales[(first_col + col) / kGroupCols]);
             const uint2 codes = *reinterpret_cast<const uint2*>(r.codes + first_col + col);
-            const auto pair = [](uint two) { return bf16_pair(e4m3(two), e4m3(two >> 8)); };
+            const auto pair = [&](uint two) { return bf16_pair(e4m3(two) * power, e4m3(two >> 8) * power); };
             to = {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
         } else {
             to = *reinterpret_cast<const uint4*>(r.codes + 2 * (first_col + col));
@@ -79,7 +80,8 @@ bool tensor_cores_can_transpose(const TransposedGemm& op) {
     const auto has_pairs = [&](const GpuTensor& t) {
         return reinterpret_cast<uintptr_t>(t.data) % 8 == 0 && (t.stride | t.cols / op.heads) % 2 == 0;
     };
-    return (op.w.shape.format == Format::bf16 || op.w.shape.format == Format::fp8) &&
+    const Format format = op.w.shape.format;
+    return (format == Format::bf16 || format == Format::fp8 || format == Format::mxfp8) &&
            op.w.shape.cols % kBlockSide == 0 && op.rows % 16 == 0 && op.rows <= kMostRows &&
            has_pairs(op.x) && has_pairs(op.y);
 }

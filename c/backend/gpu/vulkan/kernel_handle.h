@@ -9,8 +9,6 @@
 
 namespace spillway {
 
-constexpr bool kHasAmpleSharedMemory = false;
-
 enum class ShaderFeature { none, integer_dot, cooperative_matrix };
 
 struct Shader {

@@ -49,6 +49,9 @@ inline float quick_logistic(float x) { return 1 / (1 + exp2f(x)); }
 
 void mma_bf16(float (&c)[4], const uint (&a)[4], uint b0, uint b1);
 void mma_f16(float (&c)[4], const uint (&a)[4], uint b0, uint b1);
+void mma_tf32(float (&c)[4], const uint (&a)[4], uint b0, uint b1);
+void mma_fp8(float (&c)[4], const uint (&a)[4], uint b0, uint b1);
+constexpr bool kHasFp8Cores = true, kHasWarpgroups = false;
 uint4 load_matrices(const uint8_t* row);
 uint4 load_transposed_matrices(const uint8_t* row);
 
