@@ -126,7 +126,12 @@ inline void check_state_overflows(const OpenRunner& open, const std::string& nam
         plan.gpus[i].state_bytes = state_bytes(plan.placement.gpus[i], 1, 1);
     runner->reopen(plan);
     CHECK((prompt_and_answer(*runner, 126) == want));
-    CHECK(runner->engine.pages.gpus.back().ram_bytes > 0);
+    int paged_gpus = 0;  // one with only recurrent layers has no state that grows
+    for (const GpuState& gpu : runner->engine.pages.gpus) {
+        paged_gpus += gpu.pages.bytes > 0;
+        CHECK((gpu.ram_bytes > 0) == (gpu.pages.bytes > 0));
+    }
+    CHECK(paged_gpus > 0);
 }
 
 }  // namespace spillway
