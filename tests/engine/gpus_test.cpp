@@ -7,7 +7,8 @@
 namespace spillway {
 
 constexpr int64_t kGiB = 1 << 30;
-constexpr const char* kMixtures[] = {"kimi_k3", "glm5", "deepseek_v4", "qwen3_moe", "deepseek_v41", "qwen4_exp", "glm5_next"};
+constexpr const char* kMixtures[] = {"kimi_k3",      "glm5",      "deepseek_v4", "qwen3_moe",
+                                     "deepseek_v41", "qwen4_exp", "glm5_next"};
 
 struct FakeGpus {
     std::vector<FakeSettings> settings;

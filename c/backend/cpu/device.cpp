@@ -26,9 +26,9 @@ static bool request_amx() {
 }
 
 // On Intel's cores a BF16 dot product takes longer than the two fused multiply-adds that it replaces.
-static Kernels with_float_gemms(Kernels kernels) {
+static Kernels without_bf16_gemms(Kernels kernels) {
     for (const Format format : {Format::bf16, Format::fp8, Format::mxfp8}) {
-        kernels.rounded[int(format)].gemm = kernels.exact[int(format)].gemm;
+        kernels.rounded[int(format)].gemm = kAvx512Kernels.rounded[int(format)].gemm;
         kernels.rounded[int(format)].gemm.break_even_tokens = 8;
     }
     return kernels;
@@ -45,7 +45,7 @@ std::vector<const Kernels*> usable_kernels() {
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
     const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
     if (bf16 && request_amx()) usable.push_back(&amx_kernels());
-    static const Kernels intel_bf16 = with_float_gemms(kAvx512Bf16Kernels);
+    static const Kernels intel_bf16 = without_bf16_gemms(kAvx512Bf16Kernels);
     if (bf16) usable.push_back(__builtin_cpu_is("intel") ? &intel_bf16 : &kAvx512Bf16Kernels);
     if (avx512) usable.push_back(&kAvx512Kernels);
     __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);

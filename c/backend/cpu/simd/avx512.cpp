@@ -1,5 +1,6 @@
 #include "backend/cpu/simd/isa_avx512.h"
 
+#include "backend/cpu/simd/gemm_fp8.h"
 #include "backend/cpu/simd/table.h"
 
-constinit const spillway::Kernels spillway::kAvx512Kernels = kernel_table("avx512");
+constinit const spillway::Kernels spillway::kAvx512Kernels = with_short_gemms(kernel_table("avx512"));

@@ -1,5 +1,6 @@
 #include "backend/cpu/simd/isa_avx2.h"
 
+#include "backend/cpu/simd/gemm_fp8.h"
 #include "backend/cpu/simd/table.h"
 
 namespace spillway {
@@ -9,7 +10,7 @@ static Kernels with_vnni(Kernels kernels) {
     kernels.rounded[int(Format::mxfp4)] = kIntegerKernels<NibbleCodec<Format::mxfp4>>;
     kernels.rounded[int(Format::q8)] = kIntegerKernels<ByteCodec>;
     kernels.rounded[int(Format::q4)] = kIntegerKernels<NibbleCodec<Format::q4>>;
-    return kernels;
+    return with_short_gemms(kernels);
 }
 
 const Kernels& avx_vnni_kernels() {

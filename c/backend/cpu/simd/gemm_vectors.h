@@ -222,10 +222,11 @@ struct IntegerMath {
     }
 };
 
+// With fewer registers the ordered kernel has smaller tiles, and falls behind sooner.
 template <class Math>
 constexpr MatmulKernel vector_gemm() {
     using C = typename Math::Codec;
-    return {input_bytes<C>, prepare<C>, gemm<VectorMicrokernel<Math>>, {}, 32};
+    return {input_bytes<C>, prepare<C>, gemm<VectorMicrokernel<Math>>, {}, kRegisters};
 }
 
 }  // namespace

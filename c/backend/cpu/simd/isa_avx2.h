@@ -41,7 +41,14 @@ inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i
 
 inline Quad fold_quads(Floats x) { return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1); }
 
+inline bool has_any_bit(Ints x) { return !_mm256_testz_si256(__m256i(x), __m256i(x)); }
+
 #ifdef __AVXVNNI__
+// Adds to each lane the dot product of its two int16s.
+inline Ints short_dot(Ints sum, Ints a, Ints b) {
+    return Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+}
+
 constexpr int64_t kMaxByteDot = INT32_MAX;
 
 inline Ints byte_dot(Ints sum, Ints u, Ints s) {
@@ -51,6 +58,12 @@ inline Ints byte_dot_total(Ints sum) { return sum; }
 
 inline Ints signed_dot(Ints sum, Ints s, Ints t) { return byte_dot(sum, s ^ int32_t(0x80808080), t); }
 #else
+inline Ints short_dot(Ints sum, Ints a, Ints b) {
+    sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+    asm("" : "+x"(sum));  // as in byte_dot
+    return sum;
+}
+
 // Each lane is kept as two 16-bit halves. They may wrap on the way, as long as they end in range.
 constexpr int64_t kMaxByteDot = 2 * INT16_MAX;
 

@@ -44,6 +44,12 @@ inline Quad fold_quads(Floats x) {
     return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 }
 
+inline bool has_any_bit(Ints x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x)) != 0; }
+
+inline Ints short_dot(Ints sum, Ints a, Ints b) {
+    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+
 constexpr int64_t kMaxByteDot = INT32_MAX;
 
 inline Ints byte_dot(Ints sum, Ints u, Ints s) {
