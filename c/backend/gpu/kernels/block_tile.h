@@ -64,7 +64,7 @@ DEVICE BlockTile locate(IN(Gemm) p) {
     }
     s.own = planes_of(p, matrix, slot);
     s.up = planes_of(p, p.gated ? 1 : matrix, slot);
-    if (p.lists_experts) {
+    if (p.lists_experts && s.count > 0) {  // a tile that is not used has no slot
         s.own = listed_planes(p, s.own);
         s.up = listed_planes(p, s.up);
     }
