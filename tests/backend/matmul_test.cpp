@@ -236,12 +236,13 @@ TEST_CASE("a token's bits depend neither on the other tokens nor on the threads"
         for (const Format format : kAllFormats) {
             const Weight w = lab.weight(format, 70, x.cols);
             for (size_t i = 0; i < 2 * devices.size(); i++) {
-                const Tensor want =
-                    product(lab, single_threaded[i / 2], {x.data, 1, x.cols, x.stride}, w, i % 2);
-                for (const int64_t tokens : {1, 2, 4, 5, 16})
-                    CHECK(same_bits(
-                        product(lab, devices[i / 2], {x.data, tokens, x.cols, x.stride}, w, i % 2).data,
-                        want.data, w.rows));
+                for (const int64_t tokens : {1, 2, 4, 5, 16}) {
+                    const Tensor last = {row_of(x, tokens - 1), 1, x.cols, x.stride};
+                    const Tensor all =
+                        product(lab, devices[i / 2], {x.data, tokens, x.cols, x.stride}, w, i % 2);
+                    CHECK(same_bits(row_of(all, tokens - 1),
+                                    product(lab, single_threaded[i / 2], last, w, i % 2).data, w.rows));
+                }
             }
         }
     }

@@ -87,23 +87,31 @@ DEVICE float sum_unit() {
 }
 
 // Adds a step of 16 rows to the sums of each eight tokens. inputs(group, i) are the lane's i-th eight
-// columns.
-template <class Codec, int kGroups, class Inputs>
+// columns. With several `kScales`, a group has sums for each, which take only the lanes that have that scale.
+template <class Codec, int kGroups, int kScales, class Inputs>
 DEVICE void multiply_step(float (*sums)[4], const Packed (&w)[2], const Inputs& inputs) {
-    float parts[kGroups][4] = {};
+    constexpr int kScaleLanes = 4 / kScales;
+    float parts[kGroups * kScales][4] = {};
     UNROLLED (i, Codec::kLaneCols / 8) {
         uint first[4], second[4];
         unpack<Codec>(first, w, 2 * i);
         unpack<Codec>(second, w, 2 * i + 1);
-        UNROLLED (group, kGroups) {
-            const uint4 b = inputs(group, i);
-            mma_bf16(parts[group], first, b.x, b.y);
-            mma_bf16(parts[group], second, b.z, b.w);
+        UNROLLED (n, kGroups * kScales) {
+            const uint4 b = threadIdx.x % 4 / kScaleLanes == n % kScales ? inputs(n / kScales, i) : uint4{};
+            mma_bf16(parts[n], first, b.x, b.y);
+            mma_bf16(parts[n], second, b.z, b.w);
         }
     }
-    UNROLLED (group, kGroups)
-        UNROLLED (i, 4)
-            sums[group][i] = fmaf(parts[group][i], scale_value<Codec>(w[i / 2].scale), sums[group][i]);
+    UNROLLED (scale, kScales)
+        UNROLLED (half, 2) {
+            uint stored = w[half].scale;
+            if (kScales > 1)
+                stored = __shfl_sync(0xffffffff, stored, lane_index() / 4 * 4 + scale * kScaleLanes);
+            UNROLLED (i, 2 * kGroups) {
+                const int n = i / 2 * kScales + scale, at = 2 * half + i % 2;
+                sums[n][at] = fmaf(parts[n][at], scale_value<Codec>(stored), sums[n][at]);
+            }
+        }
 }
 
 // Adds the splits of a fragment, which lie `stride` apart, and stores the lane's results.
@@ -141,7 +149,7 @@ DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
             const uint at = Codec::scale_offset(step) + lane_scale_offset<Codec>();
             w[half].scale = load_scale<Codec>(slot + S::kScalesAt + at / 4 * 64 + row * 4 + at % 4);
         }
-        multiply_step<Codec, 1>(&sums, w, [&](int, int i) {
+        multiply_step<Codec, 1, 1>(&sums, w, [&](int, int i) {
             const int at = (4 * step + q) * 2 * Codec::kLaneCols + i * 16;
             if (token < tokens && (kSumScales<Codec> == 1 || g / kTokens == 2 * q / kTokens))
                 b = *reinterpret_cast<const uint4*>(slot + S::kInputsAt + token * S::kTokenBytes +
@@ -193,8 +201,8 @@ DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Gemm& p, const
     }
 #pragma unroll
     for (float& sum : sums) {
-        if (kSumScales < Codec >> 1) sum += exchange(sum, 2);
-        if (kSumScales < Codec >> 2) sum += exchange(sum, 1);
+        if (1 < kSumScales<Codec>) sum += exchange(sum, 2);
+        if (2 < kSumScales<Codec>) sum += exchange(sum, 1);
         sum *= sum_unit<Codec>();
     }
 }
@@ -221,8 +229,10 @@ static __global__ __launch_bounds__(kWarps* kWarpSize, 4) void multiply_rows(con
 // The same bits for a batch of many streams. A warp takes two fragments of rows and several groups of eight
 // tokens, so that neither is read so often, and loads both straight into its registers.
 template <class Codec, int kGroups>
-static __global__ __launch_bounds__(kWarps* kWarpSize,
-                                    kGroups > 2 ? 1 : 2) void multiply_batch(const IN_PLACE Gemm p) {
+static __global__ __launch_bounds__(kWarps* kWarpSize, 2 < kGroups * kSumScales<Codec>
+                                                           ? 1
+                                                           : 2) void multiply_batch(const IN_PLACE Gemm p) {
+    constexpr int kScales = kSumScales<Codec>;
     constexpr int kFragments = 2 * kGroups, kVectors = Codec::kLaneCols / 8;  // of a lane's inputs in a step
     __shared__ float4 partials[kWarps][kFragments][kWarpSize];
     const DependentLaunch dependency(p.order);
@@ -247,7 +257,7 @@ static __global__ __launch_bounds__(kWarps* kWarpSize,
         if (has_nibbles(Codec::kFormat) && line < lines) prefetch(own_row + line * kLineBytes);
     };
     ask_for(split + p.splits);
-    float sums[kFragments][4] = {};
+    float sums[kFragments * kScales][4] = {};
     ROLLED for (uint line = split; line < lines; line += p.splits) {
         ask_for(line + 2 * p.splits);
         Packed w[2][2][2];  // by step, fragment and half
@@ -266,13 +276,19 @@ static __global__ __launch_bounds__(kWarps* kWarpSize,
                     x[i / kVectors][(2 * line + step) * 4 * kVectors + i % kVectors];
         UNROLLED (step, 2)
             UNROLLED (f, 2)
-                multiply_step<Codec, kGroups>(sums + f * kGroups, w[step][f],
-                                              [&](int group, int i) { return inputs[step][group][i]; });
+                multiply_step<Codec, kGroups, kScales>(
+                    sums + f * kGroups * kScales, w[step][f],
+                    [&](int group, int i) { return inputs[step][group][i]; });
     }
     UNROLLED (i, kFragments) {
-        const float unit = sum_unit<Codec>();
-        partials[warp][i][lane] = {sums[i][0] * unit, sums[i][1] * unit, sums[i][2] * unit,
-                                   sums[i][3] * unit};
+        const auto total = [&](int at) {  // in the order of multiply_lines
+            const auto of = [&](int scale) { return sums[i * kScales + scale % kScales][at]; };
+            return (kScales == 4   ? (of(0) + of(2)) + (of(1) + of(3))
+                    : kScales == 2 ? of(0) + of(1)
+                                   : of(0)) *
+                   sum_unit<Codec>();
+        };
+        partials[warp][i][lane] = {total(0), total(1), total(2), total(3)};
     }
     __syncthreads();
     ROLLED for (int i = split; i < kFragments; i += p.splits)
@@ -305,13 +321,11 @@ static int splits_for(const Gemm& p) {
 template <class Codec>
 constexpr int kRingTokens = has_nibbles(Codec::kFormat) ? 2 : kFewTileTokens / kSumScales<Codec>;
 template <class Codec>
-constexpr int kBatchTokens = kSumScales<Codec> > 1         ? 0
-                             : has_nibbles(Codec::kFormat) ? 16
-                                                           : 32;
+constexpr int kBatchTokens = has_nibbles(Codec::kFormat) ? 16 : 32;
 
 int gemv_tile_tokens(Format format, int64_t tokens) {
     return with_tensor_codec(format, [&]<class Codec>(Codec) {
-        if (tokens <= kRingTokens<Codec> || kBatchTokens<Codec> == 0) return kRingTokens<Codec>;
+        if (tokens <= kRingTokens<Codec>) return kRingTokens<Codec>;
         return std::clamp(int(std::bit_ceil(uint64_t(tokens))), kFewTileTokens, kBatchTokens<Codec>);
     });
 }
@@ -323,12 +337,11 @@ Launch tensor_gemv(Gemm p) {
         const bool is_batch = p.tile_tokens > kRingTokens<Codec>;
         p.block_rows = kWarps / p.splits * (p.gated ? 8 : 16) * (is_batch ? 2 : 1);
         const Blocks blocks = divide_grid(p);
-        if constexpr (kMostGroups > 0)
-            if (is_batch)
-                return launch_of(
-                    handle_of(p.tile_tokens == kBatchTokens<Codec> ? multiply_batch<Codec, kMostGroups>
-                                                                   : multiply_batch<Codec, kMostGroups / 2>),
-                    {blocks, kWarps * kWarpSize}, p);
+        if (is_batch)
+            return launch_of(
+                handle_of(p.tile_tokens == kBatchTokens<Codec> ? multiply_batch<Codec, kMostGroups>
+                                                               : multiply_batch<Codec, kMostGroups / 2>),
+                {blocks, kWarps * kWarpSize}, p);
         return launch_of(handle_of(multiply_rows<Codec>),
                          {blocks, kWarps * kWarpSize, kWarps * kRingSlots * Stage<Codec>::bytes(p), true}, p);
     });
