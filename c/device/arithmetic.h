@@ -19,6 +19,10 @@ enum class Terms : uint8_t {
     // The l-th 16 bytes of every 16 L bytes of codes, as one exact integer. Inputs are rounded to int8, with
     // a step for each 32.
     integer_groups,
+    // Of a quant, group l of every L, against such inputs. Its term is the sum, over the parts that have a
+    // scale, of scale * (the exact integer) - minimum * (the sum of the inputs); and then times the step.
+    quant_groups,
+    float_groups,  // of a quant, the columns of group l of every L, one by one
 };
 
 // After each `chunk_cols` columns the lanes are added in a tree, and that is added to the row's total.
@@ -28,6 +32,8 @@ struct Arithmetic {
     uint8_t lanes = 0;
     int32_t chunk_cols = 0;
 };
+
+constexpr int kQuantLanes = 16;  // on every processor; a row is one chunk
 
 struct ExpertArithmetic {
     Arithmetic up, down;  // the gate's is up's
@@ -39,7 +45,7 @@ inline bool gpu_can_follow(const Arithmetic& arithmetic, const Weight& w) {
 }
 
 inline bool gpu_can_follow(const ExpertArithmetic& arithmetic, const Expert& e) {
-    return e.gate.format == e.up.format && gpu_can_follow(arithmetic.up, e.up) &&
+    return same_formats(e.gate, e.up) && gpu_can_follow(arithmetic.up, e.up) &&
            gpu_can_follow(arithmetic.down, e.down);
 }
 

@@ -1,6 +1,8 @@
 // A gated MLP, and how it lies in a device's memory.
 #pragma once
 
+#include <array>
+
 #include "base/memory.h"
 #include "format/weight.h"
 
@@ -21,23 +23,45 @@ inline int64_t expert_bytes(const Expert& e) {
     return weight_bytes(e.gate) + weight_bytes(e.up) + weight_bytes(e.down);
 }
 
-inline bool same_formats(const Expert& a, const Expert& b) {
-    return a.gate.format == b.gate.format && a.up.format == b.up.format && a.down.format == b.down.format;
+inline bool same_formats(const Weight& a, const Weight& b) {
+    return a.format == b.format && a.has_row_scales == b.has_row_scales;
 }
 
-// In a device's memory an expert is one slot: the codes and scales of each matrix, aligned.
+inline bool same_formats(const Expert& a, const Expert& b) {
+    return same_formats(a.gate, b.gate) && same_formats(a.up, b.up) && same_formats(a.down, b.down);
+}
+
+// In a device's memory an expert is one slot: the codes and scales of each matrix, aligned. NVFP4's tensor
+// scale follows them.
 constexpr int64_t kSlotAlignBytes = 256;
 
+struct Plane {
+    const uint8_t* data;
+    int64_t bytes;
+};
+
+// What a slot has of w, in order. The last part borrows from w itself.
+inline std::array<Plane, 3> planes_of(const Weight& w) {
+    return {{{w.codes, code_bytes(w)},
+             {w.scales, scale_bytes(w)},
+             {reinterpret_cast<const uint8_t*>(&w.tensor_scale),
+              w.format == Format::nvfp4 ? int64_t(sizeof w.tensor_scale) : 0}}};
+}
+
 inline int64_t slot_bytes(const Weight& w) {
-    return round_up(code_bytes(w), kSlotAlignBytes) + round_up(scale_bytes(w), kSlotAlignBytes);
+    int64_t bytes = 0;
+    for (const Plane& plane : planes_of(w)) bytes += round_up(plane.bytes, kSlotAlignBytes);
+    return bytes;
 }
 
 inline int64_t slot_bytes(const Expert& e) {
     return slot_bytes(e.gate) + slot_bytes(e.up) + slot_bytes(e.down);
 }
 
-inline Weight in_slot(const Weight& w, const uint8_t* slot) {
-    return {w.format, slot, slot + round_up(code_bytes(w), kSlotAlignBytes), w.rows, w.cols, w.phase};
+inline Weight in_slot(Weight w, const uint8_t* slot) {
+    w.codes = slot;
+    w.scales = slot + round_up(code_bytes(w), kSlotAlignBytes);
+    return w;
 }
 
 inline Expert in_slot(const Expert& e, const uint8_t* slot) {

@@ -10,6 +10,7 @@
 
 #include "base/random.h"
 #include "format/encode.h"
+#include "format/quants.h"
 
 namespace spillway {
 
@@ -128,7 +129,16 @@ static Weight synthesize_groups(Pool& pool, Weight w, uint64_t seed, uint8_t* me
     return w;
 }
 
+static Weight synthesize_quant(Pool& pool, Weight w, uint64_t seed, uint8_t* memory) {
+    parallel_for(pool, ceil_div(weight_bytes(w), kSliceBytes), [&](int64_t i) {
+        const int64_t first = i * kSliceBytes;
+        fill_bytes(memory + first, first, std::min(kSliceBytes, weight_bytes(w) - first), seed, 0xff, 0);
+    });
+    return scale_random_quant(w.format, w.rows, w.cols, 1 / std::sqrt(float(w.cols)), memory);
+}
+
 Weight synthesize(Pool& pool, Format format, int64_t rows, int64_t cols, uint64_t seed, uint8_t* memory) {
+    if (is_quant(format)) return synthesize_quant(pool, {format, memory, nullptr, rows, cols}, seed, memory);
     if (format == Format::q8 || format == Format::q4)
         return synthesize_groups(pool, {format, memory, nullptr, rows, cols}, seed, memory);
     const Packing* packing = format == Format::mxfp4   ? &kPackedMxfp4

@@ -22,6 +22,8 @@ struct Cpu {
 inline Arena scratch_of(const Cpu& cpu) { return {cpu.scratch.get(), kScratchBytes}; }
 
 inline const MatmulKernels& kernels_for(const Cpu& cpu, Format format, bool exact) {
+    const QuantKernels& quants = *cpu.kernels.quants;
+    if (is_quant(format)) return exact ? quants.exact : quants.rounded[int(format) - kFirstQuant];
     return (exact ? cpu.kernels.exact : cpu.kernels.rounded)[int(format)];
 }
 

@@ -34,6 +34,11 @@ struct MatmulKernels {
     MatmulKernel gemm;     // for long spans: it adds in another order, and is faster with many tokens
 };
 
+struct QuantKernels {
+    MatmulKernels exact;  // for all of them
+    MatmulKernels rounded[kFormats - kFirstQuant];
+};
+
 constexpr int64_t kMaxGemmTokens = 256;  // in one call
 
 // y[t, :cols] = keep[t] * y[t, :cols] + sum over i of a[t, i] * w[i, :cols], summed in the order of i.
@@ -57,8 +62,9 @@ constexpr int64_t kMassBlock = 2048;
 
 struct Kernels {
     const char* name;
-    MatmulKernels exact[kFormats];    // inputs stay float32
-    MatmulKernels rounded[kFormats];  // inputs are rounded where that is faster
+    MatmulKernels exact[kFirstQuant];    // inputs stay float32
+    MatmulKernels rounded[kFirstQuant];  // inputs are rounded where that is faster
+    const QuantKernels* quants;
     void (*transposed_matmul)(const TransposedMatmulArgs&);
     float (*dot)(const float* a, const float* b, int64_t n);
     float (*max)(const float* x, int64_t n);
@@ -78,6 +84,7 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kNeonKernels;
+extern const QuantKernels kAvx512Quants;  // kAvx512Bf16Kernels has the same
 
 // Each is one of those, with some of its matmuls replaced. Only a processor that runs them may ask.
 const Kernels& amx_kernels();

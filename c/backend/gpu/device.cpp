@@ -183,7 +183,11 @@ static DeviceTable table_for(const Card& card) {
         .reserve = reserve,
         .allocate = allocate_own,
         .job_bytes = job_bytes,
-        .accepts = [](void*, const Expert& expert) { return expert.gate.format == expert.up.format; },
+        .accepts =
+            [](void*, const Expert& expert) {
+                return same_formats(expert.gate, expert.up) && !is_quant(expert.gate.format) &&
+                       !is_quant(expert.down.format);
+            },
         .submit = submit_job,
         .wait = await_job,
         .layers = &kGpuLayers,

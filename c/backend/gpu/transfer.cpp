@@ -89,10 +89,8 @@ static void gather(uint8_t* to, int64_t begin, int64_t end, std::span<const Weig
         if (first < last) memcpy(to + first - begin, from + first - offset, size_t(last - first));
         offset += round_up(bytes, kSlotAlignBytes);
     };
-    for (const Weight& w : matrices) {
-        copy_part(w.codes, code_bytes(w));
-        copy_part(w.scales, scale_bytes(w));
-    }
+    for (const Weight& w : matrices)
+        for (const Plane& plane : planes_of(w)) copy_part(plane.data, plane.bytes);
 }
 
 // One call for all of it would fail from 512 GiB on, and under WSL 2 from about 1 GiB. A piece is pinned for
@@ -171,7 +169,7 @@ Status upload_expert(Bus& bus, uint8_t* slot, const Expert& e) {
         return stage_matrices(bus, Lane::experts, slot, matrices);
     }
     for (const Weight& w : matrices) {
-        for (const auto& [from, bytes] : {std::pair(w.codes, code_bytes(w)), {w.scales, scale_bytes(w)}}) {
+        for (const auto& [from, bytes] : planes_of(w)) {
             TRY(upload_plane(bus, slot, from, bytes));
             slot += round_up(bytes, kSlotAlignBytes);
         }

@@ -1,6 +1,8 @@
 #include "backend/cpu/simd/isa_avx512.h"
 
 #include "backend/cpu/simd/gemm_fp8.h"
+#include "backend/cpu/simd/quants.h"
 #include "backend/cpu/simd/table.h"
 
-constinit const spillway::Kernels spillway::kAvx512Kernels = with_short_gemms(kernel_table("avx512"));
+constinit const spillway::QuantKernels spillway::kAvx512Quants = quant_table();
+constinit const spillway::Kernels spillway::kAvx512Kernels = with_short_gemms(kernel_table("avx512", kAvx512Quants));

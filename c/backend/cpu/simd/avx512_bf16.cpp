@@ -4,7 +4,7 @@
 #include "backend/cpu/simd/table.h"
 
 constinit const spillway::Kernels spillway::kAvx512Bf16Kernels = [] {
-    Kernels kernels = kernel_table("avx512-bf16");
+    Kernels kernels = kernel_table("avx512-bf16", kAvx512Quants);
     kernels.rounded[int(Format::bf16)] = kFloatKernels<Bf16PairCodec>;
     kernels.rounded[int(Format::fp8)] = kFloatKernels<Fp8PairCodec<Format::fp8>>;
     kernels.rounded[int(Format::mxfp8)] = {kMatmul<Fp8PairCodec<Format::mxfp8>>,

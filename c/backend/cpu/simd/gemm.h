@@ -98,15 +98,16 @@ struct Distance {  // to the panel that is decoded next
 
 template <class K>
 void multiply_slab(Gemm<K>& g, typename K::Sums* sums, int64_t panel, Range slab, Distance next) {
-    constexpr Format F = K::Codec::kFormat;
     constexpr int64_t kChunkCols = K::kChunkBlocks * K::Codec::kCols;
     const MatmulArgs& p = g.p;
+    const Format format = p.w.format;
     const Range rows = nth_range(panel, K::kPanelRows, p.w.rows);
-    Source source = {
-        weight_rows(p.w, rows.first, rows.count),
-        {},
-        next.panels * K::kPanelRows * code_bytes(F, p.w.cols) + next.chunks * code_bytes(F, kChunkCols),
-        next.panels * K::kPanelRows * scale_bytes(F, p.w.cols) + next.chunks * scale_bytes(F, kChunkCols)};
+    Source source = {weight_rows(p.w, rows.first, rows.count),
+                     {},
+                     next.panels * K::kPanelRows * code_bytes(format, p.w.cols) +
+                         next.chunks * code_bytes(format, kChunkCols),
+                     next.panels * K::kPanelRows * scale_bytes(format, p.w.cols) +
+                         next.chunks * scale_bytes(format, kChunkCols)};
     for (int64_t c = 0; c < slab.count; c++) {
         source.chunk = g.chunk(slab.first + c);
         const bool is_last = source.chunk.first + source.chunk.count == g.blocks;

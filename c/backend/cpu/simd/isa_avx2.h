@@ -33,6 +33,13 @@ inline Ints lookup(Ints table, Ints index) {
     return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
 
+inline Ints lookup_halves(const uint16_t* table, int /*entries*/, Ints index) {
+    const auto* words = reinterpret_cast<const int*>(table);
+    const __m256i low = _mm256_i32gather_epi32(words, __m256i(index & 0xffff), 2);
+    const __m256i high = _mm256_i32gather_epi32(words, __m256i(index >> 16), 2);
+    return Ints(_mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa));
+}
+
 inline Ints load_quads(const uint8_t* p, int64_t stride) {
     return Ints(_mm256_set_m128i(load_128(p + stride), load_128(p)));
 }
@@ -49,7 +56,7 @@ inline Ints short_dot(Ints sum, Ints a, Ints b) {
     return Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
 }
 
-constexpr int64_t kMaxByteDot = INT32_MAX;
+constexpr int64_t kMaxByteDot = INT32_MAX, kMaxByteDotCode = 255;
 
 inline Ints byte_dot(Ints sum, Ints u, Ints s) {
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(u), __m256i(s)));
@@ -65,7 +72,7 @@ inline Ints short_dot(Ints sum, Ints a, Ints b) {
 }
 
 // Each lane is kept as two 16-bit halves. They may wrap on the way, as long as they end in range.
-constexpr int64_t kMaxByteDot = 2 * INT16_MAX;
+constexpr int64_t kMaxByteDot = 2 * INT16_MAX, kMaxByteDotCode = 127;
 
 inline Ints byte_dot(Ints sum, Ints u, Ints s) {
     sum = Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(u), __m256i(s))));

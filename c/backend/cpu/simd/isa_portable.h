@@ -59,6 +59,14 @@ inline Ints lookup(Ints table, Ints index) {
     return Ints(found);
 }
 
+// Half by half: table[index], in a table of so many entries, a power of two, that has one more to spare.
+inline Ints lookup_halves(const uint16_t* table, int /*entries*/, Ints index) {
+    Ints found = {};
+    for (int i = 0; i < kLanes; i++)
+        found[i] = int32_t(table[index[i] & 0xffff] | uint32_t(table[index[i] >> 16]) << 16);
+    return found;
+}
+
 // Each four lanes from 16 bytes of their own, which lie `stride` bytes apart.
 inline Ints load_quads(const uint8_t* p, int64_t /*stride*/) {
     Ints quad;
@@ -73,10 +81,10 @@ inline Ints zip_high(Ints a, Ints b) { return __builtin_shufflevector(a, b, 2, 6
 // The sum of every four lanes.
 inline Quad fold_quads(Floats x) { return x; }
 
-// Adds to each lane the dot product of u's four bytes, from 0 to 127, and s's four signed ones. The running
-// sum has a form of its own, which byte_dot_total turns into one integer a lane: here two wrapping 16-bit
-// halves. It is right while each half of the products adds up to at most half of kMaxByteDot.
-constexpr int64_t kMaxByteDot = 2 * INT16_MAX;
+// Adds to each lane the dot product of u's four bytes, up to kMaxByteDotCode, and s's four signed ones. The
+// running sum has a form of its own, which byte_dot_total turns into one integer a lane: here two wrapping
+// 16-bit halves. It is right while each half of the products adds up to at most half of kMaxByteDot.
+constexpr int64_t kMaxByteDot = 2 * INT16_MAX, kMaxByteDotCode = 127;
 
 using Halves = uint16_t __attribute__((vector_size(16)));
 using SignedHalves = int16_t __attribute__((vector_size(16)));

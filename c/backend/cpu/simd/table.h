@@ -26,7 +26,7 @@ constexpr MatmulKernels kIntegerKernels = [] {
         return MatmulKernels{kMatmul<C>, vector_gemm<IntegerMath<C::kFormat>>()};
 }();
 
-constexpr Kernels kernel_table(const char* name) {
+constexpr Kernels kernel_table(const char* name, const QuantKernels& quants) {
     return {
         .name = name,
         .exact = {kExactKernels<Format::f32>, kExactKernels<Format::f16>, kExactKernels<Format::bf16>,
@@ -36,6 +36,7 @@ constexpr Kernels kernel_table(const char* name) {
                     kIntegerKernels<NibbleCodec<Format::mxfp4>>, kExactKernels<Format::fp8>,
                     kIntegerKernels<ByteCodec>, kIntegerKernels<NibbleCodec<Format::q4>>,
                     kExactKernels<Format::mxfp8>},
+        .quants = &quants,
         .transposed_matmul = transposed_matmul,
         .dot = row_dot,
         .max = row_max,

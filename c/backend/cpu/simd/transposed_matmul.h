@@ -51,6 +51,29 @@ void transposed_format(const TransposedMatmulArgs& b) {
     if (col < b.cols) transposed_columns<F, 1, true>(b, col);
 }
 
+// A quant is decoded a tile at a time, which is then multiplied as F32.
+inline void transposed_quant(const TransposedMatmulArgs& b) {
+    constexpr int64_t kRows = 32, kCols = 4 * kGroupCols;
+    float values[kRows][kCols], ones[kTransposedTokens];
+    for (float& one : ones) one = 1;
+    for (int64_t col = 0; col < b.cols; col += kCols) {
+        for (int64_t row = 0; row < b.w.rows; row += kRows) {
+            const int64_t rows = least(kRows, b.w.rows - row), cols = least(kCols, b.cols - col);
+            for (int64_t r = 0; r < rows; r++)
+                for (int64_t c = 0; c < cols; c += kGroupCols)
+                    dequantize_group(b.w, row + r, (col + c) / kGroupCols, values[r] + c);
+            const Weight tile = {Format::f32, reinterpret_cast<const uint8_t*>(values), nullptr, rows, kCols};
+            for (int64_t t = 0; t < b.tokens; t += kTransposedTokens) {
+                const float* keep = row > 0 ? ones : b.keep ? b.keep + t : nullptr;
+                transposed_format<Format::f32>({b.y + t * b.y_stride + col, b.y_stride, keep,
+                                                b.a + t * b.a_token_stride + row * b.a_row_stride,
+                                                b.a_token_stride, b.a_row_stride,
+                                                least(kTransposedTokens, b.tokens - t), tile, cols});
+            }
+        }
+    }
+}
+
 inline void transposed_matmul(const TransposedMatmulArgs& b) {
     switch (b.w.format) {
         case Format::f32: return transposed_format<Format::f32>(b);
@@ -61,6 +84,7 @@ inline void transposed_matmul(const TransposedMatmulArgs& b) {
         case Format::q8: return transposed_format<Format::q8>(b);
         case Format::q4: return transposed_format<Format::q4>(b);
         case Format::mxfp8: return transposed_format<Format::mxfp8>(b);
+        default: return transposed_quant(b);
     }
 }
 

@@ -101,8 +101,7 @@ struct Row {  // of a Weight
 
 template <Format F>
 INLINE Row row_of(const Weight& w, int64_t row) {
-    return {w.codes + row * code_bytes(F, w.cols),
-            w.scales + scale_row(F, w.phase, row) * scale_bytes(F, w.cols)};
+    return {w.codes + row * code_bytes(F, w.cols), w.scales + scale_row(F, w, row) * scale_bytes(F, w.cols)};
 }
 
 template <Format F>

@@ -29,7 +29,7 @@ inline GpuRotation on_gpu(const Rotation& r) {
 }
 
 inline GpuWeight on_gpu(const Weight& w) {
-    const bool has_blocks = traits_of(w.format).has_blocks;
+    const bool has_blocks = rows_share_scales(w.format, w);
     return {{const_cast<Address>(w.codes), const_cast<Address>(w.scales)},
             {w.format, int(w.cols), int(code_bytes(w.format, w.cols)), int(scale_bytes(w.format, w.cols)),
              has_blocks ? std::countr_zero(unsigned(kBlockSide)) : 0},

@@ -1,0 +1,13 @@
+// The codebooks of the IQ formats, as quant_decoders.h indexes them.
+#pragma once
+
+#include <cstdint>
+
+namespace spillway {
+
+// One entry is left over, so that any can be read as the low half of a word.
+alignas(64) inline constexpr uint16_t kCodebooks[4608 + 1] = {
+#include "format/codebooks.inc"
+};
+
+}  // namespace spillway
