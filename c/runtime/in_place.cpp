@@ -15,7 +15,7 @@ void UnmapFiles::operator()(const Device* gpu) const {
 void map_in_place(const Checkpoint& checkpoint, std::span<const Weight> matrices, GpuRuntime& gpu) {
     const Device& device = *gpu.device;
     if (!device.shares_ram || !device.table->layers->map_files) return;
-    std::vector<Plane> planes;
+    std::vector<FileRange> planes;
     for (const Weight& w : matrices) {
         if (!is_aligned(w.codes)) continue;
         planes.emplace_back(w.codes, code_bytes(w));
