@@ -113,7 +113,7 @@ void service_pin(ExpertService& s, Bytes memory) {
 
 // The runs of pages that hold routed experts.
 static std::vector<Bytes> expert_pages(const ExpertService& s, const Checkpoint& checkpoint) {
-    std::vector<Plane> planes;
+    std::vector<FileRange> planes;
     for (const ExpertLayer& layer : s.layers) {
         for (const Expert& expert : is_routed(layer) ? layer.experts : std::span<const Expert>()) {
             const ReadRequest request = read_request(expert);

@@ -7,13 +7,13 @@
 
 namespace spillway {
 
-std::vector<std::span<uint8_t>> page_runs(const Checkpoint& checkpoint, std::vector<Plane> planes,
+std::vector<std::span<uint8_t>> page_runs(const Checkpoint& checkpoint, std::vector<FileRange> planes,
                                           int64_t most_bytes) {
-    std::ranges::sort(planes, {}, &Plane::data);
+    std::ranges::sort(planes, {}, &FileRange::data);
     const int64_t page_bytes = getpagesize();
     std::vector<std::span<uint8_t>> runs;
     const Shard* last_shard = nullptr;
-    for (const Plane plane : planes) {
+    for (const FileRange plane : planes) {
         const Shard* shard = last_shard && holds(*last_shard, plane.data())
                                  ? last_shard
                                  : shard_holding(checkpoint, plane.data());
