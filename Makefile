@@ -121,9 +121,9 @@ NVIDIA_SOURCES := $(wildcard $(GPU)/nvidia/*.cu)
 GPU_SOURCES := $(filter-out $(TILE_SOURCES),$(wildcard $(GPU)/*.cpp $(GPU)/launch/*.cu))
 CUDA_SOURCES := $(GPU_SOURCES) $(wildcard $(GPU)/cuda/*.cpp $(GPU)/cuda/*.cu)
 SOURCES_hip := $(CUDA_SOURCES) $(TILE_SOURCES)
-SOURCES_cuda := $(CUDA_SOURCES) $(if $(PORTABLE),$(TILE_SOURCES),$(NVIDIA_SOURCES))
+SOURCES_cuda := $(CUDA_SOURCES) $(TILE_SOURCES) $(if $(PORTABLE),,$(NVIDIA_SOURCES))
 SOURCES_vulkan := $(GPU_SOURCES) $(TILE_SOURCES) $(wildcard $(GPU)/vulkan/*.cpp)
-SOURCES_emulated := $(CUDA_SOURCES) $(NVIDIA_SOURCES) $(wildcard tests/emulator/*.cpp)
+SOURCES_emulated := $(CUDA_SOURCES) $(TILE_SOURCES) $(NVIDIA_SOURCES) $(wildcard tests/emulator/*.cpp)
 SOURCES_emulated_amd := $(CUDA_SOURCES) $(filter-out %/matrices.cpp,$(wildcard tests/emulator/*.cpp))
 SPIRV := $(patsubst c/%,$(BUILD)/spirv/%,$(wildcard $(GPU)/kernels/*.comp))
 OBJECTS := $(SOURCES:%.cpp=$(BUILD)/host/%.o)
@@ -314,7 +314,7 @@ $(BUILD)/emulated_amd/%/tiles.o: $(TILE_SOURCES) $(BUILD)/emulated_amd/flags
 $(BUILD)/spirv/flags: FORCE | $(SETUP)
 	$(call remember,$(shell "$(GLSLANG)" --version | head -1))
 
-$(BUILD)/spirv/%.comp: c/%.comp $(wildcard $(GPU)/kernels/*.h $(GPU)/vulkan/*.glsl) c/format/decode.h c/device/elementwise.h $(BUILD)/spirv/flags
+$(BUILD)/spirv/%.comp: c/%.comp $(wildcard $(GPU)/kernels/*.h $(GPU)/vulkan/*.glsl) c/format/decode.h $(wildcard c/format/quant_*.h) c/device/elementwise.h $(BUILD)/spirv/flags
 	@mkdir -p $(@D); echo "compiling $< for vulkan"
 	@tools/spirv.sh "$(GLSLANG)" $< $@
 

@@ -64,6 +64,7 @@ done
 # These libraries are compiled in, and the packages' files refer to the common texts.
 copy_licence /usr/include/nlohmann/json.hpp
 copy_licence /usr/include/CLI/CLI.hpp
+cp "$(dirname "$0")/../c/format/codebooks.licence" "$licences/ggml"
 [[ ! -d /usr/share/common-licenses ]] || cp -RL /usr/share/common-licenses "$licences/"
 
 mkdir -p "$(dirname "$archive")"

@@ -21,7 +21,7 @@ has_cooperative_matrices() {
 # A kernel that can use an optional feature has a second module, if the compiler knows that feature.
 feature=none
 if grep -q dot_int8 "$source"; then feature=integer_dot; fi
-if grep -q 'kernels/fragments.h' "$source"; then
+if grep -qE 'kernels/(fragments|gemm_tile).h' "$source"; then
     if has_cooperative_matrices; then
         feature=cooperative_matrix
     else

@@ -5,8 +5,10 @@
 
 namespace spillway {
 
+constexpr int kCodebookEntries = 4608;
+
 // One entry is left over, so that any can be read as the low half of a word.
-alignas(64) inline constexpr uint16_t kCodebooks[4608 + 1] = {
+alignas(64) inline constexpr uint16_t kCodebooks[kCodebookEntries + 1] = {
 #include "format/codebooks.inc"
 };
 

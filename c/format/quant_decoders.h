@@ -58,10 +58,12 @@ DECODER QuantGroup with_nibbles(QuantGroup g, QuantRow row, int offset) {
     return g;
 }
 
-// Bits 4 i to 4 i + 3, each as bit `to` of a byte.
-DECODER Word spread_bits(Word bits, int i, int to) {
-    return (bits >> 4 * i & 15u) * (0x00204081u << to) & kEachByte << to;
+#ifndef HAS_OWN_SPREAD_BITS
+// Gives bits 4 i to 4 i + 3 to the four codes, as their bit `to`.
+DECODER Word spread_bits(Word codes, Word bits, int i, int to) {
+    return codes | ((bits >> 4 * i & 15u) * (0x00204081u << to) & kEachByte << to);
 }
+#endif
 
 // Each code names one of the eight bytes of `low` and `high`, and its bit 3 negates that.
 DECODER QuantGroup with_signed_levels(QuantGroup g, uint low, uint high, uint bias) {
@@ -79,7 +81,7 @@ DECODER QuantGroup decode_q4_0(QuantRow row, QuantPlace p) {
 DECODER QuantGroup decode_q5_0(QuantRow row, QuantPlace p) {
     QuantGroup g = with_nibbles(with_scale(f16_at(row, p.at)), row, p.at + 6);
     const Word fifth_bits = word_at(row, p.at + 2);
-    UNROLLED (i, 8) g.codes[i] |= spread_bits(fifth_bits, i, 4);
+    UNROLLED (i, 8) g.codes[i] = spread_bits(g.codes[i], fifth_bits, i, 4);
     return g;
 }
 
@@ -201,9 +203,10 @@ CONST int kIq2XxsBook = 0, kIq2XsBook = 256, kIq2SBook = 768, kIq3XxsBook = 1792
 // The entries of four indices, each with its nibbles spread over a word. `even` has the first and the third
 // index in its halves.
 DECODER FourWords entries_of(QuantRow row, int first, int count, Word even, Word odd) {
+    const TwoWords pairs = look_up_entries(row, first, count, even, odd);
     FourWords entries;
     UNROLLED (i, 2) {
-        const Word pair = look_up_entries(row, first, count, i == 0 ? even : odd);
+        const Word pair = pairs.at[i];
         entries.at[i] = (pair & 0x0f0fu) | (pair << 12 & 0x0f0f0000u);
         entries.at[i + 2] = (pair >> 16 & 0x0f0fu) | (pair >> 4 & 0x0f0f0000u);
     }
@@ -229,7 +232,7 @@ DECODER QuantGroup with_level_pairs(QuantGroup g, FourWords entries) {
 
 // A bit for each column negates its level.
 DECODER QuantGroup with_signs(QuantGroup g, Word signs, uint low, uint high, uint bias) {
-    UNROLLED (i, 8) g.codes[i] |= spread_bits(signs, i, 3);
+    UNROLLED (i, 8) g.codes[i] = spread_bits(g.codes[i], signs, i, 3);
     return with_signed_levels(g, low, high, bias);
 }
 

@@ -89,7 +89,10 @@ void quantize_row(const Weight& from, int64_t row, Format to, uint8_t* codes, ui
     for (int64_t first = 0; first < from.cols; first += kGroupCols) {
         const int64_t cols = std::min<int64_t>(kGroupCols, from.cols - first);
         Group x = {};
-        for (int64_t i = 0; i < cols; i++) x[i] = weight_at(values, 0, first + i);
+        if (is_quant(from.format))
+            dequantize_group(values, 0, first / kGroupCols, x.data());
+        else
+            for (int64_t i = 0; i < cols; i++) x[i] = weight_at(values, 0, first + i);
         uint8_t group[kGroupCols];
         const uint16_t scale = to_bf16(to == Format::q8 ? quantize_group<Format::q8>(x, group)
                                                         : quantize_group<Format::q4>(x, group));

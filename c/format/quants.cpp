@@ -20,6 +20,10 @@ struct QuantRow {
     float tensor_scale;
 };
 
+struct TwoWords {
+    Word at[2];
+};
+
 struct FourWords {
     Word at[4];
 };
@@ -50,8 +54,9 @@ Word look_up_bytes(Word indices, uint t0, uint t1, uint t2, uint t3) {
     return found;
 }
 
-Word look_up_entries(QuantRow, int first, int, Word indices) {
-    return kCodebooks[first + (indices & 0xffff)] | Word(kCodebooks[first + (indices >> 16)]) << 16;
+TwoWords look_up_entries(QuantRow, int first, int, Word a, Word b) {
+    const uint16_t* book = kCodebooks + first;
+    return {{book[a & 0xffff] | Word(book[a >> 16]) << 16, book[b & 0xffff] | Word(book[b >> 16]) << 16}};
 }
 
 #include "format/quant_decoders.h"

@@ -23,6 +23,7 @@ static Weight find_matrix(const GpuRuntime& gpu, const Weight& w, const CopyOf& 
     const auto copied = [&](const Weight& part) {
         return in_slot(part, copy_of({part.codes, slot_bytes(part)}, [&] { return Contents{{part}}; }));
     };
+    if (w.format == Format::nvfp4) return copied(w);  // its tensor scale must follow its scales
     Weight found = w;
     found.codes = address_in_place(gpu.in_place, w.codes, code_bytes(w));
     if (!found.codes || scale_bytes(w) % int64_t(sizeof(float)) != 0) return copied(w);

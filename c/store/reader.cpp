@@ -163,20 +163,20 @@ static const Source* source_of(const Reader& reader, const uint8_t* address) {
 
 // Planes that follow each other in a file become one extent.
 static void lay_out(const Reader& reader, Read& read, uint8_t* to) {
-    struct Plane {
+    struct Part {
         const uint8_t** address;
         int64_t bytes;
     };
-    std::array<Plane, 2 * ReadRequest::kMatrices> planes;
+    std::array<Part, 2 * ReadRequest::kMatrices> planes;
     size_t count = 0;
     for_planes(read.request, [&](const uint8_t*& address, int64_t bytes) {
         planes[count++] = {&address, bytes};
     });
-    std::ranges::stable_sort(std::span(planes).first(count), {}, [](const Plane& p) { return *p.address; });
+    std::ranges::stable_sort(std::span(planes).first(count), {}, [](const Part& p) { return *p.address; });
 
     read.extents = {};
     Extent* last = nullptr;
-    for (const Plane& plane : std::span(planes).first(count)) {
+    for (const Part& plane : std::span(planes).first(count)) {
         const Source* source = source_of(reader, *plane.address);
         if (!source) continue;
         const int64_t offset = *plane.address - base_of(*source), block = offset / kBlockBytes * kBlockBytes;

@@ -1,5 +1,6 @@
 // The decode header, and every backend's matmul against a scalar reference on the same inputs.
 #include "format/encode.h"
+#include "format/quants.h"
 #include "numeric.h"
 
 namespace spillway {
@@ -197,6 +198,77 @@ TEST_CASE("matmuls match the scalar reference on small and awkward shapes") {
         for (const auto& [tokens, cols, rows] : shapes)
             check_against_reference(lab, devices, roundable(lab, tokens, cols),
                                     lab.weight(format, rows, cols));
+}
+
+TEST_CASE("matmuls of every quant match the scalar reference") {
+    Lab lab;
+    const std::vector<Device> devices = lab.devices(), cpus = lab.cpus();
+    for (const GgmlType& type : kQuantTypes) {
+        const int64_t cols = 768 + (block_cols(type.format) == kGroupCols ? 64 : 0);  // with a partial panel
+        const Weight w = weight_rows(lab.weight(type.format, 38, cols), 1, 37);
+        check_against_reference(lab, devices, roundable(lab, 1, cols), w);
+        // A software GPU would compile a kernel for each quant, and the op table has those for several
+        // tokens.
+        const Weight few_rows = lab.weight(type.format, 3, cols);
+        check_against_reference(lab, cpus, roundable(lab, 19, cols), few_rows);
+        check_against_reference(lab, cpus, roundable(lab, 35, cols), w);
+    }
+}
+
+TEST_CASE("the tiles of a GPU keep a quant's weights, however large or small") {
+    Lab lab;
+    const std::vector<Device> devices = lab.devices();
+    Weight w = lab.weight(Format::nvfp4, 5, 128);
+    for (const float scale : {1e-12f, 1e12f}) {
+        w.tensor_scale = scale;
+        check_against_reference(lab, devices, roundable(lab, 17, w.cols), w);
+    }
+}
+
+TEST_CASE("a quant gives the same bits with any tokens, on every processor that fuses its multiply-adds") {
+    Lab lab;
+    std::vector<Device> cpus = lab.cpus();
+    if (cpus.size() > 1) cpus.pop_back();  // the portable kernels
+    const Tensor x = lab.random(7, 1280);
+    for (const GgmlType& type : kQuantTypes) {
+        const Weight w = lab.weight(type.format, 21, x.cols);
+        for (const bool exact : {false, true}) {
+            const Tensor want = product(lab, cpus[0], {x.data, 1, x.cols, x.stride}, w, exact);
+            for (const Device& cpu : cpus)
+                CHECK_MESSAGE(same_bits(product(lab, cpu, x, w, exact).data, want.data, w.rows),
+                              std::string(type.name), " on ", cpu.description);
+        }
+    }
+}
+
+TEST_CASE("the largest codes of a quant times the largest inputs do not overflow") {
+    Lab lab;
+    const std::vector<Device> cpus = lab.cpus();
+    const Tensor x = lab.poisoned(1, 256);
+    std::fill_n(x.data, x.cols, 127.0f);
+    for (const GgmlType& type : kQuantTypes) {
+        if (type.format == Format::nvfp4) continue;  // whose codes are MXFP4's
+        for (const uint8_t byte : {0x77, 0x7f, 0xff}) {
+            std::vector<uint8_t> blocks(code_bytes(type.format, x.cols), byte);
+            check_against_reference(lab, cpus, x,
+                                    scale_random_quant(type.format, 1, x.cols, 1, blocks.data()));
+        }
+    }
+}
+
+TEST_CASE("FP8 may have a scale for each row") {
+    Lab lab;
+    const std::vector<Device> devices = lab.devices();
+    for (const int64_t cols : {200, 256}) {
+        Weight w = lab.weight(Format::fp8, 40, cols);
+        std::vector<float> scales(2 * w.rows);
+        for (size_t i = 0; i < scales.size(); i++) scales[i] = std::ldexp(1.3f, -int(i / 2 % 7));
+        w.scales = reinterpret_cast<const uint8_t*>(scales.data());
+        w.has_row_scales = true;
+        CHECK(weight_at(w, 9, 130) == e4m3(w.codes[9 * cols + 130]) * 1.3f / 4);
+        for (const int64_t tokens : {1, 35})
+            check_against_reference(lab, devices, roundable(lab, tokens, cols), weight_rows(w, 16, 24));
+    }
 }
 
 TEST_CASE("MXFP4 matmuls match the scalar reference at Kimi K3's shapes") {

@@ -1,6 +1,7 @@
 // Every op on every backend, against the CPU's exact arithmetic, which backend/ops_test.cpp holds against the
 // contracts. Each runs on long spans, short ones and single rows, the last often enough to be replayed.
 #include "engine/self_test.h"
+#include "format/quants.h"
 #include "gpu/script.h"
 #include "runner.h"
 
@@ -90,9 +91,30 @@ static void products(Script& t, Format format, int64_t cols, int64_t rows) {
     };
 }
 
-static void experts(Script& t, Format format, int64_t width, int64_t hidden) {
+// An embedding shows each value that a decoder gives.
+static void quant_tables(Script& t) {
+    std::vector<Weight> tables;
+    for (const GgmlType& type : kQuantTypes)
+        tables.push_back(t.lab.weight(type.format, Script::kVocab, type.format == Format::nvfp4 ? 96 : 512));
+    t.record = [=, &t](Step& s) {
+        for (const Weight& table : tables) t.expect(embed(s, table, 2));
+    };
+}
+
+// As a GGUF file has the keys of latent attention: the heads use only the first columns of their slices.
+static void wide_heads(Script& t, Format format, int64_t cols) {
+    const Weight by_head = t.lab.weight(format, 3 * 40, cols);
+    t.record = [=, &t](Step& s) {
+        t.expect(head_linear(s, t.input(s, 3 * (cols + 6)), {by_head, 3, 0, 40}));
+    };
+}
+
+static void mixed_experts(Script& t, Format format, Format down_format, int64_t width, int64_t hidden) {
     auto all = std::make_shared<std::vector<Expert>>();
-    while (all->size() < 5) all->push_back(t.lab.expert(format, width, hidden));
+    while (all->size() < 5) {
+        Expert& e = all->emplace_back(t.lab.expert(format, width, hidden));
+        if (down_format != format) e.down = t.lab.weight(down_format, width, hidden);
+    }
     const Weight router = t.lab.weight(Format::f32, 4, width);
     t.record = [=, &t](Step& s) {
         const Tensor x = rms(s, t.input(s, width), width, 0.1f);
@@ -100,6 +122,10 @@ static void experts(Script& t, Format format, int64_t width, int64_t hidden) {
         t.expect(combine_experts(s, dispatch_experts(s, x, std::span(*all).first(4), {4, 25, 5}, choice)));
         t.expect(mlp(s, x, all->back(), {}));
     };
+}
+
+static void experts(Script& t, Format format, int64_t width, int64_t hidden) {
+    mixed_experts(t, format, format, width, hidden);
 }
 
 static void routing(Script& t, int64_t count, Routing how, bool by_token) {
@@ -371,6 +397,14 @@ static std::vector<OpCase> op_cases() {
     add("pooling", 19, pooling, 21, 2);
     add("candidates", 41, candidates, 3, 10, 3);
     add("candidates in tiles", 41, candidates, 4, 128, 8);
+    add("quant tables", 19, quant_tables);
+    add("quant products in tiles", 19, products, Format::q2_k, 256, 70);
+    add("quant products", 131, products, Format::q8_0, 192, 7);
+    add("quant products", 19, products, Format::nvfp4, 96, 37);
+    add("quant heads", 19, wide_heads, Format::q8_0, 192);
+    add("quant experts", 19, mixed_experts, Format::iq2_xxs, Format::q8_0, 256, 64);
+    add("quant experts", 19, mixed_experts, Format::nvfp4, Format::nvfp4, 64, 64);
+    add("quant experts", 19, mixed_experts, Format::nvfp4, Format::bf16, 96, 64);
     return cases;
 }
 

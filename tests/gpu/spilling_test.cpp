@@ -1,6 +1,7 @@
 // GPUs that hold layers whose experts lie in VRAM, in RAM and on the drive.
 #include "engine/spilling.h"
 
+#include "format/quants.h"
 #include "gpu/script.h"
 
 namespace spillway {
@@ -79,6 +80,17 @@ TEST_CASE("an expert with few rows has the CPU's bits on a GPU, in every format 
     }
 }
 
+// backend/matmul_test.cpp shows that a quant has the same bits in every instruction set.
+TEST_CASE("an expert with few rows has the CPU's bits on a GPU, in quants of every kind of scale") {
+    for (MachineSettings machine : layer_machines()) {
+        machine.cpu_kernels = cpu_kernel_names()[0];
+        check_same_bits(machine, Format::q4_k, 768, 256, false);
+        check_same_bits(machine, Format::q2_k, 256, 256, false);
+        check_same_bits(machine, Format::q8_0, 1056, 64, false);
+        for (const bool exact : {false, true}) check_same_bits(machine, Format::nvfp4, 544, 32, exact);
+    }
+}
+
 TEST_CASE("an expert has the CPU's bits on a GPU at real widths too" * doctest::test_suite("wide")) {
     for (MachineSettings machine : layer_machines()) {
         for (const std::string& kernels : cpu_kernel_names()) {
@@ -88,6 +100,11 @@ TEST_CASE("an expert has the CPU's bits on a GPU at real widths too" * doctest::
                 INFO(kernels, ", format ", int(format));
                 check_same_bits(machine, format, 7168, 2080, false);
             }
+        }
+        machine.cpu_kernels = cpu_kernel_names()[0];
+        for (const GgmlType& type : kQuantTypes) {
+            INFO(std::string(type.name));
+            for (const bool exact : {false, true}) check_same_bits(machine, type.format, 2304, 768, exact);
         }
     }
 }

@@ -16,11 +16,11 @@ struct Scattered : TempFolder {
     // The second shard may be a link to a file in another folder.
     explicit Scattered(std::vector<ReadRequest> originals, const std::string& elsewhere = "")
         : requests(std::move(originals)) {
-        struct Plane {
+        struct Part {
             const uint8_t** address;
             int64_t bytes, offset;
         };
-        std::vector<Plane> planes;
+        std::vector<Part> planes;
         for (ReadRequest& request : requests)
             for_planes(request, [&](const uint8_t*& address, int64_t bytes) {
                 planes.push_back({&address, bytes, 0});

@@ -2,6 +2,7 @@
 #include "backend/gpu/gpu.h"
 #include "base/file.h"
 #include "base/os.h"
+#include "format/codebooks.h"
 
 namespace spillway {
 
@@ -183,11 +184,7 @@ static DeviceTable table_for(const Card& card) {
         .reserve = reserve,
         .allocate = allocate_own,
         .job_bytes = job_bytes,
-        .accepts =
-            [](void*, const Expert& expert) {
-                return same_formats(expert.gate, expert.up) && !is_quant(expert.gate.format) &&
-                       !is_quant(expert.down.format);
-            },
+        .accepts = [](void*, const Expert& expert) { return same_formats(expert.gate, expert.up); },
         .submit = submit_job,
         .wait = await_job,
         .layers = &kGpuLayers,
@@ -195,6 +192,13 @@ static DeviceTable table_for(const Card& card) {
         .pin_files = card.pins_files ? pin_ranges<true> : nullptr,
         .sample = card.sample,
     };
+}
+
+static Status upload_codebooks(Gpu& gpu) {
+    TRY(allocate(*gpu.driver, Side::device, sizeof kCodebooks, &gpu.codebooks));
+    gpu.choice.codebooks = Halves(gpu.codebooks.get());
+    return upload(gpu.bus, gpu.codebooks.get(),
+                  {reinterpret_cast<const uint8_t*>(kCodebooks), sizeof kCodebooks});
 }
 
 static Status gpu_open(const DeviceSettings& settings, Device* device) {
@@ -210,7 +214,8 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
     device->piece_bytes = card.piece_bytes;
     TRY(find_budget(*gpu.driver, settings, card.shares_ram, &gpu.budget_bytes));
     gpu.bus.timeout_seconds = settings.timeout_seconds;
-    return bus_open(settings.pool, *gpu.driver, &gpu.bus);
+    TRY(bus_open(settings.pool, *gpu.driver, &gpu.bus));
+    return upload_codebooks(gpu);
 }
 
 __attribute__((visibility("default"))) void spillway_open_backend(const DeviceSettings& settings,

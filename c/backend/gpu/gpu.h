@@ -59,6 +59,7 @@ struct Gpu {
     Bytes sample_scratch;
     Pass pass;
     Jobs jobs;
+    Memory codebooks;
     Status failure;  // of work that was only queued; it sticks
 };
 

@@ -40,7 +40,13 @@ static Footprint splittable(const Lowering& l, const SomeOp& op, int64_t cols, i
 }
 
 static void lower(Lowering& l, const EmbedOp& op) {
-    add(l, footprint_of(l, op), op.y.rows, EmbedRow{on_gpu(op.y), on_gpu(op.table), op.scale});
+    if (!is_quant(op.table.format))
+        return add(l, footprint_of(l, op), op.y.rows, EmbedRow{on_gpu(op.y), on_gpu(op.table), op.scale});
+    if (!l.runs() || op.y.rows == 0) return;
+    QuantRowSums p = row_sums_of(l.builder, op.y, op.table);
+    p.batch = l.batch.rows;
+    p.embedding_scale = op.scale;
+    add_launch(*l.builder.schedule, footprint_of(l, op), quant_row_sums(p));
 }
 
 static void lower(Lowering&, const LookupOp&) { assert(!"only the host reads n-gram tables"); }

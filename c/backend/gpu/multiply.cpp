@@ -25,8 +25,12 @@ static bool operator==(const Staging& a, const Staging& b) { return memcmp(&a, &
 // ---- The choice of kernel, which is that of its inputs' form
 
 // Packed dot products have a block for each 32 rows, so they need a matrix that `is_tall`.
-static Staging staging_for(const Builder& b, const Weight& w, bool exact, [[maybe_unused]] bool is_tall) {
+static Staging staging_for(const Builder& b, const Weight& w, bool exact, bool is_tall) {
     if (b.choice.declined.matmul) return {};
+    if (is_quant(w.format)) {
+        const bool takes_tiles = b.many_tokens && w.cols % kQuantTileCols == 0;
+        return {exact ? kAsFloats : takes_tiles ? kAsF16 : b.many_tokens || !is_tall ? kAsFloats : kAsInt8};
+    }
     if constexpr (kHasNvidiaKernels) {
         return !exact || (b.many_tokens && w.format == kBf16) ? tensor_staging(w, b.many_tokens) : Staging{};
     } else {
@@ -60,6 +64,8 @@ static int tile_tokens_for(const Builder& b, const Staging& staging, [[maybe_unu
 }
 
 static Launch gemm_launch(const Builder& b, const Gemm& p, const Staging& staging) {
+    if (is_quant(p.shape.format))
+        return staging.form == kAsF16 ? quant_tile_gemm(p) : quant_gemv(p, staging.form == kAsInt8, false);
     if constexpr (kHasNvidiaKernels) {
         if (staging.form == kAsFp8) return tensor_gemm_fp8(p, b.choice.cores);
         if (staging.tiled) return tensor_gemm(p, b.choice.cores);
@@ -155,12 +161,14 @@ static void add_gemm(Builder& b, Footprint footprint, const Gemm& p, const Stagi
     add_launch(*b.schedule, footprint, gemm_launch(b, p, staging));
 }
 
-static Gemm plain_gemm(const Rows& x = {}) { return {.terms = 1, .x = x, .heads = 1}; }
+static Gemm plain_gemm(const Builder& b, const Rows& x = {}) {
+    return {.terms = 1, .x = x, .heads = 1, .codebooks = b.choice.codebooks};
+}
 
 static void add_matrix(Gemm& p, const Weight& w, const Rows& y) {
     const GpuWeight converted = on_gpu(w);
     p.shape = converted.shape;
-    p.matrices[p.matrix_count++] = {converted.first, y, int(w.rows), converted.phase};
+    p.matrices[p.matrix_count++] = {converted.first, y, int(w.rows), converted.phase, 0, w.tensor_scale};
 }
 
 // Of consecutive tokens.
@@ -196,7 +204,7 @@ static bool add_in_parts([[maybe_unused]] Builder& b, [[maybe_unused]] const Mat
         if (!by_columns && !(op.exact && staging.tiled)) return false;
         const int count = by_columns ? kNarrowParts : kFloatTerms;
         const Tensor parts = take_tensor(b.scratch, op.x.rows * count, w.rows);
-        Gemm p = plain_gemm(by_columns ? rows_of(op.x) : stage(b, op.x, staging, {kFloatTerms}));
+        Gemm p = plain_gemm(b, by_columns ? rows_of(op.x) : stage(b, op.x, staging, {kFloatTerms}));
         add_matrix(p, w, {rows_of(parts).data, count * parts.stride * kFloatBytes});
         p.heads = count;
         p.x_head_bytes = int(by_columns ? w.cols / count * kFloatBytes : w.cols * kHalfBytes);
@@ -215,7 +223,7 @@ static bool add_in_parts([[maybe_unused]] Builder& b, [[maybe_unused]] const Mat
 
 void add_matmul(Builder& b, const MatmulOp& op) {
     constexpr int64_t kTallRows = 4096;
-    Gemm p = plain_gemm();
+    Gemm p = plain_gemm(b);
     Footprint footprint;
     Weight like_all = op.w[0];
     for (int i = 0; i < op.matrices; i++) {
@@ -226,14 +234,38 @@ void add_matmul(Builder& b, const MatmulOp& op) {
         like_all.phase |= op.w[i].phase;
     }
     if (p.matrix_count == 0) return;
-    const Staging staging = in_fp8_if_it_pays(b, staging_for(b, like_all, op.exact, rows_of(p) >= kTallRows),
-                                              like_all, rows_of(p));
+    const bool is_tall =
+        rows_of(p) >= kTallRows || is_quant(like_all.format);  // whose blocks have fewer rows
+    const Staging staging =
+        in_fp8_if_it_pays(b, staging_for(b, like_all, op.exact, is_tall), like_all, rows_of(p));
     add_dense(b, footprint, p, op.x, staging,
               {op.exact ? kFloatTerms : 1, false, op.is_last_reader && p.matrix_count == op.matrices});
     if (op.matrices == 1) offer_to_stage(b, op.y[0], p, staging);
 }
 
+QuantRowSums row_sums_of(const Builder& b, const Tensor& y, const Weight& w) {
+    return {.y = on_gpu(y),
+            .w = on_gpu(w),
+            .codebooks = b.choice.codebooks,
+            .tensor_scale = w.tensor_scale,
+            .heads = 1,
+            .rows = 1,
+            .splits = 1};
+}
+
+static Launch transposed_quant_launch(const Builder& b, const HeadMatmulOp& op) {
+    QuantRowSums p = row_sums_of(b, op.y, op.w);
+    p.x = on_gpu(op.x);
+    p.heads = int(op.heads);
+    p.head_rows = int(op.w.rows / op.heads);
+    p.first_row = int(op.first_row);
+    p.rows = int(op.rows);
+    p.splits = b.many_tokens ? 1 : kQuantSplits;
+    return quant_row_sums(p);
+}
+
 static Launch transposed_launch(const Builder& b, const HeadMatmulOp& op) {
+    if (is_quant(op.w.format)) return transposed_quant_launch(b, op);
     const TransposedGemm p = {{},
                               on_gpu(op.y),
                               on_gpu(op.x),
@@ -256,7 +288,7 @@ void add_head_matmul(Builder& b, const HeadMatmulOp& op) {
         if (b.schedule) add_launch(*b.schedule, footprint, transposed_launch(b, op));
         return;
     }
-    Gemm p = plain_gemm();
+    Gemm p = plain_gemm(b);
     Weight like_all = weight_rows(op.w, op.first_row, op.rows);
     add_matrix(p, like_all, rows_of(op.y));
     p.heads = int(op.heads);
@@ -317,16 +349,17 @@ ExpertWork begin_experts(Builder& b, const Tensor& x, const Expert& expert, Acti
 }
 
 // An expert's two matmuls, without their tiles.
-static Gemm gated_gemm(const Expert& e, Activation activation, const Rows& x, const Rows& y) {
-    Gemm p = plain_gemm(x);
+static Gemm gated_gemm(const Builder& b, const Expert& e, Activation activation, const Rows& x,
+                       const Rows& y) {
+    Gemm p = plain_gemm(b, x);
     p.gated = true;
     p.activation = activation;
     for (const Weight& w : {e.gate, e.up}) add_matrix(p, w, y);
     return p;
 }
 
-static Gemm down_gemm(const Expert& e, const Rows& hidden, const Tensor& outputs) {
-    Gemm p = plain_gemm(hidden);
+static Gemm down_gemm(const Builder& b, const Expert& e, const Rows& hidden, const Tensor& outputs) {
+    Gemm p = plain_gemm(b, hidden);
     add_matrix(p, e.down, rows_of(outputs));
     return p;
 }
@@ -346,7 +379,7 @@ void add_expert_gemms(Builder& b, const ExpertWork& work, const ExpertTiles& til
     const bool stages_later = work.hidden_staging.form == kAsF16;
     const bool stages_itself = !stages_later && work.hidden_staging.form != kAsFloats;
     const Rows results = stages_later ? rows_of(work.float_hidden) : work.hidden;
-    Gemm up = gated_gemm(work.expert, work.activation, work.x, stages_itself ? Rows{} : results);
+    Gemm up = gated_gemm(b, work.expert, work.activation, work.x, stages_itself ? Rows{} : results);
     up.experts = tiles;
     up.experts.are_fresh = (tiles.tiles || tiles.ids) && !tiles.are_carried;
     if (stages_itself) up.staged = {work.hidden, work.hidden_staging};
@@ -358,7 +391,7 @@ void add_expert_gemms(Builder& b, const ExpertWork& work, const ExpertTiles& til
             {row_of(all, run.first_pair), run.pairs, all.cols, all.stride}, 1, false);
     }
 
-    Gemm down = down_gemm(work.expert, work.hidden, work.outputs);
+    Gemm down = down_gemm(b, work.expert, work.hidden, work.outputs);
     down.experts = tiles;
     down.experts.token_of = nullptr;
     down.experts.pairs_per_input = 1;
@@ -368,9 +401,8 @@ void add_expert_gemms(Builder& b, const ExpertWork& work, const ExpertTiles& til
 
 static StagedResults take_ordered_rows(Builder& b, int64_t count, const Weight& w,
                                        const Arithmetic& arithmetic) {
-    const int form = arithmetic.terms == Terms::integer_groups ? kAsInt8
-                     : arithmetic.rounds_to_bf16               ? kAsRoundedFloats
-                                                               : kAsFloats;
+    const bool is_int8 = arithmetic.terms == Terms::integer_groups || arithmetic.terms == Terms::quant_groups;
+    const int form = is_int8 ? kAsInt8 : arithmetic.rounds_to_bf16 ? kAsRoundedFloats : kAsFloats;
     const Staging staging = {form, has_nibbles(w.format)};
     return {take_rows(b, count, w.cols, staging), staging};
 }
@@ -390,18 +422,21 @@ void add_ordered_experts(Builder& b, const OrderedWork& work, const Tensor& outp
                          int64_t tile_count, int64_t largest_count) {
     const auto add = [&](Gemm& p, int pairs_per_input, const Rows& y, const Arithmetic& arithmetic) {
         p.tokens = int(largest_count);
+        p.tile_tokens = kOrderedTileTokens;
         p.tiles = int(tile_count);
         p.experts = {.tiles = tiles, .pairs_per_input = pairs_per_input};
         Footprint footprint;
         note(footprint, access_of(p.x, outputs.rows / pairs_per_input, false));
         note(footprint, access_of(y, outputs.rows, true));
         note(footprint, access_of(tiles, tile_count * int64_t(sizeof(Tile)), false));
-        add_launch(*b.schedule, footprint, ordered_gemv(p, arithmetic));
+        add_launch(*b.schedule, footprint,
+                   is_quant(p.shape.format) ? quant_gemv(p, arithmetic.terms == Terms::quant_groups, true)
+                                            : ordered_gemv(p, arithmetic));
     };
-    Gemm up = gated_gemm(work.expert, work.activation, work.x.rows, {});
+    Gemm up = gated_gemm(b, work.expert, work.activation, work.x.rows, {});
     up.staged = work.hidden;
     add(up, work.pairs_per_input, work.hidden.rows, work.arithmetic.up);
-    Gemm down = down_gemm(work.expert, work.hidden.rows, outputs);
+    Gemm down = down_gemm(b, work.expert, work.hidden.rows, outputs);
     add(down, 1, rows_of(outputs), work.arithmetic.down);
 }
 

@@ -9,6 +9,7 @@ struct KernelChoice {  // what decides among kernels, beside the op
     int64_t shared_bytes = kLeastSharedBytes;
     TensorCores cores = {};
     FastKernels declined = {};
+    Halves codebooks = nullptr;  // of the quants, on the device
 };
 
 struct Builder {
@@ -42,6 +43,8 @@ void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Produce
 
 void add_matmul(Builder& b, const MatmulOp& op);
 void add_head_matmul(Builder& b, const HeadMatmulOp& op);
+// Its x and its choice of rows are left to be set.
+QuantRowSums row_sums_of(const Builder& b, const Tensor& y, const Weight& w);
 
 // A layer's experts are begun, multiplied tile by tile in as many waves as it takes, and summed.
 struct ExpertWork {

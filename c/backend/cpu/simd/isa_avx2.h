@@ -33,13 +33,6 @@ inline Ints lookup(Ints table, Ints index) {
     return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
 
-inline Ints lookup_halves(const uint16_t* table, int /*entries*/, Ints index) {
-    const auto* words = reinterpret_cast<const int*>(table);
-    const __m256i low = _mm256_i32gather_epi32(words, __m256i(index & 0xffff), 2);
-    const __m256i high = _mm256_i32gather_epi32(words, __m256i(index >> 16), 2);
-    return Ints(_mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa));
-}
-
 inline Ints load_quads(const uint8_t* p, int64_t stride) {
     return Ints(_mm256_set_m128i(load_128(p + stride), load_128(p)));
 }

@@ -30,30 +30,6 @@ inline Ints lookup(Ints table, Ints index) {
     return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
 
-// Each permute looks in 64 entries, and the upper bits of the index choose among the results.
-template <int Entries>
-[[gnu::always_inline]] inline __m512i permute_halves(const uint16_t* table, __m512i index) {
-    if constexpr (Entries == 64) {
-        return _mm512_permutex2var_epi16(_mm512_loadu_si512(table), index, _mm512_loadu_si512(table + 32));
-    } else {
-        return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(index, _mm512_set1_epi16(Entries / 2)),
-                                       permute_halves<Entries / 2>(table, index),
-                                       permute_halves<Entries / 2>(table + Entries / 2, index));
-    }
-}
-
-template <int Entries>
-[[gnu::noinline]] __m512i permute_many_halves(const uint16_t* table, __m512i index) {
-    return permute_halves<Entries>(table, index);
-}
-
-inline Ints lookup_halves(const uint16_t* table, int entries, Ints index) {
-    return Ints(entries == 256    ? permute_halves<256>(table, __m512i(index))
-                : entries == 512  ? permute_halves<512>(table, __m512i(index))
-                : entries == 1024 ? permute_many_halves<1024>(table, __m512i(index))
-                                  : permute_many_halves<2048>(table, __m512i(index)));
-}
-
 inline Ints load_quads(const uint8_t* p, int64_t stride) {
     __m512i quads = _mm512_castsi128_si512(_mm_loadu_epi8(p));
     quads = _mm512_inserti32x4(quads, _mm_loadu_epi8(p + stride), 1);

@@ -32,12 +32,6 @@ inline Floats widen_f16(const uint8_t* p) { return vcvt_f32_f16(vreinterpret_f16
 inline void narrow_f16(uint8_t* p, Floats x) { vst1_u8(p, vreinterpret_u8_f16(vcvt_f16_f32(x))); }
 inline Ints lookup(Ints table, Ints index) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index))); }
 
-inline Ints lookup_halves(const uint16_t* table, int /*entries*/, Ints index) {
-    auto halves = uint16x8_t(index);
-    for (int i = 0; i < 2 * kLanes; i++) halves[i] = table[halves[i]];
-    return Ints(halves);
-}
-
 inline Ints load_quads(const uint8_t* p, int64_t /*stride*/) { return Ints(vld1q_u8(p)); }
 inline Ints zip_low(Ints a, Ints b) { return vzip1q_s32(a, b); }
 inline Ints zip_high(Ints a, Ints b) { return vzip2q_s32(a, b); }

@@ -59,14 +59,6 @@ inline Ints lookup(Ints table, Ints index) {
     return Ints(found);
 }
 
-// Half by half: table[index], in a table of so many entries, a power of two, that has one more to spare.
-inline Ints lookup_halves(const uint16_t* table, int /*entries*/, Ints index) {
-    Ints found = {};
-    for (int i = 0; i < kLanes; i++)
-        found[i] = int32_t(table[index[i] & 0xffff] | uint32_t(table[index[i] >> 16]) << 16);
-    return found;
-}
-
 // Each four lanes from 16 bytes of their own, which lie `stride` bytes apart.
 inline Ints load_quads(const uint8_t* p, int64_t /*stride*/) {
     Ints quad;

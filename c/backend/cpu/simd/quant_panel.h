@@ -2,8 +2,7 @@
 // decoders then run as they would for one row, and need no shuffle.
 #pragma once
 
-#include "backend/cpu/simd/vector.h"
-#include "format/codebooks.h"
+#include "backend/cpu/simd/quant_words.h"
 
 namespace spillway {
 namespace {
@@ -15,6 +14,10 @@ using Real = Floats;
 struct QuantRow {
     const Ints *codes, *scales;  // transposed
     float tensor_scale;
+};
+
+struct TwoWords {
+    Word at[2];
 };
 
 struct FourWords {
@@ -56,8 +59,19 @@ INLINE Word look_up_bytes(Word indices, uint t0, uint t1, uint t2, uint t3) {
     return Word(lookup(Ints(table), Ints(indices)));
 }
 
-INLINE Word look_up_entries(QuantRow, int first, int count, Word indices) {
-    return Word(lookup_halves(kCodebooks + first, count, Ints(indices)));
+INLINE TwoWords look_up_entries(QuantRow, int first, int count, Word a, Word b) {
+    Ints both[2] = {Ints(a), Ints(b)};
+    lookup_halves(both, first, count);
+    return {{Word(both[0]), Word(both[1])}};
+}
+
+// A vector can test its bytes, which is quicker than the multiplication that spreads the bits of one word.
+#define HAS_OWN_SPREAD_BITS
+INLINE Word spread_bits(Word codes, Word bits, int i, int to) {
+    using Bytes = uint8_t __attribute__((vector_size(sizeof(Word))));
+    const auto copies = Word(lookup(Ints(bits), (lane_numbers() % 4 * 4 + i / 2) * 0x01010101));
+    return Word(Bytes(copies & 0x08040201U << i % 2 * 4) != 0 ? Bytes(codes) + uint8_t(1 << to)
+                                                              : Bytes(codes));
 }
 
 #include "format/quant_decoders.h"
@@ -77,70 +91,82 @@ struct QuantPanel {  // of kLanes rows. It has only the scales and minimums that
     QuantGroup groups[kPanelGroups];
 };
 
-struct PanelBytes {  // of one plane
+// Where a panel's bytes lie, in one plane.
+struct PanelBytes {
     const uint8_t* first;
-    int64_t stride, rows, bytes;  // a panel may lack rows and columns
-    int64_t bytes_to_end;         // of the matrix, from the panel's start in its last row
-    int64_t ahead;                // to the same place in the panel that is to be prefetched
+    int64_t stride;
 };
 
-// What is missing reads as zeros, and nothing beyond the matrix is read.
-[[gnu::noinline]] void transpose_padded(Ints* words, int64_t padded_bytes, const PanelBytes& from) {
-    alignas(64) uint8_t copy[kLanes * round_up_to(code_bytes(Format::q8_0, kPanelCols), 16)];
-    __builtin_memset(copy, 0, size_t(kLanes * padded_bytes));
-    for (int64_t r = 0; r < from.rows; r++)
-        __builtin_memcpy(copy + r * padded_bytes, from.first + r * from.stride, size_t(from.bytes));
-    for (int64_t i = 0; i < padded_bytes; i += 16) load_transposed(words + i / 4, copy + i, padded_bytes);
-}
-
-[[gnu::noinline]] void transpose_plane(Ints* words, int64_t whole_bytes, const PanelBytes& from) {
-    const int64_t padded_bytes = round_up_to(whole_bytes, 16), stride = from.stride;
-    const uint8_t *first = from.first, *ahead = first + from.ahead;
-    for (int64_t i = 0; i < whole_bytes; i += 64)
-        UNROLLED (r, kLanes) __builtin_prefetch(ahead + r * stride + i, 0, 2);
-    if (from.rows < kLanes || from.bytes_to_end < padded_bytes)
-        return transpose_padded(words, padded_bytes, from);
-    for (int64_t i = 0; i < padded_bytes; i += 16) load_transposed(words + i / 4, first + i, stride);
-}
-
-struct PanelPlace {
-    int64_t row, col;                   // its first
-    int64_t codes_ahead, scales_ahead;  // as in PanelBytes
+// Room for a panel that lacks rows or columns, or ends too near the matrix's end for whole vectors.
+struct PaddedBytes {
+    static constexpr int64_t kStride = code_bytes(Format::q8_0, kPanelCols);
+    alignas(64) uint8_t rows[kLanes][kStride];
 };
+
+[[gnu::noinline]] PanelBytes padded(PaddedBytes& copy, PanelBytes from, int64_t rows, int64_t bytes) {
+    copy = {};
+    for (int64_t r = 0; r < rows; r++)
+        __builtin_memcpy(copy.rows[r], from.first + r * from.stride, size_t(bytes));
+    return {copy.rows[0], copy.kStride};
+}
+
+// Of the plane that has BytesOf(cols) bytes in a row. What is missing reads as zeros.
+template <auto BytesOf, int Words>
+INLINE void transpose_plane(Ints (&words)[Words], const uint8_t* plane, const Weight& w, int64_t row,
+                            int64_t col) {
+    const int64_t stride = BytesOf(w.cols), skipped = BytesOf(col);
+    PanelBytes from = {plane + row * stride + skipped, stride};
+    PaddedBytes copy;
+    if ((w.rows - row - kLanes + 1) * stride - skipped < 4 * Words) [[unlikely]]
+        from = padded(copy, from, least(kLanes, w.rows - row), least(BytesOf(kPanelCols), stride - skipped));
+    UNROLLED (i, Words / 8) {
+        Ints first[4], second[4];
+        UNROLLED (r, 4)
+            load_two_quads(first[r], second[r], from.first + 32 * i + r * from.stride, 4 * from.stride);
+        transpose_quads(first);
+        transpose_quads(second);
+        UNROLLED (j, 8) words[8 * i + j] = j < 4 ? first[j % 4] : second[j % 4];
+    }
+    if (Words % 8 > 0) load_transposed(words + Words - 4, from.first + 4 * (Words - 4), from.stride);
+}
 
 template <Format F>
-void decode_panel(QuantPanel& panel, const Weight& w, const PanelPlace& place) {
+constexpr int64_t codes_of(int64_t cols) {
     constexpr QuantTraits kTraits = quant_traits(int(F));
-    const int64_t rows = least(kLanes, w.rows - place.row), cols = least(kPanelCols, w.cols - place.col);
-    const auto transpose = [&](Ints* words, const uint8_t* plane, auto bytes_of, int64_t ahead) {
-        const int64_t stride = bytes_of(w.cols), skipped = bytes_of(place.col);
-        transpose_plane(words, bytes_of(kPanelCols),
-                        {plane + place.row * stride + skipped, stride, rows, bytes_of(cols),
-                         (w.rows - place.row - rows + 1) * stride - skipped, ahead});
-    };
-    Ints codes[pieces(code_bytes(F, kPanelCols), 16) * 4], scales[4];
-    transpose(
-        codes, w.codes, [](int64_t n) { return code_bytes(F, n); }, place.codes_ahead);
-    if constexpr (F == Format::nvfp4)
-        transpose(
-            scales, w.scales, [](int64_t n) { return scale_bytes(F, n); }, place.scales_ahead);
-    const QuantRow row = {codes, scales, w.tensor_scale};
-    UNROLLED (g, kPanelGroups) {
-        const QuantGroup group = decode_as<F>(row, g);
-        UNROLLED (i, 8) panel.groups[g].codes[i] = group.codes[i];
-        UNROLLED (i, kTraits.scales) {
-            panel.groups[g].scales[i] = group.scales[i];
-            if (kTraits.has_minimums) panel.groups[g].minimums[i] = group.minimums[i];
-        }
-    }
+    return int64_t(uint64_t(cols) / kTraits.block_cols) * kTraits.block_bytes;
 }
 
-INLINE void decode_panel(QuantPanel& panel, const Weight& w, const PanelPlace& place) {
+constexpr int64_t nvfp4_scales_of(int64_t cols) { return scale_bytes(Format::nvfp4, cols); }
+
+// use(g, group) for the groups of the panel that begins at that row and column. Those past the end of the
+// rows are of no meaning.
+template <Format F, class Use>
+INLINE void for_groups(const Weight& w, int64_t row, int64_t col, const Use& use) {
+    Ints codes[pieces(codes_of<F>(kPanelCols), 16) * 4], scales[4];
+    transpose_plane<codes_of<F>>(codes, w.codes, w, row, col);
+    if constexpr (F == Format::nvfp4) transpose_plane<nvfp4_scales_of>(scales, w.scales, w, row, col);
+    const QuantRow rows = {codes, scales, w.tensor_scale};
+    UNROLLED (g, kPanelGroups) use(g, decode_as<F>(rows, g));
+}
+
+template <Format F>
+void decode_panel(QuantPanel& panel, const Weight& w, int64_t row, int64_t col) {
+    constexpr QuantTraits kTraits = quant_traits(int(F));
+    for_groups<F>(
+        w, row, col, [&](int g, const QuantGroup& group) __attribute__((always_inline)) {
+            UNROLLED (i, 8) panel.groups[g].codes[i] = group.codes[i];
+            UNROLLED (i, kTraits.scales) {
+                panel.groups[g].scales[i] = group.scales[i];
+                if (kTraits.has_minimums) panel.groups[g].minimums[i] = group.minimums[i];
+            }
+        });
+}
+
+INLINE void decode_panel(QuantPanel& panel, const Weight& w, int64_t row, int64_t col) {
 #define DECODER_OF(name, ...) decode_panel<Format::name>,
-    static constexpr void (*kDecoders[])(QuantPanel&, const Weight&,
-                                         const PanelPlace&) = {QUANTS(DECODER_OF)};
+    static constexpr void (*kDecoders[])(QuantPanel&, const Weight&, int64_t, int64_t) = {QUANTS(DECODER_OF)};
 #undef DECODER_OF
-    kDecoders[int(w.format) - kFirstQuant](panel, w, place);
+    kDecoders[int(w.format) - kFirstQuant](panel, w, row, col);
 }
 
 }  // namespace

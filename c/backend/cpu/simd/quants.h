@@ -25,7 +25,9 @@ struct Int8Codec {
 constexpr int turn_words(const QuantTraits& traits) {
     if (traits.top > kMaxByteDotCode) return 0;
     if (kMaxByteDot == INT32_MAX) return 8 / traits.scales;
-    return 16 * 127 * traits.top <= kMaxByteDot ? 4 : 1;
+    int words = 4;
+    while (words * 4 * 127 * traits.top > kMaxByteDot) words /= 2;
+    return words;
 }
 
 [[gnu::noinline]] void prepare_int8(uint8_t* input, const float* x, int64_t cols, int scales, int bias) {
@@ -62,7 +64,7 @@ struct Int8Terms {
 
     // totals[t][v] = the integer of one scale's part of group g.
     template <int V, int T>
-    INLINE static void add_part(Ints (*totals)[V], const QuantPanel* panels, int g, const Int8Group* const* x,
+    INLINE static void add_part(Ints (*totals)[V], const QuantGroup* groups, int g, const Int8Group* const* x,
                                 int part) {
         Ints dots[T][V] = {};
         UNROLLED (t, T)
@@ -70,7 +72,7 @@ struct Int8Terms {
         UNROLLED (i, kPartWords) {
             UNROLLED (t, T) {
                 UNROLLED (v, V) {
-                    const auto w = Ints(panels[v].groups[g].codes[part * kPartWords + i]);
+                    const auto w = Ints(groups[v * kPanelGroups].codes[part * kPartWords + i]);
                     const Ints inputs = broadcast(x[t][g].words + part * kPartWords + i);
                     Ints& sum = kTakesTurns ? dots[t][v] : totals[t][v];
                     sum = TurnWords > 0 ? byte_dot(sum, w, inputs)
@@ -85,17 +87,17 @@ struct Int8Terms {
         }
     }
 
-    // sums[t * stride + v] += group g of panel v times that of token t.
+    // sums[t * stride + v] += groups[v * kPanelGroups] times group g of token t.
     template <int V, int T>
-    INLINE static void add_group(Floats* sums, int stride, const QuantPanel* panels, int g,
+    INLINE static void add_group(Floats* sums, int stride, const QuantGroup* groups, int g,
                                  const Int8Group* const* x, const QuantTraits&) {
         Floats terms[T][V];
         UNROLLED (part, Scales) {
             Ints totals[T][V];
-            add_part<V, T>(totals, panels, g, x, part);
+            add_part<V, T>(totals, groups, g, x, part);
             UNROLLED (t, T) {
                 UNROLLED (v, V) {
-                    const QuantGroup& w = panels[v].groups[g];
+                    const QuantGroup& w = groups[v * kPanelGroups];
                     Floats& term = terms[t][v];
                     const Floats total = to_floats(totals[t][v]);
                     term = part == 0 ? total * w.scales[0] : fused(total, w.scales[part], term);
@@ -124,10 +126,10 @@ struct FloatTerms {
     static constexpr int kTileTokens = 8;
 
     template <int V, int T>
-    INLINE static void add_group(Floats* sums, int stride, const QuantPanel* panel, int g,
+    INLINE static void add_group(Floats* sums, int stride, const QuantGroup* groups, int g,
                                  const Codec::Inputs* const* x, const QuantTraits& traits) {
         static_assert(V == 1);
-        const QuantGroup& w = panel->groups[g];
+        const QuantGroup& w = *groups;
         Floats own[T];
         UNROLLED (t, T) own[t] = sums[t * stride];
         _Pragma("GCC unroll 1") for (int i = 0; i < 8; i++) {
@@ -143,6 +145,27 @@ struct FloatTerms {
     }
 };
 
+// Fetches into the L2 cache what lies so many bytes after a panel, in each plane.
+struct PanelPrefetch {
+    struct Part {
+        const uint8_t* first;
+        int64_t row_bytes, panel_bytes;
+    } planes[2];
+
+    PanelPrefetch(const Weight& w, int64_t codes_ahead, int64_t scales_ahead)
+        : planes{
+              {w.codes + codes_ahead, code_bytes(w.format, w.cols), code_bytes(w.format, kPanelCols)},
+              {w.scales + scales_ahead, scale_bytes(w.format, w.cols), scale_bytes(w.format, kPanelCols)}} {}
+
+    void fetch(int64_t row, int64_t col) const {
+        for (const Part& plane : planes) {
+            const uint8_t* first = plane.first + row * plane.row_bytes + col / kPanelCols * plane.panel_bytes;
+            for (int64_t i = 0; i < plane.panel_bytes; i += 64)
+                for (int r = 0; r < kLanes; r++) __builtin_prefetch(first + r * plane.row_bytes + i, 0, 2);
+        }
+    }
+};
+
 // ---- The ordered kernel. As each lane has a row, the lanes of device/arithmetic.h are separate vectors.
 
 constexpr int kQuantBatchTokens = 16;  // that share a panel
@@ -154,8 +177,8 @@ template <class Terms, int T>
     UNROLLED (t, T) x[t] = input_of<typename Terms::Codec>(p, token + t) + first_group;
     const int groups = int(least(kPanelGroups, p.w.cols / kGroupCols - first_group));
     for (int g = 0; g < groups; g++)
-        Terms::template add_group<1, T>(sums[0] + first_group % kQuantLanes + g, kQuantLanes, &panel, g, x,
-                                        traits);
+        Terms::template add_group<1, T>(sums[0] + first_group % kQuantLanes + g, kQuantLanes,
+                                        panel.groups + g, g, x, traits);
 }
 
 INLINE Floats sum_in_tree(Floats* lanes) {
@@ -167,26 +190,62 @@ INLINE Floats sum_in_tree(Floats* lanes) {
 template <class Terms>
 void multiply_quant(const MatmulArgs& p) {
     constexpr int kTile = Terms::kTileTokens;
-    const QuantTraits traits = quant_traits(int(p.w.format));
-    PanelPlace place = {0, 0, kLanes * code_bytes(p.w.format, p.w.cols),
-                        kLanes * scale_bytes(p.w.format, p.w.cols)};
+    const Weight& w = p.w;
+    const QuantTraits traits = quant_traits(int(w.format));
+    const PanelPrefetch next(w, kLanes * code_bytes(w.format, w.cols),
+                             kLanes * scale_bytes(w.format, w.cols));
     QuantPanel panel;
     Floats sums[kQuantBatchTokens][kQuantLanes];
-    for (place.row = 0; place.row < p.w.rows; place.row += kLanes) {
+    for (int64_t row = 0; row < w.rows; row += kLanes) {
         for (int64_t first = 0; first < p.tokens; first += kQuantBatchTokens) {
             const int64_t tokens = least(kQuantBatchTokens, p.tokens - first);
             __builtin_memset(sums, 0, size_t(tokens) * sizeof sums[0]);
-            for (place.col = 0; place.col < p.w.cols; place.col += kPanelCols) {
-                decode_panel(panel, p.w, place);
+            for (int64_t col = 0; col < w.cols; col += kPanelCols) {
+                next.fetch(row, col);
+                decode_panel(panel, w, row, col);
                 int64_t t = 0;
                 for (; t + kTile <= tokens; t += kTile)
-                    add_panel<Terms, kTile>(sums + t, panel, p, first + t, place.col / kGroupCols, traits);
+                    add_panel<Terms, kTile>(sums + t, panel, p, first + t, col / kGroupCols, traits);
                 for (; t < tokens; t++)
-                    add_panel<Terms, 1>(sums + t, panel, p, first + t, place.col / kGroupCols, traits);
+                    add_panel<Terms, 1>(sums + t, panel, p, first + t, col / kGroupCols, traits);
             }
             for (int64_t t = 0; t < tokens; t++)
-                store(p.y + (first + t) * p.y_stride + place.row, sum_in_tree(sums[t]), p.w.rows - place.row);
+                store(p.y + (first + t) * p.y_stride + row, sum_in_tree(sums[t]), w.rows - row);
         }
+    }
+}
+
+// The rows that follow a panel's are one run of memory. It is fetched in order, as kStreams streams: this is
+// the share of group g of the panel at `col`, in the plane that has BytesOf(cols) bytes in a row.
+template <auto BytesOf>
+INLINE void prefetch_next_rows(const uint8_t* plane, int64_t cols, int64_t row, int64_t col, int g) {
+    constexpr int kStreamRows = kLanes / kStreams,
+                  kLines = pieces(BytesOf(kPanelCols) * kStreamRows, 64) * kStreams;
+    const uint8_t* ahead = plane + (row + kLanes) * BytesOf(cols) + BytesOf(col) * kStreamRows;
+    for (int line = g * kLines / kPanelGroups; line < (g + 1) * kLines / kPanelGroups; line++)
+        __builtin_prefetch(ahead + line % kStreams * kStreamRows * BytesOf(cols) + line / kStreams * 64);
+}
+
+// One token is multiplied as its groups are decoded, with no panel between, which is up to twice as fast.
+template <Format F, class Terms>
+void stream_quant(const MatmulArgs& p) {
+    if (p.tokens > 1) return multiply_quant<Terms>(p);
+    const Weight w = p.w;
+    for (int64_t row = 0; row < w.rows; row += kLanes) {
+        Floats sums[kQuantLanes] = {};
+        for (int64_t col = 0; col < w.cols; col += kPanelCols) {
+            const Int8Group* x = input_of<Int8Codec>(p, 0) + col / kGroupCols;
+            const int64_t groups = block_cols(F) == kPanelCols ? kPanelGroups : (w.cols - col) / kGroupCols;
+            Floats* lanes = sums + col / kGroupCols % kQuantLanes;
+            for_groups<F>(
+                w, row, col, [&](int g, const QuantGroup& group) __attribute__((always_inline)) {
+                    prefetch_next_rows<codes_of<F>>(w.codes, w.cols, row, col, g);
+                    if (F == Format::nvfp4)
+                        prefetch_next_rows<nvfp4_scales_of>(w.scales, w.cols, row, col, g);
+                    if (g < groups) Terms::template add_group<1, 1>(lanes + g, 0, &group, g, &x, {});
+                });
+        }
+        store(p.y + row, sum_in_tree(sums), w.rows - row);
     }
 }
 
@@ -204,8 +263,9 @@ struct QuantMath {
     // Rows that are missing become zeros.
     INLINE static void decode(Panel& panel, int v, const Source& source) {
         if (v * kLanes >= source.w.rows) return void(panel.of[v] = {});
-        decode_panel(panel.of[v], source.w,
-                     {v * kLanes, source.chunk.first * kGroupCols, source.next_codes, source.next_scales});
+        const int64_t row = v * kLanes, col = source.chunk.first * kGroupCols;
+        PanelPrefetch(source.w, source.next_codes, source.next_scales).fetch(row, col);
+        decode_panel(panel.of[v], source.w, row, col);
     }
 
     template <int T>
@@ -215,7 +275,8 @@ struct QuantMath {
         UNROLLED (t, T) tokens[t] = x[t];
         for (int g = 0; g < groups; g++) {
             asm("" ::: "memory");  // or g++ keeps a second copy of the sums on the stack
-            Terms::template add_group<kPanelVectors, T>(sums, kPanelVectors, panel.of, g, tokens, {});
+            Terms::template add_group<kPanelVectors, T>(sums, kPanelVectors, panel.of[0].groups + g, g,
+                                                        tokens, {});
         }
     }
 
@@ -234,11 +295,20 @@ constexpr Arithmetic quant_arithmetic(Terms terms) {
     return {kFusesMultiplyAdd ? terms : Terms::unknown, false, kQuantLanes, INT32_MAX};
 }
 
+// The portable kernels are not worth a copy for each format.
+template <Format F, class Int8>
+constexpr auto ordered_quant_kernel() {
+    if constexpr (kFusesMultiplyAdd)
+        return stream_quant<F, Int8>;
+    else
+        return multiply_quant<Int8>;
+}
+
 template <Format F>
 constexpr MatmulKernels rounded_quant_kernels() {
     constexpr QuantTraits kTraits = quant_traits(int(F));
     using Int8 = Int8Terms<kTraits.scales, kTraits.has_minimums, turn_words(kTraits)>;
-    return {{input_bytes<Int8Codec>, prepare_int8<F>, multiply_quant<Int8>,
+    return {{input_bytes<Int8Codec>, prepare_int8<F>, ordered_quant_kernel<F, Int8>(),
              quant_arithmetic(Terms::quant_groups)},
             {input_bytes<Int8Codec>, prepare_int8<F>, gemm<VectorMicrokernel<QuantMath<Int8>>>, {}, 32}};
 }

@@ -9,12 +9,14 @@
 NAMESPACE_BEGIN
 
 CONST int kMostMatrices = 8, kMostBanks = 16, kMostCarriedTiles = 16;
+CONST int kGemmTileRows = 128, kQuantSplits = 16, kRowSumThreads = 128;
 
 struct Matrix {
     WeightRow first;  // for experts, offsets within a slot
     Rows y;
     int rows, phase;
     int first_block;
+    float tensor_scale;  // as in Weight
 };
 
 // One expert and a run of its pairs. Pairs are numbered tile after tile.
@@ -69,6 +71,7 @@ ARGUMENTS(Gemm) {
     int matrix_count;
     Matrix matrices[kMostMatrices];
     ExpertTiles experts;
+    Halves codebooks;  // for quants
 };
 
 // The transposed form of HeadMatmulOp.
@@ -78,6 +81,19 @@ ARGUMENTS(TransposedGemm) {
     GpuWeight w;
     int heads, head_rows, first_row, rows;
     int splits;  // neighbouring threads that share some columns, and take their rows in turn
+};
+
+// The same for a quant. Without x it is an embedding, whose only row is that of the token.
+ARGUMENTS(QuantRowSums) {
+    LaunchOrder order;
+    GpuTensor y, x;
+    GpuWeight w;
+    Halves codebooks;
+    float tensor_scale;
+    int heads, head_rows, first_row, rows;
+    int splits;
+    BatchRows batch;
+    float embedding_scale;
 };
 
 // Sorts the pairs into tiles by expert. Tiles left over are empty, and an id of -1 is in none.

@@ -45,6 +45,7 @@ ENUMERATOR(Format, kFp8, fp8, 4);
 ENUMERATOR(Format, kQ8, q8, 5);
 ENUMERATOR(Format, kQ4, q4, 6);
 ENUMERATOR(Format, kMxfp8, mxfp8, 7);
+ENUMERATOR(Format, kNvfp4, nvfp4, 26);
 
 ENUMERATOR(Terms, kSingles, singles, 1);
 ENUMERATOR(Terms, kPairs, pairs, 2);

@@ -22,6 +22,7 @@ CONST int kTermCols = kTerms == kIntegerGroups ? kUnitCols
 CONST int kBatch = kTerms == kSingles ? 1 : (kTerms == kPairs ? 8 : 4) / (kTokens > 1 ? 2 : kMatrices);
 LAUNCH_BOUNDS(kBlockRows* kMostLanes, kTokens > 1 ? 1 : 2);
 BLOCK_SHARED(float, results, kTokens* kBlockRows);
+#include "backend/gpu/kernels/gated_results.h"
 
 WeightRow rows[kMatrices];
 Address x[kTokens];
@@ -118,10 +119,6 @@ DEVICE void add_chunk(int first, int end) {
     }
 }
 
-DEVICE vec4 four_results(int at) {
-    return vec4(results[at], results[at + 1], results[at + 2], results[at + 3]);
-}
-
 DEVICE void run() {
     prepare_levels();
     await_inputs();
@@ -146,14 +143,6 @@ DEVICE void run() {
             results[t * kBlockRows + row] =
                 activate(totals[t], totals[(kMatrices - 1) * kTokens + t], a.activation);
     }
-    if (kMatrices == 1) return;
-    barrier();
-
-    if (thread_index() >= 32) return;
-    const int token = min(thread_index() / 4, kTokens - 1), col = thread_index() % 4 * 8,
-              at = token * kBlockRows + col;
-    stage_eight(row_of(a.staged.rows, s.first + token), a.matrices[0].rows, s.first_row + col,
-                four_results(at), four_results(at + 4), a.staged.staging,
-                thread_index() / 4 < s.count && s.first_row + col < a.matrices[0].rows);
+    if (kMatrices > 1) stage_results(s);
 }
 KERNEL_END

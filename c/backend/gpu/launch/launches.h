@@ -41,6 +41,8 @@ constexpr int kFewTileTokens = 8, kOrderedTileTokens = 4;
 Launch float_gemv(Gemm p, bool many_tokens);
 Launch ordered_gemv(Gemm p, const Arithmetic& arithmetic);
 Launch transposed_gemm(TransposedGemm p, bool many_tokens);
+Launch quant_gemv(Gemm p, bool is_int8, bool follows_cpu);
+Launch quant_row_sums(const QuantRowSums& p);
 Launch group_pairs(const Grouping& grouping);
 
 // ---- Kernels on fragments
@@ -51,6 +53,8 @@ constexpr int kSmallTileTokens = 64, kLargeTileTokens = 128;
 
 bool fragments_can_multiply(const Weight& w);
 Launch tile_gemm(Gemm p);
+constexpr int kQuantTileCols = 64;  // rows are a multiple of it
+Launch quant_tile_gemm(Gemm p);
 // For caches of 16 bits, and the widths of the published models. The same holds for nvidia/.
 bool fragments_can_attend(const Attention& a);
 Launch tile_attention(Attention a);

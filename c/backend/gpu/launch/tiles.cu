@@ -1,27 +1,43 @@
-// The kernels on fragments. A build that has nvidia/ needs none of them.
+// The kernels on fragments. A build that has nvidia/ needs only the one for quants.
 #include "backend/gpu/launch/launches.h"
 
+#include "backend/gpu/kernels/quant_tile_gemm.comp"
+#if !SPILLWAY_NVIDIA
 #include "backend/gpu/kernels/tile_attention.comp"
 #include "backend/gpu/kernels/tile_gemm.comp"
 #include "backend/gpu/kernels/tile_scores.comp"
+#endif
 
 namespace spillway {
 
+static Launch launch_tiles(const KernelHandle& kernel, Gemm& p) {
+    p.block_rows = p.gated ? kGemmTileRows / 2 : kGemmTileRows;
+    const Blocks blocks = divide_grid(p);
+    return launch_of(kernel, {blocks, kEightWaves}, p);
+}
+
+Launch quant_tile_gemm(Gemm p) {
+    const KernelHandle kernel = p.tile_tokens == kLargeTileTokens
+                                    ? handle_of<kernels::quant_tile_gemm<0, kLargeTileTokens>>()
+                                    : handle_of<kernels::quant_tile_gemm<0, kSmallTileTokens>>();
+    return launch_tiles(narrowed(kernel, 0, int(p.shape.format)), p);
+}
+
+#if !SPILLWAY_NVIDIA
 // A row's scales are whole words, and a fragment's rows lie in one block.
 bool fragments_can_multiply(const Weight& w) {
-    return w.format != kF32 && w.cols % kBlockSide == 0 && (w.format != kFp8 || w.phase % 16 == 0);
+    return w.format != kF32 && w.cols % kBlockSide == 0 &&
+           (w.format != kFp8 || (w.phase % 16 == 0 && !w.has_row_scales));
 }
 
 Launch tile_gemm(Gemm p) {
-    p.block_rows = p.gated ? 64 : 128;
     const KernelHandle kernel =
         with_format_among<kF16, kBf16, kMxfp4, kFp8, kQ8, kQ4, kMxfp8>(p.shape.format, [&]<class F>(F) {
             return p.tile_tokens == kLargeTileTokens
                        ? handle_of<kernels::tile_gemm<F::value, kLargeTileTokens>>()
                        : handle_of<kernels::tile_gemm<F::value, kSmallTileTokens>>();
         });
-    const Blocks blocks = divide_grid(p);
-    return launch_of(kernel, {blocks, kEightWaves}, p);
+    return launch_tiles(kernel, p);
 }
 
 Launch tile_attention(Attention a) {
@@ -39,5 +55,6 @@ Launch tile_scores(const Indexing& a) {
         a.weights.cols <= 32 ? handle_of<kernels::tile_scores<32>>() : handle_of<kernels::tile_scores<64>>(),
         {{a.rows, ceil_div(256, a.rows)}, kEightWaves}, a);
 }
+#endif
 
 }  // namespace spillway

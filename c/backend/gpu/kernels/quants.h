@@ -1,0 +1,119 @@
+// The quants' decoders for a thread. Only the kernels for quants include this.
+#ifndef SPILLWAY_KERNELS_QUANTS_H
+#define SPILLWAY_KERNELS_QUANTS_H
+
+#include "backend/gpu/kernels/block_tile.h"
+#include "format/quant_list.h"
+
+DEVICE_CODE_BEGIN
+
+struct QuantRow {
+    WeightRow planes;  // which begin at a multiple of 16 bytes in the matrix's first row
+    Halves codebooks;
+    float tensor_scale;
+    int alignment;  // of a block
+};
+
+struct TwoWords {
+    uint at[2];
+};
+
+struct FourWords {
+    uint at[4];
+};
+
+DEVICE QuantRow with_block_bytes(QuantRow row, int bytes) {
+    row.alignment = bytes & -bytes;
+    return row;
+}
+
+DEVICE uint byte_at(QuantRow row, int offset) { return uint(AT(row.planes.codes, offset)); }
+DEVICE uint half_at(QuantRow row, int offset) { return uint(AT(Halves(row.planes.codes + offset), 0)); }
+DEVICE uint scale_pair_at(QuantRow row, int group) { return uint(AT(Halves(row.planes.scales), group)); }
+
+DEVICE uint word_at(QuantRow row, int offset) {
+    if (row.alignment >= 4) return AT(Words(row.planes.codes + offset), 0);
+    return half_at(row, offset) | half_at(row, offset + 2) << 16;
+}
+
+// Unaligned bytes are cut out of the aligned words that hold them.
+DEVICE FourWords four_words_at(QuantRow row, int offset) {
+    Address p = row.planes.codes + offset;
+    FourWords four;
+    if (row.alignment >= 16) {
+        const uvec4 words = AT(Uvec4s(p), 0);
+        UNROLLED (i, 4) four.at[i] = words[i];
+        return four;
+    }
+    const uint skipped = row.alignment >= 4 ? 0u : uint(uint64_t(p)) & 3u;
+    Words words = Words(p - skipped);
+    uint loaded[5];
+    UNROLLED (i, 5) loaded[i] = AT(words, i == 4 && skipped == 0u ? 3 : i);
+    UNROLLED (i, 4) four.at[i] = uint((uint64_t(loaded[i + 1]) << 32 | uint64_t(loaded[i])) >> 8u * skipped);
+    return four;
+}
+
+DEVICE uint to_word(uint number) { return number; }
+DEVICE float from_int(uint word) { return float(int(word)); }
+DEVICE float from_bits(uint word) { return uintBitsToFloat(word); }
+DEVICE float from_f16(uint word) { return unpackHalf2x16(word).x; }
+
+DEVICE uint look_up_bytes(uint indices, uint t0, uint t1, uint t2, uint t3) {
+#ifdef __cplusplus
+    const uint nibbles = kSplitsNibbles ? indices : pick_bytes(indices | indices >> 4, 0, 0x20);
+    return look_up_nibbles(nibbles, t0, t1, t2, t3).x;
+#else
+    uint found = 0u;
+    UNROLLED (i, 4) {
+        const uint index = indices >> 8 * i;
+        const bool is_odd = (index & 4u) != 0u;
+        const uint word = (index & 8u) != 0u ? mix(t2, t3, is_odd) : mix(t0, t1, is_odd);
+        found |= (word >> (index & 3u) * 8u & 255u) << 8 * i;
+    }
+    return found;
+#endif
+}
+
+DEVICE TwoWords look_up_entries(QuantRow row, int first, int count, uint a, uint b) {
+    Halves book = row.codebooks + first;
+    TwoWords found = {{a, b}};
+    UNROLLED (i, 2)
+        found.at[i] = uint(AT(book, found.at[i] & uint(count - 1))) | uint(AT(book, found.at[i] >> 16)) << 16;
+    return found;
+}
+
+#define Word uint
+#define Real float
+#define DECODER DEVICE
+#include "format/quant_decoders.h"
+#undef Word
+#undef Real
+
+// The weights of four codes. Each code becomes the last byte of the float 2^23, which is then taken off.
+DEVICE vec4 quant_values(uint codes, float scale, float minimum, int bias) {
+    vec4 values;
+    UNROLLED (j, 4)
+        values[j] = scale * (uintBitsToFloat((codes >> 8 * j & 255u) | 0x4b000000u) - float(8388608 + bias)) -
+                    minimum;
+    return values;
+}
+
+#define QUANT_VALUES(g, i, bias) quant_values((g).codes[i], (g).scales[(i) / 4], (g).minimums[(i) / 4], bias)
+
+DEVICE bool is_routed(IN(Gemm) p) { return IS_SET(p.experts.tiles) || IS_SET(p.experts.ids); }
+
+// A routed expert's tensor scale is the last part of its matrix's slot, as device/expert.h has it.
+DEVICE QuantRow quant_row(IN(Gemm) p, BlockTile s, bool is_up, int row) {
+    const int matrix = is_up ? 1 : s.matrix;
+    const bool is_in_slot = p.shape.format == kNvfp4 && is_routed(p);
+    const Planes planes = {0l, is_up ? s.up.scales : s.own.scales};
+    const uint64_t offset = (wide_product(p.matrices[matrix].rows, p.shape.scale_row_bytes) + 255ul) & ~255ul;
+    const float stored =
+        AT(Floats(is_in_slot ? first_row_of(planes).scales + offset : Address(p.codebooks)), 0);
+    QuantRow found = {weight_row(p, s, is_up, row), p.codebooks,
+                      is_in_slot ? stored : p.matrices[matrix].tensor_scale, 1};
+    return found;
+}
+
+DEVICE_CODE_END
+#endif
