@@ -1,15 +1,14 @@
 // What the bits of each quant mean. This is the one definition for every backend. A Word is an unsigned
 // 32-bit integer and a Real a float, or on the CPU a vector of them with a lane for each row. Whoever
-// includes this defines those, DECODER, UNROLLED, QuantRow and:
+// includes this defines those, DECODER, UNROLLED, QuantRow, TwoWords and FourWords (with `Word at[]`), and:
 //
-//   byte_at, half_at, word_at(row, offset)            8, 16 or 32 bits of the row's codes
-//   four_words_at(row, offset)                        a FourWords, which has `Word at[4]`
-//   scale_pair_at(row, group)                         NVFP4's two scale bytes; row.tensor_scale multiplies
-//   them with_block_bytes(row, bytes)                      the row, which may learn from it how its blocks
-//   are aligned to_word(number)                                   a Word from_int(word), from_bits(word),
-//   from_f16(word)   a Real; the last ignores the upper half look_up_bytes(indices, t0, t1, t2, t3) byte by
-//   byte, in a table of sixteen look_up_entries(row, first, count, indices)       half by half, in that part
-//   of codebooks.inc
+//   byte_at, half_at, word_at, four_words_at(row, offset)   bits of the row's codes
+//   scale_pair_at(row, group)                 NVFP4's two scale bytes, which row.tensor_scale multiplies
+//   with_block_bytes(row, bytes)              the row, which may learn how its blocks are aligned
+//   to_word(number)
+//   from_int, from_bits, from_f16(word)       a Real; the last ignores the upper half
+//   look_up_bytes(indices, t0, t1, t2, t3)    byte by byte, among sixteen; or eight, if t2 and t3 are 0
+//   look_up_entries(row, first, count, a, b)  half by half, in that part of the codebooks
 
 // Four columns in each word, in their order. quant_list.h says how they make weights.
 struct QuantGroup {
@@ -65,10 +64,39 @@ DECODER Word spread_bits(Word codes, Word bits, int i, int to) {
 }
 #endif
 
-// Each code names one of the eight bytes of `low` and `high`, and its bit 3 negates that.
-DECODER QuantGroup with_signed_levels(QuantGroup g, uint low, uint high, uint bias) {
+// A table of sixteen codes.
+struct Levels {
+    uint t0, t1, t2, t3;
+};
+
+// The eight magnitudes in `low` and `high`, and then their negatives.
+DECODER Levels signed_levels(uint low, uint high, uint bias) {
     const uint zero = bias * kEachByte;
-    UNROLLED (i, 8) g.codes[i] = look_up_bytes(g.codes[i], zero + low, zero + high, zero - low, zero - high);
+    const Levels levels = {zero + low, zero + high, zero - low, zero - high};
+    return levels;
+}
+
+#ifndef HAS_OWN_NIBBLE_LEVELS
+// Looks up eight nibbles: the low ones and then the high ones, or `in_order`.
+DECODER TwoWords nibble_levels(Word nibbles, bool in_order, uint t0, uint t1, uint t2, uint t3) {
+    TwoWords found;
+    UNROLLED (i, 2) {
+        const Word apart = (nibbles >> 16 * i & 255u) | ((i == 0 ? nibbles << 8 : nibbles >> 8) & 0xff0000u);
+        found.at[i] =
+            look_up_bytes((in_order ? apart | apart << 4 : nibbles >> 4 * i) & kLowNibbles, t0, t1, t2, t3);
+    }
+    return found;
+}
+#endif
+
+// Of the nibbles of sixteen bytes: as in with_nibbles, or `in_order`.
+DECODER QuantGroup with_levels(QuantGroup g, QuantRow row, int offset, Levels levels, bool in_order) {
+    const FourWords four = four_words_at(row, offset);
+    UNROLLED (i, 4) {
+        const TwoWords found =
+            nibble_levels(four.at[i], in_order, levels.t0, levels.t1, levels.t2, levels.t3);
+        UNROLLED (j, 2) g.codes[in_order ? 2 * i + j : i + 4 * j] = found.at[j];
+    }
     return g;
 }
 
@@ -151,47 +179,39 @@ DECODER QuantGroup decode_q6_k(QuantRow row, QuantPlace p) {
 // ---- Sixteen uneven levels
 
 // ggml's kvalues_iq4nl, plus 128: -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
-DECODER QuantGroup with_iq4_levels(QuantGroup g) {
-    UNROLLED (i, 8)
-        g.codes[i] = look_up_bytes(g.codes[i], 0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u);
-    return g;
+DECODER QuantGroup iq4_group(Real scale, QuantRow row, int offset) {
+    const Levels levels = {0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u};
+    return with_levels(with_scale(scale), row, offset, levels, false);
 }
 
-DECODER QuantGroup decode_iq4_nl(QuantRow row, QuantPlace p) { return with_iq4_levels(decode_q4_0(row, p)); }
+DECODER QuantGroup decode_iq4_nl(QuantRow row, QuantPlace p) {
+    return iq4_group(f16_at(row, p.at), row, p.at + 2);
+}
 
 // A factor; the high two and the low four bits of eight scales; the codes.
 DECODER QuantGroup decode_iq4_xs(QuantRow row, QuantPlace p) {
     const Word head = word_at(row, p.at), low = word_at(row, p.at + 4) >> 4 * p.group & 15u;
     const Real scale = from_f16(head) * from_int((low | (head >> (12 + 2 * p.group) & 48u)) - 32u);
-    return with_iq4_levels(with_nibbles(with_scale(scale), row, p.at + 8 + 16 * p.group));
+    return iq4_group(scale, row, p.at + 8 + 16 * p.group);
 }
 
 // The levels are doubled, which makes them whole, so the scales are halved.
-DECODER QuantGroup with_e2m1_levels(QuantGroup g, uint bias) {
-    return with_signed_levels(g, 0x03020100u, 0x0c080604u, bias);
-}
+DECODER Levels e2m1_levels(uint bias) { return signed_levels(0x03020100u, 0x0c080604u, bias); }
 
 // Unlike in e8m0(), the exponents 0 and 255 are powers of two as well.
 DECODER QuantGroup decode_ggml_mxfp4(QuantRow row, QuantPlace p) {
     const Word exponent = byte_at(row, p.at);
     const Real scale = from_bits(exponent < 2u ? (exponent + 1u) << 21 : (exponent - 1u) << 23);
-    return with_e2m1_levels(with_nibbles(with_scale(scale), row, p.at + 1), p.bias);
+    return with_levels(with_scale(scale), row, p.at + 1, e2m1_levels(p.bias), false);
 }
 
 // As in e4m3(), a scale is read as an F16 that is 256 times too small.
 DECODER QuantGroup decode_nvfp4(QuantRow row, QuantPlace p) {
     const Word pair = scale_pair_at(row, p.at / 16);
     const float factor = 128.0f * row.tensor_scale;
-    QuantGroup g = with_scales(from_f16((pair << 8 & 0x8000u) | (pair << 7 & 0x3f80u)) * factor,
-                               from_f16((pair & 0x8000u) | (pair >> 1 & 0x3f80u)) * factor);
-    const FourWords four = four_words_at(row, p.at);
-    UNROLLED (i, 8) {
-        const Word bytes = four.at[i / 2];
-        const Word apart = i % 2 == 0 ? (bytes & 255u) | (bytes << 8 & 0xff0000u)
-                                      : (bytes >> 16 & 255u) | (bytes >> 8 & 0xff0000u);
-        g.codes[i] = (apart | apart << 4) & kLowNibbles;
-    }
-    return with_e2m1_levels(g, p.bias);
+    const QuantGroup g = with_scales(from_f16((pair << 8 & 0x8000u) | (pair << 7 & 0x3f80u)) * factor,
+                                     from_f16((pair & 0x8000u) | (pair >> 1 & 0x3f80u)) * factor);
+    return with_levels(g, row, p.at, e2m1_levels(p.bias), true);
 }
 
 // ---- Codebooks. An entry names the levels of eight columns, or in IQ3 of four.
@@ -230,10 +250,16 @@ DECODER QuantGroup with_level_pairs(QuantGroup g, FourWords entries) {
     return g;
 }
 
-// A bit for each column negates its level.
+// The codes name the magnitudes in `low`, and in `high` unless that is 0. A bit for each column negates its
+// own.
 DECODER QuantGroup with_signs(QuantGroup g, Word signs, uint low, uint high, uint bias) {
-    UNROLLED (i, 8) g.codes[i] = spread_bits(g.codes[i], signs, i, 3);
-    return with_signed_levels(g, low, high, bias);
+    const Levels levels = signed_levels(low, high, bias);
+    UNROLLED (i, 8) {
+        const Word indices = spread_bits(g.codes[i], signs, i, high == 0u ? 2 : 3);
+        g.codes[i] = high == 0u ? look_up_bytes(indices, levels.t0, levels.t2, 0u, 0u)
+                                : look_up_bytes(indices, levels.t0, levels.t1, levels.t2, levels.t3);
+    }
+    return g;
 }
 
 // Each byte has seven signs, and gets an eighth that makes the number of negative ones even.

@@ -101,6 +101,11 @@ TEST_CASE("an expert has the CPU's bits on a GPU at real widths too" * doctest::
                 check_same_bits(machine, format, 7168, 2080, false);
             }
         }
+    }
+}
+
+TEST_CASE("an expert has the CPU's bits on a GPU in every quant" * doctest::test_suite("wide")) {
+    for (MachineSettings machine : layer_machines()) {
         machine.cpu_kernels = cpu_kernel_names()[0];
         for (const GgmlType& type : kQuantTypes) {
             INFO(std::string(type.name));

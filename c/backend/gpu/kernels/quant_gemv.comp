@@ -17,7 +17,8 @@ Address x[kTokens];
 float sums[kTokens];
 
 DEVICE void add_integers(QuantGroup g, QuantTraits traits, int group) {
-    UNROLLED (i, 8) g.codes[i] = (g.codes[i] + uint(128 - traits.bias) * kEachByte) ^ 0x80808080u;
+    if (traits.bias != 0)  // the codes become signed
+        UNROLLED (i, 8) g.codes[i] = (g.codes[i] + uint(128 - traits.bias) * kEachByte) ^ 0x80808080u;
     UNROLLED (t, kTokens) {
         int totals[2] = {0, 0}, input_sums[2] = {0, 0};
         UNROLLED (part, 2) {

@@ -58,21 +58,32 @@ DEVICE float from_int(uint word) { return float(int(word)); }
 DEVICE float from_bits(uint word) { return uintBitsToFloat(word); }
 DEVICE float from_f16(uint word) { return unpackHalf2x16(word).x; }
 
-DEVICE uint look_up_bytes(uint indices, uint t0, uint t1, uint t2, uint t3) {
 #ifdef __cplusplus
-    const uint nibbles = kSplitsNibbles ? indices : pick_bytes(indices | indices >> 4, 0, 0x20);
-    return look_up_nibbles(nibbles, t0, t1, t2, t3).x;
+DEVICE uint look_up_bytes(uint indices, uint t0, uint t1, uint t2, uint t3) {
+    const uint selector = kSplitsNibbles ? indices : pick_bytes(indices | indices >> 4, 0, 0x20);
+    return (t2 | t3) == 0 ? pick_bytes(t0, t1, selector) : look_up_nibbles(selector, t0, t1, t2, t3).x;
+}
+
+// These GPUs look up nibbles as they lie, in one of the two orders.
+#define HAS_OWN_NIBBLE_LEVELS
+DEVICE TwoWords nibble_levels(uint nibbles, bool in_order, uint t0, uint t1, uint t2, uint t3) {
+    const uvec2 found = look_up_nibbles(nibbles, t0, t1, t2, t3);
+    if (in_order != kSplitsNibbles) return {{found.x, found.y}};
+    return {{pick_bytes(found.x, found.y, kSplitsNibbles ? 0x05010400 : 0x6420),
+             pick_bytes(found.x, found.y, kSplitsNibbles ? 0x07030602 : 0x7531)}};
+}
 #else
+uint look_up_bytes(uint indices, uint t0, uint t1, uint t2, uint t3) {
     uint found = 0u;
     UNROLLED (i, 4) {
         const uint index = indices >> 8 * i;
-        const bool is_odd = (index & 4u) != 0u;
-        const uint word = (index & 8u) != 0u ? mix(t2, t3, is_odd) : mix(t0, t1, is_odd);
-        found |= (word >> (index & 3u) * 8u & 255u) << 8 * i;
+        const bool is_odd = (index & 4u) != 0u, is_upper = (t2 | t3) != 0u && (index & 8u) != 0u;
+        found |= (mix(mix(t0, t1, is_odd), mix(t2, t3, is_odd), is_upper) >> (index & 3u) * 8u & 255u)
+                 << 8 * i;
     }
     return found;
-#endif
 }
+#endif
 
 DEVICE TwoWords look_up_entries(QuantRow row, int first, int count, uint a, uint b) {
     Halves book = row.codebooks + first;
