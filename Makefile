@@ -176,7 +176,7 @@ test-gpu-kernels: $(EMULATED)/libspillway-cuda.so $(BIN)/spillway $(BIN)/spillwa
 test-amd-kernels: $(AMD_LAYOUTS:%=$(BUILD)/emulated_amd/%/tested)
 $(BUILD)/emulated_amd/%/tested: $(BUILD)/emulated_amd/%/libspillway-cuda.so $(BIN)/spillway-tests FORCE
 	@ln -f $(BIN)/spillway-tests $(@D)
-	SPILLWAY_TEST_BACKENDS=cuda $(@D)/spillway-tests --test-case='every op gives*' --subcase='*in tiles*'
+	SPILLWAY_TEST_BACKENDS=cuda $(@D)/spillway-tests --test-case='every op gives*' --subcase='*in tiles*,quant tables*'
 
 test-faults: all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite=faults --test-case='out of memory*'

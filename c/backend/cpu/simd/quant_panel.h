@@ -2,6 +2,7 @@
 // decoders then run as they would for one row, and need no shuffle.
 #pragma once
 
+#include "backend/cpu/simd/matmul.h"
 #include "backend/cpu/simd/quant_words.h"
 
 namespace spillway {
@@ -138,22 +139,39 @@ constexpr int64_t codes_of(int64_t cols) {
 
 constexpr int64_t nvfp4_scales_of(int64_t cols) { return scale_bytes(Format::nvfp4, cols); }
 
+// The rows that follow a panel's are one run of memory. It is fetched in order, as kStreams streams: this is
+// the share of group g of the panel at `col`, in the plane that has BytesOf(cols) bytes in a row.
+template <auto BytesOf>
+INLINE void prefetch_next_rows(const uint8_t* plane, int64_t cols, int64_t row, int64_t col, int g) {
+    constexpr int kStreamRows = kLanes / kStreams,
+                  kLines = pieces(BytesOf(kPanelCols) * kStreamRows, 64) * kStreams;
+    const uint8_t* ahead = plane + (row + kLanes) * BytesOf(cols) + BytesOf(col) * kStreamRows;
+    for (int line = g * kLines / kPanelGroups; line < (g + 1) * kLines / kPanelGroups; line++)
+        __builtin_prefetch(ahead + line % kStreams * kStreamRows * BytesOf(cols) + line / kStreams * 64);
+}
+
 // use(g, group) for the groups of the panel that begins at that row and column. Those past the end of the
 // rows are of no meaning.
 template <Format F, class Use>
-INLINE void for_groups(const Weight& w, int64_t row, int64_t col, const Use& use) {
+INLINE void for_groups(const Weight& w, int64_t row, int64_t col, bool prefetches, const Use& use) {
     Ints codes[pieces(codes_of<F>(kPanelCols), 16) * 4], scales[4];
     transpose_plane<codes_of<F>>(codes, w.codes, w, row, col);
     if constexpr (F == Format::nvfp4) transpose_plane<nvfp4_scales_of>(scales, w.scales, w, row, col);
     const QuantRow rows = {codes, scales, w.tensor_scale};
-    UNROLLED (g, kPanelGroups) use(g, decode_as<F>(rows, g));
+    UNROLLED (g, kPanelGroups) {
+        if (prefetches) prefetch_next_rows<codes_of<F>>(w.codes, w.cols, row, col, g);
+        if (prefetches && F == Format::nvfp4)
+            prefetch_next_rows<nvfp4_scales_of>(w.scales, w.cols, row, col, g);
+        use(g, decode_as<F>(rows, g));
+    }
 }
 
 template <Format F>
-void decode_panel(QuantPanel& panel, const Weight& w, int64_t row, int64_t col) {
+void decode_panel(QuantPanel& panel, const Weight& given, int64_t row, int64_t col, bool prefetches) {
+    const Weight w = given;  // which the stores cannot be taken to change
     constexpr QuantTraits kTraits = quant_traits(int(F));
     for_groups<F>(
-        w, row, col, [&](int g, const QuantGroup& group) __attribute__((always_inline)) {
+        w, row, col, prefetches, [&](int g, const QuantGroup& group) __attribute__((always_inline)) {
             UNROLLED (i, 8) panel.groups[g].codes[i] = group.codes[i];
             UNROLLED (i, kTraits.scales) {
                 panel.groups[g].scales[i] = group.scales[i];
@@ -162,11 +180,12 @@ void decode_panel(QuantPanel& panel, const Weight& w, int64_t row, int64_t col) 
         });
 }
 
-INLINE void decode_panel(QuantPanel& panel, const Weight& w, int64_t row, int64_t col) {
+INLINE void decode_panel(QuantPanel& panel, const Weight& w, int64_t row, int64_t col, bool prefetches) {
 #define DECODER_OF(name, ...) decode_panel<Format::name>,
-    static constexpr void (*kDecoders[])(QuantPanel&, const Weight&, int64_t, int64_t) = {QUANTS(DECODER_OF)};
+    static constexpr void (*kDecoders[])(QuantPanel&, const Weight&, int64_t, int64_t,
+                                         bool) = {QUANTS(DECODER_OF)};
 #undef DECODER_OF
-    kDecoders[int(w.format) - kFirstQuant](panel, w, row, col);
+    kDecoders[int(w.format) - kFirstQuant](panel, w, row, col, prefetches);
 }
 
 }  // namespace

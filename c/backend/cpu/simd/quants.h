@@ -145,27 +145,6 @@ struct FloatTerms {
     }
 };
 
-// Fetches into the L2 cache what lies so many bytes after a panel, in each plane.
-struct PanelPrefetch {
-    struct Part {
-        const uint8_t* first;
-        int64_t row_bytes, panel_bytes;
-    } planes[2];
-
-    PanelPrefetch(const Weight& w, int64_t codes_ahead, int64_t scales_ahead)
-        : planes{
-              {w.codes + codes_ahead, code_bytes(w.format, w.cols), code_bytes(w.format, kPanelCols)},
-              {w.scales + scales_ahead, scale_bytes(w.format, w.cols), scale_bytes(w.format, kPanelCols)}} {}
-
-    void fetch(int64_t row, int64_t col) const {
-        for (const Part& plane : planes) {
-            const uint8_t* first = plane.first + row * plane.row_bytes + col / kPanelCols * plane.panel_bytes;
-            for (int64_t i = 0; i < plane.panel_bytes; i += 64)
-                for (int r = 0; r < kLanes; r++) __builtin_prefetch(first + r * plane.row_bytes + i, 0, 2);
-        }
-    }
-};
-
 // ---- The ordered kernel. As each lane has a row, the lanes of device/arithmetic.h are separate vectors.
 
 constexpr int kQuantBatchTokens = 16;  // that share a panel
@@ -192,8 +171,6 @@ void multiply_quant(const MatmulArgs& p) {
     constexpr int kTile = Terms::kTileTokens;
     const Weight& w = p.w;
     const QuantTraits traits = quant_traits(int(w.format));
-    const PanelPrefetch next(w, kLanes * code_bytes(w.format, w.cols),
-                             kLanes * scale_bytes(w.format, w.cols));
     QuantPanel panel;
     Floats sums[kQuantBatchTokens][kQuantLanes];
     for (int64_t row = 0; row < w.rows; row += kLanes) {
@@ -201,8 +178,7 @@ void multiply_quant(const MatmulArgs& p) {
             const int64_t tokens = least(kQuantBatchTokens, p.tokens - first);
             __builtin_memset(sums, 0, size_t(tokens) * sizeof sums[0]);
             for (int64_t col = 0; col < w.cols; col += kPanelCols) {
-                next.fetch(row, col);
-                decode_panel(panel, w, row, col);
+                decode_panel(panel, w, row, col, first == 0);
                 int64_t t = 0;
                 for (; t + kTile <= tokens; t += kTile)
                     add_panel<Terms, kTile>(sums + t, panel, p, first + t, col / kGroupCols, traits);
@@ -213,17 +189,6 @@ void multiply_quant(const MatmulArgs& p) {
                 store(p.y + (first + t) * p.y_stride + row, sum_in_tree(sums[t]), w.rows - row);
         }
     }
-}
-
-// The rows that follow a panel's are one run of memory. It is fetched in order, as kStreams streams: this is
-// the share of group g of the panel at `col`, in the plane that has BytesOf(cols) bytes in a row.
-template <auto BytesOf>
-INLINE void prefetch_next_rows(const uint8_t* plane, int64_t cols, int64_t row, int64_t col, int g) {
-    constexpr int kStreamRows = kLanes / kStreams,
-                  kLines = pieces(BytesOf(kPanelCols) * kStreamRows, 64) * kStreams;
-    const uint8_t* ahead = plane + (row + kLanes) * BytesOf(cols) + BytesOf(col) * kStreamRows;
-    for (int line = g * kLines / kPanelGroups; line < (g + 1) * kLines / kPanelGroups; line++)
-        __builtin_prefetch(ahead + line % kStreams * kStreamRows * BytesOf(cols) + line / kStreams * 64);
 }
 
 // One token is multiplied as its groups are decoded, with no panel between, which is up to twice as fast.
@@ -238,10 +203,7 @@ void stream_quant(const MatmulArgs& p) {
             const int64_t groups = block_cols(F) == kPanelCols ? kPanelGroups : (w.cols - col) / kGroupCols;
             Floats* lanes = sums + col / kGroupCols % kQuantLanes;
             for_groups<F>(
-                w, row, col, [&](int g, const QuantGroup& group) __attribute__((always_inline)) {
-                    prefetch_next_rows<codes_of<F>>(w.codes, w.cols, row, col, g);
-                    if (F == Format::nvfp4)
-                        prefetch_next_rows<nvfp4_scales_of>(w.scales, w.cols, row, col, g);
+                w, row, col, true, [&](int g, const QuantGroup& group) __attribute__((always_inline)) {
                     if (g < groups) Terms::template add_group<1, 1>(lanes + g, 0, &group, g, &x, {});
                 });
         }
@@ -250,6 +212,14 @@ void stream_quant(const MatmulArgs& p) {
 }
 
 // ---- The GEMM's microkernel
+
+// Into the L2 cache, of one plane.
+INLINE void prefetch_panel(const uint8_t* plane, int64_t row_bytes, int64_t panel_bytes, int64_t row,
+                           int64_t col) {
+    const uint8_t* first = plane + row * row_bytes + col / kPanelCols * panel_bytes;
+    for (int64_t i = 0; i < panel_bytes; i += 64)
+        for (int r = 0; r < kLanes; r++) __builtin_prefetch(first + r * row_bytes + i, 0, 2);
+}
 
 template <class Terms>
 struct QuantMath {
@@ -264,8 +234,12 @@ struct QuantMath {
     INLINE static void decode(Panel& panel, int v, const Source& source) {
         if (v * kLanes >= source.w.rows) return void(panel.of[v] = {});
         const int64_t row = v * kLanes, col = source.chunk.first * kGroupCols;
-        PanelPrefetch(source.w, source.next_codes, source.next_scales).fetch(row, col);
-        decode_panel(panel.of[v], source.w, row, col);
+        const Weight& w = source.w;
+        prefetch_panel(w.codes + source.next_codes, code_bytes(w.format, w.cols),
+                       code_bytes(w.format, kPanelCols), row, col);
+        prefetch_panel(w.scales + source.next_scales, scale_bytes(w.format, w.cols),
+                       scale_bytes(w.format, kPanelCols), row, col);
+        decode_panel(panel.of[v], w, row, col, false);
     }
 
     template <int T>
