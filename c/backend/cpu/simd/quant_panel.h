@@ -71,8 +71,8 @@ INLINE TwoWords look_up_entries(QuantRow, int first, int count, Word a, Word b) 
 INLINE Word spread_bits(Word codes, Word bits, int i, int to) {
     using Bytes = uint8_t __attribute__((vector_size(sizeof(Word))));
     const auto copies = Word(lookup(Ints(bits), (lane_numbers() % 4 * 4 + i / 2) * 0x01010101));
-    return Word(Bytes(copies & 0x08040201U << i % 2 * 4) != 0 ? Bytes(codes) + uint8_t(1 << to)
-                                                              : Bytes(codes));
+    const Bytes with_bit = Bytes(codes) + Bytes(to_word(0x01010101U << to));
+    return Word(Bytes(copies & 0x08040201U << i % 2 * 4) != 0 ? with_bit : Bytes(codes));
 }
 
 #include "format/quant_decoders.h"
