@@ -1,18 +1,66 @@
 #include "experts/ram_cache.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <set>
 
 namespace spillway {
 
-Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, int64_t slot_bytes, int64_t slots,
-                      RamCache* cache) {
+static int64_t largest_read_bytes(std::span<const Expert> experts) {
+    int64_t bytes = 0;
+    for (const Expert& e : experts) bytes = std::max(bytes, read_buffer_bytes(read_request(e)));
+    return bytes;
+}
+
+// Each size needs its least slots, and layers can only lend slots of their own size, so sizes that are
+// within a sixteenth of a larger one become that.
+static std::set<int64_t> slot_sizes(std::vector<int64_t> needs) {
+    std::set<int64_t> sizes;
+    std::ranges::sort(needs, std::greater());
+    for (const int64_t bytes : needs)
+        if (sizes.empty() || 16 * bytes < 15 * *sizes.begin()) sizes.insert(bytes);
+    return sizes;
+}
+
+SlotLayout lay_out_slots(std::span<const std::span<const Expert>> layers, int64_t least_of_each) {
+    std::vector<int64_t> needs(layers.size());
+    std::ranges::transform(layers, needs.begin(), largest_read_bytes);
+    const std::set<int64_t> sizes = slot_sizes(needs);
+    size_t most_experts = 0;
+    for (const std::span<const Expert> experts : layers)
+        most_experts = std::max(most_experts, experts.size());
+
+    SlotLayout layout;
+    std::map<int64_t, int64_t> counts;
+    std::vector<int64_t> later;
+    for (size_t round = 0; round < most_experts; round++) {
+        for (size_t l = 0; l < layers.size(); l++) {
+            if (round >= layers[l].size()) continue;
+            const int64_t bytes = *sizes.lower_bound(needs[l]), earlier = counts[bytes]++;
+            if (earlier < least_of_each)
+                layout.starts.push_back(layout.starts.back() + bytes);
+            else
+                later.push_back(bytes);
+        }
+    }
+    layout.least_slots = std::ssize(layout.starts) - 1;
+    for (const int64_t bytes : later) layout.starts.push_back(layout.starts.back() + bytes);
+    return layout;
+}
+
+Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, const SlotLayout& layout,
+                      int64_t slots, RamCache* cache) {
     cache->reader = &reader;
     cache->layers = layers;
-    cache->slot_bytes = slot_bytes;
-    TRY(map_memory(slots * slot_bytes, &cache->slab));
-    for (const ExpertLayer& layer : layers)
-        cache->held.push_back({std::vector<RamSlot*>(layer.experts.size())});
+    cache->starts.assign(layout.starts.begin(), layout.starts.begin() + slots + 1);
+    TRY(map_memory(cache->starts.back(), &cache->slab));
+    std::set<int64_t> sizes;
+    for (int64_t i = 0; i < slots; i++) sizes.insert(cache->starts[i + 1] - cache->starts[i]);
+    for (const ExpertLayer& layer : layers) {
+        const auto size = sizes.lower_bound(largest_read_bytes(layer.experts));
+        cache->held.push_back({std::vector<RamSlot*>(layer.experts.size()), size == sizes.end() ? 0 : *size});
+    }
     ram_cache_resize(*cache, slots);
     cache->spare.reserve(slots);
     cache->leased.reserve(slots);
@@ -42,7 +90,8 @@ void ram_cache_resize(RamCache& cache, int64_t slots) {
     release_all(cache);
     for (int64_t i = std::ssize(cache.slots); i < slots; i++) {
         cache.empty.push_back(&cache.slots.emplace_back());
-        cache.empty.back()->memory = cache.slab.get() + i * cache.slot_bytes;
+        cache.empty.back()->memory = cache.slab.get() + cache.starts[i];
+        cache.empty.back()->bytes = cache.starts[i + 1] - cache.starts[i];
     }
     std::ranges::sort(cache.empty, std::greater(), &RamSlot::memory);  // those that last are filled first
     for (; std::ssize(cache.slots) > slots; cache.slots.pop_back()) {
@@ -50,7 +99,7 @@ void ram_cache_resize(RamCache& cache, int64_t slots) {
         if (last.layer >= 0) evict(cache, last);
         std::erase(cache.empty, &last);
     }
-    release_from(cache.slab, slots * cache.slot_bytes);
+    release_from(cache.slab, cache.starts[slots]);
 }
 
 void ram_cache_clear(RamCache& cache) {
@@ -71,29 +120,39 @@ static RamSlot* coldest_slot(const RamCache& cache, int64_t layer) {
     return coldest < 0 ? nullptr : slots[coldest];
 }
 
+// The last in the list that is of the layer's size, or null.
+static RamSlot* empty_slot(const RamCache& cache, int64_t layer) {
+    const auto found = std::ranges::find(cache.empty.rbegin(), cache.empty.rend(),
+                                         cache.held[layer].slot_bytes, &RamSlot::bytes);
+    return found == cache.empty.rend() ? nullptr : *found;
+}
+
 float coldest_heat(const RamCache& cache, int64_t layer) {
-    const RamSlot* slot = cache.empty.empty() ? coldest_slot(cache, layer) : nullptr;
+    const RamSlot* slot = empty_slot(cache, layer) ? nullptr : coldest_slot(cache, layer);
     return slot ? cache.layers[layer].heat[slot->id] : 0;
 }
 
-// The layer with the most to give. One that is at work counts its leased slots too, unless it may borrow.
+// Of those with slots of the same size, the layer with the most to give. One that is at work counts its
+// leased slots too, unless it may borrow.
 static int64_t layer_to_evict_from(const RamCache& cache, int64_t layer, Borrow borrow) {
-    const int64_t fullest =
-        std::ranges::max_element(cache.held, {}, &RamLayer::unleased) - cache.held.begin();
     const RamLayer& own = cache.held[layer];
+    const auto to_give = [&](const RamLayer& other) {
+        return other.slot_bytes == own.slot_bytes ? other.unleased : -1;
+    };
+    const int64_t fullest = std::ranges::max_element(cache.held, {}, to_give) - cache.held.begin();
     return borrow == Borrow::no && own.unleased > 0 && own.slots >= cache.held[fullest].slots ? layer
                                                                                               : fullest;
 }
 
 // An empty slot, else a spare one, else a layer's coldest.
 static RamSlot* take_slot(RamCache& cache, int64_t layer, Borrow borrow) {
-    if (!cache.empty.empty()) {
-        RamSlot* slot = cache.empty.back();
-        cache.empty.pop_back();
+    if (RamSlot* slot = empty_slot(cache, layer)) {
+        cache.empty.erase(std::find(cache.empty.rbegin(), cache.empty.rend(), slot).base() - 1);
         return slot;
     }
     const auto spare = std::ranges::find_if(cache.spare, [&](const RamSlot* slot) {
-        return !slot->leased && !is_in_flight(*cache.reader, slot->read);
+        return slot->bytes == cache.held[layer].slot_bytes && !slot->leased &&
+               !is_in_flight(*cache.reader, slot->read);
     });
     RamSlot* slot =
         spare != cache.spare.end() ? *spare : coldest_slot(cache, layer_to_evict_from(cache, layer, borrow));
@@ -133,7 +192,7 @@ void ram_cache_warm(RamCache& cache) {
     for (size_t rank = 0; rank < most; rank++) {
         for (int64_t layer = 0; layer < std::ssize(hottest_first) && !cache.empty.empty(); layer++) {
             const std::vector<int32_t>& ids = hottest_first[layer];
-            if (rank < ids.size() && !slot_of(cache, layer, ids[rank]))
+            if (rank < ids.size() && !slot_of(cache, layer, ids[rank]) && empty_slot(cache, layer))
                 fill_slot(cache, layer, ids[rank], Urgency::idle, Borrow::no);
         }
     }

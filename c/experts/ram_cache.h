@@ -1,5 +1,6 @@
-// Routed experts in a fixed slab of RAM, filled from the drives. The layers share it evenly, and each keeps
-// its hottest. An expert that is leased stays where it is.
+// Routed experts in a fixed slab of RAM, filled from the drives. The layers whose experts are of one size
+// share the slots of that size evenly, and each keeps its hottest. An expert that is leased stays where it
+// is.
 #pragma once
 
 #include "experts/heat.h"
@@ -9,6 +10,7 @@ namespace spillway {
 
 struct RamSlot {
     uint8_t* memory = nullptr;
+    int64_t bytes = 0;
     int32_t layer = -1, id = 0;  // of the expert that it holds, or is being filled with
     bool leased = false;
     bool fresh = false;       // read for this lease, and not yet used
@@ -20,6 +22,7 @@ struct RamSlot {
 
 struct RamLayer {
     std::vector<RamSlot*> slot_of;  // for each expert, or null
+    int64_t slot_bytes = 0;
     int64_t slots = 0, unleased = 0;
 };
 
@@ -27,16 +30,26 @@ struct RamCache {
     Reader* reader = nullptr;  // borrowed; it must stop before the cache goes
     std::span<const ExpertLayer> layers;
     Mapping slab;
-    int64_t slot_bytes = 0;
+    std::vector<int64_t> starts;  // of each slot that it may have, and then their end
     std::deque<RamSlot> slots;
     std::vector<RamLayer> held;  // for each layer
     std::vector<RamSlot*> empty, spare, leased;
     int64_t fresh = 0;
 };
 
-// A slot must be as large as any routed expert's read_buffer_bytes.
-Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, int64_t slot_bytes, int64_t slots,
-                      RamCache* cache);
+struct SlotLayout {
+    // Where each slot starts, and then where the last ends. There is one for each expert, in such an order
+    // that however many of the first are used, the layers have equal shares.
+    std::vector<int64_t> starts = {0};
+    int64_t least_slots = 0;  // the first so many have `least_of_each` of every size, or all of that size
+};
+
+// For the experts of each routed layer.
+SlotLayout lay_out_slots(std::span<const std::span<const Expert>> layers, int64_t least_of_each);
+
+// Takes the memory of the first `slots`, which must have one of every size.
+Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, const SlotLayout& layout,
+                      int64_t slots, RamCache* cache);
 // Gives back the memory of all but the first `slots`, or takes it again, up to as many as at first. A change
 // ends all leases.
 void ram_cache_resize(RamCache& cache, int64_t slots);
@@ -64,7 +77,7 @@ void set_spare(RamCache& cache, RamSlot& slot, bool spare);
 void release_all(RamCache& cache, int64_t layer = -1, std::span<const int32_t> uses = {});
 void release(RamCache& cache, RamSlot& slot);
 
-// The heat of the expert that the layer would give up next; 0 while the cache has room.
+// The heat of the expert that the layer would give up next; 0 while the cache has room for it.
 float coldest_heat(const RamCache& cache, int64_t layer);
 
 }  // namespace spillway

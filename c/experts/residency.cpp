@@ -153,9 +153,11 @@ void upload_ahead(ExpertService& s, int64_t index) {
 // Reads the experts in, a few at a time, and uploads them.
 static Status fill_from_drive(ExpertService& s, ExpertGpu& gpu, int64_t group, std::span<const int32_t> ids) {
     RamCache& ram = s.streamer->experts;
+    const size_t at_once =
+        std::min<size_t>(std::ranges::count(ram.slots, ram.held[group].slot_bytes, &RamSlot::bytes), 16);
     while (!ids.empty()) {
         if (is_cancelled(s.monitor)) return cancelled();
-        const auto some = ids.first(std::min(ids.size(), std::min<size_t>(ram.slots.size(), 16)));
+        const auto some = ids.first(std::min(ids.size(), at_once));
         ids = ids.subspan(some.size());
         release_all(ram);
         lease_experts(ram, group, some, Urgency::needed, Borrow::yes);

@@ -172,7 +172,7 @@ static void place_weights(const Model& model, Plan& plan) {
     Placed room = {std::max<int64_t>(0, vram_bytes),
                    s.is_used ? std::min(ram_bytes, full.trunk_bytes) : ram_bytes};
     plan.trunk = fill(trunk_bytes, std::min(trunk_bytes, gpu_trunk_bytes), room);
-    if (s.is_used) room.ram = std::min(ram_bytes - plan.trunk.ram, full.slots * s.slot_bytes);
+    if (s.is_used) room.ram = std::min(ram_bytes - plan.trunk.ram, s.slots.starts[full.slots]);
     plan.experts = fill(profile.routed_bytes, profile.routed_bytes, room);
 
     room = {plan.trunk.vram, INT64_MAX};
@@ -181,10 +181,10 @@ static void place_weights(const Model& model, Plan& plan) {
         plan.token_trunk.disk = std::min(plan.token_trunk.ram,
                                          s.sizes.kept_bytes.back() - s.sizes.kept_bytes[early.kept_entries]);
     plan.token_trunk.ram -= plan.token_trunk.disk;
-    const bool holds_all = !s.is_used || early.slots == s.most_slots;
-    plan.token_experts =
-        token_experts(profile, std::max(plan.experts.vram, cache_bytes),
-                      holds_all ? profile.routed_bytes : early.slots * (profile.routed_bytes / s.most_slots));
+    const bool holds_all = !s.is_used || early.slots == most_slots(s);
+    plan.token_experts = token_experts(
+        profile, std::max(plan.experts.vram, cache_bytes),
+        holds_all ? profile.routed_bytes : early.slots * (profile.routed_bytes / most_slots(s)));
 }
 
 static Status refusal(const Plan& plan, const PlanSettings& given, int64_t weight_bytes) {

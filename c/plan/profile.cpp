@@ -48,8 +48,6 @@ static void note_experts(Profiler& p, const ExpertsOp& op) {
     profile.routed_layers++;
     profile.routed_experts += count;
     profile.top_k = op.top_k;
-    for (const Expert& e : op.experts)
-        profile.routed_read_bytes = std::max(profile.routed_read_bytes, read_buffer_bytes(read_request(e)));
     if (!p.is_for_token) return;
     profile.routed_token_bytes += op.top_k * expert_bytes(expert);
     profile.token_flops += 2 * double(op.top_k * 3 * expert.gate.rows * expert.gate.cols);
@@ -85,6 +83,14 @@ static void note_op(Profiler& p, Op& op) {
     if (indexer && (keys.width == 0 || indexer->keys.ratio < keys.ratio)) keys = indexer->keys;
 }
 
+static SlotLayout ram_slots(const Profile& profile) {
+    constexpr int64_t kLeastSlots = 8;
+    std::vector<std::span<const Expert>> layers;
+    for (const ExpertGroup& group : profile.groups)
+        if (group.is_routed) layers.push_back(group.experts);
+    return lay_out_slots(layers, std::max(kLeastSlots, 2 * profile.top_k));
+}
+
 Profile profile_model(const Network& network, bool exact) {
     Profiler p;
     p.profile.layers.resize(network.layers);
@@ -98,6 +104,7 @@ Profile profile_model(const Network& network, bool exact) {
             note_op(p, r.program.ops[i]);
         }
     }
+    p.profile.slots = ram_slots(p.profile);
     return std::move(p.profile);
 }
 

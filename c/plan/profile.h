@@ -2,6 +2,7 @@
 #pragma once
 
 #include "experts/group.h"
+#include "experts/ram_cache.h"
 #include "models/model.h"
 #include "store/read_request.h"
 
@@ -35,7 +36,7 @@ struct Profile {
     Paged indexer_keys = {};  // those with the most rows; of width 0 if there is no indexer
 
     int64_t routed_bytes = 0, routed_layers = 0, routed_experts = 0, top_k = 0;
-    int64_t routed_read_bytes = 0;  // the buffer that a read of the largest takes
+    SlotLayout slots;  // of the RAM cache, should they stream
 
     // For one token, without drafts.
     int64_t trunk_bytes = 0;  // dense and shared MLPs included

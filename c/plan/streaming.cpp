@@ -2,8 +2,6 @@
 
 namespace spillway {
 
-constexpr int64_t kLeastSlots = 8;
-
 Streaming size_streaming(const Profile& profile, const Placement& placement, int64_t small_bytes,
                          int64_t mlp_vram_bytes) {
     Streaming s;
@@ -21,13 +19,12 @@ Streaming size_streaming(const Profile& profile, const Placement& placement, int
     s.sizes = trunk_sizes(s.trunk);
     s.fixed_bytes = small_bytes + passing_bytes;
     if (placement.holds_experts) return s;
-    s.slot_bytes = profile.routed_read_bytes;
-    s.most_slots = profile.routed_experts;
-    s.least_slots = std::min(s.most_slots, std::max(kLeastSlots, 2 * profile.top_k));
+    s.slots = profile.slots;
     return s;
 }
 
-static int64_t reserved_bytes(const Streaming& s) { return s.fixed_bytes + s.least_slots * s.slot_bytes; }
+static int64_t least_slot_bytes(const Streaming& s) { return s.slots.starts[s.slots.least_slots]; }
+static int64_t reserved_bytes(const Streaming& s) { return s.fixed_bytes + least_slot_bytes(s); }
 
 int64_t least_room_bytes(const Streaming& s) { return reserved_bytes(s) + least_trunk_bytes(s.sizes); }
 
@@ -38,8 +35,8 @@ Division divide_room(const Streaming& s, int64_t lent_bytes) {
     while (kept < entry_count(s.sizes) && s.sizes.kept_bytes[kept + 1] <= free_bytes) kept++;
     const int64_t left_bytes =
         kept == entry_count(s.sizes) ? std::max<int64_t>(0, free_bytes - s.sizes.kept_bytes[kept]) : 0;
-    return {kept, s.slot_bytes ? std::min(s.most_slots, s.least_slots + left_bytes / s.slot_bytes) : 0,
-            s.sizes.kept_bytes[kept] + ring + s.fixed_bytes};
+    const auto beyond = std::ranges::upper_bound(s.slots.starts, least_slot_bytes(s) + left_bytes);
+    return {kept, beyond - s.slots.starts.begin() - 1, s.sizes.kept_bytes[kept] + ring + s.fixed_bytes};
 }
 
 Status streamer_open(const Streaming& s, int64_t lent_bytes, const Checkpoint& checkpoint,
@@ -50,9 +47,9 @@ Status streamer_open(const Streaming& s, int64_t lent_bytes, const Checkpoint& c
     TRY(reader_open(checkpoint.shards, &streamer->reader));
     TRY(trunk_open(streamer->reader, s.trunk, now.kept_entries, at_last.kept_entries, service.monitor,
                    &streamer->trunk));
-    TRY(ram_cache_open(streamer->reader, service.layers, s.slot_bytes, now.slots, &streamer->experts));
+    TRY(ram_cache_open(streamer->reader, service.layers, s.slots, now.slots, &streamer->experts));
     service.streamer = streamer;
-    service_pin(service, {streamer->experts.slab.get(), size_t(at_last.slots * s.slot_bytes)});
+    service_pin(service, {streamer->experts.slab.get(), size_t(s.slots.starts[at_last.slots])});
     return {};
 }
 

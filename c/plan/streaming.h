@@ -19,8 +19,10 @@ struct Streaming {
     std::vector<ReadRequest> trunk;  // what the CPU's layers read, in order
     TrunkSizes sizes;
     int64_t fixed_bytes = 0;  // small weights, and what passes through the mapping on its way to a GPU
-    int64_t slot_bytes = 0, least_slots = 0, most_slots = 0;
+    SlotLayout slots;         // of the routed experts
 };
+
+inline int64_t most_slots(const Streaming& s) { return std::ssize(s.slots.starts) - 1; }
 
 // Fills in the last group of members. `mlp_vram_bytes` is what the GPUs have for the dense and shared MLPs of
 // the CPU's layers.

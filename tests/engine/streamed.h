@@ -9,7 +9,7 @@ namespace spillway {
 inline void stream(Runner& runner, double share) {
     Plan plan = runner.engine.plan;
     Streaming& s = plan.streaming;
-    const int64_t all_bytes = s.fixed_bytes + s.sizes.kept_bytes.back() + s.most_slots * s.slot_bytes;
+    const int64_t all_bytes = s.fixed_bytes + s.sizes.kept_bytes.back() + s.slots.starts.back();
     s.is_used = true;
     s.step_bytes = std::min(s.step_bytes, all_bytes / 8);
     s.room_bytes = least_room_bytes(s) + int64_t(share * double(all_bytes - least_room_bytes(s)));

@@ -45,7 +45,7 @@ struct Tiers {
         service.replay = &replay;
         if (ram_slots == 0) return;
         REQUIRE_OK(reader_open(files.checkpoint.shards, &streamer.reader));
-        REQUIRE_OK(ram_cache_open(streamer.reader, service.layers, read_buffer_bytes(files.requests[0]),
+        REQUIRE_OK(ram_cache_open(streamer.reader, service.layers, lay_out_slots(layers, 1),
                                   kLayers * ram_slots, &streamer.experts));
         service.streamer = &streamer;
     }
