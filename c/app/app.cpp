@@ -29,25 +29,18 @@ static Status vet(const Options& options, const std::string& folder, const std::
     return chat_format_load(folder, config.model_type, tokenizer, &format);
 }
 
-static HubSettings hub_of(const App& app) {
+HubSettings hub_of(const App& app) {
     HubSettings hub = hub_settings(app.environment);
     hub.drives = app.options.drives;
     hub.vet = std::bind_front(vet, std::cref(app.options));
     return hub;
 }
 
-// A manifest's name stands for its hub id.
-static std::string expand_name(const std::string& model) {
-    const std::string name = model.substr(0, model.find('@'));
+std::string expand_name(const std::string& model) {
+    const std::string name = model.substr(0, model.find_first_of("@:"));
     Json manifest;
     const bool is_known = !path_exists(model) && find_manifest(name, &manifest);
     return is_known ? manifest["hub_id"].get<std::string>() + model.substr(name.size()) : model;
-}
-
-Status pull_command(App& app) {
-    std::string folder;
-    TRY(hub_pull(hub_of(app), expand_name(app.options.model), app.monitor, &folder));
-    return print_line(app, folder);
 }
 
 bool is_cached(const App& app) {
@@ -113,7 +106,7 @@ Status plan_model(App& app, const ModelConfig& config, const std::string& folder
     MachineSettings machine = app.options.machine;
     TRY(choose_gpus(app.options, app.environment, model.family, gpu_is_worthwhile, &machine.gpus));
     TRY(machine_open(machine, app.monitor, &loaded->machine));
-    if (!folder.empty())  // a mere shape is only planned
+    if (!model.checkpoint.shards.empty())  // a mere shape is only planned
         test_gpus(loaded->machine, model.network, settings.exact, cache_folder(app.environment) + "/gpus",
                   app.monitor);
     TRY(make_plan(model, loaded->machine, settings, plan));

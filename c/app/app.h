@@ -35,7 +35,11 @@ Status bench_command(App& app);
 Status bench_generation(App& app);
 Status report_sampler(const App& app, const Device& device, Json& json, std::string& text);
 
-// The folder of MODEL, downloaded if need be, and its config.
+HubSettings hub_of(const App& app);
+// A manifest's name stands for its hub id.
+std::string expand_name(const std::string& model);
+
+// The folder of MODEL or its first GGUF file, downloaded if need be, and its config.
 Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* config);
 
 // Whether MODEL can be found without the network, its weights aside.

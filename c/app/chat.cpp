@@ -35,7 +35,7 @@ static void save(Chat& chat) {
     Conversation& conversation = chat.conversation;
     if (!app.options.save) return;
     const std::string& model = app.options.model;
-    conversation.model = is_folder(model) ? std::filesystem::absolute(model).string() : model;
+    conversation.model = path_exists(model) ? std::filesystem::absolute(model).string() : model;
     const std::string id = conversation.id;
     const Status status = conversation_save(conversations_folder(app), conversation);
     if (!status.ok()) {

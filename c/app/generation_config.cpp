@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/file.h"
 #include "models/family.h"
+#include "text/generation_file.h"
 
 namespace spillway {
 
@@ -71,10 +71,10 @@ void read_sampling(const Fields& f, Sampling& sampling) {
 }
 
 Status read_generation_config(const std::string& folder, Sampling* sampling, int64_t* max_new_tokens) {
-    const bool has_own_file = path_exists(folder + "/generation_config.json");
-    const std::string path = folder + (has_own_file ? "/generation_config.json" : "/config.json");
+    std::string path;
     Json json;
-    TRY(read_json(path, &json));
+    bool has_own_file = false;
+    TRY(read_generation_file(folder, &path, &json, &has_own_file));
     Status status;
     const Fields f = fields_of(json, path, &status);
     if (boolean(f, "do_sample", false)) sampling->temperature = 1;

@@ -61,7 +61,7 @@ spillway \- run mixture-of-experts models that are larger than memory
 A GPU takes the layers and experts that fit it, RAM the next, and the drive the rest.
 .PP
 .I MODEL
-is a checkpoint folder, a hub id, or one of these names: %s.
+is a checkpoint folder, a GGUF file, a hub id, or one of these names: %s.
 A model that is not on the machine is downloaded, after its size is shown.
 .PP
 .BR kimi_k3 ", " glm5 ", " deepseek_v4 ", " qwen4 " and " hy4

@@ -240,7 +240,9 @@ constexpr CommandForm kCommands[] = {
      nullptr, 0},
     {Command::run, "run", "Give one answer; without PROMPT, to standard input", "MODEL", "PROMPT", 1},
     {Command::serve, "serve", "Serve the HTTP APIs of OpenAI and Anthropic", "MODEL", nullptr, 1},
-    {Command::pull, "pull", "Download a model from the Hugging Face hub; HUB_ID may end in @REVISION",
+    {Command::pull, "pull",
+     "Download a model from the Hugging Face hub; HUB_ID may end in @REVISION, and then in :QUANT for a GGUF "
+     "variant",
      "HUB_ID", nullptr, 1},
     {Command::plan, "plan", "Show where a model's bytes will live and its expected speed; needs no download",
      "MODEL", nullptr, 1},
@@ -337,7 +339,7 @@ Status parse_options(std::span<const char* const> arguments, Environment environ
                                           ->description("Print the man page or a shell's completion")
                                           ->type_name("man|bash|zsh|fish");
         app.footer(
-            "MODEL is a checkpoint folder, a hub id, or a name such as deepseek-v4-flash.\n"
+            "MODEL is a checkpoint folder, a GGUF file, a hub id, or a name such as deepseek-v4-flash.\n"
             "Every option is also a variable: SPILLWAY_THREADS=8.");
         declare_commands(app, *options);
         app.parse(int(words.size()), words.data());

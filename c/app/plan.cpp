@@ -3,6 +3,7 @@
 #include "app/answer.h"
 #include "bench/calibration.h"
 #include "models/manifest.h"
+#include "store/gguf_files.h"
 
 namespace spillway {
 
@@ -128,9 +129,11 @@ struct Suggestion {
     double rate;  // tokens a second
 };
 
-// The re-encodings that were not asked for, and would each gain a fifth over the one before.
-static Status suggest_formats(const ModelConfig& config, const Machine& machine, const PlanSettings& given,
-                              double rate, const Rates& rates, std::vector<Suggestion>* suggestions) {
+// The re-encodings that were not asked for, and would each gain a fifth over the one before. A config
+// tells the formats of safetensors, but not of GGUF.
+static Status suggest_formats(const ModelConfig& config, const std::string& folder, const Machine& machine,
+                              const PlanSettings& given, double rate, const Rates& rates,
+                              std::vector<Suggestion>* suggestions) {
     for (const auto& [option, member] :
          {std::pair("dense", &WeightFormats::dense), {"expert", &WeightFormats::experts}}) {
         double to_beat = rate;
@@ -140,7 +143,8 @@ static Status suggest_formats(const ModelConfig& config, const Machine& machine,
             settings.formats.*member = format;
             Model model;
             Plan plan;
-            TRY(model_open(config, "", state_for(settings), &model, settings.formats));
+            TRY(model_open(config, is_gguf(folder) ? folder : "", state_for(settings), &model,
+                           settings.formats));
             TRY(make_plan(model, machine, settings, &plan));
             const double gained = plan.fits.ok() ? expected_decode_rate(plan, rates) : 0;
             if (gained > 1.2 * to_beat)
@@ -184,7 +188,7 @@ static std::string backends_text(const Json& backends) {
 // A known model that is not on this machine is planned from its manifest, with no network.
 static Status find_shapes(App& app, std::string* folder, ModelConfig* config) {
     const std::string& name = app.options.model;
-    const bool is_file = path_exists(name) && !is_folder(name);
+    const bool is_file = path_exists(name) && !is_folder(name) && !is_gguf(name);
     Json manifest;
     if (is_file || (!path_exists(name) && find_manifest(name, &manifest) && !is_cached(app))) {
         TRY(shape_open(name, config));
@@ -209,8 +213,8 @@ Status plan_command(App& app) {
     if (plan.fits.ok()) {
         TRY(calibrate(loaded.machine, loaded.model, plan, cache_folder(app.environment), Recall::remembered,
                       app.monitor, &rates));
-        TRY(suggest_formats(config, loaded.machine, settings, expected_decode_rate(plan, rates), rates,
-                            &suggestions));
+        TRY(suggest_formats(config, folder, loaded.machine, settings, expected_decode_rate(plan, rates),
+                            rates, &suggestions));
     }
     Json json = plan_json(loaded.model, loaded.machine, plan, rates);
     std::string text = plan_text(loaded.model, loaded.machine, plan, rates);

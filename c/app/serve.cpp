@@ -5,9 +5,9 @@
 
 namespace spillway {
 
-// A folder goes by its own name, so that no reply shows a path.
+// A folder or a file goes by its own name, so that no reply shows a path.
 static std::string served_name(const std::string& model) {
-    if (!is_folder(model)) return model;
+    if (!path_exists(model)) return model;
     const std::filesystem::path path = std::filesystem::absolute(model).lexically_normal();
     return (path.has_filename() ? path : path.parent_path()).filename();
 }

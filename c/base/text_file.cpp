@@ -23,19 +23,11 @@ Status refuse_stand_in(const std::string& path) {
         return fail("%s is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
                     path.c_str());
     if (start.starts_with("GGUF"))
-        return fail(
-            "%s is a GGUF file, which spillway does not read; give the folder or the hub id of the "
-            "safetensors checkpoint that it was made from",
-            path.c_str());
+        return fail("%s is a GGUF file, which is not what belongs there; give it as the model itself",
+                    path.c_str());
     if (strncasecmp(start.c_str(), "<!doctype html", 14) == 0)
         return fail("%s is a web page, not the file itself; fetch the model with `spillway pull HUB_ID`",
                     path.c_str());
-    return {};
-}
-
-Status refuse_gguf(const std::string& folder) {
-    for (const std::string& name : list_folder(folder))
-        if (name.ends_with(".gguf")) TRY(refuse_stand_in(fs::path(folder) / name));
     return {};
 }
 

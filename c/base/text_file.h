@@ -10,8 +10,6 @@ namespace spillway {
 // Fails, saying what the file is instead, if it stands in for a model's file: a Git LFS pointer, a GGUF file
 // or a web page. Whatever cannot be read at an offset, such as a pipe, passes.
 Status refuse_stand_in(const std::string& path);
-// The same of each *.gguf in a folder that has turned out to hold no checkpoint.
-Status refuse_gguf(const std::string& folder);
 
 // A config, an index, a tokenizer file or the like, without a byte-order mark and with LF for CRLF.
 Status read_text_file(const std::string& path, std::string* text);

@@ -31,8 +31,13 @@ Mla bind_mla(Binder& b, StateLayout& state, const std::string& prefix, const Mla
     }
     w.kv_a = bind_matrix(b, prefix + "kv_a_proj_with_mqa", {c.kv_rank + c.shared_dim, hidden}, listed);
     w.kv_norm = bind_gain(b, prefix + "kv_a_layernorm", c.kv_rank);
-    w.kv_b = bind_matrix(b, prefix + "kv_b_proj", {c.heads * (c.nope_dim + c.value_dim), c.kv_rank},
-                         c.lists_plain_kv_b ? Listed{} : listed);
+    if (has_tensor(b, prefix + "k_b_proj.weight")) {
+        w.k_b = bind_matrix(b, prefix + "k_b_proj", {c.heads * c.kv_rank, c.nope_dim});
+        w.v_b = bind_matrix(b, prefix + "v_b_proj", {out_cols, c.kv_rank});
+    } else {
+        w.kv_b = bind_matrix(b, prefix + "kv_b_proj", {c.heads * (c.nope_dim + c.value_dim), c.kv_rank},
+                             c.lists_plain_kv_b ? Listed{} : listed);
+    }
     if (c.output_gate) w.gate = bind_matrix(b, prefix + c.output_gate, {out_cols, hidden});
     if (c.sinks) w.sinks = bind_vector(b, prefix + c.sinks, {c.heads}, {0, 1}, true);
     w.out = bind_matrix(b, prefix + "o_proj", {hidden, out_cols}, listed);
@@ -68,7 +73,10 @@ Tensor mla_attend(Step& s, const MlaLatents& latents, const Mla& w, const MlaCon
                   const Selection& selection) {
     const Tensor q = linear(s, latents.query, w.q_b);
     turn_shared_part(s, q, c.nope_dim, c);
-    const Tensor latent_q = head_linear_transposed(s, q, {w.kv_b, c.heads, 0, c.nope_dim}, c.shared_dim);
+    const bool is_split = w.k_b.rows > 0;
+    const Tensor latent_q =
+        is_split ? head_linear(s, q, {w.k_b, c.heads, 0, c.kv_rank}, c.shared_dim)
+                 : head_linear_transposed(s, q, {w.kv_b, c.heads, 0, c.nope_dim}, c.shared_dim);
     const float scale = c.rope.softmax_factor / std::sqrt(float(c.nope_dim + c.shared_dim));
     const SparseAttentionOp sparse = {.q = latent_q,
                                       .heads = c.heads,
@@ -78,7 +86,8 @@ Tensor mla_attend(Step& s, const MlaLatents& latents, const Mla& w, const MlaCon
                                       .scale = scale};
     const Tensor mixed = selection.rows ? attend_sparsely(s, sparse, c.kv_rank)
                                         : attend(s, latent_q, w.cache, w.cache, c.kv_rank, scale);
-    const Tensor heads = head_linear(s, mixed, {w.kv_b, c.heads, c.nope_dim, c.value_dim});
+    const Tensor heads =
+        head_linear(s, mixed, {is_split ? w.v_b : w.kv_b, c.heads, is_split ? 0 : c.nope_dim, c.value_dim});
     if (c.output_gate) sigmoid_gate(s, heads, latents.gate);
     return linear(s, heads, w.out);
 }

@@ -29,7 +29,9 @@ struct Mla {
     Weight q_a;   // [q_rank, D]
     Weight q_b;   // [M (n + r), q_rank], or [M (n + r), D]
     Weight kv_a;  // [R + r, D]
-    Weight kv_b;  // [M (n + v), R]
+    Weight kv_b;  // [M (n + v), R]; or its two parts:
+    Weight k_b;   // [M R, n], each head transposed
+    Weight v_b;   // [M v, R]
     Weight gate;  // [M v, D]
     Weight out;   // [D, M v]
     Vector q_norm, kv_norm, sinks;

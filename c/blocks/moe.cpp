@@ -21,6 +21,7 @@ Expert bind_mlp(Binder& b, const std::string& prefix, int64_t width, int64_t hid
 
 std::vector<Expert> bind_experts(Binder& b, const std::string& prefix, int64_t count, int64_t width,
                                  int64_t hidden, MlpNames names, Listed listed) {
+    if (is_gguf(b)) return bind_gguf_experts(b, prefix, count, width, hidden);
     std::vector<Expert> experts;
     listed.role = Role::expert;
     // One missing expert condemns the layer, and bounds the work that a lying config can cause.

@@ -15,11 +15,18 @@ Tensor mtp_input(Step& s, const Tensor& hidden, const Weight& embedding, const M
     const int64_t width = embedding.cols;
     const Tensor token = rmsnorm(s, embed(s, embedding), w.token_norm, eps);
     const Tensor normed = rmsnorm(s, hidden, w.hidden_norm, eps);
-    if (w.project.rows > 0) {
+    const auto project_both = [&](int64_t j) {
         const Tensor both = blank(s, 2 * width);
         assign(s, columns(both, 0, width), token);
-        assign(s, columns(both, width, width), normed);
+        assign(s, columns(both, width, width), stream(normed, j, width));
         return linear(s, both, w.project);
+    };
+    if (w.project.rows > 0 && hidden.cols == width) return project_both(0);
+    if (w.project.rows > 0) {
+        const Tensor streams = blank(s, hidden.cols);
+        for (int64_t j = 0; j < hidden.cols / width; j++)
+            assign(s, stream(streams, j, width), project_both(j));
+        return streams;
     }
     const Tensor streams = spread(s, linear(s, token, w.token_project), hidden.cols / width);
     for (int64_t j = 0; j < hidden.cols / width; j++)

@@ -7,7 +7,7 @@ namespace spillway {
 
 struct Mtp {
     Vector token_norm, hidden_norm;
-    Weight project;  // [D, 2 D], of both together; or, where the layer has several streams,
+    Weight project;                        // [D, 2 D], of the token and each stream together; or
     Weight token_project, hidden_project;  // [D, D], the latter of each stream
     Ring hidden;                           // of width 0 if there is no head
 };

@@ -28,6 +28,10 @@ std::string snapshot_path(const CachedModel& model, const std::string& commit) {
     return model.folder + "/snapshots/" + commit;
 }
 
+std::string header_path(const CachedModel& model, const std::string& commit, const HubFile& file) {
+    return (model.folder + "/headers/" + commit + "/" + file.path).append(kHeaderEnding);
+}
+
 std::string blob_home(const CachedModel& model, const HubFile& file) {
     const fs::path path = blob_path(model, file);
     std::error_code is_no_link;
@@ -85,6 +89,19 @@ std::string find_snapshot(const std::string& model_folder, const std::string& re
         return fs::last_write_time(a, ignored) < fs::last_write_time(b, ignored);
     });
     return newest == all.end() ? "" : newest->string();
+}
+
+std::string find_cached_gguf(const std::string& model_folder, const std::string& revision,
+                             const std::string& variant, Match match) {
+    std::vector<fs::path> snapshots;
+    if (revision == kMainBranch) snapshots = folder_entries(model_folder + "/snapshots");
+    snapshots.insert(snapshots.begin(), find_snapshot(model_folder, revision));
+    for (const fs::path& snapshot : snapshots) {
+        const std::vector<GgufVariant> variants = gguf_variants_in(snapshot);
+        const GgufVariant* found = find_variant(variants, variant, match);
+        if (found && std::ranges::all_of(found->paths, path_exists)) return found->paths[0];
+    }
+    return "";
 }
 
 // Our downloads link config.json after the other small files, and a repair leaves a link dangling

@@ -3,12 +3,15 @@
 //   models--ORG--NAME/snapshots/COMMIT/PATH  a link to its blob
 //   models--ORG--NAME/refs/REVISION          the commit in use for a branch or tag
 //   .locks/models--ORG--NAME/HASH.lock       held by whoever downloads that blob
+// We add:
+//   models--ORG--NAME/headers/COMMIT/PATH.header  the start of a GGUF file
 #pragma once
 
 #include <string>
 
 #include "base/file.h"
 #include "hub/listing.h"
+#include "store/gguf_files.h"
 
 namespace spillway {
 
@@ -19,6 +22,7 @@ struct CachedModel {
 CachedModel cached_model(const std::string& cache_folder, const std::string& hub_id);
 std::string blob_path(const CachedModel& model, const HubFile& file);
 std::string snapshot_path(const CachedModel& model, const std::string& commit);
+std::string header_path(const CachedModel& model, const std::string& commit, const HubFile& file);
 
 // Where the blob's bytes lie or will: at blob_path, or where that leads.
 std::string blob_home(const CachedModel& model, const HubFile& file);
@@ -35,6 +39,11 @@ constexpr const char* kMainBranch = "main";
 // The snapshot of a branch, tag or commit; for the main branch, failing that, the newest. Empty if there is
 // none.
 std::string find_snapshot(const std::string& model_folder, const std::string& revision = kMainBranch);
+
+// The first file of a GGUF variant that is whole in the cache, or else empty. Pulling one variant moves the
+// main branch for all, so its older snapshots count too.
+std::string find_cached_gguf(const std::string& model_folder, const std::string& revision,
+                             const std::string& variant, Match match);
 
 // Judged without the hub's listing, since other tools fetch only the files that they need.
 bool has_small_files(const std::string& snapshot);

@@ -244,6 +244,18 @@ Status http_advance(Http& http, std::span<Get* const> gets, double seconds) {
     return {};
 }
 
+Status http_get_all(Http& http, std::span<Get* const> gets) {
+    constexpr int kMostAtOnce = 8;
+    while (!std::ranges::all_of(gets, &Get::is_done)) {
+        for (int open = 0; Get * get : gets) {
+            open += !get->is_done;
+            if (open <= kMostAtOnce && can_start(http, *get)) TRY(get_start(http, *get));
+        }
+        TRY(http_advance(http, gets, kCancelPollSeconds));
+    }
+    return {};
+}
+
 Status http_get_text(Http& http, const std::string& url, const std::string& what, std::string* text) {
     text->clear();
     Get get = {url, what, [&](int64_t offset_bytes, std::string_view data) {
@@ -253,11 +265,7 @@ Status http_get_text(Http& http, const std::string& url, const std::string& what
                    return Status{};
                }};
     Get* const gets[] = {&get};
-    while (!get.is_done) {
-        if (can_start(http, get)) TRY(get_start(http, get));
-        TRY(http_advance(http, gets, kCancelPollSeconds));
-    }
-    return {};
+    return http_get_all(http, gets);
 }
 
 std::string url_encode(std::string_view text, std::string_view kept) {

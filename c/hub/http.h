@@ -63,6 +63,8 @@ Status get_start(Http& http, Get& get);
 // Waits up to `seconds` for the network, and moves the running ones on. Fails if one has failed for good.
 Status http_advance(Http& http, std::span<Get* const> gets, double seconds);
 
+// Runs them to their ends, a few at a time.
+Status http_get_all(Http& http, std::span<Get* const> gets);
 Status http_get_text(Http& http, const std::string& url, const std::string& what, std::string* text);
 
 // Percent-encodes all but the characters in `kept`, letters, digits and -._~

@@ -24,8 +24,8 @@ struct HubSettings {
     std::vector<std::string> drives = {};  // folders to spread the shards over, instead of the cache
 
     // Optional. Given a folder with the small files, and the names of the shards that are to come, before any
-    // is fetched; a failure stops the download. Not called under Fetch::no_weights, nor for a model that is
-    // resolved from disk.
+    // is fetched; for GGUF, the first of their headers stands for the folder. A failure stops the download.
+    // Not called under Fetch::no_weights, nor for a model that is resolved from disk.
     std::function<Status(const std::string& folder, const std::vector<std::string>& shards)> vet = {};
 };
 
@@ -36,15 +36,25 @@ HubSettings hub_settings(const char* (*lookup)(const char* name));
 enum class Fetch { everything, no_weights };
 
 // A hub id is ORG/NAME, then perhaps @ and a branch, tag or commit; without that it means the main branch.
+// Last may come a colon and the name of a GGUF variant. The "folder" of such a model is its first file.
+
+struct HubVariant {
+    std::string name;
+    int64_t bytes;
+    std::string header_path;  // of its first file
+    Status verdict;           // on its headers
+};
 
 // Brings the cache up to the hub and gives the snapshot's folder. Files already there
-// are checked against their hashes, and fetched again if damaged.
+// are checked against their hashes, and fetched again if damaged. If the repository has only GGUF files and
+// the id names no variant, `variants` gets them all, from the smallest up, and only headers are fetched.
 Status hub_pull(const HubSettings& settings, const std::string& hub_id, const Monitor& monitor,
-                std::string* folder);
+                std::string* folder, std::vector<HubVariant>* variants = nullptr);
 
-// Gives the folder with the config.json of `model`: a checkpoint folder, a cache folder
-// (models--org--name, or a snapshot in it) or a hub id. A hub id that is whole in the cache needs no
-// network; otherwise the rest of it is downloaded, after a notice of its size.
+// Gives the folder with the config.json of `model`, or its first GGUF file. `model` is a checkpoint folder, a
+// GGUF file, a cache folder (models--org--name, or a snapshot in it) or a hub id. A hub id that is whole in
+// the cache needs no network; otherwise the rest of it is downloaded, after a notice of its size. Under
+// Fetch::no_weights, a GGUF file that is not in the cache is stood in for by its header.
 Status resolve_model(const HubSettings& settings, const std::string& model, Fetch fetch,
                      const Monitor& monitor, std::string* folder);
 

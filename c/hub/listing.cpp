@@ -108,18 +108,12 @@ Status fetch_listing(Http& http, const std::string& hub_id, const std::string& r
     TRY(list_files(http, api + "/tree/" + listing->commit + "?recursive=true", "the listing of " + hub_id,
                    &files));
     choose_files(files, listing);
-    const auto is_gguf = [](const HubFile& file) { return file.path.ends_with(".gguf"); };
-    if (listing->weights.empty() && std::ranges::any_of(files, is_gguf))
-        return fail(
-            "%s holds GGUF files, which spillway does not read; name the repository that they were made from",
-            hub_id.c_str());
+    std::ranges::copy_if(files, std::back_inserter(listing->gguf_files),
+                         [](const HubFile& file) { return file.path.ends_with(".gguf"); });
     std::vector<HubFile>& small = listing->small_files;
     const auto config =
         std::find_if(small.begin(), small.end(), [](auto& s) { return s.path == "config.json"; });
-    if (config == small.end())
-        return fail("%s has no config.json; choose a repository with a safetensors checkpoint",
-                    hub_id.c_str());
-    std::rotate(config, config + 1, small.end());
+    if (config != small.end()) std::rotate(config, config + 1, small.end());
     return {};
 }
 

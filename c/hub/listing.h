@@ -18,8 +18,9 @@ struct HubFile {
 
 struct Listing {
     std::string commit;
-    std::vector<HubFile> small_files;  // config.json comes last
+    std::vector<HubFile> small_files;  // config.json comes last, if there is one
     std::vector<HubFile> weights;      // safetensors; copies in other formats are left out
+    std::vector<HubFile> gguf_files;
 };
 
 // `revision` is a branch, a tag or a commit.

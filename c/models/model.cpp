@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "base/file.h"
+#include "models/gguf_config.h"
 #include "models/preflight.h"
+#include "store/gguf_files.h"
 
 namespace spillway {
 
@@ -27,7 +29,14 @@ Status config_from(const Json& json, const std::string& source, ModelConfig* con
 
 Status config_open(const std::string& folder, ModelConfig* config) {
     Json json;
+    if (is_gguf(folder)) {
+        TRY(gguf_config(folder, &json));
+        return config_from(json, folder, config);
+    }
     TRY(read_json(folder + "/config.json", &json));
+    const std::string modelopt = folder + "/hf_quant_config.json";  // older releases write only this
+    if (json.is_object() && !json.contains("quantization_config") && path_exists(modelopt))
+        TRY(read_json(modelopt, &json["quantization_config"]));
     return config_from(json, folder + "/config.json", config);
 }
 
@@ -64,9 +73,11 @@ static Status refuse_adapter(const std::string& folder) {
 
 Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& state, Network* network) {
     if (!binder.checkpoint) TRY(listed_format(config, &binder.format));
+    binder.expert_packing = listed_expert_packing(config);
     Status status;
     const Fields top = fields_of(*config.json, config.source, &status);
     refuse_general_settings(top);
+    if (is_gguf(binder)) binder.layers = integer(top, "num_hidden_layers", 1, kMaxLayers);
     config.family->bind(top, binder, state, network);
     TRY(status);
     return binder_status(binder);
@@ -102,6 +113,7 @@ Status model_open(const ModelConfig& config, const std::string& folder, const St
     model->small_bytes = binder.small_bytes;
     model->vectors = std::move(binder.vectors);
     checkpoint_forget_names(model->checkpoint);
+    if (model->checkpoint.has_headers_only) model->checkpoint = {};
     return {};
 }
 

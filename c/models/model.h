@@ -36,8 +36,9 @@ Status config_open(const std::string& folder, ModelConfig* config);
 // Binds the config's tensors, from the binder's checkpoint or into its listing.
 Status bind_network(const ModelConfig& config, Binder& binder, StateLayout& state, Network* network);
 
-// Maps the shards in `folder` and checks every tensor that the model uses. Without a folder the model has
-// its shapes alone: it can be planned, but not run. `state` says how state is to be kept.
+// Maps the shards in `folder` and checks every tensor that the model uses. Without a folder, or with only the
+// headers of GGUF files, the model has its shapes alone: it can be planned, but not run. `state` says how
+// state is to be kept.
 Status model_open(const ModelConfig& config, const std::string& folder, const StateLayout& state,
                   Model* model, const WeightFormats& formats = {});
 

@@ -4,18 +4,28 @@
 
 #include <algorithm>
 
+#include "store/gguf_files.h"
+
 namespace spillway {
 
 static Status refuse_scheme(const std::string& source, const std::string& scheme) {
     return fail(
-        "%s: the quantisation %.100s is not supported; take the vendor's own checkpoint, in BF16, block "
-        "FP8, MXFP8 or MXFP4",
+        "%s: the quantisation %.100s is not supported; take a checkpoint in BF16, FP8, MXFP8, MXFP4 or "
+        "NVFP4, or a GGUF file",
         source.c_str(), scheme.c_str());
 }
 
-// Empty for those that are read.
-static std::string unknown_scheme(const Json& quantization) {
-    if (!quantization.is_object() || quantization.empty()) return "";
+namespace {
+
+struct Scheme {
+    std::string unknown;               // its name, unless it is read
+    const Packing* experts = nullptr;  // unless the family knows how it stores them
+};
+
+}  // namespace
+
+static Scheme scheme_of(const Json& quantization) {
+    if (!quantization.is_object() || quantization.empty()) return {};
     const auto word = [](const Json& object, const char* key) {
         const bool is_given = object.is_object() && object.contains(key) && object[key].is_string();
         return is_given ? object[key].get<std::string>() : "";
@@ -23,32 +33,46 @@ static std::string unknown_scheme(const Json& quantization) {
     const std::string method = word(quantization, "quant_method");
     std::string variant = word(quantization, "format") + word(quantization, "quant_algo");
     if (variant.empty()) variant = word(quantization.value("quantization", Json()), "quant_algo");
+    const bool is_modelopt = method.empty() || method.starts_with("modelopt");
+    if (word(quantization, "moe_quant_algo") == "NVFP4" || (is_modelopt && variant == "NVFP4"))
+        return {"", &kNvfp4};
     if (method == "fp8")
-        return quantization.value("weight_block_size", Json()).is_null() ? "fp8 without blocks" : "";
-    if (method == "compressed-tensors" && variant == "mxfp4-pack-quantized") return "";
-    if (method == "modelopt" && variant == "MXFP8") return "";
-    if (!method.empty()) return variant.empty() ? method : method + " (" + variant + ")";
-    if (!variant.empty()) return variant;
-    return quantization.contains("group_size") && quantization.contains("bits") ? "MLX"
-                                                                                : dump_json(quantization);
+        return {"", quantization.value("weight_block_size", Json()).is_null() ? &kRowFp8 : nullptr};
+    if (is_modelopt && variant == "MXFP8") return {};
+    if (is_modelopt && (variant == "FP8" || variant == "FP8_PER_CHANNEL_PER_TOKEN")) return {"", &kRowFp8};
+    if (method == "compressed-tensors") {
+        if (variant == "mxfp4-pack-quantized") return {};
+        if (variant == "nvfp4-pack-quantized") return {"", &kPackedNvfp4};
+        if (variant == "float-quantized") return {"", &kRowFp8};
+    }
+    if (!method.empty()) return {variant.empty() ? method : method + " (" + variant + ")"};
+    if (!variant.empty()) return {variant};
+    return {quantization.contains("group_size") && quantization.contains("bits") ? "MLX"
+                                                                                 : dump_json(quantization)};
 }
 
-Status check_quantization(const ModelConfig& config) {
+static Scheme scheme_of(const ModelConfig& config) {
     const Json& top = *config.json;
     for (const Json* object : {&top, top.contains(kTextSection) ? &top[kTextSection] : &top}) {
         for (const char* key : {"quantization_config", "quantization"}) {
-            const std::string scheme = object->contains(key) ? unknown_scheme((*object)[key]) : "";
-            if (!scheme.empty()) return refuse_scheme(config.source, scheme);
+            Scheme scheme = object->contains(key) ? scheme_of((*object)[key]) : Scheme{};
+            if (!scheme.unknown.empty() || scheme.experts) return scheme;
         }
     }
     return {};
 }
 
+const Packing* listed_expert_packing(const ModelConfig& config) { return scheme_of(config).experts; }
+
+Status check_quantization(const ModelConfig& config) {
+    const std::string unknown = scheme_of(config).unknown;
+    return unknown.empty() ? Status{} : refuse_scheme(config.source, unknown);
+}
+
 // For checkpoints whose config does not say.
 static Status check_tensor_names(const std::string& index, const Shard& names) {
     constexpr std::pair<std::string_view, const char*> kEndings[] = {{".qweight", "GPTQ or AWQ"},
-                                                                     {".weight_scale_2", "NVFP4"},
-                                                                     {".weight_global_scale", "NVFP4"},
+                                                                     {".pre_quant_scale", "AWQ"},
                                                                      {".weight.absmax", "bitsandbytes"},
                                                                      {".SCB", "bitsandbytes"},
                                                                      {".biases", "MLX"},
@@ -90,6 +114,7 @@ Status preflight(const std::string& folder, const std::vector<std::string>& shar
     ModelConfig config;
     TRY(config_open(folder, &config));
     Model shapes;
+    if (is_gguf(folder)) return model_open(config, folder, {}, &shapes);
     TRY(model_open(config, "", {}, &shapes));
     if (path_exists(folder + "/" + kIndexFile) && std::ranges::count(shards, kSingleFile) == 0)
         return check_index(config, folder, shards);

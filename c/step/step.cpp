@@ -95,7 +95,7 @@ static Tensor matmul(Step& s, const Tensor& x, const Weight& w, bool exact) {
     std::vector<Op>& ops = s.program.ops;
     const auto* last = ops.empty() ? nullptr : std::get_if<MatmulOp>(&ops.back());
     if (!last || last->x.data != x.data || last->x.cols != x.cols || last->exact != exact ||
-        last->w[0].format != w.format || last->matrices == MatmulOp::kMaxMatrices)
+        !same_formats(last->w[0], w) || last->matrices == MatmulOp::kMaxMatrices)
         append_op(s, MatmulOp{.x = x, .y = {}, .w = {}, .matrices = 0, .exact = exact});
     auto* op = std::get_if<MatmulOp>(&ops.back());
     op->w[op->matrices] = w;
@@ -106,19 +106,19 @@ Tensor linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s, x, w
 
 Tensor exact_linear(Step& s, const Tensor& x, const Weight& w) { return matmul(s, x, w, true); }
 
-static Tensor head_matmul(Step& s, const Tensor& x, const HeadMatrices& m, int64_t head_cols,
+static Tensor head_matmul(Step& s, const Tensor& x, const HeadMatrices& m, int64_t tail_cols,
                           bool transposed) {
-    const Tensor y = result(s, x, m.heads * head_cols);
-    return record(s, HeadMatmulOp{y, x, m.w, m.heads, m.first_row, m.rows, transposed, s.exact});
+    const Tensor room = result(s, x, m.heads * ((transposed ? m.w.cols : m.rows) + tail_cols));
+    const Tensor y = record(s, HeadMatmulOp{room, x, m.w, m.heads, m.first_row, m.rows, transposed, s.exact});
+    return tail_cols == 0 ? y : record(s, CopyHeadTailsOp{y, x, m.heads, tail_cols});
 }
 
-Tensor head_linear(Step& s, const Tensor& x, const HeadMatrices& m) {
-    return head_matmul(s, x, m, m.rows, false);
+Tensor head_linear(Step& s, const Tensor& x, const HeadMatrices& m, int64_t tail_cols) {
+    return head_matmul(s, x, m, tail_cols, false);
 }
 
 Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, int64_t tail_cols) {
-    const Tensor y = head_matmul(s, x, m, m.w.cols + tail_cols, true);
-    return tail_cols == 0 ? y : record(s, CopyHeadTailsOp{y, x, m.heads, tail_cols});
+    return head_matmul(s, x, m, tail_cols, true);
 }
 
 void rope(Step& s, const Tensor& x, const Rotation& rotation) {

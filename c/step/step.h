@@ -72,8 +72,8 @@ struct HeadMatrices {  // `rows` rows from `first_row` of each head's part of w
     int64_t heads, first_row, rows;
 };
 
-Tensor head_linear(Step& s, const Tensor& x, const HeadMatrices& m);
-// x[h] W for each head, followed by the last `tail_cols` columns of x[h] as they are.
+// x[h] W^T, or else x[h] W, for each head, followed by the last `tail_cols` columns of x[h] as they are.
+Tensor head_linear(Step& s, const Tensor& x, const HeadMatrices& m, int64_t tail_cols = 0);
 Tensor head_linear_transposed(Step& s, const Tensor& x, const HeadMatrices& m, int64_t tail_cols);
 
 // Without frequencies it does nothing.

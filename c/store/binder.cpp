@@ -4,69 +4,28 @@
 #include <cmath>
 #include <cstring>
 
+#include "store/gguf_tensors.h"
+
 namespace spillway {
 
 constexpr size_t kMaxListed = 2'000'000;  // eight times Kimi K3's
 
-const char* dtype_name(Format format) {
-    return format == Format::f32 ? "F32" : format == Format::f16 ? "F16" : "BF16";
-}
-
-constexpr std::string_view kWeightSuffix = ".weight";
-
-static std::string with_suffix(const std::string& name, std::string_view suffix) {
-    if (name.ends_with(kWeightSuffix))
-        return name.substr(0, name.size() - kWeightSuffix.size()).append(suffix);
-    return std::string(name).append(
-        suffix.substr(suffix.starts_with(kWeightSuffix) ? kWeightSuffix.size() : 0));
-}
-
-static Shape codes_shape(const Packing& packing, Shape shape) {
-    shape.dims[shape.rank - 1] = code_bytes(packing.format, shape.dims[shape.rank - 1]);
-    return shape;
-}
-
-static Shape scales_shape(const Packing& packing, Shape shape) {
-    int64_t &rows = shape.dims[shape.rank - 2], &cols = shape.dims[shape.rank - 1];
-    rows = ceil_div(rows, packing.block_rows);
-    cols = ceil_div(cols, packing.format == Format::fp8 ? kBlockSide : kGroupCols);
-    return shape;
-}
-
-static bool has_integers(const ListedTensor& t) { return t.ids_below || !t.integers.empty(); }
-
-static int64_t stored_value_bytes(const ListedTensor& t) {
-    if (has_integers(t)) return 8 * element_count(t.shape);
-    return t.packing ? element_count(codes_shape(*t.packing, t.shape))
-                     : code_bytes(t.format, element_count(t.shape));
-}
-
-static int64_t stored_scale_bytes(const ListedTensor& t) {
-    if (!t.packing || !t.packing->scales_suffix) return 0;
-    const std::string_view dtype = t.packing->scales_dtype;
-    return element_count(scales_shape(*t.packing, t.shape)) * (dtype == "F32" ? 4 : dtype == "BF16" ? 2 : 1);
-}
+constexpr std::string_view kLayersLabel = "layers.";
 
 std::vector<StoredPart> stored_parts(const ListedTensor& t) {
-    if (!t.packing)
-        return {{t.name, has_integers(t) ? "I64" : dtype_name(t.format), t.shape, stored_value_bytes(t)}};
-    const Packing& p = *t.packing;
-    const StoredPart codes = {with_suffix(t.name, p.codes_suffix), p.codes_dtype, codes_shape(p, t.shape),
-                              stored_value_bytes(t)};
-    if (!p.scales_suffix) return {codes};
-    return {codes,
-            {with_suffix(t.name, p.scales_suffix), p.scales_dtype, scales_shape(p, t.shape),
-             stored_scale_bytes(t)}};
+    if (t.packing) return packed_parts(*t.packing, t.name, t.shape);
+    if (t.ids_below || !t.integers.empty()) return {{t.name, "I64", t.shape, 8 * element_count(t.shape)}};
+    return {{t.name, dtype_name(t.format), t.shape, code_bytes(t.format, element_count(t.shape))}};
 }
 
 int64_t layer_of(const std::string& name) {
-    constexpr std::string_view kLabel = "layers.";
-    const size_t at = name.find(kLabel);
-    return at == std::string::npos ? -1 : strtoll(name.c_str() + at + kLabel.size(), nullptr, 10);
+    const size_t at = name.find(kLayersLabel);
+    return at == std::string::npos ? -1 : strtoll(name.c_str() + at + kLayersLabel.size(), nullptr, 10);
 }
 
 static const Located* locate(const Binder& binder, const std::string& name) {
     if (!binder.checkpoint) return nullptr;
+    if (is_gguf(binder)) return find_gguf_tensor(*binder.checkpoint, name, binder.layers).found;
     auto found = binder.checkpoint->by_name.find(name);
     if (found == binder.checkpoint->by_name.end() && binder.other_name)
         found = binder.checkpoint->by_name.find(binder.other_name(name));
@@ -78,18 +37,35 @@ const Shape* stored_shape(const Binder& binder, const std::string& name) {
     return found ? &found->tensor->shape : nullptr;
 }
 
+static void note_missing(Binder& binder, const std::string& name, int64_t layer) {
+    if (binder.missing == 0) binder.first_missing = name;
+    binder.missing++;
+    if (layer >= 0) binder.missing_layers.insert(layer);
+}
+
+// Returns whether all is well.
+static bool note(Binder& binder, const Status& status) {
+    if (binder.problem.ok()) binder.problem = status;
+    return status.ok();
+}
+
+// Writers differ on whether a scale, or one for each row, has axes of size 1.
+static bool fits(const Shape& stored, const Shape& wanted) {
+    const bool is_column = wanted.rank == 2 && wanted.dims[1] == 1;
+    if (is_column && stored == Shape{wanted.dims[0]}) return true;
+    return stored == wanted || (wanted.rank == 0 && element_count(stored) == 1);
+}
+
 // The tensor, if it has this shape and one of these dtypes; else null, with the problem recorded.
 static const Located* checked(Binder& binder, const std::string& name, const Shape& shape,
                               std::initializer_list<const char*> dtypes) {
     const Located* found = locate(binder, name);
     if (!found) {
-        if (binder.missing == 0) binder.first_missing = name;
-        binder.missing++;
-        if (layer_of(name) >= 0) binder.missing_layers.insert(layer_of(name));
+        note_missing(binder, name, layer_of(name));
         return nullptr;
     }
     const StoredTensor& tensor = *found->tensor;
-    if (tensor.shape == shape && std::ranges::count(dtypes, tensor.dtype) > 0) {
+    if (fits(tensor.shape, shape) && std::ranges::count(dtypes, tensor.dtype) > 0) {
         binder.bytes += tensor.end_bytes - tensor.begin_bytes;
         return found;
     }
@@ -109,14 +85,13 @@ static const uint8_t* mapped(const Located* found) {
 static const Located* checked_floats(Binder& binder, const std::string& name, const Shape& shape,
                                      Format* format) {
     const Located* found = checked(binder, name, shape, {"BF16", "F16", "F32"});
-    for (const Format candidate : {Format::bf16, Format::f16, Format::f32})
-        if (found && found->tensor->dtype == dtype_name(candidate)) *format = candidate;
+    if (found) *format = float_format(found->tensor->dtype).value_or(*format);
     return found;
 }
 
-// Empty if there is a problem.
+// Empty if there is a problem, or only a header.
 static std::string read_small(Binder& binder, const Located* found) {
-    if (!found || !binder.problem.ok()) return {};
+    if (!found || !binder.problem.ok() || binder.checkpoint->has_headers_only) return {};
     const StoredTensor& tensor = *found->tensor;
     std::string bytes;
     binder.problem =
@@ -135,20 +110,68 @@ static std::span<const float> widened(Binder& binder, const Located* found, cons
     return values;
 }
 
-static Weight unbound(Format format, const Shape& shape) {
+static Weight unbound(Format format, const Shape& shape, const Packing* packing = nullptr) {
     const int64_t cols = shape.dims[shape.rank - 1];
-    return {format, nullptr, nullptr, element_count(shape) / cols, cols};
+    return {.format = format,
+            .rows = element_count(shape) / cols,
+            .cols = cols,
+            .has_row_scales = packing && packing->scales_of == ScalesOf::rows};
+}
+
+static GgufTensor find_in_gguf(Binder& binder, const std::string& name) {
+    GgufTensor tensor = find_gguf_tensor(*binder.checkpoint, name, binder.layers);
+    if (!tensor.found) note_missing(binder, tensor.name, name.starts_with("mtp.") ? -1 : layer_of(name));
+    return tensor;
+}
+
+static Weight bind_gguf_matrix(Binder& binder, const std::string& name, const Shape& shape) {
+    const GgufTensor tensor = find_in_gguf(binder, name);
+    Weight w = unbound(Format::f32, shape);
+    if (!tensor.found || !note(binder, gguf_matrix(tensor, shape, &w))) return w;
+    binder.bytes += weight_bytes(w);
+    const int64_t stored_rows = element_count(tensor.found->tensor->shape) / w.cols;
+    if (w.rows < stored_rows)
+        binder.unbound_rows.try_emplace(tensor.found, stored_rows).first->second -= w.rows;
+    return w;
+}
+
+static std::span<const float> bind_gguf_vector(Binder& binder, const std::string& name, const Shape& shape) {
+    const GgufTensor tensor = find_in_gguf(binder, name);
+    Weight row;
+    if (!tensor.found || !note(binder, gguf_vector(tensor, shape, &row))) return {};
+    if (tensor.stored != Stored::in_product) binder.bytes += weight_bytes(row);
+    return widened(binder, tensor.found, [&](const uint8_t* bytes, int64_t i) {
+        row.codes = bytes;
+        return published_value(weight_at(row, 0, i), tensor.stored);
+    });
+}
+
+// GGUF has them as int32, so they are copied.
+static const uint8_t* bind_gguf_ids(Binder& binder, const std::string& name, const Shape& shape) {
+    const GgufTensor tensor = find_in_gguf(binder, name);
+    if (!tensor.found || !note(binder, check_gguf_ids(tensor, shape))) return nullptr;
+    binder.bytes += element_count(shape) * int64_t(sizeof(int32_t));
+    const std::string bytes = read_small(binder, tensor.found);
+    if (bytes.empty()) return mapped(tensor.found);
+    float* words = binder.vectors.emplace_back(2 * element_count(shape)).data();
+    for (int64_t i = 0; i < element_count(shape); i++) {
+        int32_t stored;
+        memcpy(&stored, bytes.data() + i * sizeof stored, sizeof stored);
+        const int64_t id = stored;
+        memcpy(words + 2 * i, &id, sizeof id);
+    }
+    return reinterpret_cast<const uint8_t*>(words);
 }
 
 // Its address tells it from other matrices, and must not be read.
 static Weight list(Binder& binder, ListedTensor tensor) {
-    Weight w = unbound(tensor.format, tensor.shape);
+    Weight w = unbound(tensor.format, tensor.shape, tensor.packing);
     Arena addresses = {.used_bytes = binder.listed_bytes};
     w.codes = take_bytes(addresses, code_bytes(w));
     w.scales = take_bytes(addresses, scale_bytes(w));
     binder.listed_bytes = addresses.used_bytes;
     if (tensor.fill.deviation == 0) tensor.fill.deviation = 1 / std::sqrt(float(w.cols));
-    binder.bytes += stored_value_bytes(tensor) + stored_scale_bytes(tensor);
+    for (const StoredPart& part : stored_parts(tensor)) binder.bytes += part.bytes;
     if (binder.listing.size() < kMaxListed)
         binder.listing.push_back(std::move(tensor));
     else {
@@ -158,30 +181,33 @@ static Weight list(Binder& binder, ListedTensor tensor) {
     return w;
 }
 
-// The packing that both tensors fit; else the one that comes nearest, so that the scales get the blame.
+// The packing whose codes and scales both fit; else the one that comes nearest, so that the scales get the
+// blame. Packed codes are known by their name alone.
 static const Packing* stored_packing(const Binder& binder, const std::string& name, const Shape& shape) {
-    if (locate(binder, with_suffix(name, kPackedMxfp4.codes_suffix))) return &kPackedMxfp4;
-    const Located* codes = locate(binder, name);
+    const Located* packed = locate(binder, with_suffix(name, kPackedMxfp4.codes_suffix));
+    const Located* codes = packed ? packed : locate(binder, name);
     const Packing* nearest = nullptr;
     int best_fit = -1;
-    for (const Packing* packing :
-         {&kScaledMxfp4, &kScaleInvFp8, &kBf16ScaleInvFp8, &kScaledFp8, &kFloatScaledFp8, &kWeightScaleFp8,
-          &kWeightScaleMxfp8, &kBlockMxfp8, &kScaledMxfp8}) {
-        if (!codes || codes->tensor->dtype != packing->codes_dtype) continue;
-        const Located* scales = locate(binder, with_suffix(name, packing->scales_suffix));
-        const bool has_dtype = scales && scales->tensor->dtype == packing->scales_dtype;
-        const bool has_shape = scales && scales->tensor->shape == scales_shape(*packing, shape);
-        if (has_dtype && has_shape) return packing;
+    for (const Packing& packing : kPackings) {
+        const bool is_packed = std::string_view(packing.codes_suffix) == kPackedMxfp4.codes_suffix;
+        if (!codes || is_packed != bool(packed) || (!packed && codes->tensor->dtype != packing.codes_dtype))
+            continue;
+        const StoredPart wanted = packed_parts(packing, name, shape)[1];
+        const Located* scales = locate(binder, wanted.name);
+        const bool has_dtype = scales && scales->tensor->dtype == wanted.dtype;
+        const bool has_shape = scales && fits(scales->tensor->shape, wanted.shape);
+        if (has_dtype && has_shape) return &packing;
         const int fit = (scales != nullptr) + has_dtype + has_shape;
         if (fit <= best_fit) continue;
         best_fit = fit;
-        nearest = packing;
+        nearest = &packing;
     }
     return nearest;
 }
 
 Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape, Format listed) {
     if (!binder.checkpoint) return list(binder, {name, listed, shape, {}});
+    if (is_gguf(binder)) return bind_gguf_matrix(binder, name, shape);
     Weight w = unbound(Format::f32, shape);
     w.codes = mapped(checked_floats(binder, name, shape, &w.format));
     return w;
@@ -200,16 +226,40 @@ static const uint8_t* scales_by_row(Binder& binder, const Located* found, const 
     return scales;
 }
 
-// The scales of blocks are few enough to copy, and the kernels then know one kind for each format.
+// One float32 for each block, or for each row of one.
+static const uint8_t* fp8_scales(Binder& binder, const Located* found, ScalesOf scales_of, const Weight& w) {
+    const std::string stored = read_small(binder, found);
+    if (stored.empty()) return nullptr;
+    const auto* bytes = reinterpret_cast<const uint8_t*>(stored.data());
+    const std::optional<Format> format = float_format(found->tensor->dtype);
+    std::vector<float>& scales = binder.vectors.emplace_back(scale_bytes(w) / sizeof(float));
+    const int64_t repeats = scales_of == ScalesOf::tensor ? std::ssize(scales)
+                            : scales_of == ScalesOf::rows ? ceil_div(w.cols, kBlockSide)
+                                                          : 1;
+    for (int64_t i = 0; i < std::ssize(scales) / repeats; i++)
+        std::fill_n(&scales[i * repeats], repeats,
+                    format ? weight_at({*format, bytes}, 0, i) : e8m0(bytes[i]));
+    return reinterpret_cast<const uint8_t*>(scales.data());
+}
+
+// Scales that are not stored as the format has them are copied, so that the kernels know only that kind.
 static const uint8_t* bind_scales(Binder& binder, const Located* found, const Packing& packing,
                                   const Weight& w) {
-    const bool is_bf16 = std::string_view(packing.scales_dtype) == "BF16";
-    if (packing.block_rows == 1 || std::string_view(packing.scales_dtype) == "F32") return mapped(found);
-    if (w.format == Format::mxfp8) return scales_by_row(binder, found, w, packing.block_rows);
-    const auto value = [&](const uint8_t* bytes, int64_t i) {
-        return is_bf16 ? bf16_at(bytes + 2 * i) : e8m0(bytes[i]);
-    };
-    return reinterpret_cast<const uint8_t*>(widened(binder, found, value).data());
+    if (w.format != Format::fp8)
+        return packing.block_rows == 1 ? mapped(found) : scales_by_row(binder, found, w, packing.block_rows);
+    const bool is_as_wanted =
+        packing.scales_of == ScalesOf::blocks && float_format(packing.scales_dtype) == Format::f32;
+    return is_as_wanted ? mapped(found) : fp8_scales(binder, found, packing.scales_of, w);
+}
+
+static float tensor_scale(Binder& binder, const Located* found, bool divides) {
+    const std::string bytes = read_small(binder, found);
+    if (bytes.empty()) return 1;
+    const float stored = float_at(reinterpret_cast<const uint8_t*>(bytes.data())),
+                scale = divides ? 1 / stored : stored;
+    if (!std::isfinite(scale))
+        note(binder, damaged(*found->shard, strf("%s is %g", found->tensor->name.c_str(), stored)));
+    return scale;
 }
 
 // `name` is in full. Without a packing it is in floats.
@@ -219,37 +269,57 @@ static Weight bind_packed(Binder& binder, const std::string& name, const Shape& 
         return list(binder,
                     {name, packing ? packing->format : binder.format, shape, {0, deviation}, packing});
     if (!packing) return bind_float_matrix(binder, name, shape);
-    Weight w = unbound(packing->format, shape);
-    w.codes = mapped(checked(binder, with_suffix(name, packing->codes_suffix), codes_shape(*packing, shape),
-                             {packing->codes_dtype}));
-    if (!packing->scales_suffix) return w;
-    const Located* scales = checked(binder, with_suffix(name, packing->scales_suffix),
-                                    scales_shape(*packing, shape), {packing->scales_dtype});
-    w.scales = bind_scales(binder, scales, *packing, w);
+    Weight w = unbound(packing->format, shape, packing);
+    std::vector<const Located*> found;
+    for (const StoredPart& part : packed_parts(*packing, name, shape))
+        found.push_back(checked(binder, part.name, part.shape, {part.dtype}));
+    w.codes = mapped(found[0]);
+    if (packing->scales_suffix) w.scales = bind_scales(binder, found[1], *packing, w);
+    if (packing->tensor_scale_suffix)
+        w.tensor_scale = tensor_scale(binder, found[2], packing->tensor_scale_divides);
     return w;
+}
+
+static Status check_packing(const Binder& binder, const std::string& name, const Shape& shape,
+                            const Packing& packing, int64_t slice_rows) {
+    const int64_t cols = shape.dims[shape.rank - 1];
+    if (slice_rows % packing.block_rows != 0)
+        return fail(
+            "%s stacks matrices of %ld rows, which its blocks of %ld rows do not divide; that is not "
+            "supported",
+            name.c_str(), slice_rows, packing.block_rows);
+    if (cols % block_cols(packing.format) != 0)
+        return fail("%s has %ld columns; its format is supported only for multiples of %ld", name.c_str(),
+                    cols, block_cols(packing.format));
+    if (packing.format == Format::nvfp4 && locate(binder, with_suffix(name, ".pre_quant_scale")))
+        return fail("%s has a pre_quant_scale for its inputs (AWQ), which is not supported", name.c_str());
+    return {};
+}
+
+static const Packing* packing_of(const Binder& binder, const std::string& name, const Shape& shape,
+                                 Listed listed, int64_t slice_rows) {
+    if (!binder.checkpoint)
+        return listed.role == Role::expert && binder.expert_packing ? binder.expert_packing : listed.packing;
+    const bool may_be_packed = !is_gguf(binder) && (shape.rank == 2 || slice_rows > 0);
+    return may_be_packed ? stored_packing(binder, name, shape) : nullptr;
 }
 
 // `name` is in full. The matrix will be cut into slices of `slice_rows`, or not at all if that is 0.
 static Weight bind_weight(Binder& binder, const std::string& name, const Shape& shape, Listed listed,
                           int64_t slice_rows) {
-    const bool may_be_packed = shape.rank == 2 || slice_rows > 0;
-    const Packing* packing = !binder.checkpoint ? listed.packing
-                             : may_be_packed    ? stored_packing(binder, name, shape)
-                                                : nullptr;
-    if (packing && slice_rows % packing->block_rows != 0 && binder.problem.ok())
-        binder.problem = fail(
-            "%s stacks matrices of %ld rows, which its blocks of %ld rows do not divide; that is not "
-            "supported",
-            name.c_str(), slice_rows, packing->block_rows);
+    const Packing* packing = packing_of(binder, name, shape, listed, slice_rows);
+    if (packing) note(binder, check_packing(binder, name, shape, *packing, slice_rows));
+    const int64_t earlier_bytes = binder.bytes;
     Weight w = bind_packed(binder, name, shape, packing, listed.deviation);
-    if (packing && packing->block_rows > 1) binder.small_bytes += scale_bytes(w);
+    if (packing && (packing->block_rows > 1 || packing->scales_of != ScalesOf::blocks))
+        binder.small_bytes += scale_bytes(w);
     if (!binder.recoding || !binder.problem.ok() || binder.missing > 0) return w;
-    binder.bytes -= weight_bytes(w);
+    const Format stored = w.format;
     if (binder.checkpoint)
         binder.problem = recode(*binder.recoding, *binder.checkpoint, with_suffix(name, ""), listed.role, &w);
     else
         w.format = recoded_format(binder.recoding->formats, listed.role, w);
-    binder.bytes += weight_bytes(w);
+    if (w.format != stored) binder.bytes = earlier_bytes + weight_bytes(w);
     return w;
 }
 
@@ -257,17 +327,36 @@ Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, 
     return bind_weight(binder, name + ".weight", shape, listed, 0);
 }
 
-std::vector<Expert> bind_stacked_experts(Binder& binder, const std::string& gate_up, const std::string& down,
-                                         int64_t count, int64_t width, int64_t hidden, Listed listed) {
+// Without `up`, each expert's up rows follow its gate rows in `gate`.
+static std::vector<Expert> bind_stacks(Binder& binder, const std::string& gate, const std::string& up,
+                                       const std::string& down, int64_t count, int64_t width, int64_t hidden,
+                                       Listed listed) {
     listed.role = Role::expert;
-    const Weight in = bind_weight(binder, gate_up, {count, 2 * hidden, width}, listed, hidden);
-    const Weight out = bind_weight(binder, down, {count, width, hidden}, listed, width);
+    const int64_t rows = up.empty() ? 2 * hidden : hidden;
+    const Weight gates = bind_weight(binder, gate, {count, rows, width}, listed, hidden);
+    const Weight ups = up.empty() ? gates : bind_weight(binder, up, {count, rows, width}, listed, hidden);
+    const Weight downs = bind_weight(binder, down, {count, width, hidden}, listed, width);
     std::vector<Expert> experts;
     for (int64_t e = 0; e < count && binder.problem.ok() && binder.missing == 0; e++)
-        experts.push_back({weight_rows(in, 2 * e * hidden, hidden),
-                           weight_rows(in, (2 * e + 1) * hidden, hidden),
-                           weight_rows(out, e * width, width)});
+        experts.push_back({weight_rows(gates, e * rows, hidden),
+                           weight_rows(ups, (e + 1) * rows - hidden, hidden),
+                           weight_rows(downs, e * width, width)});
     return experts;
+}
+
+std::vector<Expert> bind_stacked_experts(Binder& binder, const std::string& gate_up, const std::string& down,
+                                         int64_t count, int64_t width, int64_t hidden, Listed listed) {
+    if (is_gguf(binder)) return bind_gguf_experts(binder, down, count, width, hidden);
+    return bind_stacks(binder, gate_up, "", down, count, width, hidden, listed);
+}
+
+std::vector<Expert> bind_gguf_experts(Binder& binder, const std::string& name, int64_t count, int64_t width,
+                                      int64_t hidden) {
+    const std::string prefix =
+        name.substr(0, name.find('.', name.find(kLayersLabel) + kLayersLabel.size())) + ".experts.";
+    const bool is_fused = has_tensor(binder, prefix + "gate_up");
+    return bind_stacks(binder, prefix + (is_fused ? "gate_up" : "gate"), is_fused ? "" : prefix + "up",
+                       prefix + "down", count, width, hidden, {});
 }
 
 Weight bind_table(Binder& binder, const std::string& name, const Shape& shape, const Packing& packing,
@@ -300,7 +389,8 @@ Weight bind_head(Binder& binder, const HeadTie& tie, const Weight& embedding) {
 const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& shape, int64_t ids_below) {
     binder.small_bytes += element_count(shape) * int64_t(sizeof(int64_t));
     if (!binder.checkpoint) return list(binder, {name, Format::f32, shape, {}, nullptr, ids_below}).codes;
-    return mapped(checked(binder, name, shape, {"I64"}));
+    return is_gguf(binder) ? bind_gguf_ids(binder, name, shape)
+                           : mapped(checked(binder, name, shape, {"I64"}));
 }
 
 std::vector<int64_t> bind_integers(Binder& binder, const std::string& name, std::vector<int64_t> listed) {
@@ -322,6 +412,7 @@ std::span<const float> bind_vector(Binder& binder, const std::string& name, cons
         list(binder, {name, format, shape, fill});
         return {};
     }
+    if (is_gguf(binder)) return bind_gguf_vector(binder, name, shape);
     const Located* found = checked_floats(binder, name, shape, &format);
     return widened(binder, found, [&](const uint8_t* bytes, int64_t i) {
         return weight_at({format, bytes}, 0, i);
@@ -344,10 +435,23 @@ static std::string ranges_text(const std::set<int64_t>& numbers) {
     return text;
 }
 
+static Status check_joined_tensors(const Binder& binder) {
+    for (const auto& [found, rows] : binder.unbound_rows)
+        if (rows != 0)
+            return fail("%s holds %s as %s, which is not the sum of the parts that its metadata calls for",
+                        found->shard->file.path.c_str(), found->tensor->name.c_str(),
+                        shape_text(found->tensor->shape).c_str());
+    return {};
+}
+
 Status binder_status(const Binder& binder) {
-    if (!binder.problem.ok() || binder.missing == 0) return binder.problem;
+    TRY(binder.problem);
+    if (binder.missing == 0) return check_joined_tensors(binder);
     const std::string layers =
         binder.missing_layers.empty() ? "" : " (in layers " + ranges_text(binder.missing_layers) + ")";
+    if (is_gguf(binder))
+        return fail("%s lacks tensors that its metadata calls for%s, starting with %s",
+                    binder.checkpoint->folder.c_str(), layers.c_str(), binder.first_missing.c_str());
     return fail("the shards in %s lack tensors that its config.json calls for%s, starting with %s",
                 binder.checkpoint->folder.c_str(), layers.c_str(), binder.first_missing.c_str());
 }

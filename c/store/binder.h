@@ -1,12 +1,15 @@
 // A model describes its tensors once, by asking a Binder for each. With a checkpoint, that finds and
 // checks them; without one, it lists them, which is how synthetic checkpoints get the published layout.
+// The names are the published ones, which gguf_names.h translates for GGUF.
 // Problems are collected, so a model asks for everything and checks once.
 #pragma once
 
+#include <map>
 #include <set>
 #include <span>
 
 #include "device/expert.h"
+#include "store/packing.h"
 #include "store/recode.h"
 
 namespace spillway {
@@ -17,28 +20,6 @@ struct Fill {
 };
 
 constexpr Fill kGainFill = {1, 0.1f};
-
-// The ways in which checkpoints store a quantised matrix NAME.weight: as two tensors, codes and scales. Where
-// a matrix is named without ".weight", the suffixes lose it too.
-struct Packing {
-    Format format;
-    const char *codes_suffix, *codes_dtype, *scales_suffix, *scales_dtype;
-    int64_t block_rows = format == Format::fp8 ? kBlockSide : 1;  // that share a stored scale
-};
-
-inline constexpr Packing kPackedMxfp4 = {Format::mxfp4, ".weight_packed", "U8", ".weight_scale", "U8"};
-inline constexpr Packing kScaledMxfp4 = {Format::mxfp4, ".weight", "I8", ".scale", "F8_E8M0"};
-// A weight_scale_inv multiplies, despite its name.
-inline constexpr Packing kScaleInvFp8 = {Format::fp8, ".weight", "F8_E4M3", ".weight_scale_inv", "F32"};
-inline constexpr Packing kBf16ScaleInvFp8 = {Format::fp8, ".weight", "F8_E4M3", ".weight_scale_inv", "BF16"};
-inline constexpr Packing kWeightScaleFp8 = {Format::fp8, ".weight", "F8_E4M3", ".weight_scale", "F32"};
-inline constexpr Packing kScaledFp8 = {Format::fp8, ".weight", "F8_E4M3", ".scale", "F8_E8M0"};
-inline constexpr Packing kFloatScaledFp8 = {Format::fp8, ".weight", "F8_E4M3", ".scale", "F32"};
-inline constexpr Packing kWeightScaleMxfp8 = {Format::mxfp8, ".weight", "F8_E4M3", ".weight_scale", "U8"};
-inline constexpr Packing kScaledMxfp8 = {Format::mxfp8, ".weight", "F8_E4M3", ".scale", "F8_E8M0"};
-inline constexpr Packing kBlockMxfp8 = {Format::mxfp8, ".weight", "F8_E4M3", ".scale", "F8_E8M0", kGroupCols};
-inline constexpr Packing kUnscaledFp8 = {Format::fp8, ".weight", "F8_E4M3", nullptr,
-                                         nullptr};  // n-gram tables only
 
 struct ListedTensor {
     std::string name;
@@ -56,6 +37,8 @@ struct Binder {
 
     Recoding* recoding = nullptr;  // borrowed; null leaves every format as it is
     std::string (*other_name)(const std::string& name) = nullptr;  // tried for a tensor that is not there
+    int64_t layers = 0;                                   // for GGUF, which numbers draft layers after them
+    std::map<const Located*, int64_t> unbound_rows = {};  // of GGUF tensors that join several matrices
 
     int64_t bytes = 0;        // of all that was asked for, but for the next
     int64_t ngram_bytes = 0;  // of n-gram tables
@@ -63,6 +46,8 @@ struct Binder {
 
     // Only for listing; a checkpoint's tensors are taken in whatever format they have.
     Format format = Format::bf16;
+    const Packing* expert_packing =
+        nullptr;  // if set, it overrides what a family lists its routed experts in
     std::vector<ListedTensor> listing = {};
     int64_t listed_bytes = 0;
 
@@ -71,6 +56,8 @@ struct Binder {
     std::string first_missing = {};
     std::set<int64_t> missing_layers = {};
 };
+
+inline bool is_gguf(const Binder& binder) { return binder.checkpoint && binder.checkpoint->is_gguf; }
 
 struct Listed {                        // how a matrix is listed, and what it is for
     const Packing* packing = nullptr;  // null: the model's float format
@@ -89,6 +76,10 @@ Weight bind_matrix(Binder& binder, const std::string& name, const Shape& shape, 
 std::vector<Expert> bind_stacked_experts(Binder& binder, const std::string& gate_up, const std::string& down,
                                          int64_t count, int64_t width, int64_t hidden, Listed listed = {});
 
+// The same from GGUF, where gate and up may be stacks of their own. `name` is of any tensor of their layer.
+std::vector<Expert> bind_gguf_experts(Binder& binder, const std::string& name, int64_t count, int64_t width,
+                                      int64_t hidden);
+
 // NAME.weight of an n-gram table, in floats or with this packing. It is never read here, nor re-encoded.
 Weight bind_table(Binder& binder, const std::string& name, const Shape& shape, const Packing& packing,
                   bool is_listed_packed);
@@ -103,7 +94,7 @@ struct HeadTie {
 Weight bind_embedding(Binder& binder, const HeadTie& tie, const Shape& shape);
 Weight bind_head(Binder& binder, const HeadTie& tie, const Weight& embedding);
 
-// A matrix of floats under its full name; listed in this format.
+// A matrix under its full name, in floats unless it is from GGUF; listed in this format.
 Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape,
                          Format listed = Format::f32);
 
@@ -125,16 +116,6 @@ const Shape* stored_shape(const Binder& binder, const std::string& name);
 inline bool has_tensor(const Binder& binder, const std::string& name) { return stored_shape(binder, name); }
 
 Status binder_status(const Binder& binder);
-
-// Of a float format: "BF16".
-const char* dtype_name(Format format);
-
-struct StoredPart {
-    std::string name;
-    const char* dtype;
-    Shape shape;
-    int64_t bytes;
-};
 
 // The tensors of a checkpoint that hold it: one, or codes and then scales.
 std::vector<StoredPart> stored_parts(const ListedTensor& tensor);

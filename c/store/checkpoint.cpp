@@ -1,5 +1,7 @@
 #include "store/checkpoint.h"
 
+#include <nlohmann/json.hpp>
+
 #include <simdjson.h>
 #include <sys/mman.h>
 
@@ -8,6 +10,9 @@
 
 #include "base/numa.h"
 #include "base/text_file.h"
+#include "store/gguf.h"
+#include "store/gguf_files.h"
+#include "store/safetensors.h"
 
 namespace spillway {
 
@@ -45,16 +50,17 @@ Status read_tensor_index(const std::string& folder,
     return {};
 }
 
-static Status open_shards(const std::set<std::string_view>& files, Checkpoint& checkpoint) {
+static Status open_shards(std::span<const std::string> paths,
+                          const std::function<Status(const std::string& path, Shard* shard)>& open,
+                          Checkpoint& checkpoint) {
     std::string incomplete;
-    for (const std::string_view file : files) {
-        const std::string path = checkpoint.folder + "/" + std::string(file);
+    for (const std::string& path : paths) {
         if (!path_exists(path)) {
             incomplete += strf("%s %s; ", path.c_str(), why_missing(path).c_str());
             continue;
         }
         Shard& shard = checkpoint.shards.emplace_back();
-        TRY(shard_open(path, &shard));
+        TRY(open(path, &shard));
         if (shard.file_bytes < shard.need_bytes)
             incomplete += strf("%s has %ld of %ld bytes; ", path.c_str(), shard.file_bytes, shard.need_bytes);
     }
@@ -72,10 +78,64 @@ static std::vector<std::string> find_shards(const std::string& folder) {
     return names;
 }
 
-bool has_shards(const std::string& folder) { return !find_shards(folder).empty(); }
+bool has_shards(const std::string& folder) { return is_gguf(folder) || !find_shards(folder).empty(); }
+
+static Status index_tensors(Checkpoint& checkpoint) {
+    for (const Shard& shard : checkpoint.shards) {
+        for (const StoredTensor& tensor : shard.tensors) {
+            const auto [entry, is_new] =
+                checkpoint.by_name.try_emplace(tensor.name, Located{&shard, &tensor});
+            if (!is_new)
+                return fail("tensor %.200s is both in %s and in %s", tensor.name.c_str(),
+                            entry->second.shard->file.path.c_str(), shard.file.path.c_str());
+        }
+    }
+    return {};
+}
+
+// A file of a set says where it belongs, and how many tensors the set has.
+static Status check_split(const std::string& path, const Json& metadata, std::span<const std::string> paths,
+                          int64_t* tensors) {
+    Status status;
+    const Fields f = fields_of(metadata, path, &status);
+    const int64_t count = std::max<int64_t>(1, integer(f, "split.count", 0, INT32_MAX, 1)),
+                  number = integer(f, "split.no", 0, count - 1, 0);
+    *tensors = integer(f, "split.tensors.count", 0, INT32_MAX, *tensors);
+    if (!status.ok() || (count == std::ssize(paths) && paths[number] == path)) return status;
+    return fail(
+        "%s is file %ld of a set of %ld, but its name says otherwise; give it back its published name",
+        path.c_str(), number + 1, count);
+}
+
+// The header stays, and the tensors get addresses as if the rest of the file were there.
+static Status reserve_tensors(Shard& shard) {
+    shard.guard.reset();
+    shard.file_bytes = shard.need_bytes;
+    return reserve_addresses(shard.need_bytes, &shard.mapping);
+}
+
+static Status open_gguf_set(Checkpoint& checkpoint) {
+    checkpoint.is_gguf = true;
+    checkpoint.has_headers_only = checkpoint.folder.ends_with(kHeaderEnding);
+    const std::vector<std::string> paths = split_set(checkpoint.folder);
+    int64_t tensors = -1;
+    const auto open = [&](const std::string& path, Shard* shard) {
+        Json metadata;
+        TRY(gguf_open(path, GgufLists::no_vocabulary, shard, &metadata));
+        if (metadata.is_null()) return Status{};
+        TRY(check_split(path, metadata, paths, &tensors));
+        return checkpoint.has_headers_only ? reserve_tensors(*shard) : Status{};
+    };
+    TRY(open_shards(paths, open, checkpoint));
+    TRY(index_tensors(checkpoint));
+    if (tensors < 0 || tensors == std::ssize(checkpoint.by_name)) return {};
+    return fail("the set of %s has %zu tensors, but should have %ld; its files may be of different uploads",
+                checkpoint.folder.c_str(), checkpoint.by_name.size(), tensors);
+}
 
 Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint) {
     checkpoint->folder = folder;
+    if (is_gguf(folder)) return open_gguf_set(*checkpoint);
     Index index;
     index.path = folder + "/" + kIndexFile;
     const std::vector<std::string> found = find_shards(folder);
@@ -84,22 +144,15 @@ Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint) {
         TRY(read_index(index));
     else
         index.files = {found.begin(), found.end()};
-    if (index.files.empty()) {
-        TRY(refuse_gguf(folder));
+    if (index.files.empty())
         return fail("%s has no weights: they must be in files named model*.safetensors", folder.c_str());
-    }
-    TRY(open_shards(index.files, *checkpoint));
+    std::vector<std::string> paths;
+    paths.reserve(index.files.size());
+    for (const std::string_view file : index.files) paths.push_back((folder + '/').append(file));
+    TRY(open_shards(paths, safetensors_open, *checkpoint));
 
     checkpoint->by_name.reserve(index.tensors.size());
-    for (const Shard& shard : checkpoint->shards) {
-        for (const StoredTensor& tensor : shard.tensors) {
-            const auto [entry, is_new] =
-                checkpoint->by_name.try_emplace(tensor.name, Located{&shard, &tensor});
-            if (!is_new)
-                return fail("tensor %.200s is both in %s and in %s", tensor.name.c_str(),
-                            entry->second.shard->file.path.c_str(), shard.file.path.c_str());
-        }
-    }
+    TRY(index_tensors(*checkpoint));
     for (const auto& [name, file] : index.tensors)
         if (!checkpoint->by_name.contains(name))
             return fail("%s/%s lacks %.200s, which %s puts there; download both again", folder.c_str(),

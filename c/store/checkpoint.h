@@ -1,4 +1,4 @@
-// A checkpoint folder's shards, used in place.
+// A checkpoint's shards, used in place: the safetensors files of a folder, or a set of GGUF files.
 #pragma once
 
 #include <span>
@@ -7,7 +7,7 @@
 #include "base/monitor.h"
 #include "base/pool.h"
 #include "store/read_request.h"
-#include "store/safetensors.h"
+#include "store/shard.h"
 
 namespace spillway {
 
@@ -20,13 +20,16 @@ struct Located {
 };
 
 struct Checkpoint {
-    std::string folder;
+    std::string folder;  // or its first GGUF file
     std::vector<Shard> shards;
     std::unordered_map<std::string_view, Located> by_name;
+    bool is_gguf = false;
+    bool has_headers_only = false;  // its tensors have addresses, which must not be read
 };
 
 bool has_shards(const std::string& folder);
-// Opens kSingleFile, or else the shards that the index names, or else model*.safetensors. Reads headers only.
+// Opens kSingleFile, or else the shards that the index names, or else model*.safetensors; or the set
+// that a GGUF file belongs to. Reads headers only.
 Status checkpoint_open(const std::string& folder, Checkpoint* checkpoint);
 // Once the tensors are bound only the mappings matter, and Kimi K3's names take 150 MB.
 void checkpoint_forget_names(Checkpoint& checkpoint);

@@ -1,6 +1,5 @@
 #include "store/safetensors.h"
 
-#include <fcntl.h>
 #include <simdjson.h>
 
 #include <algorithm>
@@ -22,19 +21,8 @@ constexpr Dtype kDtypes[] = {
 };
 
 constexpr int64_t kLengthBytes = 8;  // the header's length, which opens the file
-constexpr int64_t kMaxOffset = INT64_MAX / 16;
 
-int64_t element_count(const Shape& shape) {
-    int64_t count = 1;
-    for (int i = 0; i < shape.rank; i++) count *= shape.dims[i];
-    return count;
-}
-
-std::string shape_text(const Shape& shape) {
-    std::string text;
-    for (int i = 0; i < shape.rank; i++) text += (i ? ", " : "") + std::to_string(shape.dims[i]);
-    return "[" + text + "]";
-}
+int64_t dtype_bits(std::string_view dtype) { return std::ranges::find(kDtypes, dtype, &Dtype::name)->bits; }
 
 static bool read_sizes(simdjson::dom::element entry, const char* key, Shape* sizes) {
     simdjson::dom::array list;
@@ -70,10 +58,6 @@ static std::string read_entry(simdjson::dom::element entry, int64_t data_start, 
     return "";
 }
 
-static Status damaged(const Shard& shard, const std::string& why) {
-    return fail("%s is damaged: %s; download it again", shard.file.path.c_str(), why.c_str());
-}
-
 static Status read_header(Shard& shard, int64_t header_bytes) {
     std::string text;
     TRY(file_read_at(shard.file, kLengthBytes, header_bytes, &text));
@@ -89,33 +73,16 @@ static Status read_header(Shard& shard, int64_t header_bytes) {
         if (!wrong.empty())
             return damaged(shard, strf("tensor %.200s %s", tensor.name.c_str(), wrong.c_str()));
     }
-    std::ranges::sort(shard.tensors, {},
-                      [](const StoredTensor& t) { return std::pair(t.begin_bytes, t.end_bytes); });
-    for (const StoredTensor& tensor : shard.tensors) {
-        if (tensor.begin_bytes < shard.need_bytes)
-            return damaged(shard, strf("tensor %.200s overlaps another", tensor.name.c_str()));
-        shard.need_bytes = tensor.end_bytes;
-    }
-    return {};
+    return order_tensors(shard);
 }
 
-Status has_shrunk(const Shard& shard) {
-    return fail("%s has shrunk from its %ld bytes while in use; download it again", shard.file.path.c_str(),
-                shard.file_bytes);
-}
-
-Status shard_open(const std::string& path, Shard* shard) {
+Status safetensors_open(const std::string& path, Shard* shard) {
     TRY(refuse_stand_in(path));
-    TRY(file_open(path, O_RDONLY, &shard->file));
-    TRY(file_size(shard->file, &shard->file_bytes));
-    shard->stamp = file_stamp(shard->file);
-    shard->sample = sample_file(shard->file, shard->file_bytes);
+    TRY(shard_map(path, shard));
     shard->need_bytes = kLengthBytes;
     if (shard->file_bytes < shard->need_bytes) return {};
     std::string contents;
     TRY(file_read_at(shard->file, 0, kLengthBytes, &contents));
-    TRY(map_file(shard->file, shard->file_bytes, &shard->mapping));
-    TRY(guard_mapping(shard->mapping, &shard->guard));
     uint64_t header_bytes;
     memcpy(&header_bytes, contents.data(), sizeof header_bytes);
     if (header_bytes > kMaxHeaderBytes)

@@ -16,7 +16,7 @@ namespace spillway {
 
 constexpr int64_t kSliceBytes = 4 << 20;  // what one task makes
 
-enum class Holds { floats, codes, scales, ids, integers };
+enum class Holds { floats, codes, scales, tensor_scale, ids, integers };
 
 // One tensor of a shard. A quantised matrix is two.
 struct Part {
@@ -35,8 +35,11 @@ static std::vector<Part> parts_of(const ListedTensor& t) {
                                               : Holds::floats;
     std::vector<Part> parts;
     for (const StoredPart& part : stored_parts(t))
-        parts.push_back(
-            {part.name, &t, parts.empty() ? first : Holds::scales, part.dtype, part.shape, part.bytes});
+        parts.push_back({part.name, &t,
+                         parts.empty()       ? first
+                         : parts.size() == 1 ? Holds::scales
+                                             : Holds::tensor_scale,
+                         part.dtype, part.shape, part.bytes});
     return parts;
 }
 
@@ -105,12 +108,18 @@ static int64_t fill_slice(uint8_t* out, const Part& part, int64_t first, uint64_
             fill_bytes(out, first, bytes, stream, is_fp8 ? 0x9f : 0xff, is_fp8 ? 0x50 : 0);
             break;
         case Holds::scales:
-            if (part.dtype == "F32" || part.dtype == "BF16")
-                fill_floats(out, first, bytes, stream, part.dtype == "F32" ? Format::f32 : Format::bf16,
-                            {scale, scale / 4});
+            if (const std::optional<Format> format = float_format(part.dtype))
+                fill_floats(out, first, bytes, stream, *format, {scale, scale / 4});
+            else if (t.format == Format::nvfp4)
+                fill_bytes(out, first, bytes, stream, 0x0f, 0x30);  // from 0.5 to 1.875
             else
                 fill_bytes(out, first, bytes, stream, 1, 127 + std::ilogb(scale));
             break;
+        case Holds::tensor_scale: {
+            const float mean = t.packing->tensor_scale_divides ? 1 / scale : scale;
+            fill_floats(out, first, bytes, stream, Format::f32, {mean, mean / 4});
+            break;
+        }
         case Holds::ids: fill_ids(out, first, bytes, stream, t); break;
         case Holds::integers: memcpy(out, t.integers.data() + first / 8, size_t(bytes)); break;
     }

@@ -29,6 +29,25 @@ static std::vector<NgramTable> tables_with_heads(const Fields& f, const char* ro
     return f.status->ok() ? tables : std::vector<NgramTable>();
 }
 
+// GGUF has all tables in one tensor, and its config lists the size of each head.
+static void bind_joined_tables(const Fields& f, Binder& b, int64_t cols, std::span<NgramTable> tables) {
+    std::vector<int64_t> primes;
+    int64_t rows = 0;
+    for (const NgramTable& table : tables) {
+        for (const HashHead& head : table.heads) primes.push_back(head.prime);
+        rows += head_rows(table.heads);
+    }
+    expect(f, integers(f, kHeadSizesKey, 1, kMaxTableRows) == primes, kHeadSizesKey,
+           "must be consecutive primes");
+    const Shape* stored = stored_shape(b, "ngram_tables.weight");
+    const Weight all = bind_table(b, "ngram_tables", {std::max(rows, stored ? stored->dims[0] : 0), cols},
+                                  kUnscaledFp8, false);
+    for (int64_t first = 0; NgramTable & table : tables) {
+        table.parts = {all.codes ? weight_rows(all, first, head_rows(table.heads)) : all};
+        first += head_rows(table.heads);
+    }
+}
+
 // ---- Qwen
 
 // A checkpoint's lists only repeat what the config says, and are not read.
@@ -59,6 +78,22 @@ static void bind_parts(Binder& b, const std::string& prefix, int64_t parts, cons
     if (!scale.empty()) table.scale = scale[0];
 }
 
+static void bind_ple_table(const Fields& f, Binder& b, const std::string& prefix, int64_t size, int64_t cols,
+                           bool is_fp8, NgramTable& table) {
+    const int64_t vocab = integer(f, "vocab_size", 1, kMaxTokenId);
+    const int64_t parts = integer(f, "split_ngram_parts", 1, kMaxTableParts);
+    const int64_t rows =
+        round_up(head_rows(table.heads), integer(f, "make_ngram_vocab_size_divisible_by", 1, 1 << 20));
+    expect(f, rows % parts == 0, "split_ngram_parts", strf("must divide the table's %ld rows", rows));
+    // Synthetic ones: odd, unlike each other, and too small for a product to overflow.
+    std::vector<int64_t> multipliers(size);
+    for (int64_t i = 0; i < size; i++) multipliers[i] = INT64_MAX / vocab / (7 + 4 * i) * 5 | 1;
+    multipliers = bind_integers(b, prefix + "layer_multipliers", multipliers);
+    table.multipliers.assign(multipliers.begin(), multipliers.end());
+    bind_head_lists(b, prefix, table.heads);
+    bind_parts(b, prefix + "ngram_embedding.", parts, {ceil_div(rows, parts), cols}, is_fp8, table);
+}
+
 std::vector<NgramTable> bind_ple_tables(const Fields& f, Binder& b, std::span<const std::string> prefixes,
                                         bool is_fp8) {
     if (prefixes.empty()) return {};
@@ -66,29 +101,26 @@ std::vector<NgramTable> bind_ple_tables(const Fields& f, Binder& b, std::span<co
                   size = integer(f, "ngram_size", 2, kMaxNgramSize);
     const int64_t heads = (size - 1) * integer(f, "heads_per_ngram", 1, kMaxNgramHeads);
     const int64_t cols = integer(f, "ple_embed_dim", heads, heads * kMaxRowCols);
-    const int64_t parts = integer(f, "split_ngram_parts", 1, kMaxTableParts);
-    const int64_t multiple = integer(f, "make_ngram_vocab_size_divisible_by", 1, 1 << 20);
     const std::vector<int64_t> ends = integers(f, "eos_token_id", 0, vocab - 1);
     expect(f, !ends.empty(), "eos_token_id", "is missing, and n-grams need it");
     expect(f, cols % heads == 0, "ple_embed_dim", strf("must be a multiple of the %ld n-gram heads", heads));
     std::vector<NgramTable> tables = tables_with_heads(f, kPleHeadRowsKey, std::ssize(prefixes), heads);
 
-    // Synthetic ones: odd, unlike each other, and too small for a product to overflow.
-    std::vector<int64_t> listed_multipliers;
-    for (int64_t i = 0; i < size; i++) listed_multipliers.push_back(INT64_MAX / vocab / (7 + 4 * i) * 5 | 1);
-    for (size_t i = 0; i < tables.size(); i++) {
-        NgramTable& table = tables[i];
-        const int64_t rows = round_up(head_rows(table.heads), multiple);
-        expect(f, rows % parts == 0, "split_ngram_parts", strf("must divide the table's %ld rows", rows));
-        const std::vector<int64_t> multipliers =
-            bind_integers(b, prefixes[i] + "layer_multipliers", listed_multipliers);
-        table.multipliers.assign(multipliers.begin(), multipliers.end());
+    for (NgramTable& table : tables) {
         table.padding = int32_t(ends[0]);
         table.padding_cuts = true;
-        bind_head_lists(b, prefixes[i], table.heads);
-        bind_parts(b, prefixes[i] + "ngram_embedding.", parts, {ceil_div(rows, parts), cols / heads}, is_fp8,
-                   table);
     }
+    if (!is_gguf(b)) {
+        for (size_t i = 0; i < tables.size(); i++)
+            bind_ple_table(f, b, prefixes[i], size, cols / heads, is_fp8, tables[i]);
+        return tables;
+    }
+    const std::vector<int64_t> multipliers = integers(f, kMultipliersKey, 0, INT64_MAX);
+    expect(f, std::ssize(multipliers) == size && tables.size() == 1, kMultipliersKey,
+           "must be those of one table, with an entry for each token of an n-gram");
+    if (!f.status->ok()) return {};
+    tables[0].multipliers.assign(multipliers.begin(), multipliers.end());
+    bind_joined_tables(f, b, cols / heads, tables);
     return tables;
 }
 
@@ -136,8 +168,16 @@ std::vector<NgramTable> bind_engram_tables(const Fields& f, Binder& b) {
                     head_rows(table.heads)));
         engram_multipliers(layers[i], class_count, table.multipliers);
         table.padding = padding;
+        if (is_gguf(b)) continue;
         table.parts = {
             bind_table(b, strf("layers.%ld.engram.embed", layers[i]), {rows[i], cols}, kScaledMxfp8, true)};
+    }
+    if (is_gguf(b) && !tables.empty()) {
+        const std::vector<int64_t> classes = integers(f, kClassesKey, 0, class_count - 1);
+        expect(f, std::ssize(classes) == vocab, kClassesKey, "must have an entry for each token");
+        for (NgramTable& table : tables) table.classes.assign(classes.begin(), classes.end());
+        bind_joined_tables(f, b, cols, tables);
+        return tables;
     }
     if (!b.checkpoint || !f.status->ok() || !b.problem.ok() || b.missing > 0) return tables;
     b.problem = load_classes(b.checkpoint->folder, vocab, class_count, padding, &tables[0].classes);

@@ -7,6 +7,10 @@
 
 namespace spillway {
 
+// What a config that is made from GGUF metadata has, and a published one leaves to other files.
+constexpr const char *kHeadSizesKey = "ngram_heads_vocab_sizes", *kMultipliersKey = "layer_multipliers",
+                     *kClassesKey = "engram_token_map";
+
 // Qwen's: one for each prefix, which ends with "ple_embedding.". `is_fp8` is how they are listed.
 std::vector<NgramTable> bind_ple_tables(const Fields& config, Binder& binder,
                                         std::span<const std::string> prefixes, bool is_fp8);

@@ -6,8 +6,10 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "store/gguf_files.h"
 #include "text/deepseek_release.h"
 #include "text/effort.h"
+#include "text/generation_file.h"
 #include "text/markers.h"
 #include "text/render.h"
 #include "text/template_probes.h"
@@ -24,7 +26,6 @@ static std::vector<const char*> end_tokens(CallFormat calls) {
     }
 }
 
-// As in transformers, config.json's end tokens count if there is no generation_config.json.
 static Status load_stop_ids(const std::string& folder, const Tokenizer& tokenizer, const TemplateFiles& files,
                             ChatFormat* format) {
     const auto add = [&](int32_t id) {
@@ -34,11 +35,10 @@ static Status load_stop_ids(const std::string& folder, const Tokenizer& tokenize
     if (files.special_tokens.contains("eos_token"))
         add(find_control(tokenizer, files.special_tokens.at("eos_token")));
 
-    const bool is_stated = path_exists(folder + "/generation_config.json");
-    const std::string path = folder + (is_stated ? "/generation_config.json" : "/config.json");
-    if (!path_exists(path)) return {};
+    std::string path;
     Json config;
-    TRY(read_json(path, &config));
+    bool is_stated = false;
+    TRY(read_generation_file(folder, &path, &config, &is_stated));
     Status status;
     const Fields f = fields_of(config, path, &status);
     // Some checkpoints keep a library's default of 0, 1 or 2, which in their vocabulary is a character.
@@ -70,16 +70,17 @@ Status chat_format_load(const std::string& folder, std::string_view model_type, 
     TemplateFiles files;
     TRY(read_template_files(folder, &files));
     const bool has_template = !files.standard.source.empty();
+    // The templates that GGUF's converter supplies for DeepSeek differ from the vendor's encoder.
+    const bool has_own_template = has_template && !is_gguf(folder);
     ChatFormat loaded;
-    if (speaks_kimi(model_type) || (speaks_deepseek(model_type) && !has_template))
+    if (speaks_kimi(model_type) || (speaks_deepseek(model_type) && !has_own_template))
         TRY(load_own_format(folder, model_type, tokenizer, &loaded));
     else if (has_template)
         TRY(learn_template(files, tokenizer, &loaded));
     else
-        return fail(
-            "%s has no chat template in chat_template.jinja or tokenizer_config.json; "
-            "use the model's instruction-tuned release",
-            folder.c_str());
+        return fail("%s has no chat template in %s; use the model's instruction-tuned release",
+                    folder.c_str(),
+                    is_gguf(folder) ? "its metadata" : "chat_template.jinja or tokenizer_config.json");
     TRY(load_stop_ids(folder, tokenizer, files, &loaded));
     *format = std::move(loaded);
     return {};

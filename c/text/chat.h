@@ -89,7 +89,8 @@ struct ChatFormat {
     bool has_revised_efforts = false;  // DeepSeek V4 from 0731 on
 };
 
-// `model_type` is config.json's. The folder's template decides, except for Kimi K3, and DeepSeek without one.
+// `model_type` is config.json's. The folder's template decides, except for Kimi K3, and DeepSeek without one
+// or in GGUF.
 Status chat_format_load(const std::string& folder, std::string_view model_type, const Tokenizer& tokenizer,
                         ChatFormat* format);
 bool is_stop(const ChatFormat& format, int32_t id);

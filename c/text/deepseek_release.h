@@ -9,6 +9,7 @@
 namespace spillway {
 
 // By the text of the vendor's encoder if the folder has it, else by the model's name, else by its draft head.
+// A GGUF file has that text in its template.
 Status has_revised_efforts(const std::string& folder, bool* is_revised);
 
 }  // namespace spillway

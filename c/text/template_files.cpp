@@ -2,6 +2,8 @@
 
 #include "base/file.h"
 #include "base/text_file.h"
+#include "store/gguf.h"
+#include "store/gguf_files.h"
 #include "text/json_list.h"
 
 namespace spillway {
@@ -51,8 +53,29 @@ static Status read_jinja(const std::string& path, TemplateFile* file) {
     return read_text_file(path, &file->source);
 }
 
+static Status read_gguf(const std::string& path, TemplateFiles* files) {
+    Json metadata;
+    TRY(read_gguf_metadata(path, GgufLists::all, &metadata));
+    Status status;
+    const Fields f = fields_of(metadata, path, &status);
+    files->standard = {path, text(f, "tokenizer.chat_template", "")};
+    files->tool_use = {path, text(f, "tokenizer.chat_template.tool_use", "")};
+    const Json& tokens = metadata["tokenizer.ggml.tokens"];
+    for (const auto& [gguf, name] : {std::pair("bos", "bos_token"),
+                                     {"eos", "eos_token"},
+                                     {"unknown", "unk_token"},
+                                     {"padding", "pad_token"}}) {
+        const auto id =
+            size_t(integer(f, strf("tokenizer.ggml.%s_token_id", gguf).c_str(), -1, UINT32_MAX, -1));
+        if (tokens.is_array() && id < tokens.size() && tokens[id].is_string())
+            files->special_tokens[name] = tokens[id];
+    }
+    return status;
+}
+
 Status read_template_files(const std::string& folder, TemplateFiles* files) {
     *files = {};
+    if (is_gguf(folder)) return read_gguf(folder, files);
     TRY(read_config(folder + "/special_tokens_map.json", files));
     TRY(read_config(folder + "/tokenizer_config.json", files));
     if (path_exists(folder + "/chat_template.jinja")) files->tool_use = {};

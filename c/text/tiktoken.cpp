@@ -77,16 +77,20 @@ static Status load_controls(const std::string& path, Vocabulary* vocabulary) {
     return {};
 }
 
-Status load_tiktoken(const std::string& folder, TokenizerTables* tables) {
+Status use_kimi_splits(TokenizerTables* tables) {
     tables->cuts_long_runs = true;
     tables->vocabulary.whole_pieces = true;
+    return pattern_compile(kimi_pattern(), "Kimi's split pattern", &tables->patterns.emplace_back());
+}
+
+Status load_tiktoken(const std::string& folder, TokenizerTables* tables) {
     TRY(load_ranks(folder + "/tiktoken.model", &tables->vocabulary));
     TRY(load_controls(folder + "/tokenizer_config.json", &tables->vocabulary));
     std::vector<AddedToken> controls;
     for (const auto& [token_text, id] : tables->vocabulary.control_ids)
         controls.push_back({std::string(token_text), id});
     tables->added = index_added_tokens(std::move(controls));
-    return pattern_compile(kimi_pattern(), "Kimi's split pattern", &tables->patterns.emplace_back());
+    return use_kimi_splits(tables);
 }
 
 }  // namespace spillway

@@ -1,6 +1,7 @@
 #include "text/tokenizer.h"
 
 #include "base/file.h"
+#include "store/gguf_files.h"
 #include "text/tokenizer_tables.h"
 
 namespace spillway {
@@ -8,15 +9,18 @@ namespace spillway {
 void FreeTokenizerTables::operator()(TokenizerTables* tables) const { delete tables; }
 
 bool has_tokenizer(const std::string& folder) {
+    if (is_gguf(folder)) return gguf_has_tokenizer(folder);
     return path_exists(folder + "/tiktoken.model") || path_exists(folder + "/tokenizer.json");
 }
 
 Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer) {
-    if (!has_tokenizer(folder))
+    if (!is_gguf(folder) && !has_tokenizer(folder))
         return fail("%s has neither tokenizer.json nor tiktoken.model", folder.c_str());
     Tokenizer loaded;
     loaded.tables.reset(new TokenizerTables);
-    if (path_exists(folder + "/tiktoken.model"))
+    if (is_gguf(folder))
+        TRY(load_tokenizer_gguf(folder, loaded.tables.get()));
+    else if (path_exists(folder + "/tiktoken.model"))
         TRY(load_tiktoken(folder, loaded.tables.get()));
     else
         TRY(load_tokenizer_json(folder, loaded.tables.get()));

@@ -26,7 +26,8 @@ struct Tokenizer {
 };
 
 bool has_tokenizer(const std::string& folder);
-// Reads tiktoken.model and tokenizer_config.json if the folder has the former, else tokenizer.json.
+// Reads tiktoken.model and tokenizer_config.json if the folder has the former, else tokenizer.json. A GGUF
+// file has its own.
 Status tokenizer_load(const std::string& folder, Tokenizer* tokenizer);
 
 struct EncodeOptions {

@@ -2,23 +2,16 @@
 // is refused by name.
 #include <simdjson.h>
 
-#include <map>
 #include <set>
 
 #include "base/file.h"
 #include "base/text_file.h"
-#include "text/encoding.h"
 #include "text/json_list.h"
-#include "text/template_files.h"
 #include "text/tokenizer_tables.h"
 
 namespace spillway {
 
 namespace dom = simdjson::dom;
-
-// What ByteLevel means by use_regex.
-constexpr std::string_view kGpt2Pattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 static void refuse(const Fields& f, const char* key, const std::string& value, const char* supported) {
     expect(f, false, key, strf("is %.60s, which is not supported (only %s)", value.c_str(), supported));
@@ -94,8 +87,6 @@ static void read_post_processor(const Fields& f, TokenizerTables* tables) {
     }
 }
 
-using AddedById = std::map<int64_t, AddedToken>;
-
 // Here `control` says only whether it is marked special.
 static AddedToken read_added_token(const Fields& f, int64_t id) {
     const bool special = boolean(f, "special", true);
@@ -131,39 +122,6 @@ static Status read_tokenizer_config(const std::string& path, AddedById* added) {
         if (!known.contains(token.text)) added->emplace(id, token);
     }
     return status;
-}
-
-static Status add_controls(const std::string& folder, AddedById& added, TokenizerTables* tables) {
-    TemplateFiles files;
-    TRY(read_template_files(folder, &files));
-    const std::string templates = files.standard.source + files.tool_use.source;
-    std::set<std::string_view> special, seen;
-    for (const auto& named : files.special_tokens) special.insert(named.second);
-    for (const auto& [id, token] : added)
-        if (tables->tag_suffix.empty()) tables->tag_suffix = tag_suffix_from(token.text);
-    for (auto& [id, token] : added) {
-        if (seen.contains(token.text))
-            return fail("%s has two ids for the added token %.60s", folder.c_str(), token.text.c_str());
-        seen.insert(token.text);
-        token.control = token.control || special.contains(token.text) ||
-                        is_marker(token.text, templates, tables->tag_suffix);
-        if (token.control)
-            TRY(add_token(&tables->vocabulary, id, {token.text, true}, folder + "/tokenizer.json"));
-    }
-    return {};
-}
-
-// A word that is not in the model's own vocabulary gets its text, but merging cannot reach it.
-static void add_words(const AddedById& added, TokenizerTables* tables) {
-    std::vector<AddedToken> as_given, normalized;
-    std::deque<KnownToken>& tokens = tables->vocabulary.tokens;
-    for (const auto& [id, token] : added) {
-        if (id >= std::ssize(tokens)) tokens.resize(id + 1);
-        if (tokens[id].bytes.empty()) tokens[id].bytes = token.text;
-        (token.normalized && !token.control ? normalized : as_given).push_back(token);
-    }
-    tables->added = index_added_tokens(std::move(as_given));
-    tables->normalized_words = index_added_tokens(std::move(normalized));
 }
 
 static Status read_settings(const Json& settings, const std::string& path, TokenizerTables* tables,
@@ -208,10 +166,7 @@ static Status read_vocab(dom::object vocab, const std::string& path, Vocabulary*
         int64_t id = 0;
         if (value.get(id)) return fail("%s: model.vocab must map tokens to ids", path.c_str());
         if (size_t(id) < vocabulary->tokens.size() && vocabulary->tokens[id].control) continue;
-        KnownToken token;
-        if (!from_byte_level(token_text, &token.bytes))
-            return fail("%s: token %ld is not spelled in the byte-level alphabet", path.c_str(), id);
-        TRY(add_token(vocabulary, id, std::move(token), path));
+        TRY(add_byte_level_token(vocabulary, id, token_text, path));
     }
     return {};
 }
@@ -221,28 +176,7 @@ static bool read_pair(dom::element merge, std::string_view* left, std::string_vi
     if (dom::array pair; !merge.get(pair))
         return pair.size() == 2 && !pair.at(0).get(*left) && !pair.at(1).get(*right);
     std::string_view both;
-    if (merge.get(both) || both.find(' ') == both.npos) return false;
-    *left = both.substr(0, both.find(' '));
-    *right = both.substr(left->size() + 1);
-    return true;
-}
-
-// A merge that takes or makes a control token is left out. False if it names a token that does not exist.
-static bool add_merge(Vocabulary* vocabulary, int32_t rank, std::string_view left, std::string_view right) {
-    std::string bytes;
-    if (!from_byte_level(left, &bytes)) return false;
-    const size_t left_bytes = bytes.size();
-    if (!from_byte_level(right, &bytes)) return false;
-
-    const std::string_view joined = bytes;
-    const std::string_view parts[3] = {joined.substr(0, left_bytes), joined.substr(left_bytes), joined};
-    int32_t ids[3];
-    for (int i = 0; i < 3; i++) {
-        ids[i] = find_text_token(*vocabulary, parts[i]);
-        if (ids[i] == kNoToken) return vocabulary->control_ids.contains(parts[i]);
-    }
-    vocabulary->merges[pair_key(ids[0], ids[1])] = {.rank = rank, .id = ids[2]};
-    return true;
+    return !merge.get(both) && split_merge(both, left, right);
 }
 
 static Status read_merges(dom::array merges, const std::string& path, Vocabulary* vocabulary) {
@@ -273,7 +207,7 @@ Status load_tokenizer_json(const std::string& folder, TokenizerTables* tables) {
     AddedById added;
     TRY(read_settings(settings, path, tables, &added));
     TRY(read_tokenizer_config(folder + "/tokenizer_config.json", &added));
-    TRY(add_controls(folder, added, tables));
+    TRY(add_controls(folder, path, added, tables));
 
     dom::object vocab;
     dom::array merges;

@@ -5,6 +5,7 @@
 
 #include "app/options.h"
 #include "app/shell.h"
+#include "store/gguf_writer.h"
 
 namespace spillway {
 
@@ -105,11 +106,36 @@ TEST_CASE("paths may start with ~, and sizes be spelled in any usual way") {
         CHECK(parsed({"spillway", "chat", "--ram", size}).plan.ram_bytes == int64_t(24) << 30);
 }
 
+TEST_CASE("a model may be a GGUF file, any file of a set, or a folder that holds one") {
+    Shell sh;
+    GgufFile file = tiny_moe();
+    file.keys["general.sampling.temp"] = 0.0;
+    REQUIRE(sh("mkdir -p one set/Q8_0 && cp $F/llama/config.json one") == 0);
+    REQUIRE_OK(write_file(sh.path + "/one/m-Q8_0.gguf", gguf_bytes(file)));
+    for (int number = 1; const GgufFile& part : split_in_three(file))
+        REQUIRE_OK(write_file(strf("%s/set/Q8_0/m-%05d-of-00003.gguf", sh.path.c_str(), number++),
+                              gguf_bytes(part)));
+    REQUIRE(sh("cp one/*.gguf blob && touch one/mmproj-F16.gguf") == 0);
+    std::string first;
+    for (const char* model :
+         {"one/m-Q8_0.gguf", "one", "blob", "set", "set/Q8_0/", "set/Q8_0/m-00003-of-00003.gguf"}) {
+        CAPTURE(model);
+        REQUIRE_MESSAGE(sh(strf("spillway run %s Hi --max-tokens 8 --ignore-eos", model)) == 0, sh.err);
+        if (first.empty()) first = sh.out;
+        CHECK((sh.out.size() > 1 && sh.out == first));
+    }
+    CHECK((sh("spillway plan one/m-Q8_0.gguf") == 0 &&
+           sh.out.find("every tensor checked") != std::string::npos));
+    CHECK((sh("cp blob one/m-F16.gguf; spillway run one Hi") == 1 &&
+           sh.said("several GGUF models (F16, Q8_0)")));
+    CHECK((sh("spillway run one/no.gguf Hi") == 1 && sh.said("one/no.gguf is missing")));
+}
+
 TEST_CASE("what stands in for a model's file is named for what it is") {
     Shell sh;
     REQUIRE(sh(R"(spillway synth "$F/llama" llama && spillway synth "$F/kimi_k3" kimi && mkdir g &&
                   printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 9\n' 0 >pointer &&
-                  printf 'GGUF\3\0\0\0' >g/m.gguf && truncate -s 4G g/m.gguf)") == 0);
+                  cp pointer g/m.gguf)") == 0);
     const auto says = [&](const std::string& command, const std::string& words) {
         CAPTURE(command);
         CHECK(sh(command) == 1);
@@ -121,8 +147,8 @@ TEST_CASE("what stands in for a model's file is named for what it is") {
                   file),
              strf("%s is a Git LFS pointer", file));
     for (const char* command : {"run g/m.gguf Hi", "run g Hi", "plan g/m.gguf"})
-        says(strf("spillway %s", command), "g/m.gguf is a GGUF file");
-    says("cp llama/*.json g && rm g/*index* && spillway run g Hi", "g/m.gguf is a GGUF file");
+        says(strf("spillway %s", command), "g/m.gguf is a Git LFS pointer");
+    says("rm g/*; printf 'GGUF%030d' 0 >g/config.json; spillway run g Hi", "config.json is a GGUF file");
     says("echo '<!DOCTYPE html><html lang=en>' >g/config.json; spillway run g Hi", "is a web page");
     says(R"(printf '\377\376{\0}\0' >g/config.json; spillway run g Hi)", "config.json is UTF-16");
     says(R"(printf 'a\ncaf\351' | spillway run llama)", "standard input is not UTF-8: line 2");

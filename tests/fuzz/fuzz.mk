@@ -1,7 +1,7 @@
 # make fuzz [FUZZ_TARGETS=...] [FUZZ_SECONDS=N]: libFuzzer on each parser in turn, under ASan and UBSan.
 # A corpus grows in build/fuzz/NAME, and an input that fails is saved beside it.
 
-FUZZ_TARGETS ?= shards config tokenizer reply state request template
+FUZZ_TARGETS ?= shards gguf config tokenizer reply state request template
 FUZZ_SECONDS ?= 600
 FUZZ_CXX ?= clang++
 FUZZ := $(BUILD)/fuzz
@@ -10,6 +10,7 @@ FUZZ_FLAGS := $(filter-out -Wno-restrict,$(HOST_FLAGS)) -O1 -gline-tables-only -
 
 # Only the parsers are instrumented. What else a model's config reaches comes from the ordinary build.
 FUZZED := $(filter $(addprefix c/,base/file.% base/json.% store/checkpoint.% store/safetensors.% store/binder.% \
+                   store/shard.% store/packing.% store/gguf% \
                    blocks/% models/% jinja/% text/% engine/prefix_files.% engine/prefix_index.% app/conversations.% server/api.% \
                    server/query.% server/responses.% server/openai.% server/anthropic.%),$(SOURCES))
 FUZZED := $(filter-out %/forward.cpp %/synthetic.cpp %/manifest.cpp %/grammar.cpp,$(FUZZED))

@@ -19,9 +19,9 @@ struct Target {
     Status (*run)(const std::string& folder, std::string_view input);
 };
 
-extern const Target kShards, kConfig, kTokenizer, kState, kReply, kRequest, kTemplate;
-constexpr const Target* kTargets[] = {&kShards, &kConfig,  &kTokenizer, &kReply,
-                                      &kState,  &kRequest, &kTemplate};
+extern const Target kShards, kGguf, kConfig, kTokenizer, kState, kReply, kRequest, kTemplate;
+constexpr const Target* kTargets[] = {&kShards, &kGguf,  &kConfig,  &kTokenizer,
+                                      &kReply,  &kState, &kRequest, &kTemplate};
 
 // One random edit. Most keep JSON well formed, so that they reach the code behind the JSON parser.
 std::string mutate(std::string_view input, uint64_t seed);

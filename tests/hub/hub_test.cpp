@@ -9,10 +9,12 @@
 #include <random>
 #include <thread>
 
+#include "app/shell.h"
 #include "base/file.h"
 #include "base/os.h"
 #include "hub/http.h"
 #include "server/http.h"
+#include "store/gguf_writer.h"
 #include "support.h"
 
 namespace spillway {
@@ -36,7 +38,9 @@ std::string contents(const std::string& path) {
     return data;
 }
 
-bool in_lfs(const std::string& path) { return path.ends_with(".safetensors") || path.ends_with(".onnx"); }
+bool in_lfs(const std::string& path) {
+    return path.ends_with(".safetensors") || path.ends_with(".onnx") || path.ends_with(".gguf");
+}
 
 std::string hash_of(const std::string& path, const std::string& data) {
     const std::string hashed = in_lfs(path) ? data : strf("blob %zu", data.size()) + '\0' + data;
@@ -161,8 +165,8 @@ HttpResponse Hub::send_lfs(const HttpRequest& request) {
     if (!range.empty()) resumed_bytes = atoi(range.c_str() + 6);
     if (!range.empty() && now != Fault::ignore_range) {
         reply.status = 206;
-        reply.headers = {
-            {"Content-Range", strf("bytes %d-%zu/%zu", +resumed_bytes, kShardBytes - 1, kShardBytes)}};
+        reply.headers = {{"Content-Range", strf("bytes %d-%zu/%zu", +resumed_bytes, reply.body.size() - 1,
+                                                reply.body.size())}};
         reply.body.erase(0, resumed_bytes);
     }
     if (now != Fault::drop && now != Fault::stall) return reply;
@@ -287,11 +291,6 @@ TEST_CASE_FIXTURE(Hub, "a download that fails says why and leaves no shard") {
     SUBCASE("no config") {
         files.erase("config.json");
         words = "no config.json";
-    }
-    SUBCASE("GGUF") {
-        std::erase_if(files, [](const auto& file) { return file.first.ends_with(".safetensors"); });
-        extra_entries = entry("Q4/tiny.gguf", 1, '0');
-        words = "holds GGUF files";
     }
     SUBCASE("no room") {
         for (int i = 0; i < 1000; i++) extra_entries += entry("x.safetensors", int64_t(1) << 45, '0');
@@ -422,6 +421,46 @@ TEST_CASE("hub settings follow huggingface_hub") {
         {{"HF_TOKEN", "t"}, {"HF_HUB_CACHE", "/c"}, {"HF_ENDPOINT", "http://e/"}, {"HF_HUB_OFFLINE", "Yes"}});
     const HubSettings all = hub_settings(lookup);
     CHECK((all.token == "t" && all.cache_folder == "/c" && all.endpoint == "http://e" && all.offline));
+}
+
+TEST_CASE_FIXTURE(Hub, "GGUF variants are compared and vetted by their headers, and fetched one by one") {
+    GgufFile split = tiny_moe(Format::q4_0), unknown = tiny_moe();
+    split.keys["general.description"] = std::string(300'000, 'x');  // more than the first request brings
+    unknown.tensors[0].type = 3;
+    files = {{"README.md", "text"},
+             {"tiny-Q8_0.gguf", gguf_bytes(tiny_moe())},
+             {"tiny-Q4_1.gguf", gguf_bytes(unknown)},
+             {"mmproj-F16.gguf", "pictures"}};
+    for (int number = 1; const GgufFile& part : split_in_three(split))
+        files[strf("UD-Q4_0/tiny-UD-Q4_0-%05d-of-00003.gguf", number++)] = gguf_bytes(part);
+    Shell sh;
+    const auto spillway = [&](const std::string& words, const char* offline = "0") {
+        return sh(strf("HF_ENDPOINT=%s HF_TOKEN=secret HF_HUB_CACHE=%s HF_HUB_OFFLINE=%s spillway %s",
+                       hub.address.c_str(), cache.path.c_str(), offline, words.c_str()));
+    };
+    const auto printed = [&](const char* words) { return sh.out.find(words) != std::string::npos; };
+
+    REQUIRE_MESSAGE(spillway("pull org/tiny") == 0, sh.err);
+    CHECK_MESSAGE(
+        (printed("\nUD-Q4_0 ") && printed("\nQ8_0 ") && printed(" tok/s\n") && printed("in the type Q4_1")),
+        sh.out);
+    CHECK((printed(human_bytes(std::ssize(files["tiny-Q8_0.gguf"])).c_str()) && !printed("F16 ")));
+    CHECK((spillway("plan org/tiny:Q8_0 --json") == 0 && printed(R"("fits":true)")));
+    CHECK((spillway("tokenize org/tiny:Q8_0 ab") == 0 && printed("[256]")));
+    CHECK((spillway("pull org/tiny:Q4_1") == 1 && sh.said("no shard was fetched") && sh.said("type Q4_1")));
+    for (const char* vague : {"run org/tiny Hi", "pull org/tiny:Q5_K"})
+        CHECK((spillway(vague) == 1 && sh.said("Q4_1, Q8_0, UD-Q4_0")));
+    CHECK(list_folder(model + "/blobs").empty());
+
+    REQUIRE_MESSAGE(spillway("pull org/tiny@main:q4_0") == 0, sh.err);
+    CHECK(sh.out.ends_with("/UD-Q4_0/tiny-UD-Q4_0-00001-of-00003.gguf\n"));
+    CHECK(list_folder(model + "/blobs").size() == 3);
+    commit = std::string(40, 'b');
+    REQUIRE_MESSAGE(spillway("run org/tiny:Q8_0 Hi --max-tokens 2") == 0, sh.err);
+    requests = 0;
+    CHECK(spillway("run org/tiny:UD-Q4_0 Hi --max-tokens 2") == 0);
+    CHECK(spillway("run org/tiny:q4_0 Hi --max-tokens 2", "1") == 0);
+    CHECK((requests == 0 && leaked_tokens == 0));
 }
 
 }  // namespace spillway

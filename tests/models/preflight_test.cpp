@@ -3,7 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "runner.h"
+#include "engine/streamed.h"
 
 namespace spillway {
 
@@ -44,12 +44,46 @@ TEST_CASE("a config and an index tell whether the shards will bind") {
     }
 }
 
+TEST_CASE("a config that announces NVFP4 or FP8 without blocks is planned at its size, and runs") {
+    const std::tuple<const char*, const char*, Format> schemes[] = {
+        {"config.json", R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})", Format::nvfp4},
+        {"config.json", R"({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"})",
+         Format::nvfp4},
+        {"config.json", R"({"quant_method": "compressed-tensors", "format": "float-quantized"})",
+         Format::fp8},
+        {"hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})", Format::nvfp4}};
+    for (const auto& [file, scheme, format] : schemes) {
+        const TempFolder shape;
+        Json json;
+        REQUIRE_OK(read_json(fixture("glm4_moe_lite/config.json"), &json));
+        json["moe_intermediate_size"] = 32;
+        if (std::string(file) == "config.json") json["quantization_config"] = Json::parse(scheme);
+        REQUIRE_OK(write_file(shape.path + "/" + file, scheme));
+        REQUIRE_OK(write_file(shape.path + "/config.json", dump_json(json)));
+        const Synthetic model(shape.path);
+        REQUIRE_OK(preflight(model.path, shards_of(model)));
+        ModelConfig config;
+        Model planned;
+        REQUIRE_OK(config_open(shape.path, &config));
+        REQUIRE_OK(model_open(config, "", {}, &planned));
+        Runner exact(model.path, {.exact = true}), rounded(model.path);
+        CHECK(exact.model.weight_bytes == planned.weight_bytes);
+        const ExpertGroup& routed =
+            *std::ranges::find(exact.engine.plan.profile.groups, true, &ExpertGroup::is_routed);
+        CHECK(routed.experts[0].down.format == format);
+        const Tokens tokens = random_tokens(1, 20);
+        const Logits mapped = exact.logits(tokens, 7);
+        CHECK(errors(rounded.logits(tokens, 7), mapped)[10] < 5e-2);
+        stream(exact, 0);
+        CHECK((exact.logits(tokens, 7) == mapped));
+    }
+}
+
 TEST_CASE("an unknown quantisation is refused by name, unless the shards turn out not to have it") {
     const std::pair<const char*, const char*> schemes[] = {
         {R"({"quant_method": "awq", "bits": 4})", "awq"},
-        {R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})", "modelopt (NVFP4)"},
+        {R"({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"})", "modelopt (W4A8_AWQ)"},
         {R"({"quant_method": "compressed-tensors", "format": "pack-quantized"})", "(pack-quantized)"},
-        {R"({"quant_method": "fp8"})", "fp8 without blocks"},
         {R"({"group_size": 64, "bits": 4})", "MLX"}};
     const Synthetic model(fixture("glm5"));
     ModelConfig config;

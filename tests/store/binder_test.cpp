@@ -55,6 +55,65 @@ TEST_CASE("FP8 and MXFP8 keep their values under each kind of scale") {
     }
 }
 
+TEST_CASE("FP8 may have a scale for each row, or one for all") {
+    constexpr int64_t kRows = 200, kCols = 288;
+    int tried = 0;
+    for (const Packing& packing : kPackings) {
+        if (packing.scales_of == ScalesOf::blocks) continue;
+        tried++;
+        Written written([&](Binder& b) { bind_matrix(b, "m", {kRows, kCols}, {&packing}); });
+        const Weight w = bind_matrix(written.binder, "m", {kRows, kCols});
+        REQUIRE_OK(binder_status(written.binder));
+        CHECK(written.binder.small_bytes == scale_bytes(w));
+        const Weight scales = {float_format(packing.scales_dtype).value_or(Format::f32),
+                               written.stored("m.weight_scale")};
+        const uint8_t* codes = written.stored("m.weight");
+        int64_t wrong = 0;
+        for (int64_t i = 0; i < kRows * kCols; i++) {
+            const float scale = weight_at(scales, 0, packing.scales_of == ScalesOf::rows ? i / kCols : 0);
+            wrong += scale == 0 || weight_at(w, i / kCols, i % kCols) != e4m3(codes[i]) * scale;
+        }
+        CHECK(wrong == 0);
+    }
+    CHECK(tried == 6);
+}
+
+TEST_CASE("NVFP4's global scale multiplies in ModelOpt's layout, and divides in that of compressed-tensors") {
+    constexpr int64_t kRows = 20, kCols = 96;
+    for (const bool is_modelopt : {true, false}) {
+        Written written([&](Binder& b) {
+            bind_matrix(b, "m", {kRows, kCols}, {is_modelopt ? &kNvfp4 : &kPackedNvfp4});
+        });
+        const Weight w = bind_matrix(written.binder, "m", {kRows, kCols});
+        REQUIRE_OK(binder_status(written.binder));
+        CHECK(written.binder.bytes == kRows * kCols * 9 / 16 + 4);
+        const uint8_t *codes = written.stored(is_modelopt ? "m.weight" : "m.weight_packed"),
+                      *scales = written.stored("m.weight_scale");
+        const double global = is_modelopt ? float_at(written.stored("m.weight_scale_2"))
+                                          : 1 / double(float_at(written.stored("m.weight_global_scale")));
+        std::vector<float> got;
+        Doubles want;
+        for (int64_t i = 0; i < kRows * kCols; i++) {
+            got.push_back(weight_at(w, i / kCols, i % kCols));
+            want.push_back(e2m1(codes[i / 2] >> i % 2 * 4) * e4m3(scales[i / 16]) * global);
+        }
+        CHECK(error(got.data(), want) < 1e-6);
+    }
+    Binder lister;
+    bind_matrix(lister, "m", {kRows, 48}, {&kNvfp4});
+    CHECK_FAILS(binder_status(lister), "has 48 columns");
+}
+
+TEST_CASE("a re-encoded matrix counts with its new bytes alone, however its scales were stored") {
+    for (const Packing* packing : {&kScaledFp8, &kBlockMxfp8, &kRowFp8}) {
+        Recoding recoding = {{.dense = Format::q4}};
+        Binder lister = {.recoding = &recoding};
+        const Weight w = bind_matrix(lister, "m", {256, 256}, {packing});
+        REQUIRE(w.format == Format::q4);
+        CHECK(lister.bytes == weight_bytes(w));
+    }
+}
+
 TEST_CASE("scales of an unknown shape, and stacks that cut a block, are refused") {
     constexpr Packing kOtherBlocks = {Format::mxfp8, ".weight", "F8_E4M3", ".weight_scale", "U8", 8};
     Written written([&](Binder& b) { bind_matrix(b, "m", {64, 64}, {&kOtherBlocks}); });

@@ -5,6 +5,7 @@
 
 #include "numeric.h"
 #include "store/checkpoint.h"
+#include "store/safetensors.h"
 
 namespace spillway {
 
@@ -37,7 +38,7 @@ struct Scattered : TempFolder {
         checkpoint.shards.resize(2);
         for (int i = 0; i < 2; i++) {
             restore(i);
-            REQUIRE_OK(shard_open(file(i), &checkpoint.shards[i]));
+            REQUIRE_OK(safetensors_open(file(i), &checkpoint.shards[i]));
         }
         for (size_t i = 0; i < planes.size(); i++)
             *planes[i].address = checkpoint.shards[i % 2].mapping.get() + planes[i].offset;

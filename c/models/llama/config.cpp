@@ -58,7 +58,6 @@ Config read_config(const Fields& f) {
         expect(f, !boolean(f, key, false), key, "is true, which is not supported");
     for (const std::string& kind : texts(f, "layer_types"))
         expect(f, kind == "full_attention", "layer_types", "may hold only full_attention");
-    expect(f, !has(f, "quantization_config"), "quantization_config", "is not supported for this family");
     return c;
 }
 

@@ -9,7 +9,7 @@ static Tensor attention(Step& s, const Tensor& x, const Layer& w, const Config& 
         q = rmsnorm(s, q, w.q_norm, c.eps);
         k = rmsnorm(s, k, w.k_norm, c.eps);
     }
-    for (const Tensor& t : {q, k}) rope(s, t, {c.rope.frequencies, c.head_dim, 0, false});
+    for (const Tensor& t : {q, k}) rope(s, t, {c.rope.frequencies, c.head_dim, 0, c.rope_interleaves});
     append(s, w.keys, k);
     append(s, w.values, v);
     return linear(s, attend(s, q, w.keys, w.values, c.head_dim, c.attention_scale), w.out);

@@ -17,6 +17,7 @@ struct Config {
     bool qk_norm, tied_head;
     float eps, embedding_scale, attention_scale, residual_scale, logit_scale;
     Rope rope;
+    bool rope_interleaves;  // the rows of q and k have been reordered so that each pair is adjacent
 };
 
 struct Layer {

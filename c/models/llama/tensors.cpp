@@ -33,10 +33,20 @@ static Layer bind_layer(Binder& b, StateLayout& state, const Config& c, int64_t 
     return w;
 }
 
+// llama.cpp's converter reorders q and k for all but Qwen, and gives Llama 3's scaling as divisors.
+static void adapt_rope_to_gguf(Binder& b, Config& c) {
+    constexpr const char* kDivisors = "rope_freqs.weight";
+    c.rope_interleaves = !c.qk_norm;
+    if (!has_tensor(b, kDivisors)) return;
+    const Vector divisors = bind_vector(b, kDivisors, {c.head_dim / 2}, {});
+    for (size_t i = 0; i < divisors.size(); i++) c.rope.frequencies[i] /= divisors[i];
+}
+
 static void bind(const Fields& config, Binder& b, StateLayout& state, Network* network) {
     Weights w = {};
     const Config& c = w.config = read_config(sizes_of(config));
     if (!config.status->ok()) return;
+    if (is_gguf(b)) adapt_rope_to_gguf(b, w.config);
     const HeadTie tie = {"model.embed_tokens", "lm_head", c.tied_head};
     w.embedding = bind_embedding(b, tie, {c.vocab, c.hidden});
     for (int64_t l = 0; l < c.layers; l++) w.layers.push_back(bind_layer(b, state, c, l));

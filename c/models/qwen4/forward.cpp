@@ -29,8 +29,13 @@ static Tensor delta_net(Step& s, const Tensor& x, const DeltaNet& w, const Confi
     const Tensor decay = linear(s, x, w.decay), beta = linear(s, x, w.beta);
     const Tensor qkv = short_conv(s, raw, w.taps, w.history);
     const int64_t key_cols = c.delta_net.key_heads * c.delta_net.dim;
-    const DeltaRuleOp recurrence = {.q = columns(qkv, 0, key_cols),
-                                    .k = columns(qkv, key_cols, key_cols),
+    const int64_t copies = c.delta_net.deals_heads ? gate.cols / key_cols : 1;
+    const auto key_heads = [&](int64_t first_col) {
+        return copies == 1 ? columns(qkv, first_col, key_cols)
+                           : spread(s, columns(qkv, first_col, key_cols), copies);
+    };
+    const DeltaRuleOp recurrence = {.q = key_heads(0),
+                                    .k = key_heads(key_cols),
                                     .v = columns(qkv, 2 * key_cols, gate.cols),
                                     .decay = decay,
                                     .beta = beta,
@@ -52,12 +57,14 @@ static Tensor cache_keys(Step& s, const Tensor& x, const Attention& w, const Con
     const IndexerConfig& i = c.indexer;
     const Tensor raw_k = linear(s, x, w.k), v = linear(s, x, w.v),
                  index = i.top_k ? linear(s, x, w.index) : Tensor{};
+    const Tensor index_key = w.index_key.rows > 0 ? linear(s, x, w.index_key) : Tensor{};
     const Tensor k = rmsnorm(s, raw_k, w.k_norm, c.eps);
     rope(s, k, rotation_of(c, c.head_dim));
     append(s, w.keys, k);
     append(s, w.values, v);
     if (i.top_k == 0) return {};
-    compress(s, {.values = {columns(index, i.heads * i.dim, i.dim), w.open_pool},
+    compress(s, {.values = {w.index_key.rows > 0 ? index_key : columns(index, i.heads * i.dim, i.dim),
+                            w.open_pool},
                  .gain = w.index_k_norm,
                  .eps = c.eps,
                  .rotation = rotation_of(c, i.dim),

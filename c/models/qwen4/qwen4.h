@@ -16,7 +16,8 @@ namespace spillway::qwen4 {
 struct DeltaNetConfig {
     int64_t key_heads, value_heads, dim;  // Gk, Gv, g
     int64_t taps;
-    bool gate_is_silu;  // rather than a sigmoid
+    bool gate_is_silu;         // rather than a sigmoid
+    bool deals_heads = false;  // value head h has key head h mod Gk, rather than its neighbours' one
 };
 
 struct NgramConfig {
@@ -62,7 +63,8 @@ struct Attention {
     Vector q_norm, k_norm;
     Paged keys, values;
 
-    Weight index;  // [(J + 1) E, D]: the indexer's queries, and then its key
+    Weight index;      // [(J + 1) E, D]: the indexer's queries, and then its key, unless that is
+    Weight index_key;  // [E, D]
     Vector index_q_norm, index_k_norm;
     Ring open_pool;
     Paged index_keys;

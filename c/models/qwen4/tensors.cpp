@@ -2,11 +2,11 @@
 
 namespace spillway::qwen4 {
 
-// Every gain but the DeltaNet's is stored less 1.
+// Every gain but the DeltaNet's is stored less 1, except in GGUF.
 static Vector bind_shifted_gain(Binder& b, const std::string& name, int64_t size, float scale = 1) {
     const Vector gain = bind_vector(b, name + ".weight", {size}, {0, kGainFill.deviation});
     if (gain.empty()) return gain;
-    for (float& value : b.vectors.back()) value = (1 + value) * scale;
+    for (float& value : b.vectors.back()) value = ((is_gguf(b) ? 0.0f : 1.0f) + value) * scale;
     return gain;
 }
 
@@ -57,7 +57,12 @@ static Attention bind_attention(Binder& b, StateLayout& state, const std::string
     };
     const IndexerConfig& i = c.indexer;
     if (i.top_k == 0) return w;
-    w.index = bind_matrix(b, prefix + "indexer.index_qk_proj", {(i.heads + 1) * i.dim, c.hidden});
+    if (is_gguf(b)) {
+        w.index = bind_matrix(b, prefix + "indexer.q_proj", {i.heads * i.dim, c.hidden});
+        w.index_key = bind_matrix(b, prefix + "indexer.k_proj", {i.dim, c.hidden});
+    } else {
+        w.index = bind_matrix(b, prefix + "indexer.index_qk_proj", {(i.heads + 1) * i.dim, c.hidden});
+    }
     w.index_q_norm = bind_shifted_gain(b, prefix + "indexer.q_layernorm", i.dim);
     w.index_k_norm = bind_shifted_gain(b, prefix + "indexer.k_layernorm", i.dim);
     w.open_pool = declare_ring(state, i.pool - 1, i.dim);
@@ -132,7 +137,7 @@ static void bind_mtp(const Fields& f, Binder& b, StateLayout& state, Weights& w)
     state.revises_last_row = true;
     w.mtp.token_norm = bind_shifted_gain(b, "mtp.pre_fc_norm_embedding", c.hidden);
     w.mtp.hidden_norm = bind_shifted_gain(b, "mtp.pre_fc_norm_hidden", width);
-    if (c.streams == 0) {
+    if (c.streams == 0 || is_gguf(b)) {
         w.mtp.project = bind_matrix(b, "mtp.fc", {c.hidden, 2 * c.hidden});
     } else {
         w.mtp.token_project = bind_matrix(b, "mtp.fc_embedding", {c.hidden, c.hidden});
@@ -147,6 +152,7 @@ static void bind(const Fields& config, Binder& b, StateLayout& state, Network* n
     Weights w = {};
     const Config& c = w.config = read_config(config);
     if (!config.status->ok()) return;
+    w.config.delta_net.deals_heads = is_gguf(b);
     const Fields f = sizes_of(config);
     const HeadTie tie = {"model.language_model.embed_tokens", "lm_head", ties_head(config)};
     w.embedding = bind_embedding(b, tie, {c.vocab, c.hidden});
