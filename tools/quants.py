@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Writes what spillway takes from the gguf package (pip install gguf):
 
-    c/format/codebooks.inc            the codebooks of the IQ formats
-    tests/backend/quant_digests.inc   for each type, a digest of the values that the package gives random blocks
+c/format/codebooks.inc            the codebooks of the IQ formats
+tests/backend/quant_digests.inc   for each type, a digest of the values that the package gives random blocks
 """
+
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,13 +12,14 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
 ROOT = Path(__file__).resolve().parent.parent
-CODEBOOKS = "IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ1_S".split()
-TYPES = CODEBOOKS + "IQ1_M IQ4_NL IQ4_XS MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K Q4_0 Q5_0 Q8_0".split()
+CODEBOOKS = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"]
+TYPES = [*CODEBOOKS, "IQ1_M", "IQ4_NL", "IQ4_XS", "MXFP4", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+TYPES += ["Q4_0", "Q5_0", "Q8_0"]
 TESTED_VALUES = 1 << 19  # enough to meet every entry of every codebook
 
 
 def entries(name):
-    """Nibbles 0, 2, 1 and 3 of an entry are for columns 0 to 3, and their upper two bits for columns 4 to 7."""
+    """An entry's nibbles 0, 2, 1 and 3 are for columns 0 to 3, and their upper halves for 4 to 7."""
     kind = getattr(quants, name)
     kind.init_grid()
     levels = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
@@ -58,5 +60,7 @@ def write(path, source, lines):
     (ROOT / path).write_text("\n".join([head, *lines, ""]))
 
 
-write("c/format/codebooks.inc", ": the grids of ggml-common.h, by the ggml authors (MIT licence)", codebooks())
+write(
+    "c/format/codebooks.inc", ": the grids of ggml-common.h, by the ggml authors (MIT licence)", codebooks()
+)
 write("tests/backend/quant_digests.inc", "", digests())
