@@ -88,7 +88,11 @@ def header(name: str, file: Path) -> str:
     architecture = reader.fields["general.architecture"].contents()
     keys = {key: field.contents() for key, field in reader.fields.items() if key.startswith(architecture)}
     tensors = {tensor.name: [int(size) for size in tensor.shape[::-1]] for tensor in reader.tensors}
-    parts = {"patch": PATCHES[name], "keys": {"general.architecture": architecture} | keys, "tensors": tensors}
+    parts = {
+        "patch": PATCHES[name],
+        "keys": {"general.architecture": architecture} | keys,
+        "tensors": tensors,
+    }
     return "{" + ",\n".join(f'"{part}": {json.dumps(value)}' for part, value in parts.items()) + "}\n"
 
 

@@ -20,12 +20,21 @@ from typing import Any
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 Config = dict[str, Any]
 SIGMOID, SQRT_SOFTPLUS = 2, 4  # values of expert_gating_func
 # A tensor repeats a run of this many random blocks. It is prime, so that no two rows start alike.
 PERIOD = 262_139
-BLOCKS = {"F32": (1, 4), "I32": (1, 4), "BF16": (1, 2), "Q8_0": (32, 34), "MXFP4": (32, 17)}  # values, bytes
+# Where a block has its F16 factor, if not at its start. In these three, a factor for the minimums follows.
+FACTOR_OFFSETS = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
+HAVE_MINIMUMS = ("Q2_K", "Q4_K", "Q5_K")
+
+
+def block_of(kind: str) -> tuple[int, int]:
+    """Its values and its bytes."""
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return values, size
 
 
 @dataclass
@@ -39,7 +48,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        values, size = BLOCKS[self.kind]
+        values, size = block_of(self.kind)
         return math.prod(self.shape) // values * size
 
 
@@ -339,21 +348,47 @@ FAMILIES: dict[str, Callable[[Config], Twin]] = {
 }
 
 
+def requantise(t: Twin, dense: str, gate_and_up: str, down: str) -> None:
+    """As llama-quantize does, this leaves routers and floats alone, and takes Q8_0 where no block fits."""
+    for x in t.tensors:
+        if x.kind in ("F32", "I32") or "ffn_gate_inp" in x.name:
+            continue
+        kind = down if "down_exps" in x.name else gate_and_up if "_exps" in x.name else dense
+        x.kind = "Q8_0" if x.shape[-1] % block_of(kind)[0] else kind
+
+
+def decode_with(blocks: NDArray[np.uint8], kind: str, factor: float, minimum: float) -> NDArray[np.float32]:
+    """Gives the blocks these factors, and returns the values of the first few."""
+    halves = np.array([factor, minimum], "<f2")
+    if kind == "MXFP4":
+        blocks[:, 0] = 127 + round(math.log2(factor))
+    elif kind == "IQ1_M":  # a nibble of the factor in every other one of the last bytes
+        nibbles = halves.view("<u2")[0] >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        first, size = FACTOR_OFFSETS.get(kind, 0), 4 if kind in HAVE_MINIMUMS else 2
+        blocks[:, first : first + size] = halves.view(np.uint8)[:size]
+    return np.asarray(gguf.dequantize(blocks[:1024], gguf.GGMLQuantizationType[kind]), np.float32)
+
+
 def random_run(tensor: Tensor, random: np.random.Generator) -> bytes:
     """The bytes that the tensor repeats."""
     if tensor.ids_below:  # a row counts up from a random id, so its ids differ
         first = random.integers(tensor.ids_below, size=(tensor.shape[0], 1))
         return ((first + np.arange(tensor.shape[1])) % tensor.ids_below).astype("<i4").tobytes()
-    size = BLOCKS[tensor.kind][1]
+    size = block_of(tensor.kind)[1]
     count = min(PERIOD, tensor.nbytes // size)
     if tensor.kind in ("F32", "BF16"):
         values = (tensor.mean + tensor.deviation * random.standard_normal(count)).astype("<f4")
         return (values if tensor.kind == "F32" else values.view("<u2")[1::2]).tobytes()
     blocks = random.integers(256, size=(count, size), dtype=np.uint8)
-    if tensor.kind == "Q8_0":  # an F16 scale, then codes with a deviation of 74
-        blocks[:, :2] = np.array([tensor.deviation / 74], "<f2").view(np.uint8)
-    else:  # an exponent, then codes with a deviation of 2.9
-        blocks[:, 0] = 127 + round(math.log2(tensor.deviation / 2.9))
+    sample, minimum = blocks[:1024].copy(), 0.0
+    if tensor.kind in HAVE_MINIMUMS:  # it makes the mean 0
+        minimum = float(
+            decode_with(sample, tensor.kind, 1, 0).mean() / -decode_with(sample, tensor.kind, 0, 1).mean()
+        )
+    factor = tensor.deviation / float(decode_with(sample, tensor.kind, 1, minimum).std())
+    decode_with(blocks, tensor.kind, factor, factor * minimum)
     return blocks.tobytes()
 
 
