@@ -149,7 +149,7 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
     for (int64_t row = 0; row < x.rows; row++) std::copy_n(row_of(x, row), x.cols, row_of(x_image, row));
     TRY(upload(gpu.bus, bytes_of(op.x).data(), bytes_of(x_image)));
     TRY(upload(gpu.bus, const_cast<uint8_t*>(op.w[0].codes), std::span(&w, 1)));
-    TRY(launch_all(schedule, *gpu.driver, nullptr));
+    TRY(launch_all(schedule, *gpu.driver, {}));
     Transfer result = {bytes_of(y_image).data(), bytes_of(op.y[0]).data(), std::ssize(bytes_of(y_image))};
     TRY(fetch(gpu.bus, {&result, 1}));
     for (int64_t row = 0; row < y.rows; row++) std::copy_n(row_of(y_image, row), y.cols, row_of(y, row));

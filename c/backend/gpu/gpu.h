@@ -11,7 +11,7 @@ namespace spillway {
 struct BatchView {
     std::span<const Span> spans;
     bool is_short, has_single_rows;
-    int64_t slice_rows;
+    int64_t tokens, slice_rows;
 
     float* scores;  // these four on the device
     int64_t* score_stride;

@@ -236,7 +236,7 @@ static Status launch_wave(Running& r, const Wave& wave, bool ends_window, bool e
     add_wave(r, wave);
     if (ends_window && !r.has_outputs()) add_window_sum(r, wave, y);
     TRY(await_experts(gpu.bus));
-    TRY(launch_all(gpu.schedule, *gpu.driver, nullptr, signals ? next_signal(gpu.bus) : Signal{}));
+    TRY(launch_all(gpu.schedule, *gpu.driver, {}, signals ? next_signal(gpu.bus) : Signal{}));
     if (!signals) TRY(mark_freed(gpu.bus, gpu.jobs.transit_half));
     return flush(*gpu.driver);
 }

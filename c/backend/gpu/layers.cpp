@@ -36,8 +36,8 @@ static int64_t describe(const Driver& driver, Pass& pass, std::span<const Batch>
         auto [score_stride, spans, rows] = take_tables(image, batch);
         *score_stride = batch.indexer.row_stride;
         pass.batches.push_back({batch.spans, batch.is_short, batch.tokens.size() == batch.spans.size(),
-                                batch.indexer.slice_rows, batch.indexer.scores, uploaded(score_stride),
-                                uploaded(rows), uploaded(spans)});
+                                std::ssize(batch.tokens), batch.indexer.slice_rows, batch.indexer.scores,
+                                uploaded(score_stride), uploaded(rows), uploaded(spans)});
         for (const Span& span : batch.spans) {
             const int64_t count = ceil_div(span.position + span.rows, kPageRows);
             auto* pages = take<int64_t>(lists, count);

@@ -223,7 +223,7 @@ Status launch_segment(Gpu& gpu, const Segment& segment) {
         }
         lower_any(l, op);
     }
-    return launch_all(gpu.schedule, *gpu.driver, batch.rows);
+    return launch_all(gpu.schedule, *gpu.driver, {batch.rows, size_t(batch.tokens)});
 }
 
 }  // namespace spillway

@@ -222,10 +222,11 @@ static int number_chains(Schedule::Program& program) {
 }
 
 // The longest launch comes first in its level, for only the first can start early.
-Status launch_all(Schedule& s, Driver& driver, BatchRow* batch, const Signal& signal) {
+Status launch_all(Schedule& s, Driver& driver, std::span<BatchRow> batch, const Signal& signal) {
     if (signal.word) s.programs[s.tasks.back().program].code.signal = signal;
     for (Schedule::Program& program : s.programs) {
-        program.code.batch = batch;
+        // A program may have a row for each pair of token and expert, and then reads nothing of the batch.
+        program.code.batch = program.rows <= std::ssize(batch) ? batch.data() : nullptr;
         const int chains = number_chains(program);
         s.launches.push_back(
             {program.level, kFewWeightBytes,

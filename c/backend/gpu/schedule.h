@@ -93,6 +93,6 @@ bool amend_launch(Schedule& schedule, size_t task, const Access& more, const Lau
 bool is_touched(const Schedule& schedule, size_t first_task, const Tensor& t, bool or_read);
 
 // Empties the schedule. If there is a signal, the last task must be a row op.
-Status launch_all(Schedule& schedule, Driver& driver, BatchRow* batch, const Signal& signal = {});
+Status launch_all(Schedule& schedule, Driver& driver, std::span<BatchRow> batch, const Signal& signal = {});
 
 }  // namespace spillway
