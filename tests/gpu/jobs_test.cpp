@@ -80,7 +80,7 @@ TEST_CASE("a job runs in waves when its experts do not fit at once") {
 TEST_CASE("a job takes busy experts and idle ones, and gives short spans the bits of single steps") {
     Lab lab;
     for (const Device& gpu : gpus_of(lab)) {
-        for (const Format format : {Format::mxfp4, Format::fp8}) {
+        for (const Format format : {Format::mxfp4, Format::fp8, Format::q4_k}) {
             PlainJob p(lab, format, 256, 256, {70, 9, 5, 1});
             p.job.exact = false;
             p.reserve(gpu);

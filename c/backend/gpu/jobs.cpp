@@ -11,8 +11,7 @@ constexpr int64_t kWaveBytes = 64 << 20;     // of experts that only pass throug
 constexpr int64_t kWindowBytes = 256 << 20;  // of the pairs' hidden values and outputs
 constexpr int64_t kMostWindowPairs = 32768;  // a grid has room for as many tiles
 constexpr int64_t kFloatBytes = sizeof(float);
-constexpr int64_t kHiddenBytes =
-    kHasNvidiaKernels ? 4 : 6;  // of a value: a float, and for fragments an F16 too
+constexpr int64_t kHiddenBytes = 6;  // of a value: a float, and for fragments an F16 too
 
 struct Tables {
     PairTables pairs;  // a token's numbers are in rising order
