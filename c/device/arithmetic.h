@@ -45,7 +45,7 @@ inline bool gpu_can_follow(const Arithmetic& arithmetic, const Weight& w) {
 }
 
 inline bool gpu_can_follow(const ExpertArithmetic& arithmetic, const Expert& e) {
-    return same_formats(e.gate, e.up) && gpu_can_follow(arithmetic.up, e.up) &&
+    return has_joint_gate(e) && gpu_can_follow(arithmetic.up, e.up) &&
            gpu_can_follow(arithmetic.down, e.down);
 }
 

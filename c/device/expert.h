@@ -27,6 +27,11 @@ inline bool same_formats(const Weight& a, const Weight& b) {
     return a.format == b.format && a.has_row_scales == b.has_row_scales;
 }
 
+// Whether one kernel can multiply both the gate and the up projection. All quants take the same inputs.
+inline bool has_joint_gate(const Expert& e) {
+    return same_formats(e.gate, e.up) || (is_quant(e.gate.format) && is_quant(e.up.format));
+}
+
 inline bool same_formats(const Expert& a, const Expert& b) {
     return same_formats(a.gate, b.gate) && same_formats(a.up, b.up) && same_formats(a.down, b.down);
 }

@@ -20,9 +20,19 @@ struct QuantPlace {
     int at;     // the offset of a block
     int group;  // within it
     uint bias;
+    bool is_signed;  // the codes are wanted as int8, less their bias
 };
 
 CONST uint kEachByte = 0x01010101u, kLowNibbles = 0x0f0f0f0fu;
+
+#define AS_WANTED(codes, p) \
+    ((p).is_signed && (p).bias != 0u ? ((codes) + (128u - (p).bias) * kEachByte) ^ 0x80808080u : (codes))
+
+// For the decoders that compute their codes. The others have tables of codes as they are wanted.
+DECODER QuantGroup as_wanted(QuantGroup g, QuantPlace p) {
+    UNROLLED (i, 8) g.codes[i] = AS_WANTED(g.codes[i], p);
+    return g;
+}
 
 // ---- Bit fields
 
@@ -70,9 +80,10 @@ struct Levels {
 };
 
 // The eight magnitudes in `low` and `high`, and then their negatives.
-DECODER Levels signed_levels(uint low, uint high, uint bias) {
-    const uint zero = bias * kEachByte;
-    const Levels levels = {zero + low, zero + high, zero - low, zero - high};
+DECODER Levels signed_levels(uint low, uint high, QuantPlace p) {
+    const uint zero = p.bias * kEachByte;
+    const Levels levels = {AS_WANTED(zero + low, p), AS_WANTED(zero + high, p), AS_WANTED(zero - low, p),
+                           AS_WANTED(zero - high, p)};
     return levels;
 }
 
@@ -103,19 +114,19 @@ DECODER QuantGroup with_levels(QuantGroup g, QuantRow row, int offset, Levels le
 // ---- Evenly spaced levels
 
 DECODER QuantGroup decode_q4_0(QuantRow row, QuantPlace p) {
-    return with_nibbles(with_scale(f16_at(row, p.at)), row, p.at + 2);
+    return as_wanted(with_nibbles(with_scale(f16_at(row, p.at)), row, p.at + 2), p);
 }
 
 DECODER QuantGroup decode_q5_0(QuantRow row, QuantPlace p) {
     QuantGroup g = with_nibbles(with_scale(f16_at(row, p.at)), row, p.at + 6);
     const Word fifth_bits = word_at(row, p.at + 2);
     UNROLLED (i, 8) g.codes[i] = spread_bits(g.codes[i], fifth_bits, i, 4);
-    return g;
+    return as_wanted(g, p);
 }
 
 DECODER QuantGroup decode_q8_0(QuantRow row, QuantPlace p) {
     QuantGroup g = with_field(with_scale(f16_at(row, p.at)), row, p.at + 2, 0, 8, 0);
-    UNROLLED (i, 8) g.codes[i] ^= p.bias * kEachByte;
+    UNROLLED (i, 8) g.codes[i] ^= p.is_signed ? 0u : p.bias * kEachByte;
     return g;
 }
 
@@ -141,7 +152,7 @@ DECODER QuantGroup decode_q3_k(QuantRow row, QuantPlace p) {
     const Word pair = low | high << 4;
     const Real d = f16_at(row, p.at + 108);
     const QuantGroup g = with_scales(d * from_int((pair & 255u) - 32u), d * from_int((pair >> 8) - 32u));
-    return with_two_bits(with_field(g, row, p.at, p.group, 1, 2), row, p.at + 32, p.group, 0);
+    return as_wanted(with_two_bits(with_field(g, row, p.at, p.group, 1, 2), row, p.at + 32, p.group, 0), p);
 }
 
 // Q4_K and Q5_K begin with two F16 factors and three words for eight scales and minimums of six bits. Those
@@ -173,36 +184,37 @@ DECODER QuantGroup decode_q6_k(QuantRow row, QuantPlace p) {
     const Real d = f16_at(row, p.at + 208);
     QuantGroup g = with_scales(d * from_int((pair & 255u) - 128u), d * from_int((pair >> 8) - 128u));
     g = with_field(g, row, p.at + p.group / 4 * 64 + p.group % 2 * 32, p.group / 2 % 2 * 4, 4, 0);
-    return with_two_bits(g, row, p.at + 128, p.group, 4);
+    return as_wanted(with_two_bits(g, row, p.at + 128, p.group, 4), p);
 }
 
 // ---- Sixteen uneven levels
 
 // ggml's kvalues_iq4nl, plus 128: -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
-DECODER QuantGroup iq4_group(Real scale, QuantRow row, int offset) {
-    const Levels levels = {0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u};
+DECODER QuantGroup iq4_group(Real scale, QuantRow row, QuantPlace p, int offset) {
+    const Levels levels = {AS_WANTED(0x3f2d1801u, p), AS_WANTED(0x766a5d4fu, p), AS_WANTED(0xa6998d81u, p),
+                           AS_WANTED(0xf1d9c5b5u, p)};
     return with_levels(with_scale(scale), row, offset, levels, false);
 }
 
 DECODER QuantGroup decode_iq4_nl(QuantRow row, QuantPlace p) {
-    return iq4_group(f16_at(row, p.at), row, p.at + 2);
+    return iq4_group(f16_at(row, p.at), row, p, p.at + 2);
 }
 
 // A factor; the high two and the low four bits of eight scales; the codes.
 DECODER QuantGroup decode_iq4_xs(QuantRow row, QuantPlace p) {
     const Word head = word_at(row, p.at), low = word_at(row, p.at + 4) >> 4 * p.group & 15u;
     const Real scale = from_f16(head) * from_int((low | (head >> (12 + 2 * p.group) & 48u)) - 32u);
-    return iq4_group(scale, row, p.at + 8 + 16 * p.group);
+    return iq4_group(scale, row, p, p.at + 8 + 16 * p.group);
 }
 
 // The levels are doubled, which makes them whole, so the scales are halved.
-DECODER Levels e2m1_levels(uint bias) { return signed_levels(0x03020100u, 0x0c080604u, bias); }
+DECODER Levels e2m1_levels(QuantPlace p) { return signed_levels(0x03020100u, 0x0c080604u, p); }
 
 // Unlike in e8m0(), the exponents 0 and 255 are powers of two as well.
 DECODER QuantGroup decode_ggml_mxfp4(QuantRow row, QuantPlace p) {
     const Word exponent = byte_at(row, p.at);
     const Real scale = from_bits(exponent < 2u ? (exponent + 1u) << 21 : (exponent - 1u) << 23);
-    return with_levels(with_scale(scale), row, p.at + 1, e2m1_levels(p.bias), false);
+    return with_levels(with_scale(scale), row, p.at + 1, e2m1_levels(p), false);
 }
 
 // As in e4m3(), a scale is read as an F16 that is 256 times too small.
@@ -211,7 +223,7 @@ DECODER QuantGroup decode_nvfp4(QuantRow row, QuantPlace p) {
     const float factor = 128.0f * row.tensor_scale;
     const QuantGroup g = with_scales(from_f16((pair << 8 & 0x8000u) | (pair << 7 & 0x3f80u)) * factor,
                                      from_f16((pair & 0x8000u) | (pair >> 1 & 0x3f80u)) * factor);
-    return with_levels(g, row, p.at, e2m1_levels(p.bias), true);
+    return with_levels(g, row, p.at, e2m1_levels(p), true);
 }
 
 // ---- Codebooks. An entry names the levels of eight columns, or in IQ3 of four.
@@ -252,8 +264,8 @@ DECODER QuantGroup with_level_pairs(QuantGroup g, FourWords entries) {
 
 // The codes name the magnitudes in `low`, and in `high` unless that is 0. A bit for each column negates its
 // own.
-DECODER QuantGroup with_signs(QuantGroup g, Word signs, uint low, uint high, uint bias) {
-    const Levels levels = signed_levels(low, high, bias);
+DECODER QuantGroup with_signs(QuantGroup g, Word signs, uint low, uint high, QuantPlace p) {
+    const Levels levels = signed_levels(low, high, p);
     UNROLLED (i, 8) {
         const Word indices = spread_bits(g.codes[i], signs, i, high == 0u ? 2 : 3);
         g.codes[i] = high == 0u ? look_up_bytes(indices, levels.t0, levels.t2, 0u, 0u)
@@ -283,7 +295,7 @@ DECODER QuantGroup iq2_group(QuantRow row, QuantPlace p, Word first_scale, Word 
                              FourWords entries, Word signs) {
     const Real d = f16_at(row, p.at) * 0.125f;
     const QuantGroup g = with_scales(odd_scale(d, first_scale), odd_scale(d, second_scale));
-    return with_signs(with_level_pairs(g, entries), signs, 0x2b1908u, 0u, p.bias);
+    return with_signs(with_level_pairs(g, entries), signs, 0x2b1908u, 0u, p);
 }
 
 // A factor; for each group, four indices and a word with its signs and its scale.
@@ -327,7 +339,7 @@ DECODER QuantGroup decode_iq3_xxs(QuantRow row, QuantPlace p) {
     const Word rest = word_at(row, p.at + 66 + 4 * p.group);
     const QuantGroup g = with_scale(odd_scale(f16_at(row, p.at) * 0.25f, rest >> 28));
     return with_signs(with_iq3_entries(g, row, p, kIq3XxsBook, 256, rest), packed_signs(rest), 0x1c140c04u,
-                      0x3e342c24u, p.bias);
+                      0x3e342c24u, p);
 }
 
 // Then the indices' ninth bits; the signs; a nibble for each group. The levels are the odd numbers up to 15.
@@ -335,21 +347,21 @@ DECODER QuantGroup decode_iq3_s(QuantRow row, QuantPlace p) {
     const Word scale = byte_at(row, p.at + 106 + p.group / 2) >> (p.group % 2 * 4) & 15u;
     const QuantGroup g = with_scale(odd_scale(f16_at(row, p.at), scale));
     return with_signs(with_iq3_entries(g, row, p, kIq3SBook, 512, byte_at(row, p.at + 66 + p.group)),
-                      word_at(row, p.at + 74 + 4 * p.group), 0x07050301u, 0x0f0d0b09u, p.bias);
+                      word_at(row, p.at + 74 + 4 * p.group), 0x07050301u, 0x0f0d0b09u, p);
 }
 
 // The levels are -1, 0 and 1, plus an eighth; or less an eighth, for each eight columns whose bit is set.
 // Those bits lie `stride` apart in `lowered`. The codes count eighths.
-DECODER QuantGroup with_iq1_levels(QuantGroup g, FourWords entries, Word lowered, int stride) {
+DECODER QuantGroup with_iq1_levels(QuantGroup g, QuantPlace p, FourWords entries, Word lowered, int stride) {
     g = with_level_pairs(g, entries);
     UNROLLED (i, 8) g.codes[i] = g.codes[i] << 3 | (~lowered >> (i / 2 * stride) & 1u) * (2u * kEachByte);
-    return g;
+    return as_wanted(g, p);
 }
 
 // A factor; the indices' low bytes; for each group, their high three bits, a scale and the lowering bit.
 DECODER QuantGroup decode_iq1_s(QuantRow row, QuantPlace p) {
     const Word low = word_at(row, p.at + 2 + 4 * p.group), rest = half_at(row, p.at + 34 + 2 * p.group);
-    return with_iq1_levels(with_scale(odd_scale(f16_at(row, p.at) * 0.125f, rest >> 12 & 7u)),
+    return with_iq1_levels(with_scale(odd_scale(f16_at(row, p.at) * 0.125f, rest >> 12 & 7u)), p,
                            split_entries_of(row, kIq1Book, 2048, low, rest, 3), rest >> 15, 0);
 }
 
@@ -362,23 +374,26 @@ DECODER QuantGroup decode_iq1_m(QuantRow row, QuantPlace p) {
                             (second >> 16 & 0xf000u)) *
                    0.125f;
     const Word scales = (p.group < 4 ? first : second) >> (p.group / 2 % 2 * 16 + p.group % 2 * 6);
-    return with_iq1_levels(with_scales(odd_scale(d, scales & 7u), odd_scale(d, scales >> 3 & 7u)),
+    return with_iq1_levels(with_scales(odd_scale(d, scales & 7u), odd_scale(d, scales >> 3 & 7u)), p,
                            split_entries_of(row, kIq1Book, 2048, low, high, 4), high >> 3, 4);
 }
 
 // ---- Any of them
 
-DECODER QuantPlace place_of(int group, int block_cols, int block_bytes, uint bias) {
+DECODER QuantPlace place_of(int group, int block_cols, int block_bytes, uint bias, bool is_signed) {
     const uint groups = uint(block_cols / kGroupCols);
-    const QuantPlace p = {int(uint(group) / groups) * block_bytes, int(uint(group) % groups), bias};
+    const QuantPlace p = {int(uint(group) / groups) * block_bytes, int(uint(group) % groups), bias,
+                          is_signed};
     return p;
 }
 
 // The group that begins at column 32 `group`, in the Format of that number.
-DECODER QuantGroup decode_group(int format, QuantRow row, int group) {
+DECODER QuantGroup decode_group(int format, QuantRow row, int group, bool is_signed) {
     switch (format) {
 #define DECODE(name, number, text, id, cols, bytes, bias, top, scales, minimums) \
-    case number: return decode_##name(with_block_bytes(row, bytes), place_of(group, cols, bytes, uint(bias)));
+    case number:                                                                 \
+        return decode_##name(with_block_bytes(row, bytes),                       \
+                             place_of(group, cols, bytes, uint(bias), is_signed));
         QUANTS(DECODE)
 #undef DECODE
         default: return with_scale(from_bits(to_word(0u)));

@@ -36,7 +36,7 @@
 namespace spillway {
 #endif
 
-CONST int kFirstQuant = 8, kNvfp4Number = 26;
+CONST int kFirstQuant = 8, kGgmlMxfp4Number = 25, kNvfp4Number = 26;
 
 struct QuantTraits {
     int block_cols, block_bytes;

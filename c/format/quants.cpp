@@ -65,7 +65,7 @@ TwoWords look_up_entries(QuantRow, int first, int, Word a, Word b) {
 
 void dequantize_group(const Weight& w, int64_t row, int64_t group, float* values) {
     const Weight r = weight_rows(w, row, 1);
-    const QuantGroup g = decode_group(int(w.format), {r.codes, r.scales, r.tensor_scale}, int(group));
+    const QuantGroup g = decode_group(int(w.format), {r.codes, r.scales, r.tensor_scale}, int(group), false);
     const int bias = quant_traits(int(w.format)).bias;
     const auto* codes = reinterpret_cast<const uint8_t*>(g.codes);
     for (int half = 0; half < 2; half++)

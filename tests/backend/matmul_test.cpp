@@ -223,6 +223,15 @@ TEST_CASE("the tiles of a GPU keep a quant's weights, however large or small") {
         w.tensor_scale = scale;
         check_against_reference(lab, devices, roundable(lab, 17, w.cols), w);
     }
+    // Rows that begin with zeros or with small weights, which misleads a tile about their range.
+    w = lab.weight(Format::q8_0, 5, 128);
+    for (const auto& [row, factor] : {std::pair(1, 0.0f), {2, 1e-7f}}) {
+        for (const int64_t col : {0L, int64_t(kGroupCols)}) {
+            const uint16_t bits = to_f16(factor);
+            memcpy(const_cast<uint8_t*>(weight_rows(w, row, 1).codes) + code_bytes(w.format, col), &bits, 2);
+        }
+    }
+    check_against_reference(lab, devices, roundable(lab, 17, w.cols), w);
 }
 
 TEST_CASE("a quant gives the same bits with any tokens, on every processor that fuses its multiply-adds") {

@@ -106,13 +106,16 @@ static void wide_heads(Script& t, Format format, int64_t cols) {
     const Weight by_head = t.lab.weight(format, 3 * 40, cols);
     t.record = [=, &t](Step& s) {
         t.expect(head_linear(s, t.input(s, 3 * (cols + 6)), {by_head, 3, 0, 40}));
+        t.expect(head_linear(s, t.input(s, 3 * cols), {by_head, 3, 0, 40}));
     };
 }
 
-static void mixed_experts(Script& t, Format format, Format down_format, int64_t width, int64_t hidden) {
+static void mixed_experts(Script& t, Format format, Format up_format, Format down_format, int64_t width,
+                          int64_t hidden) {
     auto all = std::make_shared<std::vector<Expert>>();
     while (all->size() < 5) {
         Expert& e = all->emplace_back(t.lab.expert(format, width, hidden));
+        if (up_format != format) e.up = t.lab.weight(up_format, hidden, width);
         if (down_format != format) e.down = t.lab.weight(down_format, width, hidden);
     }
     const Weight router = t.lab.weight(Format::f32, 4, width);
@@ -125,7 +128,7 @@ static void mixed_experts(Script& t, Format format, Format down_format, int64_t 
 }
 
 static void experts(Script& t, Format format, int64_t width, int64_t hidden) {
-    mixed_experts(t, format, format, width, hidden);
+    mixed_experts(t, format, format, format, width, hidden);
 }
 
 static void routing(Script& t, int64_t count, Routing how, bool by_token) {
@@ -402,9 +405,9 @@ static std::vector<OpCase> op_cases() {
     add("quant products", 131, products, Format::q8_0, 192, 7);
     add("quant products", 19, products, Format::nvfp4, 96, 37);
     add("quant heads", 19, wide_heads, Format::q8_0, 192);
-    add("quant experts", 19, mixed_experts, Format::iq2_xxs, Format::q8_0, 256, 64);
-    add("quant experts", 19, mixed_experts, Format::nvfp4, Format::nvfp4, 64, 64);
-    add("quant experts", 19, mixed_experts, Format::nvfp4, Format::bf16, 96, 64);
+    add("quant experts", 19, mixed_experts, Format::iq2_xxs, Format::q4_k, Format::q8_0, 256, 64);
+    add("quant experts", 19, experts, Format::nvfp4, 64, 64);
+    add("quant experts", 19, mixed_experts, Format::nvfp4, Format::nvfp4, Format::bf16, 96, 64);
     return cases;
 }
 

@@ -29,10 +29,13 @@ TEST_CASE("a GPU's cache of experts changes no bit") {
 
 // The same rows go to the CPU and to the GPU, in a short step and in a long one.
 static void check_same_bits(const MachineSettings& machine, Format format, int64_t width, int64_t hidden,
-                            bool exact) {
+                            bool exact, std::optional<Format> up_format = {}) {
     std::vector<Expert> experts;
     const auto write = [&](Script& t) {
-        while (experts.size() < 3) experts.push_back(t.lab.expert(format, width, hidden));
+        while (experts.size() < 3) {
+            experts.push_back(t.lab.expert(format, width, hidden));
+            if (up_format) experts.back().up = t.lab.weight(*up_format, hidden, width);
+        }
         const Weight router = t.lab.weight(Format::f32, 3, width);
         t.record = [&, router](Step& s) {
             const Tensor x = t.input(s, width, 3);
@@ -85,7 +88,7 @@ TEST_CASE("an expert with few rows has the CPU's bits on a GPU, in quants of eve
     for (MachineSettings machine : layer_machines()) {
         machine.cpu_kernels = cpu_kernel_names()[0];
         check_same_bits(machine, Format::q4_k, 768, 256, false);
-        check_same_bits(machine, Format::q2_k, 256, 256, false);
+        check_same_bits(machine, Format::q2_k, 256, 256, false, Format::iq3_s);
         check_same_bits(machine, Format::q8_0, 1056, 64, false);
         for (const bool exact : {false, true}) check_same_bits(machine, Format::nvfp4, 544, 32, exact);
     }

@@ -24,11 +24,17 @@ TYPES = (
     "Q4_0 Q5_0 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K "
     "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4"
 )
+SLACK = 64  # tokens of context beyond those that are timed
 PEER_FLAGS = {"cpu": ["-ngl", 0], "ram": ["-ngl", 999, "--n-cpu-moe", 999], "vram": ["-ngl", 999]}
 
 
+def known_config(name: str) -> twin.Config:
+    manifest = json.loads((ROOT / f"models/{name}.json").read_text())
+    return (known_config(manifest["like"]) if "like" in manifest else {}) | manifest.get("config", {})
+
+
 def write_model(args: argparse.Namespace, mix: str, path: Path) -> None:
-    config = json.loads((ROOT / f"models/{args.model.name}.json").read_text())["config"]
+    config = known_config(args.model.name)
     sizes = config.get("text_config", config)
     if args.model.layers:
         sizes["num_hidden_layers"] = int(args.model.layers)
@@ -41,7 +47,7 @@ def write_model(args: argparse.Namespace, mix: str, path: Path) -> None:
 
 def own_flags(args: argparse.Namespace, rig: str, path: Path) -> list[object]:
     flags: list[object] = ["--backends", "cpu" if rig == "cpu" else f"{args.backend},cpu", "--draft", "off"]
-    flags += ["--context", args.prompt + args.decode]
+    flags += ["--context", args.prompt + args.decode + SLACK]
     if rig == "ram":
         plan = json.loads(checked(launch(args, args.spillway, "plan", path, "--json", *flags)))
         flags += ["--vram", plan["vram_bytes"] + (1 << 30) - sum(plan["experts"].values()) * 9 // 10]

@@ -184,7 +184,7 @@ static DeviceTable table_for(const Card& card) {
         .reserve = reserve,
         .allocate = allocate_own,
         .job_bytes = job_bytes,
-        .accepts = [](void*, const Expert& expert) { return same_formats(expert.gate, expert.up); },
+        .accepts = [](void*, const Expert& expert) { return has_joint_gate(expert); },
         .submit = submit_job,
         .wait = await_job,
         .layers = &kGpuLayers,

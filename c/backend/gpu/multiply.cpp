@@ -25,11 +25,11 @@ static bool operator==(const Staging& a, const Staging& b) { return memcmp(&a, &
 // ---- The choice of kernel, which is that of its inputs' form
 
 // Packed dot products have a block for each 32 rows, so they need a matrix that `is_tall`.
-static Staging staging_for(const Builder& b, const Weight& w, bool exact, bool is_tall) {
+static Staging staging_for(const Builder& b, const Weight& w, bool exact, [[maybe_unused]] bool is_tall) {
     if (b.choice.declined.matmul) return {};
     if (is_quant(w.format)) {
         const bool takes_tiles = b.many_tokens && w.cols % kQuantTileCols == 0;
-        return {exact ? kAsFloats : takes_tiles ? kAsF16 : b.many_tokens || !is_tall ? kAsFloats : kAsInt8};
+        return {exact ? kAsFloats : takes_tiles ? kAsF16 : b.many_tokens ? kAsFloats : kAsInt8};
     }
     if constexpr (kHasNvidiaKernels) {
         return !exact || (b.many_tokens && w.format == kBf16) ? tensor_staging(w, b.many_tokens) : Staging{};
@@ -184,7 +184,10 @@ static void add_dense(Builder& b, Footprint& footprint, Gemm& p, const Tensor& x
     const bool is_staged = staging.form != kAsFloats;
     p.terms = use.terms;
     p.x = stage(b, x, staging, use);
-    p.x_head_bytes = int(x.cols / p.heads * (is_staged ? kHalfBytes : kFloatBytes));
+    p.x_head_bytes = int(x.cols / p.heads *
+                         (staging.form == kAsInt8 ? 1
+                          : is_staged             ? kHalfBytes
+                                                  : kFloatBytes));
     set_tiles(b, p, staging, x.rows);
     is_staged ? note(footprint, access_of(p.x, x.rows, false)) : note(footprint, x, false);
     add_gemm(b, footprint, p, staging);
@@ -234,10 +237,8 @@ void add_matmul(Builder& b, const MatmulOp& op) {
         like_all.phase |= op.w[i].phase;
     }
     if (p.matrix_count == 0) return;
-    const bool is_tall =
-        rows_of(p) >= kTallRows || is_quant(like_all.format);  // whose blocks have fewer rows
-    const Staging staging =
-        in_fp8_if_it_pays(b, staging_for(b, like_all, op.exact, is_tall), like_all, rows_of(p));
+    const Staging staging = in_fp8_if_it_pays(b, staging_for(b, like_all, op.exact, rows_of(p) >= kTallRows),
+                                              like_all, rows_of(p));
     add_dense(b, footprint, p, op.x, staging,
               {op.exact ? kFloatTerms : 1, false, op.is_last_reader && p.matrix_count == op.matrices});
     if (op.matrices == 1) offer_to_stage(b, op.y[0], p, staging);
@@ -355,6 +356,7 @@ static Gemm gated_gemm(const Builder& b, const Expert& e, Activation activation,
     p.gated = true;
     p.activation = activation;
     for (const Weight& w : {e.gate, e.up}) add_matrix(p, w, y);
+    p.up_shape = std::exchange(p.shape, on_gpu(e.gate).shape);
     return p;
 }
 

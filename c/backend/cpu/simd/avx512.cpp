@@ -5,4 +5,5 @@
 #include "backend/cpu/simd/table.h"
 
 constinit const spillway::QuantKernels spillway::kAvx512Quants = quant_table();
-constinit const spillway::Kernels spillway::kAvx512Kernels = with_short_gemms(kernel_table("avx512", kAvx512Quants));
+constinit const spillway::Kernels spillway::kAvx512Kernels =
+    with_short_gemms(kernel_table("avx512", kAvx512Quants));

@@ -81,7 +81,7 @@ INLINE Word spread_bits(Word codes, Word bits, int i, int to) {
 template <Format F>
 INLINE QuantGroup decode_as(QuantRow row, int group) {
 #define DECODE(name, number, text, id, cols, bytes, bias, ...) \
-    if constexpr (F == Format::name) return decode_##name(row, place_of(group, cols, bytes, bias));
+    if constexpr (F == Format::name) return decode_##name(row, place_of(group, cols, bytes, bias, false));
     QUANTS(DECODE)
 #undef DECODE
 }

@@ -82,11 +82,15 @@ DEVICE Address input_row(IN(Gemm) p, BlockTile s, int token) {
     return row_of(p.x, input_index(p, s, token)) + block_z() * p.x_head_bytes;
 }
 
-DEVICE WeightRow weight_row(IN(Gemm) p, BlockTile s, bool is_up, int row) {
+DEVICE WeightRow shaped_row(IN(Gemm) p, WeightShape shape, BlockTile s, bool is_up, int row) {
     const int matrix = is_up ? 1 : s.matrix;
     const Planes planes = {is_up ? s.up.codes : s.own.codes, is_up ? s.up.scales : s.own.scales};
-    return weight_row(p.shape, first_row_of(planes), p.matrices[matrix].phase,
+    return weight_row(shape, first_row_of(planes), p.matrices[matrix].phase,
                       block_z() * p.head_rows + min(row, p.matrices[matrix].rows - 1));
+}
+
+DEVICE WeightRow weight_row(IN(Gemm) p, BlockTile s, bool is_up, int row) {
+    return shaped_row(p, p.shape, s, is_up, row);
 }
 
 DEVICE Floats result_row(IN(Gemm) p, BlockTile s, int token) {

@@ -71,7 +71,9 @@ ARGUMENTS(Gemm) {
     int matrix_count;
     Matrix matrices[kMostMatrices];
     ExpertTiles experts;
-    Halves codebooks;  // for quants
+    // For quants.
+    Halves codebooks;
+    WeightShape up_shape;  // if gated; `shape` is the gate's
 };
 
 // The transposed form of HeadMatmulOp.

@@ -4,7 +4,7 @@
 #include "backend/gpu/kernels/wide_exchange.h"
 
 KERNEL_BEGIN(quant_gemv, Gemm)
-CONSTANT(0, int, kFormat);  // or 0: the shape's
+CONSTANT(0, int, kFormat);  // or 0: that of each matrix
 CONSTANT(1, bool, kIsInt8);
 CONSTANT(2, int, kTokens);
 
@@ -14,11 +14,10 @@ BLOCK_SHARED(float, results, kTokens* kBlockRows);
 #include "backend/gpu/kernels/gated_results.h"
 
 Address x[kTokens];
+int steps_offset;  // from x, whose steps follow the values of all heads
 float sums[kTokens];
 
 DEVICE void add_integers(QuantGroup g, QuantTraits traits, int group) {
-    if (traits.bias != 0)  // the codes become signed
-        UNROLLED (i, 8) g.codes[i] = (g.codes[i] + uint(128 - traits.bias) * kEachByte) ^ 0x80808080u;
     UNROLLED (t, kTokens) {
         int totals[2] = {0, 0}, input_sums[2] = {0, 0};
         UNROLLED (part, 2) {
@@ -33,7 +32,7 @@ DEVICE void add_integers(QuantGroup g, QuantTraits traits, int group) {
             term = fused(-g.minimums[0], float(input_sums[0] + (is_whole ? input_sums[1] : 0)), term);
         if (!is_whole) term = fused(float(totals[1]), g.scales[1], term);
         if (!is_whole && traits.has_minimums) term = fused(-g.minimums[1], float(input_sums[1]), term);
-        sums[t] = fused(term, AT(Floats(x[t] + a.shape.cols), group), sums[t]);
+        sums[t] = fused(term, AT(Floats(x[t] + steps_offset), group), sums[t]);
     }
 }
 
@@ -53,10 +52,11 @@ DEVICE void add_floats(QuantGroup g, int bias, int group) {
     }
 }
 
-DEVICE void multiply_row(QuantRow row, int format, QuantTraits traits, int lane) {
+DEVICE void multiply_row(QuantRow row, int format, int lane) {
+    const QuantTraits traits = quant_traits(format);
     UNROLLED (t, kTokens) sums[t] = 0.0f;
     ROLLED for (int group = lane; group < a.shape.cols / kGroupCols; group += a.splits) {
-        const QuantGroup g = decode_group(format, row, group);
+        const QuantGroup g = decode_group(format, row, group, kIsInt8);
         if (kIsInt8)
             add_integers(g, traits, group);
         else
@@ -71,18 +71,20 @@ DEVICE void run() {
     const BlockTile s = locate(a);
     if (s.count == 0) return;
     const int row = thread_index() >> findMSB(a.splits), lane = thread_index() & (a.splits - 1);
-    const int matrices = a.gated ? 2 : 1, format = kFormat > 0 ? kFormat : int(a.shape.format);
+    const int matrices = a.gated ? 2 : 1;
     ROLLED for (int m = 0; kStartsEarly && m < matrices; m++) {
-        Address codes = weight_row(a, s, m > 0, s.first_row + row).codes;
-        ROLLED for (int at = lane * kLineBytes; at < a.shape.row_bytes; at += a.splits * kLineBytes)
+        const WeightShape shape = shape_of(a, m > 0);
+        Address codes = shaped_row(a, shape, s, m > 0, s.first_row + row).codes;
+        ROLLED for (int at = lane * kLineBytes; at < shape.row_bytes; at += a.splits * kLineBytes)
             prefetch(codes + at);
     }
-    const QuantTraits traits = quant_traits(format);
+    steps_offset = (a.heads - block_z()) * a.shape.cols + block_z() * (a.shape.cols / kGroupCols) * 4;
     await_inputs();
     UNROLLED (t, kTokens) x[t] = input_row(a, s, t);
     const bool stages_groups = a.gated && IS_SET(a.staged.rows.data);
     ROLLED for (int m = 0; m < matrices; m++) {
-        multiply_row(quant_row(a, s, m > 0, s.first_row + row), format, traits, lane);
+        const int format = kFormat > 0 ? kFormat : int(shape_of(a, m > 0).format);
+        multiply_row(quant_row(a, format, s, m > 0, s.first_row + row), format, lane);
         UNROLLED (t, kTokens) {
             if (lane != (t & (a.splits - 1))) continue;
             const int at = t * kBlockRows + row;

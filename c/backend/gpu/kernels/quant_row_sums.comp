@@ -22,7 +22,7 @@ DEVICE void run() {
     ROLLED for (int row = part; row < a.rows; row += a.splits) {
         QuantRow from = {weight_row(a.w.shape, a.w.first, 0, first_row + row), a.codebooks, a.tensor_scale,
                          1};
-        const QuantGroup g = decode_group(format, from, group);
+        const QuantGroup g = decode_group(format, from, group, false);
         const float factor = AT_OR(Floats, x, row, a.embedding_scale);
         UNROLLED (i, 8) sums[i] = multiply_add(QUANT_VALUES(g, i, bias), factor, sums[i]);
     }

@@ -100,12 +100,17 @@ DEVICE TwoWords look_up_entries(QuantRow row, int first, int count, uint a, uint
 #undef Word
 #undef Real
 
-// The weights of four codes. Each code becomes the last byte of the float 2^23, which is then taken off.
-DEVICE vec4 quant_values(uint codes, float scale, float minimum, int bias) {
-    vec4 values;
+// Four codes, less their bias. Each becomes the last byte of the float 2^23, which is then taken off.
+DEVICE vec4 quant_levels(uint codes, int bias) {
+    vec4 levels;
     UNROLLED (j, 4)
-        values[j] = scale * (uintBitsToFloat((codes >> 8 * j & 255u) | 0x4b000000u) - float(8388608 + bias)) -
-                    minimum;
+        levels[j] = uintBitsToFloat((codes >> 8 * j & 255u) | 0x4b000000u) - float(8388608 + bias);
+    return levels;
+}
+
+DEVICE vec4 quant_values(uint codes, float scale, float minimum, int bias) {
+    vec4 values = quant_levels(codes, bias);
+    UNROLLED (j, 4) values[j] = scale * values[j] - minimum;
     return values;
 }
 
@@ -113,16 +118,23 @@ DEVICE vec4 quant_values(uint codes, float scale, float minimum, int bias) {
 
 DEVICE bool is_routed(IN(Gemm) p) { return IS_SET(p.experts.tiles) || IS_SET(p.experts.ids); }
 
+DEVICE WeightShape shape_of(IN(Gemm) p, bool is_up) {
+    WeightShape shape = p.shape;
+    if (is_up) shape = p.up_shape;
+    return shape;
+}
+
 // A routed expert's tensor scale is the last part of its matrix's slot, as device/expert.h has it.
-DEVICE QuantRow quant_row(IN(Gemm) p, BlockTile s, bool is_up, int row) {
+DEVICE QuantRow quant_row(IN(Gemm) p, int format, BlockTile s, bool is_up, int row) {
     const int matrix = is_up ? 1 : s.matrix;
-    const bool is_in_slot = p.shape.format == kNvfp4 && is_routed(p);
+    const WeightShape shape = shape_of(p, is_up);
+    QuantRow found = {shaped_row(p, shape, s, is_up, row), p.codebooks, p.matrices[matrix].tensor_scale, 1};
+    if (format != kNvfp4Number) return found;
     const Planes planes = {0l, is_up ? s.up.scales : s.own.scales};
-    const uint64_t offset = (wide_product(p.matrices[matrix].rows, p.shape.scale_row_bytes) + 255ul) & ~255ul;
+    const uint64_t offset = (wide_product(p.matrices[matrix].rows, shape.scale_row_bytes) + 255ul) & ~255ul;
     const float stored =
-        AT(Floats(is_in_slot ? first_row_of(planes).scales + offset : Address(p.codebooks)), 0);
-    QuantRow found = {weight_row(p, s, is_up, row), p.codebooks,
-                      is_in_slot ? stored : p.matrices[matrix].tensor_scale, 1};
+        AT(Floats(is_routed(p) ? first_row_of(planes).scales + offset : Address(p.codebooks)), 0);
+    if (is_routed(p)) found.tensor_scale = stored;
     return found;
 }
 

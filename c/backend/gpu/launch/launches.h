@@ -36,6 +36,10 @@ inline bool has_aligned_rows(const GpuTensor& t) { return uintptr_t(t.data) % 16
 Blocks divide_grid(Gemm& p);
 // Of all its matrices and heads.
 int64_t rows_of(const Gemm& p);
+// The number of its matrices' Format, or 0 if they are two different quants.
+inline int common_format(const Gemm& p) {
+    return p.gated && p.up_shape.format != p.shape.format ? 0 : int(p.shape.format);
+}
 
 constexpr int kFewTileTokens = 8, kOrderedTileTokens = 4;
 Launch float_gemv(Gemm p, bool many_tokens);

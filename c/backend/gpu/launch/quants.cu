@@ -1,4 +1,4 @@
-// The matmuls of quants, but for those on fragments. CUDA and HIP choose the decoder as a kernel runs.
+// The matmuls of quants, but for those on fragments.
 #include <bit>
 
 #include "backend/gpu/launch/launches.h"
@@ -10,23 +10,40 @@ namespace spillway {
 
 static_assert(kQuantSplits == kQuantLanes && kSlotAlignBytes == 256);
 
-template <int kIsInt8, int kTileTokens>
-static KernelHandle gemv_kernel(const Gemm& p) {
-    return std::min(p.tokens, p.tile_tokens) == 1 ? handle_of<kernels::quant_gemv<0, kIsInt8, 1>>()
-                                                  : handle_of<kernels::quant_gemv<0, kIsInt8, kTileTokens>>();
+constexpr int kSmallBlockThreads = 128, kLeastSplits = 8, kMostSplits = 32;
+
+// CUDA and HIP choose the decoder as a kernel runs, which triples the instructions for a single token. So
+// that case alone has a kernel for each format.
+static KernelHandle gemv_kernel(const Gemm& p, bool is_int8) {
+    if (std::min(p.tokens, p.tile_tokens) > 1)
+        return is_int8 ? handle_of<kernels::quant_gemv<0, true, kOrderedTileTokens>>()
+                       : handle_of<kernels::quant_gemv<0, false, kFewTileTokens>>();
+    if (!is_int8) return handle_of<kernels::quant_gemv<0, false, 1>>();
+    switch (common_format(p)) {
+#define KERNEL_OF(name, number, ...) \
+    case number: return handle_of<kernels::quant_gemv<number, true, 1>>();
+        QUANTS(KERNEL_OF)
+#undef KERNEL_OF
+        default: return handle_of<kernels::quant_gemv<0, true, 1>>();
+    }
+}
+
+// As few as fill a large GPU, since each thread takes a while to start. A token's bits depend on them, so
+// they do not depend on the tokens.
+static int splits_for(const Gemm& p) {
+    constexpr int64_t kWantedThreads = 1 << 18, kUsualExperts = 8;
+    const int64_t rows = rows_of(p) * (p.experts.tiles || p.experts.ids ? kUsualExperts : 1);
+    const auto splits = uint64_t(std::min<int64_t>(kWantedThreads / rows, p.shape.cols / kGroupCols));
+    return std::clamp(int(std::bit_floor(splits)), kLeastSplits, p.gated ? kQuantSplits : kMostSplits);
 }
 
 // A gated block needs a whole group of rows. Other blocks are small, so that a short matrix still has many.
 Launch quant_gemv(Gemm p, bool is_int8, bool follows_cpu) {
-    constexpr int kSmallBlockThreads = 128, kLeastSplits = kSmallBlockThreads / kGroupCols;
-    const int groups = p.shape.cols / kGroupCols;
-    p.splits = follows_cpu ? kQuantSplits
-                           : std::clamp(int(std::bit_floor(unsigned(groups))), kLeastSplits, kQuantSplits);
+    p.splits = follows_cpu ? kQuantSplits : splits_for(p);
     p.block_rows = p.gated ? kGroupCols : kSmallBlockThreads / p.splits;
-    const KernelHandle kernel =
-        is_int8 ? gemv_kernel<true, kOrderedTileTokens>(p) : gemv_kernel<false, kFewTileTokens>(p);
+    const KernelHandle kernel = narrowed(gemv_kernel(p, is_int8), 0, common_format(p));
     const Blocks blocks = divide_grid(p);
-    return launch_of(narrowed(kernel, 0, int(p.shape.format)), {blocks, p.block_rows * p.splits}, p);
+    return launch_of(kernel, {blocks, p.block_rows * p.splits}, p);
 }
 
 Launch quant_row_sums(const QuantRowSums& p) {

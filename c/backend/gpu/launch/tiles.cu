@@ -20,7 +20,7 @@ Launch quant_tile_gemm(Gemm p) {
     const KernelHandle kernel = p.tile_tokens == kLargeTileTokens
                                     ? handle_of<kernels::quant_tile_gemm<0, kLargeTileTokens>>()
                                     : handle_of<kernels::quant_tile_gemm<0, kSmallTileTokens>>();
-    return launch_tiles(narrowed(kernel, 0, int(p.shape.format)), p);
+    return launch_tiles(narrowed(kernel, 0, common_format(p)), p);
 }
 
 #if !SPILLWAY_NVIDIA
