@@ -1,4 +1,4 @@
-# make [CUDA=0|1] [HIP=0|1] [VK=0|1] [TARGET]. docs/building.md lists the targets and variables.
+# make [CUDA=0|1] [HIP=0|1] [VK=0|1] [MPI=0|1] [TARGET]. docs/building.md lists the targets and variables.
 
 VERSION := 0.1.0
 BUILD ?= build
@@ -14,8 +14,10 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL
 NVCC ?= $(shell command -v nvcc || command -v "$${CUDA_HOME:-/usr/local/cuda}/bin/nvcc")
 HIPCC ?= $(shell command -v hipcc || command -v "$${ROCM_PATH:-/opt/rocm}/bin/hipcc")
 GLSLANG ?= $(if $(shell pkg-config --exists vulkan 2>/dev/null && echo found),glslangValidator)
-# Vulkan drivers leak a little, which a sanitizer would blame on the tests.
+MPICXX ?= mpicxx
+# Vulkan drivers and MPI leak a little, which a sanitizer would blame on the tests.
 VK ?= $(if $(SANITIZE),0)
+MPI ?= $(if $(SANITIZE),0)
 
 NVCC_RELEASE := $(if $(filter 0,$(CUDA)),,$(shell "$(NVCC)" --version 2>/dev/null | sed -n 's/.*release \([0-9.]*\).*/\1/p'))
 ifneq ($(filter 7.% 8.% 9.% 10.% 11.%,$(NVCC_RELEASE)),)
@@ -37,11 +39,18 @@ rocm_since = $(shell printf '%s\n' $1 '$(ROCM_VERSION)' | sort -C -V && echo $2)
 HIP_ARCHS ?= $(strip gfx906 gfx90a gfx1030 $(call rocm_since,5.5,gfx1100 gfx1101 gfx1102) \
              $(call rocm_since,6.0,gfx942) $(call rocm_since,6.4,gfx1151 gfx1200 gfx1201))
 
+# MPI's wrapper only gives the flags, so that one compiler builds everything. Debian has it even without the headers.
+mpi_flags = $(filter $1,$(shell "$(MPICXX)" -show 2>/dev/null))
+MPI_FLAGS = $(patsubst -I%,-isystem %,$(call mpi_flags,-I%))
+MPI_FOUND := $(if $(filter 0,$(MPI)),,$(if $(call mpi_flags,-l%),\
+             $(shell $(CXX) $(MPI_FLAGS) -E -include mpi.h -x c /dev/null >/dev/null 2>&1 && echo mpi)))
+$(if $(filter 1,$(MPI)),$(if $(strip $(MPI_FOUND)),,$(error MPI=1, but MPI was not found; put mpicxx on PATH or set MPICXX)))
+
 # $(call backend,NAME,SWITCH,COMPILER,OTHER_NEEDS): NAME if it is to be built.
 backend = $(if $(filter 0,$($2)),,$(if $(shell command -v "$($3)"),$1,$(if $(filter 1,$($2)),\
           $(error $2=1, but its compiler$4 was not found; put it on PATH or set $3))))
 BACKENDS := $(strip $(call backend,cuda,CUDA,NVCC) $(call backend,hip,HIP,HIPCC) \
-            $(call backend,vulkan,VK,GLSLANG, or pkg-config's vulkan package))
+            $(call backend,vulkan,VK,GLSLANG, or pkg-config's vulkan package) $(MPI_FOUND))
 
 # ---- Flags
 
@@ -97,6 +106,10 @@ VULKAN_FLAGS = -DSPILLWAY_VULKAN -I$(BUILD)/spirv $(shell pkg-config --cflags vu
 COMPILE_vulkan = $(CXX) $(VULKAN_FLAGS) $(HOST_FLAGS) -O2 -x c++
 LINK_vulkan = $(CXX) $(HOST_FLAGS) -shared $(LDFLAGS)
 LIBS_vulkan = $(shell pkg-config --libs vulkan)
+COMPILE_mpi = $(CXX) $(HOST_FLAGS) $(MPI_FLAGS)
+LINK_mpi = $(LINK_vulkan)
+LINKER_OPTION := -Wl,%
+LIBS_mpi = $(filter-out -lmpi_cxx -lmpicxx,$(call mpi_flags,-L% -l% $(LINKER_OPTION)))
 # tests/emulator stands in for the CUDA toolkit. Its fibers jump between stacks, which fortified code refuses.
 EMULATED := $(BUILD)/emulated/bin
 EMULATOR_FLAGS := -Itests/emulator -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-sign-compare \
@@ -111,7 +124,7 @@ LINK_emulated = $(CXX) $(HOST_FLAGS) -shared
 
 SIMD_x86_64 := $(wildcard c/backend/cpu/simd/avx*.cpp c/backend/cpu/simd/amx.cpp)
 SIMD_aarch64 := $(wildcard c/backend/cpu/simd/neon*.cpp)
-SOURCES := $(sort $(SIMD_$(ARCH)) $(filter-out $(SIMD_x86_64) $(SIMD_aarch64) c/backend/gpu/%,\
+SOURCES := $(sort $(SIMD_$(ARCH)) $(filter-out $(SIMD_x86_64) $(SIMD_aarch64) c/backend/gpu/% c/backend/mpi/%,\
            $(shell find c -name '*.cpp')))
 TEST_SOURCES := $(filter-out tests/emulator/% tests/fuzz/main.cpp $(if $(filter x86_64,$(ARCH)),,%/amx_model.cpp),\
                 $(sort $(shell find tests -name '*.cpp')))
@@ -123,6 +136,7 @@ CUDA_SOURCES := $(GPU_SOURCES) $(wildcard $(GPU)/cuda/*.cpp $(GPU)/cuda/*.cu)
 SOURCES_hip := $(CUDA_SOURCES) $(TILE_SOURCES)
 SOURCES_cuda := $(CUDA_SOURCES) $(TILE_SOURCES) $(if $(PORTABLE),,$(NVIDIA_SOURCES))
 SOURCES_vulkan := $(GPU_SOURCES) $(TILE_SOURCES) $(wildcard $(GPU)/vulkan/*.cpp)
+SOURCES_mpi := $(wildcard c/backend/mpi/*.cpp)
 SOURCES_emulated := $(CUDA_SOURCES) $(TILE_SOURCES) $(NVIDIA_SOURCES) $(wildcard tests/emulator/*.cpp)
 SOURCES_emulated_amd := $(CUDA_SOURCES) $(filter-out %/matrices.cpp,$(wildcard tests/emulator/*.cpp))
 SPIRV := $(patsubst c/%,$(BUILD)/spirv/%,$(wildcard $(GPU)/kernels/*.comp))
@@ -148,7 +162,7 @@ SETUP := $(if $(filter chat test-c test-wide install dist,$(MAKECMDGOALS)),$(BUI
 
 all: $(BIN)/spillway $(LIBRARIES)
 	@rm -f $(filter-out $(LIBRARIES),$(wildcard $(BIN)/libspillway-*.so))
-	@echo "built $(BIN)/spillway with backends: $(strip $(BACKENDS) cpu)"
+	@echo "built $(BIN)/spillway with backends: $(strip $(filter-out mpi,$(BACKENDS)) cpu $(filter mpi,$(BACKENDS)))"
 
 $(FAMILIES): all
 	@ln -sf spillway $(BIN)/$@
@@ -161,7 +175,7 @@ $(BIN)/libllguidance.so: tools/grammar.sh | $(SETUP)
 	@tools/grammar.sh $(BIN)
 
 # A backend that is asked for by name must also run.
-DEMANDS = SPILLWAY_TEST_BACKENDS="$(if $(filter 1,$(CUDA)),cuda) $(if $(filter 1,$(HIP)),hip) $(if $(filter 1,$(VK)),vulkan)"
+DEMANDS = SPILLWAY_TEST_BACKENDS="$(if $(filter 1,$(CUDA)),cuda) $(if $(filter 1,$(HIP)),hip) $(if $(filter 1,$(VK)),vulkan) $(if $(filter 1,$(MPI)),mpi)"
 
 test-c: $(BUILD)/ready all $(BIN)/spillway-tests
 	$(DEMANDS) $(BIN)/spillway-tests --test-suite-exclude=wide,faults
@@ -216,7 +230,8 @@ TIDY_ALONE := $(filter c/backend/cpu/simd/% %/amx_model.cpp,$(SOURCES) $(TEST_SO
               c/device/build_id.cpp
 TIDY_FLAGS = $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) -Wno-unknown-warning-option -fno-caret-diagnostics
 
-lint: $(BUILD)/generated/manifests.inc $(addprefix tidy/,$(TIDY_ALONE) $(if $(filter vulkan,$(BACKENDS)),$(wildcard $(GPU)/vulkan/*.cpp)))
+lint: $(BUILD)/generated/manifests.inc $(addprefix tidy/,$(TIDY_ALONE) $(if $(filter vulkan,$(BACKENDS)),$(wildcard $(GPU)/vulkan/*.cpp)) \
+      $(if $(filter mpi,$(BACKENDS)),$(SOURCES_mpi)))
 	@clang-format --dry-run --Werror $(FORMATTED)
 	@tools/tidy.py $(filter-out $(TIDY_ALONE),$(SOURCES) $(TEST_SOURCES)) -- $(TIDY_FLAGS)
 
@@ -284,7 +299,7 @@ $(BIN)/spillway-tests: $(filter-out %/app/main.o,$(OBJECTS)) $(TEST_OBJECTS)
 	@mkdir -p $(@D)
 	@$(CXX) $(HOST_FLAGS) $^ $(LIBS) -Wl,--export-dynamic-symbol=vkQueueSubmit -o $@
 
-define gpu_rules
+define backend_rules
 $(BUILD)/$1/flags: FORCE | $(SETUP)
 	$$(call remember,$$(COMPILE_$1))
 
@@ -296,8 +311,8 @@ $2: $(SOURCES_$1:%=$(BUILD)/$1/%.o) $(BASE_OBJECTS)
 	@mkdir -p $$(@D)
 	@$$(LINK_$1) $$^ $$(LIBS_$1) -o $$@
 endef
-$(foreach b,$(BACKENDS),$(eval $(call gpu_rules,$b,$(BIN)/libspillway-$b.so)))
-$(eval $(call gpu_rules,emulated,$(EMULATED)/libspillway-cuda.so))
+$(foreach b,$(BACKENDS),$(eval $(call backend_rules,$b,$(BIN)/libspillway-$b.so)))
+$(eval $(call backend_rules,emulated,$(EMULATED)/libspillway-cuda.so))
 
 # RTX 40 cards run the code for 8.0, but their FP8 instructions need code of their own.
 $(BUILD)/cuda/$(GPU)/nvidia/gemm_fp8.cu.o: private COMPILE_cuda += $(if $(filter 80 86,$(CUDA_ARCHS)),\
@@ -305,7 +320,7 @@ $(BUILD)/cuda/$(GPU)/nvidia/gemm_fp8.cu.o: private COMPILE_cuda += $(if $(filter
 
 # A library for each of AMD's layouts of matrices. They differ only in the kernels on fragments.
 AMD_LIBRARIES := $(AMD_LAYOUTS:%=$(BUILD)/emulated_amd/%/libspillway-cuda.so)
-$(eval $(call gpu_rules,emulated_amd,$(AMD_LIBRARIES)))
+$(eval $(call backend_rules,emulated_amd,$(AMD_LIBRARIES)))
 $(foreach l,$(AMD_LAYOUTS),$(eval $(BUILD)/emulated_amd/$l/libspillway-cuda.so: $(BUILD)/emulated_amd/$l/tiles.o))
 $(BUILD)/emulated_amd/%/tiles.o: $(TILE_SOURCES) $(BUILD)/emulated_amd/flags
 	@mkdir -p $(@D); echo "compiling $< for emulated $*"
@@ -320,6 +335,7 @@ $(BUILD)/spirv/%.comp: c/%.comp $(wildcard $(GPU)/kernels/*.h $(GPU)/vulkan/*.gl
 
 $(patsubst %,$(BUILD)/vulkan/%.o,$(filter %.cu,$(SOURCES_vulkan))): | $(SPIRV)
 tidy/$(GPU)/vulkan/%: TEST_FLAGS = $(VULKAN_FLAGS)
+tidy/c/backend/mpi/%: TEST_FLAGS = $(MPI_FLAGS)
 
 include tests/fuzz/fuzz.mk
 

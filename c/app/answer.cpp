@@ -65,7 +65,7 @@ PlanSettings plan_settings(const Options& options, Talk talk) {
         settings.sequences = options.parallel.value_or(kDefaultParallel);
         settings.snapshots = kReservedSnapshots + 4 + 2 * settings.sequences;
         settings.scored_rows = 32;
-        settings.front_end_bytes = http_bytes(server_limits(options));
+        settings.front_end_bytes += http_bytes(server_limits(options));
         settings.front_end_token_bytes = queue_token_bytes(settings.sequences);
     }
     return settings;
@@ -98,14 +98,14 @@ Status speaker_open(App& app, Talk talk, Speaker* speaker) {
 
 std::string describe(const Speaker& speaker) {
     const LoadedModel& loaded = speaker.loaded;
-    std::string devices;
-    for (const DeviceUse& use : engine_devices(loaded.engine))
-        devices += strf("%s%s (%s)", devices.empty() ? "" : ", ", backend_name(use.device->backend),
-                        use.device->description.c_str());
-    return strf("%s%s, %s, context %ld, on %s, %d threads", loaded.model.is_synthetic ? "synthetic " : "",
+    std::vector<const Device*> devices;
+    for (const DeviceUse& use : engine_devices(loaded.engine)) devices.push_back(use.device);
+    const size_t ranks = loaded.engine.plan.ranks.size();
+    const std::string others = ranks ? strf(", and %zu more rank%s", ranks - 1, ranks > 2 ? "s" : "") : "";
+    return strf("%s%s, %s, context %ld, on %s%s", loaded.model.is_synthetic ? "synthetic " : "",
                 loaded.model.model_type.c_str(),
                 human_bytes(checkpoint_bytes(loaded.model.checkpoint)).c_str(), engine_context(loaded.engine),
-                devices.c_str(), pool_threads(loaded.machine.pool));
+                describe_devices(devices, loaded.machine.pool).c_str(), others.c_str());
 }
 
 ChatRequest new_request(const Options& options) {

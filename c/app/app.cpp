@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "app/ranks.h"
 #include "base/os.h"
 #include "base/random.h"
 #include "base/text_file.h"
@@ -11,6 +12,7 @@
 #include "models/manifest.h"
 #include "models/preflight.h"
 #include "server/limits.h"
+#include "store/gguf_files.h"
 #include "text/chat.h"
 
 namespace spillway {
@@ -68,6 +70,20 @@ Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* confi
     return only ? resolve_model(hub_of(app), name, fetch, app.monitor, folder) : Status{};
 }
 
+// A known model that is not on this machine is planned from its manifest, with no network.
+Status find_shapes(App& app, std::string* folder, ModelConfig* config) {
+    const std::string& name = app.options.model;
+    const bool is_file = path_exists(name) && !is_folder(name) && !is_gguf(name);
+    Json manifest;
+    if (is_file || (!path_exists(name) && find_manifest(name, &manifest) && !is_cached(app))) {
+        TRY(shape_open(name, config));
+        return check_family(app, *config);
+    }
+    TRY(find_model(app, Fetch::no_weights, folder, config));
+    if (!has_shards(*folder)) folder->clear();
+    return {};
+}
+
 // A head takes memory from the weights even while it rests. It stays if that costs little, or if two drafts
 // at the published acceptance would earn it back, as they do where the trunk is much of a token's time. Only
 // the rates' proportions matter here, and fixed ones give the same choice in every run.
@@ -95,25 +111,49 @@ static Status weigh_draft_head(const App& app, const ModelConfig& config, const 
     return {};
 }
 
+Status open_machine(const App& app, const Model& model, bool exact, const std::string& cpu_kernels,
+                    Machine* machine) {
+    // A job's round trip to a GPU takes as long as the CPU needs for a megabyte or two of weights.
+    const bool gpu_is_worthwhile = model.weight_bytes / model.network.layers > (4 << 20);
+    MachineSettings settings = app.options.machine;
+    settings.cpu_kernels = cpu_kernels;
+    TRY(choose_gpus(app.options, app.environment, model.family, gpu_is_worthwhile, &settings.gpus));
+    TRY(machine_open(settings, app.monitor, machine));
+    if (!model.checkpoint.shards.empty())  // a mere shape is only planned
+        test_gpus(*machine, model.network, exact, cache_folder(app.environment) + "/gpus", app.monitor);
+    return {};
+}
+
+std::string describe_devices(std::span<const Device* const> devices, const Pool& pool) {
+    std::string text;
+    for (const Device* device : devices)
+        text += strf("%s (%s), ", backend_name(device->backend), device->description.c_str());
+    return text + strf("%d threads", pool_threads(pool));
+}
+
+std::string describe_machine(const Machine& machine) {
+    std::vector<const Device*> devices(machine.devices.size());
+    std::ranges::transform(machine.devices, devices.begin(), [](const Device& device) { return &device; });
+    return describe_devices(devices, machine.pool);
+}
+
+// The draft head is weighed without the other ranks, whose measured rates must not decide an answer.
 Status plan_model(App& app, const ModelConfig& config, const std::string& folder,
                   const PlanSettings& settings, LoadedModel* loaded, Plan* plan) {
     Model& model = loaded->model;
+    const bool has_ranks = has_peers(app.cluster) && std::ranges::none_of(app.cluster.peers, &Peer::is_lost);
+    std::string cpu_kernels = app.options.machine.cpu_kernels;
+    if (has_ranks) TRY(have_ranks_open(app, settings));
     TRY(model_open(config, folder, state_for(settings), &model, settings.formats));
     if (!model.draft_head.ok())
         notice(app.monitor, "going on without the draft head: " + model.draft_head.message);
-    // A job's round trip to a GPU takes as long as the CPU needs for a megabyte or two of weights.
-    const bool gpu_is_worthwhile = model.weight_bytes / model.network.layers > (4 << 20);
-    MachineSettings machine = app.options.machine;
-    TRY(choose_gpus(app.options, app.environment, model.family, gpu_is_worthwhile, &machine.gpus));
-    TRY(machine_open(machine, app.monitor, &loaded->machine));
-    if (!model.checkpoint.shards.empty())  // a mere shape is only planned
-        test_gpus(loaded->machine, model.network, settings.exact, cache_folder(app.environment) + "/gpus",
-                  app.monitor);
+    if (has_ranks) TRY(compare_ranks(app, config, model, &cpu_kernels));
+    TRY(open_machine(app, model, settings.exact, cpu_kernels, &loaded->machine));
     TRY(make_plan(model, loaded->machine, settings, plan));
     const bool may_leave_head = settings.drafts == kAutoDrafts && model.network.head.max_drafts > 0;
-    return may_leave_head && (!plan->fits.ok() || is_tiered(*plan))
-               ? weigh_draft_head(app, config, folder, *loaded, plan)
-               : Status{};
+    if (may_leave_head && (!plan->fits.ok() || is_tiered(*plan)))
+        TRY(weigh_draft_head(app, config, folder, *loaded, plan));
+    return has_ranks ? plan_with_ranks(app, *loaded, plan) : Status{};
 }
 
 std::string cache_folder(Environment environment) {
@@ -121,8 +161,7 @@ std::string cache_folder(Environment environment) {
     return (cache && *cache ? expand_home(cache, home) : strf("%s/.cache", home ? home : "")) + "/spillway";
 }
 
-// Where what is derived from the checkpoint in `folder` is kept.
-static std::string model_cache(const App& app, const Model& model, const std::string& folder) {
+std::string model_cache(const App& app, const Model& model, const std::string& folder) {
     std::error_code ignored;
     uint64_t key = 0;
     for (const char c : std::filesystem::weakly_canonical(folder, ignored).string())
@@ -131,7 +170,8 @@ static std::string model_cache(const App& app, const Model& model, const std::st
 }
 
 // A cache that made the machine page would be many times slower than a smaller one.
-static Status keep_to_free_ram(const App& app, PlanSettings settings, const LoadedModel& loaded, Plan* plan) {
+static Status keep_to_free_ram(const App& app, const LoadedModel& loaded, Plan* plan) {
+    PlanSettings settings = plan->given;
     const int64_t free_bytes =
         available_ram_bytes() + plan->workspace.ram / 4;  // some of that is in use by now
     if (!plan->streaming.is_used || !settings.ram_bytes || plan_total(*plan).ram <= free_bytes) return {};
@@ -172,19 +212,24 @@ Status load_model(App& app, const ModelConfig& config, const std::string& folder
                   const PlanSettings& settings, LoadedModel* loaded, std::span<const int32_t> prompt) {
     Plan plan;
     TRY(plan_model(app, config, folder, settings, loaded, &plan));
-    TRY(keep_to_free_ram(app, settings, *loaded, &plan));
+    TRY(keep_to_free_ram(app, *loaded, &plan));
     TRY(plan.fits);
     release_freed_memory();  // the names of tensors, and a model that was opened only to be compared
     if (!prompt.empty()) TRY(check_prompt(loaded->model.network, plan.settings.context, prompt));
     const std::string cache = model_cache(app, loaded->model, folder);
     TRY(open_formats(app, cache, *loaded));
     if (const bool is_bench = app.options.command == Command::bench;
-        is_bench ? is_tiered(plan) || app.options.sweep : app.options.stats)
+        is_bench ? is_tiered(plan) || app.options.sweep || !plan.ranks.empty() : app.options.stats)
         TRY(calibrate(loaded->machine, loaded->model, plan, cache_folder(app.environment),
                       is_bench ? Recall::afresh : Recall::remembered, app.monitor, &loaded->rates));
+    if (!plan.ranks.empty()) {
+        plan.given.shares = rank_shares(plan);  // for a new plan, should a GPU be lost
+        TRY(have_ranks_load(app, plan));
+    }
     TRY(engine_open(loaded->machine, loaded->model, plan, app.monitor, &loaded->engine));
     TRY(engine_preload(loaded->engine));
-    return start_warm(app, cache, *loaded);
+    TRY(start_warm(app, cache, *loaded));
+    return plan.ranks.empty() ? Status{} : await_ranks(app);
 }
 
 Json statistics_json(const Statistics& s, const Engine& engine) {
@@ -196,6 +241,13 @@ Json statistics_json(const Statistics& s, const Engine& engine) {
                            {"layers", use.layers},
                            {"experts", use.pairs}});
     for (int i = 0; i < kBackends; i++) experts[kBackendNames[i]] = counts.pairs[i];
+    int64_t remote_pairs = 0;
+    for (size_t rank = 1; rank < engine.plan.ranks.size(); rank++) {
+        const Peer& peer = engine.machine->cluster->peers[rank];
+        devices.push_back({{"backend", "mpi"}, {"name", peer.name}, {"layers", 0}, {"experts", peer.pairs}});
+        remote_pairs += peer.pairs;
+    }
+    experts["remote"] = remote_pairs;
     return {{"prompt_tokens", s.prompt_tokens},
             {"cached_tokens", s.cached_tokens},
             {"generated_tokens", s.generated_tokens},

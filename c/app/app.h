@@ -20,6 +20,7 @@ struct App {
     Signals& signals;
     Console console;
     Monitor monitor;
+    Cluster cluster;
 };
 
 Status chat_command(App& app);
@@ -42,6 +43,9 @@ std::string expand_name(const std::string& model);
 // The folder of MODEL or its first GGUF file, downloaded if need be, and its config.
 Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* config);
 
+// The same for `plan`. `folder` is empty if there are no shards.
+Status find_shapes(App& app, std::string* folder, ModelConfig* config);
+
 // Whether MODEL can be found without the network, its weights aside.
 bool is_cached(const App& app);
 
@@ -57,6 +61,17 @@ struct LoadedModel {  // members are listed so that each outlives those that bor
 
 // The program's own, under XDG_CACHE_HOME or the home folder.
 std::string cache_folder(Environment environment);
+
+// Where what is derived from the checkpoint in `folder` is kept.
+std::string model_cache(const App& app, const Model& model, const std::string& folder);
+
+// The options' threads and devices, with the GPUs that suit the model and have passed their self-test.
+Status open_machine(const App& app, const Model& model, bool exact, const std::string& cpu_kernels,
+                    Machine* machine);
+
+// Such as "cuda (RTX 4090), cpu (avx2), 8 threads".
+std::string describe_devices(std::span<const Device* const> devices, const Pool& pool);
+std::string describe_machine(const Machine& machine);
 
 // Everything short of taking memory: the model, as model_open gives it, its machine and its plan.
 Status plan_model(App& app, const ModelConfig& config, const std::string& folder,

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "app/app.h"
+#include "app/ranks.h"
 #include "bench/ngram_tables.h"
 #include "bench/sweep.h"
 #include "bench/tiers.h"
@@ -216,20 +216,49 @@ static Status report_ngram_tables(const Options& options, Engine& engine, Report
     return {};
 }
 
-static Status report_model(App& app, Report& report) {
+// Round trips are those of the decoding that has just been timed, and each is held against plain MPI messages
+// of its own sizes.
+static Status report_link(App& app, int rank, Report& report) {
+    const Peer& peer = app.cluster.peers[rank];
+    if (peer.is_lost) return fail("%s was lost during the benchmark", peer.name.c_str());
+    if (peer.trips.empty()) return {};
+    std::map<std::pair<int64_t, int64_t>, double> plain_seconds;
+    std::vector<double> trips, plain, ratios;
+    for (const RoundTrip& trip : peer.trips) {
+        double& seconds = plain_seconds[{trip.out_bytes, trip.back_bytes}];
+        if (seconds == 0) TRY(time_ping_pong(app, rank, trip.out_bytes, trip.back_bytes, &seconds));
+        trips.push_back(trip.seconds);
+        plain.push_back(seconds);
+        ratios.push_back(trip.seconds / seconds);
+    }
+    report.json["ranks"].push_back({{"name", peer.name},
+                                    {"round_trips", trips.size()},
+                                    {"round_trip_s", median(trips)},
+                                    {"ping_pong_s", median(plain)},
+                                    {"over_ping_pong", median(ratios)}});
+    report.text +=
+        strf("%s: a layer's round trip takes %.0f us beside its compute, %.2f times MPI's ping-pong\n",
+             peer.name.c_str(), 1e6 * median(trips), median(ratios));
+    return {};
+}
+
+static Status report_ranks(App& app, const LoadedModel& loaded, Report& report) {
+    const Plan& plan = loaded.engine.plan;
+    if (plan.ranks.empty()) return {};
+    Json& model = report.json["model"];
+    const double expected = expected_decode_rate(plan, loaded.rates),
+                 limit = limit_decode_rate(plan, loaded.rates);
+    model["expected_decode_tok_s"] = expected;
+    model["share_of_limit"] = model["decode_tok_s"].get<double>() / limit;
+    model["shares"] = rank_shares(plan);
+    report.text += strf("with %zu ranks the plan expects %.2f tok/s, and their limit is %.2f\n",
+                        plan.ranks.size(), expected, limit);
+    for (int rank = 1; rank < std::ssize(plan.ranks); rank++) TRY(report_link(app, rank, report));
+    return {};
+}
+
+static Status report_in_memory(const App& app, LoadedModel& loaded, Report& report) {
     const Options& options = app.options;
-    std::string folder;
-    ModelConfig config;
-    TRY(find_model(app, Fetch::everything, &folder, &config));
-    LoadedModel loaded;
-    PlanSettings settings = options.plan;
-    settings.drafts = 0;
-    settings.sequences = options.parallel.value_or(1);
-    if (options.ngram_tables) settings.ngram_tokens = std::max(options.prompt_tokens, options.decode_tokens);
-    TRY(load_model(app, config, folder, settings, &loaded));
-    if (options.ngram_tables) return report_ngram_tables(options, loaded.engine, report);
-    if (options.sweep) return report_sweep(app, loaded, report);
-    if (is_tiered(loaded.engine.plan)) return report_tiered(app, loaded, report);
     ModelTiming timing;
     TRY(bench_model(loaded.engine, options.prompt_tokens, options.decode_tokens, &timing));
     report.read_rates[int(timing.device->backend)] = timing.read_rate;
@@ -245,7 +274,7 @@ static Status report_model(App& app, Report& report) {
         {"decode_tok_s", decode_tok_s},           {"decode_gb_s", decode_gb_s},
         {"share_of_limit", timing.share_of_limit}};
     report.text +=
-        strf("\n%s with %s weights, %s of them read for each token\n", config.model_type.c_str(),
+        strf("\n%s with %s weights, %s of them read for each token\n", loaded.model.model_type.c_str(),
              loaded.model.is_synthetic ? "synthetic" : "its own", human_bytes(timing.token_bytes).c_str());
     report.text += strf("prefill %6ld tokens %9.2f tok/s, %.3g TFLOP/s\n", options.prompt_tokens,
                         prefill_tok_s, prefill_tflop_s);
@@ -253,6 +282,26 @@ static Status report_model(App& app, Report& report) {
                         options.decode_tokens, decode_tok_s, decode_gb_s, 100 * timing.share_of_limit,
                         timing.device->backend == Backend::cpu ? "RAM" : "VRAM");
     return {};
+}
+
+static Status report_model(App& app, Report& report) {
+    const Options& options = app.options;
+    std::string folder;
+    ModelConfig config;
+    TRY(find_model(app, Fetch::everything, &folder, &config));
+    LoadedModel loaded;
+    PlanSettings settings = options.plan;
+    settings.drafts = 0;
+    settings.sequences = options.parallel.value_or(1);
+    if (options.ngram_tables) settings.ngram_tokens = std::max(options.prompt_tokens, options.decode_tokens);
+    TRY(load_model(app, config, folder, settings, &loaded));
+    if (options.ngram_tables) return report_ngram_tables(options, loaded.engine, report);
+    if (options.sweep) return report_sweep(app, loaded, report);
+    constexpr size_t kRoundTrips = 4096;
+    for (Peer& peer : app.cluster.peers) peer.trips.reserve(kRoundTrips);
+    TRY(is_tiered(loaded.engine.plan) ? report_tiered(app, loaded, report)
+                                      : report_in_memory(app, loaded, report));
+    return report_ranks(app, loaded, report);
 }
 
 Status bench_command(App& app) {

@@ -25,7 +25,7 @@ struct Chat {
     App& app;
     Conversation conversation;
     Speaker speaker = {};
-    Status saving = {};  // the last failure, which the exit status reports
+    Status failure = {};  // the last that did not end the chat, which the exit status reports
 };
 
 }  // namespace
@@ -39,8 +39,8 @@ static void save(Chat& chat) {
     const std::string id = conversation.id;
     const Status status = conversation_save(conversations_folder(app), conversation);
     if (!status.ok()) {
-        chat.saving = fail("the conversation was not saved: %s", status.message.c_str());
-        console_note(app.console, chat.saving.message);
+        chat.failure = fail("the conversation was not saved: %s", status.message.c_str());
+        console_note(app.console, chat.failure.message);
     }
     if (conversation.id != id) console_note(app.console, "saved as " + conversation.id);
 }
@@ -131,15 +131,19 @@ Status chat_command(App& app) {
     console_note(app.console, describe(speaker) + ". /help lists the commands.");
 
     const bool interactive = isatty(STDIN_FILENO) == 1 && app.console.out.is_terminal;
+    // A launcher passes the lines on through a pipe, so they may or may not be typed.
+    const bool is_launched = has_peers(app.cluster);
     for (std::string line; !app.signals.terminate && (interactive || !app.signals.cancel);) {
         if (interactive) console_note(app.console, "");
+        if (is_launched && !interactive) console_prompt(app.console, "> ");
         const Input input = editor_read(editor, "> ", &line);
-        if (input == Input::end || line == "/exit" || line == "/quit") return chat.saving;
+        if (input == Input::end || line == "/exit" || line == "/quit") return chat.failure;
         if (input == Input::interrupted || line.empty()) continue;
         app.signals.cancel = app.signals.terminate.load();
         const Status status = take_line(chat, line);
-        if (!interactive || app.signals.terminate || app.console.out.is_broken) TRY(status);
+        if (!(interactive || is_launched) || app.signals.terminate || app.console.out.is_broken) TRY(status);
         if (!status.ok()) console_error(app.console, status.message);
+        if (!status.ok() && !interactive) chat.failure = status;
     }
     return cancelled();
 }

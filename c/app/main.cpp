@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <new>
 
-#include "app/app.h"
+#include "app/ranks.h"
 
 namespace spillway {
 
@@ -67,8 +67,10 @@ int main(int argc, char** argv) {
     app.console.cancel = &signals.cancel;
     app.monitor = console_monitor(app.console);
     Status status = parse_options({argv, size_t(argc)}, app.environment, &app.options);
-    if (status.ok()) status = dispatch(app);
-    if (status.ok()) return 0;
-    console_error(app.console, status.message);
-    return status.outcome == Outcome::wrong_usage ? 2 : 1;
+    if (status.ok()) status = join_cluster(app);
+    if (status.ok()) status = app.cluster.link.rank == 0 ? dispatch(app) : serve_rank_0(app);
+    if (!status.ok()) console_error(app.console, status.message);
+    const int exit_status = status.ok() ? 0 : status.outcome == Outcome::wrong_usage ? 2 : 1;
+    leave_cluster(app, exit_status);
+    return exit_status;
 }

@@ -7,6 +7,7 @@
 
 #include "app/manual.h"
 #include "base/text_file.h"
+#include "device/library.h"
 
 namespace spillway {
 
@@ -83,6 +84,66 @@ static Status parse_counts(Text text, int64_t high, auto* values) {
                       [&](Text item, auto* value) { return parse_count(item, 0, high, value); });
 }
 
+static Status parse_shares(Text text, Options& options) {
+    std::vector<double>& shares = options.plan.shares;
+    TRY(parse_list(text, &shares,
+                   [](Text item, double* share) { return parse_number(item, 0.0, 1e6, share); }));
+    return std::ranges::max(shares) > 0 ? Status{} : wrong_usage("must give some rank more than 0");
+}
+
+static Status parse_scaled(Text text, double unit, double* value) {
+    TRY(parse_number(text, 1e-3, 1e6, value));
+    *value *= unit;
+    return {};
+}
+
+// SIZE@RATE
+static Status parse_memory(Text text, int64_t* bytes, double* rate) {
+    const size_t at = text.find('@');
+    if (at == text.npos) return wrong_usage("must be a size and a rate in GB/s, such as 128G@80");
+    TRY(parse_size(text.substr(0, at), bytes));
+    return parse_scaled(text.substr(at + 1), 1e9, rate);
+}
+
+// Each `ram` begins a machine, which the keys after it describe.
+static Status parse_rig_key(Text key, Text value, Rig& rig) {
+    constexpr int64_t kMostMachines = 256;
+    std::vector<RigMachine>& machines = rig.machines;
+    if (key == "link") return parse_scaled(value, 1e9, &rig.link.rate);
+    if (key == "ping") return parse_scaled(value, 1e-3, &rig.link.round_trip_seconds);
+    if (key == "ram" && (machines.empty() || machines.back().ram_bytes > 0)) machines.emplace_back();
+    if (machines.empty()) machines.emplace_back();
+    RigMachine& machine = machines.back();
+    if (key == "ram") return parse_memory(value, &machine.ram_bytes, &machine.ram_rate);
+    if (key == "drive") return parse_scaled(value, 1e9, &machine.drive_rate);
+    if (key == "bus") return parse_scaled(value, 1e9, &machine.bus_rate);
+    if (key == "cpu-tflops") return parse_scaled(value, 1e12, &machine.cpu_flops);
+    if (key == "gpu-tflops") return parse_scaled(value, 1e12, &machine.gpu_flops);
+    if (key == "gpu") {
+        RigGpu& gpu = machine.gpus.emplace_back();
+        return parse_memory(value, &gpu.bytes, &gpu.rate);
+    }
+    if (key != "count")
+        return wrong_usage("is none of ram, gpu, drive, bus, cpu-tflops, gpu-tflops, count, link and ping");
+    return parse_count(value, 1, kMostMachines, &machine.count);
+}
+
+static Status parse_rig(Text text, Options& options) {
+    Rig described;
+    for (const std::string& item : CLI::detail::split(text, ',')) {
+        const size_t equals = std::min(item.find('='), item.size());
+        const std::string key = lower(CLI::detail::trim_copy(item.substr(0, equals)));
+        const Status status = parse_rig_key(key, item.substr(std::min(equals + 1, item.size())), described);
+        if (!status.ok()) return wrong_usage("\"%s\" %s", key.c_str(), status.message.c_str());
+    }
+    if (described.machines.empty() || described.machines[0].ram_bytes == 0)
+        return wrong_usage("must give the RAM, such as ram=128G@80");
+    Rig& rig = options.rig.emplace(Rig{{}, described.link});
+    for (const RigMachine& machine : described.machines)
+        rig.machines.insert(rig.machines.end(), machine.count, machine);
+    return {};
+}
+
 static Status parse_drives(Text text, Options& options) {
     options.drives = CLI::detail::split(text, ',');
     for (std::string& folder : options.drives) CLI::detail::trim(folder);
@@ -146,6 +207,9 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_counts(t, kMaxLayers, &o.machine.max_layers); }},
     {"threads", "N", kRunsModel | kSynth, "worker threads (default: the physical cores)",
      [](Text t, Options& o) { return parse_count(t, 1, 1024, &o.machine.threads); }},
+    {"shares", "N,...", kRunsModel, "under mpirun, each rank's share of the routed experts (default: by memory and rates)", parse_shares},
+    {"rank-timeout", "SECONDS", kRunsModel, "under mpirun, how long to wait for a rank before going on without it (default: 5)",
+     [](Text t, Options& o) { return parse_number(t, 0.01, 1e6, &o.rank_timeout_seconds); }},
     {"cpu-kernels", "NAME", kRunsModel, "amx, avx512-bf16, avx512, avx-vnni, avx2, neon-i8mm, neon-dotprod or portable (default: the best here)",
      [](Text t, Options& o) { return assign(t, &o.machine.cpu_kernels); }},
     {"context", "N", kRunsModel, "longest sequence (default: 131072, or the model's limit if lower)",
@@ -201,6 +265,7 @@ constexpr Option kOptions[] = {
      parse_origins, true},
     {"parallel", "N", kServe | kPlan | kBench, "requests that serve answers at once (default: 2), or streams that bench times; without it, plan is for chat",
      [](Text t, Options& o) { return parse_count(t, 1, 256, &o.parallel); }},
+    {"rig", "SPEC", kPlan, "plan for other machines, such as ram=128G@80,gpu=24G@1000,drive=7,count=2,link=1.2; rates in GB/s", parse_rig},
     {"to", "DIR,...", bit(Command::pull), "folders on other drives to spread the shards over (default: the cache)", parse_drives},
     {"tokens", "FILE", kRun | kLogits, "a JSON array of token ids, used as it is",
      [](Text t, Options& o) { return assign(t, &o.tokens_file); }},
@@ -245,7 +310,7 @@ constexpr CommandForm kCommands[] = {
      "variant",
      "HUB_ID", nullptr, 1},
     {Command::plan, "plan", "Show where a model's bytes will live and its expected speed; needs no download",
-     "MODEL", nullptr, 1},
+     "MODEL", nullptr, 0},
     {Command::bench, "bench", "Time the expert kernels, or MODEL, against this machine's limits", "MODEL",
      nullptr, 0},
     {Command::logits, "logits", "Write the logits of every position of --tokens to --out", "MODEL", nullptr,
@@ -316,6 +381,7 @@ static std::string version_text() {
     std::string text = "spillway " SPILLWAY_VERSION "\nbackends:";
     for (int i = 0; i < kBackends; i++)
         if (backend_is_built(Backend(i))) text += std::string(" ") + kBackendNames[i];
+    if (library_is_built("mpi")) text += " mpi";
     return text + "\ncpu kernels: " + cpu_kernel_names().front();
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "app/rig.h"
 #include "engine/api.h"
 #include "models/synthetic.h"
 
@@ -25,6 +26,8 @@ struct Options {
     std::optional<std::vector<Backend>> backends;
     MachineSettings machine;  // its GPUs come from choose_gpus
     PlanSettings plan = {.drafts = kAutoDrafts};
+    double rank_timeout_seconds = 5;
+    std::optional<Rig> rig;  // for `plan`, in place of this machine
 
     std::optional<double> temperature, top_p, min_p;
     std::optional<int64_t> top_k, seed;

@@ -61,6 +61,24 @@ static std::string gpus_text(const Machine& machine, const Plan& plan) {
     return text;
 }
 
+static std::string ranks_text(const Plan& plan) {
+    if (plan.ranks.empty()) return "";
+    std::string text = strf("\nThat is rank 0. The ranks share the routed experts:\n\n%-26s %10s %10s %10s\n",
+                            "", "VRAM", "RAM", "disk only");
+    for (size_t rank = 0; rank < plan.ranks.size(); rank++) {
+        const RankOffer& offer = plan.settings.ranks[rank];
+        text += table_row(strf("%3.0f%% %s", 100 * plan.ranks[rank].share, offer.name.c_str()),
+                          plan.ranks[rank].experts);
+        text += strf("     %s%sRAM at %s/s", offer.devices.c_str(), offer.devices.empty() ? "" : "; ",
+                     human_bytes(int64_t(offer.rates.ram)).c_str());
+        if (rank > 0)
+            text += strf("; link %s/s, %.3f ms a round trip", human_bytes(int64_t(offer.link.rate)).c_str(),
+                         1e3 * offer.link.round_trip_seconds);
+        text += '\n';
+    }
+    return text;
+}
+
 static std::string plan_text(const Model& model, const Machine& machine, const Plan& plan,
                              const Rates& rates) {
     const PlanSettings& s = plan.settings;
@@ -76,6 +94,7 @@ static std::string plan_text(const Model& model, const Machine& machine, const P
     text += bar(plan, "VRAM", &Placed::vram, plan.budget.vram) +
             bar(plan, "RAM", &Placed::ram, plan.budget.ram) +
             bar(plan, "disk", &Placed::disk, all_weight_bytes(model));
+    text += ranks_text(plan);
     if (!plan.fits.ok()) return text + "\nIt does not fit: " + plan.fits.message + ".";
     text += gpus_text(machine, plan);
     text +=
@@ -90,6 +109,16 @@ static std::string plan_text(const Model& model, const Machine& machine, const P
 
 static Json placed_json(const Placed& p) {
     return {{"vram_bytes", p.vram}, {"ram_bytes", p.ram}, {"disk_bytes", p.disk}};
+}
+
+static Json rank_json(const RankOffer& offer, const RankPlan& rank) {
+    return {{"name", offer.name},
+            {"devices", offer.devices},
+            {"share", rank.share},
+            {"experts", placed_json(rank.experts)},
+            {"ram_gb_s", offer.rates.ram / 1e9},
+            {"link_gb_s", offer.link.rate / 1e9},
+            {"round_trip_s", offer.link.round_trip_seconds}};
 }
 
 static Json plan_json(const Model& model, const Machine& machine, const Plan& plan, const Rates& rates) {
@@ -120,6 +149,8 @@ static Json plan_json(const Model& model, const Machine& machine, const Plan& pl
                                 {"layers", plan.placement.gpus[i].layers},
                                 {"bytes", plan.gpus[i].all_bytes},
                                 {"expert_cache_bytes", plan.gpus[i].cache_bytes}});
+    for (size_t rank = 0; rank < plan.ranks.size(); rank++)
+        json["ranks"].push_back(rank_json(plan.settings.ranks[rank], plan.ranks[rank]));
     if (!plan.fits.ok()) json["reason"] = plan.fits.message;
     return json;
 }
@@ -185,26 +216,8 @@ static std::string backends_text(const Json& backends) {
     return text;
 }
 
-// A known model that is not on this machine is planned from its manifest, with no network.
-static Status find_shapes(App& app, std::string* folder, ModelConfig* config) {
-    const std::string& name = app.options.model;
-    const bool is_file = path_exists(name) && !is_folder(name) && !is_gguf(name);
-    Json manifest;
-    if (is_file || (!path_exists(name) && find_manifest(name, &manifest) && !is_cached(app))) {
-        TRY(shape_open(name, config));
-        return check_family(app, *config);
-    }
-    TRY(find_model(app, Fetch::no_weights, folder, config));
-    if (!has_shards(*folder)) folder->clear();
-    return {};
-}
-
-Status plan_command(App& app) {
-    std::string folder;
-    ModelConfig config;
-    TRY(find_shapes(app, &folder, &config));
-    const PlanSettings settings =
-        plan_settings(app.options, app.options.parallel ? Talk::serving : Talk::conversation);
+static Status report_here(App& app, const ModelConfig& config, const std::string& folder,
+                          const PlanSettings& settings, Json& json, std::string& text) {
     LoadedModel loaded;
     Plan plan;
     TRY(plan_model(app, config, folder, settings, &loaded, &plan));
@@ -213,11 +226,11 @@ Status plan_command(App& app) {
     if (plan.fits.ok()) {
         TRY(calibrate(loaded.machine, loaded.model, plan, cache_folder(app.environment), Recall::remembered,
                       app.monitor, &rates));
-        TRY(suggest_formats(config, folder, loaded.machine, settings, expected_decode_rate(plan, rates),
+        TRY(suggest_formats(config, folder, loaded.machine, plan.given, expected_decode_rate(plan, rates),
                             rates, &suggestions));
     }
-    Json json = plan_json(loaded.model, loaded.machine, plan, rates);
-    std::string text = plan_text(loaded.model, loaded.machine, plan, rates);
+    json = plan_json(loaded.model, loaded.machine, plan, rates);
+    text = plan_text(loaded.model, loaded.machine, plan, rates);
     for (const Suggestion& s : suggestions) {
         json["suggestions"].push_back({{"option", s.flag}, {"expected_decode_tok_s", s.rate}});
         text += strf("\nWith %s: %.2f tok/s, at a loss that `spillway perplexity` measures.", s.flag.c_str(),
@@ -225,7 +238,63 @@ Status plan_command(App& app) {
     }
     json["backends"] = backends_json(loaded.machine, app.options.machine);
     text += backends_text(json["backends"]);
-    return print_line(app, app.options.json ? dump_json(json) : text);
+    return {};
+}
+
+static Status report_rig(const App& app, const ModelConfig& config, const std::string& folder,
+                         const PlanSettings& settings, Json& json, std::string& text) {
+    const Rig& rig = *app.options.rig;
+    Model model;
+    Machine machine;
+    Plan plan;
+    Rates rates;
+    TRY(model_open(config, folder, state_for(settings), &model, settings.formats));
+    TRY(open_rig(rig.machines[0], &machine));
+    TRY(plan_rig(rig, model, machine, settings, &plan, &rates));
+    const double prefill_rate = plan.fits.ok() ? expected_prefill_rate(rig, plan) : 0;
+    json = plan_json(model, machine, plan, rates);
+    json["expected_prefill_tok_s"] = prefill_rate;
+    text = plan_text(model, machine, plan, rates);
+    if (plan.fits.ok())
+        text += strf("\nExpected prefill speed: %.1f tok/s, without attention's scores.", prefill_rate);
+    return {};
+}
+
+// Every known model, a line each.
+static Status plan_known_models(App& app, const PlanSettings& settings) {
+    Json all = Json::object();
+    std::string lines = strf("%-26s %10s %14s %14s", "model", "weights", "decode tok/s", "prefill tok/s"),
+                unused;
+    const std::string names = manifest_names();
+    for (size_t start = 0, end; start < names.size(); start = end + 2) {
+        end = std::min(names.find(", ", start), names.size());
+        const std::string name = names.substr(start, end - start);
+        ModelConfig config;
+        TRY(shape_open(name, &config));
+        Json& json = all[name];
+        TRY(report_rig(app, config, "", settings, json, unused));
+        lines += strf("\n%-26s %10s", name.c_str(), human_bytes(json["weight_bytes"]).c_str());
+        lines += json["fits"] ? strf(" %14.2f %14.1f", json["expected_decode_tok_s"].get<double>(),
+                                     json["expected_prefill_tok_s"].get<double>())
+                              : "   does not fit";
+    }
+    return print_line(app, app.options.json ? dump_json(all) : lines);
+}
+
+Status plan_command(App& app) {
+    const Options& options = app.options;
+    const PlanSettings settings =
+        plan_settings(options, options.parallel ? Talk::serving : Talk::conversation);
+    if (options.model.empty())
+        return options.rig ? plan_known_models(app, settings)
+                           : wrong_usage("plan needs a MODEL, or --rig; see --help");
+    std::string folder, text;
+    ModelConfig config;
+    Json json;
+    TRY(find_shapes(app, &folder, &config));
+    TRY(options.rig ? report_rig(app, config, folder, settings, json, text)
+                    : report_here(app, config, folder, settings, json, text));
+    return print_line(app, options.json ? dump_json(json) : text);
 }
 
 }  // namespace spillway

@@ -8,6 +8,7 @@
 
 #include "base/os.h"
 #include "base/random.h"
+#include "plan/shares.h"
 #include "store/reader.h"
 
 namespace spillway {
@@ -84,8 +85,8 @@ int64_t probe_ram_bytes(const PlanSettings& settings, int64_t work_bytes) {
                      settings.ram_bytes ? settings.ram_bytes / 4 : INT64_MAX});
 }
 
-Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,
-                 Recall how, const Monitor& monitor, Rates* rates) {
+Status measure_rates(Machine& machine, const Model& model, const TierUse& use,
+                     const std::string& cache_folder, Recall how, const Monitor& monitor, Rates* rates) {
     const std::string path = cache_folder + "/rates-2.json";
     Json known;
     if (!read_json(path, &known).ok() || !known.is_object()) known = Json::object();
@@ -99,7 +100,7 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
         return Status{};
     };
     const Device& cpu = machine.devices.back();
-    const int64_t ram_bytes = probe_ram_bytes(plan.settings);
+    const int64_t ram_bytes = use.probe_ram_bytes;
     const std::string cpu_key = strf("%s, %s, %d threads, %ld MiB", cpu_name().c_str(),
                                      cpu.description.c_str(), pool_threads(machine.pool), ram_bytes >> 20);
     TRY(recall(cpu_key, &rates->ram,
@@ -107,7 +108,7 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
     double vram_bytes = 0, vram_seconds = 0;  // several GPUs are read one after another
     for (int i = 0; i < host_of(machine); i++) {
         const Device& gpu = machine.devices[i];
-        const auto bytes = double(plan.gpus[i].all_bytes);
+        const auto bytes = double(use.gpu_bytes[i]);
         double rate = 0;
         if (bytes == 0) continue;
         TRY(recall(gpu.description, &rate,
@@ -118,7 +119,7 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
     }
 
     Status saved = make_folders(cache_folder);
-    if (token_bytes(plan).disk > 0) {
+    if (use.reads_drive) {
         const std::set<dev_t> drives = drives_of(model.checkpoint.shards);
         std::string key = drives.empty() ? "the drive of this folder" : "drives";
         for (const dev_t drive : drives) key += strf(" %lu", drive);
@@ -131,6 +132,13 @@ Status calibrate(Machine& machine, const Model& model, const Plan& plan, const s
     if (saved.ok() && known != before) saved = write_file(path, dump_json(known, 2) + "\n");
     if (!saved.ok()) notice(monitor, "the rates will be measured again next time: " + saved.message);
     return {};
+}
+
+Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,
+                 Recall how, const Monitor& monitor, Rates* rates) {
+    TierUse use = {probe_ram_bytes(plan.settings), {}, token_bytes(plan).disk > 0};
+    for (const GpuMemory& gpu : plan.gpus) use.gpu_bytes.push_back(gpu.all_bytes);
+    return measure_rates(machine, model, use, cache_folder, how, monitor, rates);
 }
 
 static double seconds(int64_t bytes, double rate) { return bytes == 0 ? 0 : double(bytes) / rate; }
@@ -152,16 +160,67 @@ double expert_growth(const Profile& profile, int64_t rows) {
     return growth;
 }
 
-double expected_decode_rate(const Plan& plan, const Rates& rates, int64_t rows) {
+static Rates at_share(const Rates& rates, const Rates& share) {
+    return {share.vram * rates.vram, share.ram * rates.ram, share.disk * rates.disk};
+}
+
+// What the routed experts add to a token that ranks share. A layer ends with the slowest of them, so this is
+// the mean over many draws of who owns its chosen experts.
+static double shared_experts_seconds(const Plan& plan, const Rates& own_rates, const Rates& reached) {
+    constexpr int64_t kDraws = 2048;
+    const Profile& profile = plan.profile;
+    const int64_t layers = std::ranges::count_if(
+        profile.groups, [](const ExpertGroup& group) { return group.is_routed && !group.is_drafting; });
+    const auto row_bytes = double(expert_row_bytes(profile.groups));
+    std::vector<double> start_seconds, pair_seconds, share_ends;
+    for (size_t rank = 0; rank < plan.ranks.size(); rank++) {
+        const RankOffer& offer = plan.settings.ranks[rank];
+        const RankPlan& own = plan.ranks[rank];
+        const Rates rates = at_share(rank == 0 ? own_rates : offer.rates, reached);
+        const double row_seconds = rank == 0 ? 0 : row_bytes / offer.link.rate,
+                     pairs = own.share * double(layers * profile.top_k);
+        start_seconds.push_back(rank == 0 ? seconds(overlapped_bytes(plan), rates.ram) / double(layers)
+                                          : offer.link.round_trip_seconds + row_seconds);
+        pair_seconds.push_back(pairs > 0 ? limit_seconds({}, own.token_experts, rates) / pairs + row_seconds
+                                         : 0);
+        share_ends.push_back(own.share + (rank == 0 ? 0 : share_ends.back()));
+    }
+    double sum_seconds = 0;
+    std::vector<int> chosen;
+    for (int64_t draw = 0; draw < kDraws; draw++) {
+        chosen.assign(plan.ranks.size(), 0);
+        for (int64_t pair = 0; pair < profile.top_k; pair++)
+            chosen[std::ranges::lower_bound(share_ends, random_unit(draw, pair) * share_ends.back()) -
+                   share_ends.begin()]++;
+        double slowest_seconds = start_seconds[0];
+        for (size_t rank = 0; rank < chosen.size(); rank++)
+            if (chosen[rank] > 0)
+                slowest_seconds =
+                    std::max(slowest_seconds, start_seconds[rank] + chosen[rank] * pair_seconds[rank]);
+        sum_seconds += slowest_seconds - start_seconds[0];
+    }
+    return sum_seconds / kDraws * double(layers);
+}
+
+static double reading_seconds(const Plan& plan, const Rates& rates, const Rates& reached, int64_t rows) {
     const double growth = expert_growth(plan.profile, rows);
+    if (!plan.ranks.empty() && plan.ranks[0].share < 1)
+        return limit_seconds(plan.token_trunk, {}, at_share(rates, reached)) +
+               growth * shared_experts_seconds(plan, rates, reached);
     Placed experts = plan.token_experts;
     for (int64_t* bytes : {&experts.vram, &experts.ram, &experts.disk})
         *bytes = int64_t(double(*bytes) * growth);
-    const Rates reached = {kReachedShare.vram * rates.vram, kReachedShare.ram * rates.ram,
-                           kReachedShare.disk * rates.disk};
+    return limit_seconds(plan.token_trunk, experts, at_share(rates, reached));
+}
+
+double limit_decode_rate(const Plan& plan, const Rates& rates) {
+    return 1 / reading_seconds(plan, rates, {1, 1, 1}, 1);
+}
+
+double expected_decode_rate(const Plan& plan, const Rates& rates, int64_t rows) {
     const auto on_gpu = double(gpu_layers(plan));
     const double routed_seconds = kRoutingSeconds + (plan.placement.holds_experts ? 0 : kRoundTripSeconds);
-    return 1 / (limit_seconds(plan.token_trunk, experts, reached) + on_gpu * kLayerSeconds +
+    return 1 / (reading_seconds(plan, rates, kReachedShare, rows) + on_gpu * kLayerSeconds +
                 std::min(on_gpu, double(plan.profile.routed_layers)) * routed_seconds);
 }
 

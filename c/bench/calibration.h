@@ -6,18 +6,22 @@
 
 namespace spillway {
 
-struct Rates {  // bytes a second; 0 where a tier is not used or could not be measured
-    double vram = 0, ram = 0, disk = 0;
-};
-
 // How much RAM a measurement reads, if the settings leave room: as much as the work that it is the limit of,
 // from 1 to 4 GiB, so that a large L3 cache helps both alike.
 int64_t probe_ram_bytes(const PlanSettings& settings, int64_t work_bytes = 0);
 
 enum class Recall { remembered, afresh };
 
-// Only the tiers that a token reads from are measured. That takes memory, so it comes before the engine
-// opens.
+struct TierUse {
+    int64_t probe_ram_bytes;
+    std::vector<int64_t> gpu_bytes;  // for each of the machine's; 0 if it is not used
+    bool reads_drive;
+};
+
+// Measuring takes memory, so it comes before the engine opens.
+Status measure_rates(Machine& machine, const Model& model, const TierUse& use,
+                     const std::string& cache_folder, Recall recall, const Monitor& monitor, Rates* rates);
+// Only the tiers that a token reads from.
 Status calibrate(Machine& machine, const Model& model, const Plan& plan, const std::string& cache_folder,
                  Recall recall, const Monitor& monitor, Rates* rates);
 
@@ -33,7 +37,9 @@ inline double step_bytes(const Profile& profile, int64_t rows) {
     return double(profile.trunk_bytes) + double(profile.routed_token_bytes) * expert_growth(profile, rows);
 }
 
-// Steps of so many rows a second, at a short context; 0 if a rate is missing.
+// Steps of so many rows a second, at a short context; 0 if a rate is missing. `rates` are rank 0's.
 double expected_decode_rate(const Plan& plan, const Rates& rates, int64_t rows = 1);
+// Tokens a second if every tier gave its whole rate.
+double limit_decode_rate(const Plan& plan, const Rates& rates);
 
 }  // namespace spillway

@@ -20,11 +20,14 @@ struct MachineSettings {
     std::vector<int64_t> vram_bytes, max_layers;
 };
 
+struct Cluster;
+
 struct Machine {
     Pool pool;
     std::vector<Device> devices;   // the chain; the CPU is last
     bool is_short_handed = false;  // a backend was named and is not usable, or a GPU has been lost
     bool has_named_cards = false;  // so all of them are used, even if one would do
+    Cluster* cluster = nullptr;    // borrowed; on rank 0, if a launcher has started other ranks
 };
 
 // The CPU's index among the devices, which is also the number of GPUs.

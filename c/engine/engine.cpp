@@ -96,6 +96,8 @@ Status engine_recover(Engine& e) {
 
 Status engine_preload(Engine& e) {
     const Plan& plan = e.plan;
+    if (plan.streaming.is_used && holds_share(plan))
+        return ram_cache_preload(e.runtime.streamer.experts, e.monitor);
     if (plan.streaming.is_used || plan.placement.holds_experts || plan.mapped_bytes > available_ram_bytes())
         return {};
     std::vector<ReadRequest> requests = plan.streaming.trunk;

@@ -45,7 +45,7 @@ bool engine_has_lost_gpu(Engine& engine);
 Status engine_recover(Engine& engine);
 
 // Reads in what a plan that maps the weights leaves in RAM, if that much is free. If the state will never
-// need that RAM, a GPU may then read the experts in place.
+// need that RAM, a GPU may then read the experts in place. Beside other ranks, it reads in this one's share.
 Status engine_preload(Engine& engine);
 
 // Fills the experts' caches by their heat: those in VRAM at once, and that in RAM whenever the drives are

@@ -8,9 +8,12 @@ void group_pairs(ExpertService& s, OpenCall& c, const int32_t* row_of) {
     const ExpertCall& call = c.call;
     const auto pairs = int32_t(call.x.rows * call.top_k);
     const auto id_of = [&](int32_t pair) { return call.ids ? call.ids[pair] : 0; };
-    const auto is_left = [&](int32_t pair) { return !row_of || row_of[pair] != Mailbox::kTaken; };
+    const auto is_left = [&](int32_t pair) {
+        return id_of(pair) >= 0 && (!row_of || row_of[pair] != Mailbox::kTaken);
+    };
     c.uses.assign(call.experts.size(), 0);
-    for (int32_t pair = 0; pair < pairs; pair++) c.uses[id_of(pair)] += is_left(pair);
+    for (int32_t pair = 0; pair < pairs; pair++)
+        if (is_left(pair)) c.uses[id_of(pair)]++;
     c.assignments.clear();
     int32_t end = 0;
     for (int32_t id = 0; id < std::ssize(c.uses); id++) {
@@ -23,7 +26,8 @@ void group_pairs(ExpertService& s, OpenCall& c, const int32_t* row_of) {
         if (is_left(pair)) c.pairs[--c.uses[id_of(pair)]] = pair;
 
     std::ranges::fill(c.uses, 0);
-    for (int32_t pair = 0; pair < pairs; pair++) c.uses[id_of(pair)]++;
+    for (int32_t pair = 0; pair < pairs; pair++)
+        if (id_of(pair) >= 0) c.uses[id_of(pair)]++;
     if (!call.ids) return;
     add_heat(s.layers[c.group], c.uses, call.x.rows);
     const int64_t chosen = std::ssize(c.uses) - std::ranges::count(c.uses, 0);
@@ -50,6 +54,10 @@ static double cpu_units(const ExpertTask& task) {
     return double(expert_bytes(*task.expert)) * (task.count + 8);
 }
 
+double expected_cpu_seconds(const ExpertService& s, const ExpertTask& task) {
+    return s.cpu_seconds_per_unit * cpu_units(task);
+}
+
 void learn_cpu_cost(ExpertService& s, std::span<const ExpertTask> tasks, double seconds) {
     double units = 0;
     for (const ExpertTask& task : tasks) units += cpu_units(task);
@@ -73,8 +81,8 @@ static void share_with_bus(ExpertService& s, OpenCall& c) {
     std::vector<Assignment*> left;
     for (Assignment& a : c.assignments) {
         if (a.device == c.call.device && needs_ram(a)) bus_seconds += upload_seconds;
-        if (a.device != kOnHost) continue;
-        cpu_seconds += s.cpu_seconds_per_unit * cpu_units(a.task);
+        if (a.device != kOnHost || a.rank != kLocal) continue;
+        cpu_seconds += expected_cpu_seconds(s, a.task);
         left.push_back(&a);
     }
     std::ranges::stable_sort(left, {}, [](const Assignment* a) { return -a->task.count; });
@@ -85,7 +93,7 @@ static void share_with_bus(ExpertService& s, OpenCall& c) {
     size_t best_count = 0;
     double best_seconds = fetch_seconds + seconds();
     for (size_t count = 1; count <= left.size(); count++) {
-        cpu_seconds -= s.cpu_seconds_per_unit * cpu_units(left[count - 1]->task);
+        cpu_seconds -= expected_cpu_seconds(s, left[count - 1]->task);
         bus_seconds += upload_seconds;
         const double total = seconds() + (count < left.size() ? fetch_seconds : 0);
         if (total >= best_seconds) continue;
@@ -111,6 +119,7 @@ void assign_devices(ExpertService& s, OpenCall& c) {
         }
         if (a.device != kOnHost) find_slot(s, c, a.device, a);
     }
+    if (s.cluster) assign_ranks(s, c);
     if (is_free && !c.call.short_spans) share_with_bus(s, c);
 }
 

@@ -34,9 +34,20 @@ inline uint8_t* ahead_slot(const ExpertGpu& gpu, const OpenCall& c, int32_t id) 
 
 bool is_in_vram(const ExpertService& s, int64_t group, int32_t id);
 
+inline bool has_work_left(const OpenCall& c) {
+    return !std::ranges::all_of(c.assignments, &Assignment::is_done);
+}
+
+// setup.cpp. Shares are runs of this order, since neighbouring ids may be alike in popularity.
+std::vector<int32_t> shuffled_ids(const ExpertGroup& group);
+
 // service.cpp
 void open_call(ExpertService& s, OpenCall& c, const ExpertCall& call);
-// Computes the assignments that are not done yet.
+// Gives each of the task's pairs the next row of the outputs.
+void number_rows(OpenCall& c, const ExpertTask& task, int64_t& next_row);
+// Computes some of the assignments that are not done yet, after waiting for their reads if need be.
+Status run_next_round(ExpertService& s, OpenCall& c);
+// Computes all of them, and takes in what other ranks compute.
 Status run_rounds(ExpertService& s, OpenCall& c);
 void count_pairs(ExpertService& s, const OpenCall& c, int64_t fallbacks_before);
 
@@ -44,10 +55,21 @@ void count_pairs(ExpertService& s, const OpenCall& c, int64_t fallbacks_before);
 // Groups the pairs by expert, and adds their heat. With `row_of`, those where it is -1 get no assignment.
 void group_pairs(ExpertService& s, OpenCall& c, const int32_t* row_of = nullptr);
 void assign_devices(ExpertService& s, OpenCall& c);
+double expected_cpu_seconds(const ExpertService& s, const ExpertTask& task);
 void learn_cpu_cost(ExpertService& s, std::span<const ExpertTask> tasks, double seconds);
 
 // After a long call that the CPU and the bus shared, and in which the bus ended `late_seconds` after the CPU.
 void learn_bus_rate(ExpertGpu& gpu, int64_t bytes, double seconds, double late_seconds);
+
+// remote.cpp. A rank that fails or does not answer in time is lost, and what it owes is no longer done.
+// Gives the other ranks their own among the CPU's assignments.
+void assign_ranks(const ExpertService& s, OpenCall& c);
+// Once the host has x. From the first poll on, the assignments must keep their places.
+void send_calls(ExpertService& s, OpenCall& c);
+bool expects_replies(const ExpertService& s);
+// Takes in what has arrived. Only the time during which this rank `is_idle` counts against the others.
+void poll_ranks(ExpertService& s, OpenCall& c, bool is_idle);
+void drop_replies(ExpertService& s, OpenCall& c);
 
 // residency.cpp
 // Sets the task's slot on that GPU: where it has the expert, or else where it will keep it, or else none.

@@ -10,13 +10,20 @@
 
 namespace spillway {
 
+constexpr int kLocal = -1;  // in place of this process's own rank
+
 struct ExpertLayer {
     std::span<const Expert> experts;
     // About how many uses are to be expected in the next 20 tokens. Each use adds a part that fades within a
     // few tokens, and a small one that lasts.
     std::vector<float> heat = {};
-    std::vector<float> lasting = {};  // that part of it
+    std::vector<float> lasting = {};    // that part of it
+    std::vector<int32_t> rank_of = {};  // that owns each expert; empty without other ranks
 };
+
+inline int rank_of(const ExpertLayer& layer, int64_t id) {
+    return layer.rank_of.empty() ? kLocal : layer.rank_of[id];
+}
 
 inline void clear_heat(ExpertLayer& layer) {
     layer.heat.assign(layer.experts.size(), 0);

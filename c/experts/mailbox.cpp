@@ -8,12 +8,13 @@ namespace spillway {
 static void count_traffic(ExpertService& s, const OpenCall& c, bool is_first) {
     const int64_t bytes = expert_bytes(c.call.experts[0]);
     if (is_first) s.earlier_uses.assign(c.uses.size(), 0);
-    int64_t chosen = 0, missed = 0;
+    int64_t chosen = 0, missed = 0, remote = 0;
     for (size_t id = 0; id < c.uses.size(); id++) chosen += c.uses[id] > 0 && s.earlier_uses[id] == 0;
-    for (const Assignment& a : c.assignments) missed += s.earlier_uses[a.id] == 0;
+    for (const Assignment& a : c.assignments)
+        (a.rank == kLocal ? missed : remote) += s.earlier_uses[a.id] == 0;
     s.earlier_uses = c.uses;
     s.counts.traffic.ram += missed * bytes;
-    s.counts.traffic.vram += (chosen - missed) * bytes;
+    s.counts.traffic.vram += (chosen - missed - remote) * bytes;
 }
 
 // Publishes the uploads that have ended. If they were expected to end later, or some that should have ended
@@ -34,7 +35,7 @@ static int64_t count_crossing(const ExpertService& s, const OpenCall& c, const E
     constexpr double kGpuSeconds = 30e-6;  // to start an upload, and to multiply after it
     const auto bytes = double(expert_bytes(c.call.experts[0]));
     const double delay_seconds = std::max(0.0, gpu.bus_busy_until - now_seconds()) + kGpuSeconds;
-    const int64_t missing = std::ssize(c.assignments);
+    const int64_t missing = std::ranges::count(c.assignments, kLocal, &Assignment::rank);
     const double cpu_seconds = bytes * s.cpu_seconds_per_byte * (has_groups ? 1.4 : 1);
     int64_t count = 0;
     while (count < missing &&
@@ -59,8 +60,9 @@ static Crossing choose_crossing(ExpertService& s, OpenCall& c, const Post& post)
     const size_t half_bytes = gpu.memory.ahead.size() / 2 / kSlotAlignBytes * kSlotAlignBytes;
     Bytes slots = gpu.memory.ahead;
     if (has_groups) slots = slots.subspan(post.is_first ? 0 : half_bytes, half_bytes);
-    std::ranges::stable_sort(c.assignments, {},
-                             [&](const Assignment& a) { return -s.layers[c.group].heat[a.id]; });
+    std::ranges::stable_sort(c.assignments, {}, [&](const Assignment& a) {
+        return std::pair(a.rank != kLocal, -s.layers[c.group].heat[a.id]);
+    });
     Crossing crossing;
     for (Assignment& a : std::span(c.assignments).first(count)) {
         if (gpu.cache.layers[c.group].slot_of[a.id] || !is_pinned(gpu, *a.task.expert)) continue;
@@ -127,6 +129,8 @@ Status serve_mailbox(ExpertService& s, const Post& post, bool other_group_follow
                .next_ids = op.next_ids ? mailbox.next_ids : nullptr});
     c.outputs = mailbox.host_outputs;
     group_pairs(s, c, mailbox.row_of);
+    assign_ranks(s, c);
+    send_calls(s, c);
     count_traffic(s, c, post.is_first);
     if (s.streamer) {
         TRY(await_readers(s));

@@ -49,6 +49,10 @@ SlotLayout lay_out_slots(std::span<const std::span<const Expert>> layers, int64_
     return layout;
 }
 
+int64_t slots_within(const SlotLayout& layout, int64_t bytes) {
+    return std::max<int64_t>(0, std::ranges::upper_bound(layout.starts, bytes) - layout.starts.begin() - 1);
+}
+
 Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, const SlotLayout& layout,
                       int64_t slots, RamCache* cache) {
     cache->reader = &reader;
@@ -178,14 +182,26 @@ static RamSlot* fill_slot(RamCache& cache, int64_t layer, int32_t id, Urgency ur
     return slot;
 }
 
+static std::vector<int32_t> own_ids(const ExpertLayer& layer) {
+    std::vector<int32_t> ids(is_routed(layer) ? layer.experts.size() : 0);
+    std::iota(ids.begin(), ids.end(), 0);
+    std::erase_if(ids, [&](int32_t id) { return rank_of(layer, id) != kLocal; });
+    return ids;
+}
+
+static bool has_room_for_all(const RamCache& cache) {
+    size_t experts = 0;
+    for (const ExpertLayer& layer : cache.layers) experts += own_ids(layer).size();
+    return experts <= cache.slots.size();
+}
+
 void ram_cache_warm(RamCache& cache) {
     std::vector<std::vector<int32_t>> hottest_first;
-    size_t most = 0, experts = 0;
-    for (const ExpertLayer& layer : cache.layers) experts += is_routed(layer) ? layer.experts.size() : 0;
+    const bool takes_all = has_room_for_all(cache);
+    size_t most = 0;
     for (const ExpertLayer& layer : cache.layers) {
-        std::vector<int32_t>& ids = hottest_first.emplace_back(is_routed(layer) ? layer.heat.size() : 0);
-        std::iota(ids.begin(), ids.end(), 0);
-        if (experts > cache.slots.size()) std::erase_if(ids, [&](int32_t id) { return layer.heat[id] == 0; });
+        std::vector<int32_t>& ids = hottest_first.emplace_back(own_ids(layer));
+        if (!takes_all) std::erase_if(ids, [&](int32_t id) { return layer.heat[id] == 0; });
         std::ranges::sort(ids, {}, [&](int32_t id) { return -layer.heat[id]; });
         most = std::max(most, ids.size());
     }
@@ -201,6 +217,25 @@ void ram_cache_warm(RamCache& cache) {
 static void set_urgency(RamCache& cache, RamSlot& slot, Urgency urgency) {
     if (slot.urgency != urgency) read_requeue(*cache.reader, slot.read, urgency);
     slot.urgency = urgency;
+}
+
+Status ram_cache_preload(RamCache& cache, const Monitor& monitor) {
+    ram_cache_warm(cache);
+    if (!has_room_for_all(cache)) return {};
+    int64_t done_bytes = 0, all_bytes = 0;
+    for (RamSlot& slot : cache.slots) {
+        if (slot.layer < 0) continue;
+        set_urgency(cache, slot, Urgency::ahead);
+        all_bytes += slot.bytes;
+    }
+    for (const RamSlot& slot : cache.slots) {
+        if (slot.layer < 0) continue;
+        if (is_cancelled(monitor)) return cancelled();
+        TRY(read_wait(*cache.reader, slot.read));
+        done_bytes += slot.bytes;
+        progress(monitor, "loading", done_bytes, all_bytes, Unit::bytes);
+    }
+    return {};
 }
 
 static void lease(RamCache& cache, RamSlot& slot, Urgency urgency, bool just_started) {

@@ -47,6 +47,9 @@ struct SlotLayout {
 // For the experts of each routed layer.
 SlotLayout lay_out_slots(std::span<const std::span<const Expert>> layers, int64_t least_of_each);
 
+// How many of the first slots fit so many bytes.
+int64_t slots_within(const SlotLayout& layout, int64_t bytes);
+
 // Takes the memory of the first `slots`, which must have one of every size.
 Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, const SlotLayout& layout,
                       int64_t slots, RamCache* cache);
@@ -54,9 +57,11 @@ Status ram_cache_open(Reader& reader, std::span<const ExpertLayer> layers, const
 // ends all leases.
 void ram_cache_resize(RamCache& cache, int64_t slots);
 void ram_cache_clear(RamCache& cache);
-// Fills the empty slots with the hottest experts, or with all if they fit, whenever the drives have nothing
-// else to do.
+// Fills the empty slots with this rank's hottest experts, or with all of them if they fit, whenever the
+// drives have nothing else to do.
 void ram_cache_warm(RamCache& cache);
+// The same, but if they all fit, it waits for them.
+Status ram_cache_preload(RamCache& cache, const Monitor& monitor);
 
 inline RamSlot* slot_of(const RamCache& cache, int64_t layer, int64_t id) {
     return cache.held[layer].slot_of[id];

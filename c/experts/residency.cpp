@@ -18,8 +18,8 @@ bool is_in_vram(const ExpertService& s, int64_t group, int32_t id) {
 // Whether short steps would use the GPU's copy.
 static bool may_keep(const ExpertService& s, int gpu, int64_t group, int64_t id) {
     const int sharer = s.gpu_of[group][id];
-    return sharer == gpu ||
-           (sharer == kOnHost && s.groups[group].owner == gpu && s.groups[group].has_same_bits);
+    return sharer == gpu || (sharer == kOnHost && s.groups[group].owner == gpu &&
+                             s.groups[group].has_same_bits && rank_of(s.layers[group], id) == kLocal);
 }
 
 // So that the two caches hold different experts, the RAM's copy of one that a GPU has is the first to go.

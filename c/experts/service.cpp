@@ -28,8 +28,7 @@ static Tensor rows_from(const Tensor& t, int64_t first) {
 
 // ---- Rounds
 
-// Gives each of the assignment's pairs the next row of the outputs.
-static void number_rows(OpenCall& c, const ExpertTask& task, int64_t& next_row) {
+void number_rows(OpenCall& c, const ExpertTask& task, int64_t& next_row) {
     for (const int32_t pair : std::span(&c.pairs[task.first], task.count))
         c.row_of[pair] = int32_t(next_row++);
 }
@@ -40,7 +39,7 @@ static ExpertJob job_of(const ExpertService& s, const OpenCall& c, std::span<con
             tasks,    call.activation, s.exact,      call.short_spans};
 }
 
-static bool is_waiting(const Assignment& a) { return !a.is_done; }
+static bool can_start(const Assignment& a) { return a.is_ready && !a.is_done; }
 
 static int64_t upload_bytes(std::span<const ExpertTask> tasks) {
     int64_t bytes = 0;
@@ -97,15 +96,23 @@ static Status start_helper(const ExpertService& s, const OpenCall& c, int index)
     return gpu.device->table->submit(gpu.device->self(), job);
 }
 
-// Returns the seconds that it took.
-static double run_on_cpu(const ExpertService& s, const OpenCall& c, int64_t first_row) {
-    if (c.cpu_tasks.empty()) return 0;
+// Returns the seconds that it took. A job's outputs lie together, so a task that a lost rank has left with
+// rows among the others' is a job of its own.
+static double run_on_cpu(const ExpertService& s, const OpenCall& c) {
     const double start_seconds = now_seconds();
-    ExpertJob job = job_of(s, c, c.cpu_tasks);
-    job.outputs = rows_from(c.outputs, first_row);
-    if (!s.groups[c.group].has_same_bits) job.span_rows = c.call.span_rows;
-    job.layer_experts = std::ssize(c.call.experts);
-    std::ignore = s.cpu->table->submit(s.cpu->self(), job);  // it cannot fail
+    const auto first_row = [&](const ExpertTask& task) { return c.row_of[c.pairs[task.first]]; };
+    for (std::span<const ExpertTask> left = c.cpu_tasks; !left.empty();) {
+        size_t count = 1;
+        while (count < left.size() &&
+               first_row(left[count]) == first_row(left[count - 1]) + left[count - 1].count)
+            count++;
+        ExpertJob job = job_of(s, c, left.first(count));
+        job.outputs = rows_from(c.outputs, first_row(left[0]));
+        job.span_rows = c.call.span_rows;
+        job.layer_experts = std::ssize(c.call.experts);
+        std::ignore = s.cpu->table->submit(s.cpu->self(), job);  // it cannot fail
+        left = left.subspan(count);
+    }
     return now_seconds() - start_seconds;
 }
 
@@ -115,10 +122,19 @@ static void hand_out_ready(ExpertService& s, OpenCall& c) {
         gpu.summed.clear();
         gpu.separate.clear();
     }
+    constexpr double kSliceSeconds = 5e-3;  // in which a fast link fills the system's buffers
+    int64_t rows = 0;
+    double seconds = 0;
     for (Assignment& a : c.assignments) {
-        if (a.is_done || !a.is_ready) continue;
+        if (!can_start(a)) continue;
+        if (c.slice_rows > 0 && a.device == kOnHost) {
+            rows += a.task.count;
+            if (rows > c.slice_rows || seconds > kSliceSeconds) continue;
+            if (!c.call.short_spans) seconds += expected_cpu_seconds(s, a.task);
+        }
         a.is_done = true;
-        if (!a.is_summed) number_rows(c, a.task, a.device == kOnHost ? c.cpu_rows : c.gpu_rows);
+        if (!a.is_summed && c.row_of[c.pairs[a.task.first]] < 0)
+            number_rows(c, a.task, a.device == kOnHost ? c.cpu_rows : c.gpu_rows);
         (a.device == kOnHost ? c.cpu_tasks
          : a.is_summed       ? s.gpus[a.device].summed
                              : s.gpus[a.device].separate)
@@ -164,10 +180,10 @@ static Status time_bus(ExpertService& s, const OpenCall& c, int64_t bytes, doubl
 // The owner's jobs are only queued, by one of the CPU's threads while the others compute, if that can be.
 static Status run_round(ExpertService& s, OpenCall& c) {
     const int owner = c.call.device;
-    const int64_t first_cpu_row = c.cpu_rows, first_gpu_row = c.gpu_rows;
+    const int64_t first_gpu_row = c.gpu_rows;
     const double start_seconds = now_seconds();
     hand_out_ready(s, c);
-    const bool is_last = std::ranges::none_of(c.assignments, is_waiting);
+    const bool is_last = !has_work_left(c);
     const int64_t next = next_routed_group(s, c.group);
     Status on_owner;
     const auto queue_on_owner = [&] {
@@ -180,7 +196,7 @@ static Status run_round(ExpertService& s, OpenCall& c) {
     const auto run_others = [&] {
         for (int i = 0; i < std::ssize(s.gpus); i++)
             if (i != owner && !s.gpus[i].summed.empty()) on_helpers[i] = start_helper(s, c, i);
-        cpu_seconds = run_on_cpu(s, c, first_cpu_row);
+        cpu_seconds = run_on_cpu(s, c);
     };
     if (owner != kOnHost && feeds_itself(s.gpus[owner])) {
         side_by_side(*s.pool, queue_on_owner, run_others);
@@ -213,18 +229,30 @@ static Status lease_mlp(Streamer& streamer, OpenCall& c) {
     return {};
 }
 
-Status run_rounds(ExpertService& s, OpenCall& c) {
-    for (ExpertGpu& gpu : s.gpus) gpu.has_sum = false;
-    while (std::ranges::any_of(c.assignments, is_waiting)) {
-        if (s.streamer && c.call.ids) {
+Status run_next_round(ExpertService& s, OpenCall& c) {
+    if (s.streamer && c.call.ids) {
+        if (std::ranges::none_of(c.assignments, can_start)) {
             TRY(await_readers(s));
             TRY(gather_ready(s, c));
-            if (!c.call.short_spans && is_cancelled(s.monitor)) return cancelled();
-        } else {
-            for (Assignment& a : c.assignments) a.is_ready = true;
-            if (s.streamer && needs_ram(c.assignments[0])) TRY(lease_mlp(*s.streamer, c));
         }
-        TRY(run_round(s, c));
+        if (!c.call.short_spans && is_cancelled(s.monitor)) return cancelled();
+    } else {
+        for (Assignment& a : c.assignments) a.is_ready = true;
+        if (s.streamer && needs_ram(c.assignments[0])) TRY(lease_mlp(*s.streamer, c));
+    }
+    return run_round(s, c);
+}
+
+// A call in which a GPU has work is not sliced, since a round may end by waiting for that.
+Status run_rounds(ExpertService& s, OpenCall& c) {
+    const auto is_on_host = [](const Assignment& a) { return a.device == kOnHost; };
+    const bool is_shared = c.call.ids && expects_replies(s);
+    if (is_shared && std::ranges::all_of(c.assignments, is_on_host)) c.slice_rows = INT64_MAX;
+    for (ExpertGpu& gpu : s.gpus) gpu.has_sum = false;
+    while (has_work_left(c) || (is_shared && expects_replies(s))) {
+        const bool is_idle = !has_work_left(c);
+        if (!is_idle) TRY(run_next_round(s, c));
+        if (is_shared) poll_ranks(s, c, is_idle);
     }
     return {};
 }
@@ -283,7 +311,7 @@ void count_pairs(ExpertService& s, const OpenCall& c, int64_t fallbacks_before) 
     int64_t on_cpu = 0;
     for (const Assignment& a : c.assignments) {
         if (a.device == kOnHost) {
-            on_cpu += a.task.count;
+            on_cpu += a.rank == kLocal ? a.task.count : 0;
             continue;
         }
         s.gpus[a.device].pairs += a.task.count;
@@ -300,8 +328,9 @@ void open_call(ExpertService& s, OpenCall& c, const ExpertCall& call) {
     c.call = call;
     c.group = s.group_of.at(call.experts.data());
     c.row_of.assign(call.x.rows * call.top_k, -1);
-    c.cpu_rows = c.gpu_rows = 0;
+    c.cpu_rows = c.gpu_rows = c.slice_rows = 0;
     c.host_x = call.x;
+    if (s.groups[c.group].has_same_bits) c.call.span_rows = {};  // a GPU cannot follow the CPU's GEMM
 }
 
 static void replay_routing(ExpertService& s, OpenCall& c) {
@@ -328,8 +357,9 @@ Status begin_call(ExpertService& s, const ExpertCall& call) {
     group_pairs(s, c);
     assign_devices(s, c);
     for (const Assignment& a : c.assignments)
-        if (is_decoding(c))
+        if (is_decoding(c) && a.rank == kLocal)
             (needs_ram(a) ? s.counts.traffic.ram : s.counts.traffic.vram) += expert_bytes(*a.task.expert);
+    if (call.device == kOnHost) send_calls(s, c);
     if (s.streamer) start_reads(s, c);
     return {};
 }
@@ -356,6 +386,7 @@ Status finish_call(ExpertService& s) {
     OpenCall& c = s.routed;
     const int64_t fallbacks = s.counts.fallbacks;
     TRY(prepare_host(s, c));
+    if (c.call.device != kOnHost) send_calls(s, c);
     TRY(run_rounds(s, c));
     c.call.device == kOnHost ? sum_on_host(s, c) : sum_on_owner(s, c);
     count_pairs(s, c, fallbacks);
@@ -366,6 +397,7 @@ Status finish_call(ExpertService& s) {
 }
 
 void abandon_call(ExpertService& s) {
+    drop_replies(s, s.routed);
     for (OpenCall* c : {&s.routed, &s.mlp}) {
         for (const Assignment& a : c->assignments)
             if (a.task.upload) vacate(s.gpus[a.device].cache.layers[c->group], a.id);

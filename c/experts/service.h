@@ -2,15 +2,18 @@
 //
 // Where an expert is computed must not change an answer, and caches, drives and clocks all vary from run to
 // run. So those decide only between the CPU and a GPU that gives the CPU's bits. Whatever else a GPU takes,
-// it takes by a fixed rule, and it then uploads the expert if it must. assign.cpp has both rules.
+// it takes by a fixed rule, and it then uploads the expert if it must. assign.cpp has both rules. Other
+// ranks give the CPU's bits too, and take their shares of what is left to the CPU; see remote.cpp.
 #pragma once
 
 #include <array>
 #include <unordered_map>
 
 #include "base/monitor.h"
+#include "cluster/cluster.h"
 #include "device/device.h"
 #include "experts/group.h"
+#include "experts/remote_call.h"
 #include "experts/vram_cache.h"
 
 namespace spillway {
@@ -85,7 +88,7 @@ struct ExpertCall {
     std::span<const Expert> experts;
     Activation activation;
     int64_t top_k;
-    const int32_t* ids;    // [rows, top_k], on the host; null for an MLP
+    const int32_t* ids;    // [rows, top_k], on the host; null for an MLP. -1 is another rank's business
     const float* weights;  // likewise
     bool short_spans = false;
     const int32_t* next_ids = nullptr;        // a guess at the next routed layer's; -1 for no guess
@@ -99,6 +102,8 @@ struct Assignment {  // of one chosen expert
     int device = kOnHost;
     bool is_summed = false;  // a GPU adds it to its sum; otherwise each pair's output has a row of its own
     bool is_ready = false, is_done = false;
+    int rank = kLocal;         // another's counts as done while it is away
+    bool has_arrived = false;  // from there
 };
 
 inline bool needs_ram(const Assignment& a) { return a.device == kOnHost || !a.task.slot || a.task.upload; }
@@ -115,6 +120,23 @@ struct OpenCall {  // between its beginning and its end
     Tensor host_x = {}, outputs = {};
     int64_t cpu_rows = 0, gpu_rows = 0;  // the next of each; the GPU's follow all the CPU's
     std::vector<ExpertTask> cpu_tasks;   // of this round
+    // Unless it is 0, the CPU's rounds have at most so many pairs, and are kept short, so that the link is
+    // served between them.
+    int64_t slice_rows = 0;
+};
+
+struct RemoteCall {  // another rank's part of the open call
+    int64_t owed_experts = 0;
+    double start_seconds = 0;
+    int64_t out_bytes = 0, back_bytes = 0;
+    bool is_awaited = false;  // rank 0 has run out of work of its own
+    PollWait wait = {};
+
+    // What is arriving: a header, or the outputs of an expert.
+    ReplyHeader header = {};
+    Assignment* arriving = nullptr;
+    uint8_t* to = nullptr;
+    int64_t left_bytes = 0;
 };
 
 struct ExpertService {
@@ -140,6 +162,11 @@ struct ExpertService {
     ExpertCounts counts;
     OpenCall routed, mlp;
     std::vector<int32_t> earlier_uses;  // of the layer's experts, by the group that came to it first
+
+    Cluster* cluster = nullptr;  // borrowed. These are only for a rank 0 that has other ranks
+    std::vector<double> shares;  // by rank, as is the next
+    std::vector<RemoteCall> remote;
+    std::vector<int32_t> sent_ids, sent_rows;
 };
 
 // ---- setup.cpp
@@ -161,6 +188,14 @@ void service_pin(ExpertService& service, Bytes memory);
 void service_pin_files(ExpertService& service, const Checkpoint& checkpoint);
 // After a file has changed, the pages that were pinned are no longer its own.
 void service_unpin(ExpertService& service);
+
+// ---- remote.cpp
+
+// Deals each layer's routed experts to the ranks, in proportion to their shares. The caches then keep only
+// this rank's.
+void service_share(ExpertService& service, std::span<const double> shares, int own_rank);
+// The same on rank 0, which from now on sends the others their pairs.
+void service_add_ranks(ExpertService& service, Cluster& cluster, std::span<const double> shares);
 
 // ---- residency.cpp
 

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "base/random.h"
-#include "experts/service.h"
+#include "experts/calls.h"
 #include "store/page_runs.h"
 #include "store/read_request.h"
 
@@ -38,14 +38,18 @@ static int64_t share_size(int64_t experts, int64_t slots) {
     return slots >= experts ? experts : std::min(4 * rounded, std::max(experts / 2, rounded));
 }
 
-// By a seeded shuffle, since neighbouring ids may be alike in popularity.
+std::vector<int32_t> shuffled_ids(const ExpertGroup& group) {
+    std::vector<int32_t> ids(group.experts.size());
+    std::iota(ids.begin(), ids.end(), 0);
+    std::ranges::sort(ids, {}, [&](int32_t id) { return random_bits(uint64_t(group.layer), id); });
+    return ids;
+}
+
 static void take_share(ExpertService& s, int index, int64_t group) {
     const ExpertGpu& gpu = s.gpus[index];
     const ExpertGroup& g = s.groups[group];
     if (g.owner == index && g.has_same_bits) return;
-    std::vector<int32_t> ids(g.experts.size());
-    std::iota(ids.begin(), ids.end(), 0);
-    std::ranges::sort(ids, {}, [&](int32_t id) { return random_bits(uint64_t(g.layer), id); });
+    std::vector<int32_t> ids = shuffled_ids(g);
     std::erase_if(ids, [&](int32_t id) { return s.gpu_of[group][id] != kOnHost; });
     const int64_t experts = std::ssize(g.experts), slots = gpu.cache.layers[group].slots;
     int64_t count = share_size(experts, slots);

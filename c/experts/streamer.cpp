@@ -19,7 +19,8 @@ static void list_guesses(ExpertService& s, int64_t group, const int32_t* ids, in
         const int32_t id = ids[i % rows * top_k + i / rows];
         if (id < 0 || id >= std::ssize(is_listed) || is_listed[id]) continue;
         is_listed[id] = true;
-        if (!is_in_vram(s, group, id)) streamer.guesses.push_back(id);
+        if (!is_in_vram(s, group, id) && rank_of(s.layers[group], id) == kLocal)
+            streamer.guesses.push_back(id);
     }
     if (!short_spans) std::ranges::sort(streamer.guesses);
 }

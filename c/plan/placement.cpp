@@ -101,18 +101,22 @@ static void find_helpers(const PlacementRequest& r, const Placement& p, ExpertGr
                 group.takers.push_back(i);
 }
 
+void set_owner(const Machine& machine, int owner, bool exact, ExpertGroup& group) {
+    const Device& cpu = machine.devices.back();
+    const Expert& expert = group.experts[0];
+    group.owner = owner;
+    group.arithmetic = {cpu.table->arithmetic(cpu.self(), expert.up.format, exact),
+                        cpu.table->arithmetic(cpu.self(), expert.down.format, exact)};
+    group.has_same_bits =
+        owner != kOnHost && machine.devices[owner].follows_cpu && gpu_can_follow(group.arithmetic, expert);
+}
+
 static void place_groups(const PlacementRequest& r, Placement& p) {
-    const Device& cpu = r.machine.devices.back();
     for (ExpertGroup group : r.profile.groups) {
         const int device = p.device_of_layer[group.layer];
         const bool has_kernels = device != kOnHost && takes_experts(r.machine.devices[device], group.experts);
         if (has_kernels && (!group.is_routed || p.holds_experts)) continue;  // they are ops like any other
-        const Expert& expert = group.experts[0];
-        group.owner = has_kernels && group.experts.size() > 1 ? device : kOnHost;
-        group.arithmetic = {cpu.table->arithmetic(cpu.self(), expert.up.format, r.exact),
-                            cpu.table->arithmetic(cpu.self(), expert.down.format, r.exact)};
-        group.has_same_bits = group.owner != kOnHost && r.machine.devices[group.owner].follows_cpu &&
-                              gpu_can_follow(group.arithmetic, expert);
+        set_owner(r.machine, has_kernels && group.experts.size() > 1 ? device : kOnHost, r.exact, group);
         find_helpers(r, p, group);
         p.group_of[group.experts.data()] = p.groups.size();
         p.groups.push_back(std::move(group));

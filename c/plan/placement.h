@@ -63,6 +63,9 @@ struct PlacementRequest {
 
 int64_t state_bytes(const GpuLayers& gpu, int64_t pages, int64_t blocks);
 
+// Gives the group to a GPU or to the host, and finds whether that GPU has the CPU's bits for it.
+void set_owner(const Machine& machine, int owner, bool exact, ExpertGroup& group);
+
 // As many layers as fit, from the last one back, and so that every layer has the same room left for its
 // experts.
 Placement place(const PlacementRequest& request);

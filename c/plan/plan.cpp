@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "base/os.h"
-#include "experts/replay.h"
+#include "plan/shares.h"
 #include "plan/sizing.h"
 
 namespace spillway {
@@ -132,25 +132,13 @@ static void size_short_steps(Sizer& z, Plan& plan) {
     }
 }
 
-static Placed fill(int64_t bytes, int64_t gpu_bytes, Placed& room) {
+Placed fill_tiers(int64_t bytes, int64_t gpu_bytes, Placed& room) {
     Placed placed = {.vram = std::min(gpu_bytes, room.vram)};
     placed.ram = std::min(bytes - placed.vram, room.ram);
     placed.disk = bytes - placed.vram - placed.ram;
     room.vram -= placed.vram;
     room.ram -= placed.ram;
     return placed;
-}
-
-// By the hit rates of real routing, for caches that hold so many bytes of experts.
-static Placed token_experts(const Profile& profile, int64_t vram_bytes, int64_t ram_bytes) {
-    if (profile.routed_layers == 0) return {};
-    const int64_t experts = profile.routed_experts / profile.routed_layers;
-    const auto served = [&](int64_t bytes) {
-        const double slots = double(experts) * (double(bytes) / double(profile.routed_bytes));
-        return int64_t(double(profile.routed_token_bytes) * expected_hit_rate(experts, profile.top_k, slots));
-    };
-    const int64_t in_vram = served(vram_bytes), in_either = served(vram_bytes + ram_bytes);
-    return {in_vram, in_either - in_vram, profile.routed_token_bytes - in_either};
 }
 
 static void place_weights(const Model& model, Plan& plan) {
@@ -171,20 +159,23 @@ static void place_weights(const Model& model, Plan& plan) {
     const int64_t ram_bytes = std::max<int64_t>(0, ram_left_for_weights(plan));
     Placed room = {std::max<int64_t>(0, vram_bytes),
                    s.is_used ? std::min(ram_bytes, full.trunk_bytes) : ram_bytes};
-    plan.trunk = fill(trunk_bytes, std::min(trunk_bytes, gpu_trunk_bytes), room);
+    plan.trunk = fill_tiers(trunk_bytes, std::min(trunk_bytes, gpu_trunk_bytes), room);
     if (s.is_used) room.ram = std::min(ram_bytes - plan.trunk.ram, s.slots.starts[full.slots]);
-    plan.experts = fill(profile.routed_bytes, profile.routed_bytes, room);
+    Placed expert_room = room;
+    plan.experts = fill_tiers(profile.routed_bytes, profile.routed_bytes, room);
 
     room = {plan.trunk.vram, INT64_MAX};
-    plan.token_trunk = fill(profile.trunk_bytes, profile.trunk_bytes, room);
+    plan.token_trunk = fill_tiers(profile.trunk_bytes, profile.trunk_bytes, room);
     if (s.is_used)
         plan.token_trunk.disk = std::min(plan.token_trunk.ram,
                                          s.sizes.kept_bytes.back() - s.sizes.kept_bytes[early.kept_entries]);
     plan.token_trunk.ram -= plan.token_trunk.disk;
     const bool holds_all = !s.is_used || early.slots == most_slots(s);
-    plan.token_experts = token_experts(
-        profile, std::max(plan.experts.vram, cache_bytes),
-        holds_all ? profile.routed_bytes : early.slots * (profile.routed_bytes / most_slots(s)));
+    share_experts(plan, std::max(plan.experts.vram, cache_bytes),
+                  holds_all ? profile.routed_bytes : held_bytes(profile, early.slots));
+    if (plan.ranks.empty()) return;
+    const Placed& own = plan.ranks[0].experts;
+    plan.experts = fill_tiers(own.vram + own.ram + own.disk, own.vram, expert_room);
 }
 
 static Status refusal(const Plan& plan, const PlanSettings& given, int64_t weight_bytes) {
@@ -219,6 +210,12 @@ Status make_plan(const Model& model, const Machine& machine, const PlanSettings&
     size_short_steps(sizer, *plan);
     place_weights(model, *plan);
     return {};
+}
+
+std::vector<double> rank_shares(const Plan& plan) {
+    std::vector<double> shares(plan.ranks.size());
+    std::ranges::transform(plan.ranks, shares.begin(), &RankPlan::share);
+    return shares;
 }
 
 Placed token_bytes(const Plan& plan) {

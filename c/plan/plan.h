@@ -11,6 +11,23 @@ constexpr int64_t kDefaultContext = 131072;
 
 constexpr int64_t kAutoDrafts = -1, kMaxDrafts = kShortSpanRows - 1;
 
+struct Rates {  // bytes a second; 0 where a tier is not used or could not be measured
+    double vram = 0, ram = 0, disk = 0;
+};
+
+struct LinkRates {
+    double round_trip_seconds = 0;  // of an empty message
+    double rate = 0;                // bytes a second
+};
+
+// What a rank can do for the routed experts. Rank 0's memory follows from the plan, so it gives only rates.
+struct RankOffer {
+    std::string name = {}, devices = {};
+    int64_t vram_bytes = 0, ram_bytes = 0;  // the RAM is for its calls too
+    Rates rates = {};
+    LinkRates link = {};  // to rank 0
+};
+
 struct PlanSettings {
     bool exact = false;
     int64_t context = 0;      // 0: kDefaultContext or the model's limit, and less only to fit
@@ -30,6 +47,8 @@ struct PlanSettings {
     int64_t max_gpu_experts = INT64_MAX;  // of each layer, on each GPU
     int64_t chunk_rows = 0;               // the most in one part of a step; 0: as many as pay
     int64_t ngram_tokens = 2048;          // whose rows of n-gram tables stay in RAM, at least
+    std::vector<RankOffer> ranks = {};    // from rank 0; empty without others
+    std::vector<double> shares = {};      // of the routed experts, in proportion; empty: by the offers
 };
 
 // Those of a step and of the next must fit.
@@ -57,6 +76,15 @@ inline StateLayout state_for(const PlanSettings& settings) {
 
 struct Placed {  // bytes
     int64_t vram = 0, ram = 0, disk = 0;
+};
+
+// Takes room for so many bytes: in VRAM for up to `gpu_bytes`, then in RAM.
+Placed fill_tiers(int64_t bytes, int64_t gpu_bytes, Placed& room);
+
+struct RankPlan {
+    Placed room;  // for routed experts
+    double share = 0;
+    Placed experts, token_experts;
 };
 
 // One GPU's memory, in the order in which it lies: its layers' weights, the MLPs of the CPU's layers, a
@@ -97,6 +125,8 @@ struct Plan {
 
     int64_t mapped_bytes = 0;  // the RAM that the weights take if they are mapped
     Streaming streaming;       // used if that is too much
+
+    std::vector<RankPlan> ranks;  // as in the settings. All the figures above are rank 0's
 };
 
 Status make_plan(const Model& model, const Machine& machine, const PlanSettings& settings, Plan* plan);
@@ -107,15 +137,26 @@ inline int64_t gpu_layers(const Plan& plan) {
     return std::ssize(plan.profile.layers) - plan.placement.first_gpu_layer;
 }
 
+std::vector<double> rank_shares(const Plan& plan);
+
+// Whether other ranks have all that this one's RAM does not hold.
+inline bool holds_share(const Plan& plan) {
+    return !plan.ranks.empty() && plan.ranks[0].experts.disk == 0 && plan.token_trunk.disk == 0;
+}
+
 // Whether routed experts lie in more than one tier.
 inline bool is_tiered(const Plan& plan) {
-    return plan.streaming.is_used || (plan.token_experts.vram > 0 && plan.token_experts.ram > 0);
+    return (plan.streaming.is_used && !holds_share(plan)) ||
+           (plan.token_experts.vram > 0 && plan.token_experts.ram > 0);
 }
 
 // The most rows in a step whose spans are all short.
 inline int64_t most_short_rows(const PlanSettings& s) {
     return std::min(s.step_rows, s.sequences * kShortSpanRows);
 }
+
+// The RAM that a process takes beside its weights, state and workspace.
+int64_t program_bytes(const Model& model);
 
 // For a GPU's tables of these batches.
 int64_t table_bytes(const PassShape& shape, int64_t context);

@@ -83,12 +83,15 @@ static void note_op(Profiler& p, Op& op) {
     if (indexer && (keys.width == 0 || indexer->keys.ratio < keys.ratio)) keys = indexer->keys;
 }
 
-static SlotLayout ram_slots(const Profile& profile) {
-    constexpr int64_t kLeastSlots = 8;
+SlotLayout ram_slots(std::span<const ExpertGroup> groups) {
+    int64_t least_slots = 8;
     std::vector<std::span<const Expert>> layers;
-    for (const ExpertGroup& group : profile.groups)
-        if (group.is_routed) layers.push_back(group.experts);
-    return lay_out_slots(layers, std::max(kLeastSlots, 2 * profile.top_k));
+    for (const ExpertGroup& group : groups) {
+        if (!group.is_routed) continue;
+        layers.push_back(group.experts);
+        least_slots = std::max(least_slots, 2 * group.top_k);
+    }
+    return lay_out_slots(layers, least_slots);
 }
 
 Profile profile_model(const Network& network, bool exact) {
@@ -104,7 +107,7 @@ Profile profile_model(const Network& network, bool exact) {
             note_op(p, r.program.ops[i]);
         }
     }
-    p.profile.slots = ram_slots(p.profile);
+    p.profile.slots = ram_slots(p.profile.groups);
     return std::move(p.profile);
 }
 

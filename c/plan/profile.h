@@ -47,4 +47,13 @@ struct Profile {
 
 Profile profile_model(const Network& network, bool exact);
 
+// Of the RAM cache, for those of the groups that are routed.
+SlotLayout ram_slots(std::span<const ExpertGroup> groups);
+
+// The routed experts' bytes that so many of the RAM cache's slots hold.
+inline int64_t held_bytes(const Profile& profile, int64_t slots) {
+    return slots == profile.routed_experts ? profile.routed_bytes
+                                           : slots * (profile.routed_bytes / profile.routed_experts);
+}
+
 }  // namespace spillway

@@ -9,7 +9,7 @@ namespace spillway {
 constexpr auto kFloatBytes = int64_t(sizeof(float));
 
 // Code and stacks, and then the tokenizer and tables of tensors, which are small where the vocabulary is.
-static int64_t program_bytes(const Model& model) {
+int64_t program_bytes(const Model& model) {
     return (32 << 20) + std::min<int64_t>(64 << 20, 512 * model.network.vocab);
 }
 

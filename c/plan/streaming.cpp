@@ -35,8 +35,8 @@ Division divide_room(const Streaming& s, int64_t lent_bytes) {
     while (kept < entry_count(s.sizes) && s.sizes.kept_bytes[kept + 1] <= free_bytes) kept++;
     const int64_t left_bytes =
         kept == entry_count(s.sizes) ? std::max<int64_t>(0, free_bytes - s.sizes.kept_bytes[kept]) : 0;
-    const auto beyond = std::ranges::upper_bound(s.slots.starts, least_slot_bytes(s) + left_bytes);
-    return {kept, beyond - s.slots.starts.begin() - 1, s.sizes.kept_bytes[kept] + ring + s.fixed_bytes};
+    return {kept, slots_within(s.slots, least_slot_bytes(s) + left_bytes),
+            s.sizes.kept_bytes[kept] + ring + s.fixed_bytes};
 }
 
 Status streamer_open(const Streaming& s, int64_t lent_bytes, const Checkpoint& checkpoint,

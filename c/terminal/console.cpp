@@ -175,6 +175,12 @@ Status console_end_answer(Console& console) {
     return put_content(console, console.out.mid_line ? "\n" : "");
 }
 
+void console_prompt(Console& console, std::string_view text) {
+    start_line(console);
+    put(console, console.err, text);
+    console.err.mid_line = false;
+}
+
 void console_note(Console& console, std::string_view text) { put_line(console, text, kDim); }
 
 void console_error(Console& console, std::string_view text) {

@@ -50,6 +50,9 @@ void console_reasoning(Console& console, std::string_view text);
 Status console_content(Console& console, std::string_view text);
 Status console_end_answer(Console& console);
 
+// On standard error, where no line editor shows one. The user's Enter ends its line.
+void console_prompt(Console& console, std::string_view text);
+
 // Each is one line on standard error; the newline is added.
 void console_note(Console& console, std::string_view text);   // dim
 void console_error(Console& console, std::string_view text);  // "error: TEXT"

@@ -1,0 +1,13 @@
+// Backends that are shared objects beside the program.
+#pragma once
+
+#include "base/status.h"
+
+namespace spillway {
+
+bool library_is_built(const char* backend);
+// Finds a function of that backend's library, which must come from the same build as the program. With
+// `has_plugins`, what it loads later may use its symbols.
+Status find_in_library(const char* backend, const char* function, bool has_plugins, void** entry);
+
+}  // namespace spillway

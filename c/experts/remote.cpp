@@ -1,0 +1,225 @@
+// Rank 0's side of the experts that other ranks own.
+//
+// A rank stands in for this CPU: it returns each pair's output in the CPU's arithmetic, and the outputs are
+// added here, in the usual order. So neither the shares nor the loss of a rank change a bit of an answer.
+#include <numeric>
+
+#include "base/os.h"
+#include "experts/calls.h"
+
+namespace spillway {
+
+// ---- Shares
+
+// Each rank in turn gets a run of the ids.
+static void deal(ExpertLayer& layer, std::span<const int32_t> ids, std::span<const double> shares,
+                 int own_rank) {
+    const double all = std::accumulate(shares.begin(), shares.end(), 0.0);
+    double dealt = 0;
+    for (int64_t first = 0, rank = 0; rank < std::ssize(shares); rank++) {
+        dealt += shares[rank];
+        const int64_t end = std::llround(dealt / all * double(ids.size()));
+        for (; first < end; first++) layer.rank_of[ids[first]] = rank == own_rank ? kLocal : int32_t(rank);
+    }
+}
+
+// Rank 0's run is the first, as the fixed shares of its GPUs are, so those lie within it.
+void service_share(ExpertService& s, std::span<const double> shares, int own_rank) {
+    for (size_t group = 0; group < s.groups.size(); group++) {
+        if (!is_routed(s.layers[group])) continue;
+        s.layers[group].rank_of.resize(s.groups[group].experts.size());
+        deal(s.layers[group], shuffled_ids(s.groups[group]), shares, own_rank);
+    }
+}
+
+static void deal_again(ExpertService& s, int lost_rank) {
+    s.shares[lost_rank] = 0;
+    if (std::ranges::max(s.shares) == 0) s.shares[0] = 1;
+    for (size_t group = 0; group < s.groups.size(); group++) {
+        ExpertLayer& layer = s.layers[group];
+        std::vector<int32_t> ids = shuffled_ids(s.groups[group]);
+        std::erase_if(ids, [&](int32_t id) { return rank_of(layer, id) != lost_rank; });
+        deal(layer, ids, s.shares, 0);
+    }
+}
+
+void service_add_ranks(ExpertService& s, Cluster& cluster, std::span<const double> shares) {
+    s.cluster = &cluster;
+    s.shares.assign(shares.begin(), shares.end());
+    s.remote.resize(shares.size());
+    service_share(s, shares, 0);
+    for (int rank = 1; rank < std::ssize(shares); rank++)
+        if (cluster.peers[rank].is_lost) deal_again(s, rank);
+}
+
+// What the rank still owes of this call is computed here, and from the next call on by all that are left.
+static void lose_rank(ExpertService& s, OpenCall& c, int rank, const Status& why) {
+    Peer& peer = s.cluster->peers[rank];
+    for (Assignment& a : c.assignments) {
+        if (a.rank != rank || a.has_arrived) continue;
+        s.counts.fallbacks += a.task.count;
+        a.rank = kLocal;
+        a.is_done = a.is_ready = false;
+    }
+    s.remote[rank] = {};
+    peer.is_lost = true;
+    deal_again(s, rank);
+    if (why.outcome != Outcome::cancelled)
+        notice(s.monitor, strf("going on without %s: %s", peer.name.c_str(), why.message.c_str()));
+}
+
+void assign_ranks(const ExpertService& s, OpenCall& c) {
+    for (Assignment& a : c.assignments) {
+        if (a.device != kOnHost) continue;
+        a.rank = rank_of(s.layers[c.group], a.id);
+        a.is_done = a.rank != kLocal;
+    }
+}
+
+// ---- Calls
+
+// Fills s.sent_ids for all rows, and lists those in which the rank has a pair. Returns its experts.
+static int64_t list_pairs(ExpertService& s, const OpenCall& c, int rank) {
+    const int64_t top_k = c.call.top_k;
+    int64_t experts = 0;
+    s.sent_ids.assign(c.call.x.rows * top_k, -1);
+    for (const Assignment& a : c.assignments) {
+        if (a.rank != rank) continue;
+        experts++;
+        for (const int32_t pair : std::span(&c.pairs[a.task.first], a.task.count)) s.sent_ids[pair] = a.id;
+    }
+    s.sent_rows.clear();
+    for (int32_t row = 0; row < c.call.x.rows; row++)
+        if (std::ranges::max(std::span(&s.sent_ids[row * top_k], top_k)) >= 0) s.sent_rows.push_back(row);
+    return experts;
+}
+
+static void list_guesses_of(ExpertService& s, const OpenCall& c, int64_t next_group, int rank) {
+    const ExpertLayer& layer = s.layers[next_group];
+    for (size_t pair = 0; pair < s.sent_ids.size(); pair++) {
+        const int32_t id = c.call.next_ids[pair];
+        s.sent_ids[pair] = id >= 0 && id < std::ssize(layer.experts) && rank_of(layer, id) == rank ? id : -1;
+    }
+}
+
+static Status send_call(ExpertService& s, const OpenCall& c, int rank) {
+    const ExpertCall& call = c.call;
+    RankChannel& channel = s.cluster->peers[rank].channel;
+    const auto write = [&](Bytes bytes) {
+        s.remote[rank].out_bytes += std::ssize(bytes);
+        return channel_write(channel, bytes);
+    };
+    const auto write_rows = [&](const auto* values, int64_t cols, int64_t stride) {
+        for (const int32_t row : s.sent_rows) TRY(write(bytes_of(values + row * stride, cols)));
+        return Status{};
+    };
+    const int64_t next = next_routed_group(s, c.group);
+    const Order order = Order::call;
+    const CallHeader header = {
+        .layer = int32_t(std::ranges::count_if(std::span(s.groups).first(c.group), &ExpertGroup::is_routed)),
+        .rows = int32_t(s.sent_rows.size()),
+        .short_spans = call.short_spans,
+        .has_guesses = call.next_ids && next >= 0,
+        .has_span_rows = std::ssize(call.span_rows) == call.x.rows,
+        .activation = call.activation};
+    TRY(write(bytes_of(&order, 1)));
+    TRY(write(bytes_of(&header, 1)));
+    TRY(write_rows(s.sent_ids.data(), call.top_k, call.top_k));
+    if (header.has_guesses) {
+        list_guesses_of(s, c, next, rank);
+        TRY(write_rows(s.sent_ids.data(), call.top_k, call.top_k));
+    }
+    if (header.has_span_rows) TRY(write_rows(call.span_rows.data(), 1, 1));
+    TRY(write_rows(c.host_x.data, c.host_x.cols, c.host_x.stride));
+    return channel_drain(channel);
+}
+
+void send_calls(ExpertService& s, OpenCall& c) {
+    for (int rank = 1; rank < std::ssize(s.remote); rank++) {
+        const int64_t experts = list_pairs(s, c, rank);
+        if (experts == 0) continue;
+        s.remote[rank] = {.owed_experts = experts, .start_seconds = now_seconds()};
+        const Status sent = send_call(s, c, rank);
+        if (!sent.ok()) lose_rank(s, c, rank, sent);
+    }
+}
+
+// ---- Replies
+
+// After its header. The outputs go straight to their rows.
+static Status expect_outputs(ExpertService& s, OpenCall& c, int rank) {
+    RemoteCall& remote = s.remote[rank];
+    if (remote.header.id == kFailedCall) {
+        std::string why;
+        TRY(channel_read_text(s.cluster->peers[rank].channel, &why));
+        return fail("%s", why.c_str());
+    }
+    const auto found = std::ranges::find(c.assignments, remote.header.id, &Assignment::id);
+    if (found == c.assignments.end() || found->rank != rank || found->has_arrived)
+        return fail("it answered for expert %d, which it was not asked for", remote.header.id);
+    remote.arriving = &*found;
+    remote.to = c.outputs.data ? bytes_of(row_of(c.outputs, c.cpu_rows), 0).data() : nullptr;
+    remote.left_bytes = found->task.count * padded_stride(c.call.x.cols) * int64_t(sizeof(float));
+    number_rows(c, found->task, c.cpu_rows);
+    return {};
+}
+
+static void count_expert(RemoteCall& remote, Peer& peer, bool short_spans) {
+    Assignment& a = *std::exchange(remote.arriving, nullptr);
+    a.has_arrived = true;
+    peer.pairs += a.task.count;
+    remote.owed_experts--;
+    if (remote.owed_experts == 0 && short_spans && remote.is_awaited &&
+        peer.trips.size() < peer.trips.capacity())
+        peer.trips.push_back({now_seconds() - remote.start_seconds - remote.header.compute_seconds,
+                              remote.out_bytes, remote.back_bytes});
+}
+
+// Takes what has arrived.
+static Status receive_replies(ExpertService& s, OpenCall& c, int rank) {
+    RemoteCall& remote = s.remote[rank];
+    Peer& peer = s.cluster->peers[rank];
+    while (remote.owed_experts > 0) {
+        if (remote.left_bytes == 0) {
+            remote.to = bytes_of(&remote.header, 1).data();
+            remote.left_bytes = sizeof remote.header;
+        }
+        const int64_t wanted_bytes = remote.left_bytes;
+        TRY(channel_poll(peer.channel, &remote.to, &remote.left_bytes));
+        remote.back_bytes += wanted_bytes - remote.left_bytes;
+        if (remote.left_bytes > 0) break;
+        if (remote.arriving)
+            count_expert(remote, peer, c.call.short_spans);
+        else
+            TRY(expect_outputs(s, c, rank));
+    }
+    return {};
+}
+
+bool expects_replies(const ExpertService& s) {
+    return std::ranges::any_of(s.remote, [](const RemoteCall& remote) { return remote.owed_experts > 0; });
+}
+
+// A token's layer must come whole within the rank's time, which finds a rank that has become slow. For more
+// rows, any reply shows that it is at work.
+void poll_ranks(ExpertService& s, OpenCall& c, bool is_idle) {
+    for (int rank = 1; rank < std::ssize(s.remote); rank++) {
+        RemoteCall& remote = s.remote[rank];
+        const int64_t earlier_bytes = remote.back_bytes;
+        Status status = receive_replies(s, c, rank);
+        if (remote.back_bytes > earlier_bytes && c.call.x.rows > kShortSpanRows) remote.wait = {};
+        if (status.ok() && is_idle && remote.owed_experts > 0 && remote.back_bytes == earlier_bytes) {
+            remote.is_awaited = true;
+            status = keep_waiting(remote.wait, s.cluster->peers[rank].channel.patience);
+        }
+        if (!status.ok()) lose_rank(s, c, rank, status);
+    }
+}
+
+// Or the next call would take them for its own.
+void drop_replies(ExpertService& s, OpenCall& c) {
+    c.outputs = {};
+    while (expects_replies(s)) poll_ranks(s, c, true);
+}
+
+}  // namespace spillway
