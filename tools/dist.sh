@@ -6,9 +6,9 @@ set -euo pipefail
 shopt -s nullglob
 
 # Left to the host: glibc, which must match its loader; the C++ runtime, since a newer GPU driver
-# needs the host's own; and the GPU drivers and their loaders.
+# needs the host's own; the GPU drivers and their loaders; and MPI, which must match its launcher.
 host_libraries='^(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|resolv|util|anl|nss_.*|stdc\+\+|gcc_s'
-host_libraries+='|cuda|nvidia-.*|amdhip64|hsa-runtime64|vulkan))\.so'
+host_libraries+='|cuda|nvidia-.*|amdhip64|hsa-runtime64|vulkan|mpi.*))\.so'
 
 die() {
     echo "$*" >&2

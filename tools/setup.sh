@@ -4,7 +4,8 @@
 #   tools/setup.sh python       also Python with pip
 #   tools/setup.sh arm          also a compiler for aarch64, and an emulator of other CPUs
 #   tools/setup.sh numa         also an emulator of a whole machine
-#   tools/setup.sh ci           all but that one, the linters, and Vulkan in software
+#   tools/setup.sh mpi          also Open MPI, for several machines
+#   tools/setup.sh ci           all but the machine's emulator, the linters, and Vulkan in software
 #   tools/setup.sh libraries    only prints the packages of the libraries
 set -euo pipefail
 
@@ -51,7 +52,12 @@ arm_needs=(
     "g++-aarch64-linux-gnu program aarch64-linux-gnu-g++"
     "qemu-user             program qemu-aarch64"
 )
+mpi_needs=(
+    "openmpi-bin           program mpirun"
+    "libopenmpi-dev        mpi_header mpi.h"
+)
 ci_needs=(
+    "iproute2              program ip"
     "clang-format          program clang-format"
     "clang-tidy            program clang-tidy"
     "shellcheck            program shellcheck"
@@ -66,6 +72,8 @@ die() {
 program() { command -v "$1" >/dev/null; }
 
 python_module() { python3 -c "import $1" 2>/dev/null; }
+
+mpi_header() { "${MPICXX:-mpicxx}" -E -include "$1" -x c++ /dev/null >/dev/null 2>&1; }
 
 vulkan_manifest() { compgen -G "/usr/share/vulkan/$1" >/dev/null; }
 
@@ -144,13 +152,16 @@ case "$#:${1:-build}" in
 1:python) needs=("${build_needs[@]}" "${python_needs[@]}") ;;
 1:arm) needs=("${build_needs[@]}" "${arm_needs[@]}") ;;
 1:numa) needs=("${build_needs[@]}" "qemu-system-x86 program qemu-system-x86_64") ;;
-1:ci) needs=("${build_needs[@]}" "${python_needs[@]}" "${arm_needs[@]}" "${vulkan_needs[@]}" "${ci_needs[@]}") ;;
+1:mpi) needs=("${build_needs[@]}" "${mpi_needs[@]}") ;;
+1:ci)
+    needs=("${build_needs[@]}" "${python_needs[@]}" "${arm_needs[@]}" "${vulkan_needs[@]}" "${mpi_needs[@]}" "${ci_needs[@]}")
+    ;;
 1:libraries)
     printf '%s\n' "${build_needs[@]}" | awk '$2 == "header" { print $1 }'
     exit
     ;;
 *)
-    echo "usage: $0 [build|python|arm|numa|ci|libraries]" >&2
+    echo "usage: $0 [build|python|arm|numa|mpi|ci|libraries]" >&2
     exit 2
     ;;
 esac

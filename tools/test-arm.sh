@@ -26,7 +26,7 @@ unpack_libraries() {
 
 export PKG_CONFIG_SYSROOT_DIR=$sysroot
 export PKG_CONFIG_LIBDIR=$sysroot/usr/lib/aarch64-linux-gnu/pkgconfig:$sysroot/usr/share/pkgconfig
-make BUILD="$build" CXX="aarch64-linux-gnu-g++ --sysroot=$sysroot" CUDA=0 HIP=0 VK=0 all "$build/bin/spillway-tests"
+make BUILD="$build" CXX="aarch64-linux-gnu-g++ --sysroot=$sysroot" CUDA=0 HIP=0 VK=0 MPI=0 all "$build/bin/spillway-tests"
 
 # on CORE KERNELS TEST_FILTER
 on() {

@@ -222,14 +222,14 @@ static Status report_link(App& app, int rank, Report& report) {
     const Peer& peer = app.cluster.peers[rank];
     if (peer.is_lost) return fail("%s was lost during the benchmark", peer.name.c_str());
     if (peer.trips.empty()) return {};
-    std::map<std::pair<int64_t, int64_t>, double> plain_seconds;
+    std::map<std::pair<int64_t, int64_t>, Timing> timings;
     std::vector<double> trips, plain, ratios;
     for (const RoundTrip& trip : peer.trips) {
-        double& seconds = plain_seconds[{trip.out_bytes, trip.back_bytes}];
-        if (seconds == 0) TRY(time_ping_pong(app, rank, trip.out_bytes, trip.back_bytes, &seconds));
+        const auto [known, is_new] = timings.try_emplace({trip.out_bytes, trip.back_bytes});
+        if (is_new) TRY(time_ping_pong(app, rank, trip.out_bytes, trip.back_bytes, &known->second));
         trips.push_back(trip.seconds);
-        plain.push_back(seconds);
-        ratios.push_back(trip.seconds / seconds);
+        plain.push_back(known->second.median_seconds);
+        ratios.push_back(trips.back() / plain.back());
     }
     report.json["ranks"].push_back({{"name", peer.name},
                                     {"round_trips", trips.size()},

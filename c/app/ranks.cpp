@@ -3,8 +3,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "bench/timing.h"
-
 namespace spillway {
 
 static std::span<Peer> other_ranks(App& app) { return std::span(app.cluster.peers).subspan(1); }
@@ -107,7 +105,7 @@ Status compare_ranks(App& app, const ModelConfig& config, const Model& model, st
     return order_all(app, {{"do", "start"}, {"kernels", common}});
 }
 
-Status time_ping_pong(App& app, int rank, int64_t out_bytes, int64_t back_bytes, double* seconds) {
+Status time_ping_pong(App& app, int rank, int64_t out_bytes, int64_t back_bytes, Timing* timing) {
     constexpr int kTrips = 31;
     const Link& link = app.cluster.link;
     Peer& peer = app.cluster.peers[rank];
@@ -117,16 +115,18 @@ Status time_ping_pong(App& app, int rank, int64_t out_bytes, int64_t back_bytes,
         peer, {{"do", "ping"}, {"out_bytes", out_bytes}, {"back_bytes", back_bytes}, {"trips", kTrips}}));
     const PingPong trip = {out_bytes, back_bytes, std::max(peer.channel.patience.seconds, 5.0)};
     TRY(link_failure(peer, link.table->ping_pong(link.self, rank, trip, times)));
-    *seconds = median(times);
+    *timing = {median(times), std::ranges::min(times)};
     return await_answer(app, peer, &answer);
 }
 
+// The rate comes from a difference, which only the best times keep free of other programs' noise.
 static Status measure_link(App& app, int rank, LinkRates* link) {
-    constexpr double kLeastSeconds = 1e-6;
-    double full_seconds = 0;
-    TRY(time_ping_pong(app, rank, 1, 1, &link->round_trip_seconds));
-    TRY(time_ping_pong(app, rank, kMessageBytes, kMessageBytes, &full_seconds));
-    link->rate = 2 * kMessageBytes / std::max(full_seconds - link->round_trip_seconds, kLeastSeconds);
+    constexpr double kLeastSeconds = 5e-6;
+    Timing empty, full;
+    TRY(time_ping_pong(app, rank, 1, 1, &empty));
+    TRY(time_ping_pong(app, rank, kMessageBytes, kMessageBytes, &full));
+    *link = {empty.median_seconds,
+             2 * kMessageBytes / std::max(full.best_seconds - empty.best_seconds, kLeastSeconds)};
     return {};
 }
 

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "app/app.h"
+#include "bench/timing.h"
 
 namespace spillway {
 
@@ -32,8 +33,8 @@ Status await_ranks(App& app);
 // Whether all of them have.
 bool stop_ranks(App& app);
 
-// The median time for one plain MPI message of so many bytes to that rank, and one back.
-Status time_ping_pong(App& app, int rank, int64_t out_bytes, int64_t back_bytes, double* seconds);
+// Of one plain MPI message of so many bytes to that rank, and one back.
+Status time_ping_pong(App& app, int rank, int64_t out_bytes, int64_t back_bytes, Timing* timing);
 
 // ---- other_rank.cpp
 

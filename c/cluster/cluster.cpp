@@ -44,7 +44,7 @@ Status cluster_open(const Patience& patience, Cluster* cluster) {
     if (!library_is_built("mpi"))
         return fail(
             "a launcher has started several ranks, but this build has no MPI backend; install MPI "
-            "(on Debian, libopenmpi-dev) and run make again");
+            "(on Debian, tools/setup.sh mpi) and run make again");
     void* entry = nullptr;
     Status status = find_in_library("mpi", "spillway_open_link", true, &entry);
     if (status.ok())
