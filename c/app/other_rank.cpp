@@ -187,7 +187,9 @@ Status serve_rank_0(App& app) {
     Peer& first = app.cluster.peers[0];
     if (first.is_lost) return {};  // it is of another build, and says so
     app.monitor = named_monitor(app);
-    first.channel.patience = {INFINITY, &app.signals.cancel};
+    // mpirun signals all ranks, and kills the rest as soon as one exits. Rank 0 has state to save first.
+    constexpr double kLingerSeconds = 5;
+    first.channel.patience = {INFINITY, &app.signals.cancel, kLingerSeconds};
     const Status status = follow_orders(app, first.channel);
     if (status.ok()) return {};
     return fail("%s: %s", app.cluster.peers[app.cluster.link.rank].name.c_str(), status.message.c_str());

@@ -10,13 +10,15 @@ namespace spillway {
 // A long gap between two polls counts as a short one: it is this process that did not run. A sleep adds a
 // hundredth to the wait.
 Status keep_waiting(PollWait& wait, const Patience& patience) {
-    constexpr double kLongestGapSeconds = 0.1, kEndingSeconds = 0.2, kSpinSeconds = 0.05,
-                     kLongestSleepSeconds = 2e-3;
-    const double now = now_seconds();
-    if (wait.last_seconds > 0) wait.seconds += std::min(now - wait.last_seconds, kLongestGapSeconds);
+    constexpr double kLongestGapSeconds = 0.1, kSpinSeconds = 0.05, kLongestSleepSeconds = 2e-3;
+    const double now = now_seconds(),
+                 gap_seconds =
+                     wait.last_seconds > 0 ? std::min(now - wait.last_seconds, kLongestGapSeconds) : 0;
     wait.last_seconds = now;
+    wait.seconds += gap_seconds;
+    if (patience.is_ending && *patience.is_ending) wait.ending_seconds += gap_seconds;
     if (wait.seconds > patience.seconds) return fail("it did not answer within %g s", patience.seconds);
-    if (wait.seconds > kEndingSeconds && patience.is_ending && *patience.is_ending) return cancelled();
+    if (wait.ending_seconds > patience.ending_seconds) return cancelled();
     if (wait.seconds < kSpinSeconds)
         std::this_thread::yield();
     else

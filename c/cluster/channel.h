@@ -10,11 +10,14 @@ namespace spillway {
 
 struct Patience {
     double seconds = INFINITY;
-    const std::atomic<bool>* is_ending = nullptr;  // once this is set, a wait lasts only a moment
+    const std::atomic<bool>* is_ending =
+        nullptr;  // once this is set, a wait lasts only `ending_seconds` more
+    double ending_seconds = 0.2;
 };
 
 struct PollWait {
-    double seconds = 0, last_seconds = 0;
+    double seconds = 0, ending_seconds = 0;  // so far
+    double last_seconds = 0;                 // of the last poll
 };
 
 // Between two polls. It yields at first and sleeps later, and fails when the patience has run out.

@@ -118,8 +118,8 @@ TEST_CASE("a rank that is killed is outlived, or else leaves the conversation sa
     REQUIRE(sh("spillway synth $F/kimi_k3 m --layers 3 && echo Hello >in && " + chat +
                "--max-tokens 400 --save off <in") == 0);
     const std::string want = sh.out;
-    const int status =
-        sh.interrupt(can_outlive ? "--with-ft ulfm" : "", "KILL", chat + "--max-tokens 400 --shares 1,1,1");
+    const int status = sh.interrupt(can_outlive ? "--with-ft ulfm" : "--mca odls_base_sigkill_timeout 3",
+                                    "KILL", chat + "--max-tokens 400 --shares 1,1,1");
     INFO(sh.err);
     if (can_outlive)
         CHECK((sh.out == want && sh.said("going on without rank 1")));

@@ -56,12 +56,14 @@ def relay(hosts: Hosts, first: int, second: int) -> None:
     with contextlib.suppress(PermissionError):
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
     held: deque[tuple[float, int, bytes]] = deque()
-    while True:
-        timeout = max(0, held[0][0] - time.monotonic()) if held else None
-        for tun in select.select([first, second], [], [], timeout)[0]:
-            held.append((time.monotonic() + hosts.delay_seconds, first + second - tun, os.read(tun, 1 << 16)))
-        while held and held[0][0] <= time.monotonic():
-            os.write(*held.popleft()[1:])
+    other = {first: second, second: first}
+    with contextlib.suppress(OSError):  # the second host has gone
+        while True:
+            timeout = max(0, held[0][0] - time.monotonic()) if held else None
+            for tun in select.select([first, second], [], [], timeout)[0]:
+                held.append((time.monotonic() + hosts.delay_seconds, other[tun], os.read(tun, 1 << 16)))
+            while held and held[0][0] <= time.monotonic():
+                os.write(*held.popleft()[1:])
 
 
 @contextlib.contextmanager
@@ -134,7 +136,14 @@ class Bench:
         words: list[object] = ["taskset", "-c", self.hosts.cores[0], "mpirun", "--allow-run-as-root"]
         words += ["--bind-to", "none", *(word for pair in settings.items() for word in ("--mca", *pair))]
         for number, own_bytes in enumerate(ram_bytes, 1):
-            words += ["-n", 1, "-host", f"{DIRECT}.{number}", *self.command(name, own_bytes, prompt_tokens), ":"]
+            words += [
+                "-n",
+                1,
+                "-host",
+                f"{DIRECT}.{number}",
+                *self.command(name, own_bytes, prompt_tokens),
+                ":",
+            ]
         return json.loads(checked(launch(self.args, *words[:-1])))
 
 
@@ -167,7 +176,9 @@ def measure_once(bench: Bench) -> dict[str, float]:
         rate = delayed["model"]["decode_tok_s"]
         figures[f"{delay_ms:g} ms more each way: decode, tok/s"] = rate
         figures[f"{delay_ms:g} ms more each way: `plan` over that"] = expected / rate
-        figures[f"{delay_ms:g} ms more each way: round trip over ping-pong"] = delayed["ranks"][0]["over_ping_pong"]
+        figures[f"{delay_ms:g} ms more each way: round trip over ping-pong"] = delayed["ranks"][0][
+            "over_ping_pong"
+        ]
     print(json.dumps(figures, indent=1), file=sys.stderr)
     return figures
 
@@ -175,7 +186,9 @@ def measure_once(bench: Bench) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", type=parse_model, help="NAME:LAYERS:EXPERTS")
-    parser.add_argument("--runs", type=int, default=3, help="the table has their medians; default: %(default)s")
+    parser.add_argument(
+        "--runs", type=int, default=3, help="the table has their medians; default: %(default)s"
+    )
     add_common_options(parser, 600)
     args = parser.parse_args()
     models = args.models or [parse_model(text) for text in MODELS]
