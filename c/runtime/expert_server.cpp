@@ -179,13 +179,12 @@ static Status read_call(ExpertServer& server, RankChannel& channel, ExpertCall* 
     return {};
 }
 
-// The files are checked once a token. Whatever rank 0 asks for belongs to this rank's share from then on.
+// Whatever rank 0 asks for belongs to this rank's share from then on.
 static Status begin_answer(ExpertServer& server, const ExpertCall& call) {
     ExpertService& s = server.service;
     OpenCall& c = s.routed;
-    const int64_t last_group = c.group;
+    TRY(server.files);
     TRY(begin_call(s, call));
-    if (c.group <= last_group) TRY(checkpoint_check(*server.checkpoint));
     for (const Assignment& a : c.assignments) s.layers[c.group].rank_of[a.id] = kLocal;
     c.call.span_rows = call.span_rows;
     c.outputs = rows_at(server.outputs.get(), server.sizes.output_rows, call.x.cols);
@@ -234,12 +233,14 @@ static Status report_failure(ExpertService& s, const Status& why, RankChannel& c
     return channel_write_text(channel, why.message);
 }
 
-// Each round's outputs cross while the next round is computed.
+// Each round's outputs cross while the next round is computed. The files are checked once a token, while rank 0
+// is not waiting.
 Status answer_call(ExpertServer& server, RankChannel& channel) {
     ExpertService& s = server.service;
     OpenCall& c = s.routed;
     ExpertCall call = {};
     TRY(read_call(server, channel, &call));
+    const int64_t last_group = c.group;
     Status computed = begin_answer(server, call);
     for (double compute_seconds = 0; computed.ok() && has_work_left(c);) {
         const double start_seconds = now_seconds();
@@ -249,6 +250,7 @@ Status answer_call(ExpertServer& server, RankChannel& channel) {
     }
     if (!computed.ok()) return report_failure(s, computed, channel);
     TRY(channel_drain(channel));
+    if (c.group <= last_group) server.files = checkpoint_check(*server.checkpoint);
     if (call.device != kOnHost) admit_hot_experts(s, c);
     c.assignments.clear();
     return {};

@@ -22,6 +22,7 @@ struct ExpertServer {
     Mapping x, outputs;
     std::vector<int32_t> ids, guesses, span_rows;
     std::vector<float> weights;  // all zero: jobs name them, but rank 0 applies the real ones
+    Status files;                // as they were last checked
     Streamer streamer;
     ExpertService service;
 };

@@ -37,15 +37,15 @@ struct Launcher : Shell {
         return Json::parse(out);
     }
 
-    // Rank 1 gets the signal once rank 0 has written 20 bytes.
+    // Rank 1 gets the signal once rank 0 has written 20 bytes. Rank 0 reads one line before that and one after.
+    // `out` is its own standard output, which mpirun may mix with its errors.
     int interrupt(const std::string& options, const char* signal, const std::string& command) {
-        REQUIRE_OK(
-            write_file(path + "/rank-0",
-                       strf("mkfifo text\n(dd bs=1 count=20 status=none; kill -%s $(cat pid); cat) <text &\n"
-                            "exec %s >text\n",
-                            signal, command.c_str())));
-        REQUIRE_OK(write_file(path + "/rank-1", "echo $$ >pid\nexec " + command));
-        return mpirun(options + " -n 1 sh rank-0 : -n 1 sh rank-1 : -n 1 " + command + " <in");
+        REQUIRE_OK(write_file(path + "/rank-0", "exec " + command + " <lines >text"));
+        REQUIRE_OK(write_file(path + "/rank-1", "echo $$ >pid; exec " + command));
+        REQUIRE_OK(write_file(path + "/user", strf("exec 3>lines <text; echo one >&3; dd bs=1 count=20 status=none\n"
+                                                   "kill -%s $(cat pid); echo two >&3; exec cat 3>&-", signal)));
+        return (*this)("mkfifo lines text; timeout 130 sh user & " + (kMpirun + options) + " -n 1 sh rank-0 : -n 1 sh rank-1 : -n 1 " +
+                       command + " >&2; status=$?; wait; exit $status");
     }
 };
 
@@ -96,37 +96,39 @@ TEST_CASE("ranks give the bits of one process on every run, whatever their share
 TEST_CASE("a rank that is stopped mid-answer changes no token" * doctest::skip(lacks_mpi())) {
     Launcher sh;
     const std::string run =
-        "spillway run m --tokens ids --seed 7 --temperature 1 --ignore-eos --max-tokens 400 "
+        "spillway run m --tokens ids --seed 7 --temperature 1 --ignore-eos --max-tokens 1500 "
         "--backends cpu --ram 512M --rank-timeout 3";
-    REQUIRE(sh("spillway synth $F/kimi_k3 m --layers 3 && rm m/tok* m/*.model; echo [1,2,3] >ids && touch in "
+    REQUIRE(sh("spillway synth $F/kimi_k3 m --layers 3 && rm m/tok* m/*.model; echo [1,2,3] >ids "
                "&& " +
                run) == 0);
     const std::string want = sh.out;
-    REQUIRE(std::ranges::count(want, ' ') == 399);
+    REQUIRE(std::ranges::count(want, ' ') == 1499);
     CHECK(sh.interrupt("", "STOP", run + " --shares 1,1,1") == 0);
     CHECK(sh.out == want);
     CHECK_MESSAGE(sh.said("it did not answer within 3 s"), sh.err);
     CHECK(sh.err.find("going on without rank 1") == sh.err.rfind("going on without"));
 }
 
-TEST_CASE("a rank that is killed is outlived, or else leaves the conversation saved" *
+TEST_CASE("a rank that is killed is outlived, or else leaves the saved state whole" *
           doctest::skip(lacks_mpi())) {
     Launcher sh;
     const bool can_outlive = sh("mpirun --version | grep -E 'MPI\\) [5-9]'") == 0;
     const std::string chat =
-        "spillway chat m --think off --temperature 0 --backends cpu --ram 512M --rank-timeout 60 ";
-    REQUIRE(sh("spillway synth $F/kimi_k3 m --layers 3 && echo Hello >in && " + chat +
-               "--max-tokens 400 --save off <in") == 0);
+        "spillway chat m --seed 1 --temperature 1 --think off --backends cpu --ram 512M --rank-timeout 60 "
+        "--max-tokens ";
+    REQUIRE(sh("spillway synth $F/kimi_k3 m --layers 3 && echo Hello | " + chat + "2") == 0);
+    REQUIRE(sh("printf 'one\\ntwo\\n' | " + chat + "40 --resume last --save off") == 0);
     const std::string want = sh.out;
-    const int status = sh.interrupt(can_outlive ? "--with-ft ulfm" : "--mca odls_base_sigkill_timeout 3",
-                                    "KILL", chat + "--max-tokens 400 --shares 1,1,1");
+    const int status =
+        sh.interrupt(can_outlive ? "--with-ft ulfm" : "", "KILL", chat + "40 --resume last --shares 1,1,1");
     INFO(sh.err);
     if (can_outlive)
         CHECK((sh.out == want && sh.said("going on without rank 1")));
     else
         CHECK((status != 0 && sh.said("rank 1") && sh.said("signal 9")));
-    REQUIRE(sh("echo More | " + chat + "--max-tokens 2 --resume last") == 0);
-    CHECK(sh.said("2 messages"));
+    REQUIRE(sh("echo More | " + chat + "2 --resume last") == 0);
+    CHECK((sh.said(can_outlive ? ": 6 messages" : " messages") && sh.said(" cached") &&
+           !sh.said(", 0 cached")));
 }
 
 TEST_CASE("a rank with other weights or another build is named" * doctest::skip(lacks_mpi())) {
@@ -134,7 +136,7 @@ TEST_CASE("a rank with other weights or another build is named" * doctest::skip(
     REQUIRE(sh("spillway synth $F/kimi_k3 m && cp -r m n && shard=$(ls n/*.safetensors | sed -n 3p) && "
                "printf %s $shard && "
                "printf 'spillway' | dd of=$shard bs=1 seek=50000 conv=notrunc status=none") == 0);
-    const std::string shard = sh.out, good = " spillway run m Hi --max-tokens 1 ";
+    const std::string shard = sh.out, good = " spillway run m Hi --max-tokens 1 --ram 512M ";
     CHECK(sh.mpirun("-n 2" + good + ": -n 1 spillway run n Hi") == 1);
     CHECK_MESSAGE((sh.said("error: rank 2 on") && sh.said((shard + " differs").c_str())), sh.err);
     CHECK(sh.mpirun("-n 1" + good + ": -n 1 spillway run ./absent Hi") == 1);
