@@ -141,7 +141,6 @@ static Status follow_order(App& app, const Json& order, std::optional<OtherRank>
     if (name == "offer") return make_offer(app, order, *rank, answer);
     if (name == "ping") return answer_pings(app.cluster.link, order);
     if (name == "load") return load_share(app, order, *rank);
-    rank.reset();
     *answer = {{"has_stopped", true}};
     return {};
 }

@@ -233,8 +233,8 @@ static Status report_failure(ExpertService& s, const Status& why, RankChannel& c
     return channel_write_text(channel, why.message);
 }
 
-// Each round's outputs cross while the next round is computed. The files are checked once a token, while rank 0
-// is not waiting.
+// Each round's outputs cross while the next round is computed. The files are checked once a token, while rank
+// 0 is not waiting.
 Status answer_call(ExpertServer& server, RankChannel& channel) {
     ExpertService& s = server.service;
     OpenCall& c = s.routed;

@@ -23,7 +23,7 @@ static bool lacks_mpi() {
 constexpr const char* kMpirun =
     "PATH=$PATH:/sbin timeout -k 5 120 unshare -rn sh -c 'ip link set lo up && exec \"$@\"' - mpirun "
     "--allow-run-as-root "
-    "--oversubscribe --bind-to none --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo ";
+    "--oversubscribe --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo ";
 
 namespace {
 
@@ -37,15 +37,18 @@ struct Launcher : Shell {
         return Json::parse(out);
     }
 
-    // Rank 1 gets the signal once rank 0 has written 20 bytes. Rank 0 reads one line before that and one after.
-    // `out` is its own standard output, which mpirun may mix with its errors.
+    // Rank 1 gets the signal once rank 0 has written 20 bytes. Rank 0 reads one line before that and one
+    // after. `out` is its own standard output, which mpirun may mix with its errors.
     int interrupt(const std::string& options, const char* signal, const std::string& command) {
         REQUIRE_OK(write_file(path + "/rank-0", "exec " + command + " <lines >text"));
         REQUIRE_OK(write_file(path + "/rank-1", "echo $$ >pid; exec " + command));
-        REQUIRE_OK(write_file(path + "/user", strf("exec 3>lines <text; echo one >&3; dd bs=1 count=20 status=none\n"
-                                                   "kill -%s $(cat pid); echo two >&3; exec cat 3>&-", signal)));
-        return (*this)("mkfifo lines text; timeout 130 sh user & " + (kMpirun + options) + " -n 1 sh rank-0 : -n 1 sh rank-1 : -n 1 " +
-                       command + " >&2; status=$?; wait; exit $status");
+        REQUIRE_OK(
+            write_file(path + "/user", strf("exec 3>lines <text; echo one >&3; dd bs=1 count=20 status=none\n"
+                                            "kill -%s $(cat pid); echo two >&3; exec cat 3>&-",
+                                            signal)));
+        return (*this)("mkfifo lines text; timeout 130 sh user & " + (kMpirun + options) +
+                       " -n 1 sh rank-0 : -n 1 sh rank-1 : -n 1 " + command +
+                       " >&2; status=$?; wait; exit $status");
     }
 };
 
@@ -117,7 +120,9 @@ TEST_CASE("a rank that is killed is outlived, or else leaves the saved state who
         "spillway chat m --seed 1 --temperature 1 --think off --backends cpu --ram 512M --rank-timeout 60 "
         "--max-tokens ";
     REQUIRE(sh("spillway synth $F/kimi_k3 m --layers 3 && echo Hello | " + chat + "2") == 0);
-    REQUIRE(sh("printf 'one\\ntwo\\n' | " + chat + "40 --resume last --save off") == 0);
+    REQUIRE(sh("mkdir alone && cp -r cache data alone && printf 'one\\ntwo\\n' | "
+               "XDG_CACHE_HOME=$PWD/alone/cache XDG_DATA_HOME=$PWD/alone/data " +
+               chat + "40 --resume last") == 0);
     const std::string want = sh.out;
     const int status =
         sh.interrupt(can_outlive ? "--with-ft ulfm" : "", "KILL", chat + "40 --resume last --shares 1,1,1");
@@ -156,6 +161,19 @@ TEST_CASE("a rank with other weights or another build is named" * doctest::skip(
     REQUIRE(sh("chmod +x other/spillway") == 0);
     CHECK(sh.mpirun("-n 1" + good + ": -n 1 other/spillway run m Hi") == 1);
     CHECK_MESSAGE((sh.said("error: rank 1 on") && sh.said(("has build " + other_id).c_str())), sh.err);
+}
+
+TEST_CASE("a rank that is alone on its host takes all cores, though it was bound to one" *
+          doctest::skip(lacks_mpi())) {
+    Launcher sh;
+    const std::string plan = "spillway plan $F/kimi_k3/config.json --backends cpu --ram 512M --json";
+    REQUIRE_OK(write_file(sh.path + "/rank", "F=$1; hostname host$OMPI_COMM_WORLD_RANK; exec " + plan));
+    REQUIRE_MESSAGE(sh.mpirun("--bind-to core:overload-allowed -n 2 unshare -u sh rank $F") == 0, sh.err);
+    Machine machine;
+    REQUIRE_OK(machine_open({}, {}, &machine));
+    const Json other = Json::parse(sh.out)["ranks"][1];
+    CHECK(other["name"] == "rank 1 on host1");
+    CHECK(other["devices"].get<std::string>().ends_with(strf(", %d threads", pool_threads(machine.pool))));
 }
 
 TEST_CASE("plan shows every rank, and chat goes on after a failed line" * doctest::skip(lacks_mpi())) {
