@@ -52,6 +52,7 @@ static Status dispatch(App& app) {
 
 }  // namespace spillway
 
+// NOLINTNEXTLINE(bugprone-exception-escape): Json throws only if we misuse it
 int main(int argc, char** argv) {
     using namespace spillway;
     handle(SIGINT, on_signal);

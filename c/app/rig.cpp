@@ -79,11 +79,11 @@ static double expert_flops(const Profile& profile) {
 
 // Rank 0's GPUs take the experts that have many rows, whichever rank owns them.
 static double gpu_expert_seconds(const RigMachine& first, const Plan& plan) {
+    const int64_t kept_bytes = plan.ranks.empty() ? plan.experts.ram : plan.ranks[0].room.ram;
     const auto gpus = double(first.gpus.size()),
                crossing = double(plan.profile.routed_bytes - plan.experts.vram);
     return std::max({double(plan.settings.step_rows) * expert_flops(plan.profile) / (gpus * first.gpu_flops),
-                     crossing / (gpus * first.bus_rate),
-                     (crossing - double(plan.experts.ram)) / first.drive_rate});
+                     crossing / (gpus * first.bus_rate), (crossing - double(kept_bytes)) / first.drive_rate});
 }
 
 // The ranks get their rows one after another, and all their outputs come through rank 0's link.

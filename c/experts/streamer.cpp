@@ -15,12 +15,13 @@ static void list_guesses(ExpertService& s, int64_t group, const int32_t* ids, in
     const int64_t top_k = s.groups[group].top_k;
     is_listed.assign(s.groups[group].experts.size(), false);
     streamer.guessed_group = group;
+    const bool gpus_take_any = !short_spans && !s.groups[group].takers.empty();  // whichever rank owns them
     for (int64_t i = 0; i < rows * top_k; i++) {
         const int32_t id = ids[i % rows * top_k + i / rows];
         if (id < 0 || id >= std::ssize(is_listed) || is_listed[id]) continue;
         is_listed[id] = true;
-        if (!is_in_vram(s, group, id) && rank_of(s.layers[group], id) == kLocal)
-            streamer.guesses.push_back(id);
+        const bool is_needed = gpus_take_any || rank_of(s.layers[group], id) == kLocal;
+        if (is_needed && !is_in_vram(s, group, id)) streamer.guesses.push_back(id);
     }
     if (!short_spans) std::ranges::sort(streamer.guesses);
 }
@@ -107,7 +108,8 @@ static void take_completed(ExpertService& s, const OpenCall& c, Assignment& a, R
         traffic.prefetched += slot.prefetched ? bytes : 0;
     }
     mark_used(streamer.experts, slot);
-    set_spare(streamer.experts, slot, a.task.upload);  // a GPU will keep it
+    // A GPU will keep it, or another rank does.
+    set_spare(streamer.experts, slot, a.task.upload || rank_of(s.layers[c.group], a.id) != kLocal);
     streamer.in_use.push_back(&slot);
     streamer.at_hand[a.id] = expert_of(slot.read.request);
     a.task.expert = &streamer.at_hand[a.id];
