@@ -1,5 +1,6 @@
 // The expert service with other ranks, which are threads here. Their link has tiny messages, so it can be cut
 // anywhere within a reply.
+#include "base/os.h"
 #include "engine/spilling.h"
 #include "fake_gpu.h"
 #include "runtime/expert_server.h"
@@ -17,6 +18,7 @@ struct FakeNetwork {
     std::deque<Packet> queues[kRanks][kRanks];   // from, to
     int64_t replies = 0, cut_reply = INT64_MAX;  // of rank 1's messages
     bool reports_cut = true;                     // or else rank 1 just falls silent
+    double gap_seconds = 0, due_seconds = 0;     // between rank 1's messages; when its next may arrive
 };
 
 struct FakeEnd {
@@ -35,7 +37,8 @@ static Status fake_receive(void* self, int rank, Bytes* message) {
     *message = {};
     if (rank == 1 && network.replies == network.cut_reply)
         return network.reports_cut ? fail("it is dead") : Status{};
-    if (queue.empty()) return {};
+    if (queue.empty() || (rank == 1 && now_seconds() < network.due_seconds)) return {};
+    if (rank == 1) network.due_seconds = now_seconds() + network.gap_seconds;
     network.replies += rank == 1;
     end.received[rank] = std::move(queue.front());
     queue.pop_front();
@@ -243,6 +246,17 @@ TEST_CASE("a rank that falls silent is timed out, and one that cannot read its w
     CHECK((prompt_and_answer(damaged.runner) == want));
     REQUIRE(damaged.notices.size() == 1);
     CHECK(damaged.notices[0].starts_with("going on without rank 1 on here: " + copy.path));
+}
+
+TEST_CASE("a rank that answers, but takes too long over a token's layer, is timed out") {
+    const Synthetic model(fixture("kimi_k3"), kSpillingShape);
+    const Tokens tokens = random_tokens(1, 8);
+    ThreeRanks slow(model.path, {.shares = {0, 1, 0}});
+    const Logits want = slow.runner.logits(tokens, 4);
+    slow.network.gap_seconds = 0.1;
+    slow.peer(1).channel.patience.seconds = 0.3;
+    CHECK((slow.runner.logits(tokens, 4) == want));
+    CHECK((slow.peer(1).is_lost && slow.notices.size() == 1));
 }
 
 TEST_CASE("the replies to a call that is abandoned do not reach the next") {

@@ -60,7 +60,7 @@ def test_vulkan_is_built_by_the_make_whose_set_up_has_installed_it(tmp_path):
     tool(tmp_path, "glslangValidator", "")
     stop = tmp_path / "stop.mk"
     stop.write_text("$(BUILD)/host/flags: stop\nstop:\n\t@echo 'has $(BACKENDS).' && false\n")
-    variables = [f"BUILD={tmp_path}/build", "CUDA=0", "HIP=0"]
+    variables = [f"BUILD={tmp_path}/build", "CUDA=0", "HIP=0", "MPI=0"]
     assert "has vulkan." in run(tmp_path, "make", "-j1", "-f", "Makefile", "-f", stop, "chat", *variables)[1]
 
 
