@@ -7,10 +7,10 @@
 
 namespace spillway {
 
-// A long gap between two polls counts as a short one: it is this process that did not run. A sleep adds a
-// hundredth to the wait.
+// A long gap between two polls counts as a short one: it is this process that did not run. Sleeping begins
+// only after longer than any gap between two layers of a token.
 Status keep_waiting(PollWait& wait, const Patience& patience) {
-    constexpr double kLongestGapSeconds = 0.1, kSpinSeconds = 0.05, kLongestSleepSeconds = 2e-3;
+    constexpr double kLongestGapSeconds = 0.1, kSpinSeconds = 0.5, kSleepSeconds = 2e-3;
     const double now = now_seconds(),
                  gap_seconds =
                      wait.last_seconds > 0 ? std::min(now - wait.last_seconds, kLongestGapSeconds) : 0;
@@ -22,8 +22,7 @@ Status keep_waiting(PollWait& wait, const Patience& patience) {
     if (wait.seconds < kSpinSeconds)
         std::this_thread::yield();
     else
-        std::this_thread::sleep_for(
-            std::chrono::duration<double>(std::min(wait.seconds / 100, kLongestSleepSeconds)));
+        std::this_thread::sleep_for(std::chrono::duration<double>(kSleepSeconds));
     return {};
 }
 
