@@ -55,7 +55,7 @@ BACKENDS := $(strip $(call backend,cuda,CUDA,NVCC) $(call backend,hip,HIP,HIPCC)
 # ---- Flags
 
 ARCH := $(firstword $(subst -, ,$(shell $(CXX) -dumpmachine 2>/dev/null || uname -m)))
-PACKAGES := simdjson oniguruma libutf8proc libcurl libcrypto libedit hwloc
+PACKAGES := simdjson oniguruma libutf8proc libcurl libcrypto libedit hwloc md4c
 GCC := $(if $(findstring clang,$(shell $(CXX) --version 2>/dev/null)),,yes)
 # g++ 12 sees overlaps that are not there in "text" + string.
 WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers $(if $(GCC),-Wno-restrict)
@@ -220,7 +220,7 @@ dist: $(BUILD)/ready all grammar
 clean:
 	rm -rf $(BUILD)
 
-FORMATTED = $(shell find c tests tools -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.comp')
+FORMATTED = $(shell find c tests tools -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.comp' -o -name '*.js')
 
 format:
 	@clang-format -i $(FORMATTED)
@@ -230,7 +230,7 @@ TIDY_ALONE := $(filter c/backend/cpu/simd/% %/amx_model.cpp,$(SOURCES) $(TEST_SO
               c/device/build_id.cpp
 TIDY_FLAGS = $(HOST_FLAGS) $(PACKAGE_FLAGS) $(TEST_FLAGS) -Wno-unknown-warning-option -fno-caret-diagnostics
 
-lint: $(BUILD)/generated/manifests.inc $(addprefix tidy/,$(TIDY_ALONE) $(if $(filter vulkan,$(BACKENDS)),$(wildcard $(GPU)/vulkan/*.cpp)) \
+lint: $(BUILD)/generated/manifests.inc $(BUILD)/generated/page.inc $(addprefix tidy/,$(TIDY_ALONE) $(if $(filter vulkan,$(BACKENDS)),$(wildcard $(GPU)/vulkan/*.cpp)) \
       $(if $(filter mpi,$(BACKENDS)),$(SOURCES_mpi)))
 	@clang-format --dry-run --Werror $(FORMATTED)
 	@tools/tidy.py $(filter-out $(TIDY_ALONE),$(SOURCES) $(TEST_SOURCES)) -- $(TIDY_FLAGS)
@@ -289,6 +289,12 @@ $(BUILD)/host/c/models/manifest.o: $(BUILD)/generated/manifests.inc
 $(BUILD)/generated/manifests.inc: models $(wildcard models/*.json) | $(SETUP)
 	@mkdir -p $(@D)
 	@for f in models/*.json; do echo "{\"$$(basename $$f .json)\", R\"json($$(cat $$f))json\"},"; done > $@
+
+PAGE := $(wildcard c/server/page/*)
+$(BUILD)/host/c/server/page.o: $(BUILD)/generated/page.inc
+$(BUILD)/generated/page.inc: c/server/page $(PAGE) | $(SETUP)
+	@mkdir -p $(@D)
+	@for f in $(PAGE); do printf '{"%s", R"page(%s\n)page"},\n' "$${f##*/}" "$$(cat $$f)"; done > $@
 
 $(BIN)/spillway: $(OBJECTS)
 	@mkdir -p $(@D)

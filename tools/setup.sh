@@ -25,6 +25,7 @@ build_needs=(
     "libcli11-dev          header CLI/CLI.hpp"
     "libedit-dev           header histedit.h"
     "libhwloc-dev          header hwloc.h"
+    "libmd4c-dev           header md4c.h"
     "doctest-dev           header doctest/doctest.h"
     "libmicrohttpd-dev     header microhttpd.h"
     "patchelf              program patchelf"
@@ -61,6 +62,8 @@ ci_needs=(
     "clang-format          program clang-format"
     "clang-tidy            program clang-tidy"
     "shellcheck            program shellcheck"
+    "node-typescript       program tsc"
+    "chromium              program chromium"
     "vulkan-validationlayers vulkan_manifest explicit_layer.d/VkLayer_khronos_validation.json"
 )
 

@@ -109,7 +109,7 @@ std::string describe(const Speaker& speaker) {
 }
 
 ChatRequest new_request(const Options& options) {
-    ChatRequest request = {.thinking = options.think};
+    ChatRequest request = {.thinking = options.think, .reasoning_effort = options.effort};
     if (options.system) request.messages.push_back({"system", {*options.system}});
     return request;
 }
@@ -163,11 +163,11 @@ Status give_answer(App& app, Speaker& speaker, const Prompt& prompt, Answer* ans
     console_clear(app.console);
     TRY(hear(listener, reply_finish(listener.parser)));
     TRY(console_end_answer(app.console));
-    if (Engine& engine = listener.engine; app.options.stats && answer->tokens.size() > 1)
-        console_note(
-            app.console,
+    if (Engine& engine = listener.engine; answer->tokens.size() > 1)
+        answer->tiers =
             tiers_text(engine, report_tiers(engine.plan, listener.after_prompt, tier_counts(engine),
-                                            answer->statistics.decode_seconds, speaker.loaded.rates)));
+                                            answer->statistics.decode_seconds, speaker.loaded.rates));
+    if (app.options.stats && !answer->tiers.empty()) console_note(app.console, answer->tiers);
     if (status.ok() && answer->statistics.finish == Finish::context)
         console_note(app.console, strf("the answer was cut: the context of %ld tokens is full",
                                        engine_context(speaker.loaded.engine)));

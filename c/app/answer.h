@@ -34,13 +34,14 @@ Status speaker_load(App& app, Talk talk, std::span<const int32_t> prompt, Speake
 // The model and what it runs on.
 std::string describe(const Speaker& speaker);
 
-// The options' system prompt and thinking switch, and no turn yet.
+// The options' system prompt, thinking switch and effort, and no turn yet.
 ChatRequest new_request(const Options& options);
 
 struct Answer {
     std::string reasoning, content;
     std::vector<int32_t> tokens;
     Statistics statistics;
+    std::string tiers;  // how well they served it, for people
 };
 
 // Generates, and streams to the console unless --json is given. `answer` has what was said even on failure.

@@ -4,9 +4,11 @@
 
 #include <filesystem>
 
+#include "app/inputs.h"
 #include "app/ranks.h"
 #include "base/os.h"
 #include "base/random.h"
+#include "base/spelling.h"
 #include "base/text_file.h"
 #include "bench/tiers.h"
 #include "models/manifest.h"
@@ -31,8 +33,23 @@ static Status vet(const Options& options, const std::string& folder, const std::
     return chat_format_load(folder, config.model_type, tokenizer, &format);
 }
 
+Status ask_first(const App& app, const std::string& question) {
+    if (app.options.yes) return {};
+    Console console = app.console;
+    console_prompt(console, question + " [y/N] ");
+    char answer[64];
+    const ssize_t got = read(STDIN_FILENO, answer, sizeof answer);
+    return got > 0 && is_yes({answer, size_t(got)}) ? Status{} : cancelled();
+}
+
 HubSettings hub_of(const App& app) {
+    constexpr int64_t kLargeBytes = 20'000'000'000;
     HubSettings hub = hub_settings(app.environment);
+    hub.confirm = [&app](int64_t bytes) {
+        const bool can_ask = isatty(STDIN_FILENO) && app.console.err.is_terminal;
+        return bytes > kLargeBytes && can_ask ? ask_first(app, "Download " + human_bytes(bytes) + "?")
+                                              : Status{};
+    };
     hub.drives = app.options.drives;
     hub.vet = std::bind_front(vet, std::cref(app.options));
     return hub;
@@ -43,6 +60,19 @@ std::string expand_name(const std::string& model) {
     Json manifest;
     const bool is_known = !path_exists(model) && find_manifest(name, &manifest);
     return is_known ? manifest["hub_id"].get<std::string>() + model.substr(name.size()) : model;
+}
+
+Status with_suggestion(const std::string& model, Status status) {
+    Json manifest;
+    const std::string name = model.substr(0, model.find_first_of("@:"));
+    if (status.ok() || status.outcome == Outcome::cancelled || path_exists(model) ||
+        find_manifest(name, &manifest))
+        return status;
+    std::vector<std::string> names;
+    for (const KnownModel& known : known_models())
+        names.push_back(name.find('/') == name.npos ? known.name : known.hub_id);
+    status.message += suggestion(name, names);
+    return status;
 }
 
 bool is_cached(const App& app) {
@@ -64,7 +94,8 @@ Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* confi
     const std::string& model = app.options.model;
     if (model.empty() && only) return wrong_usage("name a model: %s MODEL", only->name);
     const std::string name = expand_name(model.empty() ? kStarterModel : model);
-    TRY(resolve_model(hub_of(app), name, only ? Fetch::no_weights : fetch, app.monitor, folder));
+    TRY(with_suggestion(
+        name, resolve_model(hub_of(app), name, only ? Fetch::no_weights : fetch, app.monitor, folder)));
     TRY(config_open(*folder, config));
     TRY(check_family(app, *config));
     return only ? resolve_model(hub_of(app), name, fetch, app.monitor, folder) : Status{};
@@ -161,12 +192,12 @@ std::string cache_folder(Environment environment) {
     return (cache && *cache ? expand_home(cache, home) : strf("%s/.cache", home ? home : "")) + "/spillway";
 }
 
-std::string model_cache(const App& app, const Model& model, const std::string& folder) {
+std::string model_cache(const App& app, const std::string& model_type, const std::string& folder) {
     std::error_code ignored;
     uint64_t key = 0;
     for (const char c : std::filesystem::weakly_canonical(folder, ignored).string())
         key = random_bits(key, uint8_t(c));
-    return strf("%s/models/%s-%016lx", cache_folder(app.environment).c_str(), model.model_type.c_str(), key);
+    return strf("%s/models/%s-%016lx", cache_folder(app.environment).c_str(), model_type.c_str(), key);
 }
 
 // A cache that made the machine page would be many times slower than a smaller one.
@@ -204,6 +235,15 @@ static Status start_warm(const App& app, const std::string& cache, LoadedModel& 
     return engine_warm(engine, loaded.heat_path);
 }
 
+// They are measured while there is still memory to do it in. /stats and the web page show the share of the
+// limit too, but that is not worth a second's wait for a model that fits the processor's cache.
+static bool wants_rates(const Options& options, const Model& model, const Plan& plan) {
+    constexpr int64_t kTinyBytes = 100'000'000;
+    if (options.command == Command::bench) return is_tiered(plan) || options.sweep || !plan.ranks.empty();
+    const bool may_show = options.command == Command::chat || options.command == Command::serve;
+    return options.stats || (may_show && model.weight_bytes > kTinyBytes);
+}
+
 LoadedModel::~LoadedModel() {
     if (!heat_path.empty()) std::ignore = engine_save_heat(engine, heat_path);  // it is only a head start
 }
@@ -216,12 +256,12 @@ Status load_model(App& app, const ModelConfig& config, const std::string& folder
     TRY(plan.fits);
     release_freed_memory();  // the names of tensors, and a model that was opened only to be compared
     if (!prompt.empty()) TRY(check_prompt(loaded->model.network, plan.settings.context, prompt));
-    const std::string cache = model_cache(app, loaded->model, folder);
+    const std::string cache = model_cache(app, loaded->model.model_type, folder);
     TRY(open_formats(app, cache, *loaded));
-    if (const bool is_bench = app.options.command == Command::bench;
-        is_bench ? is_tiered(plan) || app.options.sweep || !plan.ranks.empty() : app.options.stats)
+    if (wants_rates(app.options, loaded->model, plan))
         TRY(calibrate(loaded->machine, loaded->model, plan, cache_folder(app.environment),
-                      is_bench ? Recall::afresh : Recall::remembered, app.monitor, &loaded->rates));
+                      app.options.command == Command::bench ? Recall::afresh : Recall::remembered,
+                      app.monitor, &loaded->rates));
     if (!plan.ranks.empty()) {
         plan.given.shares = rank_shares(plan);  // for a new plan, should a GPU be lost
         TRY(have_ranks_load(app, plan));
@@ -263,9 +303,6 @@ Json statistics_json(const Statistics& s, const Engine& engine) {
             {"accepted", s.accepted}};
 }
 
-Status print_line(App& app, std::string_view text) {
-    TRY(console_content(app.console, text));
-    return console_end_answer(app.console);
-}
+Status print_line(App& app, std::string_view text) { return console_line(app.console, text); }
 
 }  // namespace spillway

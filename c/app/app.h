@@ -27,6 +27,8 @@ Status chat_command(App& app);
 Status run_command(App& app);
 Status serve_command(App& app);
 Status pull_command(App& app);
+Status list_command(App& app);
+Status rm_command(App& app);
 Status plan_command(App& app);
 Status logits_command(App& app);
 Status perplexity_command(App& app);
@@ -36,9 +38,15 @@ Status bench_command(App& app);
 Status bench_generation(App& app);
 Status report_sampler(const App& app, const Device& device, Json& json, std::string& text);
 
+// Asks on the terminal, unless --yes is given. Fails as cancelled if the answer is not yes.
+Status ask_first(const App& app, const std::string& question);
+
 HubSettings hub_of(const App& app);
 // A manifest's name stands for its hub id.
 std::string expand_name(const std::string& model);
+
+// Adds to a failure the known model that may have been meant.
+Status with_suggestion(const std::string& model, Status status);
 
 // The folder of MODEL or its first GGUF file, downloaded if need be, and its config.
 Status find_model(App& app, Fetch fetch, std::string* folder, ModelConfig* config);
@@ -53,7 +61,7 @@ struct LoadedModel {  // members are listed so that each outlives those that bor
     Model model;
     Machine machine;
     Engine engine;
-    Rates rates;            // only for --stats and `bench`
+    Rates rates;            // all 0 unless something will show the share of the limit
     std::string heat_path;  // if set, the hot experts are saved there for the next run
 
     ~LoadedModel();
@@ -63,7 +71,7 @@ struct LoadedModel {  // members are listed so that each outlives those that bor
 std::string cache_folder(Environment environment);
 
 // Where what is derived from the checkpoint in `folder` is kept.
-std::string model_cache(const App& app, const Model& model, const std::string& folder);
+std::string model_cache(const App& app, const std::string& model_type, const std::string& folder);
 
 // The options' threads and devices, with the GPUs that suit the model and have passed their self-test.
 Status open_machine(const App& app, const Model& model, bool exact, const std::string& cpu_kernels,

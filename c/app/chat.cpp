@@ -1,36 +1,20 @@
+#include "app/chat.h"
+
 #include <filesystem>
 
-#include "app/answer.h"
-#include "app/conversations.h"
+#include "app/inputs.h"
 #include "base/text_file.h"
-#include "terminal/editor.h"
 #include "text/retokenize.h"
 
 namespace spillway {
 
-constexpr const char* kHelp =
-    "/clear starts over, /think on|off switches thinking, /exit or Ctrl-D leaves. Ctrl-C stops an answer.\n"
-    "/list shows the saved conversations, and /resume ID goes on with one.\n"
-    "End a line with \\ or press Alt-Enter to go on in a new one.";
-
-static std::string conversations_folder(const App& app) {
+std::string conversations_folder(const App& app) {
     const char *data = app.environment("XDG_DATA_HOME"), *home = app.environment("HOME");
     return (data && *data ? expand_home(data, home) : strf("%s/.local/share", home ? home : "")) +
            "/spillway/conversations";
 }
 
-namespace {
-
-struct Chat {
-    App& app;
-    Conversation conversation;
-    Speaker speaker = {};
-    Status failure = {};  // the last that did not end the chat, which the exit status reports
-};
-
-}  // namespace
-
-static void save(Chat& chat) {
+void save_conversation(Chat& chat) {
     App& app = chat.app;
     Conversation& conversation = chat.conversation;
     if (!app.options.save) return;
@@ -45,15 +29,32 @@ static void save(Chat& chat) {
     if (conversation.id != id) console_note(app.console, "saved as " + conversation.id);
 }
 
-static Status resume(App& app, const std::string& name, Conversation* conversation) {
-    TRY(conversation_load(conversations_folder(app), name, conversation));
-    conversation->request.thinking &= app.options.think;
-    console_note(app.console, strf("resuming %s: %zu messages, %zu tokens", conversation->id.c_str(),
-                                   conversation->request.messages.size(), conversation->tokens.size()));
+static Status show_last_turns(Chat& chat) {
+    constexpr size_t kShownMessages = 4;
+    Console& console = chat.app.console;
+    const std::span<const Message> messages = chat.conversation.request.messages;
+    for (const Message& message : messages.last(std::min(kShownMessages, messages.size()))) {
+        if (message.role == "user") console_note(console, "\n> " + opening_words(message_text(message)));
+        if (message.role != "assistant") continue;
+        TRY(console_content(console, message_text(message)));
+        TRY(console_end_answer(console));
+    }
     return {};
 }
 
-static Status list_conversations(App& app) {
+Status resume_conversation(Chat& chat, const std::string& name) {
+    const Options& options = chat.app.options;
+    Conversation& conversation = chat.conversation;
+    TRY(conversation_load(conversations_folder(chat.app), name, &conversation));
+    ChatRequest& request = conversation.request;
+    request.thinking = options.think && (request.thinking || !options.effort.empty());
+    if (!options.effort.empty()) request.reasoning_effort = options.effort;
+    console_note(chat.app.console, strf("resuming %s: %zu messages, %zu tokens", conversation.id.c_str(),
+                                        request.messages.size(), conversation.tokens.size()));
+    return chat.is_interactive ? show_last_turns(chat) : Status{};
+}
+
+Status list_conversations(App& app) {
     const std::string lines = conversation_list(conversations_folder(app));
     if (!lines.empty()) return print_line(app, lines);
     console_note(app.console, "no conversation has been saved");
@@ -72,12 +73,13 @@ static Status render_turn(const Speaker& speaker, const Conversation& conversati
 
 // An answer that was interrupted, or could no longer be shown, stays in the history as far as it got. A turn
 // that failed leaves none.
-static Status take_turn(Chat& chat, const std::string& text) {
+Status take_turn(Chat& chat, size_t kept, const std::string& text) {
     App& app = chat.app;
     Speaker& speaker = chat.speaker;
     Conversation& conversation = chat.conversation;
     ChatRequest request = conversation.request;
-    request.messages.push_back({"user", {text}});
+    request.messages.resize(kept);
+    request.messages.push_back({"user", {chat.attached + text}});
     Prompt prompt;
     TRY(render_turn(speaker, conversation, request, &prompt));
 
@@ -91,56 +93,54 @@ static Status take_turn(Chat& chat, const std::string& text) {
         conversation.request = std::move(request);
         conversation.tokens = std::move(prompt.ids);
         conversation.tokens.insert(conversation.tokens.end(), answer.tokens.begin(), answer.tokens.end());
-        save(chat);
+        save_conversation(chat);
         console_note(app.console, summarise(answer.statistics));
+        chat.attached.clear();
+        chat.last_answer = std::move(answer);
     }
     prefixes_save_all(speaker.prefixes);
     return is_over ? status : Status{};
 }
 
-// Anything else that starts with a slash, such as a path, is a message.
-static Status take_line(Chat& chat, const std::string& line) {
-    App& app = chat.app;
-    Conversation& conversation = chat.conversation;
-    if (line == "/list") return list_conversations(app);
-    if (line == "/resume") return resume(app, "last", &conversation);
-    if (line.starts_with("/resume ")) return resume(app, line.substr(line.rfind(' ') + 1), &conversation);
-    if (line == "/help") {
-        console_note(app.console, kHelp);
-    } else if (line == "/clear") {
-        conversation = {.request = {new_request(app.options).messages, conversation.request.thinking}};
-        console_note(app.console, "a new conversation");
-    } else if (line == "/think on" || line == "/think off") {
-        conversation.request.thinking = line == "/think on";
-    } else {
-        return take_turn(chat, line);
-    }
+// What was typed in earlier runs is taken from their conversations, so deleting one forgets it.
+static Status open_editor(Chat& chat) {
+    constexpr size_t kRecalledConversations = 20;
+    TRY(editor_open(&chat.editor));
+    if (!chat.is_interactive) return {};
+    editor_complete_with(chat.editor, std::bind_front(complete_chat_command, std::cref(chat)));
+    for (const std::string& message : recent_messages(conversations_folder(chat.app), kRecalledConversations))
+        editor_remember(chat.editor, message);
     return {};
 }
 
 Status chat_command(App& app) {
     if (app.options.list) return list_conversations(app);
     Chat chat = {app, {.request = new_request(app.options)}};
-    if (app.options.resume) TRY(resume(app, *app.options.resume, &chat.conversation));
+    const bool interactive = chat.is_interactive = isatty(STDIN_FILENO) == 1 && app.console.out.is_terminal;
+    const char* terminal = app.environment("TERM");
+    app.console.draws_markdown = terminal && terminal != std::string_view("dumb");
+    for (const std::string& path : app.options.files) TRY(attach_file(path, &chat.attached));
+    if (app.options.resume) TRY(resume_conversation(chat, *app.options.resume));
     if (app.options.model.empty()) app.options.model = chat.conversation.model;
 
-    Speaker& speaker = chat.speaker;
-    TRY(speaker_open(app, Talk::conversation, &speaker));
-    Editor editor;
-    TRY(editor_open(&editor));
-    console_note(app.console, describe(speaker) + ". /help lists the commands.");
+    TRY(speaker_open(app, Talk::conversation, &chat.speaker));
+    TRY(open_editor(chat));
+    console_note(app.console, describe(chat.speaker) + ". /help lists the commands.");
 
-    const bool interactive = isatty(STDIN_FILENO) == 1 && app.console.out.is_terminal;
     // A launcher passes the lines on through a pipe, so they may or may not be typed.
     const bool is_launched = has_peers(app.cluster);
-    for (std::string line; !app.signals.terminate && (interactive || !app.signals.cancel);) {
+    while (!app.signals.terminate && (interactive || !app.signals.cancel)) {
+        if (chat.is_over) return chat.failure;
         if (interactive) console_note(app.console, "");
         if (is_launched && !interactive) console_prompt(app.console, "> ");
-        const Input input = editor_read(editor, "> ", &line);
-        if (input == Input::end || line == "/exit" || line == "/quit") return chat.failure;
+        std::string line;
+        const Input input = editor_read(chat.editor, "> ", &line);
+        if (input == Input::end) return chat.failure;
         if (input == Input::interrupted || line.empty()) continue;
         app.signals.cancel = app.signals.terminate.load();
-        const Status status = take_line(chat, line);
+        const Status status = is_chat_command(line)
+                                  ? run_chat_command(chat, line)
+                                  : take_turn(chat, chat.conversation.request.messages.size(), line);
         if (!(interactive || is_launched) || app.signals.terminate || app.console.out.is_broken) TRY(status);
         if (!status.ok()) console_error(app.console, status.message);
         if (!status.ok() && !interactive) chat.failure = status;

@@ -33,21 +33,27 @@ static std::string new_id(const std::string& folder) {
     return id;
 }
 
+std::string message_text(const Message& message) {
+    std::string text;
+    for (const std::string& part : message.content) text += part;
+    return text;
+}
+
 // The messages are in the shape of OpenAI's.
 static std::string file_text(const Conversation& conversation) {
     Json messages = Json::array();
     for (const Message& message : conversation.request.messages) {
-        std::string content;
-        for (const std::string& part : message.content) content += part;
-        messages.push_back({{"role", message.role}, {"content", content}});
+        messages.push_back({{"role", message.role}, {"content", message_text(message)}});
         if (!message.reasoning.empty()) messages.back()["reasoning_content"] = message.reasoning;
     }
-    return dump_json({{"version", kVersion},
-                      {"model", conversation.model},
-                      {"thinking", conversation.request.thinking},
-                      {"messages", std::move(messages)},
-                      {"tokens", conversation.tokens}}) +
-           '\n';
+    Json json = {{"version", kVersion},
+                 {"model", conversation.model},
+                 {"thinking", conversation.request.thinking},
+                 {"messages", std::move(messages)},
+                 {"tokens", conversation.tokens}};
+    if (const std::string& effort = conversation.request.reasoning_effort; !effort.empty())
+        json["reasoning_effort"] = effort;
+    return dump_json(json) + '\n';
 }
 
 static Status sync(const File& file) {
@@ -81,8 +87,7 @@ Status conversation_save(const std::string& folder, Conversation& conversation) 
     return sync(directory);
 }
 
-// The latest last.
-static std::vector<std::string> saved_ids(const std::string& folder) {
+std::vector<std::string> conversation_ids(const std::string& folder) {
     std::vector<std::tuple<int64_t, int64_t, std::string>> files;
     for (const std::string& name : list_folder(folder)) {
         const std::string id = name.substr(0, name.size() - kEnding.size());
@@ -116,33 +121,60 @@ static Status read_conversation(const std::string& folder, const std::string& id
     return {};
 }
 
-Status conversation_load(const std::string& folder, const std::string& name, Conversation* conversation) {
-    const std::vector<std::string> ids = saved_ids(folder);
-    if (name == "last" && !ids.empty()) return read_conversation(folder, ids.back(), conversation);
-    if (std::ranges::count(ids, name) > 0) return read_conversation(folder, name, conversation);
+Status find_conversation(const std::string& folder, const std::string& name, std::string* id) {
+    const std::vector<std::string> ids = conversation_ids(folder);
+    *id = name == "last" && !ids.empty() ? ids.back() : name;
+    if (std::ranges::count(ids, *id) > 0) return {};
     return fail("%s has no conversation named %.80s; `chat --list` shows them", folder.c_str(), name.c_str());
 }
 
-static std::string opening_words(const Conversation& conversation) {
-    const std::vector<Message>& messages = conversation.request.messages;
-    const auto first = std::ranges::find(messages, "user", &Message::role);
-    std::string words =
-        first == messages.end() || first->content.empty() ? "" : first->content[0].substr(0, 60);
+Status conversation_load(const std::string& folder, const std::string& name, Conversation* conversation) {
+    std::string id;
+    TRY(find_conversation(folder, name, &id));
+    return read_conversation(folder, id, conversation);
+}
+
+Status conversation_delete(const std::string& folder, const std::string& id) {
+    const std::string path = path_of(folder, id);
+    const int result = unlink(path.c_str());
+    return result == 0 ? Status{} : fail("cannot delete %s: %s", path.c_str(), strerror(errno));
+}
+
+std::vector<std::string> recent_messages(const std::string& folder, size_t conversations) {
+    const std::vector<std::string> ids = conversation_ids(folder);
+    std::vector<std::string> texts;
+    for (const std::string& id : std::span(ids).last(std::min(conversations, ids.size()))) {
+        Conversation c;
+        std::ignore = read_conversation(folder, id, &c);  // one that is damaged has none
+        for (const Message& message : c.request.messages)
+            if (message.role == "user") texts.push_back(message_text(message));
+    }
+    return texts;
+}
+
+std::string opening_words(const std::string& text) {
+    constexpr size_t kMostBytes = 60;
+    std::string words = text.substr(0, kMostBytes);
     std::ranges::replace_if(
         words, [](uint8_t c) { return c < ' '; }, ' ');
-    return take_characters(&words, false);
+    return take_characters(&words, false) + (text.size() > kMostBytes ? "..." : "");
+}
+
+static std::string title_of(const Conversation& conversation) {
+    const std::vector<Message>& messages = conversation.request.messages;
+    const auto first = std::ranges::find(messages, "user", &Message::role);
+    return first == messages.end() ? "" : opening_words(message_text(*first));
 }
 
 std::string conversation_list(const std::string& folder) {
     std::string lines;
-    for (const std::string& id : saved_ids(folder)) {
+    for (const std::string& id : conversation_ids(folder)) {
         Conversation c;
         const Status status = read_conversation(folder, id, &c);
         lines += (lines.empty() ? "" : "\n") + id + "  ";
-        lines += status.ok()
-                     ? strf("%3zu messages  %s  %s", c.request.messages.size(),
-                            c.model.empty() ? "the starter" : c.model.c_str(), opening_words(c).c_str())
-                     : status.message;
+        lines += status.ok() ? strf("%3zu messages  %s  %s", c.request.messages.size(),
+                                    c.model.empty() ? "the starter" : c.model.c_str(), title_of(c).c_str())
+                             : status.message;
     }
     return lines;
 }

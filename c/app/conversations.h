@@ -1,4 +1,4 @@
-// Chat's saved conversations: a JSON file each, which is the user's and is never deleted.
+// Chat's saved conversations: a JSON file each, which only its user deletes.
 #pragma once
 
 #include "text/chat.h"
@@ -17,8 +17,20 @@ struct Conversation {
 // version stays, and this one gets a new id.
 Status conversation_save(const std::string& folder, Conversation& conversation);
 
+// The latest last.
+std::vector<std::string> conversation_ids(const std::string& folder);
+
 // `name` is an id, or "last".
+Status find_conversation(const std::string& folder, const std::string& name, std::string* id);
 Status conversation_load(const std::string& folder, const std::string& name, Conversation* conversation);
+Status conversation_delete(const std::string& folder, const std::string& id);
+
+// The user's own, of the latest so many conversations.
+std::vector<std::string> recent_messages(const std::string& folder, size_t conversations);
+
+std::string message_text(const Message& message);
+// Its start, on one line.
+std::string opening_words(const std::string& text);
 
 // A line for each, the latest last.
 std::string conversation_list(const std::string& folder);

@@ -1,5 +1,6 @@
 #include "app/inputs.h"
 
+#include <poll.h>
 #include <unistd.h>
 #include <nlohmann/json.hpp>
 
@@ -26,6 +27,26 @@ Status read_prose(const std::optional<std::string>& path, std::string* text) {
     drop_carriage_returns(text);
     if (text->ends_with('\n')) text->pop_back();
     return {};
+}
+
+Status attach_file(const std::string& path, std::string* message) {
+    std::string text, fence = "```";
+    TRY(read_prose(path == "-" ? std::nullopt : std::optional(path), &text));
+    if (text.find('\0') != text.npos) return fail("%s is not a text file", path.c_str());
+    while (text.find(fence) != text.npos) fence += fence;
+    const std::string name = path == "-" ? "" : path.substr(path.rfind('/') + 1) + ":\n";
+    *message += name + fence + '\n' + text + '\n' + fence + "\n\n";
+    return {};
+}
+
+bool input_arrives(double seconds) {
+    pollfd input = {STDIN_FILENO, POLLIN, 0};
+    return poll(&input, 1, int(1000 * std::max(0.0, seconds))) > 0;
+}
+
+bool is_yes(const std::string& answer) {
+    const std::string word(trim_spaces(answer));
+    return strcasecmp(word.c_str(), "y") == 0 || strcasecmp(word.c_str(), "yes") == 0;
 }
 
 Status read_token_file(const std::string& path, std::vector<int32_t>* tokens) {

@@ -40,6 +40,8 @@ static Status dispatch(App& app) {
         case Command::run: return run_command(app);
         case Command::serve: return serve_command(app);
         case Command::pull: return pull_command(app);
+        case Command::list: return list_command(app);
+        case Command::rm: return rm_command(app);
         case Command::plan: return plan_command(app);
         case Command::logits: return logits_command(app);
         case Command::perplexity: return perplexity_command(app);

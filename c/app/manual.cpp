@@ -170,7 +170,7 @@ static std::string zsh_completion() {
     std::string commands, cases;
     for (const CommandForm& form : all_commands()) {
         commands += "\n    " + quoted(strf("%s:%s", form.name, form.help));
-        cases += strf("%s) _arguments --help $model", form.name);
+        cases += strf("%s) _arguments --help%s", form.name, form.first ? " $model" : "");
         if (form.second) cases += strf(" 2:%s:_files", form.second);
         for (const Option& option : all_options())
             if (takes(form, option)) cases += " \\\n    " + quoted(zsh_option(option));

@@ -8,6 +8,7 @@
 #include "app/manual.h"
 #include "base/text_file.h"
 #include "device/library.h"
+#include "text/effort.h"
 
 namespace spillway {
 
@@ -182,6 +183,22 @@ static Status parse_drafts(Text text, Options& options) {
     return wrong_usage("must be auto, off or a number up to %ld", kMaxDrafts);
 }
 
+Status parse_effort(Text word, bool* thinks, std::string* effort) {
+    const std::string level = lower(word);
+    if (level != "none" && std::ranges::count(kEfforts, level) == 0)
+        return wrong_usage("the effort must be none, minimal, low, medium, high, xhigh or max");
+    *thinks = level != "none";
+    *effort = *thinks ? level : "";
+    return {};
+}
+
+static Status add_file(Text path, Options& options) {
+    if (path == "-" && options.command == Command::chat)
+        return wrong_usage("chat reads its messages from standard input; name a file, or use run");
+    options.files.push_back(path);
+    return {};
+}
+
 static Status assign(Text text, auto* target) {
     *target = text;
     return {};
@@ -237,10 +254,13 @@ constexpr Option kOptions[] = {
      [](Text t, Options& o) { return parse_number(t, 0.0, 1.0, &o.min_p); }},
     {"seed", "N", kGenerates | kSynth, "seed of the random numbers (default: a new one; 0 for synth)",
      [](Text t, Options& o) { return parse_count(t, 0, INT64_MAX, &o.seed); }},
+    {"effort", "none|minimal|low|medium|high|xhigh|max", kGenerates, "how hard a model thinks; it takes its nearest level (default: its own)",
+     [](Text t, Options& o) { return parse_effort(t, &o.think, &o.effort); }},
     {"think", "on|off", kGenerates, "let a model that can think do so first (default: on)",
      [](Text t, Options& o) { return parse_switch(t, &o.think); }},
     {"system", "TEXT", kGenerates, "the system prompt",
      [](Text t, Options& o) { return assign(t, &o.system); }},
+    {"file", "FILE", kChat | kRun, "a text file to send with the first message; may be repeated", add_file, true},
     {"max-tokens", "N", kGenerates, "longest answer (default: until the model stops)",
      [](Text t, Options& o) { return parse_count(t, 0, INT64_MAX, &o.max_tokens); }},
     {"stats", nullptr, kChat | kRun, "after each answer, show hit rates and the share of the hardware's limit",
@@ -266,6 +286,8 @@ constexpr Option kOptions[] = {
     {"parallel", "N", kServe | kPlan | kBench, "requests that serve answers at once (default: 2), or streams that bench times; without it, plan is for chat",
      [](Text t, Options& o) { return parse_count(t, 1, 256, &o.parallel); }},
     {"rig", "SPEC", kPlan, "plan for other machines, such as ram=128G@80,gpu=24G@1000,drive=7,count=2,link=1.2; rates in GB/s", parse_rig},
+    {"yes", nullptr, kRunsModel | bit(Command::pull) | bit(Command::rm), "do not ask before a large download, or before removing a model",
+     [](Text t, Options& o) { return parse_switch(t, &o.yes); }},
     {"to", "DIR,...", bit(Command::pull), "folders on other drives to spread the shards over (default: the cache)", parse_drives},
     {"tokens", "FILE", kRun | kLogits, "a JSON array of token ids, used as it is",
      [](Text t, Options& o) { return assign(t, &o.tokens_file); }},
@@ -309,6 +331,9 @@ constexpr CommandForm kCommands[] = {
      "Download a model from the Hugging Face hub; HUB_ID may end in @REVISION, and then in :QUANT for a GGUF "
      "variant",
      "HUB_ID", nullptr, 1},
+    {Command::list, "list", "Show the models that are downloaded, and those that are known by name", nullptr,
+     nullptr, 0},
+    {Command::rm, "rm", "Remove a downloaded model, or with :QUANT one GGUF variant", "MODEL", nullptr, 1},
     {Command::plan, "plan", "Show where a model's bytes will live and its expected speed; needs no download",
      "MODEL", nullptr, 0},
     {Command::bench, "bench", "Time the expert kernels, or MODEL, against this machine's limits", "MODEL",
@@ -339,7 +364,8 @@ static Status named(Text name, Text value, Status status) {
 static void declare_commands(CLI::App& app, Options& options) {
     for (const CommandForm& form : kCommands) {
         CLI::App* command = app.add_subcommand(form.name, form.help);
-        command->add_option(form.first, options.model)->required(form.required >= 1)->type_name("");
+        if (form.first)
+            command->add_option(form.first, options.model)->required(form.required >= 1)->type_name("");
         if (form.second)
             command->add_option_function<std::string>(form.second, [&](Text text) { options.operand = text; })
                 ->required(form.required >= 2)
@@ -371,7 +397,8 @@ static Status apply_options(const CLI::App& command, Environment environment, Op
     const char* home = environment("HOME");
     for (std::string* path : {&options.model, &options.tokens_file, &options.out_file})
         *path = expand_home(*path, home);
-    for (std::string& folder : options.drives) folder = expand_home(folder, home);
+    for (std::vector<std::string>* paths : {&options.drives, &options.files})
+        for (std::string& path : *paths) path = expand_home(path, home);
     if (options.operand && (bit(options.command) & (kPerplexity | kSynth)))
         options.operand = expand_home(*options.operand, home);
     return {};

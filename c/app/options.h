@@ -12,7 +12,21 @@
 
 namespace spillway {
 
-enum class Command { none, chat, run, serve, pull, plan, logits, perplexity, tokenize, synth, bench };
+enum class Command {
+    none,
+    chat,
+    run,
+    serve,
+    pull,
+    list,
+    rm,
+    plan,
+    logits,
+    perplexity,
+    tokenize,
+    synth,
+    bench
+};
 
 using Environment = const char* (*)(const char* name);  // a variable's value, or null
 
@@ -32,12 +46,14 @@ struct Options {
     std::optional<double> temperature, top_p, min_p;
     std::optional<int64_t> top_k, seed;
     bool think = true;
+    std::string effort;  // one of kEfforts, or empty for the model's default
+    std::vector<std::string> files;
     std::optional<std::string> system;
     int64_t max_tokens = INT64_MAX;
     bool ignore_eos = false;
     bool stats = false;
 
-    bool save = true, list = false;
+    bool save = true, list = false, yes = false;
     int64_t prefix_disk_bytes = int64_t(32) << 30;
     std::optional<std::string> resume;
     std::string host = "127.0.0.1", api_key;
@@ -56,8 +72,11 @@ struct Options {
 // arguments[0] is the program's name; under a family's name it takes only that family, and chats by default.
 Status parse_options(std::span<const char* const> arguments, Environment environment, Options* options);
 
-// The chain's GPUs, from --backends and a family's toggles (K3_CUDA=1). Without --backends, CUDA is tried
-// if `worthwhile`; HIP has never run on hardware, so it must be named.
+// "none" switches thinking off, and a level switches it on.
+Status parse_effort(const std::string& word, bool* thinks, std::string* effort);
+
+// The chain's GPUs, from --backends and a family's toggles (K3_CUDA=1). Without --backends, all are tried
+// if `worthwhile`.
 Status choose_gpus(const Options& options, Environment environment, const Family* family, bool worthwhile,
                    std::vector<WantedBackend>* gpus);
 

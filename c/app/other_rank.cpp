@@ -117,7 +117,7 @@ static Status load_share(const App& app, const Json& order, OtherRank& rank) {
     if (order["is_idle"]) return {};
     Model& model = rank.model;
     ExpertServerSettings& settings = rank.settings;
-    const std::string cache = model_cache(app, model, rank.folder);
+    const std::string cache = model_cache(app, model.model_type, rank.folder);
     settings.shares = order["shares"].get<std::vector<double>>();
     settings.step_rows = order["step_rows"];
     if (app.options.command != Command::bench)

@@ -38,7 +38,8 @@ static Status list_variants(App& app, std::span<const HubVariant> variants) {
 Status pull_command(App& app) {
     std::string folder;
     std::vector<HubVariant> variants;
-    TRY(hub_pull(hub_of(app), expand_name(app.options.model), app.monitor, &folder, &variants));
+    const std::string name = expand_name(app.options.model);
+    TRY(with_suggestion(name, hub_pull(hub_of(app), name, app.monitor, &folder, &variants)));
     return variants.empty() ? print_line(app, folder) : list_variants(app, variants);
 }
 

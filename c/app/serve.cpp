@@ -24,15 +24,19 @@ Status serve_command(App& app) {
     if (!loopback && options.api_key.empty())
         return wrong_usage("--host %s lets other machines connect; give --api-key too", options.host.c_str());
 
+    Live live;  // the engine reports to it for as long as it lasts
     Speaker speaker;
     Console log_console = {.colour = app.console.colour};  // the engine's thread has the program's own
     Server server = {speaker.tokenizer,          speaker.format,  speaker.loaded.engine,
                      served_name(options.model), options.api_key, loopback};
     HttpServer http;  // bound first, so that a port in use is not found after minutes of loading
     TRY(http_bind(options.host, options.port, &http));
-    TRY(speaker_open(app, Talk::serving, &speaker));
+    const Monitor monitor = std::exchange(app.monitor, live_monitor(live, app.monitor));
+    Status opened = speaker_open(app, Talk::serving, &speaker);
+    app.monitor = monitor;  // the engine has its own copy
+    TRY(opened);
 
-    server.defaults = {.chat = {.thinking = options.think},
+    server.defaults = {.chat = {.thinking = options.think, .reasoning_effort = options.effort},
                        .must_think = speaker.format.must_think,
                        .sampling = speaker.sampling,
                        .max_tokens = options.max_tokens,
@@ -45,6 +49,9 @@ Status serve_command(App& app) {
     server.keeps_seed = options.seed.has_value();
     server.started = time(nullptr);
     server.worker.slots = speaker.loaded.engine.plan.settings.sequences;
+    live.engine = &speaker.loaded.engine;
+    live.rates = speaker.loaded.rates;
+    server.live = &live;
     TRY(http_start(http, server_limits(options), server_handlers(server)));
 
     const std::string host =
@@ -52,7 +59,7 @@ Status serve_command(App& app) {
     console_note(app.console, describe(speaker));
     console_note(app.console,
                  strf("serving %s at http://%s:%d", server.model.c_str(), host.c_str(), http.port));
-    worker_run(server.worker, speaker.scheduler, speaker.prefixes, app.monitor);
+    worker_run(server.worker, speaker.scheduler, speaker.prefixes, live, app.monitor);
     return {};
 }
 

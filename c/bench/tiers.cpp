@@ -1,5 +1,7 @@
 #include "bench/tiers.h"
 
+#include <cmath>
+
 #include "bench/bench.h"
 #include "experts/replay.h"
 
@@ -34,7 +36,8 @@ TierReport report_tiers(const Plan& plan, const TierCounts& before, const TierCo
     };
     rates.disk = std::max(rates.disk, report.drive_rate);  // what the drive did, it can do
     const Placed& experts = all > 0 ? report.token : plan.token_experts;
-    report.share_of_limit = ratio(limit_seconds(plan.token_trunk, experts, rates) * double(steps), seconds);
+    const double limit = limit_seconds(plan.token_trunk, experts, rates);  // infinite if a rate is unknown
+    report.share_of_limit = std::isfinite(limit) ? ratio(limit * double(steps), seconds) : 0;
     return report;
 }
 
@@ -51,7 +54,29 @@ std::string tiers_text(const Engine& engine, const TierReport& r) {
     if (r.drive_rate > 0)
         text += strf("drive %.2f GB/s, %s; ", r.drive_rate / 1e9,
                      reads_directly(engine.runtime.streamer.reader) ? "direct" : "buffered");
-    return text + strf("%.0f%% of the limit", 100 * r.share_of_limit);
+    if (r.share_of_limit > 0) text += strf("%.0f%% of the limit; ", 100 * r.share_of_limit);
+    return text.substr(0, text.rfind(';'));
+}
+
+static char tier_of(const ExpertService& service, int64_t layer, int64_t id) {
+    for (const ExpertGpu& gpu : service.gpus)
+        if (gpu.device && layer < std::ssize(gpu.cache.layers) && gpu.cache.layers[layer].slot_of[id])
+            return 'v';
+    if (rank_of(service.layers[layer], id) != kLocal) return 'o';
+    return !service.streamer || slot_of(service.streamer->experts, layer, id) ? 'r' : 'd';
+}
+
+std::vector<std::string> expert_tiers(const Engine& engine) {
+    const ExpertService& service = engine.runtime.experts;
+    std::vector<std::string> layers;
+    for (const ExpertGroup& group : engine.plan.profile.groups) {
+        if (!group.is_routed) continue;
+        std::string& tiers = layers.emplace_back(group.experts.size(), 'v');
+        const auto served = service.group_of.find(group.experts.data());
+        for (int64_t id = 0; served != service.group_of.end() && id < std::ssize(tiers); id++)
+            tiers[id] = tier_of(service, served->second, id);
+    }
+    return layers;
 }
 
 static Status time_prompt(Engine& engine, std::span<const int32_t> prompt, double* seconds) {

@@ -28,6 +28,10 @@ TierReport report_tiers(const Plan& plan, const TierCounts& before, const TierCo
                         Rates rates);
 std::string tiers_text(const Engine& engine, const TierReport& report);
 
+// For each routed layer, a letter for each expert: the nearest tier that holds it now. That is v for VRAM, r
+// for RAM, d for the drive, or o for another rank.
+std::vector<std::string> expert_tiers(const Engine& engine);
+
 struct TieredTiming {
     double prefill_seconds;  // with empty caches
     int64_t prefill_read_bytes, prefill_upload_bytes;

@@ -111,7 +111,7 @@ static Status announce(const Pull& p) {
     for (const std::string& drive : settings.drives) places.append(places.empty() ? "" : ", ").append(drive);
     notice(p.http.monitor, strf("Downloading %s (%s) to %s", p.name.c_str(), size.c_str(),
                                 (places.empty() ? settings.cache_folder : places).c_str()));
-    return {};
+    return settings.confirm ? settings.confirm(need_bytes) : Status{};
 }
 
 static std::string files_url(const Pull& p) {

@@ -27,6 +27,8 @@ struct HubSettings {
     // is fetched; for GGUF, the first of their headers stands for the folder. A failure stops the download.
     // Not called under Fetch::no_weights, nor for a model that is resolved from disk.
     std::function<Status(const std::string& folder, const std::vector<std::string>& shards)> vet = {};
+    // Optional. Given the bytes of weights that are about to be fetched. A failure stops the download.
+    std::function<Status(int64_t bytes)> confirm = {};
 };
 
 // Follows huggingface_hub: HF_ENDPOINT, HF_TOKEN or the token file, HF_HUB_CACHE, HF_HOME,

@@ -45,6 +45,13 @@ bool match_manifest(const Json& config, Json* manifest) {
     });
 }
 
+std::vector<KnownModel> known_models() {
+    std::vector<KnownModel> models;
+    for (const Embedded& embedded : kManifests)
+        models.push_back({std::string(embedded.name), expand(embedded)["hub_id"].get<std::string>()});
+    return models;
+}
+
 std::string manifest_names() {
     std::string names;
     for (const Embedded& embedded : kManifests) names.append(names.empty() ? "" : ", ").append(embedded.name);

@@ -14,4 +14,10 @@ bool find_manifest(std::string_view name, Json* manifest);
 bool match_manifest(const Json& config, Json* manifest);
 std::string manifest_names();  // "a, b, c"
 
+struct KnownModel {
+    std::string name, hub_id;
+};
+
+std::vector<KnownModel> known_models();
+
 }  // namespace spillway

@@ -83,6 +83,7 @@ static Status on_token(void* context, const Token& token, bool* stop) {
     const bool stops = std::ranges::count(job.request.stop_ids, token.id) > 0;
     job.has_begun = true;
     job.answer.push_back(token.id);
+    if (job.generated_tokens) ++*job.generated_tokens;
     if (job.matcher.state && !stops) TRY(job_blame_grammar(job, matcher_accept(job.matcher, token.id)));
     deliver(job, job.parser ? take_parsed(job, token, stops) : take_raw(job, token, stops), false);
     *stop = is_over(job);

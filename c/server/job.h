@@ -50,7 +50,8 @@ struct Job {
     Matcher matcher;                 // if it has a state
     std::string grammar_source;
     std::optional<ReasoningBudget> budget;
-    std::function<void()> on_finish;  // the worker's
+    std::function<void()> on_finish;  // the worker's, as is the next
+    int64_t* generated_tokens = nullptr;
 
     std::atomic<bool> has_begun = false;  // its prompt has been read
     std::vector<int32_t> answer;

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "server/exchange.h"
+#include "server/page.h"
 #include "server/tokens.h"
 
 namespace spillway {
@@ -67,9 +68,11 @@ static bool names_loopback(const std::string& authority) {
     return is_loopback(host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host);
 }
 
-static bool admits_origin(const Server& server, const std::string& origin) {
+// The server's own page has the Host as its origin.
+static bool admits_origin(const Server& server, const std::string& origin, const std::string& host) {
     const bool is_web = origin.starts_with("http://") || origin.starts_with("https://");
-    if (is_web && names_loopback(origin.substr(origin.find('/') + 2))) return true;
+    const std::string authority = is_web ? origin.substr(origin.find('/') + 2) : "";
+    if (is_web && (names_loopback(authority) || authority == host)) return true;
     return std::ranges::any_of(server.origins, [&](const std::string& allowed) {
         return allowed == "*" || strcasecmp(allowed.c_str(), origin.c_str()) == 0;
     });
@@ -80,7 +83,7 @@ static std::optional<Refusal> check_sender(const Server& server, const HttpReque
     if (server.is_loopback && !names_loopback(request.header("Host")))
         return Refusal{403, "the Host header must be localhost or a loopback address"};
     const std::string origin = request.header("Origin");
-    if (origin.empty() || admits_origin(server, origin)) return {};
+    if (origin.empty() || admits_origin(server, origin, request.header("Host"))) return {};
     return Refusal{
         403, strf("the Origin %.100s may not use this server; --allow-origin admits one", origin.c_str())};
 }
@@ -194,11 +197,16 @@ constexpr Route kRoutes[] = {
     {"GET", "/health", nullptr, health},
     {"GET", "/api/hello", nullptr, health},  // Claude Code opens its connection with this
     {"GET", "/metrics", nullptr, metrics},
+    {"GET", "/", nullptr, page_file},  // and the files that it loads
+    {"GET", "/page/state", nullptr, page_state},
+    {"POST", "/page/markdown", nullptr, page_markdown},
 };
 
 // Null if there is none.
 static const Route* find_route(const Server& server, const HttpRequest& request) {
-    const std::string path = request.path == "/v1/models/" + server.model ? "/v1/models" : request.path;
+    const std::string path = request.path == "/v1/models/" + server.model ? "/v1/models"
+                             : is_page_file(request.path)                 ? "/"
+                                                                          : request.path;
     const Route* route = std::ranges::find(kRoutes, path, &Route::path);
     return route == std::end(kRoutes) ? nullptr : route;
 }
@@ -216,7 +224,8 @@ static std::optional<HttpResponse> screen(Server& server, const HttpRequest& req
     const std::optional<Refusal> refusal = check_sender(server, request);
     if (refusal) return refuse(server, api, request, *refusal);
     if (request.method == "OPTIONS") return preflight(request);
-    if (!(route && route->handle == health) && !has_key(server, request))
+    const bool is_public = route && (route->handle == health || route->handle == page_file);
+    if (!is_public && !has_key(server, request))
         return refuse(server, api, request, {401, "the API key is missing or wrong", "invalid_api_key"});
     if (!route) return refuse(server, api, request, {404, strf("there is nothing at %.100s", path)});
     if ((request.method == "HEAD" ? "GET" : request.method) != route->method)

@@ -24,6 +24,7 @@ struct Server {
     int64_t started = 0;
 
     Worker worker = {};
+    Live* live = nullptr;  // borrowed
     std::atomic<int64_t> open_requests = 0, refused = 0;
 
     AnswerTokens answer_tokens = {};

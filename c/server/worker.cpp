@@ -54,15 +54,19 @@ static std::vector<Job*> take_inbox(Worker& worker, const Monitor& monitor, bool
     return std::exchange(worker.inbox, {});
 }
 
-void worker_run(Worker& worker, Scheduler& scheduler, Prefixes& prefixes, const Monitor& monitor) {
+void worker_run(Worker& worker, Scheduler& scheduler, Prefixes& prefixes, Live& live,
+                const Monitor& monitor) {
     for (bool is_busy = false, is_saving = false; is_busy || !worker.is_closed;) {
         if (!is_busy && is_saving) prefixes_wait(prefixes);
         for (Job* job : take_inbox(worker, monitor, !is_busy && !is_saving)) {
+            job->generated_tokens = &live.step_tokens;
             job->on_finish = [&, job] { end_job(worker, monitor, *job); };
             job->request.status = scheduler_submit(scheduler, job->request);
             if (!job->request.status.ok()) end_job(worker, monitor, *job);
         }
+        live_begin_step(live);
         is_busy = scheduler_step(scheduler);
+        live_end_step(live, is_busy);
         is_saving = prefixes_save_some(prefixes);
     }
     prefixes_save_all(prefixes);

@@ -3,6 +3,7 @@
 
 #include "engine/api.h"
 #include "server/job.h"
+#include "server/live.h"
 
 namespace spillway {
 
@@ -28,6 +29,6 @@ Totals worker_totals(Worker& worker);
 
 // Returns once the monitor has cancelled, every job has finished and every prefix is saved. The monitor gets
 // a line for each job, which holds none of its text.
-void worker_run(Worker& worker, Scheduler& scheduler, Prefixes& prefixes, const Monitor& monitor);
+void worker_run(Worker& worker, Scheduler& scheduler, Prefixes& prefixes, Live& live, const Monitor& monitor);
 
 }  // namespace spillway

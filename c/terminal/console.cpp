@@ -56,11 +56,31 @@ static bool put(const Console& console, ConsoleStream& stream, std::string_view 
     return write_all(console, stream, shown);
 }
 
-static Status put_content(Console& console, std::string_view text) {
-    const bool is_written = put(console, console.out, text);
+static Status check_written(Console& console, bool is_written) {
     if (is_written) return {};
     console.out.is_broken = errno != EINTR;
     return errno == EINTR ? cancelled() : fail("cannot write to standard output: %s", strerror(errno));
+}
+
+static Status put_content(Console& console, std::string_view text) {
+    return check_written(console, put(console, console.out, text));
+}
+
+static winsize window_of(const ConsoleStream& stream) {
+    winsize size{};
+    return ioctl(stream.fd, TIOCGWINSZ, &size) == 0 && size.ws_col && size.ws_row ? size : winsize{24, 80};
+}
+
+// The whole answer is laid out each time, so a long one is drawn less often.
+static Status draw_answer(Console& console) {
+    constexpr double kMostShareOfTime = 0.02;
+    if (console.answer.text.empty()) return {};
+    const double start_seconds = console.clock();
+    const winsize window = window_of(console.out);
+    const std::string changes = redraw(console.answer, window.ws_col, window.ws_row);
+    console.next_redraw_seconds = start_seconds + (console.clock() - start_seconds) / kMostShareOfTime;
+    console.out.mid_line = console.answer.lines.size() > console.answer.fixed_lines;
+    return check_written(console, write_all(console, console.out, changes));
 }
 
 static void erase_progress(Console& console) {
@@ -73,6 +93,7 @@ static void start_line(Console& console) {
     const bool shared = console.out.is_terminal && console.err.is_terminal;
     if (console.err.mid_line || (shared && console.out.mid_line)) put(console, console.err, "\n");
     if (shared) console.out.mid_line = false;
+    if (shared) interrupt(console.answer);
 }
 
 static void put_line(Console& console, std::string_view text, const char* style = nullptr) {
@@ -99,8 +120,7 @@ static std::string figures(const ConsoleTask& task, int64_t total, Unit unit) {
 
 // A line that wrapped could not be erased, so the bar shrinks and then the text is cut.
 static void draw_progress(Console& console, const std::string& numbers, double fraction) {
-    winsize size{};
-    const int columns = ioctl(console.err.fd, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80;
+    const int columns = window_of(console.err).ws_col;
     std::string line = console.task.name + " ";
     const int width = std::min(kBarColumns, columns - int(line.size() + numbers.size()) - 4);
     if (width >= 5) line += strf("[%-*s] ", width, std::string(size_t(fraction * width), '=').c_str());
@@ -166,13 +186,25 @@ Status console_content(Console& console, std::string_view text) {
     if (text.empty()) return {};
     erase_progress(console);
     end_thinking(console);
-    return put_content(console, text);
+    if (!console.draws_markdown || !console.colour || !console.out.is_terminal)
+        return put_content(console, text);
+    console.answer.text += printable(text);
+    return console.clock() < console.next_redraw_seconds ? Status{} : draw_answer(console);
 }
 
 Status console_end_answer(Console& console) {
     console_clear(console);
     end_thinking(console);
+    const Status drawn = draw_answer(console);
+    console.answer = {};
+    TRY(drawn);
     return put_content(console, console.out.mid_line ? "\n" : "");
+}
+
+Status console_line(Console& console, std::string_view text) {
+    console_clear(console);
+    TRY(put_content(console, text));
+    return console_end_answer(console);
 }
 
 void console_prompt(Console& console, std::string_view text) {

@@ -10,6 +10,7 @@
 #include "base/monitor.h"
 #include "base/os.h"
 #include "base/status.h"
+#include "terminal/redraw.h"
 
 namespace spillway {
 
@@ -36,6 +37,10 @@ struct Console {
     ConsoleTask task{};
     bool progress_shown = false;
     bool thinking = false;
+
+    bool draws_markdown = false;  // in answers, on a terminal with colour
+    DrawnAnswer answer{};
+    double next_redraw_seconds = 0;
 };
 
 // Draws progress, for tasks that last, and prints notices. Borrows the console.
@@ -49,6 +54,8 @@ void console_clear(Console& console);
 void console_reasoning(Console& console, std::string_view text);
 Status console_content(Console& console, std::string_view text);
 Status console_end_answer(Console& console);
+// Text and a newline on standard output, never as Markdown.
+Status console_line(Console& console, std::string_view text);
 
 // On standard error, where no line editor shows one. The user's Enter ends its line.
 void console_prompt(Console& console, std::string_view text);

@@ -4,6 +4,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <climits>
 #include <clocale>
@@ -11,7 +12,8 @@
 #include <cstring>
 #include <vector>
 
-#include "base/file.h"
+#include "terminal/console.h"
+#include "terminal/keyboard.h"
 
 namespace spillway {
 
@@ -19,12 +21,15 @@ constexpr wchar_t kCtrlC = 3;
 constexpr std::wstring_view kPasteEnd = L"\033[201~";
 // No key sends this. It lets our commands end in libedit's own, which moves below the message.
 constexpr const wchar_t* kSubmit = L"\033[999~";
+constexpr const wchar_t* kFill = L"\033[998~";  // likewise; it inserts the text that a message begins as
 
 struct EditorState {
     int input_fd;
     std::string unread{};  // plain lines only
 
     EditLine* line = nullptr;  // null for plain lines
+    Keyboard keyboard{};
+    Completer completer{};
     FILE* display = nullptr;
     locale_t utf8 = nullptr;
     std::string prompt{};
@@ -49,7 +54,41 @@ struct UseLocale {  // libedit follows the locale, which in containers and over 
 
 }  // namespace
 
+// The mode in which the terminal marks the start and the end of a paste.
+static void bracket_pastes(EditorState& s, bool on) {
+    const char* terminal = "";
+    el_get(s.line, EL_TERMINAL, &terminal);
+    if (strcmp(terminal, "dumb") != 0) fputs(on ? "\033[?2004h" : "\033[?2004l", s.display);
+    fflush(s.display);
+}
+
+static std::string narrow(std::wstring_view wide) {
+    std::string text;
+    mbstate_t state{};
+    for (const wchar_t c : wide) {
+        char bytes[MB_LEN_MAX];
+        if (const size_t count = wcrtomb(bytes, c, &state); count != size_t(-1)) text.append(bytes, count);
+    }
+    return text;
+}
+
+// Without the bytes that are not UTF-8, and with one newline for each of any kind.
+static std::wstring widen(std::string_view text) {
+    std::wstring wide;
+    mbstate_t partial{};
+    for (wchar_t c = 0, before = 0; const char byte : text) {
+        const size_t decoded = mbrtowc(&c, &byte, 1, &partial);
+        if (decoded == size_t(-1)) partial = {};
+        if (decoded != 1) continue;
+        if (c != L'\n' || before != L'\r') wide += c == L'\r' ? L'\n' : c;
+        before = c;
+    }
+    return wide;
+}
+
 void CloseEditor::operator()(EditorState* state) const {
+    keyboard_take_over(state->keyboard);
+    if (state->line) bracket_pastes(*state, false);
     if (state->line) el_end(state->line);
     if (state->display) fclose(state->display);
     if (state->utf8) freelocale(state->utf8);
@@ -62,13 +101,9 @@ static EditorState& state_of(EditLine* line) {
     return *static_cast<EditorState*>(state);
 }
 
-// Enters or leaves raw mode, and with it the mode in which the terminal brackets pastes.
-static void set_editing(EditorState& s, bool on) {
-    const char* terminal = "";
-    el_get(s.line, EL_TERMINAL, &terminal);
-    if (strcmp(terminal, "dumb") != 0) fputs(on ? "\033[?2004h" : "\033[?2004l", s.display);
-    fflush(s.display);
-    el_set(s.line, EL_PREP_TERM, int(on));
+static void start_editing(EditorState& s) {
+    bracket_pastes(s, true);
+    el_set(s.line, EL_PREP_TERM, 1);
 }
 
 // Asking at each key spares a SIGWINCH handler, which would interrupt reads.
@@ -84,7 +119,7 @@ static int read_character(EditLine* line, wchar_t* c) {
     mbstate_t partial{};
     while (!s.interrupted) {
         char byte = 0;
-        const ssize_t got = read(s.input_fd, &byte, 1);
+        const ssize_t got = keyboard_read(s.keyboard, &byte);
         if (got < 0 && errno == EINTR) {
             s.interrupted = true;
             *c = kCtrlC;
@@ -109,7 +144,50 @@ static unsigned char on_new_line(EditLine* line, wint_t) {
     return CC_REFRESH;
 }
 
+// A key that more input follows at once is part of a paste that has no brackets. That is taken whole, up to
+// any key that text does not hold, and is sent if it ends its last line. False if the key was typed.
+static bool take_paste(EditLine* line, wint_t key) {
+    Keyboard& keyboard = state_of(line).keyboard;
+    std::string rest = keyboard_rest_of_burst(keyboard);
+    const size_t end = std::min(rest.find_first_of("\003\004\033"), rest.size());
+    keyboard_put_back(keyboard, rest.substr(end));
+    rest.resize(end);
+    std::wstring pasted = widen(char(key) + rest);
+    if (pasted.size() == 1) return false;
+    if (pasted.ends_with(L'\n')) {
+        pasted.pop_back();
+        el_wpush(line, kSubmit);
+    }
+    el_winsertstr(line, pasted.c_str());
+    return true;
+}
+
+// Adds what all completions share. If that is nothing, it shows them.
+static unsigned char on_tab(EditLine* line, wint_t key) {
+    if (take_paste(line, key)) return CC_REFRESH;
+    EditorState& s = state_of(line);
+    const LineInfoW* text = el_wline(line);
+    const std::string typed = narrow({text->buffer, text->cursor});
+    if (!s.completer || !typed.starts_with('/') || typed.find('\n') != typed.npos) {
+        el_winsertstr(line, L"\t");
+        return CC_REFRESH;
+    }
+    std::vector<std::string> lines = s.completer(typed);
+    std::erase_if(lines, [&](const std::string& whole) { return !whole.starts_with(typed); });
+    if (lines.empty()) return CC_ERROR;
+    std::ranges::sort(lines);
+    const std::string shared(lines.front().begin(), std::ranges::mismatch(lines.front(), lines.back()).in1);
+    const std::wstring added = widen(shared.substr(typed.size()));
+    el_winsertstr(line, added.c_str());
+    if (!added.empty() || lines.size() == 1) return CC_REFRESH;
+    std::string choices;
+    for (const std::string& whole : lines) choices.append(whole, typed.find_last_of(" /") + 1).append("  ");
+    fprintf(s.display, "\n%s\n", printable(choices).c_str());
+    return CC_REDISPLAY;
+}
+
 static unsigned char on_enter(EditLine* line, wint_t key) {
+    if (take_paste(line, key)) return CC_REFRESH;
     const LineInfoW* text = el_wline(line);
     if (text->cursor == text->lastchar && text->cursor > text->buffer && text->cursor[-1] == L'\\') {
         el_deletestr(line, 1);
@@ -138,9 +216,10 @@ static unsigned char on_interrupt(EditLine* line, wint_t) {
 }
 
 static unsigned char on_suspend(EditLine* line, wint_t) {
-    set_editing(state_of(line), false);
+    bracket_pastes(state_of(line), false);
+    el_set(line, EL_PREP_TERM, 0);
     kill(0, SIGTSTP);  // the whole job, as the terminal would
-    set_editing(state_of(line), true);
+    start_editing(state_of(line));
     el_set(line, EL_REFRESH);
     return CC_NORM;
 }
@@ -167,6 +246,11 @@ static void bind_keys(EditLine* line) {
     add(L"interrupt", on_interrupt);
     add(L"suspend", on_suspend);
     add(L"paste", on_paste);
+    add(L"tab", on_tab);
+    add(L"fill", [](EditLine* l, wint_t) -> unsigned char {
+        el_winsertstr(l, state_of(l).history.back().c_str());
+        return CC_REFRESH;
+    });
     add(L"older", [](EditLine* l, wint_t) { return recall(l, -1); });
     add(L"newer", [](EditLine* l, wint_t) { return recall(l, +1); });
     for (const wchar_t* up : {L"\\e[A", L"\\eOA", L"^P"}) el_wset(line, EL_BIND, up, L"older", nullptr);
@@ -180,7 +264,8 @@ static void bind_keys(EditLine* line) {
         {L"^Z", L"suspend"},
         {L"\\e[200~", L"paste"},
         {kSubmit, L"ed-newline"},
-        {L"^I", L"ed-insert"},
+        {kFill, L"fill"},
+        {L"^I", L"tab"},
         {L"^W", L"ed-delete-prev-word"},
         {L"\\e[1~", L"ed-move-to-beg"},
         {L"\\e[3~", L"ed-delete-next-char"},
@@ -196,6 +281,7 @@ Status editor_open(Editor* editor, int input_fd, int display_fd) {
     EditorState& s = *editor->state;
     if (!isatty(input_fd)) return {};
 
+    TRY(keyboard_open(input_fd, &s.keyboard));
     s.utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
     const UseLocale in_utf8(s.utf8);
     s.display = fdopen(dup(isatty(display_fd) ? display_fd : input_fd), "w");
@@ -234,40 +320,45 @@ static Input read_plain(EditorState& s, std::string* text) {
     return Input::line;
 }
 
-static std::string narrow(const std::wstring& wide) {
-    std::string text;
-    mbstate_t state{};
-    for (const wchar_t c : wide) {
-        char bytes[MB_LEN_MAX];
-        if (const size_t count = wcrtomb(bytes, c, &state); count != size_t(-1)) text.append(bytes, count);
-    }
-    return text;
+void editor_remember(Editor& editor, const std::string& message) {
+    EditorState& s = *editor.state;
+    if (!s.line || message.empty()) return;
+    const UseLocale in_utf8(s.utf8);
+    std::wstring wide = widen(message);
+    if (s.history.empty() || s.history.back() != wide) s.history.push_back(std::move(wide));
+}
+
+void editor_complete_with(Editor& editor, Completer completer) {
+    editor.state->completer = std::move(completer);
 }
 
 Input editor_read(Editor& editor, const char* prompt, std::string* text) {
     EditorState& s = *editor.state;
-    text->clear();
+    const std::string start = std::exchange(*text, {});
     if (!s.line) return read_plain(s, text);
 
     const UseLocale in_utf8(s.utf8);
+    keyboard_take_over(s.keyboard);
     s.prompt = prompt;
     s.interrupted = false;
     s.shown = s.history.size();
-    s.history.emplace_back();
+    s.history.push_back(widen(start));
+    if (!start.empty()) el_wpush(s.line, kFill);
     follow_window(s);
-    set_editing(s, true);
+    start_editing(s);
     int count = 0;
     const wchar_t* typed = el_wgets(s.line, &count);
     if (!typed) fputc('\n', s.display);
-    set_editing(s, false);
+    el_set(s.line, EL_PREP_TERM, 0);
+    keyboard_listen(s.keyboard);
+    fflush(s.display);
     s.history.pop_back();
     if (s.interrupted) return Input::interrupted;
     if (!typed) return Input::end;
 
-    std::wstring message = typed;
-    if (message.ends_with(L'\n')) message.pop_back();
-    if (!message.empty() && (s.history.empty() || s.history.back() != message)) s.history.push_back(message);
-    *text = narrow(message);
+    *text = narrow(typed);
+    if (text->ends_with('\n')) text->pop_back();
+    editor_remember(editor, *text);
     return Input::line;
 }
 

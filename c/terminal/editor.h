@@ -1,8 +1,10 @@
 // The chat prompt: line editing, history and multi-line messages.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/status.h"
 
@@ -19,13 +21,22 @@ struct Editor {
 
 enum class Input { line, interrupted, end };
 
-// Reads standard input and draws on standard error, so that standard output holds answers alone.
+// Reads standard input and draws on standard error, so that standard output holds answers alone. From the
+// first message until it is closed, it has the terminal's input to itself.
 Status editor_open(Editor* editor, int input_fd = 0, int display_fd = 2);
 
-// Reads one message, without its last newline. A paste stays in the message until Enter; a trailing
-// backslash or Alt-Enter starts a new line in it. Ctrl-C, or any signal whose handler lacks SA_RESTART,
-// drops the text and gives `interrupted`; Ctrl-D on an empty line gives `end`. Between calls the
-// terminal is in its own mode. Input that is no terminal is read as plain lines, with no prompt.
+// A message that Up brings back; the latest comes last.
+void editor_remember(Editor& editor, const std::string& message);
+
+// For Tab: the lines that one which begins with a slash may become. Those that do not begin as it does are
+// ignored.
+using Completer = std::function<std::vector<std::string>(const std::string& line)>;
+void editor_complete_with(Editor& editor, Completer completer);
+
+// Reads one message, without its last newline. On a terminal it begins as `text`. A paste stays one message;
+// a trailing backslash or Alt-Enter starts a new line in it. Ctrl-C, or any signal whose handler lacks
+// SA_RESTART, drops the text and gives `interrupted`; Ctrl-D on an empty line gives `end`. Input that is no
+// terminal is read as plain lines, with no prompt.
 Input editor_read(Editor& editor, const char* prompt, std::string* text);
 
 }  // namespace spillway

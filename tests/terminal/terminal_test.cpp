@@ -30,10 +30,18 @@ Input read_while(Editor& editor, const Channel& terminal, const std::function<vo
     return input;
 }
 
-std::string type(Editor& editor, const Channel& terminal, const std::string& keys) {
-    std::string text;
+// A | stands for a pause, as between two keys.
+void press(const Channel& terminal, std::string_view keys) {
+    for (size_t end = 0; !keys.empty(); keys.remove_prefix(std::min(end + 1, keys.size()))) {
+        end = std::min(keys.find('|'), keys.size());
+        send(terminal.user, keys.substr(0, end));
+        if (end < keys.size()) poll(nullptr, 0, 500);
+    }
+}
+
+std::string type(Editor& editor, const Channel& terminal, const std::string& keys, std::string text = "") {
     const Input input = read_while(
-        editor, terminal, [&] { send(terminal.user, keys); }, &text);
+        editor, terminal, [&] { press(terminal, keys); }, &text);
     return input == Input::line ? text : input == Input::end ? "(end)" : "(interrupted)";
 }
 
@@ -96,7 +104,7 @@ TEST_CASE("the editor makes messages of keys and restores the terminal") {
     REQUIRE_OK(editor_open(&editor, terminal.program.fd, terminal.program.fd));
 
     CHECK(type(editor, terminal, "é世界\033[D\x7f\r") == "é界");
-    CHECK(type(editor, terminal, "a\\\rb\033\rc\r") == "a\nb\nc");
+    CHECK(type(editor, terminal, "a\\\r|b\033\rc\r") == "a\nb\nc");
     CHECK(type(editor, terminal, "\033[A\033[A!\r") == "é界!");
     CHECK(type(editor, terminal, "dropped\003") == "(interrupted)");
     CHECK(type(editor, terminal, "\033[200~a\r\n\tb\rc\r\033[201~d\r") == "a\n\tb\nc\nd");
@@ -105,9 +113,45 @@ TEST_CASE("the editor makes messages of keys and restores the terminal") {
     CHECK(type(editor, terminal, "\033[200~never ends\003") == "(interrupted)");
     CHECK(type(editor, terminal, "\004") == "(end)");
 
+    CHECK(type(editor, terminal, "\x7f!\r", "as it was.") == "as it was!");
+
+    editor = {};
     tcgetattr(terminal.program.fd, &after);
     CHECK(after.c_lflag == before.c_lflag);
     CHECK(after.c_iflag == before.c_iflag);
+}
+
+TEST_CASE("a paste is one message, with or without brackets, even while an answer is being written") {
+    const Channel terminal = open_terminal();
+    Editor editor;
+    REQUIRE_OK(editor_open(&editor, terminal.program.fd, terminal.program.fd));
+    CHECK(type(editor, terminal, "a\\\r\n\tb\r\rc\r") == "a\\\n\tb\n\nc");
+    CHECK(type(editor, terminal, "/a\tb\rc|d\r") == "/a\tb\ncd");
+
+    std::string lines, message;
+    for (int i = 0; i < 30; i++) {  // more than a terminal holds
+        lines += std::string(200, 'x') + "\r";
+        message += std::string(200, 'x') + "\n";
+    }
+    press(terminal, lines + "|\033[200~" + lines + "\033[201~|\r|one\r|two\r|");
+    CHECK(output(terminal).empty());  // nothing is echoed into the answer
+    CHECK(type(editor, terminal, "") + '\n' == message);
+    CHECK(type(editor, terminal, "") == message);
+    CHECK(type(editor, terminal, "") == "one");
+    CHECK(type(editor, terminal, "") == "two");
+}
+
+TEST_CASE("Tab completes a command, and Up brings back what an earlier run was told") {
+    const Channel terminal = open_terminal();
+    Editor editor;
+    REQUIRE_OK(editor_open(&editor, terminal.program.fd, terminal.program.fd));
+    editor_remember(editor, "é\nearlier");
+    editor_complete_with(editor, [](const std::string&) {
+        return std::vector<std::string>{"/retry", "/resume "};
+    });
+    CHECK(type(editor, terminal, "\033[A\r") == "é\nearlier");
+    CHECK(type(editor, terminal, "/\t|\t|t\t|\r") == "/retry");
+    CHECK(type(editor, terminal, "r\t|\r") == "r\t");
 }
 
 TEST_CASE("a signal interrupts the editor") {

@@ -101,7 +101,7 @@ class Hub(ThreadingHTTPServer):
     def handle_error(self, *_: object) -> None:
         """A client hangs up on the part of a reply that it has given to another connection."""
 
-    def start(self, *command: str) -> "subprocess.Popen[str]":
+    def start(self, *command: str, terminal: int | None = None) -> "subprocess.Popen[str]":
         environment = private_environment(self.home) | {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(self.home),
@@ -110,8 +110,10 @@ class Hub(ThreadingHTTPServer):
             "HF_TOKEN": "",
             "no_proxy": "127.0.0.1",
         }
-        pipe = subprocess.PIPE
-        return subprocess.Popen([PROGRAM, *command], env=environment, stdout=pipe, stderr=pipe, text=True)
+        pipe, keys = subprocess.PIPE, terminal or subprocess.DEVNULL
+        return subprocess.Popen(
+            [PROGRAM, *command], env=environment, stdin=keys, stdout=pipe, stderr=terminal or pipe, text=True
+        )
 
     def pull(self) -> str:
         """Checks every file, and gives the messages."""
