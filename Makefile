@@ -154,7 +154,7 @@ FAMILIES := kimi_k3 glm5 deepseek_v4 qwen4 hy4
 
 # ---- Targets
 
-.PHONY: all chat grammar test-c test-wide test-gpu-kernels test-amd-kernels test-faults test-vulkan test-arm \
+.PHONY: all chat grammar grammar-if-possible test-c test-wide test-gpu-kernels test-amd-kernels test-faults test-vulkan test-arm \
         test-numa install uninstall dist clean format lint $(FAMILIES) FORCE
 
 # The goals that may install system packages do so before anything else is compiled.
@@ -167,8 +167,12 @@ all: $(BIN)/spillway $(LIBRARIES)
 $(FAMILIES): all
 	@ln -sf spillway $(BIN)/$@
 
-chat: $(BUILD)/ready all
+chat: $(BUILD)/ready all grammar-if-possible
 	@$(BIN)/spillway chat $(MODEL)
+
+# All else works without it, so a machine that cannot reach PyPI goes on.
+grammar-if-possible: all $(filter grammar,$(MAKECMDGOALS))
+	@test -e $(BIN)/libllguidance.so || tools/grammar.sh $(BIN) || echo 'going on without enforced output; `make grammar` tries again'
 
 grammar: $(BIN)/libllguidance.so
 $(BIN)/libllguidance.so: tools/grammar.sh | $(SETUP)
@@ -207,7 +211,7 @@ test-numa: $(BIN)/spillway-tests
 	@tools/test-numa.sh $(BUILD)/numa $<
 
 # Under sudo it takes what the user built: root may have neither that build's variables nor its GPU compilers.
-install: $(if $(and $(SUDO_USER),$(wildcard $(BIN)/spillway)),,$(BUILD)/ready all) $(filter grammar,$(MAKECMDGOALS))
+install: $(if $(and $(SUDO_USER),$(wildcard $(BIN)/spillway)),,$(BUILD)/ready all grammar-if-possible)
 	@tools/install.sh $(BIN) "$(DESTDIR)$(PREFIX)"
 	@echo "installed $(DESTDIR)$(PREFIX)/bin/spillway"
 

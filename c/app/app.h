@@ -29,6 +29,7 @@ Status serve_command(App& app);
 Status pull_command(App& app);
 Status list_command(App& app);
 Status rm_command(App& app);
+Status doctor_command(App& app);
 Status plan_command(App& app);
 Status logits_command(App& app);
 Status perplexity_command(App& app);

@@ -42,6 +42,7 @@ static Status dispatch(App& app) {
         case Command::pull: return pull_command(app);
         case Command::list: return list_command(app);
         case Command::rm: return rm_command(app);
+        case Command::doctor: return doctor_command(app);
         case Command::plan: return plan_command(app);
         case Command::logits: return logits_command(app);
         case Command::perplexity: return perplexity_command(app);

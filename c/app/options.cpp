@@ -209,7 +209,7 @@ constexpr unsigned kPlan = bit(Command::plan), kChat = bit(Command::chat), kRun 
                    kSynth = bit(Command::synth), kBench = bit(Command::bench),
                    kPerplexity = bit(Command::perplexity), kServe = bit(Command::serve);
 constexpr unsigned kGenerates = kChat | kRun | kServe,
-                   kRunsModel = kGenerates | kPlan | kLogits | kPerplexity | kBench;
+                   kRunsModel = kGenerates | kPlan | kLogits | kPerplexity | kBench | bit(Command::doctor);
 
 // clang-format off
 constexpr Option kOptions[] = {
@@ -336,6 +336,8 @@ constexpr CommandForm kCommands[] = {
     {Command::rm, "rm", "Remove a downloaded model, or with :QUANT one GGUF variant", "MODEL", nullptr, 1},
     {Command::plan, "plan", "Show where a model's bytes will live and its expected speed; needs no download",
      "MODEL", nullptr, 0},
+    {Command::doctor, "doctor",
+     "Check what makes this machine slow or wrong, and whether MODEL runs right on it", "MODEL", nullptr, 0},
     {Command::bench, "bench", "Time the expert kernels, or MODEL, against this machine's limits", "MODEL",
      nullptr, 0},
     {Command::logits, "logits", "Write the logits of every position of --tokens to --out", "MODEL", nullptr,

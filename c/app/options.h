@@ -20,6 +20,7 @@ enum class Command {
     pull,
     list,
     rm,
+    doctor,
     plan,
     logits,
     perplexity,

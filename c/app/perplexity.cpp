@@ -9,6 +9,7 @@
 
 #include "app/app.h"
 #include "app/inputs.h"
+#include "app/log_softmax.h"
 #include "text/tokenizer.h"
 
 namespace spillway {
@@ -19,14 +20,6 @@ struct Sums {
     int64_t positions = 0, same_best = 0;
     double exact_loss = 0, loss = 0, divergence = 0;  // sums, in nats
 };
-
-static void log_softmax(std::span<float> x) {
-    const float top = *std::ranges::max_element(x);
-    double sum = 0;
-    for (const float logit : x) sum += std::exp(logit - top);
-    const auto shift = float(top + std::log(sum));
-    for (float& logit : x) logit -= shift;
-}
 
 // Calls take(log-probabilities, the token that came next) for every token but the first of each window.
 template <class Take>
