@@ -127,17 +127,20 @@ static bool head_pays(const Plan& with, const Plan& without) {
            kTokens * (1 - kDraftingShare) * expected_decode_rate(with, kUsualRates, 3) > rate;
 }
 
-static Status weigh_draft_head(const App& app, const ModelConfig& config, const std::string& folder,
-                               LoadedModel& loaded, Plan* plan) {
-    StateLayout state = state_for(plan->given);
+Status plan_with_head(const Machine& machine, const ModelConfig& config, const std::string& folder,
+                      const PlanSettings& settings, const Monitor& monitor, Model& model, Plan* plan) {
+    TRY(make_plan(model, machine, settings, plan));
+    const bool may_leave_head = settings.drafts == kAutoDrafts && model.network.head.max_drafts > 0;
+    if (!may_leave_head || (plan->fits.ok() && !is_tiered(*plan))) return {};
+    StateLayout state = state_for(settings);
     state.with_draft_head = false;
-    Model model;
+    Model headless;
     Plan without;
-    TRY(model_open(config, folder, state, &model, plan->given.formats));
-    TRY(make_plan(model, loaded.machine, plan->given, &without));
+    TRY(model_open(config, folder, state, &headless, settings.formats));
+    TRY(make_plan(headless, machine, settings, &without));
     if (!without.fits.ok() || (plan->fits.ok() && head_pays(*plan, without))) return {};
-    notice(app.monitor, "the draft head is left out, as the weights need its memory; --draft N would use it");
-    loaded.model = std::move(model);
+    notice(monitor, "the draft head is left out, as the weights need its memory; --draft N would use it");
+    model = std::move(headless);
     *plan = std::move(without);
     return {};
 }
@@ -150,6 +153,12 @@ Status open_machine(const App& app, const Model& model, bool exact, const std::s
     settings.cpu_kernels = cpu_kernels;
     TRY(choose_gpus(app.options, app.environment, model.family, gpu_is_worthwhile, &settings.gpus));
     TRY(machine_open(settings, app.monitor, machine));
+    if (host_of(*machine) == 0 && !settings.vram_bytes.empty())
+        notice(app.monitor,
+               app.options.command == Command::plan
+                   ? "--vram has no effect, as no GPU is in use; to plan for a machine that has one, give "
+                     "--rig, such as --rig ram=64G@60,gpu=24G@1000"
+                   : "--vram has no effect, as no GPU is in use");
     if (!model.checkpoint.shards.empty())  // a mere shape is only planned
         test_gpus(*machine, model.network, exact, cache_folder(app.environment) + "/gpus", app.monitor);
     return {};
@@ -180,10 +189,7 @@ Status plan_model(App& app, const ModelConfig& config, const std::string& folder
         notice(app.monitor, "going on without the draft head: " + model.draft_head.message);
     if (has_ranks) TRY(compare_ranks(app, config, model, &cpu_kernels));
     TRY(open_machine(app, model, settings.exact, cpu_kernels, &loaded->machine));
-    TRY(make_plan(model, loaded->machine, settings, plan));
-    const bool may_leave_head = settings.drafts == kAutoDrafts && model.network.head.max_drafts > 0;
-    if (may_leave_head && (!plan->fits.ok() || is_tiered(*plan)))
-        TRY(weigh_draft_head(app, config, folder, *loaded, plan));
+    TRY(plan_with_head(loaded->machine, config, folder, settings, app.monitor, model, plan));
     return has_ranks ? plan_with_ranks(app, *loaded, plan) : Status{};
 }
 

@@ -82,6 +82,10 @@ Status open_machine(const App& app, const Model& model, bool exact, const std::s
 std::string describe_devices(std::span<const Device* const> devices, const Pool& pool);
 std::string describe_machine(const Machine& machine);
 
+// Where the model's draft head would cost more than it earns, the model is opened again without it.
+Status plan_with_head(const Machine& machine, const ModelConfig& config, const std::string& folder,
+                      const PlanSettings& settings, const Monitor& monitor, Model& model, Plan* plan);
+
 // Everything short of taking memory: the model, as model_open gives it, its machine and its plan.
 Status plan_model(App& app, const ModelConfig& config, const std::string& folder,
                   const PlanSettings& settings, LoadedModel* loaded, Plan* plan);

@@ -22,7 +22,7 @@ static bool runs_model(const Options& options) {
         case Command::serve:
         case Command::logits:
         case Command::perplexity: return true;
-        case Command::plan: return !options.rig;
+        case Command::plan: return !options.rig && !options.model.empty();
         case Command::bench: return !options.model.empty();
         default: return false;
     }

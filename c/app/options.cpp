@@ -106,16 +106,20 @@ static Status parse_memory(Text text, int64_t* bytes, double* rate) {
     return parse_scaled(text.substr(at + 1), 1e9, rate);
 }
 
-// Each `ram` begins a machine, which the keys after it describe.
+// Each `ram` or `unified` begins a machine, which the keys after it describe.
 static Status parse_rig_key(Text key, Text value, Rig& rig) {
     constexpr int64_t kMostMachines = 256;
     std::vector<RigMachine>& machines = rig.machines;
     if (key == "link") return parse_scaled(value, 1e9, &rig.link.rate);
     if (key == "ping") return parse_scaled(value, 1e-3, &rig.link.round_trip_seconds);
-    if (key == "ram" && (machines.empty() || machines.back().ram_bytes > 0)) machines.emplace_back();
-    if (machines.empty()) machines.emplace_back();
+    const bool gives_ram = key == "ram" || key == "unified";
+    if (machines.empty() || (gives_ram && machines.back().ram_bytes > 0)) machines.emplace_back();
     RigMachine& machine = machines.back();
-    if (key == "ram") return parse_memory(value, &machine.ram_bytes, &machine.ram_rate);
+    if (gives_ram) {
+        TRY(parse_memory(value, &machine.ram_bytes, &machine.ram_rate));
+        if (key == "unified") machine.gpus.push_back({machine.ram_bytes, machine.ram_rate, true});
+        return {};
+    }
     if (key == "drive") return parse_scaled(value, 1e9, &machine.drive_rate);
     if (key == "bus") return parse_scaled(value, 1e9, &machine.bus_rate);
     if (key == "cpu-tflops") return parse_scaled(value, 1e12, &machine.cpu_flops);
@@ -125,7 +129,8 @@ static Status parse_rig_key(Text key, Text value, Rig& rig) {
         return parse_memory(value, &gpu.bytes, &gpu.rate);
     }
     if (key != "count")
-        return wrong_usage("is none of ram, gpu, drive, bus, cpu-tflops, gpu-tflops, count, link and ping");
+        return wrong_usage(
+            "is none of ram, unified, gpu, drive, bus, cpu-tflops, gpu-tflops, count, link and ping");
     return parse_count(value, 1, kMostMachines, &machine.count);
 }
 
@@ -334,7 +339,7 @@ constexpr CommandForm kCommands[] = {
     {Command::list, "list", "Show the models that are downloaded, and those that are known by name", nullptr,
      nullptr, 0},
     {Command::rm, "rm", "Remove a downloaded model, or with :QUANT one GGUF variant", "MODEL", nullptr, 1},
-    {Command::plan, "plan", "Show where a model's bytes will live and its expected speed; needs no download",
+    {Command::plan, "plan", "Show where MODEL will live and how fast it should run, or rank all known models",
      "MODEL", nullptr, 0},
     {Command::doctor, "doctor",
      "Check what makes this machine slow or wrong, and whether MODEL runs right on it", "MODEL", nullptr, 0},

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/answer.h"
-#include "bench/calibration.h"
+#include "app/forecast.h"
 #include "models/manifest.h"
 #include "store/gguf_files.h"
 
@@ -79,8 +79,21 @@ static std::string ranks_text(const Plan& plan) {
     return text;
 }
 
+static std::string forecast_text(const Forecast& forecast) {
+    const Rates& rates = forecast.rates;
+    std::string text = strf("Expected decode speed: %.2f tok/s, reading", forecast.decode_rate);
+    for (const auto& [name, rate] :
+         {std::pair(" VRAM", rates.vram), {" RAM", rates.ram}, {" the drive", rates.disk}})
+        if (rate > 0) text += strf("%s at %s/s,", name, human_bytes(int64_t(rate)).c_str());
+    text += " with the hit rates of real routing.";
+    if (forecast.prompt_seconds == 0) return text;
+    return text + strf("\nExpected prefill speed: %.1f tok/s, so a prompt of %ld tokens takes %s.",
+                       prefill_rate(forecast), forecast.prompt_tokens,
+                       human_seconds(forecast.prompt_seconds).c_str());
+}
+
 static std::string plan_text(const Model& model, const Machine& machine, const Plan& plan,
-                             const Rates& rates) {
+                             const Forecast& forecast) {
     const PlanSettings& s = plan.settings;
     std::string text = strf("%s: %s of weights (%s); context %ld, %ld prompt tokens a step\n\n",
                             model.model_type.c_str(), human_bytes(all_weight_bytes(model)).c_str(),
@@ -100,11 +113,7 @@ static std::string plan_text(const Model& model, const Machine& machine, const P
     text +=
         "\nThe experts in VRAM and RAM are a cache. It also has what the state and the workspace "
         "are not using.\n";
-    text += strf("Expected decode speed: %.2f tok/s, reading", expected_decode_rate(plan, rates));
-    for (const auto& [name, rate] :
-         {std::pair(" VRAM", rates.vram), {" RAM", rates.ram}, {" the drive", rates.disk}})
-        if (rate > 0) text += strf("%s at %s/s,", name, human_bytes(int64_t(rate)).c_str());
-    return text + " with the hit rates of real routing.";
+    return text + forecast_text(forecast);
 }
 
 static Json placed_json(const Placed& p) {
@@ -121,7 +130,8 @@ static Json rank_json(const RankOffer& offer, const RankPlan& rank) {
             {"round_trip_s", offer.link.round_trip_seconds}};
 }
 
-static Json plan_json(const Model& model, const Machine& machine, const Plan& plan, const Rates& rates) {
+static Json plan_json(const Model& model, const Machine& machine, const Plan& plan,
+                      const Forecast& forecast) {
     Json json = {{"fits", plan.fits.ok()},
                  {"model_type", model.model_type},
                  {"weight_bytes", all_weight_bytes(model)},
@@ -139,7 +149,10 @@ static Json plan_json(const Model& model, const Machine& machine, const Plan& pl
                  {"prefill_workspace_rows", plan.workspace_rows.attention},
                  {"indexer_buffer_rows", plan.workspace_rows.indexer},
                  {"indexer_budget_bytes", plan.indexer_budget_bytes},
-                 {"expected_decode_tok_s", plan.fits.ok() ? expected_decode_rate(plan, rates) : 0},
+                 {"expected_decode_tok_s", forecast.decode_rate},
+                 {"expected_prefill_tok_s", prefill_rate(forecast)},
+                 {"prompt_tokens", forecast.prompt_tokens},
+                 {"expected_prompt_s", forecast.prompt_seconds},
                  {"read_per_token", placed_json(token_bytes(plan))},
                  {"streams", plan.streaming.is_used}};
     for (const PlanPart& part : kParts) json[part.key] = placed_json(plan.*part.placed);
@@ -220,17 +233,15 @@ static Status report_here(App& app, const ModelConfig& config, const std::string
                           const PlanSettings& settings, Json& json, std::string& text) {
     LoadedModel loaded;
     Plan plan;
-    TRY(plan_model(app, config, folder, settings, &loaded, &plan));
-    Rates rates;
+    Forecast forecast;
     std::vector<Suggestion> suggestions;
-    if (plan.fits.ok()) {
-        TRY(calibrate(loaded.machine, loaded.model, plan, cache_folder(app.environment), Recall::remembered,
-                      app.monitor, &rates));
-        TRY(suggest_formats(config, folder, loaded.machine, plan.given, expected_decode_rate(plan, rates),
-                            rates, &suggestions));
-    }
-    json = plan_json(loaded.model, loaded.machine, plan, rates);
-    text = plan_text(loaded.model, loaded.machine, plan, rates);
+    TRY(plan_model(app, config, folder, settings, &loaded, &plan));
+    TRY(forecast_here(app, loaded.machine, loaded.model, plan, &forecast));
+    if (plan.fits.ok())
+        TRY(suggest_formats(config, folder, loaded.machine, plan.given, forecast.decode_rate, forecast.rates,
+                            &suggestions));
+    json = plan_json(loaded.model, loaded.machine, plan, forecast);
+    text = plan_text(loaded.model, loaded.machine, plan, forecast);
     for (const Suggestion& s : suggestions) {
         json["suggestions"].push_back({{"option", s.flag}, {"expected_decode_tok_s", s.rate}});
         text += strf("\nWith %s: %.2f tok/s, at a loss that `spillway perplexity` measures.", s.flag.c_str(),
@@ -243,51 +254,82 @@ static Status report_here(App& app, const ModelConfig& config, const std::string
 
 static Status report_rig(const App& app, const ModelConfig& config, const std::string& folder,
                          const PlanSettings& settings, Json& json, std::string& text) {
-    const Rig& rig = *app.options.rig;
+    const Rig rig = within_options(*app.options.rig, app.options);
     Model model;
     Machine machine;
     Plan plan;
-    Rates rates;
+    Forecast forecast;
     TRY(model_open(config, folder, state_for(settings), &model, settings.formats));
     TRY(open_rig(rig.machines[0], &machine));
-    TRY(plan_rig(rig, model, machine, settings, &plan, &rates));
-    const double prefill_rate = plan.fits.ok() ? expected_prefill_rate(rig, plan) : 0;
-    json = plan_json(model, machine, plan, rates);
-    json["expected_prefill_tok_s"] = prefill_rate;
-    text = plan_text(model, machine, plan, rates);
-    if (plan.fits.ok())
-        text += strf("\nExpected prefill speed: %.1f tok/s, without attention's scores.", prefill_rate);
+    TRY(forecast_rig(rig, machine, config, folder, settings, app.monitor, model, &plan, &forecast));
+    json = plan_json(model, machine, plan, forecast);
+    text = plan_text(model, machine, plan, forecast);
     return {};
 }
 
-// Every known model, a line each.
-static Status plan_known_models(App& app, const PlanSettings& settings) {
-    Json all = Json::object();
-    std::string lines = strf("%-26s %10s %14s %14s", "model", "weights", "decode tok/s", "prefill tok/s"),
-                unused;
-    const std::string names = manifest_names();
-    for (size_t start = 0, end; start < names.size(); start = end + 2) {
-        end = std::min(names.find(", ", start), names.size());
-        const std::string name = names.substr(start, end - start);
-        ModelConfig config;
-        TRY(shape_open(name, &config));
-        Json& json = all[name];
-        TRY(report_rig(app, config, "", settings, json, unused));
-        lines += strf("\n%-26s %10s", name.c_str(), human_bytes(json["weight_bytes"]).c_str());
-        lines += json["fits"] ? strf(" %14.2f %14.1f", json["expected_decode_tok_s"].get<double>(),
-                                     json["expected_prefill_tok_s"].get<double>())
-                              : "   does not fit";
+// ---- Every known model
+
+// The machine is opened for the first model, and stays for the others.
+static Status plan_known(App& app, const std::optional<Rig>& rig, const ModelConfig& config, Machine& machine,
+                         PlanSettings settings, Json* json) {
+    Model model;
+    Plan plan;
+    Forecast forecast;
+    TRY(model_open(config, "", state_for(settings), &model, settings.formats));
+    settings.context = std::min(settings.context, model.network.max_context);
+    if (machine.devices.empty())
+        TRY(rig ? open_rig(rig->machines[0], &machine)
+                : open_machine(app, model, settings.exact, app.options.machine.cpu_kernels, &machine));
+    if (rig) {
+        TRY(forecast_rig(*rig, machine, config, "", settings, {}, model, &plan, &forecast));
+    } else {
+        TRY(plan_with_head(machine, config, "", settings, {}, model, &plan));
+        TRY(forecast_here(app, machine, model, plan, &forecast));
     }
-    return print_line(app, app.options.json ? dump_json(all) : lines);
+    json->update(plan_json(model, machine, plan, forecast));
+    return {};
+}
+
+static std::string ranking_text(const std::vector<Json>& plans) {
+    std::string text = strf("%-24s %8s %13s %14s   %s", "model", "weights", "decode tok/s", "prefill tok/s",
+                            "wait for a prompt");
+    for (const Json& plan : plans) {
+        text += strf("\n%-24s %8s", plan["name"].get<std::string>().c_str(),
+                     human_bytes(plan["weight_bytes"]).c_str());
+        text += plan["fits"]
+                    ? strf(" %13.2f %14.1f   %s for %ld tokens", double(plan["expected_decode_tok_s"]),
+                           double(plan["expected_prefill_tok_s"]),
+                           human_seconds(plan["expected_prompt_s"]).c_str(), int64_t(plan["prompt_tokens"]))
+                    : "  does not fit";
+    }
+    return text;
+}
+
+// The quickest to decode comes first.
+static Status rank_known_models(App& app, const PlanSettings& settings) {
+    const Options& options = app.options;
+    std::optional<Rig> rig;
+    if (options.rig) rig = within_options(*options.rig, options);
+    Machine machine;
+    std::vector<Json> plans;
+    for (const KnownModel& known : known_models()) {
+        if (is_cancelled(app.monitor)) return cancelled();
+        ModelConfig config;
+        TRY(shape_open(known.name, &config));
+        if (options.only_family && config.family != options.only_family) continue;
+        plans.push_back({{"name", known.name}});
+        TRY(plan_known(app, rig, config, machine, settings, &plans.back()));
+    }
+    std::ranges::stable_sort(plans, std::greater(),
+                             [](const Json& plan) { return double(plan["expected_decode_tok_s"]); });
+    return print_line(app, options.json ? dump_json({{"models", plans}}) : ranking_text(plans));
 }
 
 Status plan_command(App& app) {
     const Options& options = app.options;
     const PlanSettings settings =
         plan_settings(options, options.parallel ? Talk::serving : Talk::conversation);
-    if (options.model.empty())
-        return options.rig ? plan_known_models(app, settings)
-                           : wrong_usage("plan needs a MODEL, or --rig; see --help");
+    if (options.model.empty()) return rank_known_models(app, settings);
     std::string folder, text;
     ModelConfig config;
     Json json;

@@ -1,6 +1,7 @@
 // Machines that are only described, for `plan --rig`.
 #pragma once
 
+#include "bench/prompt_time.h"
 #include "engine/api.h"
 
 namespace spillway {
@@ -8,6 +9,8 @@ namespace spillway {
 struct RigGpu {
     int64_t bytes;
     double rate;  // bytes a second
+    bool shares_ram = false;
+    int64_t max_layers = INT64_MAX;
 };
 
 struct RigMachine {
@@ -26,11 +29,12 @@ struct Rig {
 // Gives `machine` this CPU, and GPUs that can be planned for but run nothing. It borrows the description.
 Status open_rig(const RigMachine& described, Machine* machine);
 
-// The plan for all its machines, and the first one's rates.
-Status plan_rig(const Rig& rig, const Model& model, const Machine& first, PlanSettings settings, Plan* plan,
-                Rates* rates);
+// The plan for a rig of several machines.
+Status plan_with_rig(const Rig& rig, const Model& model, const Machine& first, PlanSettings settings,
+                     Plan* plan);
 
-// Tokens a second, for a prompt of one step.
-double expected_prefill_rate(const Rig& rig, const Plan& plan);
+// With only the first `gpus` of its GPUs.
+Rates rig_rates(const RigMachine& described, size_t gpus = SIZE_MAX);
+PromptRates rig_prompt_rates(const Rig& rig, const Model& model, const Plan& plan);
 
 }  // namespace spillway

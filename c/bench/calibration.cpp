@@ -4,10 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <nlohmann/json.hpp>
-
-#include "base/os.h"
 #include "base/random.h"
+#include "bench/rate_cache.h"
 #include "plan/shares.h"
 #include "store/reader.h"
 
@@ -59,6 +57,7 @@ static Status probe_shards(std::span<const Shard> shards, double* rate) {
 
 static Status probe_folder(const std::string& folder, double* rate) {
     Shard shard = {.file_bytes = kProbeBytes};
+    TRY(make_folders(folder));
     TRY(file_open(strf("%s/probe.%d", folder.c_str(), getpid()), O_RDWR | O_CREAT | O_TRUNC, &shard.file));
     unlink(shard.file.path.c_str());
     std::vector<uint64_t> noise(kReadBytes / sizeof(uint64_t));  // which no filesystem can compress
@@ -87,50 +86,35 @@ int64_t probe_ram_bytes(const PlanSettings& settings, int64_t work_bytes) {
 
 Status measure_rates(Machine& machine, const Model& model, const TierUse& use,
                      const std::string& cache_folder, Recall how, const Monitor& monitor, Rates* rates) {
-    const std::string path = cache_folder + "/rates-2.json";
-    Json known;
-    if (!read_json(path, &known).ok() || !known.is_object()) known = Json::object();
-    const Json before = known;
-    const auto recall = [&](const std::string& key, double* rate, const auto& measure) {
-        if (how == Recall::afresh || !known[key].is_number() || known[key] <= 0) {
-            TRY(measure());
-            known[key] = *rate;
-        }
-        *rate = known[key].get<double>();
-        return Status{};
-    };
+    RateCache cache = rate_cache_open(cache_folder, how);
     const Device& cpu = machine.devices.back();
     const int64_t ram_bytes = use.probe_ram_bytes;
-    const std::string cpu_key = strf("%s, %s, %d threads, %ld MiB", cpu_name().c_str(),
-                                     cpu.description.c_str(), pool_threads(machine.pool), ram_bytes >> 20);
-    TRY(recall(cpu_key, &rates->ram,
-               [&] { return cpu.table->read_rate(cpu.self(), ram_bytes, &rates->ram); }));
+    TRY(recall_rate(cache, strf("%s, %ld MiB", rate_key(machine, cpu).c_str(), ram_bytes >> 20), &rates->ram,
+                    [&] { return cpu.table->read_rate(cpu.self(), ram_bytes, &rates->ram); }));
     double vram_bytes = 0, vram_seconds = 0;  // several GPUs are read one after another
     for (int i = 0; i < host_of(machine); i++) {
         const Device& gpu = machine.devices[i];
         const auto bytes = double(use.gpu_bytes[i]);
         double rate = 0;
         if (bytes == 0) continue;
-        TRY(recall(gpu.description, &rate,
-                   [&] { return gpu.table->read_rate(gpu.self(), ram_bytes, &rate); }));
+        TRY(recall_rate(cache, rate_key(machine, gpu), &rate,
+                        [&] { return gpu.table->read_rate(gpu.self(), ram_bytes, &rate); }));
         vram_bytes += bytes;
         vram_seconds += bytes / rate;
         rates->vram = vram_bytes / vram_seconds;
     }
 
-    Status saved = make_folders(cache_folder);
     if (use.reads_drive) {
         const std::set<dev_t> drives = drives_of(model.checkpoint.shards);
         std::string key = drives.empty() ? "the drive of this folder" : "drives";
         for (const dev_t drive : drives) key += strf(" %lu", drive);
-        const Status status = recall(key, &rates->disk, [&] {
+        const Status status = recall_rate(cache, key, &rates->disk, [&] {
             return drives.empty() ? probe_folder(cache_folder, &rates->disk)
                                   : probe_shards(model.checkpoint.shards, &rates->disk);
         });
         if (!status.ok()) notice(monitor, "the drive's rate is unknown: " + status.message);
     }
-    if (saved.ok() && known != before) saved = write_file(path, dump_json(known, 2) + "\n");
-    if (!saved.ok()) notice(monitor, "the rates will be measured again next time: " + saved.message);
+    rate_cache_save(cache, monitor);
     return {};
 }
 

@@ -4,10 +4,6 @@
 
 namespace spillway {
 
-static int64_t value_for(const std::vector<int64_t>& values, size_t gpu, int64_t otherwise) {
-    return values.empty() ? otherwise : values[std::min(gpu, values.size() - 1)];
-}
-
 static Status open_card(const MachineSettings& settings, Backend backend, int card, bool named,
                         Machine& machine) {
     const size_t gpu = machine.devices.size();
@@ -16,13 +12,13 @@ static Status open_card(const MachineSettings& settings, Backend backend, int ca
     Device device;
     TRY(device_open(backend,
                     {.pool = &machine.pool,
-                     .vram_bytes = value_for(settings.vram_bytes, gpu, 0),
+                     .vram_bytes = value_for_gpu(settings.vram_bytes, gpu, 0),
                      .gpu_index = card,
                      .named = named,
                      .sharers = std::max(1, sharers)},
                     &device));
     device.card = card;
-    device.max_layers = value_for(settings.max_layers, gpu, INT64_MAX);
+    device.max_layers = value_for_gpu(settings.max_layers, gpu, INT64_MAX);
     machine.devices.push_back(std::move(device));
     return {};
 }

@@ -20,6 +20,10 @@ struct MachineSettings {
     std::vector<int64_t> vram_bytes, max_layers;
 };
 
+inline int64_t value_for_gpu(const std::vector<int64_t>& values, size_t gpu, int64_t otherwise) {
+    return values.empty() ? otherwise : values[std::min(gpu, values.size() - 1)];
+}
+
 struct Cluster;
 
 struct Machine {

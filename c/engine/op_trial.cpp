@@ -4,6 +4,7 @@
 #include <cmath>
 #include <deque>
 
+#include "base/os.h"
 #include "base/random.h"
 #include "device/operands.h"
 #include "format/encode.h"
@@ -11,8 +12,8 @@
 
 namespace spillway {
 
-// The span ends with the second page, where every compressor completes a block.
-constexpr int64_t kTrialPages = 2, kTrialEnd = kTrialPages * kPageRows;
+// A comparison's span ends with the second page, where every compressor completes a block.
+constexpr int64_t kTrialEnd = 2 * kPageRows;
 constexpr int64_t kTrialKeys = 17, kTrialExperts = 2, kTrialTokens = 4;
 
 // Rounded inputs stay far below this, and a wrong kernel far above.
@@ -30,11 +31,13 @@ struct Trial {
     Machine& machine;
     const Device& gpu;
     int64_t rows;
+    int64_t end = kTrialEnd;  // the position after the span
     int input_steps = 0;  // if not 0, inputs are multiples of its inverse, which rounding leaves as they are
     std::vector<uint8_t> image = {};
     std::vector<TrialValues> results = {};
     std::deque<std::vector<uint8_t>> weights = {};
-    int64_t page_offsets[kTrialPages] = {}, block_offset = 0;  // less those of the op's own state
+    std::vector<int64_t> page_offsets = {};  // these and the next are less the offsets of the op's own state
+    int64_t block_offset = 0;
 
     const Device& cpu() const { return machine.devices.back(); }
 };
@@ -69,10 +72,8 @@ static Op shrunk(Op op) {
     return op;
 }
 
-std::string trial_key(const Op& given) {
-    Op op = shrunk(given);
+std::string timing_key(Op op) {
     const Operands operands = operands_of(op);
-    if (std::holds_alternative<CombineOp>(op) || std::holds_alternative<LookupOp>(op)) return "";
     std::string key = std::to_string(op.index());
     if (const auto* matmul = std::get_if<MatmulOp>(&op)) key += matmul->exact ? " exact" : "";
     if (const auto* gate = std::get_if<GateOp>(&op)) key += gate->is_silu ? " silu" : "";
@@ -85,6 +86,11 @@ std::string trial_key(const Op& given) {
         key += strf(" %d %d %d", int(call->experts[0].up.format), int(call->experts[0].down.format),
                     call->exact);
     return key;
+}
+
+std::string trial_key(const Op& op) {
+    const bool has_kernels = !std::holds_alternative<CombineOp>(op) && !std::holds_alternative<LookupOp>(op);
+    return has_kernels ? timing_key(shrunk(op)) : "";
 }
 
 // ---- Making things up
@@ -100,13 +106,17 @@ static int64_t take_values(Trial& t, int64_t bytes) {
     return offset;
 }
 
+// Long runs of values repeat after a prime number of them, since copying is much quicker.
 static void fill(Trial& t, const TrialValues& s) {
-    for (int64_t at = s.offset; at < s.offset + s.bytes; at += code_bytes(s.format, 1)) {
+    const int64_t period_bytes = code_bytes(s.format, 16381), end = s.offset + s.bytes;
+    for (int64_t at = s.offset; at < std::min(end, s.offset + period_bytes); at += code_bytes(s.format, 1)) {
         const float value = made_up(t, at);
         const uint16_t half = to_f16(value);
         s.format == Format::f16 ? memcpy(&t.image[at], &half, sizeof half)
                                 : memcpy(&t.image[at], &value, sizeof value);
     }
+    for (int64_t at = s.offset + period_bytes; at < end; at += period_bytes)
+        memcpy(&t.image[at], &t.image[s.offset], size_t(std::min(period_bytes, end - at)));
 }
 
 static Weight made_up_like(Trial& t, Weight w) {
@@ -150,6 +160,7 @@ static void make_up(Trial& t, Op& op) {
             t.results.push_back({offset + row * values.stride_bytes, values.row_bytes, Format::f32, is_list});
         set_address(values, std::bit_cast<uint8_t*>(offset));
     }
+    t.page_offsets.resize(ceil_div(t.end, kPageRows));
     for (int64_t& offset : t.page_offsets) make_up_state(t, operands, true, &offset);
     make_up_state(t, operands, false, &t.block_offset);
     for (Weight* w : operands.matrices) *w = made_up_like(t, *w);
@@ -161,24 +172,28 @@ static void make_up(Trial& t, Op& op) {
 // ---- Running
 
 struct TrialBatch {
-    uint8_t* pages[kTrialPages];
+    std::vector<uint8_t*> pages;
     Span span;
     std::vector<int32_t> tokens, output_rows;
     Batch batch;
+    Mapping keys, scores;  // the indexer's, on the CPU
+    PassMemory pass;       // on a GPU
 };
 
-constexpr int64_t kTrialScoreStride = padded_stride(kTrialEnd);
+static int64_t score_bytes(const Trial& t) { return code_bytes(Format::f32, t.rows * padded_stride(t.end)); }
 
 // Gives the op the addresses of the image at `base`.
-static void bind(const Trial& t, uint8_t* base, const IndexerScratch& indexer, Op& op, TrialBatch& b) {
+static void bind_to_image(const Trial& t, uint8_t* base, uint8_t* scores, Op& op, TrialBatch& b) {
     const auto at = [&](int64_t offset) { return std::bit_cast<uint8_t*>(intptr_t(base) + offset); };
     for (const Values& values : operands_of(op).values) set_address(values, at(intptr_t(address_of(values))));
-    for (int i = 0; i < kTrialPages; i++) b.pages[i] = at(t.page_offsets[i]);
-    b.span = {0, t.rows, kTrialEnd - t.rows, kTrialEnd - t.rows, false, b.pages, at(t.block_offset)};
+    for (const int64_t offset : t.page_offsets) b.pages.push_back(at(offset));
+    b.span = {0, t.rows, t.end - t.rows, t.end - t.rows, false, b.pages.data(), at(t.block_offset)};
     for (int32_t row = 0; row < t.rows; row++) {
         b.tokens.push_back(row % kTrialTokens);
         b.output_rows.push_back(int32_t(t.rows) - 1 - row);
     }
+    const IndexerScratch indexer = {b.keys.get(), reinterpret_cast<float*>(scores), t.rows,
+                                    padded_stride(t.end)};
     b.batch = {{&b.span, 1}, b.tokens, b.output_rows, indexer, t.rows <= kShortSpanRows};
 }
 
@@ -211,23 +226,25 @@ static Status begin_on_gpu(Trial& t, Op& op, TrialBatch& b, Transfer* image) {
     const Device& gpu = t.gpu;
     const LayerTable& table = *gpu.table->layers;
     Bytes memory, scores;
-    PassMemory pass = {};
     TRY(gpu.table->allocate(gpu.self(), std::ssize(t.image), &memory));
-    TRY(gpu.table->allocate(gpu.self(), t.rows * kTrialScoreStride * 4, &scores));
-    TRY(gpu.table->allocate(gpu.self(), batch_table_bytes(1, t.rows, 1, kTrialPages), &pass.tables));
-    TRY(gpu.table->allocate(gpu.self(), table.scratch_bytes({&op, 1}), &pass.scratch));
-    bind(t, memory.data(), {nullptr, reinterpret_cast<float*>(scores.data()), t.rows, kTrialScoreStride}, op,
-         b);
+    TRY(gpu.table->allocate(gpu.self(), score_bytes(t), &scores));
+    TRY(gpu.table->allocate(gpu.self(), batch_table_bytes(1, t.rows, 1, std::ssize(t.page_offsets)),
+                            &b.pass.tables));
+    TRY(gpu.table->allocate(gpu.self(), table.scratch_bytes({&op, 1}), &b.pass.scratch));
+    bind_to_image(t, memory.data(), scores.data(), op, b);
     *image = {t.image.data(), memory.data(), std::ssize(memory)};
-    table.begin(gpu.self(), {&b.batch, 1}, pass);
+    table.begin(gpu.self(), {&b.batch, 1}, b.pass);
     table.send(gpu.self(), *image);
     return {};
 }
 
-// The CPU's copy of the image, aligned as its kernels need.
-static Status copy_image(const Trial& t, Mapping* copy) {
+// Binds the op to a copy of the image, which is aligned as the CPU's kernels need.
+static Status begin_on_cpu(const Trial& t, Op& op, TrialBatch& b, Mapping* copy) {
     TRY(map_memory(std::ssize(t.image), copy));
     std::ranges::copy(t.image, copy->get());
+    TRY(map_memory(code_bytes(Format::f32, t.end * kMaxIndexerWidth), &b.keys));
+    TRY(map_memory(score_bytes(t), &b.scores));
+    bind_to_image(t, copy->get(), b.scores.get(), op, b);
     return {};
 }
 
@@ -247,14 +264,10 @@ static bool agree(const Trial& t, const uint8_t* expected) {
 static Status try_plain_op(Trial& t, Op op, bool* agrees) {
     if (std::holds_alternative<IndexerOp>(op)) t.input_steps = 1;  // or scores could change their order
     make_up(t, op);
-    Mapping expected, keys, scores;
-    TRY(copy_image(t, &expected));
-    TRY(map_memory(code_bytes(Format::f32, kTrialEnd * kMaxIndexerWidth), &keys));
-    TRY(map_memory(code_bytes(Format::f32, t.rows * kTrialScoreStride), &scores));
+    Mapping expected;
     Op on_cpu = op;
     TrialBatch cpu_batch, gpu_batch;
-    bind(t, expected.get(), {keys.get(), reinterpret_cast<float*>(scores.get()), t.rows, kTrialScoreStride},
-         on_cpu, cpu_batch);
+    TRY(begin_on_cpu(t, on_cpu, cpu_batch, &expected));
     t.cpu().table->run(t.cpu().self(), {&on_cpu, 1}, cpu_batch.batch);
 
     Transfer image;
@@ -349,12 +362,11 @@ static Status try_experts(Trial& t, ExpertsOp call, bool has_mailbox, bool* agre
     for (TrialValues& result : t.results) result.is_exact = has_mailbox;
 
     Mapping expected;
-    TRY(copy_image(t, &expected));
     std::vector<float> values(kTrialExperts * t.rows * padded_stride(call.x.cols));
     const Tensor outputs = {values.data(), kTrialExperts * t.rows, call.x.cols, padded_stride(call.x.cols)};
     Op on_cpu = op;
     TrialBatch cpu_batch, gpu_batch;
-    bind(t, expected.get(), {}, on_cpu, cpu_batch);
+    TRY(begin_on_cpu(t, on_cpu, cpu_batch, &expected));
     TRY(experts_on_cpu(t, std::get<ExpertsOp>(on_cpu), outputs));
 
     Transfer image;
@@ -379,6 +391,58 @@ Status try_op(Machine& machine, const Device& gpu, const Op& given, const TrialS
     if (t.rows > kShortSpanRows && (call || std::holds_alternative<MatmulOp>(op))) t.input_steps = kFp8Steps;
     TRY(gpu.table->reserve(gpu.self(), {}));
     return call ? try_experts(t, *call, shape.has_mailbox, agrees) : try_plain_op(t, op, agrees);
+}
+
+// ---- Timing
+
+// `run` gets a count, which is doubled until that many runs take long enough.
+static Status time_runs(double least_seconds, const auto& run, double* seconds) {
+    TRY(run(1));
+    for (int64_t runs = 1;; runs *= 2) {
+        const double start = now_seconds();
+        TRY(run(runs));
+        const double elapsed = now_seconds() - start;
+        *seconds = elapsed / double(runs);
+        if (2 * elapsed >= least_seconds) return {};
+    }
+}
+
+static Status time_on_cpu(const Trial& t, Op op, double least_seconds, double* seconds) {
+    Mapping image;
+    TrialBatch b;
+    TRY(begin_on_cpu(t, op, b, &image));
+    const std::vector<int32_t> span_rows(t.rows, int32_t(t.rows));
+    b.batch.span_rows = span_rows;
+    const auto run = [&](int64_t runs) {
+        for (int64_t i = 0; i < runs; i++) t.cpu().table->run(t.cpu().self(), {&op, 1}, b.batch);
+        return Status{};
+    };
+    return time_runs(least_seconds, run, seconds);
+}
+
+static Status time_on_gpu(Trial& t, Op op, double least_seconds, double* seconds) {
+    const LayerTable& table = *t.gpu.table->layers;
+    void* gpu = t.gpu.self();
+    Transfer image;
+    TrialBatch b;
+    TRY(t.gpu.table->reserve(gpu, {}));
+    TRY(upload_weights(t.gpu, op));
+    TRY(begin_on_gpu(t, op, b, &image));
+    const Segment segment = {{&op, 1}, 0};
+    const auto run = [&](int64_t runs) {
+        for (int64_t i = 0; i < runs; i++) table.run(gpu, {&segment, 1}, nullptr);
+        return table.check(gpu);
+    };
+    TRY(time_runs(least_seconds, run, seconds));
+    return t.gpu.table->reserve(gpu, {});
+}
+
+Status time_op(Machine& machine, const Device& device, Op op, int64_t rows, int64_t position,
+               double least_seconds, double* seconds) {
+    Trial t = {machine, device, rows, position + rows};
+    make_up(t, op);
+    return device.backend == Backend::cpu ? time_on_cpu(t, op, least_seconds, seconds)
+                                          : time_on_gpu(t, op, least_seconds, seconds);
 }
 
 }  // namespace spillway

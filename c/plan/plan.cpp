@@ -15,10 +15,6 @@ constexpr int64_t kMinStepRows = 32, kUsualStepRows = 512, kMaxStepRows = 4096;
 constexpr int64_t kDriveStepRows = 8192, kBusStepRows = 16384;
 constexpr int64_t kChunkRows = 2048, kSpilledChunkRows = 1024;
 
-static int64_t used_gpus(const Plan& plan) {
-    return std::ranges::count_if(plan.placement.gpus, &GpuLayers::is_used);
-}
-
 // What the GPUs can do when the step takes least.
 struct Prospects {
     int64_t gpus, gpu_layers;

@@ -137,6 +137,10 @@ inline int64_t gpu_layers(const Plan& plan) {
     return std::ssize(plan.profile.layers) - plan.placement.first_gpu_layer;
 }
 
+inline int64_t used_gpus(const Plan& plan) {
+    return std::ranges::count_if(plan.placement.gpus, &GpuLayers::is_used);
+}
+
 std::vector<double> rank_shares(const Plan& plan);
 
 // Whether other ranks have all that this one's RAM does not hold.

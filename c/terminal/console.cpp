@@ -102,7 +102,7 @@ static void put_line(Console& console, std::string_view text, const char* style 
     put(console, console.err, std::string(text) + "\n", style);
 }
 
-static std::string human_seconds(double seconds) {
+std::string human_seconds(double seconds) {
     const auto s = int64_t(std::ceil(std::min(seconds, 1e9)));
     if (s < 60) return strf("%ld s", s);
     return s < 3600 ? strf("%ld min %ld s", s / 60, s % 60) : strf("%ld h %ld min", s / 3600, s / 60 % 60);

@@ -64,6 +64,9 @@ void console_prompt(Console& console, std::string_view text);
 void console_note(Console& console, std::string_view text);   // dim
 void console_error(Console& console, std::string_view text);  // "error: TEXT"
 
+// Rounded up, such as "4 s" or "2 h 5 min".
+std::string human_seconds(double seconds);
+
 // Without anything that a terminal would obey: C0 and C1 controls and DEL are dropped, except newline
 // and tab, and bytes that are not UTF-8 become U+FFFD. The console applies it to all that it sends to
 // a terminal or to standard error, whose log someone will look at. Answers reach pipes and files exactly.
