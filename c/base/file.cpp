@@ -101,7 +101,7 @@ Status replace_file(const std::string& path, const std::function<Status(const Fi
         TRY(file_open(path, O_WRONLY, &file));
         return write(file);
     }
-    std::error_code is_new;  // a link stays, and what it leads to is replaced
+    std::error_code is_new;  // a symbolic link is kept, and its target is replaced
     std::string target = std::filesystem::canonical(path, is_new);
     if (is_new) target = path;
     if (!file_open(strf("%s.%d.tmp", target.c_str(), getpid()), O_WRONLY | O_CREAT | O_TRUNC, &file).ok())

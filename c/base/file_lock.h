@@ -1,4 +1,4 @@
-// Keeping processes out of each other's way.
+// Advisory file locks between processes.
 #pragma once
 
 #include <poll.h>
@@ -11,7 +11,7 @@
 
 namespace spillway {
 
-// Closing the file releases the lock. On a filesystem without locks, going on is the best that can be done.
+// Closing the file releases the lock. On a filesystem without locks, it reports success.
 inline bool try_lock(const File& file) {
     return flock(file.fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }

@@ -6,7 +6,7 @@
 
 namespace spillway {
 
-// Whatever the caller allows. A tokenizer_config.json may name thousands of added tokens.
+// The cap on any caller's max_members. A tokenizer_config.json may name thousands of added tokens.
 constexpr int64_t kMaxMembers = 32768;
 
 // Copying and printing a document recurse, so its depth is bounded. The parser's own hook for that would

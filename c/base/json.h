@@ -48,7 +48,7 @@ bool boolean(const Fields& f, const char* key, bool fallback);
 std::string text(const Fields& f, const char* key, const char* fallback = nullptr);
 // An array of integers, or one alone; empty if absent.
 std::vector<int64_t> integers(const Fields& f, const char* key, int64_t low, int64_t high);
-// An array of strings; empty if absent.
+// An array of strings, or one alone; empty if absent.
 std::vector<std::string> texts(const Fields& f, const char* key);
 // Records "<source><key> <complaint>" unless the condition holds.
 void expect(const Fields& f, bool condition, const char* key, const std::string& complaint);

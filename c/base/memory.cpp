@@ -21,7 +21,7 @@ Status map_memory(int64_t bytes, Mapping* mapping) {
     bytes = std::max<int64_t>(bytes, 1);
     uint8_t* base = map_anonymous(bytes, PROT_READ | PROT_WRITE);
     if (!base) return fail("cannot reserve %s of memory: %s", human_bytes(bytes).c_str(), strerror(errno));
-    madvise(base, size_t(bytes), MADV_HUGEPAGE);  // a wish: streaming through 4 kB pages is slower
+    madvise(base, size_t(bytes), MADV_HUGEPAGE);  // only a hint; streaming through 4 kB pages is slower
     *mapping = Mapping(base, Unmap{bytes});
     return {};
 }

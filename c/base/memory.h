@@ -11,8 +11,8 @@ namespace spillway {
 
 constexpr int64_t kCacheLineBytes = 64;
 
-// Of numa.h. A file is mapped at a multiple of the period, so that its pages need not move again in the next
-// run. The usual counts of nodes divide 48.
+// The NUMA stripes of numa.h. A file is mapped at a multiple of the period, so that its pages need not move
+// again in the next run. The usual counts of nodes divide 48.
 constexpr int64_t kStripeBytes = 2 << 20, kStripePeriodBytes = 48 * kStripeBytes;
 
 constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }

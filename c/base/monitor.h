@@ -1,4 +1,4 @@
-// How long work talks to whoever waits for it: progress and notices out, cancellation in.
+// The link between long-running work and its caller: progress and notices go out, cancellation comes in.
 #pragma once
 
 #include <atomic>

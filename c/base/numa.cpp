@@ -6,7 +6,7 @@
 
 namespace spillway {
 
-// Not by binding ranges, as hwloc does: each stripe would become a mapping, and a process may have 65,530.
+// Binding ranges, as hwloc does, would make each stripe a mapping, and a process may have only 65,530.
 void spread_over_nodes(Pool& pool, uint8_t* memory, int64_t bytes) {
     if (pool.nodes == 1) return;
     const int64_t page_bytes = getpagesize();

@@ -1,5 +1,5 @@
-// Memory on several NUMA nodes. It is dealt to them in stripes of one huge page, by address, so a matrix is
-// sliced over the nodes wherever it lies, and a thread can tell which of its rows are local.
+// Memory on several NUMA nodes. It is interleaved over them in stripes of one huge page, by address, so a
+// matrix is sliced over the nodes wherever it lies, and a thread can tell which of its rows are local.
 #pragma once
 
 #include "base/memory.h"
@@ -11,7 +11,7 @@ inline int node_of_address(const Pool& pool, const void* address) {
     return int(reinterpret_cast<uintptr_t>(address) % kStripePeriodBytes / kStripeBytes % pool.nodes);
 }
 
-// body(first, last) for each run of the units [begin, end) of an array whose first bytes are that node's.
+// Calls body(first, last) for each run of consecutive units in [begin, end) that start on `node`.
 template <class Body>
 void for_local_runs(const Pool& pool, int node, const uint8_t* array, int64_t unit_bytes, int64_t begin,
                     int64_t end, const Body& body) {

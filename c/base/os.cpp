@@ -26,7 +26,7 @@ static std::string after(const std::string& lines, std::string_view label) {
 
 static int64_t leading_number(const std::string& text) { return strtoll(text.c_str(), nullptr, 10); }
 
-// Our cgroup's and its ancestors', each ending in a slash.
+// The folders of this process's cgroup and of its ancestors, each ending in a slash.
 static std::vector<std::string> cgroup_folders(const std::string& root, const char* mount,
                                                std::string_view label) {
     std::vector<std::string> folders;
@@ -52,7 +52,7 @@ int default_threads(int64_t cores, const std::string& root) {
     return int(threads);
 }
 
-// What the tightest of our cgroups leaves beyond its processes' own memory; their page cache can be had.
+// The room under the tightest cgroup limit. Page cache counts as free, since it can be reclaimed.
 static int64_t cgroup_room_bytes(const std::string& root, const char* mount, std::string_view label,
                                  const char* file, std::string_view used_label) {
     int64_t least = INT64_MAX;

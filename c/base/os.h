@@ -17,7 +17,7 @@ int64_t available_ram_bytes(const std::string& root = "");
 // What this process has had to read from drives, the page cache aside.
 int64_t disk_read_bytes();
 
-// For this thread and those it starts: SIGINT and SIGTERM should interrupt the main thread's reads.
+// Blocks SIGINT, SIGTERM and SIGHUP here and in child threads, so they interrupt the main thread's reads.
 void leave_signals_to_main_thread();
 
 std::string cpu_name();

@@ -48,7 +48,7 @@ static int64_t node_tasks(const Pool& pool, int node) {
     return (pool.tasks + pool.nodes - 1 - node) / pool.nodes;
 }
 
-// The caller of a loop is not bound, so it has to ask.
+// The thread that starts a loop is not bound to a core, so its node must be looked up each time.
 static int current_node(const Pool& pool) {
     const std::vector<int>& node_of_cpu = pool.topology.node_of_cpu;
     const int cpu = pool.nodes > 1 ? sched_getcpu() : -1;

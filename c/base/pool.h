@@ -14,7 +14,7 @@ namespace spillway {
 
 struct Pool {
     Topology topology;
-    int nodes = 1;  // the first so many of its nodes have threads
+    int nodes = 1;  // how many of the topology's nodes the tasks are spread over
     std::vector<std::thread> workers;
     void (*body)(const void* context, int64_t task) = nullptr;
     const void* context = nullptr;
@@ -38,8 +38,8 @@ Status pool_start(Pool& pool, int threads, const Topology& topology = {});
 inline int pool_threads(const Pool& pool) { return int(pool.workers.size()) + 1; }
 void pool_run(Pool& pool, int64_t tasks, void (*body)(const void*, int64_t), const void* context);
 
-// body(task) for every task in [0, tasks). It is meant for node task % nodes, whose threads take it unless
-// another has run out of its own.
+// body(task) for every task in [0, tasks). A task is queued on NUMA node task % nodes. Threads of other nodes
+// steal it only when their own queue is empty.
 template <class Body>
 void parallel_for(Pool& pool, int64_t tasks, const Body& body) {
     const auto call = [](const void* context, int64_t task) { (*static_cast<const Body*>(context))(task); };
@@ -58,8 +58,8 @@ void side_by_side(Pool& pool, const SideTask& side_task, const Work& work) {
     pool_await_side_task(pool);
 }
 
-// body(node, begin, end) over ranges that cover [0, units) for each of `nodes`: 1, or all the pool's. They
-// shrink towards the end: long ranges stream well, and short ones let the threads finish together.
+// body(node, begin, end) over ranges that cover [0, units) for each of `nodes`: 1, or all the pool's. The
+// ranges shrink towards the end: long ranges stream well, and short ones let the threads finish together.
 template <class Body>
 void parallel_node_ranges(Pool& pool, int nodes, int64_t units, const Body& body) {
     const int64_t ranges =
@@ -73,7 +73,7 @@ void parallel_node_ranges(Pool& pool, int nodes, int64_t units, const Body& body
     });
 }
 
-// body(begin, end), likewise.
+// body(begin, end) over such ranges, without regard to nodes.
 template <class Body>
 void parallel_ranges(Pool& pool, int64_t units, const Body& body) {
     parallel_node_ranges(pool, 1, units, [&](int, int64_t begin, int64_t end) { body(begin, end); });

@@ -7,7 +7,7 @@
 
 namespace spillway {
 
-// Levenshtein's, whatever the case.
+// The Levenshtein distance, ignoring case.
 static size_t edit_distance(std::string_view a, std::string_view b) {
     std::vector<size_t> row(b.size() + 1);
     std::iota(row.begin(), row.end(), 0);

@@ -18,7 +18,7 @@ Status read_text_file(const std::string& path, std::string* text);
 Status drop_byte_order_mark(const std::string& name, std::string* text);
 void drop_carriage_returns(std::string* text);  // those before a newline
 
-// To follow the name of a path that does not exist: "is missing", unless there is more to say.
+// The words that follow a missing path in a message: "is missing", or a cause such as a dangling link.
 std::string why_missing(const std::string& path);
 
 // The shell leaves ~ alone in quotes, after --flag=, and in files of variables. `home` may be null.

@@ -26,7 +26,7 @@ struct Topology {
 };
 
 Topology topology_of(hwloc_topology* loaded);
-// A process that was started with a memory policy, as by numactl, is left to it: it sees one node.
+// A process that was started with a memory policy, as by numactl, keeps that policy, and sees one node.
 Status read_topology(Topology* topology);
 
 }  // namespace spillway

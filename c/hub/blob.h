@@ -20,7 +20,7 @@ struct CloseDigest {
 
 struct Blob {
     const HubFile* listed = nullptr;
-    std::string path;  // that it gets once it is whole
+    std::string path;  // its final name, which it gets once verified
     File file;
     std::unique_ptr<EVP_MD_CTX, CloseDigest> digest;
     int64_t hashed_bytes = 0;
@@ -33,14 +33,14 @@ int64_t missing_bytes(const std::string& path, const HubFile& file);
 
 // Opens what has arrived, or a new file.
 Status blob_open(const std::string& path, const HubFile& file, Blob* blob);
-// It must be called before any byte is written beyond a gap, and may be at any time.
+// Records the missing ranges on disk. Call it before writing any byte beyond a gap.
 Status blob_save_gaps(Blob& blob, std::span<const ByteRange> gaps);
 // Hashes a few more megabytes, if there are any before `end_bytes`.
 Status blob_hash_some(Blob& blob, int64_t end_bytes);
-// Once all is hashed: gives the file its name if its hash is right, and else deletes it.
+// Call it once every byte is hashed. It renames the file to `path` if the hash matches, or else deletes it.
 Status blob_finish(Blob& blob, bool* is_intact);
 
-// Hashes a whole file, and calls `on_progress` with the bytes so far; its failure ends that.
+// Hashes a whole file, and calls `on_progress` with the bytes so far. A failure from that stops the check.
 Status blob_check(const std::string& path, const HubFile& file,
                   const std::function<Status(int64_t)>& on_progress, bool* is_intact);
 

@@ -60,7 +60,7 @@ Status link_blob(const CachedModel& model, const std::string& commit, const HubF
         if (c == '/') target.insert(0, "../");
     unlink(link.c_str());  // it may dangle
     if (symlink(target.c_str(), link.c_str()) == 0 || errno == EEXIST) return {};
-    return rename_file(blob_path(model, file), link);  // exFAT and the like have no links
+    return rename_file(blob_path(model, file), link);  // exFAT and the like have no symbolic links
 }
 
 Status set_ref(const CachedModel& model, const std::string& revision, const std::string& commit) {

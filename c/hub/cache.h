@@ -24,9 +24,10 @@ std::string blob_path(const CachedModel& model, const HubFile& file);
 std::string snapshot_path(const CachedModel& model, const std::string& commit);
 std::string header_path(const CachedModel& model, const std::string& commit, const HubFile& file);
 
-// Where the blob's bytes lie or will: at blob_path, or where that leads.
+// Where the blob's bytes are or will be stored: blob_path, or its target if it is a link to another drive.
 std::string blob_home(const CachedModel& model, const HubFile& file);
-// Where the cache has the file, or else where it will. A cache without links has no blobs.
+// The file's path in the snapshot if that exists, or else blob_path. On a filesystem without symbolic links
+// the snapshot holds the files themselves.
 std::string stored_path(const CachedModel& model, const std::string& commit, const HubFile& file);
 
 // Closing `lock` releases it. `is_locked` is false if another process has the blob.

@@ -13,7 +13,7 @@ namespace spillway {
 
 constexpr int64_t kConnections = 16;
 constexpr int64_t kMinPartBytes = 128 << 10;
-constexpr double kJudgeSeconds = 0.1;  // a transfer's rate is known after so long
+constexpr double kJudgeSeconds = 0.1;  // a transfer's rate is estimated only after this long
 constexpr double kSplitSeconds = 0.3;  // one that will end sooner is not worth another request
 constexpr double kTickSeconds = 0.02, kSaveSeconds = 0.5;
 constexpr double kStartSeconds = 0.003;  // between requests: a burst can overflow a small mirror's backlog
@@ -126,7 +126,7 @@ static void note_ranges(Downloader& d, std::span<Get* const> parts) {
             d.ranges = part->is_partial ? Ranges::honoured : Ranges::ignored;
 }
 
-// A server that ignores ranges would send each new part all the bytes before it, so one is tried first.
+// A server that ignores ranges would send each new part all earlier bytes, so the first split is a test.
 static Status split_slowest(Downloader& d) {
     const std::vector<Get*> parts = all_parts(d);
     if (parts.empty() || d.ranges == Ranges::being_tried || d.ranges == Ranges::ignored) return {};
@@ -163,7 +163,7 @@ static Status finish(Downloader& d, Download& download) {
     return open_download(d, download);
 }
 
-// Hashing follows the first gap of each file. `is_behind` says that it has more to do already.
+// Hashes each file up to its first gap, a few megabytes per call. Sets `is_behind` if more bytes are ready.
 static Status check_downloads(Downloader& d, bool* is_behind) {
     for (Download& download : d.active) {
         download.parts.remove_if([](const Get& part) { return part.is_done; });
@@ -219,7 +219,7 @@ Status download_files(Http& http, const std::string& url_start, const CachedMode
     Status status = run_downloads(d);
     for (Download& download : d.active)
         if (path_exists(download.blob.file.path))
-            std::ignore = save_gaps(download);  // or the last list stands
+            std::ignore = save_gaps(download);  // on failure, the older list is still safe to resume from
     if (status.ok()) progress(http.monitor, "Downloading", d.total_bytes, d.total_bytes, Unit::bytes);
     return status;
 }

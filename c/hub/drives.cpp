@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 
 using Drives = std::map<dev_t, int64_t>;  // the bytes that each has left
 
-// Takes the bytes from the drive of `folder`, and says what is then left there.
+// Reserves `bytes` on the drive of `folder`, and gives the free space that remains there.
 static Status take_room(Drives& drives, const std::string& folder, int64_t bytes, int64_t* left_bytes) {
     struct stat info = {};
     stat(folder.c_str(), &info);

@@ -5,8 +5,8 @@
 
 namespace spillway {
 
-// Gives each of these shards that has not begun to arrive a home in one of the folders, so that each folder
-// gets about as many bytes, as far as it has room. The cache gets links to them, which later runs follow.
+// Assigns each shard whose download has not begun to one of the folders, evenly by bytes as far as they have
+// room. The cache gets links to them, which later runs follow.
 Status spread_files(const CachedModel& model, const std::string& commit, std::span<const HubFile> files,
                     std::span<const std::string> folders);
 

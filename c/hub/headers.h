@@ -5,9 +5,8 @@
 
 namespace spillway {
 
-// Brings the start of each file to its header_path, unless that has it. Their address is `url_start` and
-// their path. `verdict` fails if a header is not one that can be used, and the call only if the transfer
-// does.
+// Fetches each file's header to its header_path, unless it is there already. A file's URL is `url_start`
+// followed by its path. An unusable header is reported in `verdict`; the call fails only if a transfer does.
 Status fetch_headers(Http& http, const std::string& url_start, const CachedModel& model,
                      const std::string& commit, std::span<const HubFile> files, Status* verdict);
 

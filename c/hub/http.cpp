@@ -106,7 +106,7 @@ static Status open_pool(Http& http) {
     if (http.pool) return {};
     http.pool.reset(curl_multi_init());
     if (!http.pool) return fail("cannot start libcurl");
-    // Requests that shared a connection would share its cap too.
+    // No multiplexing: requests that shared a connection would share its bandwidth cap too.
     curl_multi_setopt(http.pool.get(), CURLMOPT_PIPELINING, CURLPIPE_NOTHING);
     return {};
 }
@@ -125,7 +125,7 @@ Status get_start(Http& http, Get& get) {
     return {};
 }
 
-// ---- Its end
+// ---- The end of an attempt
 
 // From `"resolvers";r=0;t=55`: the requests that remain, and the seconds until there are more.
 static double limited_seconds(const std::string& limit, bool was_refused) {
@@ -139,7 +139,7 @@ static double limited_seconds(const std::string& limit, bool was_refused) {
     return was_refused || parameter("r=") == 0 ? parameter("t=") : 0;
 }
 
-// Once the headers are in. The hub's own reply may be a redirect, ahead of the last one.
+// Reads the rate-limit headers of the last reply and of the first, since the hub's own may be a redirect.
 static void heed_limits(Http& http, Get& get) {
     if (get.has_heeded) return;
     get.has_heeded = true;
@@ -154,8 +154,8 @@ static void heed_limits(Http& http, Get& get) {
     allowed_seconds = std::max(allowed_seconds, now_seconds() + std::min(seconds, kMaxAskedSeconds));
 }
 
-// What a CDN says of a file that the hub has just sent us to is no verdict: signed addresses expire, and its
-// nodes fail in many ways.
+// Whether a failure may be temporary, and so is worth a retry. Any error from a CDN that the hub redirected
+// to counts: signed URLs expire, and CDN nodes fail in many ways.
 static bool may_pass(const Http& http, const Get& get, CURLcode result) {
     const long code = reply_code(get);
     if (code == 408 || code == 429 || code >= 500) return true;
@@ -166,7 +166,7 @@ static bool may_pass(const Http& http, const Get& get, CURLcode result) {
     return http.reached;
 }
 
-// The hub answers a stranger alike for a model that is private and for one that does not exist.
+// Without a valid token, the hub gives the same answer for a private model as for one that does not exist.
 static std::string explain(const HubSettings& settings, const Get& get, CURLcode result, bool is_final) {
     const long code = reply_code(get);
     const char* remedy = settings.token.empty() ? "set HF_TOKEN" : "check HF_TOKEN";

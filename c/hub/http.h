@@ -1,4 +1,4 @@
-// GET requests that outlast a bad network: cut when stalled, retried with patience, and cancellable.
+// GET requests for a bad network: they time out when stalled, retry with backoff, and can be cancelled.
 #pragma once
 
 #include <cstdint>
@@ -25,8 +25,8 @@ struct Http {
     const HubSettings& settings;
     const Monitor& monitor;
     std::unique_ptr<void, ClosePool> pool{};  // libcurl's open connections
-    bool reached = false;                     // until a server answers, waiting is unlikely to help
-    // When the hub's rate limits allow the next request. It counts those for files apart from the others.
+    bool reached = false;                     // a server has answered; until then, network errors are final
+    // When the hub's rate limits allow the next request. The hub limits API calls and files separately.
     double api_seconds = 0, file_seconds = 0;
     double quiet_seconds = 0;  // until then, a retry needs no notice of its own
     std::string next_page{};   // named by the last reply to http_get_text, or empty
@@ -35,8 +35,7 @@ struct Http {
 // Some bytes of a body, fetched in as many attempts as it takes. It must stay in place while it runs.
 struct Get {
     std::string url;
-    std::string
-        what;  // names it in messages, which never show an address: those that redirects give are signed
+    std::string what;  // its name in messages, which show no URL because redirects give signed ones
     std::function<Status(int64_t offset_bytes, std::string_view data)> take;  // each byte once, in order
     int64_t next_bytes = 0;
     int64_t end_bytes = INT64_MAX;  // it may be lowered at any time, but not below next_bytes
@@ -51,9 +50,9 @@ struct Get {
     int64_t first_bytes = 0;   // what next_bytes was at its start
     int64_t reply_bytes = -1;  // the offset of the reply's next byte, once its body has begun
     bool is_partial = false;   // the server has honoured the range
-    bool has_heeded = false;   // its rate limit
+    bool has_heeded = false;   // its rate-limit headers have been read
     double start_seconds = 0, heard_seconds = 0;
-    Status stop = {};            // of `take`
+    Status stop = {};            // a failure of `take`, which ends the transfer
     std::string complaint = {};  // about a reply that is not what was asked for
 };
 

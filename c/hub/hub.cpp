@@ -96,7 +96,7 @@ static Status drop_damaged(const Pull& p, const std::vector<HubFile>& files, Tru
     return {};
 }
 
-// Finds the shards their places, and says what is to come.
+// Assigns the shards to drives, checks the free space, reports the size and asks for confirmation.
 static Status announce(const Pull& p) {
     const HubSettings& settings = p.http.settings;
     const std::vector<HubFile>& files = p.listing.weights;
@@ -127,7 +127,7 @@ static Status would_not_run(const Pull& p, Status status) {
     return status;
 }
 
-// `folder` is what can be vetted before they come.
+// `folder` holds what settings.vet checks before any weights are fetched.
 static Status fetch_weights(Pull& p, const std::string& folder, Trust trust) {
     std::vector<std::string> shards;
     shards.reserve(p.listing.weights.size());
@@ -197,7 +197,7 @@ static Status download_gguf(Pull& p, Fetch fetch, Trust trust, std::string* path
     TRY(make_folders(p.model.folder + "/blobs"));
     TRY(fetch_weights(p, found.header_path, trust));
     *path = snapshot_path(p.model, p.listing.commit) + "/" + variant->paths[0];
-    // The branch stays with safetensors that are in use.
+    // If the branch points to a snapshot with safetensors weights, moving it would lose them.
     const bool has_other_use = has_weights(find_snapshot(p.model.folder, p.revision));
     return has_other_use ? Status{} : set_ref(p.model, p.revision, p.listing.commit);
 }
@@ -215,7 +215,7 @@ static Status download(Pull& p, Fetch fetch, Trust trust, std::string* folder) {
     const std::string in_use = find_snapshot(p.model.folder, p.revision);
     const std::span<const HubFile> small_files = p.listing.small_files;
     TRY(fetch_files(p, small_files.first(small_files.size() - 1)));
-    TRY(fetch_files(p, small_files.last(1)));  // config.json says that the others are there
+    TRY(fetch_files(p, small_files.last(1)));  // config.json last: it marks the others as complete
     if (fetch == Fetch::everything) TRY(fetch_weights(p, snapshot, trust));
     // An older snapshot that runs stays in use until the new one has its weights.
     if (fetch == Fetch::everything || in_use.empty() || !has_weights(in_use))

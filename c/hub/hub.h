@@ -44,10 +44,10 @@ struct HubVariant {
     std::string name;
     int64_t bytes;
     std::string header_path;  // of its first file
-    Status verdict;           // on its headers
+    Status verdict;           // whether its headers can be used
 };
 
-// Brings the cache up to the hub and gives the snapshot's folder. Files already there
+// Updates the cache to match the hub, and gives the snapshot's folder. Files already there
 // are checked against their hashes, and fetched again if damaged. If the repository has only GGUF files and
 // the id names no variant, `variants` gets them all, from the smallest up, and only headers are fetched.
 Status hub_pull(const HubSettings& settings, const std::string& hub_id, const Monitor& monitor,
@@ -56,7 +56,7 @@ Status hub_pull(const HubSettings& settings, const std::string& hub_id, const Mo
 // Gives the folder with the config.json of `model`, or its first GGUF file. `model` is a checkpoint folder, a
 // GGUF file, a cache folder (models--org--name, or a snapshot in it) or a hub id. A hub id that is whole in
 // the cache needs no network; otherwise the rest of it is downloaded, after a notice of its size. Under
-// Fetch::no_weights, a GGUF file that is not in the cache is stood in for by its header.
+// Fetch::no_weights, the header of a GGUF file stands in for a file that is not in the cache.
 Status resolve_model(const HubSettings& settings, const std::string& model, Fetch fetch,
                      const Monitor& monitor, std::string* folder);
 

@@ -49,7 +49,7 @@ static StoredModel repository(const std::string& cache_folder, const std::string
     return model;
 }
 
-// Of all its snapshots.
+// The GGUF variants in all snapshots of the repository.
 static std::vector<StoredModel> variants_of(const std::string& cache_folder, const std::string& hub_id) {
     const fs::path folder = folder_of(cache_folder, hub_id);
     std::vector<StoredModel> models;

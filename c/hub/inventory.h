@@ -6,10 +6,10 @@
 namespace spillway {
 
 struct StoredModel {
-    std::string hub_id, variant;  // of GGUF; empty for all that the repository has
+    std::string hub_id, variant;  // a GGUF variant, or empty for the whole repository
     std::string path;             // its snapshot or first file; empty if it has none
     bool is_whole = false;
-    std::vector<std::string> files = {};  // that hold its bytes, on any drive, or lead to them
+    std::vector<std::string> files = {};  // its data on any drive, and the links to that
     int64_t bytes = 0;
 };
 

@@ -57,7 +57,7 @@ static void read_message(const Fields& f, std::vector<Message>& messages) {
                 {text(block, "id", ""), text(block, "name"), input.is_null() ? "{}" : dump_json(input)});
         } else if (type == "tool_result" && !is_assistant) {
             messages.push_back(read_result(block));
-        } else if (type != "redacted_thinking") {  // which only its maker can read
+        } else if (type != "redacted_thinking") {  // only Anthropic can read that
             append_text(message, block_text(block));
         }
     }
@@ -103,8 +103,8 @@ static void read_format(const Fields& format, ChatRequest& chat) {
     read_schema(format, "schema", chat);
 }
 
-// Drops the reasoning of all but the last `turns` answers. An answer goes on through the results of its
-// calls.
+// Drops the reasoning of all but the last `turns` answers. Assistant messages with only tool results between
+// them count as one answer.
 static void clear_reasoning(std::vector<Message>& messages, int64_t turns) {
     bool is_counted = false;
     for (auto message = messages.rbegin(); message != messages.rend(); ++message) {
@@ -157,7 +157,7 @@ static void read_request(const Fields& f, Query* query) {
     read_format(has(config, "format") ? section(config, "format") : section(f, "output_format"), chat);
     read_context_management(section(f, "context_management"), query);
 
-    chat.thinking = query->must_think;  // in this API, reasoning is asked for
+    chat.thinking = query->must_think;  // in this API, reasoning is off unless requested
     read_reasoning(f, query);
     if (has(f, "thinking") && !chat.thinking) return;
     for (const Fields& message : messages) read_effort(section(message, "output_config"), "effort", query);
@@ -207,7 +207,7 @@ static std::string signature(const Reply& reply, const ReplyBlock& block) {
     return pack_reasoning(reply.query->hides_reasoning ? block.text : "");
 }
 
-// An open block is empty.
+// For an open block, this is the empty form that starts it in a stream.
 static Json block_json(const Reply& reply, const ReplyBlock& block) {
     if (block.kind == PartKind::content) return {{"type", "text"}, {"text", block.text}};
     if (block.kind == PartKind::reasoning)
@@ -265,8 +265,8 @@ constexpr BlockEvents kEvents = {
     .close = stop_block,
 };
 
-// Claude Code counts no ping as progress, but it does an empty delta. That needs an open block, so a long
-// wait opens the one that is likeliest to come.
+// Claude Code counts an empty delta as progress, but not a ping. A delta needs an open block, so after a long
+// wait this opens the kind of block that most likely comes next.
 static std::string heartbeat(Reply& reply, double silent_seconds) {
     constexpr double kPingsOnlySeconds = 3;
     std::string events = typed_event("ping", Json::object());

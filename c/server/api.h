@@ -9,19 +9,19 @@ namespace spillway {
 struct Refusal {
     int status = 400;
     std::string message = {};
-    const char* code = nullptr;  // OpenAI's, where clients act on it
+    const char* code = nullptr;  // OpenAI's error code, given where clients act on it
 };
 
 // One of a request's answers.
 struct ChoiceState {
-    Statistics statistics = {};  // only the prompt's length until the end
+    Statistics statistics = {};  // holds only prompt_tokens until the answer ends
     bool has_ended = false;
     int64_t reasoning_tokens = 0;
     std::optional<std::string> stop_string = {};
 
     // What has been written so far.
     int64_t calls = 0, text_offset = 0;
-    bool has_abandoned_call = false;  // only in a stream, which cannot take it back
+    bool has_abandoned_call = false;  // a stream began a call that turned out invalid
 };
 
 // A stretch of reasoning or content, or one call.
@@ -41,7 +41,7 @@ struct Reply {
     bool starts_in_reasoning = false;
     std::vector<ChoiceState> choices = {};  // prompt by prompt
 
-    // In the APIs that give one answer as a list.
+    // For the messages and responses APIs, whose one answer is a list of blocks.
     std::vector<ReplyBlock> blocks = {};
     int64_t events = 0;
 };
@@ -50,24 +50,24 @@ struct Reply {
 struct Api {
     void (*read)(const Fields& request, Query* query);
     std::string (*refusal)(const Refusal&);
-    std::string (*whole)(Reply&, std::span<const Delta>);  // a delta for each choice, with all of it
+    std::string (*whole)(Reply&, std::span<const Delta>);  // one gathered delta for each choice
 
     std::string (*begin)(Reply&);
     std::string (*delta)(Reply&, const Delta&);
     // Events that add nothing, but that clients count as progress. `silent_seconds` have passed without news.
     std::string (*heartbeat)(Reply&, double silent_seconds);
     std::string (*end)(Reply&);
-    std::string (*failure)(Reply&, const Refusal&);  // instead of the end
+    std::string (*failure)(Reply&, const Refusal&);  // sent instead of `end`
 };
 
 extern const Api kOpenAiChat, kOpenAiCompletions, kOpenAiResponses, kAnthropicMessages;
 
-// ---- What they share
+// ---- Shared by the APIs
 
-// Adds a delta to all that its choice has had, for a whole reply. An abandoned call is taken back.
+// Appends a delta to `all`, for a reply that is not streamed. An abandoned call is removed again.
 void gather(Delta& all, Delta delta);
 
-// A stream with an abandoned call ends as one that a limit has cut, so that its client runs no call.
+// True if a token limit ended the answer, or if it has an abandoned call, which its client must not run.
 bool is_cut_short(const ChoiceState& choice);
 
 struct Usage {
@@ -78,15 +78,15 @@ Usage total_usage(const Reply& reply);
 
 std::string call_id(const char* prefix, const Reply& reply, int64_t choice);  // of its next call
 std::string openai_refusal(const Refusal& refusal);
-// The shape of chat completions and of responses.
+// In the format that chat completions and responses share.
 Json logprobs_json(const Reply& reply, std::span<const TokenLogprobs> tokens);
 double finite_logprob(float logprob);
 int64_t count_characters(std::string_view utf8);
 
-// An event whose data repeats its type.
+// A server-sent event whose JSON data repeats the event's name as "type".
 std::string typed_event(const std::string& type, const Json& fields);
 
-// The events about the reply's last block. Without them, the blocks are only collected.
+// How an API writes the events of the reply's last block. With null functions, blocks are only collected.
 struct BlockEvents {
     const char* call_prefix;
     std::string (*open)(Reply&) = nullptr;

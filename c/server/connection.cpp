@@ -8,9 +8,10 @@
 
 namespace spillway {
 
-constexpr double kLeastAgeSeconds = 0.25;  // a client gets this long to speak before it can be crowded out
+constexpr double kLeastAgeSeconds = 0.25;  // a newer connection is never closed to make room
 
-// What a chat template makes of a text, beyond the parser. A text that is far too long is not rendered.
+// Copies of the body that rendering a chat template may make, on top of the parser's. The total is capped at
+// parse_bytes, since a text that is far too long is not rendered.
 constexpr int64_t kRenderCopies = 12;
 
 static int64_t counted(int64_t bytes) { return std::max<int64_t>(0, bytes - kUncountedBytes); }
@@ -34,8 +35,8 @@ bool take_body_bytes(Connections& connections, Connection& c, int64_t bytes) {
     return true;
 }
 
-// The oldest becomes the leader, so none starves. Otherwise the newest goes first, so that a crowd of stalled
-// uploads does not stand before it.
+// The oldest paused upload becomes the leader, so none starves. Among the others the newest resumes first, so
+// that it does not wait behind many stalled uploads.
 Connection* choose_reader(Connections& connections) {
     if (connections.leader && connections.leader->is_released) connections.leader = nullptr;
     connections.buffered_bytes = 0;
@@ -84,13 +85,13 @@ static int64_t unsent_bytes(Connection& c) {
     return counted(int64_t(c.outbox.bytes.size() - c.outbox.sent_bytes));
 }
 
-// If it has, it is we who are slow.
+// If the socket has unread bytes, the server is the slow side, not the client.
 static bool has_unread_bytes(const Connection& c) {
     int bytes = 0;
     return ioctl(c.fd, FIONREAD, &bytes) == 0 && bytes > 0;
 }
 
-// An idle connection goes before one that is under way.
+// The connection to close when there are too many. Idle ones go before those with a request under way.
 static Connection* crowded_out(Connections& connections, double now) {
     for (const ConnectionStage stage :
          {ConnectionStage::head, ConnectionStage::body, ConnectionStage::sending})

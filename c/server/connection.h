@@ -16,7 +16,7 @@ namespace spillway {
 enum class ConnectionStage {
     head,       // its request line and headers are arriving
     body,       // its body is arriving, or is paused for lack of memory
-    queued,     // it is whole, and waits for the memory to be parsed in
+    queued,     // its body has arrived, and it waits for memory to parse it
     answering,  // its handler has yet to give a response
     sending,
 };
@@ -36,15 +36,15 @@ struct Connection {
     ConnectionStage stage = ConnectionStage::head;
     bool is_suspended = false, is_dropped = false, is_read_whole = false;
     double opened_seconds = 0;
-    double window_seconds = 0;  // since when the client has moved `window_bytes`
-    int64_t window_bytes = 0;
+    double window_seconds = 0;  // start of the window in which the client's rate is measured
+    int64_t window_bytes = 0;   // transferred since then
 
-    const char *method = nullptr, *path = nullptr;  // the library's
+    const char *method = nullptr, *path = nullptr;  // owned by libmicrohttpd
     Mapping body;
-    int64_t body_bytes = 0, declared_bytes = 0;  // so far, and by its Content-Length if it has one
+    int64_t body_bytes = 0, declared_bytes = 0;  // received so far; its Content-Length, or 0
     ParseCost parse_cost;
 
-    std::thread thread;  // it uses the body, and shares only what follows
+    std::thread thread;  // the handler's; it owns the body, and shares only the fields below
     std::atomic<bool> has_left = false, is_released = false, has_ended = false;
     Outbox outbox;
 };
@@ -58,14 +58,14 @@ struct Connections {
 
 // Counts the bytes against the limits. False if the connection must pause instead.
 bool take_body_bytes(Connections& connections, Connection& c, int64_t bytes);
-// Counts anew what the bodies hold, and names a paused connection that may read on, if there is one.
+// Recounts the buffered bytes, and returns a paused connection that may resume reading, or null.
 Connection* choose_reader(Connections& connections);
-// The queued connections that there is memory to parse.
+// The queued connections whose parsing fits the memory that is free.
 std::vector<Connection*> choose_parsers(Connections& connections);
-// Those that are overdue, or are slow and hold what others wait for.
+// The connections to close: overdue, beyond the limit, or slow while holding memory that others wait for.
 std::vector<Connection*> choose_dropped(Connections& connections, double now);
 
-// From here on it is the client that we wait for.
+// Restarts the measurement of the client's rate, so that time spent waiting for the server does not count.
 void start_window(Connection& c);
 
 }  // namespace spillway

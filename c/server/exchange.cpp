@@ -10,12 +10,12 @@
 
 namespace spillway {
 
-constexpr double kWatchSeconds = 0.2;  // between looks at whether the client is still there
+constexpr double kWatchSeconds = 0.2;  // between checks that the client is still connected
 constexpr double kHeartbeatSeconds = 2;
 
 namespace {
 
-// It holds a place in the queue for each of its jobs. Ending it ends them.
+// One request and its jobs, each of which holds a place in the queue. The destructor cancels them and waits.
 struct Exchange {
     Server& server;
     const Api& api;
@@ -26,7 +26,7 @@ struct Exchange {
     std::string grammar = {};      // empty for none
     DeltaQueue queue = {};
     std::deque<Job> jobs = {};      // one for each choice
-    std::vector<Job*> unsent = {};  // to the worker
+    std::vector<Job*> unsent = {};  // not yet submitted to the worker
     int64_t running = 0;            // jobs that the worker has
     Reply reply = {};
 
@@ -81,7 +81,7 @@ Status make_prompts(const Server& server, Query& query, int64_t most_tokens, std
     return chat_render(server.format, server.tokenizer, query.chat, &prompts->emplace_back());
 }
 
-// Clients know these words and this code, and answer them by compacting the conversation.
+// Clients recognise this wording and this code, and react by compacting the conversation.
 static std::optional<Refusal> check_length(int64_t tokens, int64_t counted_tokens, int64_t context) {
     if (tokens <= context) return {};
     return Refusal{400,
@@ -185,7 +185,7 @@ static Status add_jobs(Exchange& x, std::span<const Prompt> prompts) {
             if (x.query.echo) echo_prompt(x, x.jobs.back());
         }
     }
-    // A request that waits keeps no text.
+    // Free the request's text, since it may wait long in the queue.
     std::ignore = std::exchange(x.query.chat, {});
     std::ignore = std::exchange(x.query.raw_prompts, {});
     std::ignore = std::exchange(x.grammar, {});
@@ -219,7 +219,7 @@ static std::optional<Refusal> prepare(Exchange& x) {
 
 // ---- The reply
 
-// The other answers to a prompt wait until the first has read it, and then resume from its state.
+// A prompt's other choices wait until the first has finished prefill, and then reuse its prefix.
 static void submit_jobs(Exchange& x) {
     for (Job* job : std::exchange(x.unsent, {})) {
         const Job& first = x.jobs[job->choice - job->choice % x.query.choices];
@@ -248,7 +248,7 @@ static std::optional<Refusal> conclude(Exchange& x, const Job& job) {
     return Refusal{job.grammar_failed ? 400 : 500, status.message};
 }
 
-// Waits a moment for news. One job's failure is that of the request.
+// Waits briefly for deltas. If one job fails, the whole request fails.
 static std::vector<Delta> take_deltas(Exchange& x, std::optional<Refusal>* failure) {
     submit_jobs(x);
     std::vector<Delta> deltas = take_queued(x.queue, kWatchSeconds);

@@ -9,8 +9,7 @@ namespace spillway {
 Status read_query(Server& server, const HttpRequest& request, void (*read)(const Fields&, Query*),
                   Query* query);
 
-// Gives a prompt for the chat or for each raw one. One that is over `most_tokens` may be cut to just over
-// them.
+// Makes the chat's prompt, or one for each raw prompt. Encoding may stop once one exceeds `most_tokens`.
 Status make_prompts(const Server& server, Query& query, int64_t most_tokens, std::vector<Prompt>* prompts);
 
 HttpResponse answer(Server& server, const Api& api, const HttpRequest& request);

@@ -315,7 +315,7 @@ static bool tend_connections(HttpState& s) {
     return !resumed.empty() || !dropped.empty();
 }
 
-// The library does not watch a suspended connection, so we look for its client's leaving.
+// The library does not watch suspended connections, so this polls them for clients that hang up.
 static void wait_for_events(HttpState& s, bool is_busy) {
     const int library_fd = MHD_get_daemon_info(s.daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
     std::vector<pollfd> fds;

@@ -15,7 +15,7 @@ namespace spillway {
 
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
-// It lasts until its response has been made, stream included.
+// Valid until its response is complete, including any stream.
 struct HttpRequest {
     std::string method, path;
     std::function<std::string(const char* name)> header;  // empty if absent
@@ -45,7 +45,7 @@ struct HttpHandlers {
     std::function<std::optional<HttpResponse>(const HttpRequest&)> screen;
     // On the request's own thread.
     std::function<HttpResponse(const HttpRequest&)> answer;
-    // Words the refusal of a request that is beyond the limits. It must be quick.
+    // Builds the response to a request that exceeds the limits. It must be quick.
     std::function<HttpResponse(const HttpRequest&, int status, const std::string& message)> refuse;
 };
 
@@ -57,7 +57,7 @@ struct HttpServer {
     int port = 0;
 };
 
-// Port 0 takes any. Clients wait until http_start.
+// Port 0 picks a free one. Clients can connect at once, but are served only after http_start.
 Status http_bind(const std::string& host, int port, HttpServer* server);
 Status http_start(HttpServer& server, const HttpLimits& limits, HttpHandlers handlers);
 

@@ -4,7 +4,7 @@
 
 namespace spillway {
 
-// Each waking takes a core from the engine, so a fast stream is sent a few tokens at a time.
+// Waking a client's thread takes a core from the engine, so a fast stream is sent a few tokens at a time.
 constexpr std::chrono::milliseconds kGatherTime(15);
 
 static void post(Job& job, Delta delta) {
@@ -46,7 +46,7 @@ static TokenLogprobs logprobs_of(const Token& token) {
     return {{token.id, token.logprob}, {token.alternatives.begin(), token.alternatives.end()}};
 }
 
-// Harnesses count on an entry for each generated token, so the stop token has one too.
+// Evaluation harnesses expect an entry for each generated token, so the stop token has one too.
 static ReplyParts take_raw(Job& job, const Token& token, bool stops) {
     if (job.request.logprobs) job.logprobs.push_back(logprobs_of(token));
     if (!stops && !(job.skips_special_tokens && is_control(*job.tokenizer, token.id)))

@@ -23,7 +23,7 @@ struct Delta {
     int64_t choice = 0;
     ReplyParts parts = {};
     std::vector<TokenLogprobs> logprobs = {};  // of the content's tokens, if they were asked for
-    bool is_last = false;                      // all of the job is the client's again
+    bool is_last = false;                      // after it, the engine's thread no longer touches the job
 };
 
 // The jobs of one request share it.
@@ -33,7 +33,7 @@ struct DeltaQueue {
     std::mutex mutex;  // guards the rest
     std::condition_variable changed;
     std::vector<Delta> deltas;
-    bool has_last = false;  // one of them is
+    bool has_last = false;  // one of `deltas` is a job's last
 };
 
 struct Job {
@@ -44,32 +44,32 @@ struct Job {
 
     std::optional<ReplyParser> parser;  // without one, all the text is content
     std::string unfinished;             // the first bytes of a character, without a parser
-    bool skips_special_tokens = false;  // likewise
+    bool skips_special_tokens = false;  // applies only without a parser
     StopFilter stops;
-    int64_t calls_left = INT64_MAX;  // the answer ends with the last
-    Matcher matcher;                 // if it has a state
-    std::string grammar_source;
+    int64_t calls_left = INT64_MAX;  // the answer ends when this reaches 0
+    Matcher matcher;                 // enforces a grammar, if matcher.state is set
+    std::string grammar_source;      // the request's field that asked for the grammar
     std::optional<ReasoningBudget> budget;
-    std::function<void()> on_finish;  // the worker's, as is the next
-    int64_t* generated_tokens = nullptr;
+    std::function<void()> on_finish;      // set by the worker
+    int64_t* generated_tokens = nullptr;  // the worker's counter
 
-    std::atomic<bool> has_begun = false;  // its prompt has been read
+    std::atomic<bool> has_begun = false;  // prefill is over
     std::vector<int32_t> answer;
     int64_t reasoning_tokens = 0;
     std::vector<TokenLogprobs> logprobs;  // of tokens whose text is still held back
     bool grammar_failed = false;
 };
 
-// Words a failure of its grammar as the request's own.
+// Marks a grammar's failure as the client's fault, and names grammar_source in its message.
 Status job_blame_grammar(Job& job, const Status& status);
 // Sets the callbacks of the request.
 void job_connect(Job& job);
-// Has the answer begin with `text` and, if log-probabilities are wanted, with those of the prompt.
+// Starts the answer with `text` and, if log-probabilities are wanted, with those of the prompt's tokens.
 void job_echo(Job& job, const std::string& text);
 // On the engine's thread, after the request has finished.
 void job_finish(Job& job);
 
-// Waits up to `seconds` for the end of a job or, in a stream, for any news.
+// Waits up to `seconds` for the end of a job or, in a stream, for any delta.
 std::vector<Delta> take_queued(DeltaQueue& queue, double seconds);
 
 }  // namespace spillway

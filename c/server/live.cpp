@@ -40,7 +40,7 @@ void live_begin_step(Live& live) {
     live.step_start_prefills = live.engine->counts.prefill;
 }
 
-// The shares of VRAM, RAM and the drive. Experts that the service never sees are all in VRAM.
+// The shares of VRAM, RAM and the drive. No hits are counted when GPUs hold all the experts.
 static Json tier_shares(const Engine& engine, const TierReport& r) {
     const bool is_in_vram = engine.plan.placement.holds_experts && engine.plan.profile.routed_layers > 0;
     return {is_in_vram ? 1 : r.vram_share, r.ram_share, r.drive_share};

@@ -8,7 +8,7 @@
 
 namespace spillway {
 
-struct LiveStep {  // one without a prompt
+struct LiveStep {  // a step that only decoded
     double seconds;
     int64_t tokens;
     TierCounts before, after;
@@ -17,14 +17,14 @@ struct LiveStep {  // one without a prompt
 struct Live {
     Engine* engine = nullptr;  // borrowed
     Rates rates;
-    Monitor shown;  // gets what live_monitor does
+    Monitor shown;  // live_monitor forwards to it
 
     // For the engine's thread alone.
     std::deque<LiveStep> steps;  // the latest last
     double step_start_seconds = 0, published_seconds = 0;
     TierCounts step_start_counts;
     int64_t step_start_prefills = 0;
-    int64_t step_tokens = 0;  // the jobs count them
+    int64_t step_tokens = 0;  // generated in this step; the jobs increment it
 
     std::mutex mutex;  // guards the rest
     double asked_seconds = -1e9;
@@ -33,11 +33,11 @@ struct Live {
     double prompt_start_seconds = 0, prompt_seconds = 0;
 };
 
-// It notes a prompt's progress, and passes everything on to `shown`.
+// A monitor that records the progress of prefill, and forwards everything to `shown`.
 Monitor live_monitor(Live& live, const Monitor& shown);
 
 void live_begin_step(Live& live);
-// Nothing is published unless someone has lately asked.
+// Updates `decoding` only if live_state was called in the last few seconds.
 void live_end_step(Live& live, bool is_busy);
 
 // JSON, on any thread.

@@ -10,7 +10,8 @@ HttpResponse page_file(Server& server, const Api& api, const HttpRequest& reques
 
 HttpResponse page_state(Server& server, const Api& api, const HttpRequest& request);
 
-// {"text"} in. Out comes a list: [tag, value] opens an element, null closes one, and a string is text.
+// Parses the request's "text" as Markdown. In the list that it returns, [tag, value] opens an element, null
+// closes one, and a string is text.
 HttpResponse page_markdown(Server& server, const Api& api, const HttpRequest& request);
 
 }  // namespace spillway

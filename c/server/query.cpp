@@ -113,7 +113,7 @@ void note_ignored(Query* query, const std::string& name) {
 
 static void note_unknown(const Fields& f, const std::vector<View>& known, Query* query) {
     if (!f.object) return;
-    std::string place = f.source;  // "tools[7]." and "tools[8]." are one
+    std::string place = f.source;  // without digits, so that "tools[7]." and "tools[8]." are logged once
     std::erase_if(place, [](char c) { return c >= '0' && c <= '9'; });
     for (const auto& member : f.object->items())
         if (!member.value().is_null() && std::ranges::count(known, member.key()) == 0)
@@ -132,7 +132,7 @@ static void refuse_unsupported(const Fields& f) {
 
 // ---- Sampling and limits
 
-// -1, like none at all, is no limit.
+// A field that is absent or -1 means no limit. A whole number may be written as a float.
 static int64_t read_limit(const Fields& f, const char* key, int64_t least) {
     const Json& value = field(f, key);
     if (value == -1) return INT64_MAX;
@@ -153,7 +153,7 @@ static void read_sampling(const Fields& f, Sampling& s) {
         s.repetition_penalty = number(f, key, 0.01, 100, s.repetition_penalty);
 }
 
-// A completion that is given no limit has OpenAI's. It may have a limit of 0, to score its prompt alone.
+// A raw completion defaults to 16 tokens, as at OpenAI. Its limit may be 0, which only scores the prompt.
 static void read_max_tokens(const Fields& f, Query* query) {
     const bool is_raw = !query->raw_prompts.empty();
     for (const char* key : kLimitFields)

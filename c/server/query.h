@@ -1,4 +1,4 @@
-// A request, in terms that no API has a part in, and what the APIs share in reading one.
+// A request in a form common to all APIs, and the helpers that they share to read one.
 #pragma once
 
 #include <map>
@@ -25,10 +25,10 @@ struct WrappedTool {
 // It holds the server's defaults until a request is read into it.
 struct Query {
     ChatRequest chat;
-    bool must_think = false;                                       // the model's
+    bool must_think = false;                                       // the model cannot switch reasoning off
     std::vector<RawPrompt> raw_prompts = {};                       // instead of the chat
-    bool reads_special_tokens = true, adds_special_tokens = true;  // in those
-    bool skips_special_tokens = false, echo = false;               // in their answers
+    bool reads_special_tokens = true, adds_special_tokens = true;  // in raw prompts
+    bool skips_special_tokens = false, echo = false;               // in the answers to raw prompts
 
     Sampling sampling = {};
     int64_t choices = 1;  // for each prompt
@@ -37,7 +37,7 @@ struct Query {
     std::optional<int64_t> reasoning_budget = {};  // tokens
     bool hides_reasoning = false;
     std::vector<std::string> stops = {};
-    std::vector<int32_t> stop_ids = {};  // beside the model's
+    std::vector<int32_t> stop_ids = {};  // in addition to the model's
     bool ignore_eos = false;
     bool stream = false, stream_usage = false;
     bool logprobs = false;
@@ -62,14 +62,14 @@ using Keys = std::initializer_list<std::string_view>;
 const Json& field(const Fields& f, const char* key);
 
 void note_ignored(Query* query, const std::string& name);
-// Notes each field that is not among `known`.
+// Adds each field that is not among `known` to query->ignored.
 void note_unknown(const Fields& f, Keys known, Query* query);
 
 // Reads what every API takes, and the stop strings at `stop_key`. Refuses the options of other servers that
-// would change the reply. Notes the fields that are none of these nor among `own`.
+// would change the reply. Any other field that is not among `own` is noted as ignored.
 void read_common(const Fields& f, const char* stop_key, Keys own, Query* query);
 
-// Reads each vendor's way to switch reasoning, and to set its effort and its budget.
+// Reads the fields with which any vendor switches reasoning on or off, or sets its effort or its budget.
 void read_reasoning(const Fields& f, Query* query);
 void read_effort(const Fields& f, const char* key, Query* query);
 
@@ -88,7 +88,7 @@ void drop_billing_line(ChatRequest& chat);
 
 // Reasoning as an opaque string that a client hands back. It is encoded, not encrypted.
 std::string pack_reasoning(std::string_view reasoning);
-// Empty if the string is another server's.
+// Empty if another server made the string.
 std::string unpack_reasoning(std::string_view packed);
 
 }  // namespace spillway

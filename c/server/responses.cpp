@@ -184,7 +184,7 @@ static std::string item_id(const Reply& reply, const ReplyBlock& block) {
     return strf("%s_%s%td", prefix, reply.id.c_str(), &block - reply.blocks.data());
 }
 
-// Clients show a summary, so one that asks for it gets all the reasoning there.
+// Clients display the summary, so a request that asks for one gets all the reasoning as its summary.
 static bool is_summary(const Reply& reply, const ReplyBlock& block) {
     return block.kind == PartKind::reasoning && reply.query->summarises_reasoning;
 }
@@ -216,7 +216,7 @@ static Json call_json(const Reply& reply, const ReplyBlock& block) {
     return item;
 }
 
-// An open item is empty.
+// For an open block, this is the empty form that starts the item in a stream.
 static Json item_json(const Reply& reply, const ReplyBlock& block) {
     Json item = {{"id", item_id(reply, block)}, {"status", block.is_open ? "in_progress" : "completed"}};
     if (block.kind == PartKind::call_begin) {
@@ -282,7 +282,7 @@ static std::string item_event(Reply& reply, const std::string& step) {
         {{"output_index", reply.blocks.size() - 1}, {"item", item_json(reply, reply.blocks.back())}});
 }
 
-// About something within the last item.
+// An event about a part of the last item. Hidden reasoning and custom tools have none.
 static std::string inner_event(Reply& reply, const std::string& type, Json fields) {
     const ReplyBlock& block = reply.blocks.back();
     if (is_hidden(reply, block) || is_custom(reply, block)) return {};
@@ -318,7 +318,7 @@ static std::string open_item(Reply& reply) {
     return added + part_event(reply, "added");
 }
 
-// Clients run a call when its item is done, so an abandoned one never is.
+// Clients run a call when its item is done, so an abandoned call gets no "done" events.
 static std::string close_item(Reply& reply) {
     const ReplyBlock& block = reply.blocks.back();
     if (block.is_abandoned) return {};

@@ -16,7 +16,7 @@ constexpr size_t kMaxLoggedOnce = 1024;
 
 // ---- The log
 
-// A line holds names and paths that a client chose, which must not pass for lines of their own.
+// Clients choose the names and paths in a line, and could forge another line with control characters.
 static void write_log(const Server& server, std::string line) {
     std::ranges::replace_if(
         line, [](char c) { return uint8_t(c) < ' '; }, '?');
@@ -101,7 +101,7 @@ static HttpResponse with_cors(const Server& server, const HttpRequest& request, 
     return response;
 }
 
-// A browser asks before it sends the key.
+// A browser's CORS preflight carries no key, so it is answered without one.
 static HttpResponse preflight(const HttpRequest& request) {
     HttpResponse response = {.status = 204,
                              .headers = {{"Access-Control-Allow-Methods", "GET, POST, OPTIONS"},
@@ -155,7 +155,7 @@ static HttpResponse metrics(Server& server, const Api&, const HttpRequest&) {
     return {.type = "text/plain; version=0.0.4", .body = text};
 }
 
-// With the fields of both vendors.
+// It has the fields that OpenAI's, Anthropic's and vLLM's clients read.
 static Json model_json(const Server& server) {
     const time_t started = server.started;
     tm parts = {};

@@ -33,7 +33,7 @@ struct Server {
     Monitor log = {};           // for the clients' threads
     std::set<std::string> logged = {};
 
-    std::once_flag grammars_opened = {};  // when they are first needed
+    std::once_flag grammars_opened = {};  // the grammar library is opened on first use
     Grammars grammars = {};
     Status grammars_status = {};
 };

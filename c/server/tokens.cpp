@@ -31,7 +31,7 @@ HttpResponse count_tokens(Server& server, const Api& api, const HttpRequest& req
     return {.body = dump_json(json)};
 }
 
-// llama.cpp adds no token unless asked to, and vLLM does.
+// By default, vLLM's "prompt" gets special tokens such as BOS, and llama.cpp's "content" does not.
 static void read_tokenize(const Fields& f, Query* query) {
     query->lists_token_texts = boolean(f, "return_token_strs", false);
     query->lists_pieces = boolean(f, "with_pieces", false);

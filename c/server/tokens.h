@@ -5,7 +5,7 @@
 
 namespace spillway {
 
-// Of the prompt that the same body would have in `api`.
+// Counts the tokens of the prompt that the same body would give in `api`.
 HttpResponse count_tokens(Server& server, const Api& api, const HttpRequest& request);
 
 // These take the fields of vLLM and of llama.cpp, and give those of both.

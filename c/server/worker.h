@@ -28,7 +28,7 @@ void worker_submit(Worker& worker, Job& job);
 Totals worker_totals(Worker& worker);
 
 // Returns once the monitor has cancelled, every job has finished and every prefix is saved. The monitor gets
-// a line for each job, which holds none of its text.
+// a log line for each job, without any text of the request.
 void worker_run(Worker& worker, Scheduler& scheduler, Prefixes& prefixes, Live& live, const Monitor& monitor);
 
 }  // namespace spillway

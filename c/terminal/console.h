@@ -57,7 +57,7 @@ Status console_end_answer(Console& console);
 // Text and a newline on standard output, never as Markdown.
 Status console_line(Console& console, std::string_view text);
 
-// On standard error, where no line editor shows one. The user's Enter ends its line.
+// Writes a prompt on standard error, for input read without the line editor. The user's Enter ends its line.
 void console_prompt(Console& console, std::string_view text);
 
 // Each is one line on standard error; the newline is added.

@@ -19,9 +19,9 @@ namespace spillway {
 
 constexpr wchar_t kCtrlC = 3;
 constexpr std::wstring_view kPasteEnd = L"\033[201~";
-// No key sends this. It lets our commands end in libedit's own, which moves below the message.
+// No key sends this sequence. Our commands push it to run libedit's ed-newline, which submits the message.
 constexpr const wchar_t* kSubmit = L"\033[999~";
-constexpr const wchar_t* kFill = L"\033[998~";  // likewise; it inserts the text that a message begins as
+constexpr const wchar_t* kFill = L"\033[998~";  // likewise; it inserts the message's initial text
 
 struct EditorState {
     int input_fd;
@@ -106,7 +106,7 @@ static void start_editing(EditorState& s) {
     el_set(s.line, EL_PREP_TERM, 1);
 }
 
-// Asking at each key spares a SIGWINCH handler, which would interrupt reads.
+// Checking the size at each key avoids a SIGWINCH handler, which would interrupt reads.
 static void follow_window(EditorState& s) {
     const winsize before = s.window;
     ioctl(s.input_fd, TIOCGWINSZ, &s.window);
@@ -144,8 +144,8 @@ static unsigned char on_new_line(EditLine* line, wint_t) {
     return CC_REFRESH;
 }
 
-// A key that more input follows at once is part of a paste that has no brackets. That is taken whole, up to
-// any key that text does not hold, and is sent if it ends its last line. False if the key was typed.
+// A key that is followed at once by more input is part of an unbracketed paste. This inserts the paste, up to
+// any Ctrl-C, Ctrl-D or Escape, and submits it if it ends in a newline. Returns false if the key was typed.
 static bool take_paste(EditLine* line, wint_t key) {
     Keyboard& keyboard = state_of(line).keyboard;
     std::string rest = keyboard_rest_of_burst(keyboard);
@@ -162,7 +162,7 @@ static bool take_paste(EditLine* line, wint_t key) {
     return true;
 }
 
-// Adds what all completions share. If that is nothing, it shows them.
+// Inserts the common prefix of the completions. If that adds nothing, it lists them.
 static unsigned char on_tab(EditLine* line, wint_t key) {
     if (take_paste(line, key)) return CC_REFRESH;
     EditorState& s = state_of(line);

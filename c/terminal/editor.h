@@ -28,15 +28,15 @@ Status editor_open(Editor* editor, int input_fd = 0, int display_fd = 2);
 // A message that Up brings back; the latest comes last.
 void editor_remember(Editor& editor, const std::string& message);
 
-// For Tab: the lines that one which begins with a slash may become. Those that do not begin as it does are
-// ignored.
+// Gives the Tab completions of a line that begins with a slash, as whole lines. Any that do not start with
+// `line` are ignored.
 using Completer = std::function<std::vector<std::string>(const std::string& line)>;
 void editor_complete_with(Editor& editor, Completer completer);
 
-// Reads one message, without its last newline. On a terminal it begins as `text`. A paste stays one message;
-// a trailing backslash or Alt-Enter starts a new line in it. Ctrl-C, or any signal whose handler lacks
-// SA_RESTART, drops the text and gives `interrupted`; Ctrl-D on an empty line gives `end`. Input that is no
-// terminal is read as plain lines, with no prompt.
+// Reads one message, without its last newline. On a terminal, `text` is its initial content. A paste stays
+// one message; a trailing backslash or Alt-Enter starts a new line in it. Ctrl-C, or any signal whose handler
+// lacks SA_RESTART, drops the text and gives `interrupted`; Ctrl-D on an empty line gives `end`. Input that
+// is no terminal is read as plain lines, with no prompt.
 Input editor_read(Editor& editor, const char* prompt, std::string* text);
 
 }  // namespace spillway

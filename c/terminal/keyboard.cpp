@@ -12,7 +12,7 @@
 
 namespace spillway {
 
-// Nobody types faster than the first. A paste of several lines may stall for longer on its way.
+// The longest gap within a burst. Nobody types that fast, but a paste of several lines may stall for longer.
 constexpr double kTypingSeconds = 0.015, kStallSeconds = 0.2;
 
 static bool is_newline(char c) { return c == '\r' || c == '\n'; }
@@ -79,7 +79,7 @@ void keyboard_take_over(Keyboard& k) {
     eventfd_read(k.stop.fd, &count);
 }
 
-// Input that is there already came while the last byte was being drawn, which may take a while.
+// Input that is already waiting joins the last burst: it came during a redraw, which can be slow.
 ssize_t keyboard_read(Keyboard& k, char* byte) {
     while (k.bursts.empty() || k.taken == k.bursts.front().size()) {
         if (k.bursts.size() > 1) {

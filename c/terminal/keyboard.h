@@ -1,4 +1,4 @@
-// A terminal's input, read even while an answer is being written. A paste is told from typing by its pace,
+// A terminal's input, read even while an answer is being written. A paste is told from typing by its timing,
 // since not every terminal brackets it.
 #pragma once
 
@@ -17,7 +17,7 @@ struct Keyboard {
     termios usual = {};
     // What has been read and not yet taken, in pieces that each came without a pause.
     std::deque<std::string> bursts;
-    size_t taken = 0;  // of the first
+    size_t taken = 0;  // bytes of the first burst
     double last_seconds = 0;
 
     File stop;  // an eventfd, for the thread that listens in the background
@@ -36,7 +36,7 @@ void keyboard_take_over(Keyboard& keyboard);
 ssize_t keyboard_read(Keyboard& keyboard, char* byte);
 // The input that followed the last byte without a pause.
 std::string keyboard_rest_of_burst(Keyboard& keyboard);
-// Makes `bytes` the next input, and the rest of their burst.
+// Makes `bytes` the next input, as a burst of their own.
 void keyboard_put_back(Keyboard& keyboard, std::string bytes);
 
 }  // namespace spillway

@@ -160,7 +160,7 @@ static bool is_block(std::string_view tag) {
     return is_heading(tag) || std::ranges::count(kBlocks, tag) > 0;
 }
 
-// Nothing within a list is set apart, so that its earlier lines stay as they are when more of it comes.
+// Blocks within a list get no blank line between them, so its earlier lines do not move as it grows.
 static void open_element(Layout& l, const MarkdownEvent& e) {
     if (is_block(e.tag)) end_text(l, room_of(l));
     l.styles.push_back(l.styles.back() | style_of(e.tag));

@@ -11,8 +11,8 @@ static int rows_of(const ScreenLine& line, int columns) {
     return std::max(1, (line.width + columns - 1) / columns);
 }
 
-// A line that the cursor cannot reach keeps its looks. If its words have changed too, the answer is written
-// again from there, so that none is lost.
+// A line that has scrolled out of reach keeps its old style. If its words have changed too, the answer is
+// written again from there, so that none is lost.
 std::string redraw(DrawnAnswer& answer, int columns, int rows) {
     const std::vector<ScreenLine> old = std::exchange(answer.lines, lay_out(answer.text, columns));
     const std::vector<ScreenLine>& lines = answer.lines;

@@ -136,8 +136,8 @@ async function receive(messages, answer, signal, onText) {
 }
 
 /**
- * Answers a text that follows the first `kept` messages. Those after them stay unless an answer comes, and
- * the text then goes back into the field.
+ * Sends `text` after the first `kept` messages. The later ones are replaced only once an answer arrives. If
+ * none does, they stay, and the text goes back into the message field.
  * @param {number} kept
  * @param {string} text
  */
