@@ -42,13 +42,12 @@ HttpResponse page_file(Server&, const Api&, const HttpRequest& request) {
                                                   : "text/html; charset=utf-8",
             .headers = {{"Content-Security-Policy", kContentPolicy},
                         {"X-Content-Type-Options", "nosniff"},
-                        {"Referrer-Policy", "same-origin"},
-                        {"Cache-Control", "no-cache"}},
+                        {"Referrer-Policy", "same-origin"}},
             .body = std::string(file.text)};
 }
 
 HttpResponse page_state(Server& server, const Api&, const HttpRequest&) {
-    return {.headers = {{"Cache-Control", "no-store"}}, .body = live_state(*server.live)};
+    return {.body = live_state(*server.live)};
 }
 
 HttpResponse page_markdown(Server& server, const Api& api, const HttpRequest& request) {

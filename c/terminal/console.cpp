@@ -1,7 +1,6 @@
 #include "terminal/console.h"
 
 #include <sys/ioctl.h>
-#include <utf8proc.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -9,6 +8,7 @@
 #include <cstring>
 
 #include "base/file.h"
+#include "base/unicode.h"
 
 namespace spillway {
 
@@ -22,15 +22,13 @@ constexpr const char* kRed = "\033[31m";
 std::string printable(std::string_view text) {
     std::string safe;
     while (!text.empty()) {
-        int32_t c = 0;
-        const auto bytes =
-            utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), ssize_t(text.size()), &c);
+        const auto [c, bytes] = first_character(text);
         const bool is_control = c < 0x20 || (c >= 0x7f && c < 0xa0);
-        if (bytes < 1)
+        if (c < 0)
             safe += "\uFFFD";
         else if (!is_control || c == '\n' || c == '\t')
-            safe += text.substr(0, size_t(bytes));
-        text.remove_prefix(bytes < 1 ? 1 : size_t(bytes));
+            safe += text.substr(0, bytes);
+        text.remove_prefix(bytes);
     }
     return safe;
 }

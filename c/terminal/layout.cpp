@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "base/unicode.h"
 #include "text/markdown.h"
 
 namespace spillway {
@@ -43,9 +44,7 @@ struct Layout {
 
 static void append(Glyphs& glyphs, std::string_view text, int style) {
     while (!text.empty()) {
-        int32_t c = 0;
-        const auto bytes = size_t(std::max<ssize_t>(
-            1, utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), ssize_t(text.size()), &c)));
+        const auto [c, bytes] = first_character(text);
         glyphs.push_back({text.substr(0, bytes), c == '\t' ? 1 : utf8proc_charwidth(c), style});
         text.remove_prefix(bytes);
     }
