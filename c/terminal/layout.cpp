@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "base/unicode.h"
 #include "text/markdown.h"
 
 namespace spillway {
@@ -43,9 +44,7 @@ struct Layout {
 
 static void append(Glyphs& glyphs, std::string_view text, int style) {
     while (!text.empty()) {
-        int32_t c = 0;
-        const auto bytes = size_t(std::max<ssize_t>(
-            1, utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), ssize_t(text.size()), &c)));
+        const auto [c, bytes] = first_character(text);
         glyphs.push_back({text.substr(0, bytes), c == '\t' ? 1 : utf8proc_charwidth(c), style});
         text.remove_prefix(bytes);
     }
@@ -160,7 +159,7 @@ static bool is_block(std::string_view tag) {
     return is_heading(tag) || std::ranges::count(kBlocks, tag) > 0;
 }
 
-// Nothing within a list is set apart, so that its earlier lines stay as they are when more of it comes.
+// Blocks within a list get no blank line between them, so its earlier lines do not move as it grows.
 static void open_element(Layout& l, const MarkdownEvent& e) {
     if (is_block(e.tag)) end_text(l, room_of(l));
     l.styles.push_back(l.styles.back() | style_of(e.tag));
