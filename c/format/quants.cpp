@@ -73,15 +73,6 @@ void dequantize_group(const Weight& w, int64_t row, int64_t group, float* values
             values[i] = g.scales[half] * float(codes[i] - bias) - g.minimums[half];
 }
 
-std::optional<Format> format_of_ggml_type(int64_t id) {
-    constexpr GgmlType kFloatTypes[] = {{Format::f32, 0}, {Format::f16, 1}, {Format::bf16, 30}};
-    for (const GgmlType& type : kFloatTypes)
-        if (type.id == id) return type.format;
-    for (const GgmlType& type : kQuantTypes)
-        if (type.id == id && id >= 0) return type.format;
-    return std::nullopt;
-}
-
 // Makes d the factor of a block's scales. That of its minimums is such that the weights are centred on zero.
 static void set_factor(Format format, uint8_t* block, float d) {
     const QuantTraits traits = quant_traits(int(format));

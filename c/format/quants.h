@@ -1,8 +1,6 @@
 // The names of formats in GGUF files, and made-up quants for tests and benchmarks.
 #pragma once
 
-#include <optional>
-
 #include "format/weight.h"
 
 namespace spillway {
@@ -16,9 +14,6 @@ struct GgmlType {
 #define TYPE_OF(name, number, text, id, ...) {Format::name, id, text},
 constexpr GgmlType kQuantTypes[] = {QUANTS(TYPE_OF)};
 #undef TYPE_OF
-
-// Of a quant, F32, F16 or BF16; nothing for any other type.
-std::optional<Format> format_of_ggml_type(int64_t id);
 
 // `memory` has weight_bytes of random bits. This sets their scales, so that the weights have about the given
 // deviation.

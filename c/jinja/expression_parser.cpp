@@ -1,5 +1,4 @@
 // Expressions, from the tightest binding to the loosest.
-#include <algorithm>
 #include <charconv>
 
 #include "base/unicode.h"

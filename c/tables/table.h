@@ -31,7 +31,6 @@ struct NgramTable {
     float scale = 1;            // of every value
 };
 
-inline int64_t table_rows(const NgramTable& table) { return std::ssize(table.parts) * table.parts[0].rows; }
 inline int64_t lookup_cols(const NgramTable& table) { return std::ssize(table.heads) * table.parts[0].cols; }
 
 // A row for each head, for the last of the tokens. They begin at position 0.

@@ -11,7 +11,6 @@ namespace spillway {
 using View = std::string_view;
 
 constexpr int kMaxSchemaDepth = 32;
-constexpr View kJsonSpaces = " \t\r\n";
 
 namespace {
 
@@ -187,11 +186,6 @@ const ValueTypes& types_of(const ArgumentTypes& arguments, const std::string& ke
 }
 
 // ---- Values
-
-static View trim_json(View text) {
-    const size_t start = text.find_first_not_of(kJsonSpaces);
-    return start == View::npos ? View() : text.substr(start, text.find_last_not_of(kJsonSpaces) + 1 - start);
-}
 
 std::string typed_value(View text, Notation notation, const ValueTypes& types) {
     const bool allows_string = types.bits & kStringType;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "base/file.h"
 #include "base/json.h"
 #include "store/gguf_files.h"
 #include "text/deepseek_release.h"

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "store/gguf.h"
-#include "text/encoding.h"
 #include "text/tokenizer_tables.h"
 
 namespace spillway {

@@ -41,6 +41,12 @@ Status sort_json(std::string_view json, const std::string& source, std::string* 
 
 constexpr std::string_view kJsonSpaces = " \t\r\n";
 
+std::string_view trim_json(std::string_view text) {
+    const size_t start = text.find_first_not_of(kJsonSpaces);
+    if (start == text.npos) return {};
+    return text.substr(start, text.find_last_not_of(kJsonSpaces) + 1 - start);
+}
+
 // Within a valid object: takes the next key or value, and the punctuation that ends it.
 static std::string_view take_item(std::string_view* rest) {
     size_t at = 0;
@@ -53,10 +59,9 @@ static std::string_view take_item(std::string_view* rest) {
         if (depth == 0 && (c == ':' || c == ',' || c == '}')) break;
         depth += (c == '{' || c == '[') - (c == '}' || c == ']');
     }
-    std::string_view item = rest->substr(0, at);
+    const std::string_view item = rest->substr(0, at);
     *rest = (*rest)[at] == '}' ? std::string_view() : rest->substr(at + 1);
-    item = item.substr(0, item.find_last_not_of(kJsonSpaces) + 1);
-    return item.empty() ? item : item.substr(item.find_first_not_of(kJsonSpaces));
+    return trim_json(item);
 }
 
 static const char* type_of(std::string_view value) {

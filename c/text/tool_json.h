@@ -34,6 +34,8 @@ Status spell_functions(std::string_view json, std::vector<std::string>* tools);
 // not an object is one string, named "arguments".
 std::vector<Argument> spell_arguments(std::string_view json);
 
+// `text` without the white space that JSON allows around a value.
+std::string_view trim_json(std::string_view text);
 // The type of valid JSON; null for any other text.
 const char* json_type(std::string_view text);
 

@@ -1,6 +1,8 @@
 // The quants' decoders against the gguf package, and NVFP4's against its definition.
 #include "format/quants.h"
 
+#include <algorithm>
+
 #include "numeric.h"
 
 namespace spillway {
@@ -41,16 +43,16 @@ TEST_CASE("each of ggml's quants decodes random blocks to the bits that the gguf
     CHECK(std::size(kDigests) + 1 == std::size(kQuantTypes));
     for (const QuantDigest& want : kDigests) {
         INFO(std::string(want.name));
-        const Format format = format_of_ggml_type(want.id).value_or(Format::f32);
-        REQUIRE(is_quant(format));
-        CHECK(std::string_view(kQuantTypes[int(format) - kFirstQuant].name) == want.name);
+        const GgmlType* type = std::ranges::find(kQuantTypes, want.id, &GgmlType::id);
+        REQUIRE(type != std::end(kQuantTypes));
+        CHECK(std::string_view(type->name) == want.name);
+        const Format format = type->format;
         CHECK(block_cols(format) == want.block_cols);
         CHECK(code_bytes(format, want.block_cols) == want.block_bytes);
         std::vector<uint8_t> blocks(code_bytes(format, kCols));
         for (size_t i = 0; i < blocks.size(); i++) blocks[i] = uint8_t(mixed(i));
         CHECK(digest_of({format, blocks.data(), nullptr, 1, kCols}) == want.digest);
     }
-    for (const int id : {-1, 3, 40}) CHECK_FALSE(format_of_ggml_type(id));
 }
 
 TEST_CASE("NVFP4 is its code times its scale times the tensor's, for every code and scale") {
