@@ -28,7 +28,8 @@ CONST uint kEachByte = 0x01010101u, kLowNibbles = 0x0f0f0f0fu;
 #define AS_WANTED(codes, p) \
     ((p).is_signed && (p).bias != 0u ? ((codes) + (128u - (p).bias) * kEachByte) ^ 0x80808080u : (codes))
 
-// For the decoders that compute their codes. The others have tables of codes as they are wanted.
+// Applies `is_signed` to codes that a decoder has computed. Decoders that look codes up apply it to their
+// tables instead.
 DECODER QuantGroup as_wanted(QuantGroup g, QuantPlace p) {
     UNROLLED (i, 8) g.codes[i] = AS_WANTED(g.codes[i], p);
     return g;
@@ -112,6 +113,8 @@ DECODER QuantGroup with_levels(QuantGroup g, QuantRow row, int offset, Levels le
 }
 
 // ---- Evenly spaced levels
+// From here on, a list above a decoder gives the fields of its block, in their order in memory. A factor is
+// the F16 that multiplies all scales of the block, which ggml calls d.
 
 DECODER QuantGroup decode_q4_0(QuantRow row, QuantPlace p) {
     return as_wanted(with_nibbles(with_scale(f16_at(row, p.at)), row, p.at + 2), p);

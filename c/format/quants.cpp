@@ -99,7 +99,8 @@ static float root_mean_square(const Weight& w, int64_t groups) {
     return float(std::sqrt(squares / double(groups * kGroupCols)));
 }
 
-// The first few blocks show what a factor of 1 gives.
+// Measures the deviation of the first few blocks under a factor of 1, and derives every block's factor from
+// that.
 Weight scale_random_quant(Format format, int64_t rows, int64_t cols, float deviation, uint8_t* memory) {
     Weight w = {format, memory, nullptr, rows, cols};
     const QuantTraits traits = quant_traits(int(format));

@@ -39,8 +39,8 @@ SHARED_CONSTEXPR int64_t block_cols(Format format) { return quant_traits(int(for
 struct FormatTraits {
     uint8_t code_bits;
     uint8_t scale_bytes;  // of one scale; 0 if it has none
-    uint8_t
-        has_blocks;  // a scale is for a block of kBlockSide rows and columns, and not for a group in one row
+    // Whether a scale covers kBlockSide rows and columns, instead of a group within one row.
+    uint8_t has_blocks;
 };
 
 constexpr FormatTraits kFormatTraits[kFirstQuant] = {
@@ -54,7 +54,8 @@ constexpr FormatTraits kFormatTraits[kFirstQuant] = {
     {8, 1, false},   // mxfp8
 };
 
-// A column of the table as one constant. In a kernel, a load or a switch would cost a miss of the cache.
+// One field of kFormatTraits for all formats, packed into a constant. In a kernel, a table load or a switch
+// would cost a cache miss.
 template <uint8_t FormatTraits::*kField>
 constexpr uint64_t kTraitColumn = [] {
     static_assert(kFirstQuant <= sizeof(uint64_t));

@@ -99,8 +99,8 @@ Value refuse(Context& c, const char* verb, const Value& value);
 
 inline bool is_running(const Context& c) { return c.status.ok(); }
 
-// Comparing, appending and evaluating spend by themselves, so a loop that does one of these need only
-// stop once the rendering has failed.
+// Charges steps to the budget. Comparing, appending and evaluating call this themselves, so a loop over those
+// only has to check is_running.
 inline void spend(Context& c, int64_t steps) {
     c.left.steps -= steps;
     if (c.left.steps < 0) raise(c, "it takes too many steps");

@@ -43,7 +43,7 @@ static void note_missing(Binder& binder, const std::string& name, int64_t layer)
     if (layer >= 0) binder.missing_layers.insert(layer);
 }
 
-// Returns whether all is well.
+// Records the status if it is the first failure, and returns whether it is ok.
 static bool note(Binder& binder, const Status& status) {
     if (binder.problem.ok()) binder.problem = status;
     return status.ok();
@@ -146,7 +146,7 @@ static std::span<const float> bind_gguf_vector(Binder& binder, const std::string
     });
 }
 
-// GGUF has them as int32, so they are copied.
+// GGUF stores a table of ids as int32, so it is copied out as int64.
 static const uint8_t* bind_gguf_ids(Binder& binder, const std::string& name, const Shape& shape) {
     const GgufTensor tensor = find_in_gguf(binder, name);
     if (!tensor.found || !note(binder, check_gguf_ids(tensor, shape))) return nullptr;
@@ -163,7 +163,7 @@ static const uint8_t* bind_gguf_ids(Binder& binder, const std::string& name, con
     return reinterpret_cast<const uint8_t*>(words);
 }
 
-// Its address tells it from other matrices, and must not be read.
+// Adds a tensor to the listing. The Weight gets a unique fake address, which must not be read.
 static Weight list(Binder& binder, ListedTensor tensor) {
     Weight w = unbound(tensor.format, tensor.shape, tensor.packing);
     Arena addresses = {.used_bytes = binder.listed_bytes};
@@ -181,8 +181,8 @@ static Weight list(Binder& binder, ListedTensor tensor) {
     return w;
 }
 
-// The packing whose codes and scales both fit; else the one that comes nearest, so that the scales get the
-// blame. Packed codes are known by their name alone.
+// The packing whose codes and scales both match the checkpoint. Failing that, the closest one, so that the
+// error names the scales. A ".weight_packed" tensor is recognised by its name alone.
 static const Packing* stored_packing(const Binder& binder, const std::string& name, const Shape& shape) {
     const Located* packed = locate(binder, with_suffix(name, kPackedMxfp4.codes_suffix));
     const Located* codes = packed ? packed : locate(binder, name);
@@ -242,7 +242,7 @@ static const uint8_t* fp8_scales(Binder& binder, const Located* found, ScalesOf 
     return reinterpret_cast<const uint8_t*>(scales.data());
 }
 
-// Scales that are not stored as the format has them are copied, so that the kernels know only that kind.
+// Scales that are stored in another layout than Weight's are converted to it, so the kernels need only one.
 static const uint8_t* bind_scales(Binder& binder, const Located* found, const Packing& packing,
                                   const Weight& w) {
     if (w.format != Format::fp8)

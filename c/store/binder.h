@@ -40,14 +40,14 @@ struct Binder {
     int64_t layers = 0;                                   // for GGUF, which numbers draft layers after them
     std::map<const Located*, int64_t> unbound_rows = {};  // of GGUF tensors that join several matrices
 
-    int64_t bytes = 0;        // of all that was asked for, but for the next
+    int64_t bytes = 0;        // of all bound tensors, except n-gram tables
     int64_t ngram_bytes = 0;  // of n-gram tables
-    int64_t small_bytes = 0;  // of RAM, for what is no matrix: copies of vectors, and tables of ids
+    int64_t small_bytes = 0;  // of RAM, for copies of vectors and scales, and tables of ids
 
     // Only for listing; a checkpoint's tensors are taken in whatever format they have.
     Format format = Format::bf16;
-    const Packing* expert_packing =
-        nullptr;  // if set, it overrides what a family lists its routed experts in
+    // If set, routed experts are listed in this packing instead of the family's.
+    const Packing* expert_packing = nullptr;
     std::vector<ListedTensor> listing = {};
     int64_t listed_bytes = 0;
 
@@ -61,7 +61,7 @@ inline bool is_gguf(const Binder& binder) { return binder.checkpoint && binder.c
 
 struct Listed {                        // how a matrix is listed, and what it is for
     const Packing* packing = nullptr;  // null: the model's float format
-    float deviation = 0;               // 0: one that keeps a matmul as large as its input
+    float deviation = 0;               // 0: 1 / sqrt(cols), so that a matmul preserves its input's magnitude
     Role role = Role::dense;
 };
 
@@ -84,8 +84,8 @@ std::vector<Expert> bind_gguf_experts(Binder& binder, const std::string& name, i
 Weight bind_table(Binder& binder, const std::string& name, const Shape& shape, const Packing& packing,
                   bool is_listed_packed);
 
-// The names of the embedding and of the output head, and whether the config says that they are one matrix.
-// As in transformers, they are then one only if the checkpoint has just one of them.
+// The names of the embedding and of the output head, and whether the config ties them. As in transformers, a
+// checkpoint that stores both keeps them separate even then.
 struct HeadTie {
     const char *embedding, *head;
     bool is_tied;
@@ -98,7 +98,8 @@ Weight bind_head(Binder& binder, const HeadTie& tie, const Weight& embedding);
 Weight bind_float_matrix(Binder& binder, const std::string& name, const Shape& shape,
                          Format listed = Format::f32);
 
-// A table of int64, which may be unaligned. Its values are not read here, so whoever uses one checks it.
+// A table of int64, which may be unaligned. Its values are not checked here, so the caller must check each
+// one that it uses.
 const uint8_t* bind_ids(Binder& binder, const std::string& name, const Shape& shape, int64_t ids_below);
 
 // A short list of int64, copied out. Unless the checkpoint has it, the result is `listed`.

@@ -107,7 +107,7 @@ static Status check_split(const std::string& path, const Json& metadata, std::sp
         path.c_str(), number + 1, count);
 }
 
-// The header stays, and the tensors get addresses as if the rest of the file were there.
+// For a file that holds only a header: reserves addresses for the tensors, as if the rest were there.
 static Status reserve_tensors(Shard& shard) {
     shard.guard.reset();
     shard.file_bytes = shard.need_bytes;
@@ -211,8 +211,9 @@ Status checkpoint_preload(const Checkpoint& checkpoint, std::span<const ReadRequ
     return {};
 }
 
-// A new stamp alone says little, since a link, a change of owner or a repair gives one too. But nobody has a
-// reason to write to a file that we derived.
+// A changed stamp does not prove changed contents: a hard link, chown or a repair changes it too. So the size
+// and a sample of the bytes decide. For a re-encoded file, which nothing else should write to, a new
+// modification time also counts as damage.
 static bool is_unchanged(const Shard& shard, const FileStamp& stamp) {
     if (stamp == shard.stamp) return true;
     if (stamp.bytes < shard.need_bytes || (shard.rebuild && stamp.modified_ns != shard.stamp.modified_ns) ||

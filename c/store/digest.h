@@ -5,11 +5,11 @@
 
 namespace spillway {
 
-// Goes on with a hash, which guards against accidents only.
+// Adds bytes to a running hash. It detects accidents, and is not cryptographic.
 uint64_t digest_bytes(uint64_t digest, std::span<const uint8_t> bytes);
 
-// A hash for each shard, of its size and of its part of up to 4,096 pieces of 32 KiB that are spread evenly
-// over the checkpoint. So one of up to 128 MiB is read whole.
+// One hash for each shard, of its size and of samples of its bytes. Up to 4,096 samples of 32 KiB are spread
+// evenly over the checkpoint, so a checkpoint of up to 128 MiB is read whole.
 Status digest_shards(const Checkpoint& checkpoint, std::vector<uint64_t>* digests);
 
 }  // namespace spillway

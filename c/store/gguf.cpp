@@ -68,7 +68,7 @@ static void refuse(Cursor& c, const std::string& why) {
     if (is_reading(c)) c.status = damaged(c.shard, why);
 }
 
-// Good until the next read.
+// The result is valid until the next read.
 static std::string_view next_bytes(Cursor& c, uint64_t count) {
     constexpr int64_t kWindowBytes = 1 << 16;
     if (count > uint64_t(kMaxHeaderBytes - c.at_bytes))

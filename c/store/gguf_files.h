@@ -10,11 +10,11 @@
 
 namespace spillway {
 
-// Follows the name of a file that holds just the start of the GGUF file of that name. Such files are enough
-// to check and to plan a model before it is downloaded.
+// NAME.gguf.header holds only the header of NAME.gguf. That is enough to check and plan a model before it is
+// downloaded.
 constexpr std::string_view kHeaderEnding = ".header";
 
-// Whether it is no folder, and has GGUF's name or its first bytes.
+// Whether the path ends in .gguf and is not a folder, or is a file that starts with GGUF's magic.
 bool is_gguf(const std::string& path);
 
 // All the files of the set that NAME-00002-of-00003.gguf belongs to, in order; any other name alone.
@@ -25,8 +25,8 @@ struct GgufVariant {   // one quantisation of a model
     std::vector<std::string> paths;
 };
 
-// By name. Vision towers, draft models and importance matrices are left out. A set has all its paths, even
-// if only one was given.
+// Groups files into variants, sorted by name. Vision towers, draft models and importance matrices are left
+// out. A split set gets all its paths, even if only one was given.
 std::vector<GgufVariant> gguf_variants(std::span<const std::string> paths);
 // Those in a folder and in the folders directly within it.
 std::vector<GgufVariant> gguf_variants_in(const std::string& folder);

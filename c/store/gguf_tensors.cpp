@@ -21,7 +21,7 @@ static Status mismatch(const GgufTensor& tensor, const char* wanted, const Shape
                 shape_text(stored.shape).c_str(), wanted, shape_text(shape).c_str());
 }
 
-// Without rows if it holds integers.
+// The whole tensor as a matrix; one with no rows if the tensor holds integers.
 static Weight whole_matrix(const Located& found) {
     const StoredTensor& stored = *found.tensor;
     const std::optional<Format> format = gguf_format(stored.dtype);

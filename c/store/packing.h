@@ -32,8 +32,8 @@ inline constexpr Packing kFloatScaledFp8 = {Format::fp8, ".weight", "F8_E4M3", "
 inline constexpr Packing kWeightScaleMxfp8 = {Format::mxfp8, ".weight", "F8_E4M3", ".weight_scale", "U8"};
 inline constexpr Packing kScaledMxfp8 = {Format::mxfp8, ".weight", "F8_E4M3", ".scale", "F8_E8M0"};
 inline constexpr Packing kBlockMxfp8 = {Format::mxfp8, ".weight", "F8_E4M3", ".scale", "F8_E8M0", kGroupCols};
-inline constexpr Packing kUnscaledFp8 = {Format::fp8, ".weight", "F8_E4M3", nullptr,
-                                         nullptr};  // n-gram tables only
+// For n-gram tables only.
+inline constexpr Packing kUnscaledFp8 = {Format::fp8, ".weight", "F8_E4M3", nullptr, nullptr};
 
 // ModelOpt's, and that of compressed-tensors.
 inline constexpr Packing kNvfp4 = {Format::nvfp4,    ".weight",        "U8", ".weight_scale", "F8_E4M3", 1,
@@ -48,7 +48,8 @@ constexpr Packing unblocked_fp8(const char* scales_dtype, ScalesOf scales_of) {
 
 inline constexpr Packing kRowFp8 = unblocked_fp8("F32", ScalesOf::rows);
 
-// All that a matrix is looked for in. Of those that fit equally badly, the first is taken.
+// Every packing that a checkpoint's matrix is tried against. If several match equally badly, the first is
+// reported.
 inline constexpr Packing kPackings[] = {kPackedMxfp4,
                                         kPackedNvfp4,
                                         kScaledMxfp4,
@@ -76,7 +77,7 @@ struct StoredPart {
     int64_t bytes;
 };
 
-// Its codes, and then the scales that it has. `name` is in full.
+// The tensors that store a matrix: its codes, and then any scales. `name` is the matrix's full name.
 std::vector<StoredPart> packed_parts(const Packing& packing, const std::string& name, const Shape& shape);
 std::string with_suffix(const std::string& name, std::string_view suffix);
 

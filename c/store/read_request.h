@@ -18,10 +18,11 @@ inline ReadRequest read_request(const Weight& w) { return {{w}}; }
 inline ReadRequest read_request(const Expert& e) { return {{e.gate, e.up, e.down}}; }
 inline Expert expert_of(const ReadRequest& p) { return {p.matrices[0], p.matrices[1], p.matrices[2]}; }
 
-using ReadKey = std::pair<const uint8_t*, int64_t>;  // a matrix and its first rows start at one address
+// Address and rows. The address alone would not tell a matrix from a slice of its first rows.
+using ReadKey = std::pair<const uint8_t*, int64_t>;
 inline ReadKey key_of(const ReadRequest& p) { return {p.matrices[0].codes, p.matrices[0].rows}; }
 
-// visit(pointer, bytes) for the codes and the scales of each matrix.
+// Calls visit(pointer, bytes) for each plane: the codes, and the scales, of each matrix.
 template <class SomeRequest, class Visit>
 void for_planes(SomeRequest& request, const Visit& visit) {
     for (auto& w : request.matrices) {

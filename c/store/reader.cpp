@@ -12,12 +12,13 @@
 
 namespace spillway {
 
-// A read goes in pieces, so that even one keeps a drive's channels busy, and so that a needed read waits for
-// few bytes of others.
+// A read is split into pieces, so that a single read keeps a drive's channels busy, and so that an urgent
+// read never waits behind many bytes of others.
 constexpr int64_t kPieceBytes = 2 << 20, kLeastPieceBytes = 256 << 10;
-constexpr double kDoubtfulPieceSeconds = 200e-6;
+constexpr double kDoubtfulPieceSeconds = 200e-6;  // about how long a guessed or idle piece may take
 constexpr int kThreadsPerDrive = 8;
-constexpr int kMostInFlight[] = {INT_MAX, 6, 3, 3, 0};  // pieces on a drive, for one of each Urgency to start
+// By Urgency: a piece may start only while its drive has fewer than this many in flight.
+constexpr int kMostInFlight[] = {INT_MAX, 6, 3, 3, 0};
 
 using Lock = std::unique_lock<std::mutex>;
 

@@ -19,9 +19,9 @@ namespace spillway {
 enum class Urgency {  // in the order of service
     needed,
     ahead,    // sure to be needed
-    guessed,  // from here on, little is in flight, since a needed read would have to wait for it
+    guessed,  // this and `idle` use small pieces, since a needed read may have to wait for them
     idle,
-    parked,  // never served, but it keeps what it has
+    parked,  // not served, but what has been read so far is kept
 };
 
 struct Drive;
@@ -33,21 +33,23 @@ struct Source {
     Drive* drive;
 };
 
-struct Extent {  // what is left to start of one run of a file
+struct Extent {  // the part of a contiguous range of a file that has not been started
     const Source* source;
     int64_t offset_bytes, end_bytes;
     uint8_t* to;
 };
 
-// Without its drive. It behaves as if the filesystem had refused direct reads unless `try_direct`.
+// Opens the shard's file again, with O_DIRECT if `try_direct` and the filesystem allows. Does not set
+// `drive`.
 Status source_open(const Shard& shard, bool try_direct, Source* source);
-// On this thread. It starts at a multiple of kBlockBytes, and `to` has room up to the next one after its end.
+// Reads on the calling thread. The extent starts at a multiple of kBlockBytes, and `to` has room for its size
+// rounded up to one.
 Status read_extent(const Extent& piece);
 
-// It must stay where it is, like its memory, until it has completed or the reader has gone.
+// A Read and its buffer must not move until it has completed or the Reader is destroyed.
 struct Read {
     ReadRequest request;                  // where the weights will lie
-    std::atomic<int64_t> open_bytes = 0;  // the rest belongs to the reader while there are any
+    std::atomic<int64_t> open_bytes = 0;  // not yet read; until 0, the Reader owns the fields below
     Status status;
     std::array<Extent, 2 * ReadRequest::kMatrices> extents = {};
     std::pair<Urgency, int64_t> priority = {};
@@ -81,7 +83,7 @@ struct Reader {
     ~Reader();
 };
 
-// Borrows the shards. Without `try_direct` it behaves as if every filesystem had refused.
+// Borrows the shards. Tests clear `try_direct` to get buffered reads, as on a filesystem without O_DIRECT.
 Status reader_open(std::span<const Shard> shards, Reader* reader, bool try_direct = true);
 bool reads_directly(const Reader& reader);
 ReadCounts read_counts(Reader& reader);

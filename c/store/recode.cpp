@@ -14,8 +14,8 @@
 
 namespace spillway {
 
-// A file is a block that starts with its signature, then each matrix as a GPU's slot would hold it. Beside
-// it, NAME.stamp has the stamp that it had when it was finished.
+// A file has a 4 KiB block that starts with its signature, and then each matrix in the layout of a GPU's
+// slot. NAME.stamp, beside it, records the file's stamp from when it was finished.
 constexpr int kFileVersion = 1;
 constexpr int64_t kSliceBytes = 16 << 20;  // of the source, read and encoded at a time
 
@@ -104,7 +104,7 @@ struct Encoder {
     int64_t total_bytes, done_bytes = 0;
     Mapping input = {};
     std::string codes = {}, scales = {};
-    Read read = Read();  // with braces, g++ 12 warns of members that it has not made
+    Read read = Read();  // with braces, g++ 12 warns falsely about the members
     Reader reader = Reader();
 };
 
@@ -146,8 +146,8 @@ static Status encoder_open(const Checkpoint& checkpoint, Encoder& e) {
     return reader_open(checkpoint.shards, &e.reader);
 }
 
-// In place, so that every descriptor and mapping of the file stays good. Its date is put back, or another
-// process that uses it would take the repair for damage.
+// Rewrites a damaged file in place, so that every descriptor and mapping of it stays valid. Its modification
+// time is restored, or another process that uses it would take the repair for damage.
 static Status rebuild_file(std::span<const RecodedMatrix> matrices, const std::string& signature, Pool& pool,
                            const Monitor& monitor, const Checkpoint& checkpoint, const Shard& shard) {
     const char* path = shard.file.path.c_str();

@@ -48,9 +48,9 @@ struct Recoding {
 Status recode(Recoding& recoding, const Checkpoint& checkpoint, const std::string& name, Role role,
               Weight* w);
 
-// Encodes the files that `folder` lacks, has from other weights, or has but not as we left them, and adds
-// them all to the checkpoint's shards. A file appears whole or not at all, so an interrupted run loses at
-// most a layer's work. checkpoint_repair goes on to use the pool.
+// Encodes each file that is missing from `folder`, stale or modified, and adds all files to the checkpoint's
+// shards. A file appears whole or not at all, so an interrupted run loses at most a layer's work. The pool
+// must outlive the checkpoint's last checkpoint_repair.
 Status open_recoded(Recoding& recoding, const std::string& folder, Pool& pool, const Monitor& monitor,
                     Checkpoint& checkpoint);
 

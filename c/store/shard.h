@@ -46,9 +46,9 @@ struct Shard {
     int64_t need_bytes = 0;  // what the header implies; more than file_bytes if the file is cut short
     std::vector<StoredTensor> tensors;
 
-    mutable FileStamp stamp;  // when its contents were last found to be those that it was opened with
-    uint64_t sample = 0;
-    // Of a file that we derived from other shards: writes it again, in place.
+    mutable FileStamp stamp;  // from the last check that found the contents unchanged
+    uint64_t sample = 0;      // sample_file, from when it was opened
+    // Set only for a re-encoded file: writes it again, in place.
     std::function<Status(const Checkpoint&, const Shard&)> rebuild;
 };
 

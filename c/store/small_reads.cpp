@@ -13,13 +13,14 @@ SmallReader::~SmallReader() {
     if (context) syscall(SYS_io_destroy, context);
 }
 
-// Containers often forbid io_uring, and seldom this.
+// Uses Linux AIO, because containers often forbid io_uring and seldom forbid AIO.
 Status small_reader_open(int64_t most_bytes, SmallReader* reader) {
     if (syscall(SYS_io_setup, kMaxSmallReads, &reader->context) != 0) reader->context = 0;
     return map_memory(small_reader_bytes(most_bytes), &reader->blocks);
 }
 
-// Returns those that were read whole. The kernel would do a buffered read before it starts the next.
+// Returns which extents were read whole. Only direct reads are submitted, since AIO does buffered ones
+// synchronously.
 static std::bitset<kMaxSmallReads> read_asynchronously(SmallReader& reader, std::span<const Extent> extents) {
     iocb requests[kMaxSmallReads], *list[kMaxSmallReads];
     int64_t count = 0;
@@ -49,7 +50,7 @@ static std::bitset<kMaxSmallReads> read_asynchronously(SmallReader& reader, std:
     return whole;
 }
 
-// What did not succeed at once is read in the plain way, which also says what is wrong.
+// A read that AIO did not complete is repeated with pread, which also gives the error message.
 Status read_together(SmallReader& reader, std::span<const SmallRead> reads) {
     assert(reads.size() <= kMaxSmallReads);
     const int64_t stride_bytes = reader.blocks.get_deleter().bytes / int64_t(kMaxSmallReads);

@@ -18,7 +18,7 @@ constexpr int64_t kSliceBytes = 4 << 20;  // what one task makes
 
 enum class Holds { floats, codes, scales, tensor_scale, ids, integers };
 
-// One tensor of a shard. A quantised matrix is two.
+// One tensor of a shard. A quantised matrix is stored as up to three.
 struct Part {
     std::string name;
     const ListedTensor* of;
@@ -126,7 +126,7 @@ static int64_t fill_slice(uint8_t* out, const Part& part, int64_t first, uint64_
     return bytes;
 }
 
-// Codes of every value, under scales that keep a matmul as large as its input.
+// Random codes, with scales such that a matmul preserves its input's magnitude.
 static Weight synthesize_groups(Pool& pool, Weight w, uint64_t seed, uint8_t* memory) {
     const float scale = 1 / (std::sqrt(float(w.cols)) * (w.format == Format::q8 ? 74 : 16));
     parallel_for(pool, ceil_div(code_bytes(w), kSliceBytes), [&](int64_t i) {
@@ -216,8 +216,8 @@ static Status write_shard(Writer& writer, const std::string& path, std::span<con
             written += bytes;
         });
         for (const Status& result : results) TRY(result);
-        sync_file_range(file.fd, left[0].file_offset, written,
-                        SYNC_FILE_RANGE_WRITE);  // keeps the drive busy
+        // Starts writing back now, which keeps the drive busy.
+        sync_file_range(file.fd, left[0].file_offset, written, SYNC_FILE_RANGE_WRITE);
         progress(writer.monitor, "writing", writer.done_bytes += written, writer.total_bytes, Unit::bytes);
         left = left.subspan(count);
     }

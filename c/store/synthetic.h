@@ -6,7 +6,7 @@
 
 namespace spillway {
 
-// Fills weight_bytes of memory with a matrix that keeps a matmul as large as its input.
+// Fills weight_bytes of memory with a random matrix, scaled so that a matmul preserves its input's magnitude.
 Weight synthesize(Pool& pool, Format format, int64_t rows, int64_t cols, uint64_t seed, uint8_t* memory);
 
 // Writes a shard for each layer and one for the rest, then their index.

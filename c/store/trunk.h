@@ -9,7 +9,7 @@
 
 namespace spillway {
 
-// What a number of kept requests costs. It needs their shapes alone.
+// The RAM that keeping the n largest requests takes, for each n. It depends only on their shapes.
 struct TrunkSizes {
     std::vector<int64_t> kept_bytes;  // [n + 1]: of the n largest
 };
@@ -43,7 +43,8 @@ struct Trunk {
     std::array<Read, kRowsPerFetch> row_reads;
 };
 
-// Reads the `kept` largest in. The ring will do as long as `least_kept` stay.
+// Reads the `kept` largest requests into RAM. The ring is sized so that trunk_resize can go down to
+// `least_kept`.
 Status trunk_open(Reader& reader, std::span<const ReadRequest> requests, int64_t kept, int64_t least_kept,
                   const Monitor& monitor, Trunk* trunk);
 // Keeps fewer requests and gives their memory back, or more again, up to as many as at first.

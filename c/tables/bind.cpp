@@ -12,7 +12,7 @@ constexpr const char *kPleHeadRowsKey = "ngram_vocab_size_base", *kEngramHeadRow
                      *kEngramRowsKey = "engram_num_embeddings", *kEngramLayersKey = "engram_layer_ids",
                      *kClassCountKey = "engram_compressed_vocab_size";
 
-// The primes run on from one table to the next.
+// Each head's size is the next prime, continuing from one table into the next.
 static std::vector<NgramTable> tables_with_heads(const Fields& f, const char* rows_key, int64_t count,
                                                  int64_t heads) {
     int64_t least_prime = integer(f, rows_key, 1, kMaxTableRows);
@@ -50,7 +50,8 @@ static void bind_joined_tables(const Fields& f, Binder& b, int64_t cols, std::sp
 
 // ---- Qwen
 
-// A checkpoint's lists only repeat what the config says, and are not read.
+// Lists the heads' sizes and offsets for a synthetic checkpoint. A real checkpoint's copies only repeat the
+// config, and are not read.
 static void bind_head_lists(Binder& b, const std::string& prefix, std::span<const HashHead> heads) {
     std::vector<int64_t> primes, first_rows;
     for (const HashHead& head : heads) {
@@ -134,7 +135,7 @@ static std::vector<NgramTable> engram_heads(const Fields& f, int64_t count) {
     return tables;
 }
 
-// A wrong class would still choose a valid row, so the count is all that can show it.
+// The wrong tokenizer would still select valid rows, so the number of classes is the only available check.
 static Status load_classes(const std::string& folder, int64_t vocab, int64_t count, int32_t padding,
                            std::vector<int32_t>* classes) {
     int64_t found = 0;

@@ -7,7 +7,8 @@
 
 namespace spillway {
 
-// What a config that is made from GGUF metadata has, and a published one leaves to other files.
+// Keys that only a config translated from GGUF metadata has. A published checkpoint keeps these values in its
+// tensors or its tokenizer.
 constexpr const char *kHeadSizesKey = "ngram_heads_vocab_sizes", *kMultipliersKey = "layer_multipliers",
                      *kClassesKey = "engram_token_map";
 
@@ -22,7 +23,8 @@ std::vector<NgramTable> bind_engram_tables(const Fields& config, Binder& binder)
 // the tables' sizes agree with its layers.
 void resize_tables(Json& config, int64_t most_rows);
 
-// Whether the config counts the classes of its tokenizer, and so has to be told of a synthetic one's.
+// Whether the config states the number of token classes. If so, count_token_classes must set it from the
+// synthetic tokenizer.
 bool has_token_classes(const Json& config);
 Status count_token_classes(const std::string& folder, Json& config);
 

@@ -59,7 +59,7 @@ static int32_t& bucket_of(TableCache& t, int32_t row) {
     return t.buckets[uint32_t(row) % uint32_t(t.buckets.size())];
 }
 
-// -1 if the row has none. The slot is then kept for this step.
+// The slot that holds the row, which is then protected from reuse during this step; -1 if there is none.
 static int32_t keep_slot(TableCache& t, int32_t row, int64_t step) {
     int32_t slot = bucket_of(t, row);
     while (slot >= 0 && t.slots[slot].row != row) slot = t.slots[slot].next;
@@ -99,7 +99,7 @@ static void choose_slots(const RowCache& cache, TableCache& t) {
 
 static void read_misses(RowCache& cache, TableCache& t, int64_t first_token, int64_t tokens) {
     cache.misses.clear();
-    int64_t earlier_reads = 0;  // into the same slots, for tokens that never came
+    int64_t earlier_reads = 0;  // pending into the same slots, prefetched for tokens that never came
     for (size_t head = 0; head < t.target.table->heads.size(); head++) {
         for (int32_t& slot : std::span(t.chosen).subspan(head * cache.tokens + first_token, tokens)) {
             if (slot >= 0) continue;
@@ -118,7 +118,7 @@ static void read_misses(RowCache& cache, TableCache& t, int64_t first_token, int
     queue_reads(cache.reader, cache.misses);
 }
 
-// Returns the tokens so far.
+// Appends the spans, and returns the total number of tokens.
 static int64_t add_spans(RowCache& cache, std::span<const Span> spans) {
     for (Span span : spans) {
         span.first_row = std::exchange(cache.tokens, cache.tokens + span.rows);

@@ -10,8 +10,8 @@ namespace spillway {
 struct RowSlot {
     int32_t row = -1;
     int32_t next = -1;  // in its bucket
-    int64_t reads = 0;  // it is filled once so many have completed
-    int64_t step = -1;  // the last that asked for it
+    int64_t reads = 0;  // the slot is filled once this many of the reader's reads have completed
+    int64_t step = -1;  // the last step that used it
 };
 
 struct TableCache {
@@ -20,8 +20,8 @@ struct TableCache {
     std::vector<RowSlot> slots;
     std::vector<int32_t> buckets;  // the first slot of each, by row
     int32_t oldest = 0;
-    std::vector<int32_t>
-        chosen;  // [heads, tokens]: the slots of the step's tokens, and then of upcoming ones
+    // [heads, tokens]: the slots of the step's tokens, and then of upcoming ones.
+    std::vector<int32_t> chosen;
 };
 
 struct RowCache {

@@ -4,7 +4,8 @@
 
 namespace spillway {
 
-// A row is up to two reads. A token's few rows are spread over threads, which start them sooner than one.
+// Rows that a thread takes at once. A row is up to two reads: codes and scales. Even one token's few rows are
+// spread over several threads, which submit them sooner than one thread would.
 constexpr size_t kLeastRows = 8, kMostRows = kMaxSmallReads / 2;
 
 using Lock = std::unique_lock<std::mutex>;

@@ -25,7 +25,7 @@ struct NgramTable {
     std::vector<HashHead> heads;
     std::vector<int32_t> classes;  // for each token; empty if each is its own
     int32_t padding = 0;           // the token that stands before position 0
-    bool padding_cuts = false;     // an earlier token that equals it hides all before it
+    bool padding_cuts = false;     // an earlier padding token makes all before it count as padding
 
     std::vector<Weight> parts;  // of equal shapes, one after another. FP8 has no scales here
     float scale = 1;            // of every value
@@ -36,7 +36,7 @@ inline int64_t lookup_cols(const NgramTable& table) { return std::ssize(table.he
 // A row for each head, for the last of the tokens. They begin at position 0.
 void choose_rows(const NgramTable& table, std::span<const int32_t> tokens, int32_t* rows);
 
-// So many heads, whose sizes are the consecutive primes from `least_prime` on.
+// `count` heads, whose sizes are the consecutive primes from `least_prime` on.
 std::vector<HashHead> prime_heads(int64_t least_prime, int64_t count);
 inline int64_t head_rows(std::span<const HashHead> heads) {
     return heads.back().first_row + heads.back().prime;

@@ -1,4 +1,4 @@
-// Tokens that are found in a text by their spelling, before the rest is split and merged.
+// Added tokens: those that are matched in a text as whole strings, before the rest is split and merged.
 #pragma once
 
 #include <bitset>
@@ -29,7 +29,7 @@ AddedTokens index_added_tokens(std::vector<AddedToken> tokens);
 // <think> and <｜User｜> are, rather than a word that a fine-tune added.
 bool is_marker(std::string_view token_text, std::string_view chat_template, std::string_view tag_suffix);
 
-// What a token says that the vocabulary's tags have before their ">"; empty from all tokens but one of Hy4's.
+// The suffix of Hy4's tags: ":opensource" for "<｜hy_start:opensource｜>", and empty for any other token.
 std::string_view tag_suffix_from(std::string_view token_text);
 std::string with_tag_suffix(std::string_view tag, std::string_view suffix);
 

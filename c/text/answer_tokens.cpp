@@ -32,7 +32,7 @@ static uint64_t key_of(const HashWords& digest) {
     return uint64_t(key[0]) << 32 | key[1];
 }
 
-// It is its own inverse.
+// XORs the words with a stream that is derived from the digest, so masking twice restores them.
 static Words masked(const HashWords& digest, Words words) {
     HashWords mask = {};
     for (size_t i = 0; i < words.size(); i++) {
@@ -65,7 +65,7 @@ static void for_each_run(const Tokenizer& tokenizer, Ids ids,
         end = begin;
         while (end < std::ssize(ids) && !is_control(tokenizer, ids[end])) end++;
         std::string text = text_of(tokenizer, ids.subspan(begin, end - begin));
-        // No text begins with these bytes, so none is taken for a control token.
+        // UTF-8 never holds 0xFF, so no text can hash as the id of a control token.
         digest = hash_after(digest, strf("\xFF%d\xFF", begin > 0 ? ids[begin - 1] : kNoToken) + text);
         if (end > begin) visit({begin, end, std::move(text), digest});
     }
@@ -99,7 +99,8 @@ void remember_answer(AnswerTokens& store, const Tokenizer& tokenizer, Ids prompt
     });
 }
 
-// Empty unless there is an entry, and it spells the run's text in ordinary tokens.
+// The ids that were remembered for this run. Empty if there are none, or if they do not spell its text in
+// ordinary tokens.
 static std::vector<int32_t> recall_run(AnswerTokens& store, const Tokenizer& tokenizer, const TextRun& run) {
     const uint64_t key = key_of(run.digest);
     const std::lock_guard lock(store.mutex);

@@ -1,5 +1,5 @@
-// The tokens in which a model wrote its answers, where encoding their text would give others. A server gets
-// only the text back, and must use those tokens again to reuse the state that they left.
+// Remembers the ids that a model generated, where encoding their text would give other ids. A client sends
+// only the text back, and the server needs the original ids to reuse the cached prefix.
 #pragma once
 
 #include <mutex>
@@ -9,8 +9,8 @@
 
 namespace spillway {
 
-// The unit is a run: the text between two control tokens. Its ids are found by a hash of the conversation up
-// to its end, and masked by that hash, so only who has the text can read them. Threads may share it.
+// An entry is a run: the text between two control tokens. Its ids are keyed and masked by a hash of the
+// conversation up to the run's end, so reading them requires that text. Threads may share the store.
 struct AnswerTokens {
     std::string path = {};  // empty keeps nothing on disk
 
@@ -21,7 +21,7 @@ struct AnswerTokens {
     bool is_saved = true;
 };
 
-// A file that is absent or damaged costs only the reuse.
+// An absent or damaged file is no error: the answers in it are just not reused.
 void answer_tokens_load(AnswerTokens& store);
 // Does nothing if nothing has changed.
 Status answer_tokens_save(AnswerTokens& store);
@@ -29,7 +29,7 @@ Status answer_tokens_save(AnswerTokens& store);
 void remember_answer(AnswerTokens& store, const Tokenizer& tokenizer, std::span<const int32_t> prompt,
                      std::span<const int32_t> answer);
 
-// Writes the earlier answers in `prompt` in their own tokens. Its text stays the same.
+// Replaces the ids of earlier answers in `prompt` with those that were generated. Its text stays the same.
 void recall_answers(AnswerTokens& store, const Tokenizer& tokenizer, Prompt& prompt);
 
 }  // namespace spillway

@@ -49,7 +49,7 @@ static std::vector<const Json*> conjuncts(const Json& root, const Json& schema) 
     return all;
 }
 
-// Lists of schemas, of each of which one must hold.
+// One list for each of anyOf, oneOf and if/then/else. A value must match one schema of every list.
 static std::vector<std::vector<const Json*>> alternatives(const Json& schema) {
     std::vector<std::vector<const Json*>> lists;
     for (const char* key : {"anyOf", "oneOf"}) {

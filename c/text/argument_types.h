@@ -48,7 +48,8 @@ std::string typed_value(std::string_view text, Notation notation, const ValueTyp
 
 enum class ValueKind { undecided, string, structure };
 
-// What typed_value makes of every value that begins with `start`. A structure is an object or an array.
+// Predicts what typed_value will make of any value that begins with `start`, so that the value can be
+// streamed. A structure is an object or an array.
 ValueKind foresee_value(std::string_view start, Notation notation, const ValueTypes& types);
 
 }  // namespace spillway

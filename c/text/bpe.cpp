@@ -43,7 +43,8 @@ struct Merger {
     const Vocabulary& vocabulary;
     std::string_view window = {};
     std::vector<Symbol> symbols = {};
-    // A candidate that a neighbouring merge has overtaken stays queued, and is known by its rank.
+    // A candidate that a neighbouring merge has made stale stays queued. It is skipped when its rank no
+    // longer matches its symbol's.
     std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> queue = {};
 };
 
@@ -96,10 +97,10 @@ static Status merge_window(Merger& m, std::string_view window, std::vector<int32
     return {};
 }
 
-// Tokens are their text's encoding exactly if each two neighbours are theirs: the first merge across a
-// boundary would happen to those two alone as well. So a long piece can be merged a window at a time, which
-// keeps the queue short. Each window takes back the last tokens of the one before, and fits if it finds the
-// first of them again. Otherwise the next reaches further back.
+// A list of tokens is the BPE encoding of its text exactly if every adjacent pair is the encoding of that
+// pair's text, since the first merge across a boundary would also happen to the pair alone. So a long piece
+// can be merged one window at a time, which keeps the queue short. Each window merges the last tokens of the
+// previous one again, and is accepted if it reproduces the first of them. Otherwise the overlap doubles.
 static Status merge_piece(Merger& m, std::string_view piece, std::vector<int32_t>* ids) {
     constexpr size_t kOverlapsInWindow = 16;
     size_t overlap_bytes = 128, start = 0, end = 0;  // *ids spell the piece up to `start`

@@ -32,8 +32,8 @@ struct Merge {
 
 // Control tokens have an index of their own, which merging never reads: that is why text cannot forge one.
 struct Vocabulary {
-    std::deque<KnownToken>
-        tokens;  // by id; growing a deque moves nothing, so the indexes can borrow its bytes
+    // By id. Growing a deque moves nothing, so the indexes below can borrow its bytes.
+    std::deque<KnownToken> tokens;
     std::unordered_map<std::string_view, int32_t> text_ids, control_ids;
     std::array<int32_t, 256> byte_ids;  // kNoToken where the byte has none
 

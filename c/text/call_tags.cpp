@@ -59,7 +59,8 @@ Cursor after_argument_head(const ReplySyntax& s, Cursor c, const CallHead& call,
     return argument->key.empty() ? failed(c) : c;
 }
 
-// Nothing ends the name in GLM's format, so it is the one offered name after which the call can go on.
+// GLM's format has no delimiter after the tool's name. So each offered name is tried, and exactly one must be
+// followed by the rest of a call.
 static Cursor after_glm_name(const ReplySyntax& s, Cursor c, std::span<const Tool> tools, bool has_tag,
                              CallHead* call) {
     Cursor found = failed(c);
@@ -119,8 +120,8 @@ static bool may_hide_argument(const ReplySyntax& s, Cursor c, Cursor next) {
     return after(tag, s.argument_open).ok || after(tag, s.key_close).ok || after(tag, s.value_open).ok;
 }
 
-// The head of an argument within a value: the next one if this value's closing tag is missing, or a quoted
-// one.
+// Matches the opening tags of an argument inside a value. Either the value quotes them, or its own closing
+// tag is missing and they begin the next argument; *is_next says whether the latter is possible.
 static Cursor after_inner_head(const ReplySyntax& s, Cursor c, const CallHead& call, bool* is_next) {
     ArgumentHead inner;
     const Cursor head = after_argument_head(s, after(c, s.argument_open).ok ? c : failed(c), call, &inner);
@@ -139,8 +140,9 @@ static Cursor after_unclosed_value(const ReplySyntax& s, Cursor c, const CallHea
     return is_next || closes_call(s, c) ? c : failed(c);
 }
 
-// For a reply that has ended. Quoted arguments nest. The value's own closing tag is preferred. It is taken to
-// be missing only from a value without markers, for one of those could be what is left of the tag.
+// Finds the end of an ambiguous value, once the reply has ended. Quoted arguments nest, and the value's own
+// closing tag is preferred. That tag is assumed to be missing only if the value holds no marker, because a
+// marker could be the remains of a damaged tag.
 static ValueScan resolve_value(const ReplySyntax& s, Cursor start, size_t from, const CallHead& call,
                                bool has_marker) {
     const auto offset = [&](Cursor c) { return start.rest.size() - c.rest.size(); };

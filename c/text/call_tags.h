@@ -1,5 +1,5 @@
-// The calls of the formats that write arguments one by one, each between tags. A tag may be missing, and a
-// value may mention one, so a tag counts only if what follows it fits.
+// Parsing tool calls in the formats that put each argument between tags. A model may leave a tag out or
+// mention one in a value, so a tag counts only if what follows it fits.
 #pragma once
 
 #include <set>
@@ -40,8 +40,8 @@ struct ValueScan {
     size_t read_bytes;  // those, and the closing tag if it was found
 };
 
-// Reads on in a value. Where a tag in it has two readings, it stays pending until the reply ends.
-// `has_marker` says that the part before `c` holds one.
+// Scans a value from `c` on. If a tag in it is ambiguous, the result stays pending until the reply ends.
+// `has_marker` says that the value has a control token before `c`.
 ValueScan scan_value(const ReplySyntax& s, Cursor c, const CallHead& call, bool has_marker);
 
 }  // namespace spillway

@@ -99,7 +99,8 @@ static void add_text(CallReader& r, View markup) {
     r.json += r.kind == ValueKind::string ? escaped(text) : r.value.substr(before);
 }
 
-// A value that lacks its opening tag has one reading only if it is plain text.
+// Whether a finished value can be accepted. One that lacks its opening tag is unambiguous only if it is plain
+// text.
 static bool is_sound(const CallReader& r, bool is_closed) {
     if (r.kind == ValueKind::structure) return json_type(r.value) != nullptr;
     if (r.argument.has_value_tag) return true;
@@ -185,8 +186,7 @@ static Cursor read_member_value(Cursor start, CallReader& r) {
     return c;
 }
 
-// The brace that closes the object around the name and the arguments, unless the call's end makes it
-// needless.
+// Reads the brace that closes {"name": ..., "arguments": {...}}. It may be missing if the call ends there.
 static Cursor read_object_end(const ReplySyntax& s, Cursor start, CallReader& r) {
     const Cursor c = after_spaces(start), closed = after(c, ",? }");
     const bool has_ended = closed.ok || after(c, s.call_close).ok || after(c, "]").ok ||
@@ -217,7 +217,8 @@ Cursor call_read(const ReplySyntax& s, Cursor c, CallReader& r) {
 
 static bool names_arguments(const std::string& key) { return key == "arguments" || key == "parameters"; }
 
-// Any order of members, and arguments that are absent or within a string. It is read only once it is whole.
+// Reads a call whose members may come in any order, and whose arguments may be absent or a string of JSON.
+// Such a call cannot be streamed, so this matches only a complete object.
 static Cursor after_whole_object(Cursor c, std::span<const Tool> tools, CallReader* r) {
     JsonScan scan;
     std::string json;

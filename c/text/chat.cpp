@@ -56,8 +56,7 @@ static Status load_own_format(const std::string& folder, std::string_view model_
         *format = {
             .calls = CallFormat::deepseek_v41, .can_think = true, .efforts = {"low", "high", "xhigh", "max"}};
     if (model_type == "deepseek_v4") TRY(has_revised_efforts(folder, &format->has_revised_efforts));
-    // An exchange uses the markers of every turn, so a tokenizer that lacks one is found before the chat
-    // begins.
+    // Rendering one exchange uses every turn's markers, so a tokenizer that lacks one fails at load.
     Prompt prompt;
     const ChatRequest exchange = {.messages = {{.role = "user"}, {.role = "assistant"}}};
     const Status status = chat_render(*format, tokenizer, exchange, &prompt);
@@ -101,7 +100,8 @@ static Status choose_effort(Rendering& r) {
     return {};
 }
 
-// A message with reasoning alone is continued there, and an empty one is like none.
+// Chooses which part of the last message the model continues: its content, or else its reasoning. An empty
+// message is dropped, and a new turn is opened.
 static Status choose_prefill(Rendering& r) {
     if (!r.request.continue_final_message) return {};
     const Message& last = r.messages.back();

@@ -26,7 +26,8 @@ struct Message {
     std::string name = {};
     std::vector<ToolCall> tool_calls = {};
     std::string tool_call_id = {};  // the call that a tool message answers
-    std::string tools = {};  // a JSON array of those that are declared from here on; also in the request's
+    // A JSON array of the tools that this message declares. They are also in ChatRequest::tools.
+    std::string tools = {};
 };
 
 enum class ToolChoice { automatic, required, none };
@@ -45,11 +46,12 @@ struct ChatRequest {
     std::optional<bool> clear_thinking = {};  // drop the reasoning before the user's last turn
     bool continue_final_message = false;      // a prefill: leave the assistant's last message open
     std::string template_kwargs = {};  // a JSON object of more variables for the template; empty for none
-    // Rendering may stop once the prompt is longer than this. It is then good only for saying so.
+    // Rendering may stop once the prompt is longer than this. Such a prompt is incomplete, and only shows
+    // that the limit was passed.
     int64_t max_prompt_tokens = INT64_MAX;
 };
 
-// Reads one request in the shape of OpenAI's chat completions, except for its ways to switch thinking.
+// Reads a request in the shape of OpenAI's chat completions. The caller sets `thinking`.
 ChatRequest chat_request_read(const Fields& f);
 // The same from a line of `tokenize --chat`, whose other fields all go to the template as they are.
 Status chat_request_parse(std::string_view json_line, ChatRequest* request);
@@ -84,13 +86,13 @@ struct ChatFormat {
     bool pads_think = false;  // the newlines around <think> and </think> belong to the format, as in Qwen3
     std::vector<std::string> efforts = {};  // the model's own levels, from the lowest up
     std::vector<int32_t> stop_ids = {};
-    std::optional<ChatTemplates> templates =
-        {};                            // absent for the formats of Kimi K3 and DeepSeek, which are code
+    // Absent for the built-in formats of Kimi K3 and DeepSeek.
+    std::optional<ChatTemplates> templates = {};
     bool has_revised_efforts = false;  // DeepSeek V4 from 0731 on
 };
 
-// `model_type` is config.json's. The folder's template decides, except for Kimi K3, and DeepSeek without one
-// or in GGUF.
+// `model_type` is config.json's. Kimi K3 always gets its built-in format, and DeepSeek does unless a
+// safetensors folder has a template. Every other model needs a template.
 Status chat_format_load(const std::string& folder, std::string_view model_type, const Tokenizer& tokenizer,
                         ChatFormat* format);
 bool is_stop(const ChatFormat& format, int32_t id);
@@ -106,8 +108,8 @@ struct Prompt {
     std::string text;  // for people: encoding it would not give the ids
     std::vector<int32_t> ids;
     // Lengths of `ids` that later prompts are likely to share; 0 if there is no such place.
-    int64_t system_end = 0;  // what the first user turn follows
-    int64_t turns_end = 0;   // the messages, where history may spell what follows in another way
+    int64_t system_end = 0;  // the start of the first user turn
+    int64_t turns_end = 0;   // the end of the messages, if history may render what follows differently
     ReplyStart reply_start = ReplyStart::content;
     bool continues = false;  // the reply goes on from a prefill
 };

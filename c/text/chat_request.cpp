@@ -69,7 +69,7 @@ static ToolCall read_call(const std::string& id, const Fields& function) {
     return {id, text(function, "name"), is_text ? text(function, key, "") : dump_json(arguments)};
 }
 
-// Tools of other types are run by a vendor's servers.
+// Keeps only the tools of type "function". Other types would be run by a vendor's servers.
 static Json read_functions(const Fields& f) {
     Json functions = Json::array();
     for (const Fields& tool : objects(f, "tools"))
@@ -110,7 +110,8 @@ static void keep_allowed_tools(const Fields& allowed, Json* tools) {
     });
 }
 
-// A word, an object whose type is that word, one function, or a subset of the tools with a word for them.
+// tool_choice is a mode such as "auto", an object whose type is that mode, one function, or allowed_tools: a
+// subset of the tools with a mode.
 static void read_tool_choice(const Fields& f, ChatRequest* request, Json* tools) {
     const bool is_object = member(f, "tool_choice").is_object();
     std::string word =

@@ -15,7 +15,7 @@ constexpr std::string_view kRevisedWords = "Beyond maximum";  // only the later 
 
 static bool holds(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
-// The last part of a path or a hub id that holds "v4", in lower case.
+// From the last "v4" of a path or a hub id up to the next slash, in lower case: "v4-flash-0731".
 static std::string model_name(std::string path) {
     for (char& c : path) c = c >= 'A' && c <= 'Z' ? char(c - 'A' + 'a') : c;
     const size_t at = path.rfind("v4");

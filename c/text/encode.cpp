@@ -10,9 +10,10 @@ namespace spillway {
 
 static_assert(3 * kMaxReadBytes < INT32_MAX);  // offsets are 32-bit, and NFC can triple a text
 
-// A text under a limit of tokens is first counted in chunks of this size, if it is longer.
+// With max_ids, a longer text is first counted in chunks of this size, so that one far over the limit is
+// never encoded whole.
 constexpr size_t kChunkBytes = 1 << 18;
-// Two chunks may have a few more tokens than the two together.
+// Cutting a text in two can add a few tokens, so the count allows for this many at each cut.
 constexpr int64_t kTokensLostAtCut = 16;
 // Matching a word takes 32 bytes for each of its characters.
 constexpr unsigned kLongestWordUnderLimit = 1 << 20;
@@ -82,7 +83,7 @@ static Status encode_part(Encoder& e, std::string_view text, size_t begin, size_
                         mask.empty() ? mask : mask.subspan(begin, end - begin), encode_normalized);
 }
 
-// Leaves over max_ids ids if the text is sure to pass that limit, and else adds none.
+// If the text is sure to exceed max_ids, leaves more than that many ids in e.ids. Otherwise adds none.
 static Status count_in_chunks(Encoder& e, std::string_view text) {
     const size_t before = e.ids.size();
     int64_t doubtful = 0;

@@ -94,7 +94,7 @@ Status grammars_open(const Tokenizer& tokenizer, std::span<const int32_t> stop_i
     return grammars->tokenizer ? Status{} : fail("llguidance cannot use the tokenizer: %s", error);
 }
 
-// An error is for good. After its first line, the library quotes the grammar.
+// A matcher's error is permanent. Only its first line is kept, since the rest quotes the grammar.
 static Status last_error(const Matcher& matcher) {
     const char* error = matcher.grammars->library->error(matcher.state.get());
     return error ? fail("%.300s", std::string(error, strcspn(error, "\n")).c_str()) : Status{};

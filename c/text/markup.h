@@ -1,4 +1,5 @@
-// A reply as the model wrote it, and the tags that each chat format gives it structure with.
+// Markup is a reply as the model wrote it, control tokens included. This file has each chat format's tags,
+// and a cursor that matches them.
 #pragma once
 
 #include "text/chat.h"
@@ -10,7 +11,7 @@ constexpr char kMarkerByte = '\xFF';
 // Every tag that may interrupt a text begins with one of these.
 constexpr std::string_view kTagStarts = "\xFF<\n";
 
-// A control token within a text is the string that it spells.
+// Removes the marker bytes, which leaves each control token as its plain string.
 std::string markup_text(std::string_view markup);
 
 // The ways to write a tag, as patterns of markup. A space matches any white space or none, `?` makes the byte
@@ -40,7 +41,8 @@ enum class Ending {
     cut,      // by a limit
 };
 
-// A place in markup. Each function gives the place after what it matches; after a mismatch, none matches.
+// A position in markup. Each after_* function returns the position after what it matched. After a mismatch
+// `ok` is false, and every further match fails too.
 struct Cursor {
     std::string_view rest;
     Ending ending;

@@ -9,8 +9,8 @@ namespace spillway {
 
 struct ReasoningBudget {
     int64_t tokens_left = 0;
-    std::vector<int32_t> ending = {};  // from the reasoning to the content
-    size_t ending_done = 0;            // how many of those have come
+    std::vector<int32_t> ending = {};  // the tokens that close the reasoning and open the content
+    size_t ending_done = 0;            // how many of those have been generated
 };
 
 // For a format that can think.

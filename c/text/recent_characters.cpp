@@ -11,8 +11,9 @@ namespace {
 
 struct RecentRange {
     int32_t first, last;
-    int32_t substitute =
-        0;  // of Unicode 13 or before; as long in UTF-8, of the same category, and Han if they are
+    // A character of Unicode 13 or earlier with the same UTF-8 length and general category, which is Han if
+    // the range is.
+    int32_t substitute = 0;
 };
 
 }  // namespace

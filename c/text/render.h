@@ -13,7 +13,8 @@ namespace spillway {
 
 enum class Prefill { none, reasoning, content };  // the part of the last message that is left open
 
-// A request, with what it leaves to the format decided. It has a message, and its roles are known.
+// A request with its thinking, effort and prefill resolved for the format. It has at least one message, and
+// every role is valid.
 struct Rendering {
     const ChatFormat& format;
     const ChatRequest& request;
@@ -24,7 +25,7 @@ struct Rendering {
     bool opens_turn = true;  // a new one, for the assistant
 };
 
-// Formats without words for tool_choice hide the tools for "none", and leave "required" to a grammar.
+// Formats that cannot state a tool_choice hide the tools for "none", and leave "required" to a grammar.
 inline bool offers_tools(const ChatRequest& request) {
     return !request.tools.empty() && request.tool_choice != ToolChoice::none;
 }
@@ -83,7 +84,7 @@ int64_t last_with_role(std::span<const Message> messages, std::string_view role)
 using Run = std::vector<const Message*>;
 Run take_run(std::span<const Message> messages, int64_t* next, std::initializer_list<std::string_view> roles);
 
-// A model sees no ids, only positions, so results are put in the order of their calls.
+// Call ids do not appear in a prompt, so tool results are put in the order of their calls.
 using CallPositions = std::unordered_map<std::string_view, size_t>;  // by id
 CallPositions call_positions(std::span<const ToolCall> calls);
 // False, with the results untouched, if one of them answers no call.
@@ -98,7 +99,7 @@ struct MarkedText {
     std::vector<jinja::Mark> marks;  // one for each byte
 };
 
-// The first half of render_template.
+// Runs the template without tokenising its output.
 Status run_template(const Rendering& r, MarkedText* output);
 
 }  // namespace spillway

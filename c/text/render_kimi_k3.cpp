@@ -147,7 +147,7 @@ static Status put_tools(PromptWriter& w, const std::string& heading, std::string
     return {};
 }
 
-// Those that no message declares.
+// Declares the request's tools, except those that a later message declares.
 static Status put_first_tools(PromptWriter& w, const Rendering& r) {
     std::set<std::string> later;
     for (const Message& message : r.messages)

@@ -19,7 +19,8 @@ static int64_t message_bytes(const Message& message) {
     return int64_t(bytes);
 }
 
-// Up to a ceiling, the limits leave room for a template that looks at every message once for each.
+// The limits grow with the request, up to a ceiling, so that a template can loop over all messages for each
+// message.
 static jinja::Limits limits_for(const Rendering& r) {
     int64_t bytes = std::ssize(r.request.tools) + std::ssize(r.request.template_kwargs);
     for (const Message& message : r.messages) bytes += message_bytes(message);
@@ -108,7 +109,8 @@ static ReplyStart reply_start(const Tokenizer& tokenizer, std::span<const int32_
                                                                              : ReplyStart::undecided;
 }
 
-// The tokens that end before a byte of the text, and so do not depend on it.
+// Counts the leading tokens that the text from `offset` on cannot change. An ordinary token that ends right
+// there could still merge with what follows.
 static int64_t tokens_before(const Tokenizer& tokenizer, std::span<const int32_t> ids, size_t offset) {
     size_t count = 0;
     for (size_t end = 0; count < ids.size(); count++) {
@@ -156,8 +158,9 @@ static std::vector<Message> last_messages(std::span<const Message> messages, int
     return tail;
 }
 
-// Running a template takes several times the memory of its text. So the end of a conversation that is far
-// over the limit is rendered first, and if that alone passes the limit, it stands for the whole.
+// Running a template takes several times the memory of its text. So if a conversation looks far over the
+// token limit, only its tail is rendered at first. If the tail alone exceeds the limit, its ids are returned,
+// which is enough to refuse the request.
 Status render_template(PromptWriter& w, const Rendering& r) {
     constexpr int64_t kBytesPerToken = 8;
     constexpr int64_t kSpareTokens = 4096;  // for a default system message, which only the end may get

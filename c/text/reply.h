@@ -6,7 +6,8 @@
 
 namespace spillway {
 
-// A call is its begin, its arguments in one part or more, and then either end. Nothing comes between these.
+// A call is a call_begin, one or more `arguments`, and a call_end or call_abandoned, with nothing between
+// them.
 enum class PartKind {
     reasoning,
     content,
@@ -38,8 +39,10 @@ struct ReplyParser {
     bool may_open_reasoning = false;
     bool skips_newlines = false;
     CallPlace place = CallPlace::start_of_text;
-    bool has_shown_marker = false;  // as text; after that, a tag that is cut off is text too
-    int64_t quoted_arguments = 0;   // open in the text. A call within one is quoted too.
+    // A control token has been passed on as text. From then on, so is a tag that a limit cuts off.
+    bool has_shown_marker = false;
+    // Argument tags that are open in plain text. A call inside one is a quotation, not a call.
+    int64_t quoted_arguments = 0;
 
     std::string unfinished = {};  // the first bytes of a character
     std::string markup = {};      // all that may still turn out to be text
@@ -56,8 +59,8 @@ ReplyParser reply_begin(const ChatFormat& format, const Tokenizer& tokenizer, co
                         std::span<const Tool> tools = {});
 // Takes any id, stop tokens included.
 ReplyParts reply_feed(ReplyParser& parser, int32_t id);
-// These give what was held back, when the model has ended the reply and when a limit has. An unfinished
-// character becomes U+FFFD.
+// Both flush what was held back: reply_stop when the model ended the reply, and reply_finish when a limit
+// did. An unfinished character becomes U+FFFD.
 ReplyParts reply_stop(ReplyParser& parser);
 ReplyParts reply_finish(ReplyParser& parser);
 

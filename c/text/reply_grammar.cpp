@@ -115,7 +115,8 @@ static std::string tagged_argument(Writer& w, Text key, Text type, Text value, b
     if (has_glm_calls(w.calls))
         return token(w, "<arg_key>") + key + token(w, "</arg_key>") + token(w, "<arg_value>") + value +
                token(w, "</arg_value>");
-    // A text and the tag after it are one expression, as a lexer would take both for the text.
+    // A text and the tag after it form one lexeme; otherwise the greedy lexer would take the tag as more
+    // text.
     if (w.calls == CallFormat::qwen_xml) {
         const std::string closed = value + literal("\n</parameter>\n"), rule = strf("text_%ld", w.named++);
         if (is_text) w.rules += rule + "[lazy]: " + closed + '\n';
@@ -140,7 +141,7 @@ static std::string free_arguments(Writer& w) {
     return "(" + tagged_argument(w, R"( /[^"<>\n]{1,200}/ )", " /[a-z]{4,7}/ ", " TEXT ", true) + ")*";
 }
 
-// In the order of the schema, and no others.
+// A strict tool's arguments come in the order of its schema, and no others are allowed.
 static std::string arguments(Writer& w, const Tool& tool) {
     if (!tool.strict) return free_arguments(w);
     std::vector<Parameter> parameters;

@@ -40,8 +40,8 @@ Splitter make_splitter(unsigned longest_word) {
 Status pattern_split(Splitter& splitter, const Pattern& pattern, std::string_view text,
                      std::vector<std::string_view>* pieces) {
     const auto& [match, limits, longest_word] = splitter;
-    // Oniguruma's own limit is a fixed one, which a long run of spaces passes, and holds for each starting
-    // point.
+    // Oniguruma's default retry limit is a constant, which a long run of spaces exceeds, and it applies to
+    // each starting point separately. This one grows with the text and covers the whole search.
     const size_t retries = 100'000 + 64 * text.size();
     onig_set_retry_limit_in_match_of_match_param(limits.get(), retries);
     onig_set_retry_limit_in_search_of_match_param(limits.get(), retries);

@@ -22,7 +22,7 @@ using Pattern = std::unique_ptr<re_pattern_buffer, FreePattern>;
 // `source` names the pattern in a message.
 Status pattern_compile(std::string_view regex, const std::string& source, Pattern* pattern);
 
-// A match keeps about 32 bytes for each character, in case it has to give that back.
+// In characters. A match keeps about 32 bytes for each one, for backtracking.
 constexpr unsigned kLongestWord = 20'000'000;
 
 struct Splitter {  // what one thread needs for matching

@@ -1,4 +1,4 @@
-// Ending a text that arrives in pieces at the first of some strings.
+// Stop strings, for a text that arrives in pieces.
 #pragma once
 
 #include <optional>

@@ -9,7 +9,7 @@
 
 namespace spillway {
 
-// Whether so many ids can hold that type's tokenizer.
+// Fails unless `vocab_size` suits a synthetic tokenizer for that model type.
 Status check_synthetic_vocab(std::string_view model_type, int64_t vocab_size);
 
 // Writes, into an existing folder, a byte-level tokenizer whose ids are exactly [0, vocab_size): the

@@ -15,8 +15,9 @@ constexpr const char* kProbeTools =
 static bool holds(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 static std::string word_at(size_t position) { return strf("Probe%zuText", position); }
 
-// A letter for each message: system, user, assistant, tool, or an assistant's 1 or 2 calls. Each message has
-// a word of its own, which for calls is in the last one's arguments.
+// Builds a probe with one message for each letter: s(ystem), u(ser), a(ssistant), t(ool), or 1 or 2 for an
+// assistant's message with that many calls. Each message holds a unique word; with calls, the word is in the
+// last call's arguments.
 static ChatRequest conversation(std::string_view letters, bool with_tools) {
     ChatRequest request = {.tools = with_tools ? kProbeTools : ""};
     size_t results = 0;
@@ -52,7 +53,8 @@ static bool shows_all(const ChatFormat& format, std::string_view letters, bool w
     return shown == letters.size();
 }
 
-// Each skill is tried with the conversation already fitted to those before it.
+// Each probe is rendered with the skills that are known so far, so the same probe can give a different answer
+// after a skill has been cleared.
 static void learn_skills(const ChatFormat& format, bool with_tools, TemplateSkills* skills) {
     const auto shows = [&](std::string_view letters) { return shows_all(format, letters, with_tools); };
     const auto text = [&](std::string_view letters) {
@@ -101,7 +103,8 @@ static CallFormat call_format(const ChatFormat& format, const Tokenizer& tokeniz
     return holds(text, R"("arguments")") ? CallFormat::hermes : CallFormat::none;
 }
 
-// A template that lists no tools is given the whole of another format's: list, calls and results.
+// If the template does not list tools, the list, the calls and the results are all written as text, in Qwen's
+// format.
 static void learn_tools(ChatFormat& format, const Tokenizer& tokenizer, std::string_view source) {
     ChatTemplates& templates = *format.templates;
     const std::string listing = output_of(format, conversation("u", true));
@@ -121,8 +124,9 @@ static bool names_level(std::string text, std::string_view level) {
     return holds(' ' + text + ' ', ' ' + std::string(level) + ' ');
 }
 
-// A level is the model's own if the template treats it otherwise than a word that it cannot know. What it
-// makes of such a word is a level too: the one that it names there, or else the plain ones.
+// Finds the effort levels that a template knows. A level counts if it renders differently from a nonsense
+// word. The nonsense word's output stands for a level too: the one that it names, or else "low" and "high". A
+// template that echoes any word gets low, medium and high.
 static std::vector<std::string> own_efforts(const ChatFormat& format) {
     const auto text = [&](std::string_view effort) {
         ChatRequest request = conversation("u", false);
@@ -186,7 +190,7 @@ static Status parse_template(const TemplateFile& file, ChatTemplate* parsed) {
                               status.message.c_str());
 }
 
-// So that a template that can write nothing is found before the weights are loaded.
+// Fails at load, before the weights are read, if the template cannot render even one message.
 static Status check_runs(const ChatFormat& format, const Tokenizer& tokenizer) {
     for (const bool with_tools : {false, true})
         if (!output_of(format, conversation("u", with_tools)).empty() ||

@@ -6,7 +6,7 @@
 
 namespace spillway {
 
-// Sets all of *format. The stop ids are only that of the token which ends an assistant's turn.
+// Sets all of *format, except that stop_ids gets only the token that ends an assistant's turn.
 Status learn_template(const TemplateFiles& files, const Tokenizer& tokenizer, ChatFormat* format);
 
 }  // namespace spillway

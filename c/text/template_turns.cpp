@@ -98,7 +98,7 @@ static void list_tools(Context& c, Turns& turns, const Value& tools, std::string
     append(c, &text, string_value(kAfterTools));
 }
 
-// As the model wrote them.
+// Moves a turn's calls into its text, in the form in which the model generates them.
 static void write_calls(Context& c, Turn& turn, CallFormat format) {
     Value all = jinja::kEmptyList;
     for (const ToolCall& call : std::exchange(turn.calls, {})) push(c, &all, function_of(c, call, true));

@@ -39,8 +39,8 @@ struct EncodeOptions {
     bool frame = false;
     // A character that the vocabulary cannot spell becomes U+FFFD instead of an error.
     bool replace_unknown = false;
-    // Encoding may stop once *ids is longer than this, which is no failure. Those ids are good only for
-    // telling that the text is too long.
+    // Encoding may stop, without failing, once *ids is longer than this. The ids are then incomplete, and
+    // only show that the text is too long.
     int64_t max_ids = INT64_MAX;
 };
 

@@ -147,7 +147,8 @@ static Status read_settings(const Json& settings, const std::string& path, Token
     return status;
 }
 
-// All but the two long lists, as text for the slower parser with the better messages.
+// The file without its vocab and merges, as text. That goes to nlohmann's parser, which is slower than
+// simdjson but gives better messages.
 static std::string without_lists(dom::object object, bool top) {
     std::string members;
     for (const auto [key, value] : object) {

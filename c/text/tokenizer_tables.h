@@ -47,7 +47,8 @@ using AddedById = std::map<int64_t, AddedToken>;
 // Those that are marked special become control tokens, and so do the markers of the model's chat format.
 Status add_controls(const std::string& folder, const std::string& source, AddedById& added,
                     TokenizerTables* tables);
-// Comes last. A word that is not in the model's own vocabulary gets its text, but merging cannot reach it.
+// Call it after the vocabulary is loaded. An added word that the vocabulary lacks gets an id and its text,
+// but no merge can produce it.
 void add_words(const AddedById& added, TokenizerTables* tables);
 
 bool split_merge(std::string_view both, std::string_view* left, std::string_view* right);  // "left right"
