@@ -1,34 +1,35 @@
-// How the CPU rounds and adds when it multiplies an expert. A GPU that does the same gives the same bits, so
-// it then makes no difference to an answer which of the two had the expert. elementwise.h has the
-// activation.
+// The rounding and the order of summation with which the CPU multiplies an expert. A GPU that follows them
+// gets the same bits, so an answer does not depend on which device computed an expert. elementwise.h does the
+// same for the activation function.
 #pragma once
 
 #include "device/expert.h"
 
 namespace spillway {
 
-// A row's terms are dealt to `lanes` running sums, each of which takes its terms in order by fused
-// multiply-adds. Lane l of L has these terms:
+// A dot product is split over `lanes` running sums, each of which adds its terms in order with fused
+// multiply-adds. This says which terms lane l of L gets:
 enum class Terms : uint8_t {
-    unknown,  // no GPU can follow this kernel
+    unknown,  // no GPU kernel reproduces this one
     singles,  // column l of every L
     pairs,    // columns 2l + 1 and 2l of every 2L
-    // e4m3 codes, unscaled: four pairs of every 128 columns, whose sum is then scaled. Those of MXFP8 lie in
-    // one group.
+    // Four pairs of unscaled e4m3 codes in every 128 columns; their sum is then scaled. With MXFP8, the four
+    // pairs lie in one group.
     block_pairs,
     // The l-th 16 bytes of every 16 L bytes of codes, as one exact integer. Inputs are rounded to int8, with
-    // a step for each 32.
+    // one scale for each 32 columns.
     integer_groups,
-    // Of a quant, group l of every L, against such inputs. Its term is the sum, over the parts that have a
-    // scale, of scale * (the exact integer) - minimum * (the sum of the inputs); and then times the step.
+    // For a quant: group l of every L, against int8 inputs as above. A group has one or two parts, each with
+    // a scale. Its term is the inputs' scale times the sum over the parts of scale * (the exact integer dot
+    // product) - minimum * (the sum of the inputs).
     quant_groups,
-    float_groups,  // of a quant, the columns of group l of every L, one by one
+    float_groups,  // for a quant: the columns of group l of every L, one by one, in float32
 };
 
 // After each `chunk_cols` columns the lanes are added in a tree, and that is added to the row's total.
 struct Arithmetic {
     Terms terms = Terms::unknown;
-    bool rounds_to_bf16 = false;  // the inputs
+    bool rounds_to_bf16 = false;  // the inputs are rounded to BF16 first
     uint8_t lanes = 0;
     int32_t chunk_cols = 0;
 };
@@ -36,7 +37,7 @@ struct Arithmetic {
 constexpr int kQuantLanes = 16;  // on every processor; a row is one chunk
 
 struct ExpertArithmetic {
-    Arithmetic up, down;  // the gate's is up's
+    Arithmetic up, down;  // the gate projection uses `up` too
 };
 
 inline bool gpu_can_follow(const Arithmetic& arithmetic, const Weight& w) {

@@ -12,7 +12,7 @@ namespace spillway {
 
 constexpr int64_t kPageRows = 128;
 
-// A span of up to this many rows gives the bits of as many single steps.
+// A span of up to this many rows is *short*. It gives the same bits as feeding its rows one at a time.
 constexpr int64_t kShortSpanRows = 16;
 
 // The three kinds of state, as ops address them. Models get them from state/layout.h.
@@ -54,7 +54,7 @@ inline float* ring_row(const Ring& ring, const Span& span, int64_t position) {
            uint(position) % uint(ring.rows) * ring.width;
 }
 
-// The indexer's share of the plan, and how this step uses it.
+// The scratch memory that the plan has set aside for the indexer, and its layout in this step.
 struct IndexerScratch {
     uint8_t* keys;  // room for the keys of every long span's whole context
     float* scores;  // [slice_rows, row_stride]
@@ -66,7 +66,7 @@ struct Batch {
     std::span<const int32_t> tokens;       // one a row
     std::span<const int32_t> output_rows;  // the rows whose logits are wanted
     IndexerScratch indexer;
-    // The step's spans all have at most kShortSpanRows rows. A GPU has another arithmetic for the others.
+    // All spans of the step are short. Otherwise a GPU uses its prefill kernels, which round differently.
     bool is_short = true;
     // For each row, the length of its span before the step was cut into batches. The CPU chooses a row's
     // kernel by that alone, so that the other spans change none of its bits. Empty: all count as short.

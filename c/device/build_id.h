@@ -1,4 +1,5 @@
-// The program and each backend's shared object have their own copy of this.
+// The program and each backend's shared object have their own copy of this function, so that a library from
+// another build can be refused.
 #pragma once
 
 // The version, and a hash of the sources.

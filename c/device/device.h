@@ -13,51 +13,50 @@
 
 namespace spillway {
 
-enum class Backend { cuda, hip, vulkan, cpu };  // in the order of the chain
+enum class Backend { cuda, hip, vulkan, cpu };  // in the order in which they are tried
 constexpr int kBackends = 4;
 constexpr const char* kBackendNames[kBackends] = {"cuda", "hip", "vulkan", "cpu"};
 
 inline const char* backend_name(Backend backend) { return kBackendNames[int(backend)]; }
 
 struct Capacity {
-    int64_t host_bytes = 0;       // of RAM that the device takes for its jobs
-    int64_t workspace_bytes = 0;  // of its own memory, likewise, beside what `allocate` gives out
-    int64_t usable_bytes = 0;     // of its own memory, in all
+    int64_t host_bytes = 0;       // the RAM that the device takes for its jobs
+    int64_t workspace_bytes = 0;  // the device memory that it takes, beside what `allocate` gives out
+    int64_t usable_bytes = 0;     // all the device memory that may be used
 };
 
 struct DeviceTable {
     void (*close)(void* self);
 
-    // Only the CPU has these two. It runs ops at once, in order.
+    // Only the CPU has these two. `run` has finished the ops, in order, when it returns.
     void (*run)(void* self, std::span<const Op> ops, const Batch& batch);
     Arithmetic (*arithmetic)(void* self, Format format, bool exact);
 
-    // The stateless entry: uploads w, computes y = x w^T as MatmulOp does, and keeps nothing.
-    // On failure y is untouched.
+    // A standalone matmul: uploads w, computes y = x w^T as MatmulOp does, and keeps nothing. On failure y is
+    // untouched.
     Status (*matmul)(void* self, const Tensor& y, const Tensor& x, const Weight& w, bool exact);
 
-    // The limit that its matmuls work against: bytes a second read from its memory, far beyond the caches,
-    // in the best of several passes. The CPU reads `ram_bytes` for it.
+    // Measures the memory bandwidth in bytes a second, as the best of several passes over a buffer far larger
+    // than the caches. The CPU's buffer has `ram_bytes`.
     Status (*read_rate)(void* self, int64_t ram_bytes, double* rate);
 
-    // What `reserve` would take and find, for planning.
+    // For planning: how much memory `reserve` would take, and how much the device has.
     Status (*measure)(void* self, const JobLimits& limits, Capacity* capacity);
 
-    // Before any job: gives up all that it had taken, and takes the workspace for `limits`.
+    // Frees all earlier allocations, and allocates the workspace for `limits`. Call it before any job.
     Status (*reserve)(void* self, const JobLimits& limits);
 
-    // Its own memory for the caller to divide, at most Device::piece_bytes of it. It lasts until the next
-    // `reserve`.
+    // Allocates device memory, at most Device::piece_bytes in one call. It lasts until the next `reserve`.
     Status (*allocate)(void* self, int64_t bytes, Bytes* memory);
 
-    // How much of that memory a job borrows. Null if none.
+    // The size of ExpertJob::workspace. Null for a device that needs none.
     int64_t (*job_bytes)(const JobLimits& limits);
 
     // Whether it has kernels for experts like this one.
     bool (*accepts)(void* self, const Expert& expert);
 
-    // Starts a job, which the CPU also ends. What the job borrows must last until `wait` returns, and one
-    // whose x is the host's must be waited for before the next.
+    // Starts a job; the CPU also finishes it. What the job borrows must last until `wait` returns. If its x
+    // is in host memory, call `wait` before submitting the next job.
     Status (*submit)(void* self, const ExpertJob& job);
 
     // Waits for all jobs. The last one's sum, [rows, width], is in staging memory until the next job.
@@ -72,7 +71,7 @@ struct DeviceTable {
     // The same for read-only file mappings.
     Status (*pin_files)(void* self, std::span<const Bytes> ranges, std::vector<Bytes>* pinned) = nullptr;
 
-    // A token for each row. Null for a device that leaves this to the CPU.
+    // Samples a token from each row. Null for a device that leaves sampling to the CPU.
     Status (*sample)(void* self, std::span<const SampleRow> rows, int32_t* tokens) = nullptr;
 };
 
@@ -93,10 +92,10 @@ struct Device {
     std::string description;  // the GPU's name, or the CPU's kernels
     const DeviceTable* table = nullptr;
     std::unique_ptr<void, CloseDevice> state;
-    std::string identity;             // a GPU's, which changes with its driver too
-    int64_t piece_bytes = INT64_MAX;  // of the largest allocation
+    std::string identity;             // names a GPU and its driver version, for the self-test
+    int64_t piece_bytes = INT64_MAX;  // the largest single allocation
     bool follows_cpu = true;          // it can compute experts in the CPU's arithmetic
-    bool shares_ram = false;          // the memory that it gives is part of the RAM
+    bool shares_ram = false;          // its memory is part of the RAM
     int card = 0, cards = 1;          // which of its backend's GPUs it is, and how many there are
     int64_t max_layers = INT64_MAX;
 
@@ -119,8 +118,8 @@ struct DeviceSettings {
     std::string cpu_kernels;  // empty: the best that this processor runs
     int gpu_index = 0;
     bool named = false;           // by the user; otherwise a device that is unlikely to help is refused
-    double timeout_seconds = 30;  // of a wait for a GPU; a prefill gets longer
-    int sharers = 1;              // the devices that are opened on this card, and divide its memory
+    double timeout_seconds = 30;  // for one wait on a GPU; a prefill gets longer
+    int sharers = 1;              // how many devices are opened on this card; they split its memory
 };
 
 // The message of a failure says why the backend is not usable here.

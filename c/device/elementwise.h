@@ -1,6 +1,6 @@
-// The element-wise functions that every device computes to the same bits. They are written in the GPU
-// kernels' C, for a vector of the CPU or a GPU's single value. Whoever includes this defines, in the same
-// namespace:
+// The element-wise functions that every device computes to the same bits. They are written in the subset of C
+// that the GPU kernels use. `Lanes` is a SIMD vector on the CPU, and one float on a GPU. The file that
+// includes this one must first define, in the same namespace:
 //   Lanes, and LANES_FUNCTION to declare a function of them
 //   splat(x), fused(a, b, c) and exact_divide(a, b)
 //   power_of_two(n + kRounder) = 2^n
@@ -9,8 +9,8 @@ struct Exponential {  // power * (1 + rest)
     Lanes power, rest;
 };
 
-// Good to about one unit in the last place. Below -87 it gives exactly 0, which spares later arithmetic the
-// denormals. A NaN stays one.
+// Good to about one unit in the last place. Below -87 it gives exactly 0, which keeps slow denormals out of
+// later arithmetic. A NaN stays a NaN.
 LANES_FUNCTION Exponential exponential(Lanes given) {
     const float kLog2OfE = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
     const Lanes x = given < -87.0f ? splat(0.0f) : given > 88.0f ? splat(88.0f) : given;

@@ -45,7 +45,7 @@ struct Plane {
     int64_t bytes;
 };
 
-// What a slot has of w, in order. The last part borrows from w itself.
+// The parts of w that a slot holds, in order. The last one points into `w` itself, which must outlive it.
 inline std::array<Plane, 3> planes_of(const Weight& w) {
     return {{{w.codes, code_bytes(w)},
              {w.scales, scale_bytes(w)},
@@ -74,10 +74,10 @@ inline Expert in_slot(const Expert& e, const uint8_t* slot) {
     return {in_slot(e.gate, slot), in_slot(e.up, up), in_slot(e.down, up + slot_bytes(e.up))};
 }
 
-// The slot of a *listed* expert has the addresses of those six parts instead.
+// A *listed* expert is read in place. Its slot holds only six addresses: the codes and scales of each matrix.
 constexpr int64_t kListedExpertBytes = 6 * sizeof(uint8_t*);
 
-// Each of its pointers names the place of that address.
+// In the result, `codes` and `scales` point to the entries of that list, not to the weights.
 inline Expert in_list(Expert e, const uint8_t* slot) {
     for (Weight* w : {&e.gate, &e.up, &e.down}) {
         w->codes = slot;

@@ -15,15 +15,15 @@ Bytes bytes_of(const T* values, int64_t count) {
     return {reinterpret_cast<uint8_t*>(const_cast<T*>(values)), size_t(count) * sizeof(T)};
 }
 
-// With the gaps between its rows.
+// The tensor's memory, including the padding between its rows.
 inline Bytes bytes_of(const Tensor& t) {
     return bytes_of(t.data, t.rows ? (t.rows - 1) * t.stride + t.cols : 0);
 }
 
 struct ExpertTask {
     const Expert* expert;     // in host memory
-    int32_t first, count;     // its run of the job's `pairs`
-    uint8_t* slot = nullptr;  // where the device keeps it; null if it only passes through
+    int32_t first, count;     // its range in the job's `pairs`
+    uint8_t* slot = nullptr;  // its place in the device's cache; null if it is uploaded for this job only
     bool upload = false;      // the slot does not hold it yet
 };
 
@@ -47,11 +47,12 @@ struct ExpertJob {
 
     Tensor outputs = {};
     ExpertArithmetic arithmetic = {};
-    // The CPU leaves that arithmetic for its GEMM in a span that has enough rows for each of so many experts.
+    // With these two, the CPU decides whether a span gives the average expert enough rows for a GEMM, which
+    // does not follow `arithmetic`.
     std::span<const int32_t> span_rows = {};  // as in a Batch
     int64_t layer_experts = 1;
 
-    bool continues = false;  // the sum of the job before; otherwise it starts from zero
+    bool continues = false;  // it adds to the previous job's sum, instead of starting from zero
     bool is_last = true;     // the sum is wanted after this job
 
     // For a GPU's own layer, x, `outputs` and `y`, which takes the sum, lie in its memory, and the job is
@@ -67,10 +68,10 @@ struct JobLimits {
     int64_t row_values = 0;     // rows * width
     int64_t hidden_values = 0;  // pairs * hidden
     int64_t pair_values = 0;    // pairs * padded_stride(width)
-    int64_t slot_bytes = 0;     // of a routed expert, which may have to pass through
-    bool has_host_jobs = true;  // whose x is the host's
+    int64_t slot_bytes = 0;     // of the largest routed expert, which a job may have to upload
+    bool has_host_jobs = true;  // some jobs have their x in host memory
     int64_t sample_bytes = 0;   // of scratch for the device's sampler
-    bool is_frugal = false;     // memory counts for more than a little speed
+    bool is_frugal = false;     // use a smaller workspace, at some cost in speed
 };
 
 inline void widen_limits(JobLimits& limits, std::span<const Expert> experts, int64_t rows, int64_t top_k) {

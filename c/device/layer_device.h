@@ -22,10 +22,10 @@ struct Transfer {
 struct PassMemory {
     Bytes tables;  // batch_table_bytes, where kernels find positions and pages
     Bytes scratch;
-    Transfer results;  // logits that the sampler is asked for by their address on the host
+    Transfer results;  // where the logits lie, so the sampler can map a host address to the device's copy
 };
 
-// For so many batches, with so many rows, spans and pages in all.
+// The size of PassMemory::tables. `rows`, `spans` and `pages` are totals over all batches.
 constexpr int64_t batch_table_bytes(int64_t batches, int64_t rows, int64_t spans, int64_t pages) {
     return round_up(256 * batches + 64 * rows + 128 * spans + 8 * pages, 256);
 }
@@ -38,7 +38,7 @@ struct DestroyLaunches {
 // The launches of some segments, to be replayed for other batches of the same shapes.
 using Launches = std::unique_ptr<void, DestroyLaunches>;
 
-// Kernels that are quicker than the plain ones, which work in float32 and can do all their work.
+// The kinds of optimised kernel. Each has a float32 fallback that can do all of its work.
 struct FastKernels {
     bool matmul = false, attention = false, indexer = false;
 };
@@ -58,45 +58,45 @@ struct LayerTable {
     // Starts a pass. The batches must last until it ends.
     void (*begin)(void* self, std::span<const Batch> batches, const PassMemory& memory);
 
-    // With `launches`, the segments are compiled into them if they are empty, and not read otherwise. Ops
-    // that have a mailbox must be run that way.
+    // Queues the segments. If `launches` is given and empty, they are first recorded into it. If it is
+    // already recorded, it is replayed and `segments` is ignored. Ops with a mailbox need `launches`.
     void (*run)(void* self, std::span<const Segment> segments, Launches* launches);
 
-    // Both move whole words. The host's memory is free again when they return, and `fetch` waits for all that
-    // was queued.
+    // Both move whole 32-bit words, and are done with the host's memory when they return. `fetch` also waits
+    // for all queued work.
     void (*send)(void* self, const Transfer& transfer);
     Status (*fetch)(void* self, std::span<const Transfer> transfers);
 
-    // Either side may be host memory that lasts until a `fetch`.
+    // Either side may be host memory, which must last until the next `fetch`.
     void (*copy)(void* self, uint8_t* to, const uint8_t* from, int64_t bytes);
 
     // Waits until a mailbox's `posted` is set.
     Status (*await_post)(void* self, const volatile uint32_t& posted);
 
-    // After a mailbox's `answered` has been set.
+    // Call this after setting a mailbox's `answered`, so that the device continues.
     void (*take_answers)(void* self);
 
     // Waits for all that was queued, and says why the device is lost, if it is.
     Status (*check)(void* self);
 
-    // Uploads these experts to their slots beside the ops, at once or after those that are queued. Later jobs
-    // wait for them.
+    // Uploads these experts to their slots while ops run. With `after_ops`, the uploads start only after the
+    // ops that are queued now. Later jobs wait for the uploads.
     void (*fill)(void* self, std::span<const ExpertTask> tasks, bool after_ops);
 
-    // Waits until at most `most` calls of `fill` have not ended, and counts those.
+    // Waits until at most `most` calls of `fill` are unfinished, and returns their number in `count`.
     Status (*open_fills)(void* self, int64_t most, int64_t* count);
 
-    // Bytes a second from pinned memory.
+    // Measures the upload rate from pinned memory, in bytes a second.
     Status (*bus_rate)(void* self, double* rate);
 
-    // From now on it does without these, and uses the others.
+    // Disables the fast kernels that are set here, and enables the others.
     void (*decline)(void* self, FastKernels kernels);
-    // While this is on, `run` only has the kernels compiled, side by side.
+    // While this is on, `run` launches nothing, and only starts compiling the kernels, in parallel.
     void (*only_compile)(void* self, bool is_on);
 
-    // Lets kernels read these runs of pages of read-only file mappings, in place of those before, and gives
-    // their addresses. It fails and keeps none if the driver refuses one, or if the GPU reads them more
-    // slowly than its own memory. Null for a device that never can.
+    // Makes these page ranges of read-only file mappings readable by kernels, replacing any earlier ones, and
+    // returns their device addresses. It fails and maps none if the driver refuses one, or if the GPU reads
+    // them more slowly than its own memory. Null for a device that cannot map files.
     Status (*map_files)(void* self, std::span<const Bytes> runs,
                         std::vector<const uint8_t*>* addresses) = nullptr;
 };

@@ -27,8 +27,8 @@ static Status open_card(const MachineSettings& settings, Backend backend, int ca
     return {};
 }
 
-// A card that was not asked for is passed over in silence if it does not work. So is an integrated GPU beside
-// a discrete one, since it reads no faster than the CPU.
+// Opens the backend's other cards. The user did not name them, so one that does not work is skipped without a
+// message. An integrated GPU beside a discrete one is skipped too, since it reads no faster than the CPU.
 static void open_further_cards(const MachineSettings& settings, Backend backend, Machine& machine) {
     std::vector<Device>& devices = machine.devices;
     for (int card = 1; card < devices[0].cards; card++)

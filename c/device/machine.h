@@ -24,9 +24,9 @@ struct Cluster;
 
 struct Machine {
     Pool pool;
-    std::vector<Device> devices;   // the chain; the CPU is last
+    std::vector<Device> devices;   // the GPUs in order of preference, and then the CPU
     bool is_short_handed = false;  // a backend was named and is not usable, or a GPU has been lost
-    bool has_named_cards = false;  // so all of them are used, even if one would do
+    bool has_named_cards = false;  // by --gpu, so all are used even if one could hold the model
     Cluster* cluster = nullptr;    // borrowed; on rank 0, if a launcher has started other ranks
 };
 

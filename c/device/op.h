@@ -73,8 +73,8 @@ struct ScaleOp {
     bool add;
 };
 
-// y *= sigmoid(gate), or silu(gate). A gate of one column serves the whole row. Of a gate that is wider than
-// y, the last columns of each head count.
+// y *= sigmoid(gate), or silu(gate). A gate of one column applies to the whole row. If the gate is wider than
+// y, the last columns of each of its heads are used.
 struct GateOp {
     Tensor y, gate;
     int64_t heads = 1;
@@ -82,7 +82,8 @@ struct GateOp {
 };
 
 // y = gain * x / sqrt(mean(x^2) + eps), over each run of `width` columns. The gain is for one run or for the
-// whole row, and an empty one is 1. If x is wider than y, so are its runs, and their first columns count.
+// whole row, and an empty one is 1. If x is wider than y, each of its runs is wider too, and only the first
+// `width` columns of each are used.
 struct RmsNormOp {
     Tensor y, x;
     int64_t width;
@@ -106,11 +107,12 @@ struct MatmulOp {
     std::array<Weight, kMaxMatrices> w;
     int matrices;
     bool exact;
-    bool is_last_reader = false;  // of x; the plan sets it
+    bool is_last_reader = false;  // no later op reads x; the plan sets this
 };
 
-// A matrix a head. w is [heads * head_rows, cols], and W is `rows` rows of head h from `first_row` on.
-// x and y hold equal slices for the heads, of which only the leading columns may be in use.
+// A matmul with its own matrix W for each head. w is [heads * head_rows, cols], and W is `rows` rows of head
+// h, from `first_row` on. x and y hold equal slices for the heads, and the op may use only the leading
+// columns of each.
 struct HeadMatmulOp {
     Tensor y, x;
     Weight w;
@@ -160,7 +162,8 @@ struct SumStreamsOp {
     Tensor y, streams, weights;
 };
 
-// Gives each stream as much of `value` as it agrees with its key. With rms over one stream's D columns:
+// Adds `value` to each stream, gated by how well the stream matches its key. With rms over one stream's D
+// columns:
 //   a = sum of (rms(streams[j]) stream_gain[j]) (rms(keys[j]) key_gain[j]) / sqrt(D)
 //   y[j] = sigmoid(sign(a) sqrt(max(|a|, 1e-6))) * value, added to y if `add`. y may be the streams.
 struct GateStreamsOp {
@@ -170,7 +173,7 @@ struct GateStreamsOp {
     bool add;
 };
 
-// Pair i of the 2n columns from `first_col` of a head turns by position * frequencies[i].
+// Pair i of the 2n columns from `first_col` of a head is rotated by the angle position * frequencies[i].
 struct Rotation {
     Vector frequencies;  // [n]
     int64_t head_cols, first_col;
@@ -211,10 +214,11 @@ struct PreviousOp {
     Recent recent;
 };
 
-// For each block of r = cache.ratio positions that the step completes, appends one row: the values,
-// weighted channel by channel with softmax(gates + position_bias), normed, and turned to the block's first
-// position. If values have twice the cache's width, their first half is pooled into the next block. Gates and
-// a bias that are left out are zeros, without a gain there is no norm, and without frequencies no turning.
+// Pools each block of r = cache.ratio positions that the step completes into one row of the cache. The values
+// are weighted channel by channel with softmax(gates + position_bias), summed, normed, and rotated to the
+// block's first position. If values have twice the cache's width, their first half is pooled into the next
+// block. Missing gates or bias count as zeros. Without a gain there is no norm, and without frequencies no
+// rotation.
 struct CompressOp {
     Recent values, gates;
     Vector position_bias;  // [r, values.x.cols]
@@ -222,13 +226,14 @@ struct CompressOp {
     float eps;
     Rotation rotation;
     Paged cache;
-    // May have no data. The row that completes a block gets its result before the turning, and others zeros.
+    // Optional. The row that completes a block gets the block's result before rotation, and other rows zeros.
     Tensor y = {};
-    bool is_pooled = false;  // the values are such a y, so a block's last row is all that counts
+    bool is_pooled = false;  // `values` is the y of another CompressOp, so only a block's last row is read
 };
 
-// For each row, the cached rows that it attends to. Those that it sees make up whole pools and then a tail,
-// of at least `least_tail` rows. It takes min(top_k, all) of the pools, listed ascending, and the tail.
+// For each row of the batch, the cached rows that it attends to. Its visible rows are divided into *pools* of
+// `pool` consecutive rows, followed by a tail of at least `least_tail` rows. It attends to the whole tail and
+// to at most top_k pools, which `rows` lists in ascending order.
 struct Selection {
     int32_t* rows;  // [batch rows, top_k]; null selects all
     int64_t top_k;
@@ -245,7 +250,8 @@ inline int64_t dropped_rows(const Selection& selection, int64_t visible) {
     return std::max<int64_t>(whole_pools(selection, visible) - selection.top_k, 0) * selection.pool;
 }
 
-// How many of a span's first rows drop nothing from a cache that has a row for each position.
+// How many of a span's first rows still select all their visible rows, in a cache with a row for each
+// position.
 inline int64_t rows_that_select_all(const Selection& selection, const Span& span) {
     const int64_t most_visible = (selection.top_k + 1) * selection.pool + selection.least_tail - 1;
     return selection.rows ? std::clamp<int64_t>(most_visible - span.position, 0, span.rows) : span.rows;
@@ -258,15 +264,16 @@ inline int64_t selected_row(const Selection& selection, int64_t batch_row, int64
     return selection.rows[batch_row * selection.top_k + i / pool] * pool + i % pool;
 }
 
-// Selects by score(s) = sum over h of weights[h] * max(0, q[h] . keys[s]), the lower s on a tie. Scores
-// are taken in the slices that the batch asks for, which changes no bit. Each key stands for one of the
-// selection's pools. Candidates let a later indexer score only some keys; their pools hold at least top_k.
+// Selects by score(s) = sum over h of weights[h] * max(0, q[h] . keys[s]), the lower s on a tie. Scores are
+// taken in the slices that the batch asks for, which changes no bit. Each key stands for one of the
+// selection's pools. An indexer can also list candidates, so that a later one scores only those keys. The
+// candidates' pools hold at least top_k keys.
 struct IndexerOp {
     Selection selection;
     Tensor q, weights;  // weights without data are ones, and still have a column for each head
     Paged keys;
-    Selection candidates = {};  // it also lists the pools of keys whose best scores are highest; or
-    Selection among = {};       // it chooses only from these
+    Selection candidates = {};  // output: the pools of keys whose best scores are highest
+    Selection among = {};       // or input: an earlier indexer's candidates, to choose from
 };
 
 // y[h] = softmax(scale * q[h] . keys) values, over the selected positions up to the row's own. Consecutive
@@ -293,8 +300,8 @@ struct SparseAttentionOp {
     float scale;
     bool sees_span = false;  // every row's window ends at the last position of its span, not at its own
 
-    // If results are as wide as queries, each query may first be RMS-normed without a gain, and turned to its
-    // position. As the values were turned too, each result is then turned back.
+    // Only if results are as wide as queries: each query may first be RMS-normed without a gain, and rotated
+    // to its position. The values were rotated too, so each result is then rotated back.
     bool norms_queries = false;
     float query_eps = 0;
     Rotation rotation = {};
@@ -329,7 +336,8 @@ struct Routing {
     int64_t top_k;
     bool normalize;
     float scale;
-    // Only the `kept_groups` of `groups` runs of experts whose two best add up highest can be chosen from.
+    // The experts form `groups` equal groups, each scored by the sum of its two best. Only experts of the
+    // best `kept_groups` groups can be chosen.
     int64_t groups = 1, kept_groups = 1;
 };
 
@@ -369,13 +377,13 @@ struct ExpertsOp {
     int64_t top_k;
     const int32_t* ids;    // [rows, top_k]; null for one expert that every row takes, with weight 1
     const float* weights;  // [rows, top_k]
-    int64_t layer;         // to name if an id is -1
+    int64_t layer;         // for the error message if an id is -1
     bool exact;
     ExpertBanks banks = {};
 };
 
-// How a GPU that has only some of a layer's experts leaves the others to the host, without the host
-// launching anything. All but `outputs` lies in memory that both can address.
+// Through a mailbox, a GPU that has only some of a layer's experts hands the others to the host in the middle
+// of a recorded graph. Everything but `outputs` lies in pinned memory that both can address.
 struct Mailbox {
     const uint8_t* const* slot_of = nullptr;  // for each expert, where the GPU has it, or null
     ExpertArithmetic arithmetic = {};
@@ -385,11 +393,12 @@ struct Mailbox {
     Tensor x = {};
     int32_t *ids = nullptr, *next_ids = nullptr;
     bool is_replayed = false;   // the host has written both lists, and the GPU follows them
-    int32_t* row_of = nullptr;  // for each pair: kTaken, or else 0
+    int32_t* row_of = nullptr;  // for each pair: kTaken if the GPU computes it, else 0
     volatile uint32_t* posted = nullptr;
 
-    // The host computes the other pairs and writes their rows to `row_of`. Or it uploads a pair's expert
-    // meanwhile, and writes kUploaded and the slot. Then it sets `answered` to 1.
+    // The host computes the other pairs, and writes each one's row of `host_outputs` to `row_of`. Or it
+    // uploads a pair's expert instead, and writes kUploaded there and the slot to `uploaded_slots`. Then it
+    // sets `answered` to 1.
     static constexpr int32_t kTaken = -1, kUploaded = -2;
     const uint8_t** uploaded_slots = nullptr;
     Tensor host_outputs = {};

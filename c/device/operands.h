@@ -20,7 +20,7 @@ struct Values {
     int64_t rows, row_bytes;
     int64_t stride_bytes;  // 0 for a list
     Use use;
-    bool* is_last_use = nullptr;  // if the op wants to know
+    bool* is_last_use = nullptr;  // where to tell the op that no later one reads them; may be null
 };
 
 inline uint8_t* address_of(const Values& values) {
@@ -53,7 +53,7 @@ struct ShortList {
     const T* end() const { return items + count; }
 };
 
-// It points into the op, so that whoever binds the op can replace each address.
+// The entries point into the op, so that binding the op can replace each address.
 struct Operands {
     ShortList<Values, 1 + MatmulOp::kMaxMatrices> values;
     ShortList<Weight*, MatmulOp::kMaxMatrices> matrices;

@@ -1,5 +1,5 @@
-// A run of a GPU's memory that may be longer than one allocation can be. Offsets count through its pieces,
-// and whatever is placed in it must lie within one.
+// A range of GPU memory that may be larger than the largest allocation, and so has several pieces. Offsets
+// run through the pieces in order, and nothing may be placed across two of them.
 #pragma once
 
 #include "device/device.h"
@@ -23,10 +23,10 @@ Status allocate_region(const Device& gpu, int64_t bytes, Region* region);
 Offsets piece_at(const Region& region, int64_t offset);
 // From the offset to the end of its piece.
 Bytes memory_at(const Region& region, int64_t offset);
-// -1 if it lies elsewhere.
+// -1 if the address is outside the region.
 int64_t offset_of(const Region& region, const uint8_t* address);
 
-// The lowest offset from `first` on at which so many bytes lie together, or -1.
+// The lowest offset from `first` on at which `bytes` fit within one piece, or -1.
 int64_t find_room(const Region& region, int64_t first, int64_t bytes);
 
 }  // namespace spillway

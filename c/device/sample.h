@@ -38,11 +38,12 @@ struct SampleRow {
 
     // The token is the first id at which the masses so far exceed floor(random * their sum / 2^64).
     uint64_t random = 0;
-    int32_t* masses = nullptr;  // if not null, it gets them
+    int32_t* masses = nullptr;  // if not null, receives every token's mass
 
-    // A draft that was drawn from the masses q, whose sum is Q, against this row's p and P. In doubles, it is
-    // the token if acceptance * q[draft] * P < p[draft] * Q. If not, the draw is from the masses of the
-    // weights max(0, p - q * float(P / Q)), or gives the draft after all if they have none.
+    // Speculative sampling. `draft` was drawn from the masses q with sum Q, and this row has the masses p
+    // with sum P. The draft is accepted if acceptance * q[draft] * P < p[draft] * Q, in doubles. Otherwise
+    // the token is drawn from the masses of the weights max(0, p - q * float(P / Q)). If those are all zero,
+    // the token is the draft.
     const int32_t* draft_masses = nullptr;
     int32_t draft = 0;
     double acceptance = 0;  // uniform in [0, 1)

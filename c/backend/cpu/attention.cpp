@@ -63,8 +63,8 @@ static void finish(const Tile& tile) {
     }
 }
 
-// body(set, first, count) for even tiles of each of `sets` sets of queries, small enough to busy every
-// thread.
+// Splits each of `sets` sets of queries into equal tiles, small enough to keep every thread busy, and calls
+// body(set, first, count) for each tile.
 template <class Body>
 static void for_tiles(const Cpu& cpu, int64_t sets, int64_t queries, const Body& body) {
     if (sets == 0 || queries == 0) return;
@@ -109,7 +109,7 @@ static void attend_pages(const Cpu& cpu, const AttentionOp& op, const Span& span
     finish(tile);
 }
 
-// Copies rows from `first` on together into `block`; row_at(i) is the address of the i-th of `count`.
+// Gathers one block of rows, from `first` on, into `block`. row_at(i) is the address of row i of `count`.
 template <class RowAt>
 static Weight gather_block(uint8_t* block, Format format, int64_t cols, int64_t first, int64_t count,
                            const RowAt& row_at) {
@@ -141,7 +141,7 @@ static void attend_selected(Tile& tile, const Paged& keys, const Paged& values, 
     }
 }
 
-// Heads from `first` on of one row, counted within their cached head.
+// Attention for `count` heads of one row. `first` counts within the heads that share `cached_head`.
 static void attend_row(const Cpu& cpu, const AttentionOp& op, const Span& span, int64_t row,
                        int64_t cached_head, int64_t first, int64_t count) {
     Tile tile(cpu, op.keys.width, op.y.cols / (op.q.cols / op.keys.width));
@@ -150,7 +150,8 @@ static void attend_row(const Cpu& cpu, const AttentionOp& op, const Span& span, 
     finish(tile);
 }
 
-// The rows that select all that they see read their pages in place, and share them.
+// Rows that select all their visible keys read the pages in place, in shared tiles. Other rows gather their
+// keys.
 void run(const Cpu& cpu, const Batch& batch, const AttentionOp& op) {
     const int64_t group = group_of(op), heads = op.keys.heads;
     for (const Span& span : batch.spans) {

@@ -11,7 +11,7 @@ namespace spillway {
 // An op whose rows need more scratch than this takes them in waves.
 constexpr int64_t kScratchBytes = 96 << 20;
 
-constexpr int64_t kMaxKeyInputBytes = kMaxKeyWidth * sizeof(float) + kCacheLineBytes;  // once prepared
+constexpr int64_t kMaxKeyInputBytes = kMaxKeyWidth * sizeof(float) + kCacheLineBytes;  // of a prepared query
 
 struct Cpu {
     Pool& pool;
@@ -31,14 +31,15 @@ inline const MatmulKernel& matmul_kernel(const Cpu& cpu, Format format, bool exa
     return kernels_for(cpu, format, exact).ordered;
 }
 
-// For an expert, by the rows that the span has for the average one: its own count would depend on other
-// spans.
+// Whether a span of this length uses the GEMM. For experts this goes by the rows that the span gives the
+// average expert. An expert's actual count depends on the other spans, which must not change a row's bits.
 inline bool takes_gemm(const MatmulKernels& kernels, int64_t span_rows, int64_t top_k = 1,
                        int64_t experts = 1) {
     return span_rows > kShortSpanRows && span_rows * top_k >= kernels.gemm.break_even_tokens * experts;
 }
 
-// The length of the span that a row of x is in. If x has only some of the batch's rows, each stands alone.
+// The length of the span that a row of x is in. If x has only some of the batch's rows, each counts as a span
+// of one.
 inline int64_t span_rows_of(std::span<const int32_t> span_rows, const Tensor& x, int64_t row) {
     return std::ssize(span_rows) == x.rows ? span_rows[row] : 1;
 }

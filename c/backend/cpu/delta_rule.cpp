@@ -5,7 +5,7 @@
 
 namespace spillway {
 
-constexpr int64_t kConvChannels = 512;  // a task's
+constexpr int64_t kConvChannels = 512;  // in one task
 
 static void convolve(const Cpu& cpu, const ShortConvOp& op, const Span& span, int64_t first,
                      int64_t channels) {
@@ -34,9 +34,9 @@ void run(const Cpu& cpu, const Batch& batch, const ShortConvOp& op) {
     });
 }
 
-// The recurrence, a chunk of rows at a time, so that S is read and written once a chunk by matrix
-// matmuls. With a_i = exp(g_i), S the state before the chunk, decay_i = a_0 ... a_i, and k_j(i) the key
-// of row j times a_(j+1) ... a_i:
+// The recurrence, a chunk of rows at a time, so that S is read and written once a chunk by matmuls. With a_i
+// = exp(g_i), S the state before the chunk, decay_i = a_0 ... a_i, and k_j(i) the key of row j times a_(j+1)
+// ... a_i:
 //   u_i = beta_i (v_i - S^T (decay_i k_i) - sum over j <  i of (k_i . k_j(i)) u_j)
 //   y_i =               S^T (decay_i q_i) + sum over j <= i of (q_i . k_j(i)) u_j
 //   S  := diag(decay_last) S + sum over j of k_j(last) u_j^T
@@ -84,7 +84,7 @@ static void row_decay(const Head& h, float* a, int64_t row) {
     std::fill(a + n, a + h.dim, a[0]);
 }
 
-// What has decayed to nothing becomes zero before it can become a slow denormal.
+// x *= a. Tiny results are flushed to zero before they can become slow denormals.
 static void fade(float* x, const float* a, int64_t dim) {
     for (int64_t c = 0; c < dim; c++) {
         const float faded = x[c] * a[c];

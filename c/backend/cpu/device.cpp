@@ -1,5 +1,4 @@
-// The CPU as a device. It works in place on host memory, and a job has done with its experts when submit
-// returns.
+// The CPU as a device. It works in place on host memory, and a job is finished when `submit` returns.
 #include "backend/cpu/cpu.h"
 #include "base/numa.h"
 #include "base/os.h"
@@ -117,7 +116,7 @@ static Status measure(void*, const JobLimits&, Capacity* capacity) {
     return {};
 }
 
-// Its scratch gives its pages back.
+// The scratch has a fixed size, so this only returns its pages to the system.
 static Status reserve(void* self, const JobLimits&) {
     release_from(cpu_of(self).scratch, 0);
     return {};

@@ -43,7 +43,8 @@ static int64_t max_wave_pairs(const JobPart& part, const Expert& e) {
     return (kScratchBytes - 8 * kCacheLineBytes) / pair_bytes;
 }
 
-// A token is prepared once, however many experts of the wave it has chosen.
+// Converts the tokens to the kernel's input form. A token is converted once, however many of the wave's
+// experts it has chosen.
 static Prepared prepare_tokens(const JobPart& part, const Weight& w, std::span<const int32_t> tokens,
                                Arena& arena) {
     Prepared input = input_of(part, w);

@@ -41,7 +41,8 @@ static Keys gather_keys(const Cpu& cpu, const Paged& cache, const Span& span, Ar
 
 struct IndexedRow {
     int64_t at;  // in the batch
-    // It scores `count` keys: all that it sees but those dropped from its candidates.
+    // The row scores `count` keys: those that it sees, less the `dropped` ones that are not among its
+    // candidates.
     int64_t count, dropped;
     float* scores;
 };
@@ -85,7 +86,8 @@ static uint64_t merit(float score, int64_t index) {
     return uint64_t(bits >> 31 ? ~bits : bits | 1U << 31) << 32 | ~uint32_t(index);
 }
 
-// One pass: whenever 2 top_k candidates have gathered, the worse half goes, and the bar rises.
+// Top-k in one pass. Whenever 2 * top_k candidates have gathered, the worse half is dropped, and later scores
+// must beat the worst that was kept.
 static void select_best(const float* scores, int64_t count, int64_t top_k, int32_t* chosen) {
     if (count <= top_k) return std::iota(chosen, chosen + count, 0);
     uint64_t candidates[2 * kMaxChosenKeys], bar = 0;
@@ -104,7 +106,7 @@ static void select_best(const float* scores, int64_t count, int64_t top_k, int32
     std::sort(chosen, chosen + top_k);
 }
 
-// The pools' scores take the place of the first keys'.
+// Scores each pool by its best key, overwriting the start of row.scores, and lists the best pools.
 static void choose_candidates(const Selection& candidates, const IndexedRow& row) {
     const int64_t pools = whole_pools(candidates, row.count);
     for (int64_t i = 0; i < pools && pools > candidates.top_k; i++)

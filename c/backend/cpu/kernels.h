@@ -26,16 +26,17 @@ struct MatmulKernel {
     void (*prepare)(uint8_t* input, const float* x, int64_t cols);
     void (*multiply)(const MatmulArgs&);
     Arithmetic arithmetic;
-    int64_t break_even_tokens = 0;  // for a GEMM, from how many on it is the faster; otherwise 0
+    // The token count from which a GEMM beats the ordered kernel; 0 for others.
+    int64_t break_even_tokens = 0;
 };
 
 struct MatmulKernels {
-    MatmulKernel ordered;  // which a GPU can follow to the bit
+    MatmulKernel ordered;  // adds in the order of its `arithmetic`, which a GPU can reproduce
     MatmulKernel gemm;     // for long spans: it adds in another order, and is faster with many tokens
 };
 
 struct QuantKernels {
-    MatmulKernels exact;  // for all of them
+    MatmulKernels exact;  // one for all quants
     MatmulKernels rounded[kFormats - kFirstQuant];
 };
 
@@ -86,7 +87,7 @@ struct Kernels {
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kNeonKernels;
 extern const QuantKernels kAvx512Quants;  // kAvx512Bf16Kernels has the same
 
-// Each is one of those, with some of its matmuls replaced. Only a processor that runs them may ask.
+// Each is one of the tables above, with some matmuls replaced. Call it only on a processor that supports it.
 const Kernels& amx_kernels();
 const Kernels& avx_vnni_kernels();
 const Kernels& i8mm_kernels();

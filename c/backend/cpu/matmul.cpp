@@ -4,7 +4,7 @@
 
 namespace spillway {
 
-struct WorkUnit {  // the least that a thread takes of a matmul
+struct WorkUnit {  // the smallest part of a matmul that a thread takes
     int64_t rows, tokens;
 };
 
@@ -15,7 +15,8 @@ static int64_t count_units(std::span<const MatmulArgs> matmuls, WorkUnit unit) {
     return units;
 }
 
-// With 16 rows threads never share a cache line of y, but a very short matrix must spread too.
+// With 16 rows threads never share a cache line of y, but a matrix of very few rows needs smaller units to
+// reach all threads.
 static WorkUnit ordered_unit(std::span<const MatmulArgs> matmuls, int64_t threads) {
     const MatmulArgs& p = matmuls[0];
     const int64_t rows = matmuls.size() == 1 ? ceil_div(p.w.rows, threads) : 16;
@@ -46,7 +47,7 @@ static MatmulArgs part_of(const MatmulArgs& whole, int64_t first, int64_t last, 
     return part;
 }
 
-// Each node takes the rows that it holds.
+// Each NUMA node's threads start with the rows that lie in that node's memory.
 void run_matmuls(const Cpu& cpu, const MatmulKernel& kernel, std::span<const MatmulArgs> matmuls) {
     Pool& pool = cpu.pool;
     const WorkUnit unit =

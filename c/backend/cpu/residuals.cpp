@@ -118,7 +118,7 @@ void run(const Cpu& cpu, const Batch&, const SumStreamsOp& op) {
     });
 }
 
-// Of the stream that begins at column `first`.
+// The gate of the stream that begins at column `first`.
 static float stream_gate(const Cpu& cpu, const GateStreamsOp& op, int64_t row, int64_t first) {
     const int64_t width = op.value.cols;
     const float *x = row_of(op.streams, row) + first, *key = row_of(op.keys, row) + first;

@@ -80,7 +80,7 @@ void run(const Cpu& cpu, const Batch&, const CopyHeadTailsOp& op) {
     });
 }
 
-// Every head of a row; a negative position turns backwards.
+// Applies rope to every head of a row. A negative position rotates backwards.
 void rotate(float* x, int64_t cols, const Rotation& rotation, int64_t position) {
     const int64_t n = std::ssize(rotation.frequencies);
     if (n == 0) return;

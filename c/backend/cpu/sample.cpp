@@ -17,12 +17,14 @@ static int64_t total_mass(const Kernels& kernels, std::span<const float> weights
     return total;
 }
 
-// The highest weight such that those from it up amount to `need`. Each round narrows the range of bits at
-// least 256-fold, and equal weights end it at once.
+// The highest threshold at which the sum of amount(weight), over the weights at or above it, reaches `need`.
+// Each round narrows the range of bit patterns at least 256-fold, and the search ends when all remaining
+// weights are equal.
 template <class Amount>
 static float find_threshold(const Kernels& kernels, std::span<const float> open, float* spare, int64_t need,
                             const Amount& amount) {
-    constexpr int kBucketBits = 9, kCopies = 4;  // neighbours that share a bucket do not wait for each other
+    // Each bucket has several counters, so that consecutive increments are independent.
+    constexpr int kBucketBits = 9, kCopies = 4;
     while (true) {
         const int64_t n = std::ssize(open);
         const ValueRange range = kernels.range(open.data(), n);

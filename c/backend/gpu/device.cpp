@@ -96,8 +96,8 @@ static void unmap_files(Gpu& gpu) {
         if (!gpu.bus.is_hung) unpin_piece(*gpu.driver, run);
 }
 
-// A file's small pages can cost a GPU more of its rate than one copy is worth. Only a run that is far larger
-// than the caches shows that.
+// A GPU may read a file mapping's small pages more slowly than its own memory, and a copy is then better.
+// Only a run far larger than the caches shows the difference, so the first such run is timed.
 static Status map_quick_files(Gpu& gpu, std::span<const Bytes> runs, std::vector<const uint8_t*>* addresses) {
     constexpr int64_t kTimedBytes = 256 << 20;
     constexpr double kLeastShare = 0.95;
@@ -156,14 +156,15 @@ static Status matmul(void* self, const Tensor& y, const Tensor& x, const Weight&
     return {};
 }
 
-// Queued kernels may still use its memory, so a GPU that hangs keeps that.
+// Queued kernels may still use the GPU's memory, so a GPU that hangs is leaked instead of freed.
 static void close(void* self) {
     Gpu& gpu = gpu_of(self);
     if (gpu.bus.driver) std::ignore = drain(gpu.bus, "closing");
     if (!gpu.bus.is_hung) delete &gpu;
 }
 
-// Memory that is the RAM counts the page cache as used, so the plan limits that by the RAM's own budget.
+// A GPU that shares the RAM reports the page cache as used. So its budget starts from the total, and the plan
+// limits it by the RAM's budget.
 static Status find_budget(Driver& driver, const DeviceSettings& settings, bool shares_ram, int64_t* bytes) {
     int64_t free_bytes, total_bytes;
     TRY(ask_free_memory(driver, &free_bytes, &total_bytes));

@@ -19,9 +19,9 @@ struct Card {
     Backend backend;
     std::string name;
     std::string identity;  // changes with the card and its driver
-    int cards;             // that there were to choose from
+    int cards;             // how many GPUs this backend has
     bool shares_ram;
-    bool pins, pins_files;  // memory that it has not allocated
+    bool pins, pins_files;  // it can pin the caller's memory, and file mappings
     int64_t piece_bytes;    // of the largest allocation
     int64_t shared_bytes;   // that a block may have
     TensorCores cores;
@@ -67,7 +67,7 @@ enum class Lane { kernels, experts };
 bool can_copy(const Driver& driver, const uint8_t* address);
 Status start_copy(Driver& driver, Lane lane, uint8_t* to, const uint8_t* from, int64_t bytes);
 Status start_clear(Driver& driver, uint8_t* to, uint8_t byte, int64_t bytes);
-// A driver that compiles kernels at run time begins with this one, beside any others.
+// A driver that compiles kernels at run time starts compiling this one in the background.
 void expect_launch(Driver& driver, const Launch& launch);
 Status start_launch(Driver& driver, const Launch& launch, LaunchOrder order);
 Status flush(Driver& driver);
@@ -92,8 +92,8 @@ struct DestroyEvent {
 
 using OwnedEvent = std::unique_ptr<Event, DestroyEvent>;
 
-// An event has happened once all that its lane had when it was last marked has ended, or if it has never
-// been.
+// An event has happened once the work that its lane had at the last `mark` has finished. An event that was
+// never marked has happened too.
 Status create_event(Driver& driver, OwnedEvent* event);
 Status mark(Driver& driver, Lane lane, Event* event);
 // The lane goes on once the event has happened.

@@ -38,10 +38,10 @@ struct Jobs {
     Memory staging;  // of jobs whose x is the host's
     uint8_t* host_tables = nullptr;
     float *host_x = nullptr, *host_sum = nullptr;
-    bool signals = false;  // the last job does
+    bool signals = false;  // the last job raises a signal when it ends
     int transit_half = 0;
 
-    std::vector<JobPiece> pieces;  // these only save allocations
+    std::vector<JobPiece> pieces;  // these two are kept only to reuse their memory
     std::vector<uint8_t> table_image;
 };
 

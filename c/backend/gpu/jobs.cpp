@@ -40,7 +40,8 @@ void lay_out_staging(Jobs& jobs, Arena& host) {
     jobs.host_sum = take<float>(host, values);
 }
 
-// x in 16 bits, and if it is the host's, a copy of it and of the sum.
+// A job's workspace: the transit memory, its tables, its window, and x in 16 bits. If x is in host memory,
+// also float32 copies of x and of the sum.
 int64_t job_bytes(const JobLimits& limits) {
     const int64_t window_bytes =
         limits.hidden_values * kHiddenBytes + (limits.pair_values + 16 * limits.pairs) * kFloatBytes;
@@ -68,7 +69,8 @@ static Tensor take_plain_rows(Builder& b, const Tensor& like) {
     return {take<float>(b.scratch, like.rows * like.cols), like.rows, like.cols, like.cols};
 }
 
-// Most staging reads x only once, so a job that stands alone needs no copy of it.
+// Most forms of staging read x only once, so a job that no other continues can read it straight from pinned
+// memory.
 static void add_host_input(Running& r) {
     const ExpertJob& job = r.job;
     const int64_t rows = job.x.rows, cols = job.x.cols;
@@ -140,7 +142,7 @@ static void fill_tables(const Running& r, const Tables& tables) {
 
 static bool carries_tiles(const Running& r) { return r.job.x.rows == 1 && r.job.top_k <= kMostCarriedTiles; }
 
-// A single token's come with the first kernel, which saves a copy.
+// Uploads the job's tables. For a single token the first kernel copies them, which saves a call.
 static Status add_tables(Running& r, uint8_t* memory) {
     Jobs& jobs = r.gpu.jobs;
     const int64_t pairs = r.job.x.rows * r.job.top_k;

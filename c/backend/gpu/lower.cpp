@@ -3,7 +3,8 @@
 
 namespace spillway {
 
-// State has addresses of its own, beyond any real ones. Rows share it unless each is a span.
+// The memory that an op touches. Sequence state is given made-up addresses above all real ones. Its rows
+// count as independent only if each row is a span of its own.
 Footprint footprint_of(const Lowering& l, const Operands& operands) {
     Footprint footprint;
     for (const Values& values : operands.values) {

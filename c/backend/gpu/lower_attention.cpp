@@ -98,8 +98,8 @@ void lower(Lowering& l, const AttentionOp& op) {
                   op.selection, {}, footprint_of(l, op));
 }
 
-// A copy of them, normed and turned. It can lie in y, since every kernel reads a query before it writes its
-// result.
+// Makes a copy of the queries, normed and rotated. It can lie in y, since every kernel reads a query before
+// it writes that query's result.
 static Tensor prepare_queries(Lowering& l, const SparseAttentionOp& op) {
     const Tensor& q = op.y;
     if (op.norms_queries)
@@ -124,7 +124,7 @@ void lower(Lowering& l, const SparseAttentionOp& op) {
                    .sees_span = op.sees_span,
                    .sinks = on_gpu(op.sinks),
                    .scale = op.scale};
-    // What no kernel does on the side is left to row ops.
+    // The norm and the rotations run as row ops wherever the attention kernel cannot fuse them.
     const Rotation& r = op.rotation;
     const bool turns = !r.frequencies.empty(),
                turns_neighbours = !turns || (r.interleaved && r.first_col % 2 == 0);
@@ -146,7 +146,7 @@ void lower(Lowering& l, const SparseAttentionOp& op) {
     if (turns && !turns_back) add_rope(l, {op.y, r}, true);
 }
 
-// Of a slice.
+// Scores the keys for one slice of rows.
 static void add_scores(Lowering& l, Indexing a, const Footprint& footprint) {
     Schedule& schedule = *l.builder.schedule;
     if (l.builder.choice.declined.indexer || !fragments_can_score(a))

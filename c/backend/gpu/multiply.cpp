@@ -22,7 +22,7 @@ static Rows take_rows(Builder& b, int64_t count, int64_t cols, const Staging& st
 
 static bool operator==(const Staging& a, const Staging& b) { return memcmp(&a, &b, sizeof a) == 0; }
 
-// ---- The choice of kernel, which is that of its inputs' form
+// ---- Choosing a kernel. The form in which the inputs are staged determines it.
 
 // Packed dot products have a block for each 32 rows, so they need a matrix that `is_tall`.
 static Staging staging_for(const Builder& b, const Weight& w, bool exact, [[maybe_unused]] bool is_tall) {
@@ -85,7 +85,7 @@ void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Produce
                                                         arguments};
 }
 
-// The one that wrote just t, if t is still as it wrote it; or null.
+// The producer that wrote exactly t, if nothing has changed t since; otherwise null.
 static Builder::Producer* producer_of(Builder& b, const Tensor& t) {
     for (Builder::Producer& p : b.producers)
         if (p.y.data && p.y.data == t.data && p.y.cols == t.cols && p.y.rows == t.rows &&
@@ -194,8 +194,8 @@ static void add_dense(Builder& b, Footprint& footprint, Gemm& p, const Tensor& x
 }
 
 // An exact matmul with few rows would keep few blocks busy for long. So with many tokens it is taken in
-// parts, which are then added: parts of its columns, or the terms of its inputs. Returns whether it was such
-// a one.
+// parts, which are then added: parts of its columns, or the terms of its inputs. Returns whether it has added
+// this matmul.
 static bool add_in_parts([[maybe_unused]] Builder& b, [[maybe_unused]] const MatmulOp& op,
                          [[maybe_unused]] int matrix) {
     if constexpr (kHasNvidiaKernels) {

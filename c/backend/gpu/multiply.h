@@ -37,7 +37,7 @@ struct Builder {
     size_t stagings = 0, offers = 0;
 };
 
-// The schedule's last task has written y.
+// Notes that the schedule's last task has written y, so that a later matmul can have that task stage it too.
 void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Producer::arguments)& arguments,
                     const Staging& input_staging = {});
 
@@ -88,7 +88,7 @@ inline SumRow weighted_sum_of(const ExpertsOp& op, const Tensor& outputs, int32_
             .layer = int(op.layer)};
 }
 
-// All of that, for experts that the GPU has.
+// Begins, multiplies and sums a layer's experts, all of which the GPU has.
 void add_experts(Builder& b, const ExpertsOp& op, int32_t* damaged_layer);
 
 // Experts in the CPU's arithmetic, from inputs that have been staged for it.

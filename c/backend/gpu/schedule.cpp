@@ -5,8 +5,9 @@
 namespace spillway {
 
 constexpr size_t kTasksLookedAt = 64;
-constexpr int64_t kFewWeightBytes = 14 << 20;  // take about as long to read as a row program runs
-constexpr int64_t kHeavyBytes = 96 << 10;      // one block takes longer over these than another level would
+// Weights that take about as long to read as a row program runs.
+constexpr int64_t kFewWeightBytes = 14 << 20;
+constexpr int64_t kHeavyBytes = 96 << 10;  // one block takes longer over these than another level would
 
 static Access access_of(const Tensor& t, bool writes, bool by_row) {
     constexpr auto kBytes = int64_t(sizeof(float));

@@ -45,7 +45,7 @@ Status drain(Bus& bus, const char* doing) {
     return {};
 }
 
-// copy(first, end) over [0, bytes), on as many threads as pay.
+// copy(first, end) over [0, bytes), in pieces that are each worth a thread.
 template <class Copy>
 static void in_pieces(const Bus& bus, int64_t bytes, const Copy& copy) {
     constexpr int64_t kTaskBytes = 128 << 10;

@@ -39,7 +39,7 @@ struct Bus {
     Words* words = nullptr;  // after the ring
     Memory finished_blocks;
     uint32_t last_fence = 0;
-    std::vector<Transfer> fetching;  // only saves allocations
+    std::vector<Transfer> fetching;  // kept only to reuse its memory
     ExpertLane lane;
     std::vector<uint8_t*> registered;  // the pieces that this device has pinned
     std::vector<Bytes> pinned;         // in rising order
@@ -59,8 +59,8 @@ Status upload(Bus& bus, uint8_t* slot, std::span<const Weight> matrices);
 // For tables. It needs no other thread.
 Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from);
 
-// In the experts' lane. It goes on only once the kernels that were queued at `mark_freed` have run, if asked
-// to `await_freed`; and kernels that are queued after `await_experts` find what it has brought.
+// Uploads in the experts' lane. After `await_freed`, that lane waits for the kernels that were queued at the
+// last `mark_freed` of the same half. Kernels queued after `await_experts` wait for the uploads so far.
 Status upload_expert(Bus& bus, uint8_t* slot, const Expert& expert);
 Status mark_freed(Bus& bus, int half);
 Status await_freed(Bus& bus, int half);
@@ -85,7 +85,7 @@ inline Signal signal_of(const Bus& bus, volatile uint32_t* word, uint32_t value)
 }
 
 Signal next_signal(Bus& bus);
-// Until a kernel has brought a word in pinned memory to `value`, or past it.
+// Waits until a kernel has raised a word in pinned memory to `value` or beyond.
 Status await_word(Bus& bus, const volatile uint32_t& word, uint32_t value);
 inline Status await_signal(Bus& bus, uint32_t value) { return await_word(bus, bus.words->fence, value); }
 // Waits for all that was queued.

@@ -21,7 +21,8 @@ struct MpiPeer {
     std::array<MPI_Request, kSendBuffers> sends;
     std::array<MPI_Request, kReceiveBuffers> receives;
     int64_t started_sends = 0, ended_sends = 0, ended_receives = 0;
-    bool has_lent_message = false;  // so that buffer has no receive posted
+    // The caller still holds the last message, so its buffer has no receive posted.
+    bool has_lent_message = false;
     std::vector<uint8_t> ping_pong;
 };
 
@@ -47,7 +48,8 @@ static uint8_t* receive_buffer(const MpiPeer& peer, int64_t index) {
     return peer.buffers.get() + (kSendBuffers + index) * kMessageBytes;
 }
 
-// When all have left, the ring starts over, so that decoding keeps to buffers that are in the cache.
+// Once all sends have finished, the ring restarts at its first buffer, so that decode reuses buffers that are
+// in the CPU's cache.
 static Status test_sends(void* self, int rank, bool* have_left) {
     MpiPeer& peer = peer_of(self, rank);
     for (int has_ended = 1; has_ended && peer.ended_sends < peer.started_sends; peer.ended_sends += has_ended)
@@ -153,7 +155,8 @@ static Status open_peer(MpiPeer& peer, int rank) {
     return {};
 }
 
-// Errors are returned, which is all that it takes to outlive a rank where the MPI allows that.
+// MPI is set to return errors instead of aborting, so that a job can outlive a lost rank if the MPI library
+// allows it.
 static Status open_mpi(const RankIdentity& identity, Link* link) {
     int threading = 0, size = 0;
     TRY(checked(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &threading)));

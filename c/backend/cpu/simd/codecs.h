@@ -23,7 +23,8 @@ struct FloatCodec {
     static constexpr Format kFormat = F;
     static constexpr int kVectors = kHasE4m3<F> ? 4 : 2, kCols = kVectors * kLanes;
     static constexpr int kTileTokens = kRegisters == 32 ? 4 : 3;
-    // These widen with shifts alone if even and odd columns part ways, so the inputs are parted likewise.
+    // These formats widen with shifts alone if even and odd columns go to separate vectors, so the inputs are
+    // split in the same way.
     static constexpr bool kParted = F == Format::bf16 || kHasE4m3<F>;
     static constexpr Terms kTerms = kParted ? Terms::pairs : Terms::singles;
     static constexpr bool kRoundsToBf16 = false;
@@ -68,8 +69,8 @@ struct FloatCodec {
     }
 };
 
-// Rounds a group of inputs to int8, which are the low bytes of q; returns its step. Comparing magnitudes as
-// integers keeps a NaN.
+// Rounds a group of inputs to int8, which are the low bytes of q; returns the group's scale. Comparing
+// magnitudes as integers keeps a NaN.
 INLINE float round_group(int32_t* q, const float* x) {
     int32_t top = 0;
     for (int i = 0; i < kGroupCols; i++) {
@@ -90,7 +91,7 @@ constexpr Lane run_of(Lane lane) {
     return (lane & 3) * (kLanes / 4) + (lane >> 2);
 }
 
-// A group of nibbles is summed in as many turns as byte_dot needs to stay in range.
+// A group of nibbles is summed in this many rounds, so that byte_dot does not overflow.
 template <Format F>
 constexpr int kNibbleTurns = pieces(int64_t(kGroupCols) * kCodeBias<F> * 127, kMaxByteDot);
 

@@ -45,7 +45,7 @@ INLINE Row source_row(const Source& s, int64_t index, int64_t col) {
 template <class C, int Blocks>
 INLINE void decode_rows(typename C::Weights (*rows)[Blocks], int64_t first, int64_t count,
                         const Source& source) {
-    const Source s = source;  // which the stores cannot be taken to change
+    const Source s = source;  // a copy, so that the compiler knows that the stores do not change it
     const int64_t col = s.chunk.first * C::kCols, cols = s.w.cols - col;
     for (int64_t r = 0; r < count; r++) {
         const Row row = source_row<C::kFormat, Blocks * C::kCols>(s, first + r, col);

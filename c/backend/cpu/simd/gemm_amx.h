@@ -1,4 +1,4 @@
-// The GEMM's microkernel for AMX, on top of the words of isa_amx.h. Every format becomes BF16 without
+// The GEMM's microkernel for AMX, on top of the primitives of isa_amx.h. Every format becomes BF16 without
 // rounding. The weights are the left operand, which is read by rows as they lie; only the inputs are
 // transposed.
 #pragma once
@@ -82,7 +82,8 @@ struct SplitPairCodec {
         return high | Ints(Bits(whole - Floats(high)) >> 16);
     }
 
-    // Of q4 the sixteen levels are split, and then looked up: for the even columns, and for the odd ones.
+    // For q4, the sixteen levels are split first, and then looked up for the even columns and for the odd
+    // ones.
     INLINE static Weights decode(Row row) {
         if constexpr (F == Format::q4) {
             Floats unscaled = {};

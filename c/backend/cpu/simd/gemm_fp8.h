@@ -1,9 +1,9 @@
-// The GEMM's microkernel for FP8 and MXFP8 weights on x86, in 16-bit integers, of which one instruction
-// multiplies twice as many as of floats.
+// The GEMM's microkernel for FP8 and MXFP8 weights on x86, in 16-bit integers: one instruction multiplies
+// twice as many of those as of floats.
 //
-// An e4m3 value is a whole number of 2^-9, with up to 18 bits. The upper 15 are multiplied for every weight.
-// The lower three are zero unless the value is under 1/8, as few are when a block's largest is near 448. So
-// they are multiplied only in the columns where a panel has any.
+// An e4m3 value is an integer multiple of 2^-9, with up to 18 bits. The upper 15 are multiplied for every
+// weight. The lower three are zero unless the value is under 1/8, as few are when a block's largest is near
+// 448. So they are multiplied only in the columns where a panel has any.
 #pragma once
 
 #include "backend/cpu/simd/gemm_vectors.h"

@@ -172,7 +172,8 @@ struct IntegerMath {
         constexpr int kCols = kChunkBlocks * kGroupCols, kScaleBits = 8 * scale_bytes(F, 1);
         const Source s = source;
         const int64_t col = s.chunk.first * kGroupCols, cols = least(kCols, s.w.cols - col);
-        // Rows of real widths lie in one set of the L1 cache, so each is read once, whole.
+        // At real models' widths all rows map to the same set of the L1 cache, so each row is copied once,
+        // whole.
         alignas(64) uint8_t codes[kLanes][code_bytes(F, kCols)], scales[kLanes][16] = {};
         for (int r = 0; r < kLanes; r++) {
             const Row row = source_row<F, kCols>(s, v * kLanes + r, col);

@@ -1,4 +1,4 @@
-// The words for AMX. Each of its eight tile registers holds 16 rows of 64 bytes. The compiler's own
+// The primitives for AMX. Each of its eight tile registers holds 16 rows of 64 bytes. The compiler's own
 // intrinsics do not tell it that they read memory, so it may drop the stores that feed them.
 #pragma once
 

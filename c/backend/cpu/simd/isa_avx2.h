@@ -1,5 +1,4 @@
-// The vocabulary of simd/, for AVX2 with FMA and F16C, and for AVX-VNNI. isa_portable.h says what each word
-// means.
+// The primitives of simd/, for AVX2 with FMA and F16C, and for AVX-VNNI. isa_portable.h documents them.
 #pragma once
 
 #include <immintrin.h>

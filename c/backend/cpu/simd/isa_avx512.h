@@ -1,4 +1,4 @@
-// The vocabulary of simd/, for AVX-512 with VNNI. isa_portable.h says what each word means.
+// The primitives of simd/, for AVX-512 with VNNI. isa_portable.h documents them.
 #pragma once
 
 #include <immintrin.h>

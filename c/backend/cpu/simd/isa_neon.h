@@ -1,4 +1,4 @@
-// The vocabulary of simd/, for NEON with dot products. isa_portable.h says what each word means.
+// The primitives of simd/, for NEON with dot products. isa_portable.h documents them.
 #pragma once
 
 #include <arm_neon.h>

@@ -1,8 +1,9 @@
-// The vocabulary that the rest of simd/ is written in, besides the compiler's vector operators. This
-// version runs anywhere and defines what each word means.
+// The primitives that the rest of simd/ is written in, besides the compiler's vector operators. This version
+// runs anywhere and is their definition.
 //
-// Everything in simd/ has internal linkage and calls no inline function of the standard library: the
-// linker would otherwise be free to keep an AVX-512 copy of it for the whole program.
+// Everything in simd/ has internal linkage. Avoid calling inline functions with external linkage, such as the
+// standard library's: if such a call is not inlined, the linker may keep its AVX-512 copy for the whole
+// program.
 #pragma once
 
 #include <cstdint>

@@ -13,8 +13,8 @@ namespace {
 // One core keeps more cache lines in flight on several distant streams than on one.
 constexpr int kStreams = 4;
 constexpr int kTileRows = 4;  // like kStreams, one Quad of sums
-// Weights are fetched into the L2 cache from afar, and into L1 just before their use. Zen 5 reads a tenth
-// more slowly if L1 must hold them all that time.
+// Weights are prefetched into the L2 cache far ahead, and into L1 just before their use. Prefetching far
+// ahead into L1 makes Zen 5 read a tenth more slowly.
 constexpr int kPrefetchBytes = 2048, kNearPrefetchBytes = 512;
 constexpr int kMaxStreamedTokens = kRegisters == 32 ? 4 : 2;
 
@@ -208,7 +208,7 @@ constexpr MatmulKernel kMatmul = {
     multiply<C>,
     {kFusesMultiplyAdd ? C::kTerms : Terms::unknown, C::kRoundsToBf16, kLanes, kChunkBlocks<C>* C::kCols}};
 
-// The same streams with no arithmetic to speak of.
+// Reads memory in the matmul's pattern with almost no arithmetic, to measure the bandwidth.
 inline uint32_t stream_read(const uint8_t* memory, int64_t bytes) {
     const int64_t stream_bytes = bytes / kStreams / 64 * 64;
     Ints seen = {};

@@ -25,7 +25,7 @@ struct FourWords {
     Word at[4];
 };
 
-// With whatever follows it in its word.
+// The byte at `offset` is the lowest of the result. The higher ones are the rest of its word.
 INLINE Word bits_from(const Ints* words, int offset) { return Word(words[offset / 4]) >> offset % 4 * 8; }
 
 INLINE Word byte_at(QuantRow row, int offset) { return bits_from(row.codes, offset) & 255; }
@@ -77,7 +77,7 @@ INLINE Word spread_bits(Word codes, Word bits, int i, int to) {
 
 #include "format/quant_decoders.h"
 
-// As decode_group, which would have every decoder inlined before all but one are dropped.
+// decode_group for one format. The general one would inline every decoder before dropping all but one.
 template <Format F>
 INLINE QuantGroup decode_as(QuantRow row, int group) {
 #define DECODE(name, number, text, id, cols, bytes, bias, ...) \
@@ -111,7 +111,8 @@ struct PaddedBytes {
     return {copy.rows[0], copy.kStride};
 }
 
-// Of the plane that has BytesOf(cols) bytes in a row. What is missing reads as zeros.
+// Loads and transposes a panel's bytes from the plane that has BytesOf(cols) bytes in a row. Bytes outside
+// the matrix read as zeros.
 template <auto BytesOf, int Words>
 INLINE void transpose_plane(Ints (&words)[Words], const uint8_t* plane, const Weight& w, int64_t row,
                             int64_t col) {
@@ -151,7 +152,7 @@ INLINE void prefetch_next_rows(const uint8_t* plane, int64_t cols, int64_t row, 
 }
 
 // use(g, group) for the groups of the panel that begins at that row and column. Those past the end of the
-// rows are of no meaning.
+// rows hold garbage.
 template <Format F, class Use>
 INLINE void for_groups(const Weight& w, int64_t row, int64_t col, bool prefetches, const Use& use) {
     Ints codes[pieces(codes_of<F>(kPanelCols), 16) * 4], scales[4];
@@ -168,7 +169,7 @@ INLINE void for_groups(const Weight& w, int64_t row, int64_t col, bool prefetche
 
 template <Format F>
 void decode_panel(QuantPanel& panel, const Weight& given, int64_t row, int64_t col, bool prefetches) {
-    const Weight w = given;  // which the stores cannot be taken to change
+    const Weight w = given;  // a copy, so that the compiler knows that the stores do not change it
     constexpr QuantTraits kTraits = quant_traits(int(F));
     for_groups<F>(
         w, row, col, prefetches, [&](int g, const QuantGroup& group) __attribute__((always_inline)) {

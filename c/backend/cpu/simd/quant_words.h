@@ -1,4 +1,4 @@
-// Two more words for the quants, which differ with the instruction set:
+// Two more primitives for the quants, which differ with the instruction set:
 //   lookup_halves(both, first, entries)        each half of two vectors becomes kCodebooks[first + half]
 //   load_two_quads(first, second, p, stride)   load_quads at p, and 16 bytes on
 #pragma once

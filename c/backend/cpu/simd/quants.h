@@ -21,7 +21,7 @@ struct Int8Codec {
     using Inputs = Int8Group;
 };
 
-// How many words of codes byte_dot can sum in one turn; 0 if they are too large for it.
+// How many words of codes byte_dot can sum without overflow; 0 if they are too large for it.
 constexpr int turn_words(const QuantTraits& traits) {
     if (traits.top > kMaxByteDotCode) return 0;
     if (kMaxByteDot == INT32_MAX) return 8 / traits.scales;
@@ -213,7 +213,7 @@ void stream_quant(const MatmulArgs& p) {
 
 // ---- The GEMM's microkernel
 
-// Into the L2 cache, of one plane.
+// Prefetches one plane of a panel into the L2 cache.
 INLINE void prefetch_panel(const uint8_t* plane, int64_t row_bytes, int64_t panel_bytes, int64_t row,
                            int64_t col) {
     const uint8_t* first = plane + row * row_bytes + col / kPanelCols * panel_bytes;

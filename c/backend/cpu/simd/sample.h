@@ -48,7 +48,7 @@ inline void row_weigh(float* weights, const float* logits, int64_t n, float best
     });
 }
 
-// A lane's sum wraps, and is put right from the sum of its masses' high halves.
+// A lane's 32-bit sum may wrap. A second sum, of the masses' upper 16 bits, recovers what it lost.
 inline int64_t row_mass(const float* weights, int64_t n, float threshold) {
     Bits wrapped = {}, high = {};
     for_vectors(n, [&](int64_t i, int64_t count) {

@@ -17,7 +17,8 @@ constexpr MatmulKernels kFloatKernels = {kMatmul<C>, vector_gemm<FloatMath<C>>()
 template <Format F>
 constexpr MatmulKernels kExactKernels = kFloatKernels<FloatCodec<F>>;
 
-// The GEMM sums a group in one turn. With two, as for q4 on AVX2, it would be slower than the ordered kernel.
+// The GEMM sums a group in one round. A format that needs two, as q4 does on AVX2, would be slower in a GEMM,
+// and keeps the ordered kernel.
 template <class C>
 constexpr MatmulKernels kIntegerKernels = [] {
     if constexpr (has_nibbles(C::kFormat) && 1 < kNibbleTurns<C::kFormat>)

@@ -1,4 +1,4 @@
-// Loads, stores and reductions on top of an instruction set's vocabulary, which is included first.
+// Loads, stores and reductions on top of an instruction set's primitives, whose isa_*.h is included first.
 #pragma once
 
 #include <cstddef>

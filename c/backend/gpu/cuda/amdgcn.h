@@ -1,4 +1,4 @@
-// The AMD instructions that C++ cannot say, under the names of nvidia/ptx.h where both have one.
+// Wrappers for AMD instructions. Those that NVIDIA has too are named as in nvidia/ptx.h.
 //
 // The matrix cores multiply A [m, k] by B [k, n], all of 16. Lane l has row l % 16 of A and that column of B,
 // and it has that column of the sums. With g = l / 16:

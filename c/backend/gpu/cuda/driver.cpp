@@ -124,7 +124,8 @@ Status start_clear(Driver& driver, uint8_t* to, uint8_t byte, int64_t bytes) {
                    "filling memory");
 }
 
-// Returns the most threads that it may have. If something fails here, so does the launch.
+// Sets the kernel's attributes, and returns the most threads that its block may have. Errors are ignored
+// here, since the launch then fails too.
 static int prepare_kernel(const KernelHandle& kernel, [[maybe_unused]] const Grid& grid) {
     GPU(FuncAttributes) attributes = {};
     (void)GPU(FuncGetAttributes)(&attributes, kernel.function);

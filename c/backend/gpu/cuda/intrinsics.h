@@ -126,7 +126,7 @@ DEVICE vec2 unpackHalf2x16(uint pair) {
             __half2float(__ushort_as_half(uint16_t(pair >> 16)))};
 }
 
-// ---- Ours
+// ---- Functions that GLSL lacks
 
 // These two are rounded once, as on the CPU.
 DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
@@ -143,7 +143,8 @@ DEVICE uvec4 scale_f16(uvec4 pairs, uint factor) {
     return pairs;
 }
 
-// Zero, but where a compiler would otherwise put off each load until its use, not known before `loaded` is.
+// Always zero. On Vulkan the compiler cannot know that before `loaded` arrives, which keeps it from delaying
+// each load until its use.
 DEVICE uint zero_after(uint /*loaded*/) { return 0; }
 
 // For host memory that may have changed since the kernel began.
@@ -164,10 +165,10 @@ DEVICE uvec2 look_up_nibbles(uint codes, uint t0, uint t1, uint t2, uint t3) {
     return {look_up(codes), look_up(codes >> (kSplitsNibbles ? 4 : 16))};
 }
 
-// ---- Kernels among others
+// ---- Ordering between kernels
 
-// One at the top of every kernel. A kernel does not end before the previous one, so to have waited for the
-// last of a level is to have waited for all.
+// Every kernel starts with one of these, for programmatic dependent launch. It also keeps a kernel from
+// ending before the previous one, so waiting for the last kernel of a level waits for the whole level.
 struct DependentLaunch {
     bool waits;
 
@@ -186,7 +187,7 @@ struct DependentLaunch {
     }
 };
 
-// By the whole block, once it has written all that the host will read.
+// The whole block calls this once it has written all that the host will read.
 DEVICE void raise_signal(const Signal& signal) {
     if (!signal.word) return;
     __syncthreads();

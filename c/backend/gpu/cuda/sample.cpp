@@ -68,7 +68,7 @@ static SampleJob::Row place(const Gpu& gpu, const SampleRow& row, SampleScratch&
             row.random};
 }
 
-// They fit the scratch.
+// The caller has checked that the rows fit in the scratch.
 static Status sample_together(Gpu& gpu, std::span<const SampleRow> rows, int32_t* tokens) {
     SampleScratch scratch = {gpu.sample_scratch.data(),
                              gpu.sample_scratch.data() + gpu.sample_scratch.size()};

@@ -29,7 +29,7 @@ DEVICE bool is_too_deep(const Row& row, const Search& search, float logit) {
     return depth_of(row, search.best, logit) >= float((search.last >> 23) + 1);
 }
 
-// How many floats a logit's weight lies below the top one: under 2^29.
+// A logit's *rank*: how many representable floats its weight lies below the top weight. It is under 2^29.
 DEVICE uint rank_of(const Row& row, float best, float logit) {
     const float depth = depth_of(row, best, logit);
     const int whole = int(depth);
@@ -108,7 +108,7 @@ DEVICE Place find_place(const Amount& amount, const Mark& mark) {
     return found;
 }
 
-// ---- The dry run
+// ---- The first pass over the logits
 
 // Writes the block's part of the row's logits, and returns whether this thread met one that is not finite.
 DEVICE bool edit(const Row& row, const SampleExtras extras) {
@@ -201,7 +201,8 @@ DEVICE Search begin_stage(const SampleJob& a, const Row& row, SampleWork& work) 
     return search;
 }
 
-// Most runs of a peaked row are not.
+// Whether a run with this highest logit can hold a rank that is still in question. In a peaked row, most
+// cannot.
 DEVICE bool is_in_reach(const Row& row, const Search& search, float highest) {
     return rank_of(row, search.best, highest) <= search.last + kRankSlack;
 }

@@ -7,13 +7,13 @@
 
 namespace spillway {
 
-// What a choice is made among: a row's runs, a run's logits, or a histogram's bins.
+// Each search chooses among this many items: a row's runs, a run's logits, or a histogram's bins.
 constexpr int kChoiceBits = 10, kChoices = 1 << kChoiceBits;
 
-// After the dry run of the logits, a kernel for each stage that some row needs. A search takes three.
+// After a first pass over the logits (dry_run), one kernel runs for each stage that some row needs. The top-k
+// search takes the first three stages, and the top-p search the next three.
 constexpr int kSearchRounds = 3;
-constexpr int kTopKStage = 0, kTopPStage = kSearchRounds, kDraftStage = 2 * kSearchRounds,
-              kDrawStage = kDraftStage + 1;
+constexpr int kTopPStage = kSearchRounds, kDraftStage = 2 * kSearchRounds, kDrawStage = kDraftStage + 1;
 
 struct SampleWork {  // a row's scratch
     struct Search {

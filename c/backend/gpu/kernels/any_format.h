@@ -7,7 +7,7 @@
 
 DEVICE_CODE_BEGIN
 
-// As it is stored.
+// The raw bits of the scale of this column.
 DEVICE uint load_scale(Format format, WeightRow row, int col) {
     if (format == kMxfp4 || format == kMxfp8) return uint(AT(row.scales, uint(col) / uint(kGroupCols)));
     if (format == kFp8) return AT(Words(row.scales), uint(col) / uint(kBlockSide));

@@ -35,8 +35,8 @@ ARGUMENTS(Attention) {
     int row_queries;  // a launch's queries are numbered row by row, with this many for each
     Flag spans_rows;  // a block may have several
 
-    // What some kernels do on the side. The merging of chunks turns y back, and stages it; launches.h says
-    // what those of nvidia/ do. If y is only staged, its data is null.
+    // Work that some kernels fuse in. merge_chunks rotates y back and stages it; launches.h says what the
+    // kernels of nvidia/ do. If y is only staged, its data is null.
     Flag norms_queries;
     float query_eps;
     GpuRotation rotation;  // of neighbouring pairs

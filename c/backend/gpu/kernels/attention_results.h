@@ -13,7 +13,7 @@ DEVICE Floats result_of(IN(Attention) a, int row, int head, int chunk) {
 
 DEVICE float sink_of(IN(Attention) a, int head) { return AT_OR(Floats, a.sinks, head, -INFINITY) * kLog2E; }
 
-// `top` and `total` are the softmax's, in units of log 2.
+// `top` and `total` are the softmax's, for a softmax in base 2.
 DEVICE float result_scale(IN(Attention) a, int head, float top, float total) {
     if (IS_SET(a.partials)) return 1.0f;
     return 1.0f / (total + exp2(sink_of(a, head) - top));

@@ -73,8 +73,8 @@ DEVICE float decay_of(float z, float rate) {
     return exp(a.lower_bound != 0.0f ? a.lower_bound * sigmoid(rate * z) : -rate * softplus(z));
 }
 
-// By a team: the span's i-th row, or past its end the last again. It asks early for a row that it will have
-// later.
+// One team of kTeam threads prepares the span's i-th row, or past the span's end its last row again. It also
+// prefetches the row that it will prepare later.
 DEVICE void prepare_row(int i) {
     const int head = block_x(), row = span.first_row + min(i, span.rows - 1), slot = i % kRingRows;
     const int first = head * a.dim, first_of_key = head / (a.v.cols / a.k.cols) * a.dim,

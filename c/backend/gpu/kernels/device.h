@@ -69,8 +69,8 @@ DEVICE float inverse_rms(float squares, int count, float eps) {
     return inversesqrt(quick_divide(squares, float(count)) + eps);
 }
 
-// The angle is a float, as on the CPU. Its whole turns are taken off exactly, in fixed point, where they
-// overflow.
+// The angle is a float, as on the CPU. It is reduced modulo 2 pi in fixed point, where whole revolutions
+// overflow and drop out exactly.
 DEVICE vec2 cosine_and_sine(int position, float frequency) {
     const uint64_t kTurnsPerRadian = 0x28be60db9391054aul;  // times 2^64
     const float angle = float(position) * frequency;

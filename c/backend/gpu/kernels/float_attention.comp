@@ -1,5 +1,5 @@
-// Attention in float32, for any width: a warp for each query. Its teams take the keys in turn, and a thread
-// has eight neighbouring columns at a time. Scores are in units of log 2.
+// Attention in float32, for any width: a warp for each query. The warp splits into teams of threads, which
+// take the keys in turn, and a thread has eight neighbouring columns at a time. Scores are scaled for exp2.
 #include "backend/gpu/kernels/attention_results.h"
 
 KERNEL_BEGIN(float_attention, Attention)

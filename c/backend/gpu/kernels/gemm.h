@@ -37,7 +37,7 @@ struct ExpertTiles {
     Tiles tiles;
     Ints token_of;        // the row of x for each number
     int pairs_per_input;  // without that, so many numbers share a row; 0 counts as 1
-    Flag are_fresh;       // the level before wrote them
+    Flag are_fresh;       // the previous level wrote these tables, so a kernel must wait before it reads them
     // With a single token, pair i is tile i and needs no table.
     Ints ids;
     GpuBanks banks;
@@ -52,7 +52,7 @@ ARGUMENTS(Gemm) {
     WeightShape shape;
     int terms;  // staged rows are this many BF16 rows that add up to the input
     int tokens;
-    Flag lists_experts;  // as in ExpertBanks. It lies here since each further line of arguments costs a miss
+    Flag lists_experts;  // as in ExpertBanks. Placed here so that no further cache line of arguments is read
     Rows x;
 
     int heads, head_rows;  // each head has its own rows of the weights, and its own slices

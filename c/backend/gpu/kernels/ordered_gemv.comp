@@ -1,14 +1,14 @@
 // Gemm for a few tokens in one of the CPU's arithmetics, which device/arithmetic.h defines: a thread plays
-// one lane of the CPU's vector, and there are `splits` of them. It runs the experts that the CPU may as well
-// be given, and with packed dot products, any matrix whose groups are whole numbers. A gated result is
-// staged, and any other is stored as floats.
+// one lane of the CPU's vector, and there are `splits` of them. It runs the experts that either device might
+// compute. With packed dot products, it also runs any matrix in MXFP4, q8 or q4. A gated result is staged,
+// and any other is stored as floats.
 #include "backend/gpu/kernels/any_format.h"
 #include "backend/gpu/kernels/block_tile.h"
 #include "backend/gpu/kernels/wide_exchange.h"
 
 KERNEL_BEGIN(ordered_gemv, Gemm)
 CONSTANT(0, Terms, kTerms);
-CONSTANT(1, Format, kFormat);  // of no account for singles
+CONSTANT(1, Format, kFormat);  // ignored for kSingles
 CONSTANT(2, int, kMatrices);
 CONSTANT(3, int, kTokens);
 #include "backend/gpu/kernels/decoders.h"

@@ -12,6 +12,6 @@ DEVICE void run() {
             a.memory + ((uint64_t(block_x()) * kMoveBatch + b) * kMoveThreads + thread_index()) * 16);
         seen |= words.x | words.y | words.z | words.w;
     }
-    if (seen == 0u) AT(Words(a.memory), 0) = 1u;  // never, but the compiler cannot know
+    if (seen == 0u) AT(Words(a.memory), 0) = 1u;  // keeps the loads; memory without zeros never gets here
 }
 KERNEL_END

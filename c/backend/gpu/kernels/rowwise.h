@@ -33,7 +33,7 @@ DEVICE int gate_col(IN(GateRow) op, int col) {
     return op.skipped_cols == 0 ? col : col + (col / op.head_cols + 1) * op.skipped_cols;
 }
 
-// Those of four columns of the whole row.
+// The gates of four columns. `col` counts within the whole row, not the block's part.
 DEVICE vec4 load_gates(IN(GateRow) op, int col) {
     Row gate = row_at(row_of(op.gate, block_x()), op.gate.cols);
     if (gate.count == 1) return vec4(AT(gate.data, 0));
@@ -157,7 +157,7 @@ DEVICE void run_copy_head_tails(IN(CopyHeadTailsRow) op) {
 }
 
 // Leaves the cosines of a position, and then its sines, at the start of the scratch. A negative position
-// turns backwards.
+// rotates backwards.
 DEVICE void find_turns(GpuRotation rotation, int at_position) {
     ROLLED for (int i = thread_index(); i < rotation.pairs; i += thread_count()) {
         const vec2 turned = cosine_and_sine(at_position, AT(rotation.frequencies, i));

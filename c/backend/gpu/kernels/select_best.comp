@@ -28,8 +28,8 @@ DEVICE vec4 load_scores(int first, int end) {
     return best;
 }
 
-// Of four keys at `first`, and at each `step` from there. A merit orders as the score does, with -0 the same
-// as +0.
+// Loads the merits of four keys at `first`, and at each `step` from there. A *merit* is a score's bits as an
+// integer that sorts as the score does, with -0 equal to +0.
 DEVICE void load_merits(int first, int end, int step) {
     UNROLLED (b, kBatch) {
         const vec4 four = load_scores(first + b * step, end);

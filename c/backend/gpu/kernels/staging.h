@@ -1,4 +1,5 @@
-// The forms in which matmuls read their inputs.
+// The forms in which matmuls read their inputs. To *stage* an input is to convert it from float32 to its
+// form.
 #ifndef SPILLWAY_KERNELS_STAGING_H
 #define SPILLWAY_KERNELS_STAGING_H
 
@@ -8,9 +9,9 @@ NAMESPACE_BEGIN
 
 CONST int kAsFloats = 0;
 CONST int kAsRoundedFloats = 1;  // to the precision of BF16
-CONST int kAsInt8 = 2;           // the row's values, and then a float step for each group of them
-// Columns i and i + 4 of every eight make a pair. The values are scaled to fill the range, and a float that
-// undoes that begins the row's last kUnitBytes.
+CONST int kAsInt8 = 2;           // the row's values, and then a float scale for each group of 32
+// Columns i and i + 4 of every eight make a pair. The values are scaled to fill the range, and the row's
+// *unit*, the float that undoes the scaling, is at the start of its last kUnitBytes.
 CONST int kAsF16 = 3;
 CONST int kAsBf16 = 4;  // for the kernels of nvidia/, whose staging.h has the order
 CONST int kAsFp8 = 5;   // likewise, as e4m3, and with a unit as in kAsF16

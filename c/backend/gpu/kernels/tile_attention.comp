@@ -1,7 +1,7 @@
 // Attention on fragments. Queries stay in registers, and keys pass through shared memory 16 at a time. A head
 // of over 128 columns is too wide for one wave, so two or four share 16 queries: each scores a slice of the
-// columns, the softmax adds up their scores, and each then sums a slice of the values. Scores are in units of
-// log 2.
+// columns, the softmax adds up their scores, and each then sums a slice of the values. Scores are scaled for
+// exp2.
 #include "backend/gpu/kernels/attention_results.h"
 
 KERNEL_BEGIN(tile_attention, Attention)
@@ -20,7 +20,7 @@ CONST int kScoresAt = kTileKeys * kStride, kSharesAt = kScoresAt + 8 * 16 * kSco
 BLOCK_SHARED(uvec4, tile, kSharesAt + kQueries * kShareStride);
 BLOCK_SHARED(float, tops, kQueries);
 BLOCK_SHARED(float, totals, kQueries);
-BLOCK_SHARED(int, last_rescaled, kQueries / 16);  // the key at which a fragment's sums had to be
+BLOCK_SHARED(int, last_rescaled, kQueries / 16);  // the key at which a fragment was last rescaled
 #include "backend/gpu/kernels/fragments.h"
 LAUNCH_BOUNDS(kThreads, kLeastBlocks);
 
@@ -86,8 +86,8 @@ DEVICE void share_fetched() {
     barrier();
 }
 
-// They pass through the keys' place, 16 at a time, and the first keys follow them. Each wave starts with the
-// first 16, so that one which has no real queries has numbers all the same.
+// The queries pass through the keys' part of the tile, 16 at a time, and then the first keys are fetched.
+// Each wave starts with the first 16 queries, so that a wave without real ones still has finite values.
 DEVICE void load_queries(int first_key) {
     const int fragments = min(kQueries, (a.spans_rows ? a.rows * a.group - first_query : a.group) + 15) / 16;
     fetch_queries(0);

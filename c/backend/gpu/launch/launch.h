@@ -13,7 +13,7 @@
 
 namespace spillway {
 
-// The kernels of nvidia/ are faster ways to the results of others.
+// The kernels of nvidia/ are optional: they are faster replacements for portable ones.
 constexpr bool kHasNvidiaKernels = SPILLWAY_NVIDIA;
 
 struct TensorCores {  // what those kernels find on a card
@@ -26,15 +26,15 @@ struct Blocks {
     int64_t x, y = 1, z = 1;
 };
 
-// For a kernel on fragments, whose block has as many threads as that takes on the device.
+// As Grid::threads, for a kernel on fragments: eight waves, whose size depends on the device.
 constexpr int kEightWaves = 0;
 
 struct Grid {
     Blocks blocks;
     int threads;
     int shared_bytes = 0;  // only in nvidia/
-    // It runs just before kernels that take all the shared memory. Those can start beside it only if it asks
-    // for the same small L1 cache.
+    // The kernel runs just before kernels that take all the shared memory. Those can overlap with it only if
+    // it asks for the same split between shared memory and L1 cache.
     bool leaves_room = false;
 };
 

@@ -34,7 +34,7 @@ inline bool has_aligned_rows(const GpuTensor& t) { return uintptr_t(t.data) % 16
 
 // Sets the matrices' first blocks, once `tile_tokens`, `tiles` and `block_rows` are known.
 Blocks divide_grid(Gemm& p);
-// Of all its matrices and heads.
+// The weight rows of all its matrices and heads.
 int64_t rows_of(const Gemm& p);
 // The number of its matrices' Format, or 0 if they are two different quants.
 inline int common_format(const Gemm& p) {
@@ -70,8 +70,8 @@ Blocks divide_queries(Attention& a, int block_queries);
 
 // ---- Other ops
 
-// Few rows, whose queries share their keys with so few others that fragments would be nearly empty. For
-// those, `is_plain` chooses a quicker kernel.
+// Whether the rows are few, and so few queries share each key that fragments would be nearly empty. For such
+// attention, `is_plain` chooses a faster variant of float_attention.
 bool has_lone_queries(const Attention& a);
 Launch float_attention(const Attention& a, bool is_plain);
 Launch merge_chunks(const Attention& a);
@@ -96,15 +96,16 @@ inline Move move_of(void* to, const void* from, int64_t bytes) {
     return {Words(to), Words(from), uint64_t(bytes) / 4};
 }
 Launch move_words(const Moves& moves);
-// No byte is zero.
+// Reads the memory, to measure bandwidth. It writes to the first word if all that one thread reads is zero,
+// so the memory must be writable or hold no zeros.
 Launch read_all(const uint8_t* memory, int64_t bytes);
 
 // ---- nvidia/
 
-// Of the current device, without its multiprocessors.
+// What the current device supports. `multiprocessors` is left at 0.
 TensorCores ask_tensor_cores();
 
-// Of the form kAsFloats if its kernels cannot take the matrix.
+// The input form for the tensor-core kernels, or kAsFloats if they cannot take the matrix.
 Staging tensor_staging(const Weight& w, bool many_tokens);
 int gemv_tile_tokens(Format format, int64_t tokens);
 Launch tensor_gemv(Gemm p);
@@ -123,7 +124,7 @@ constexpr int64_t narrow_window_rows(const Attention& a) {
     return int64_t(a.rows - 1) * a.window_step + a.window_rows;
 }
 Launch copy_window(const Attention& a);
-// With keys of this width it also norms and turns the queries, and turns whole results back.
+// With keys of this width it also norms and rotates the queries, and rotates unsplit results back.
 constexpr int kFusedKeyCols = 512;
 // Whole results may be staged for tiles, unless the weights have nibbles, or a warp has under 64 columns.
 Launch tensor_attention(Attention a, const TensorCores& cores);

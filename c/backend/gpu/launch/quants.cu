@@ -28,8 +28,8 @@ static KernelHandle gemv_kernel(const Gemm& p, bool is_int8) {
     }
 }
 
-// As few as fill a large GPU, since each thread takes a while to start. A token's bits depend on them, so
-// they do not depend on the tokens.
+// The fewest splits that fill a large GPU, since each thread has a cost to start. The splits change a token's
+// bits, so they must not depend on the number of tokens.
 static int splits_for(const Gemm& p) {
     constexpr int64_t kWantedThreads = 1 << 18, kUsualExperts = 8;
     const int64_t rows = rows_of(p) * (p.experts.tiles || p.experts.ids ? kUsualExperts : 1);

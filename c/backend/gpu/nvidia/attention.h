@@ -61,9 +61,9 @@ DEVICE const float* values_of(const Attention& a, const Query& query) {
     return row_of(a.q, query.row) + query.head * a.key_cols;
 }
 
-// ---- Rotation. A block that has one has a single row.
+// ---- Rope. A block that applies it has a single row.
 
-// For each pair of a head. One that does not turn has the angle 0.
+// The cosine and sine for each pair of a head. A pair that is not rotated has the angle 0.
 DEVICE float2* shared_turns() { return shared_array<float2, kFusedKeyCols / 2, 0>(); }
 
 // They can be used after the next barrier.
@@ -77,12 +77,12 @@ DEVICE void find_turns(const Attention& a, int row) {
     }
 }
 
-// Whether any column before this one may turn.
+// Whether any column before this one may be rotated.
 DEVICE bool turns_before(const Attention& a, int col) {
     return a.rotation.pairs > 0 && a.rotation.first_col < col;
 }
 
-// The pair at this column of a head, forwards or with a `direction` of -1 backwards.
+// Rotates the pair at this column of a head: forwards, or with a `direction` of -1 backwards.
 DEVICE void turn_pair(int col, float direction, float& first, float& second) {
     const float2 turn = shared_turns()[uint(col) / 2];
     const float sine = direction * turn.y, turned = first * turn.x - second * sine;

@@ -5,7 +5,7 @@ namespace spillway {
 
 static __device__ TensorCores cores_of_code = {0, kHasFp8Cores, kHasWarpgroups};
 
-// That depends on which of the build's codes the card runs.
+// The answer is read from the device, since it depends on which of the compiled architectures the card runs.
 TensorCores ask_tensor_cores() {
     TensorCores cores;
     return cudaMemcpyFromSymbol(&cores, cores_of_code, sizeof cores) == cudaSuccess ? cores : TensorCores{};

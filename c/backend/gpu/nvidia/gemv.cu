@@ -226,8 +226,8 @@ static __global__ __launch_bounds__(kWarps* kWarpSize, 4) void multiply_rows(con
         store_fragment(p, s, 0, first_row, reinterpret_cast<const float4*>(ring), ring_bytes / 16);
 }
 
-// The same bits for a batch of many streams. A warp takes two fragments of rows and several groups of eight
-// tokens, so that neither is read so often, and loads both straight into its registers.
+// As multiply_rows, to the bit, for a batch of many sequences. A warp takes two fragments of rows and several
+// groups of eight tokens, so that both are read less often, and loads them straight into its registers.
 template <class Codec, int kGroups>
 static __global__ __launch_bounds__(kWarps* kWarpSize, 2 < kGroups * kSumScales<Codec>
                                                            ? 1

@@ -1,4 +1,4 @@
-// The NVIDIA instructions that C++ cannot say. They need compute capability 8.0, or 9.0 where marked.
+// Wrappers for PTX instructions. They need compute capability 8.0, or 9.0 where marked.
 //
 // A warp holds a matrix in fragments. With g = lane / 4 and q = lane % 4, and two 16-bit values a word:
 //   A [16, 16]: words of rows g, g + 8, g, g + 8, at columns 2q, 2q, 2q + 8, 2q + 8
@@ -20,7 +20,7 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
-// Spares the compiler the thought that a store through p might change shared memory.
+// Tells the compiler that a store through p cannot change shared memory.
 DEVICE void is_global(const void* p) { __builtin_assume(__isGlobal(p)); }
 
 // The value must have been computed by here.
@@ -54,7 +54,7 @@ DEVICE uint pick_bytes(uint a, uint b, uint selector) {
 // sum + the dot product of four signed bytes.
 DEVICE int dot_int8(uint a, uint b, int sum) { return __dp4a(int(a), int(b), sum); }
 
-// Until the host has set it. What the host wrote before that can then be read.
+// Spins until the host has set the flag. What the host wrote before that can then be read.
 DEVICE void await_flag(const volatile uint32_t* flag) {
     uint value = 0;
     while (value == 0) asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
@@ -147,8 +147,8 @@ DEVICE uint4 load_transposed_matrices(const uint8_t* row) {
     return v;
 }
 
-// A copy to shared memory, in the background. Copies are awaited in the groups that `commit_copies` ends.
-// The condition is no branch, which would keep Hopper's matmuls from overlapping.
+// A copy to shared memory, in the background. Copies are awaited in the groups that `commit_copies` ends. The
+// condition is a predicate, since a branch would keep Hopper's matmuls from overlapping.
 #define SPILLWAY_COPY(how, bytes)                                           \
     asm volatile("{.reg .pred on; setp.ne.u32 on, %3, 0; @on cp.async." how \
                  " [%0], [%1], %2;}" ::"r"(shared_address(to)),             \

@@ -10,8 +10,9 @@
 
 namespace spillway {
 
-// Few tokens meet packed weights that read far too small, and make up most of it. That leaves room up to
-// 2^31, or 2^20 for q8 and q4, which read as whole numbers.
+// The kernels for few tokens unpack weights to values that are far too small (see codecs.h), so the inputs
+// are scaled up to make up most of that. This leaves room for inputs up to 2^31, or 2^20 for q8 and q4, which
+// unpack to integers.
 DEVICE float staged_growth(int lane_cols) { return lane_cols > 8 ? 0x1p96f : 1; }
 DEVICE float staged_growth(const Staging& s) { return s.tiled ? 1 : staged_growth(s.lane_cols); }
 

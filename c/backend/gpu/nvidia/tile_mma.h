@@ -53,7 +53,7 @@ DEVICE void await_sums([[maybe_unused]] TileSums<S>& sums) {
 #endif
 }
 
-// Afterwards all can multiply with what any has written or awaited.
+// A barrier, after which every warp can multiply with what any other has written or awaited.
 DEVICE void meet_block() {
 #ifdef SPILLWAY_WARPGROUPS
     publish_shared();

@@ -131,7 +131,7 @@ static bool has_matrices(const Context& c) {
 static bool has_matrices(const Context&) { return false; }
 #endif
 
-// An integrated GPU reads no faster than the CPU can, so it helps if it multiplies faster.
+// An integrated GPU reads no faster than the CPU can, so it helps only if it has matrix cores.
 static Status check_helpful(const Context& c) {
     const VkPhysicalDeviceType type = c.properties.deviceType;
     if (type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU) return {};
@@ -239,7 +239,7 @@ static Instance create_instance() {
 }
 
 Status choose_gpu(const DeviceSettings& settings, Context* context) {
-    // One lasts as long as the process, since NVIDIA's driver can be loaded only a few times.
+    // The instance lasts as long as the process, since NVIDIA's driver can be loaded only a few times.
     static const Instance instance = create_instance();
     TRY(checked(instance.result, "starting Vulkan"));
     context->instance = instance.handle;

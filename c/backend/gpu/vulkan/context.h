@@ -23,7 +23,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, DestroyChild<destro
 struct Context {
     VkInstance instance;
     VkPhysicalDevice physical;
-    int cards;  // that there were to choose from
+    int cards;  // how many GPUs Vulkan has
     VkPhysicalDeviceProperties properties;
     VkPhysicalDeviceMemoryProperties memory;
     int64_t piece_bytes;  // of the largest buffer
@@ -35,8 +35,8 @@ struct Context {
     VkDevice device;
 };
 
-// Cards come first, then GPUs that share the RAM, then software. Only one that is likely to help is taken
-// without being named.
+// Discrete GPUs are numbered first, then integrated ones, then software devices. Unless the user named
+// Vulkan, a device that is unlikely to help is refused.
 Status choose_gpu(const DeviceSettings& settings, Context* context);
 // The device is never destroyed.
 Status create_device(Context& context);

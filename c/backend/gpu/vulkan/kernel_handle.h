@@ -29,7 +29,7 @@ KernelHandle handle_of() {
     return Kernel::kHandle;
 }
 
-// With one of its constants replaced, for a kernel that is only quicker that way.
+// Specialises the kernel by replacing one of its constants. This may change only its speed, not its results.
 inline KernelHandle narrowed(KernelHandle kernel, int index, int value) {
     kernel.constants[index] = value;
     return kernel;

@@ -47,8 +47,9 @@ struct Queue {
     std::deque<Recording> running;  // the oldest first
     std::vector<Buffer> spare_blocks;
 
-    // From the first part whose answer has not come. Only a submission is sure to see what the host has
-    // written, and a part that waited on the GPU would hold up the uploads, where both lanes are one queue.
+    // Parts that are not yet submitted, from the first whose mailbox has not been answered. They wait here
+    // and not on the GPU for two reasons. Only a new submission is sure to see what the host has written, and
+    // a waiting part would block the uploads where both lanes share one queue.
     std::deque<Part> held;
     std::deque<std::pair<uint64_t, Signal>> signals;  // by their parts
 };
@@ -74,14 +75,15 @@ inline uint64_t last_part(const Queue& queue) { return queue.submitted + queue.o
 
 Status count_ended(const Queue& queue, uint64_t* parts);
 Status await_part(const Queue& queue, uint64_t part);
-// On some drivers the count of a lost device only stands still. So when it has, this asks in ways that tell.
+// On some drivers, a lost device shows only as a timeline that stops advancing. After such a stall, this
+// makes calls that do report the loss.
 Status check_for_loss(Queue& queue, uint64_t ended);
 
-// Gives Vulkan the parts that need be held no longer.
+// Submits the held parts, up to the first whose mailbox has not been answered.
 Status release_parts(Queue& queue);
 void deliver_signals(Queue& queue);
 
-// Once it has ended, its blocks serve others.
+// Returns a finished recording's blocks of arguments to the queue, for reuse.
 void give_back_blocks(Queue& queue, Recording& recording);
 
 }  // namespace spillway
