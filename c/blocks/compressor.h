@@ -33,7 +33,7 @@ inline Compressor bind_compressor(Binder& b, StateLayout& state, const std::stri
     return w;
 }
 
-// `unturned`, if given, is CompressOp's y.
+// `unturned`, if given, gets the compressed rows before rope. It is CompressOp's y.
 inline void run_compressor(Step& s, const Tensor& x, const Compressor& w, const Rotation& rotation, float eps,
                            const Tensor& unturned = {}) {
     const Tensor values = linear(s, x, w.values);

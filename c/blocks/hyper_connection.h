@@ -27,7 +27,7 @@ struct StreamsRead {
 };
 
 HyperConfig hyper_config(const Fields& f, float norm_eps);
-// NAME_fn, NAME_base and NAME_scale. The head's only reads.
+// Binds NAME_fn, NAME_base and NAME_scale. The connection before the output head only reads the streams.
 HyperConnection bind_hyper_connection(Binder& b, const std::string& name, const HyperConfig& c,
                                       int64_t hidden, bool writes = true);
 StreamsRead hyper_read(Step& s, const Tensor& streams, const HyperConnection& w, const HyperConfig& c);

@@ -13,7 +13,8 @@ KdaConfig kda_config(const Fields& f, float eps) {
     };
 }
 
-// One value a head. Kimi K3 pads it to d entries, which must not be read as one a channel.
+// A_log has one value for each head. Kimi K3 pads it to d entries, which must not be read as one for each
+// channel.
 static Vector bind_a_log(Binder& b, const std::string& name, const KdaConfig& c) {
     const Shape* stored = stored_shape(b, name);
     const Shape shape = stored && element_count(*stored) >= c.heads

@@ -15,7 +15,7 @@ struct KdaConfig {
     float lower_bound;  // of the log decay; 0 selects the unbounded formula
     bool full_rank_gate;
     float eps;
-    bool lists_like_kimi = true;  // with a padded A_log, and the convolutions and the norm in float32
+    bool lists_like_kimi = true;  // synth writes a padded A_log, and float32 convolutions and norm
 };
 
 struct ConvProjection {

@@ -19,9 +19,9 @@ struct MlaConfig {
     int64_t value_dim;                  // v
     const char* output_gate = nullptr;  // the name of its matrix, if there is one
     const char* sinks = nullptr;        // likewise; they need a selection
-    bool lists_plain_kv_b = false;      // whatever the others' packing
+    bool lists_plain_kv_b = false;      // synth leaves kv_b unquantised
     float eps = 0;                      // of the two latent norms
-    Rope rope;                          // turns the shared part; Kimi K3 has none
+    Rope rope;                          // rotates the shared part; Kimi K3 has none
     bool rope_interleaves = true;
 };
 

@@ -24,7 +24,7 @@ std::vector<Expert> bind_experts(Binder& b, const std::string& prefix, int64_t c
     if (is_gguf(b)) return bind_gguf_experts(b, prefix, count, width, hidden);
     std::vector<Expert> experts;
     listed.role = Role::expert;
-    // One missing expert condemns the layer, and bounds the work that a lying config can cause.
+    // Stops at the first missing expert, which bounds the work that a wrong config can cause.
     for (const int64_t missing = b.missing; std::ssize(experts) < count && b.missing == missing;)
         experts.push_back(
             bind_mlp(b, prefix + std::to_string(experts.size()) + ".", width, hidden, names, listed));

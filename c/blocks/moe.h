@@ -22,7 +22,7 @@ Expert bind_mlp(Binder& b, const std::string& prefix, int64_t width, int64_t hid
 std::vector<Expert> bind_experts(Binder& b, const std::string& prefix, int64_t count, int64_t width,
                                  int64_t hidden, MlpNames names = {}, Listed listed = {});
 
-// As that, or the slices of PREFIXgate_up_proj and PREFIXdown_proj, whichever the checkpoint has.
+// Like bind_experts, unless the checkpoint has the experts stacked in PREFIXgate_up_proj and PREFIXdown_proj.
 std::vector<Expert> bind_experts_of_either_layout(Binder& b, const std::string& prefix, int64_t count,
                                                   int64_t width, int64_t hidden, Listed listed,
                                                   bool lists_stacked);

@@ -7,8 +7,8 @@
 
 namespace spillway {
 
-// A long gap between two polls counts as a short one: it is this process that did not run. Sleeping begins
-// only after longer than any gap between two layers of a token.
+// A long gap between two polls is capped, since it means that this process was stopped and not that the peer
+// is slow. The spinning outlasts any gap between two layers of a token.
 Status keep_waiting(PollWait& wait, const Patience& patience) {
     constexpr double kLongestGapSeconds = 0.1, kSpinSeconds = 0.5, kSleepSeconds = 2e-3;
     const double now = now_seconds(),

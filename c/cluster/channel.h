@@ -10,8 +10,8 @@ namespace spillway {
 
 struct Patience {
     double seconds = INFINITY;
-    const std::atomic<bool>* is_ending =
-        nullptr;  // once this is set, a wait lasts only `ending_seconds` more
+    // Once this is set, a wait lasts only `ending_seconds` more.
+    const std::atomic<bool>* is_ending = nullptr;
     double ending_seconds = 0.2;
 };
 
@@ -41,7 +41,8 @@ Status channel_drain(RankChannel& channel);
 
 // Until there is something to read.
 Status channel_await(RankChannel& channel, const Patience& patience);
-// Takes what has arrived of the next `*bytes`, and moves both on. With `*to` null, they are dropped.
+// Copies what has arrived of the next `*bytes` to `*to`, advancing the pointer and reducing the count. If
+// `*to` is null, the bytes are dropped.
 Status channel_poll(RankChannel& channel, uint8_t** to, int64_t* bytes);
 Status channel_read(RankChannel& channel, Bytes to);
 

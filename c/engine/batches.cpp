@@ -71,8 +71,8 @@ static const BatchLists& add_part(const BatchCutter& c, const BatchLists& all, i
     return part;
 }
 
-// An MTP head takes in the rows that were just fed, each one position earlier; position 0 has no such row.
-// Its output rows pick them from the part's.
+// Adds the batch that fills an MTP head's cache. It has the part's tokens, each one position earlier, so it
+// lacks the token at position 0. Its output rows pick the matching hidden states from the part's rows.
 static void add_follower(const BatchCutter& c, const BatchLists& part) {
     BatchLists& follower = next_lists(c.pass);
     for (Span span : part.spans) {
@@ -97,8 +97,9 @@ static bool overlap_pays(const Plan& plan, int64_t rows) {
            rows * plan.token_experts.ram * kVramOverRam > 2 * plan.token_trunk.vram;
 }
 
-// A chunk runs the layers that its last row needs. So it ends where the rows begin that need upper layers,
-// and these are cut again, unless each part would read the experts for itself.
+// A chunk runs all the layers that its last row needs, so it should end before the first row that needs an
+// upper layer. The rows from there on are cut into three chunks of rising depth, unless the GPUs hold the
+// experts: then every chunk would read the experts again.
 static int64_t end_for_skipping(const BatchCutter& c, const BatchLists& all, int64_t first, int64_t end) {
     const auto [first_layer, look_back] = c.network.upper;
     const int64_t pieces = c.plan.placement.holds_experts ? 1 : 3;

@@ -26,7 +26,8 @@ inline int64_t chunk_rows(const ChunkSize& size, int64_t position) {
     return round_up(ceil_div(size.rows * size.position, std::max(size.position, position)), kShortSpanRows);
 }
 
-// A step with `rows` at `position` took `seconds`. It tells that more would fit only if it was full.
+// Records that a step with `rows` at `position` took `seconds`. A fast step raises the size only if it was
+// full.
 inline void note_chunk(ChunkSize& size, int64_t position, double rows, bool was_full, double seconds) {
     const double allowed_seconds = allowed_step_seconds(size);
     if (!was_full && seconds <= allowed_seconds) return;

@@ -23,7 +23,8 @@ void tally(AcceptanceRates& rates, int of_class, bool hit, double trials) {
     rates.trials[of_class] = kMemory * rates.trials[of_class] + trials;
 }
 
-// The lowest of these counts: a size's first step faults pages in, and a GPU records a graph in its second.
+// A size starts from the fastest of its first samples: its first step faults pages in, and a GPU records a
+// graph in its second.
 constexpr int64_t kFirstSamples = 3;
 constexpr int64_t kFreshSteps = 256;
 

@@ -10,8 +10,8 @@ namespace spillway {
 // How often DSpark's first, second and third drafts are kept, as published.
 constexpr double kPublishedAcceptance[] = {0.76, 0.56, 0.31};
 
-// Recent drafts, in classes that resemble their neighbours. A class without evidence is taken to be like the
-// one below it, and the lowest to be always wrong.
+// The outcomes of recent drafts, in ordered classes such as depths. A class's estimate starts from that of
+// the class below it, and the lowest's from 0.
 struct AcceptanceRates {
     static constexpr int kClasses = 16;
     double hits[kClasses] = {}, trials[kClasses] = {};
@@ -20,8 +20,8 @@ struct AcceptanceRates {
 double chance(const AcceptanceRates& rates, int of_class);
 void tally(AcceptanceRates& rates, int of_class, bool hit, double trials = 1);
 
-// A draft's chance by its depth, corrected by how drafts of its class have fared against theirs. For that,
-// each was tallied as that many trials.
+// A draft's chance by its depth, times its class's ratio of actual to expected hits. For this, `rates` must
+// be tallied with each draft's chance by depth as its `trials`.
 double corrected_chance(double by_depth, const AcceptanceRates& rates, int of_class);
 
 // A step's time is a level, which drifts with the context and the caches, times a factor for its rows.
@@ -38,8 +38,8 @@ struct StepCosts {
 
 void note_step(StepCosts& costs, int64_t rows, double seconds);
 
-// A size that has not been timed lately gets a hopeful guess, so that it is tried if it may pay. Infinite
-// beyond twice the largest that has.
+// A size that has not been timed lately gets an optimistic guess, so that it is tried if it may pay. The
+// result is infinite beyond twice the largest size that has been timed.
 double step_seconds(const StepCosts& costs, int64_t rows);
 
 struct DraftChoice {

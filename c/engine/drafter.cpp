@@ -62,8 +62,8 @@ static Status predict_next(Drafter& d, Engine& engine, int64_t depth) {
     TRY(device.table->sample(device.self(), d.rows, d.tokens.data()));
     for (int64_t i = 0; i < std::ssize(d.by_head); i++) {
         Proposal& predicted = d.by_head[i]->predicted;
-        if (d.tokens[i] >= 0 &&
-            std::ssize(predicted.tokens) == depth) {  // a damaged head only stops drafting
+        // A damaged head gives no token, which only ends its drafts.
+        if (d.tokens[i] >= 0 && std::ssize(predicted.tokens) == depth) {
             predicted.tokens.push_back(d.tokens[i]);
             predicted.classes.push_back(
                 drafted.confidence.data ? confidence_class(*row_of(drafted.confidence, i)) : int(depth));
@@ -91,8 +91,8 @@ static Status predict(Drafter& d, Engine& engine, int64_t count) {
     return status;
 }
 
-// How many drafts the head should make for each of its requests, by what those at each depth have earned. A
-// head that rests learns little, so it gets the benefit of the doubt.
+// How many drafts the head should make for each request, by the acceptance rates at each depth. A paused head
+// is rarely measured, so the first rate is biased upwards.
 static int64_t paying_depth(Drafter& d, int64_t requests, int64_t most) {
     constexpr double kHopedHits = 3;
     AcceptanceRates rates = d.depths;
@@ -123,8 +123,8 @@ static bool takes_probe(Drafter& d) {
     return true;
 }
 
-// The layers share the RAM's cache evenly, so the head's would keep their part of it while they do nothing.
-// They are the last.
+// The layers share the RAM cache evenly, so a paused head's layers would keep their slots without using them.
+// They are the last routed layers.
 static void give_up_head_experts(Engine& engine) {
     if (!engine.plan.streaming.is_used) return;
     std::vector<ExpertLayer>& layers = engine.runtime.experts.layers;
@@ -158,12 +158,13 @@ static Status consult_head(Drafter& d, Engine& engine, std::span<Draft* const> d
         const bool was_resting = std::exchange(d.head_rests, depth == 0 && !takes_probe(d));
         if (d.head_rests && !was_resting) give_up_head_experts(engine);
         if (d.head_rests) return {};
-        // A block has paid for all its drafts, and their confidences will choose.
+        // A block head computes all its drafts at once, so it keeps them all, and their confidences choose.
         if (depth == 0 || head.block_rows == 0) count = std::max<int64_t>(depth, 1);
     }
     Status status = predict(d, engine, count);
     if (status.outcome != Outcome::failed || engine_has_lost_gpu(engine)) return status;
-    // No answer needs the head, and what is wrong with one request's own state shows in its next step.
+    // The answers can go on without the head. If one request's state caused the failure, its next step fails
+    // too.
     for (Draft* draft : d.by_head) draft->predicted = {};
     if (!d.head_has_failed) notice(engine.monitor, "the draft head failed: " + status.message);
     d.head_has_failed = true;

@@ -25,7 +25,7 @@ struct Draft {  // of one request
     } of = {};
 
     Proposal looked_up, predicted;
-    std::span<const int32_t> tokens;  // those of one of the two
+    std::span<const int32_t> tokens;  // the proposal that was chosen
     int64_t verified = 0;             // how many of them get rows
     const int32_t* masses = nullptr;  // [tokens, the model's vocab], if they were drawn
 };
@@ -34,9 +34,9 @@ struct Drafter {
     AcceptanceRates lookups, depths, confidences;
     StepCosts costs;
 
-    double first_seconds = 0, next_seconds = 0;  // that the head takes for a draft
-    // A head that is not known to pay is tried for a small share of the time, and again at once while its
-    // first drafts are right.
+    double first_seconds = 0, next_seconds = 0;  // the head's time for its first draft, and each further one
+    // A paused head is probed for a small share of the time, and probed again at once while its first drafts
+    // are right.
     int64_t free_probes = 0;
     double probe_seconds = 0;
     bool head_rests = false, head_has_failed = false;
@@ -53,10 +53,11 @@ struct Drafter {
 // Fills in the drafts of a step, giving at most `spare_rows` of them rows.
 Status drafter_propose(Drafter& drafter, Engine& engine, std::span<Draft* const> drafts, int64_t spare_rows);
 
-// The verdict if the head's i-th draft were right with the i-th of these chances, and none beyond them.
+// For benchmarks: replaces the verdict by one in which the head's i-th draft is accepted with the probability
+// acceptance[i], and later drafts never are.
 Verdict replay_verdict(const Draft& draft, std::span<const double> acceptance, Verdict verdict);
 
-// Holds both proposals against the tokens that came of the step. So even a draft that got no row counts.
+// Compares both proposals with the tokens that the step emitted, so even a draft that got no row counts.
 void drafter_learn(Drafter& drafter, const Draft& draft, std::span<const int32_t> emitted);
 
 // For a step that read no prompt.

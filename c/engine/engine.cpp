@@ -6,7 +6,7 @@
 
 namespace spillway {
 
-// Takes all that e.plan names, but for the page pool.
+// Allocates all that e.plan names, except the page pool.
 static Status follow_plan(Engine& e) {
     Runtime& r = e.runtime;
     r.model = e.model;
@@ -84,8 +84,8 @@ Status engine_recover(Engine& e) {
         settings.context = e.pages.context;
         Plan plan;
         TRY(plan_again(e, settings, &plan));
-        settings.step_rows =
-            std::min(settings.sequences, e.plan.settings.step_rows);  // each has been promised a row
+        // Every open sequence needs a row.
+        settings.step_rows = std::min(settings.sequences, e.plan.settings.step_rows);
         if (plan.settings.step_rows < settings.step_rows) TRY(plan_again(e, settings, &plan));
         e.plan = plan;
         status = follow_plan(e);
@@ -194,7 +194,8 @@ static Status on_progress(void* context, double share) {
     return stops ? cancelled() : Status{};
 }
 
-// Of e.lists. Reading ahead takes time when the drives would be idle, and a trunk that streams leaves none.
+// Runs the pass that e.lists describes. Prefetching experts uses the drives' idle time, so it is off while
+// the trunk streams too.
 static Status run_listed(Engine& e, PassKind kind, const PrefillProgress& prefill = {}) {
     Runtime& r = e.runtime;
     assert(std::ssize(e.lists.tokens) <= e.plan.settings.step_rows);
@@ -214,7 +215,7 @@ Status damaged_logits(const Engine& e) {
                 e.model->network.layers - 1);
 }
 
-// From the first row that the host reads to the last.
+// The rows of the logits that must be copied to the host: from the first that it reads to the last.
 static Tensor rows_to_read(const Engine& e, std::span<const Feed> feeds, Tensor logits) {
     if (&engine_sampler(e) == &engine_cpu(e) || logits.rows == 0) return logits;
     for (; !feeds.empty() && feeds.back().only_sampled; feeds = feeds.first(feeds.size() - 1))
@@ -322,7 +323,7 @@ Status engine_step(Engine& e, std::span<const Feed> feeds, Tensor* logits, Prefi
     return status;
 }
 
-// The positions from the anchor's on that the head's passes name.
+// How many positions, from the anchor's on, the head's passes use.
 static int64_t drafting_rows(const Engine& e) {
     const DraftHead& head = e.model->network.head;
     return head.block_rows ? head.block_rows : std::min(head.max_drafts, most_drafts(e.plan.settings));

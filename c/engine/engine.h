@@ -24,28 +24,29 @@ struct Engine {
     Status loss;  // why a GPU that held layers is lost, until the engine has recovered
     int lost_gpu = -1;
 
-    std::vector<Span> spans, upcoming;  // of the step in progress, and those that may follow it
+    std::vector<Span> spans, upcoming;  // of the step in progress, and the expected ones of the next
     std::vector<PassRequest> requests;
     BatchLists lists;  // of the pass in progress
     PassBatches batches;
     bool has_collected = false;  // the last logits are those of several passes, on the host
-    int64_t depth = 0;           // the drafts so far
+    int64_t depth = 0;           // the drafts made since engine_begin_drafts
 };
 
-// Refuses a plan that does not fit. If one of the plan's GPUs fails or runs out of memory, that leaves the
-// machine, and the engine makes a plan of its own.
+// Refuses a plan that does not fit. If one of the plan's GPUs fails or runs out of memory, it is removed from
+// the machine, and the engine plans again without it.
 Status engine_open(Machine& machine, const Model& model, const Plan& plan, const Monitor& monitor,
                    Engine* engine);
 
 // After a failure: whether the cause is that a GPU has been lost, and with it the state of every sequence.
 bool engine_has_lost_gpu(Engine& engine);
 
-// Then takes that GPU out of the machine and plans anew, for the same context. Every sequence must be empty,
-// and stays open. After a failure nothing can run, but it may be tried again.
+// Removes the lost GPU from the machine and plans again, for the same context. Every sequence must be empty,
+// and stays open. If this fails, no step can run, but it may be called again.
 Status engine_recover(Engine& engine);
 
-// Reads in what a plan that maps the weights leaves in RAM, if that much is free. If the state will never
-// need that RAM, a GPU may then read the experts in place. Beside other ranks, it reads in this one's share.
+// If the plan maps the weights, reads those that it leaves in RAM into the page cache, provided that much is
+// free. If the state will never need that RAM, it then pins the experts for the GPUs. With other ranks, it
+// reads this rank's share.
 Status engine_preload(Engine& engine);
 
 // Fills the experts' caches by their heat: those in VRAM at once, and that in RAM whenever the drives are
@@ -63,7 +64,7 @@ inline bool engine_reads_buffered(const Engine& e) {
 struct DeviceUse {
     const Device* device;
     int64_t layers;  // whose attention runs there
-    int64_t pairs;   // of tokens and experts, that it has computed
+    int64_t pairs;   // (token, expert) pairs that it has computed
 };
 
 // Those that the plan uses, the CPU last.
@@ -82,9 +83,10 @@ struct Feed {
     std::span<const int32_t> tokens;
     Outputs outputs = Outputs::last;
     bool speculative = false;
-    bool only_sampled =
-        false;  // its logits may stay with engine_sampler, which also checks that they are finite
-    std::span<const int32_t> prompt = {};  // from position 0; if it goes on, the next step is prepared for
+    // The logits may stay on engine_sampler's device, whose sampler checks that they are finite.
+    bool only_sampled = false;
+    // The whole prompt, so that the next step's n-gram rows can be prefetched.
+    std::span<const int32_t> prompt = {};
     // Without outputs: how many more tokens will be fed before any logits are wanted. A model may then leave
     // its upper layers' state incomplete until those have been, so the sequence must not be kept or forked.
     int64_t tokens_ahead = 0;

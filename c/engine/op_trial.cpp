@@ -34,7 +34,8 @@ struct Trial {
     std::vector<uint8_t> image = {};
     std::vector<TrialValues> results = {};
     std::deque<std::vector<uint8_t>> weights = {};
-    int64_t page_offsets[kTrialPages] = {}, block_offset = 0;  // less those of the op's own state
+    // Minus the offsets that the op adds for its state.
+    int64_t page_offsets[kTrialPages] = {}, block_offset = 0;
 
     const Device& cpu() const { return machine.devices.back(); }
 };
@@ -132,7 +133,8 @@ static void make_up_state(Trial& t, const Operands& operands, bool is_paged, int
     }
 }
 
-// Afterwards the op's activations are offsets within the image. What a list holds rises within each row.
+// Makes up the op's inputs, state and weights. Afterwards its activations are offsets within the image. A
+// list of ids counts up from 0 in each row.
 static void make_up(Trial& t, Op& op) {
     const Operands operands = operands_of(op);
     const auto* route = std::get_if<RouteOp>(&op);
@@ -337,13 +339,14 @@ static Status try_experts(Trial& t, ExpertsOp call, bool has_mailbox, bool* agre
         e.gate.rows = e.up.rows = e.down.cols = e.gate.rows % kHidden == 0 ? kHidden : e.gate.rows;
         for (Weight* w : {&e.gate, &e.up, &e.down}) matrices.push_back(*w = made_up_like(t, *w));
     }
-    // Any list stands for these two until they are made up.
+    // The ids and the weights only need to be non-null here; make_up replaces them.
     call = {
         call.y,      call.x, experts,   call.activation, kTrialExperts, std::bit_cast<int32_t*>(call.x.data),
         call.x.data, 0,      call.exact};
     Op op = call;
     make_up(t, op);
-    // Powers of two, since only the experts are the CPU's to the bit, and not how they are weighted.
+    // The weights are powers of two, since a GPU matches the CPU's bits only for the experts, and not for
+    // their weighted sum.
     auto* weights = reinterpret_cast<float*>(&t.image[intptr_t(std::get<ExpertsOp>(op).weights)]);
     for (int64_t pair = 0; pair < t.rows * kTrialExperts; pair++) weights[pair] = pair % 3 == 0 ? 0.5f : 2;
     for (TrialValues& result : t.results) result.is_exact = has_mailbox;

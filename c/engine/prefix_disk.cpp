@@ -71,8 +71,8 @@ static std::vector<Piece> pieces_of(PrefixDisk& disk, SnapshotTransfer& t) {
 
 // ---- Tasks, on the other thread
 
-// Eviction then takes a snapshot's later pages before the earlier ones, which others may share. The name of a
-// file that has gone is forgotten.
+// Touches the pages from last to first, so that eviction takes the later pages before the earlier ones, which
+// other snapshots may share. It clears the names of files that have gone.
 static void touch_files(PrefixFolder& folder, SnapshotFiles& files) {
     const auto touch = [&](Digest& name, bool (*touch_file)(PrefixFolder&, const Digest&)) {
         const bool is_there = name != Digest{} && touch_file(folder, name);

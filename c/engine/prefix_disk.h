@@ -50,7 +50,7 @@ void disk_start_load(PrefixDisk& disk, const Sequence& sequence, std::span<float
 void disk_stop_load(PrefixDisk& disk);
 
 SnapshotFiles files_of(const IndexedRecord& record);
-// Its files are then the last to be evicted.
+// Marks the record as used, so that its files are evicted last.
 void disk_note_use(PrefixDisk& disk, const IndexedRecord& record);
 
 // Ends the task in progress, unless that takes over `seconds`, and starts the next; a load goes first. False

@@ -105,7 +105,7 @@ static std::string record_path(const PrefixFolder& folder, const Digest& name) {
 
 // ---- Eviction
 
-// The kernel's own stamp is so coarse that it would not keep the order of uses.
+// Sets the time explicitly, since the kernel's own timestamps are too coarse to keep the order of uses.
 static bool touch(const std::string& path) {
     timespec times[2];
     clock_gettime(CLOCK_REALTIME, &times[0]);

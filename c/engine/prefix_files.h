@@ -35,8 +35,8 @@ struct Record {
     Digest last_page = {}, fixed = {}, logits = {};
 };
 
-// A folder that several models, and processes, may use at once, and that may hold other people's files. Of
-// ours, those that were used least recently go first. It is for one thread at a time.
+// A folder that several models and processes may use at once, and that may also hold unrelated files. Our
+// least recently used files are evicted first. Only one thread may use it at a time.
 struct PrefixFolder {
     std::string path;
     std::string key;  // begins the names of this model's records
@@ -46,7 +46,8 @@ struct PrefixFolder {
     std::vector<Digest> lost = {};  // files that were evicted, or found damaged or gone
 };
 
-// `identity` says all that the state's bits depend on. Gives the names of its records, the oldest first.
+// `identity` must describe everything that the state's bits depend on. `records` gets the names of the
+// records with that identity, the oldest first.
 Status prefix_folder_open(const std::string& path, int64_t max_bytes, std::string_view identity,
                           PrefixFolder* folder, std::vector<Digest>* records);
 

@@ -15,7 +15,7 @@ struct IndexedPage {
     std::array<Digest, kPageBlocks> prefixes;
     int64_t users = 0;  // records that end in it, and pages that follow it
 
-    int64_t visit = 0, value = 0;  // what the walk with that number found for the chain up to here
+    int64_t visit = 0, value = 0;  // fold_chain's memo: the last walk, and its result up to here
 };
 
 struct IndexedRecord {

@@ -17,7 +17,7 @@ namespace {
 struct Fork {
     Sequence sequence;          // empty while unused
     std::vector<float> logits;  // those that follow it, if known
-    int64_t used = 0;           // when
+    int64_t used = 0;           // the store's clock at its last use; 0 while unused
     bool is_unsaved = false;    // or the disk may have lost some of it
     SnapshotFiles files;
 };
@@ -29,7 +29,8 @@ struct PrefixState {
     std::deque<Fork> forks = {};
     int64_t clock = 0;
     Fork* saving = nullptr;
-    const Sequence* loading = nullptr;  // the scheduler's, until it has heard how the load ended
+    // The scheduler's sequence, until `restore` has reported the load's end.
+    const Sequence* loading = nullptr;
     std::vector<float> loaded_logits = {};
     bool has_complained = false;
     PrefixDisk disk = {};
@@ -127,7 +128,7 @@ void prefixes_save_all(Prefixes& prefixes) {
 
 // ---- Forks
 
-// Only if the disk has fallen behind by every fork does the engine wait for it.
+// An unsaved fork is written first. The oldest is emptied, so this waits only if the disk is far behind.
 static void empty_fork(Store& s, Fork& fork) {
     while (fork.is_unsaved) advance(s, 1);
     sequence_rewind(fork.sequence, 0);
@@ -167,7 +168,7 @@ static void offer(void* context, const Request&, const Sequence& sequence, std::
 
 // ---- Restoring
 
-// Reads into the scheduler's own sequence, whose claim to a whole context of pages then covers it.
+// Reads into the scheduler's own sequence, for which a whole context of pages is planned.
 static bool start_load(Store& s, const IndexedRecord& entry, Ids prompt, Sequence& sequence) {
     const int64_t length = usable(s, entry, prompt), committed = std::min(entry.record.committed, length);
     const bool has_logits = length == entry.record.length && entry.record.logits != Digest{};
@@ -288,8 +289,8 @@ PrefixStore prefixes_store(Prefixes& prefixes) {
     return {prefixes.state.get(), restore, stop_restoring, offer, release, forget};
 }
 
-// Paged state can go back to any position. Other state needs a snapshot, which costs a pass over the
-// weights.
+// Paged state can go back to any position. Other state needs a snapshot there, which ends a step and so costs
+// another pass over the weights.
 std::vector<int64_t> choose_snapshots(const Engine& engine, int64_t prompt_tokens,
                                       std::initializer_list<int64_t> shared) {
     std::vector<int64_t> lengths;

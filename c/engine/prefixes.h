@@ -18,15 +18,15 @@ struct Prefixes {
     std::unique_ptr<PrefixState, void (*)(PrefixState*)> state = {nullptr, nullptr};
 };
 
-// Of the plan's snapshots, these are not forks: the scheduler's own, and the buffer that files pass
-// through.
+// So many of the plan's snapshots are not forks of the store. One is the scheduler's undo fork, and one pays
+// for the buffer that files pass through.
 constexpr int64_t kReservedSnapshots = 2;
 
 // Trouble with the disk is a notice to the engine's monitor, never a failure: what is lost is recomputed.
 Status prefixes_open(Engine& engine, const PrefixSettings& settings, Prefixes* prefixes);
 PrefixStore prefixes_store(Prefixes& prefixes);
 
-// The snapshots that a prompt should ask for, given the lengths that later prompts are likely to share.
+// The lengths for Request::snapshots, given the lengths that later prompts are likely to share.
 std::vector<int64_t> choose_snapshots(const Engine& engine, int64_t prompt_tokens,
                                       std::initializer_list<int64_t> shared);
 

@@ -1,4 +1,4 @@
-// Choosing tokens, and verifying drafts: a decode step is a verification with none.
+// Sampling tokens and verifying drafts. A plain decode step is a verification of no drafts.
 #pragma once
 
 #include <cstdint>
@@ -23,8 +23,8 @@ struct Sampling {
     double min_p = 0;
     uint64_t seed = 0;  // with a token's position, it alone decides the random number
 
-    double repetition_penalty =
-        1;  // for ids in the prompt or the answer: divides a logit above 0, else multiplies
+    // For ids in the prompt or the answer: it divides a logit above 0, and multiplies any other.
+    double repetition_penalty = 1;
     double presence_penalty = 0;   // subtracted for ids in the answer
     double frequency_penalty = 0;  // subtracted for each time that an id is in the answer
     std::vector<LogitBias> bias;   // added
@@ -53,8 +53,8 @@ struct Candidates {
     std::span<const int32_t> drafts;    // at least one for each row but the first
     const uint32_t* allowed = nullptr;  // [rows, mask_words]
 
-    // What each draft was drawn from. Without them a draft is accepted if it is the token that its row draws,
-    // so that the text does not depend on the drafts.
+    // The distribution that each draft was drawn from. If null, a draft is accepted if it equals the token
+    // that its row draws, so that the text does not depend on the drafts.
     const int32_t* draft_masses = nullptr;
     int64_t mass_stride = 0;
 };

@@ -10,19 +10,19 @@
 namespace spillway {
 
 struct SequenceSlot {
-    Sequence sequence;                   // an idle slot keeps it, for a prompt that begins alike
+    Sequence sequence;                   // an idle slot keeps it, for a later prompt with the same prefix
     Request* request = nullptr;          // null while idle
     std::vector<int32_t> text;           // the prompt and the answer so far, whose last token is not yet fed
     int64_t read_from = 0, read_to = 0;  // the part of it that prefill has to compute
     double start_seconds = 0;            // of the prefill, and then of the decoding
     int64_t turn = 0;                    // when it was last admitted to, or given rows of its prompt
-    int64_t scored = 0;                  // the tokens of the prompt that need no log-probability any more
+    int64_t scored = 0;                  // the next token of the prompt that needs a log-probability
     bool is_restoring = false;           // the store has the sequence
 
-    int64_t alone_until = 0;     // a length: up to it, a step that failed is tried again without company
-    int64_t suspect_tokens = 0;  // of cached state after which the request failed; it is being recomputed
-    int64_t complete_at =
-        0;  // a length: before it, skipped layers leave state that no other prompt can resume
+    int64_t alone_until = 0;     // after a failed step, the slot runs alone up to this length
+    int64_t suspect_tokens = 0;  // cached tokens that may have caused a failure, and are being recomputed
+    // Below this length, skipped layers have left state that no other prompt can resume from.
+    int64_t complete_at = 0;
 
     // Its part in the step in progress.
     int64_t position = 0, rows = 0;
@@ -36,7 +36,7 @@ struct SchedulerState {
     PrefixStore store;
     std::deque<SequenceSlot> slots = {};
     std::deque<Request*> waiting = {};
-    Sequence undo = {};  // the state before a long step, if that could not be gone back to
+    Sequence undo = {};  // a fork from before a long step, for state that cannot be rewound
     Drafter drafter = {};
     Sampler sampler = {};
     int64_t turns = 0;
@@ -99,8 +99,9 @@ static void finish(State& s, SequenceSlot& slot, Status status) {
 
 static void start_reading(State& s, SequenceSlot& slot);
 
-// Only numbers that are not finite can be the fault of cached state. The request is then computed afresh, and
-// if that succeeds the state is forgotten. After the loss of a GPU the request waits for `recover`.
+// Handles a request's failure. If numbers were not finite, cached state may be at fault: the request is then
+// computed from the start, and if that succeeds the store forgets the state. After the loss of a GPU, the
+// request waits for `recover`.
 static void abandon(State& s, SequenceSlot& slot, Status status, bool keeps_state = false) {
     if (engine_has_lost_gpu(s.engine)) return;
     const bool is_numerical = status.message.find("not finite") != std::string::npos;
@@ -246,8 +247,9 @@ static void empty_idle_slots(State& s, int64_t wanted_pages) {
         if (!slot.request && !has_pages(s, wanted_pages)) sequence_rewind(slot.sequence, 0);
 }
 
-// Takes what the store has of the prompt. An answer in progress is then read as a prompt is, up to the token
-// that it was about to feed. It is called again in each step for as long as the store is reading its disk.
+// Restores what the store has of the prompt, and sets the range that prefill must compute. If an answer is in
+// progress, that range includes it, except for its last token. This is called again in each step while the
+// store is reading its disk.
 static void start_reading(State& s, SequenceSlot& slot) {
     Request& request = *slot.request;
     slot.draft = {};
@@ -338,8 +340,7 @@ static void admit_requests(State& s) {
 
 // ---- A step
 
-// Idle slots and the store may use the pages that the running requests have a claim to, until those need
-// them.
+// Idle slots and the store borrow pages that are planned for the running requests. This takes them back.
 static void make_room(State& s, int64_t pages) {
     empty_idle_slots(s, pages);
     while (!has_pages(s, pages) && s.store.release && s.store.release(s.store.context)) {
@@ -419,12 +420,12 @@ static void add_prefill(State& s, SequenceSlot& slot, int64_t rows) {
 struct Prefills {
     PrefillProgress progress = {};
     int64_t rows = 0;
-    double share = 0;                             // of what the step has room for
-    int64_t deepest = 0, deepest_limit_rows = 0;  // a position, and the room that there is at it
+    double share = 0;                             // of the step's room for prompts
+    int64_t deepest = 0, deepest_limit_rows = 0;  // the highest position, and the limit on rows there
 };
 
-// Prompts take turns, so each makes progress. One joins another only with the whole chunk that it would get
-// alone, so that company changes neither's rounding.
+// Prompts take turns, so each makes progress. A prompt shares a step with another only if it gets the same
+// chunk as it would alone, so that sharing changes neither's rounding.
 static Prefills add_prefills(State& s, std::vector<SequenceSlot*>& readers, int64_t decode_rows) {
     const PlanSettings& settings = s.engine.plan.settings;
     const int64_t scored_rows = most_output_rows(settings) - decode_rows - std::ssize(readers) + 1;

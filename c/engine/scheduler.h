@@ -37,8 +37,8 @@ struct Request {
     std::vector<int32_t> stop_ids;
     bool logprobs = false;
     int64_t alternatives = 0;  // for each token that has a log-probability; at most kMaxAlternatives
-    std::vector<int64_t>
-        snapshots;  // ascending lengths of the prompt at which the store is offered the state
+    // Ascending lengths of the prompt at which the store is offered the state.
+    std::vector<int64_t> snapshots;
 
     // For benchmarks on random weights: a head's i-th draft is kept this often, whatever the logits say.
     std::span<const double> replayed_acceptance = {};
@@ -56,20 +56,20 @@ struct Request {
                         std::span<uint32_t> allowed) = nullptr;
     void (*on_finish)(void* context) = nullptr;
 
-    // From any thread, at any time. It takes effect after the step, or within a layer if nobody else needs
-    // it.
+    // May be set from any thread. It takes effect after the step, or at the next layer if no other request
+    // needs the step.
     std::atomic<bool> cancel = false;
 
     Statistics statistics;  // kept up to date for the callbacks
     Status status;          // once it has finished; a failure of a callback ends this request alone
 };
 
-// State that only begins as a prompt does is reused in whole blocks. If it were reused to the token,
+// State that matches a prompt only in part is reused in whole blocks. If it were reused to the token,
 // cached_tokens would let a client guess another's prompt one token at a time.
 constexpr int64_t kMatchBlockTokens = 16;
 
-// How much of a prompt is saved by state of `length` tokens that shares `shared` with it. Without the logits
-// that follow the state, the prompt's last token must run.
+// How many tokens of a prompt need no computing, given state of `length` tokens whose first `shared` match.
+// Without the logits that follow the state, the prompt's last token must run.
 inline int64_t matched_tokens(int64_t shared, int64_t length, bool has_logits, int64_t prompt_tokens) {
     if (shared == length && (has_logits || length < prompt_tokens)) return length;
     return std::min(shared, prompt_tokens - 1) / kMatchBlockTokens * kMatchBlockTokens;
@@ -85,8 +85,8 @@ struct PrefixStore {
     bool (*restore)(void* context, const Request&, Sequence& sequence, std::vector<float>* logits,
                     double seconds) = nullptr;
     void (*stop_restoring)(void* context, Sequence& sequence) = nullptr;
-    // At each of the request's snapshots that is computed, with the logits that follow. Without logits when
-    // the request ends or is cancelled; the sequence may then end in speculative rows.
+    // Called at each of the request's snapshots that is computed, with the logits that follow it. Also called
+    // without logits when the request ends or is cancelled; the sequence may then end in speculative rows.
     void (*offer)(void* context, const Request&, const Sequence& sequence,
                   std::span<const float> logits) = nullptr;
     // A step needs pages that the store's forks hold: drops one of those forks. False if it has none.
@@ -107,8 +107,8 @@ struct Scheduler {
     std::unique_ptr<SchedulerState, void (*)(SchedulerState*)> state = {nullptr, nullptr};
 };
 
-// It has a slot for each of the plan's sequences, and each slot has room for a whole context, so a request
-// that is admitted is never put back. The engine and the store must outlive it.
+// The scheduler has a slot for each of the plan's sequences. Each has room for a whole context, so a request
+// that is admitted is never preempted. The engine and the store must outlive the scheduler.
 Status scheduler_open(Engine& engine, const PrefixStore& store, Scheduler* scheduler);
 
 // Queues a request, first come first served, or refuses it without any callback.

@@ -1,4 +1,4 @@
-// The first time that a build meets a GPU and its driver, each kernel that the model needs is held against
+// The first time that a build runs on a GPU and its driver, each kernel that the model needs is compared with
 // the CPU.
 #pragma once
 
@@ -7,9 +7,9 @@
 
 namespace spillway {
 
-// What disagrees is declined, with one notice for each GPU: a fast kernel gives way to the plain one, and
-// where that is wrong the GPU keeps only experts, or leaves the machine. Verdicts are remembered in `folder`,
-// unless that is empty. The network is bound to a checkpoint.
+// Turns off what disagrees, with one notice for each GPU. A wrong fast kernel is replaced by the plain one.
+// If that is wrong too, the GPU runs only experts, or is removed from the machine. Verdicts are cached in
+// `folder`, unless that is empty. The network must be bound to a checkpoint.
 void test_gpus(Machine& machine, const Network& network, bool exact, const std::string& folder,
                const Monitor& monitor);
 

@@ -49,7 +49,7 @@ static int fixed_gpu(const ExpertService& s, const OpenCall& c, const Assignment
 
 // ---- The free choice, between the CPU and a GPU that gives the same bits.
 
-// A byte of an expert, multiplied by one token. Reading it costs the CPU as much as a few more tokens.
+// A unit is one byte of an expert times one token. Reading the expert costs the CPU as much as 8 more tokens.
 static double cpu_units(const ExpertTask& task) {
     return double(expert_bytes(*task.expert)) * (task.count + 8);
 }
@@ -64,7 +64,7 @@ void learn_cpu_cost(ExpertService& s, std::span<const ExpertTask> tasks, double 
     learn(s.cpu_seconds_per_unit, seconds / units, 0.5);
 }
 
-// A GPU that was not late may have ended at any time, so it is then given a little more.
+// If the bus ended before the CPU, its real time is unknown, so its estimated rate is raised a little.
 void learn_bus_rate(ExpertGpu& gpu, int64_t bytes, double seconds, double late_seconds) {
     constexpr double kGrowth = 1.03, kMostLoss = 0.9, kQuerySeconds = 15e-6;
     const double sample =
@@ -72,7 +72,7 @@ void learn_bus_rate(ExpertGpu& gpu, int64_t bytes, double seconds, double late_s
     set_bus_rate(gpu, std::max(sample, kMostLoss * gpu.bus_rate));
 }
 
-// The busiest of the CPU's experts cross the bus instead, as many as make the call end soonest.
+// Moves the CPU's experts with the most rows to the GPU, as many as make the call end soonest.
 static void share_with_bus(ExpertService& s, OpenCall& c) {
     const ExpertGpu& gpu = s.gpus[c.call.device];
     const double upload_seconds = double(expert_bytes(c.call.experts[0])) / gpu.bus_rate;

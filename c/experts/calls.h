@@ -10,8 +10,8 @@ constexpr int kMaxFailures = 3;  // in a row; then a GPU without layers is dropp
 inline bool is_available(const ExpertGpu& gpu) { return gpu.device && gpu.failures < kMaxFailures; }
 inline bool is_pinned(const ExpertGpu& gpu, const Expert& e) { return any_holds(gpu.pinned, e.gate.codes); }
 
-// Page faults and other programs only ever slow a job down, and a CPU that seems slow gets less work by which
-// to be measured. So a slow sample is believed only a little.
+// Updates a cost estimate. Page faults and other programs only ever slow a job down, and a CPU that seems
+// slow gets less work to be measured by, so a slow sample is capped.
 inline void learn(double& cost, double sample, double weight) {
     constexpr double kMostGrowth = 2;
     cost += weight * (std::min(sample, kMostGrowth * cost) - cost);
@@ -38,7 +38,8 @@ inline bool has_work_left(const OpenCall& c) {
     return !std::ranges::all_of(c.assignments, &Assignment::is_done);
 }
 
-// setup.cpp. Shares are runs of this order, since neighbouring ids may be alike in popularity.
+// setup.cpp. A fixed shuffle of the ids. The shares of GPUs and ranks are runs of it, since neighbouring ids
+// may be alike in popularity.
 std::vector<int32_t> shuffled_ids(const ExpertGroup& group);
 
 // service.cpp
@@ -61,13 +62,14 @@ void learn_cpu_cost(ExpertService& s, std::span<const ExpertTask> tasks, double 
 // After a long call that the CPU and the bus shared, and in which the bus ended `late_seconds` after the CPU.
 void learn_bus_rate(ExpertGpu& gpu, int64_t bytes, double seconds, double late_seconds);
 
-// remote.cpp. A rank that fails or does not answer in time is lost, and what it owes is no longer done.
-// Gives the other ranks their own among the CPU's assignments.
+// remote.cpp. If a rank fails or does not answer in time, it is lost, and its unanswered assignments return
+// to this rank. assign_ranks gives each of the CPU's assignments to the rank that owns the expert.
 void assign_ranks(const ExpertService& s, OpenCall& c);
-// Once the host has x. From the first poll on, the assignments must keep their places.
+// Call it once the host has x. From the first poll on, the assignments must not be reordered.
 void send_calls(ExpertService& s, OpenCall& c);
 bool expects_replies(const ExpertService& s);
-// Takes in what has arrived. Only the time during which this rank `is_idle` counts against the others.
+// Receives what has arrived. Only the time during which this rank `is_idle` counts towards the others'
+// timeout.
 void poll_ranks(ExpertService& s, OpenCall& c, bool is_idle);
 void drop_replies(ExpertService& s, OpenCall& c);
 
@@ -84,8 +86,8 @@ void start_fill(ExpertGpu& gpu, int64_t group, std::span<const ExpertTask> tasks
 Status publish_fills(ExpertGpu& gpu, int64_t most_open = INT64_MAX);
 // After a short call: starts to upload what the CPU has computed, if that has become hot.
 void admit_hot_experts(ExpertService& s, const OpenCall& c);
-// A long step is bound by the bus, which would idle during attention. So some of this group's experts cross
-// then.
+// A long step is bound by the bus, which would idle during attention. So this starts to upload some of the
+// group's experts before its router has run.
 void upload_ahead(ExpertService& s, int64_t group);
 
 // streamer.cpp. A call's reads start when it begins. Each round then marks some assignments ready, with their

@@ -18,7 +18,7 @@ struct ExpertGroup {
     bool is_drafting = false;  // it belongs to the draft head
 
     int owner = kOnHost;  // the GPU that has the layer, if it has kernels for these experts
-    // If that GPU can compute them in the CPU's arithmetic: then they may lie anywhere.
+    // Whether that GPU matches the CPU's arithmetic for them, so that either may compute any of them.
     bool has_same_bits = false;
     ExpertArithmetic arithmetic = {};
     std::vector<int> caches = {};  // the GPUs that keep some of them

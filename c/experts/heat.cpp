@@ -6,7 +6,7 @@
 
 namespace spillway {
 
-// The best on a real trace; docs/performance.md
+// These gave the best hit rate on a real routing trace; see docs/performance.md.
 constexpr float kFadingHalfLifeTokens = 2, kLastingHalfLifeTokens = 128, kLastingWeight = 0.1f;
 constexpr int64_t kMaxSampleTokens = 256;
 constexpr float kLeastHeat = 1e-30f, kMostHeat = 1e6f;
@@ -38,7 +38,7 @@ Status save_heat(std::span<const ExpertLayer> layers, const std::string& path) {
     return write_file(path, data);
 }
 
-// A run with a draft head has more layers than one without; they share the first.
+// A draft head's layers come last, so a file serves runs with and without the head.
 bool load_heat(std::span<ExpertLayer> layers, const std::string& path) {
     std::string data;
     if (!read_file(path, &data).ok() || !data.starts_with(kSignature)) return false;

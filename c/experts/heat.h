@@ -17,7 +17,7 @@ struct ExpertLayer {
     // About how many uses are to be expected in the next 20 tokens. Each use adds a part that fades within a
     // few tokens, and a small one that lasts.
     std::vector<float> heat = {};
-    std::vector<float> lasting = {};    // that part of it
+    std::vector<float> lasting = {};    // the lasting part of `heat`
     std::vector<int32_t> rank_of = {};  // that owns each expert; empty without other ranks
 };
 

@@ -46,11 +46,12 @@ static int64_t count_crossing(const ExpertService& s, const OpenCall& c, const E
 
 struct Crossing {
     std::vector<ExpertTask> tasks;
-    std::vector<int32_t> admitted;  // the others lie in the pass's own slots
+    std::vector<int32_t> admitted;  // those that got a slot of the cache; the others use the pass's slots
 };
 
-// The hottest go, since the cache may want them anyway. While one group is served, the GPU may be using the
-// other's half of the pass's slots, and until the last group has posted, any of the cache's.
+// Chooses the experts to upload: the hottest, since the cache may want them anyway. While one group is
+// served, the GPU may be using the other group's half of the pass's slots. It may be using any slot of the
+// cache until the last group has posted.
 static Crossing choose_crossing(ExpertService& s, OpenCall& c, const Post& post) {
     const int owner = s.groups[c.group].owner;
     ExpertGpu& gpu = s.gpus[owner];

@@ -13,8 +13,8 @@ static int64_t largest_read_bytes(std::span<const Expert> experts) {
     return bytes;
 }
 
-// Each size needs its least slots, and layers can only lend slots of their own size, so sizes that are
-// within a sixteenth of a larger one become that.
+// Rounds a size up to a larger one that is within a sixteenth of it. Few sizes are better, since each needs
+// its minimum of slots and layers can share only slots of their own size.
 static std::set<int64_t> slot_sizes(std::vector<int64_t> needs) {
     std::set<int64_t> sizes;
     std::ranges::sort(needs, std::greater());
@@ -97,7 +97,8 @@ void ram_cache_resize(RamCache& cache, int64_t slots) {
         cache.empty.back()->memory = cache.slab.get() + cache.starts[i];
         cache.empty.back()->bytes = cache.starts[i + 1] - cache.starts[i];
     }
-    std::ranges::sort(cache.empty, std::greater(), &RamSlot::memory);  // those that last are filled first
+    // The lowest slots survive a shrink, so they are filled first.
+    std::ranges::sort(cache.empty, std::greater(), &RamSlot::memory);
     for (; std::ssize(cache.slots) > slots; cache.slots.pop_back()) {
         RamSlot& last = cache.slots.back();
         if (last.layer >= 0) evict(cache, last);
@@ -136,8 +137,8 @@ float coldest_heat(const RamCache& cache, int64_t layer) {
     return slot ? cache.layers[layer].heat[slot->id] : 0;
 }
 
-// Of those with slots of the same size, the layer with the most to give. One that is at work counts its
-// leased slots too, unless it may borrow.
+// Among the layers with the same slot size, the one with the most unleased slots. With Borrow::no, the asking
+// layer evicts its own if it has at least as many slots in all.
 static int64_t layer_to_evict_from(const RamCache& cache, int64_t layer, Borrow borrow) {
     const RamLayer& own = cache.held[layer];
     const auto to_give = [&](const RamLayer& other) {
@@ -252,7 +253,8 @@ static void lease(RamCache& cache, RamSlot& slot, Urgency urgency, bool just_sta
     set_urgency(cache, slot, urgency);
 }
 
-// A layer's worth keeps the drives busy through the next layer's attention. A small cache has little to lose.
+// The limit on reads that await their use. A layer's worth keeps the drives busy through the next layer's
+// attention. They may take half of the cache, or all of a very small one.
 static int64_t max_fresh_slots(const RamCache& cache, int64_t layer) {
     constexpr int64_t kSmallCacheSlots = 32;
     return std::min(std::ssize(cache.layers[layer].experts),

@@ -38,8 +38,8 @@ struct RamCache {
 };
 
 struct SlotLayout {
-    // Where each slot starts, and then where the last ends. There is one for each expert, in such an order
-    // that however many of the first are used, the layers have equal shares.
+    // Where each slot starts, and then where the last ends. There is a slot for each expert, ordered so that
+    // any number of the first slots gives the layers equal shares.
     std::vector<int64_t> starts = {0};
     int64_t least_slots = 0;  // the first so many have `least_of_each` of every size, or all of that size
 };
@@ -77,8 +77,8 @@ void lease_experts(RamCache& cache, int64_t layer, std::span<const int32_t> ids,
                    Borrow borrow);
 void mark_used(RamCache& cache, RamSlot& slot);
 void set_spare(RamCache& cache, RamSlot& slot, bool spare);
-// Ends every lease but those on experts of `layer` that have `uses`. What was guessed in vain is read no
-// further, and becomes spare.
+// Ends every lease, except on the experts of `layer` that have `uses`. An unused prefetch stops being read,
+// and its slot becomes spare.
 void release_all(RamCache& cache, int64_t layer = -1, std::span<const int32_t> uses = {});
 void release(RamCache& cache, RamSlot& slot);
 

@@ -200,8 +200,8 @@ bool expects_replies(const ExpertService& s) {
     return std::ranges::any_of(s.remote, [](const RemoteCall& remote) { return remote.owed_experts > 0; });
 }
 
-// A token's layer must come whole within the rank's time, which finds a rank that has become slow. For more
-// rows, any reply shows that it is at work.
+// A call of few rows must be answered in full within the timeout, which detects a rank that has become slow.
+// For more rows, any reply restarts the timeout.
 void poll_ranks(ExpertService& s, OpenCall& c, bool is_idle) {
     for (int rank = 1; rank < std::ssize(s.remote); rank++) {
         RemoteCall& remote = s.remote[rank];
@@ -216,7 +216,7 @@ void poll_ranks(ExpertService& s, OpenCall& c, bool is_idle) {
     }
 }
 
-// Or the next call would take them for its own.
+// Discards the replies that are still owed, which the next call would take for its own.
 void drop_replies(ExpertService& s, OpenCall& c) {
     c.outputs = {};
     while (expects_replies(s)) poll_ranks(s, c, true);

@@ -9,8 +9,8 @@
 namespace spillway {
 
 constexpr int64_t kHistoryTokens = 64;
-constexpr double kRepeatShare = 0.45,
-                 kAgeTail = 1.5;                // a repeat is over n tokens old with chance n^-kAgeTail
+constexpr double kRepeatShare = 0.45;
+constexpr double kAgeTail = 1.5;                // a repeat is over n tokens old with chance n^-kAgeTail
 constexpr double kSkew = 1.1, kPlateau = 0.01;  // at share x of the ids, popularity is (x + kPlateau)^-kSkew
 constexpr double kGuessedShare = 0.65;
 

@@ -89,8 +89,9 @@ static void fill_slots(ExpertService& s, ExpertGpu& gpu, int64_t group, std::vec
     start_fill(gpu, group, tasks, std::move(ids));
 }
 
-// An upload takes as much of the RAM's time as a use on the CPU, and the hottest of several experts is partly
-// just the luckiest. Hence the margin. Without pinned memory, an upload takes the CPU's threads too.
+// An expert must be hotter than its victim by a margin, for two reasons: an upload takes as much RAM
+// bandwidth as a use on the CPU, and the hottest of several experts is partly just the luckiest. Without
+// pinned memory an upload takes the CPU's threads too, so the margin is larger.
 uint8_t* admit(ExpertService& s, const OpenCall& c, int32_t id, const Expert& at_hand) {
     constexpr float kPinnedMargin = 1, kUnpinnedMargin = 4;
     const int owner = s.groups[c.group].owner;
@@ -177,7 +178,8 @@ static Status fill_from_drive(ExpertService& s, ExpertGpu& gpu, int64_t group, s
     return {};
 }
 
-// From a drive come only the experts that are known to be used.
+// Fills the GPU's empty slots with the hottest experts. If they must come from a drive, it takes only those
+// that have been used.
 static Status warm_gpu(ExpertService& s, int index) {
     ExpertGpu& gpu = s.gpus[index];
     if (!gpu.device || !gpu.device->table->layers) return {};

@@ -65,8 +65,8 @@ static Status start_owner(ExpertService& s, OpenCall& c, int64_t first_row) {
     return gpu.separate.empty() ? Status{} : gpu.device->table->submit(gpu.device->self(), job);
 }
 
-// All that the GPU had in this call goes to the layer's own device, and the slots that it was filling are
-// empty.
+// After a helper GPU has failed, gives all its work in this call to the layer's own device, and empties the
+// slots that it was filling.
 static void fall_back(ExpertService& s, OpenCall& c, int index, const Status& why) {
     ExpertGpu& gpu = s.gpus[index];
     for (Assignment& a : c.assignments) {
@@ -164,7 +164,8 @@ static void note_cpu_time(ExpertService& s, const OpenCall& c, double seconds) {
     s.counts.traffic.cpu_seconds += seconds;
 }
 
-// Where the CPU and the bus share a call, the host has nothing to do before both have ended.
+// Measures the bus in a long call that it shares with the CPU. Waiting for it is free, since the host has
+// nothing to do before both have ended.
 static Status time_bus(ExpertService& s, const OpenCall& c, int64_t bytes, double start_seconds) {
     ExpertGpu& gpu = s.gpus[c.call.device];
     if (c.call.short_spans || s.streamer || c.cpu_tasks.empty() || bytes == 0 || gpu.bus_rate == 0 ||
@@ -177,7 +178,7 @@ static Status time_bus(ExpertService& s, const OpenCall& c, int64_t bytes, doubl
     return {};
 }
 
-// The owner's jobs are only queued, by one of the CPU's threads while the others compute, if that can be.
+// If the owner needs no threads for its uploads, one thread queues its jobs while the others compute.
 static Status run_round(ExpertService& s, OpenCall& c) {
     const int owner = c.call.device;
     const int64_t first_gpu_row = c.gpu_rows;
@@ -257,8 +258,7 @@ Status run_rounds(ExpertService& s, OpenCall& c) {
     return {};
 }
 
-// ---- Sums. The order is the owner's own, the pairs that have rows by rank, and then the other GPUs' in
-// turn.
+// ---- Sums. Order: the owner's own sum, the separate rows in the router's order, the other GPUs' sums.
 
 static Tensor sum_of(const ExpertGpu& gpu, const Tensor& y) {
     return {const_cast<float*>(gpu.sum), y.rows, y.cols, y.cols};

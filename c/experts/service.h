@@ -1,9 +1,9 @@
-// The expert service: it computes the experts that no GPU's ops can, wherever their weights lie.
+// The expert service computes the experts that are not permanently in VRAM, wherever their weights lie.
 //
-// Where an expert is computed must not change an answer, and caches, drives and clocks all vary from run to
-// run. So those decide only between the CPU and a GPU that gives the CPU's bits. Whatever else a GPU takes,
-// it takes by a fixed rule, and it then uploads the expert if it must. assign.cpp has both rules. Other
-// ranks give the CPU's bits too, and take their shares of what is left to the CPU; see remote.cpp.
+// Caches, drives and clocks vary from run to run, and must not change an answer. So they decide only between
+// the CPU and a GPU that matches the CPU's arithmetic. Any other work goes to a GPU by a fixed rule, and the
+// GPU uploads the expert if it must. assign.cpp has both rules. Other ranks match the CPU's arithmetic too,
+// and take their shares of what is left to the CPU; see remote.cpp.
 #pragma once
 
 #include <array>
@@ -41,9 +41,9 @@ struct Unpin {
 
 struct ExpertGpu {
     const Device* device = nullptr;  // borrowed; null if it is not used
-    bool holds_layers = false;  // so it is never dropped here, and its failures are the runtime's to report
+    bool holds_layers = false;       // if so, the runtime handles its failures, and it is never dropped here
     VramCache cache;
-    std::vector<const uint8_t*> own_tables;  // the caches' `published`, unless kernels read those
+    std::vector<const uint8_t*> own_tables;  // backs VramLayer::published if no kernel reads that
     CallMemory memory;
     std::unique_ptr<const Device, Unpin> pinning;
     std::vector<Bytes> pinned;                // in rising order
@@ -79,7 +79,7 @@ struct ExpertCounts {
     int64_t fallbacks = 0;  // pairs that a device was absent for, had no kernel for, or failed at
     int64_t chosen_bytes = 0, uploaded_bytes = 0;  // chosen: of routed experts, once for each call
     Traffic traffic;
-    double split_seconds = 0;  // that long steps' experts should take, shared between the CPU and the bus
+    double split_seconds = 0;  // the expected time of long calls that the CPU and the bus shared
 };
 
 // y[t] = sum over rank of weights[t, rank] * experts[ids[t, rank]](x[t])
@@ -102,8 +102,8 @@ struct Assignment {  // of one chosen expert
     int device = kOnHost;
     bool is_summed = false;  // a GPU adds it to its sum; otherwise each pair's output has a row of its own
     bool is_ready = false, is_done = false;
-    int rank = kLocal;         // another's counts as done while it is away
-    bool has_arrived = false;  // from there
+    int rank = kLocal;         // if it is another rank, is_done is set once it is assigned
+    bool has_arrived = false;  // the other rank's outputs have been received
 };
 
 inline bool needs_ram(const Assignment& a) { return a.device == kOnHost || !a.task.slot || a.task.upload; }
@@ -120,8 +120,8 @@ struct OpenCall {  // between its beginning and its end
     Tensor host_x = {}, outputs = {};
     int64_t cpu_rows = 0, gpu_rows = 0;  // the next of each; the GPU's follow all the CPU's
     std::vector<ExpertTask> cpu_tasks;   // of this round
-    // Unless it is 0, the CPU's rounds have at most so many pairs, and are kept short, so that the link is
-    // served between them.
+    // If not 0, the CPU's rounds have at most so many pairs and are kept short, so that messages move between
+    // them.
     int64_t slice_rows = 0;
 };
 
@@ -150,8 +150,8 @@ struct ExpertService {
 
     std::vector<ExpertGroup> groups;
     std::vector<ExpertLayer> layers;  // the heat of each
-    std::vector<std::vector<int>>
-        gpu_of;  // for each of their experts: the GPU that always takes it, or kOnHost
+    // By group and expert: the GPU that always takes it, or kOnHost.
+    std::vector<std::vector<int>> gpu_of;
     std::unordered_map<const Expert*, int64_t> group_of;
     int64_t passing_bytes = 0;  // of the largest expert that can pass through a GPU without a slot
 
@@ -161,7 +161,8 @@ struct ExpertService {
     double cpu_seconds_per_byte = 0;  // and from short ones
     ExpertCounts counts;
     OpenCall routed, mlp;
-    std::vector<int32_t> earlier_uses;  // of the layer's experts, by the group that came to it first
+    // Of the layer's experts, by the first of a pass's two groups of requests.
+    std::vector<int32_t> earlier_uses;
 
     Cluster* cluster = nullptr;  // borrowed. These are only for a rank 0 that has other ranks
     std::vector<double> shares;  // by rank, as is the next
@@ -175,14 +176,14 @@ struct ExpertService {
 void service_open(ExpertService& service, std::vector<ExpertGroup> groups, const Device& cpu, Pool& pool,
                   int64_t gpus);
 
-// In rising order of `index`. The slots in the window decide which experts it always takes.
+// Add GPUs in rising order of `index`. The number of slots in the window decides the GPU's fixed share.
 Status service_add_gpu(ExpertService& service, int index, const Device& device, bool holds_layers,
                        const CacheMemory& memory);
 
-// For one that could not be added.
+// Reports a GPU that could not be added.
 void leave_out_gpu(ExpertService& service, const Device& device, const Status& why);
 
-// Lets the GPUs read this memory directly, for as long as the service lasts.
+// Pins this memory, so that the GPUs read it directly, for as long as the service lasts.
 void service_pin(ExpertService& service, Bytes memory);
 // The same for the routed experts in the checkpoint's mappings, which then cannot leave the RAM.
 void service_pin_files(ExpertService& service, const Checkpoint& checkpoint);
@@ -211,8 +212,8 @@ Status await_readers(ExpertService& service);
 
 // ---- service.cpp and mailbox.cpp
 
-// A routed call is begun, which starts its reads, and finished. An MLP's may come between the two. What the
-// call names must last until it is finished; a GPU's y is then only queued.
+// begin_call starts a routed call's reads, and finish_call computes it. run_mlp may come between the two. The
+// call's memory must last until it is finished. If y is on a GPU, the work that fills it is then only queued.
 Status begin_call(ExpertService& service, const ExpertCall& call);
 Status finish_call(ExpertService& service);
 Status run_mlp(ExpertService& service, const ExpertCall& call);
@@ -234,7 +235,7 @@ inline void answer(const Device& gpu, volatile uint32_t* answered) {
     gpu.table->layers->take_answers(gpu.self());
 }
 
-// In a long pass, the first routed layer's experts start to cross.
+// In a long pass, this starts to upload the first routed layer's experts.
 Status begin_pass(ExpertService& service, bool is_short);
 // Starts to read the first routed layer's experts for a pass of so many rows, which will choose these.
 Status prefetch_first_layer(ExpertService& service, const int32_t* ids, int64_t rows, bool short_spans);

@@ -11,7 +11,8 @@ namespace spillway {
 
 void service_open(ExpertService& s, std::vector<ExpertGroup> groups, const Device& cpu, Pool& pool,
                   int64_t gpus) {
-    // That of a fast core, for a CPU that seemed too slow would be given no work, and so never be measured.
+    // The estimates start at a fast core's, since a CPU that seemed too slow would get no work and never be
+    // measured.
     constexpr double kCoreSecondsPerUnit = 12e-12, kCoreSecondsPerByte = 50e-12;
     s.cpu = &cpu;
     s.pool = &pool;
@@ -27,7 +28,7 @@ void service_open(ExpertService& s, std::vector<ExpertGroup> groups, const Devic
             s.passing_bytes = std::max(s.passing_bytes, slot_bytes(group.experts[0]));
     }
     if (std::ranges::any_of(s.groups, &ExpertGroup::is_declined))
-        notice(s.monitor, "a GPU has no kernel for some experts' formats; they go down the chain");
+        notice(s.monitor, "a GPU has no kernel for some experts' formats, so another device computes them");
 }
 
 // How many of a layer's experts a GPU with so many slots always takes. A cache serves most uses of four times

@@ -6,8 +6,9 @@
 
 namespace spillway {
 
-// Each wrong guess costs a read, so those of a short step are taken by rank, the likeliest first. Among the
-// many rows of a long step, nearly every guess is right for some row, and they are needed by rising id.
+// Lists the experts to prefetch. Each wrong guess costs a read, so a short step takes the router's first
+// choices first. In a long step nearly every guess is right for some row, so they are sorted by id, the order
+// of their use.
 static void list_guesses(ExpertService& s, int64_t group, const int32_t* ids, int64_t rows,
                          bool short_spans) {
     Streamer& streamer = *s.streamer;
@@ -53,7 +54,7 @@ static Borrow borrowing(const OpenCall& c) {
     return c.call.x.rows > kShortSpanRows ? Borrow::yes : Borrow::no;
 }
 
-// The guesses have their turn once every waiting expert is on its way.
+// Starts the reads that the call needs. Prefetches start only once all of those have started.
 static void lease_wanted(Streamer& streamer, const OpenCall& c) {
     streamer.wanted.clear();
     for (const Assignment& a : c.assignments)
@@ -141,7 +142,7 @@ Status gather_ready(ExpertService& s, OpenCall& c) {
     lease_wanted(streamer, c);
     TRY(await_reads(streamer, c));
     const bool has_any = mark_ready(s, c);
-    if (!has_any) {  // nothing holds up the first, but guesses or later experts may have every slot
+    if (!has_any) {  // guesses or later experts have every slot, so make room for the first
         const int32_t first = streamer.wanted[0];
         if (!lease_on(streamer, c.group, first)) release_all(streamer.experts);
         lease_experts(streamer.experts, c.group, {&first, 1}, Urgency::needed, borrowing(c));

@@ -43,9 +43,10 @@ struct CacheMemory {
     int64_t most_slots = INT64_MAX;  // for each layer
 };
 
-// Gives the `cached` layers their slots. An MLP saves the most for its bytes, and has memory of its own. The
-// routed layers take theirs in turn, so that they lose them evenly, which keeps the GPU and the CPU both busy
-// in each. Those start unusable, and as far up as `clear_bytes` if there is room to spare.
+// Gives the `cached` layers their slots. An MLP saves the most time for its size, so it has memory of its
+// own. The routed layers' slots alternate, so that a shrinking window takes from all layers evenly, which
+// keeps both the GPU and the CPU busy in each. They are unusable until set_window. If memory is left over,
+// they begin above `clear_bytes`, out of the workspace's way.
 void divide_slots(VramCache& cache, std::span<const ExpertLayer> layers, std::span<const int64_t> cached,
                   const CacheMemory& memory);
 

@@ -27,9 +27,10 @@ struct Drafted {  // a row for each sequence
 // Layers that guess the tokens after an anchor, which is the token that has been chosen but not yet fed.
 // `begin` starts at the anchor's position, and `next` gives one draft from the token before it.
 //
-// A block head runs its layers once, in `begin`, over the anchor and fillers. `next` reads its output row.
-// An MTP head runs its layer in `next`, and lags: its row t takes the hidden state of position t and token t
-// + 1. So after each forward pass `follow` caches the rows before those that were fed, from Step::for_head.
+// A block head runs its layers once, in `begin`, over the anchor and fillers, and `next` reads one of the
+// output rows. An MTP head runs its layer in `next`. Its row t takes the hidden state of position t and the
+// token at t + 1, so it lags by one position. After each forward pass, `follow` fills its cache from
+// Step::for_head.
 struct DraftHead {
     int64_t max_drafts = 0;  // 0: there is no head
     int64_t block_rows = 0;  // 0 for MTP
@@ -62,9 +63,9 @@ DraftHead mtp_head() {
             .next = kOfWeights<Weights, Next>};
 }
 
-// From `first_layer` on, all that a layer keeps of a position is made of that layer's input, and all but the
-// first keep only a window. So each layer down needs `look_back` more of a prompt's last positions than the
-// one above, and the forward pass heeds Step::skipped_layers.
+// Describes the layers that most of a prompt can skip. From `first_layer` on, a layer's state depends only on
+// that layer's input, and above `first_layer` it is only a sliding window. So each layer needs `look_back`
+// more of a prompt's last positions than the layer above it. The forward pass must obey Step::skipped_layers.
 struct UpperLayers {
     int64_t first_layer = 0;
     int64_t look_back = 0;  // 0: every position needs every layer
@@ -78,7 +79,8 @@ struct Network {
     UpperLayers upper;
 };
 
-// For a row so many positions before the next whose logits or state are wanted.
+// How many of the last layers a row can skip, if the next position whose logits or state are wanted is
+// `distance` ahead.
 int64_t skippable_layers(const Network& network, int64_t distance);
 
 // Moves a family's own struct into `network`.
@@ -92,12 +94,12 @@ void adopt(Network* network, Weights weights) {
 }
 
 struct Family {
-    const char* name;    // also that of its entry point, if it has one
+    const char* name;    // also the name of its entry point, if it has one
     const char* toggle;  // K3 in K3_CUDA; null if it has none
     std::span<const std::string_view> model_types;
 
-    // It gets the whole config. Problems with that are left in its Fields, and those with tensors in the
-    // Binder.
+    // Reads the config and binds the tensors. It reports problems with the config through its Fields, and
+    // those with tensors through the Binder.
     void (*bind)(const Fields& config, Binder& binder, StateLayout& state, Network* network);
     // Edits the config's sizes to keep the first `layers` layers and have `experts` routed experts (0
     // leaves either as it is), and to announce no draft head.

@@ -11,15 +11,15 @@ struct Model {
     const Family* family = nullptr;
     std::string model_type;
     bool is_synthetic = false;
-    int64_t weight_bytes = 0;  // of the tensors that the forward pass uses, but for the next
+    int64_t weight_bytes = 0;  // of the tensors that the forward pass uses, except n-gram tables
     int64_t ngram_bytes = 0;   // of n-gram tables
-    int64_t small_bytes = 0;   // of RAM, for those that are no matrices
+    int64_t small_bytes = 0;   // of RAM, for vectors and copied scales
     Checkpoint checkpoint;
     Recoding recoding;                        // until open_recoded, which must come before the model runs
     std::vector<std::vector<float>> vectors;  // the small weights
     StateLayout state;
     Network network;
-    Status draft_head;  // why the one that the config announces is not used
+    Status draft_head;  // why the head that the config announces is not used
 };
 
 // A config.json that belongs to a supported family; another architecture is refused by name.

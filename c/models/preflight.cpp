@@ -18,8 +18,8 @@ static Status refuse_scheme(const std::string& source, const std::string& scheme
 namespace {
 
 struct Scheme {
-    std::string unknown;               // its name, unless it is read
-    const Packing* experts = nullptr;  // unless the family knows how it stores them
+    std::string unknown;               // the scheme's name, if it is not supported
+    const Packing* experts = nullptr;  // null if the family knows how its experts are stored
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ std::vector<ExpertGroup> routed_groups(const Model& model, bool exact, int64_t l
     return groups;
 }
 
-// The group as that GPU's, if it can give the CPU's bits for it.
+// The group with that GPU as its owner, if the GPU matches the CPU's arithmetic for it; else unchanged.
 static ExpertGroup group_on(const Machine& machine, int gpu, const ExpertGroup& group, bool exact) {
     const Device& device = machine.devices[gpu];
     if (!device.table->layers || device.shares_ram || !takes_experts(device, group.experts)) return group;

@@ -30,13 +30,13 @@ struct ExpertServer {
 // The first so many routed layers of the model.
 std::vector<ExpertGroup> routed_groups(const Model& model, bool exact, int64_t layers = INT64_MAX);
 
-// What the machine can give to experts and to calls of short_rows, if the process is to stay under
-// `ram_bytes`. Of its GPUs it uses the first that gives the CPU's bits.
+// The memory that this machine can give to experts and to calls of short_rows, if the process is to stay
+// under `ram_bytes`. It uses only the first GPU that matches the CPU's arithmetic.
 Status offer_memory(const Machine& machine, const Model& model, std::span<const ExpertGroup> groups,
                     const ExpertServerSettings& settings, int64_t ram_bytes, RankOffer* offer);
 int expert_server_gpu(const Machine& machine, std::span<const ExpertGroup> groups, bool exact);  // or kOnHost
 
-// It reads its share in, if the RAM holds that.
+// Also reads this rank's share into RAM, if it fits.
 Status expert_server_open(Machine& machine, const Model& model, std::vector<ExpertGroup> groups,
                           const ExpertServerSettings& settings, const Monitor& monitor, ExpertServer* server);
 

@@ -1,4 +1,4 @@
-// Ops on the CPU. When the weights are not mapped, an op is first pointed at where they lie.
+// Ops on the CPU. If the model streams, an op's weights are first replaced by their leased copies in RAM.
 #include "runtime/runtime.h"
 
 namespace spillway {
@@ -37,7 +37,7 @@ static Status run_leased(const HostRun& s, Trunk& trunk, HeadMatmulOp op) {
     return {};
 }
 
-// The table stays on the drive, and each token's row is a table of its own.
+// The embedding stays on the drive. Each token's row is read and decoded as a table of one row.
 static Status run_leased(const HostRun& s, Trunk& trunk, const EmbedOp& op) {
     const int32_t only_row = 0;
     for (int64_t first = 0; first < op.y.rows; first += kRowsPerFetch) {
@@ -51,7 +51,7 @@ static Status run_leased(const HostRun& s, Trunk& trunk, const EmbedOp& op) {
     return {};
 }
 
-// The cache's slots are an embedding, and each head's choice of them its tokens.
+// Runs as one EmbedOp for each head, with the cache's slots as the table and their indices as the tokens.
 static Status run_lookup(const HostRun& s, RowCache& cache, const LookupOp& op) {
     for (const Span& span : s.batch.spans) {
         FoundRows found;

@@ -29,7 +29,8 @@ Status hold_workspace(Runtime& r, int index, int64_t bytes) {
     return move_window(r, index);
 }
 
-// Until the context fills, the weights have the state's RAM, and between long steps most of the workspace.
+// The RAM that the weight caches may borrow: state that is planned but not yet used, and between long steps
+// most of the workspace.
 static int64_t lent_ram_bytes(const Runtime& r) {
     int64_t bytes = r.pages->untouched_pages * r.pages->host_page_bytes + r.plan->overflow_bytes;
     for (const GpuState& state : r.pages->gpus) bytes -= state.ram_bytes;
@@ -103,7 +104,7 @@ static Status open_gpus(Runtime& r) {
 Status runtime_open(Runtime& r) {
     const Plan& plan = *r.plan;
     Machine& machine = *r.machine;
-    // Untouched pages cost nothing, so a pass whose buffers fit badly finds room.
+    // Twice the planned size, in case a pass's buffers pack badly. Untouched pages cost nothing.
     TRY(map_memory(2 * plan.workspace_bytes, &r.workspace));
     TRY(map_memory(plan.score_bytes, &r.scores));
     TRY(map_memory(plan.key_bytes, &r.keys));

@@ -91,7 +91,7 @@ static Status take_memory(const Running& run) {
         CallMemory& calls = r.experts.gpus[i].memory = w.calls;
         calls.ahead = after.first(ahead_bytes);
         const Status held = hold_workspace(r, i, w.bytes + ahead_bytes);
-        if (r.gpus[i].state < 0) continue;  // the service will drop it
+        if (r.gpus[i].state < 0) continue;  // it has no layers, so the expert service handles its failures
         TRY(held);
         TRY(r.pages->gpus[r.gpus[i].state].failure);
         begin_on_gpu(run, i);
@@ -150,7 +150,7 @@ static Status collect_choice(Runtime& r, int device, const DispatchOp& op, int64
     return {};
 }
 
-// The call begins with its last part.
+// Collects one part's rows and choices. The service's call begins when the last part has been collected.
 static Status dispatch(const Running& run, int device, int64_t batch, const DispatchOp& op) {
     Runtime& r = run.r;
     const PassShape& shape = run.pass.shape;
@@ -176,7 +176,7 @@ static Status dispatch(const Running& run, int device, int64_t batch, const Disp
                        shape.is_short, op.next_ids ? r.next_ids.data() : nullptr, device, r.span_rows});
 }
 
-// It is finished for its first.
+// The first part finishes the service's call, and each part then takes its rows of the result.
 static Status combine(const Running& run, int device, int64_t batch, const CombineOp& op) {
     const int64_t first_row = rows_before(run.pass.shape, batch, op.call.layer);
     if (first_row == 0) TRY(finish_call(run.r.experts));
@@ -197,7 +197,8 @@ static Status run_call(const Running& run, int device, const Segment& segment) {
 
 // ---- Mailboxes
 
-// The first group's lists go on with the second's.
+// For benchmarks: writes replayed choices into the mailboxes. The second group's lists directly follow the
+// first's, so one copy fills both.
 static void replay_choices(Runtime& r, std::span<const Post> posts, int64_t rows) {
     int32_t* guesses = nullptr;  // of the layer before
     for (const Post& post : posts) {
@@ -229,8 +230,9 @@ static Status serve_posts(Runtime& r, int device, std::span<const Post> posts) {
 
 // ---- Stages
 
-// A shape that may never come again is not worth compiling. But a kernel that waits for the host must not run
-// while others are still being loaded, which waits for it.
+// A stage becomes a graph on its second run, since a shape may never come again. A stage with mailboxes does
+// so on its first: loading a kernel waits for those that are running, so launching one by one would deadlock
+// behind a kernel that waits for the host.
 static Status run_short_stage(const Running& run, Stage& stage, BoundStage& bound) {
     Runtime& r = run.r;
     for (const Post& post : bound.posts) {

@@ -10,8 +10,8 @@
 
 namespace spillway {
 
-// The memory of a GPU's mailboxes. All layers share x and the outputs, since the GPU waits while the host
-// needs them.
+// The memory of a GPU's mailboxes. All layers share x and the outputs, since the GPU cannot reach the next
+// layer before the host has answered.
 struct Mailboxes {
     struct Layer {
         int32_t *ids, *next_ids, *row_of;  // for the rows of both groups
@@ -36,10 +36,10 @@ struct InPlace {
 struct GpuRuntime {
     const Device* device = nullptr;                               // null if the plan does not use it
     std::map<std::pair<const void*, int64_t>, uint8_t*> uploads;  // by address on the host, and size
-    Region elastic;                                               // workspace, slots and state
-    int64_t held_bytes = 0;                                       // of that, by recent steps' workspace
-    int64_t last_held_step = 0;                                   // the last that needed most of it
-    int64_t state = -1;                                           // its index in the page pool
+    Region elastic;              // shared by the workspace, the experts' slots and the state
+    int64_t held_bytes = 0;      // the part of it that recent steps' workspace needed
+    int64_t last_held_step = 0;  // the last step that needed most of held_bytes
+    int64_t state = -1;          // its index in the page pool
     Mailboxes mailboxes;
     InPlace in_place;
 
@@ -102,19 +102,21 @@ struct Runtime {
 
 // ---- open.cpp
 
-// Takes all that the plan names, and gives the page pool its GPUs. A GPU that has only experts is left out,
-// with a notice, if it fails.
+// Allocates all that the plan names, and adds the GPUs to the page pool. If a GPU without layers fails, it is
+// left out with a notice.
 Status runtime_open(Runtime& runtime);
 
 // The GPU with layers that is lost, or -1; `why` gets the reason.
 int find_lost_gpu(const Runtime& runtime, Status* why);
 
-// Before a step of so many rows. Between long steps, the weights have most of the workspace.
+// Call it before each step. After a few short steps in a row, it lends most of the host's workspace to the
+// weight caches, and a long step takes that back.
 void lend_workspace(Runtime& runtime, int64_t rows);
 
-// Takes that much of the GPU's memory for a pass, and leaves the experts' slots all that is no longer needed.
+// Reserves so much of the GPU's memory for a pass. What recent passes have not needed goes to the experts'
+// slots.
 Status hold_workspace(Runtime& runtime, int gpu, int64_t bytes);
-// What a pass could take.
+// The GPU's elastic memory that state is not using, which is the most that a pass could take.
 int64_t free_of_state(const Runtime& runtime, int gpu);
 
 // ---- in_place.cpp

@@ -7,7 +7,7 @@ namespace spillway {
 
 using WeightKey = std::pair<const void*, int64_t>;  // the address on the host, and the size
 
-// What lies together on a GPU: some matrices, or else the addresses of some experts' matrices.
+// One upload: some matrices, or else a table of the addresses of the `listed` experts' matrices.
 struct Contents {
     std::vector<Weight> matrices;
     std::span<const Expert> listed = {};

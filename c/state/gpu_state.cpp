@@ -4,7 +4,7 @@ namespace spillway {
 
 static int64_t lowest_offset(const GpuState& state) { return state.memory.bytes - state.vram_bytes; }
 
-// Below all that it has; null if there is no room.
+// Allocates just below the VRAM that the state already has. Null if there is no room.
 static uint8_t* take_vram(GpuState& state, int64_t bytes) {
     const int64_t end = lowest_offset(state),
                   piece_first = end > 0 ? piece_at(state.memory, end - 1).first : 0;

@@ -1,6 +1,6 @@
-// A GPU's part of every page and fixed block: that of its layers. It takes VRAM only for those in use, from
-// the top of the GPU's memory down. Beyond its room it takes RAM, which the GPU's kernels then read over the
-// bus.
+// The part of every page and fixed block that belongs to one GPU's layers. Only pages and blocks in use take
+// VRAM, from the top of the GPU's memory down. Beyond `room_bytes` they take RAM, which the kernels read over
+// the bus.
 #pragma once
 
 #include <map>
@@ -21,10 +21,10 @@ struct GpuState {
     const Device* gpu;  // borrowed
     StatePart pages, blocks;
     Region memory;
-    int64_t room_bytes;                     // at its top
-    int64_t vram_bytes = 0, ram_bytes = 0;  // that it has taken
+    int64_t room_bytes;                     // the most VRAM that state may take
+    int64_t vram_bytes = 0, ram_bytes = 0;  // taken so far
     std::map<int64_t, int64_t> gaps = {};   // the bytes left unused at the start of a piece, by its offset
-    Status failure = {};                    // to take RAM
+    Status failure = {};                    // set if RAM could not be allocated
 };
 
 inline int64_t placed_bytes(int64_t part_bytes) { return round_up(part_bytes, kSlotAlignBytes); }

@@ -13,7 +13,7 @@ struct StateLayout {
     int64_t fixed_bytes = 0;       // every ring and recurrent state
 
     bool with_draft_head = false;   // the model binds its draft head, if it has one
-    int64_t hint_bytes = 0;         // of the fixed ones: if they are stale, drafts are worse and that is all
+    int64_t hint_bytes = 0;         // the part of fixed_bytes that affects only the quality of drafts
     bool revises_last_row = false;  // a step also writes to the page of the position before its first
 };
 
@@ -43,10 +43,10 @@ inline Ring declare_hint(StateLayout& layout, int64_t width) {
     return ring;
 }
 
-// A square matrix a head that every position rewrites. It is too large to copy for each draft, so
-// speculative rows log their updates, and the next span folds in those that were kept.
-// The log has room for two spans, since one part of a GPU may still read the last while another writes the
-// next.
+// One square matrix for each head, which every position rewrites. It is too large to copy for each draft, so
+// speculative rows log their updates, and the next span applies those that were accepted. The log has room
+// for two spans, since one block of a kernel may still read the last span's while another writes the next
+// one's.
 inline Recurrent declare_recurrent(StateLayout& layout, int64_t heads, int64_t dim) {
     const int64_t state = append_block(layout.fixed_bytes, code_bytes(Format::f32, heads * dim * dim));
     const int64_t log_rows = 2 * layout.speculative_rows;

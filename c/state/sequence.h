@@ -21,8 +21,8 @@ struct PagePool {
     Mapping fixed_memory;
     std::vector<uint8_t*> free_blocks;  // every open sequence has one
 
-    // The CPU's layers come first, and have the start of every page and fixed block. The GPUs have the rest,
-    // which on the host is only an address.
+    // The CPU's layers come first, so their state is the start of every page and fixed block. The GPUs hold
+    // the rest, whose host memory is reserved but never touched.
     int64_t host_page_bytes = 0, host_fixed_bytes = 0;
     std::vector<GpuState> gpus;
 };
@@ -35,7 +35,7 @@ constexpr int64_t page_count(int64_t context, int64_t sequences, int64_t snapsho
 Status page_pool_open(const StateLayout& layout, int64_t context, int64_t pages, int64_t blocks,
                       PagePool* pool);
 
-// Hands the bytes that its parts name to a GPU. Every sequence must be empty.
+// Moves the ranges that `state.pages` and `state.blocks` name to that GPU. Every sequence must be empty.
 void page_pool_add_gpu(PagePool& pool, GpuState state);
 
 // The span as that GPU's kernels need it. Its list of pages is appended to `pages`, which must have the room.
@@ -67,11 +67,11 @@ Status sequence_open(PagePool& pool, Sequence* sequence);
 // The free pages that so many more rows would take.
 int64_t sequence_new_pages(const Sequence& sequence, int64_t rows);
 
-// Makes room for rows that are not to be kept. A rewind, even to the present length, gives it back.
+// Makes room for temporary rows, such as a draft head's. A rewind, even to the present length, frees it.
 Status sequence_reserve(Sequence& sequence, int64_t rows, Span* span);
 
-// Makes room for `tokens` and describes them as a span, which the caller must then run. Earlier
-// speculative rows are thereby kept for good.
+// Makes room for `tokens` and describes them as a span, which the caller must then run. This commits any
+// earlier speculative rows.
 Status sequence_extend(Sequence& sequence, std::span<const int32_t> tokens, bool speculative, Span* span);
 
 // Keeps the first `length` tokens, and leaves no trace of the rest. False, with nothing changed, if the

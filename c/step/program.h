@@ -1,4 +1,4 @@
-// What recording gives: ops over numbered buffers. It names no device and no address.
+// A recorded forward pass: ops over numbered buffers. It names no device and no address of activations.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,7 @@ struct Buffer {
 };
 
 struct Router {
-    Weight matrix;  // without rows in a layer that has none
+    Weight matrix;  // has no rows in a layer without a router
     Vector bias;
     Routing routing;
     const uint8_t* table;

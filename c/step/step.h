@@ -1,6 +1,6 @@
-// What a forward pass is written in. The calls read as if they computed, but each only names a buffer for its
-// result and records an op (device/op.h has the contracts). A pass knows how many rows it has, and nothing
-// else of its batch, so its program serves every batch of that shape.
+// The functions that a forward pass is written in. They read as if they computed, but each only reserves a
+// buffer for its result and records an op (device/op.h has the contracts). A pass knows nothing of its batch
+// but the number of rows, so its program serves every batch of that shape.
 #pragma once
 
 #include "step/program.h"
@@ -11,15 +11,15 @@ struct Step {
     Program& program;
     bool exact = false;
     int64_t vocab = 0;
-    std::span<const Router> early_routers = {};  // by layer; each also runs a layer early, to guess
+    std::span<const Router> early_routers = {};  // by layer; each also runs a layer early, for prefetching
     int64_t rows = 0, output_rows = 0;
-    int64_t skipped_layers = 0;  // the last ones, of which nothing wanted depends on these rows
+    int64_t skipped_layers = 0;  // the last layers, which these rows need not run; see UpperLayers
     int64_t layer = 0;
     Tensor for_head = {};  // what a forward pass leaves for its draft head's `follow`
 };
 
-// Where memory allows, what is made during a Scope's life keeps its memory to the Scope's end, so that a GPU
-// can run independent ops side by side. A buffer that is used later lasts until then.
+// Where memory allows, a buffer that is made during a Scope keeps its memory until the Scope ends, so that a
+// GPU can run independent ops side by side. A buffer that is used after that lasts until its last use.
 struct Scope {
     Program& program;
     size_t first_buffer;
@@ -32,14 +32,14 @@ struct Scope {
     }
 };
 
-// It comes before any op that uses the layer's state.
+// Call it before any op that uses the layer's state.
 inline void begin_layer(Step& s, int64_t layer) { s.layer = layer; }
 
 // Uninitialised, with a row for each of the step's.
 Tensor blank(Step& s, int64_t cols);
 
 Tensor embed(Step& s, const Weight& table, float scale = 1);
-// It belongs in the layer that uses it, and not in a draft head. `cols` is lookup_cols(table).
+// Call it in the layer that uses the rows, and never in a draft head. `cols` is lookup_cols(table).
 Tensor look_up(Step& s, const NgramTable& table, int64_t cols);
 Tensor pick_outputs(Step& s, const Tensor& x);
 
@@ -57,14 +57,14 @@ Tensor layernorm(Step& s, const Tensor& x, Vector gain, Vector bias, float eps);
 Tensor read_streams(Step& s, ReadStreamsOp op, int64_t width, bool only_mix = false);
 void write_streams(Step& s, const Tensor& streams, const Tensor& x, const Tensor& mix);
 Tensor sum_streams(Step& s, const Tensor& streams, int64_t width, const Tensor& weights = {});
-// Fills in op.y: with the streams themselves if it adds.
+// Fills in op.y. If op.add is set, that is op.streams itself.
 Tensor gate_streams(Step& s, GateStreamsOp op);
 Tensor mix_residuals(Step& s, const Tensor& bank, const Tensor& x, Vector gain, Vector query, float eps);
 
 // Consecutive matmuls of one input become one op.
 Tensor linear(Step& s, const Tensor& x, const Weight& w);
 
-// In float32 whatever the settings: for what selects or weighs.
+// In float32 whatever the settings, for results that select or weigh, such as a router's.
 Tensor exact_linear(Step& s, const Tensor& x, const Weight& w);
 
 struct HeadMatrices {  // `rows` rows from `first_row` of each head's part of w
@@ -88,7 +88,7 @@ void select_keys(Step& s, const IndexerOp& op);
 Tensor previous(Step& s, const Recent& recent);
 void remember(Step& s, const Recent& recent);
 
-// These bring the rings that they read up to date, but rows that see their whole span are not kept. Those
+// These also record the updates of the rings that they read, except for attention with `sees_span`. Those
 // that return a tensor fill in op.y.
 void compress(Step& s, const CompressOp& op);
 Tensor attend_sparsely(Step& s, SparseAttentionOp op, int64_t value_width);
@@ -99,13 +99,13 @@ struct Choice {
     int64_t top_k;
     const int32_t* ids;
     const float* weights;
-    const int32_t* next_ids = nullptr;  // what the next layer's router makes of the same input
+    const int32_t* next_ids = nullptr;  // the next layer's router on the same input, for prefetching
 };
 
 Choice route(Step& s, const Tensor& x, const Weight& router, Vector bias, const Routing& routing,
              const uint8_t* table = nullptr);
-// What is recorded between these two runs while the experts are being fetched or computed elsewhere. It must
-// leave x as it is, and dispatch no others.
+// Ops that are recorded between dispatch_experts and combine_experts run while the experts are being fetched
+// or computed elsewhere. They must not change x or dispatch other experts.
 using Ticket = ExpertsOp;
 Ticket dispatch_experts(Step& s, const Tensor& x, std::span<const Expert> experts, Activation activation,
                         const Choice& choice);

@@ -4,7 +4,7 @@
 
 namespace spillway::deepseek_v4 {
 
-// One table turns everything in a layer: the last columns of each vector, in adjacent pairs.
+// Everything in a layer has the same rope: it rotates the last columns of each vector, in adjacent pairs.
 static Rotation rotation_of(const Attention& w, const Config& c, int64_t cols) {
     return {(w.kind.ratio == 0 ? c.window_rope : c.compressed_rope).frequencies, cols, cols - c.rope_cols,
             true};
@@ -16,7 +16,8 @@ Recent window_rows(Step& s, const Tensor& x, const Attention& w, const Config& c
     return {kv, w.window};
 }
 
-// V4 compresses the indexer's keys from x as it does the rows. V4.1 makes each of its row.
+// V4 compresses the indexer's keys from x, as it does the rows. V4.1 projects each key from its compressed
+// row.
 static void cache_compressed(Step& s, const Tensor& x, const Attention& w, const Config& c) {
     const Rotation key_rotation = rotation_of(w, c, c.indexer.dim);
     const Tensor rows = c.is_v41 ? blank(s, c.head_dim) : Tensor{};
@@ -107,8 +108,9 @@ Tensor cache_layer(Step& s, const Residual& r, const Layer& w, const Config& c) 
     return window.x;
 }
 
-// The windows above `first` will be read only by rows that nothing wanted depends on. They get that layer's
-// rows, so that those are computed from finite numbers, and from the same ones every time.
+// Fills the state of the layers from `first` on without running them. The windows above `first` will be read
+// only by rows whose results are not needed. They get a copy of that layer's rows, so that those reads are
+// finite and repeatable.
 static void skip_layers(Step& s, const Residual& r, const Weights& w, int64_t first) {
     const Scope scope(s);
     const Tensor rows = cache_layer(s, r, w.layers[first], w.config);

@@ -2,7 +2,7 @@
 
 namespace spillway::glm5 {
 
-// Unlike attention, GLM's indexer turns the first columns of its heads.
+// Unlike attention, GLM's indexer rotates the first columns of its heads. Hy4's rotates the last.
 static Rotation index_rotation(const Config& c) {
     const int64_t first_col = c.variant == Variant::hy4 ? c.indexer.dim - c.mla.shared_dim : 0;
     return {c.mla.rope.frequencies, c.indexer.dim, first_col, c.indexer_interleaves};

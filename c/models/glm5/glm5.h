@@ -1,8 +1,8 @@
 // GLM-5 and DeepSeek V3.2: latent attention over the past positions that an indexer picks, then
 // sigmoid-routed experts beside a shared one. Some layers reuse the picks of the layer below. The relatives:
 //   GLM-4.7-Flash  has no indexer.
-//   GLM-5.3-Flash  has hyper-connections, KDA in most layers, an indexer over pools of positions, and no
-//   rope. Hy4            has hyper-connections whose streams never mix, and a gate and a sink in attention.
+//   GLM-5.3-Flash  has hyper-connections, KDA in most layers, an indexer over pooled positions, and no rope.
+//   Hy4            has hyper-connections whose streams never mix, and a gate and a sink in attention.
 #pragma once
 
 #include "blocks/hyper_connection.h"

@@ -17,7 +17,7 @@ struct DeltaNetConfig {
     int64_t key_heads, value_heads, dim;  // Gk, Gv, g
     int64_t taps;
     bool gate_is_silu;         // rather than a sigmoid
-    bool deals_heads = false;  // value head h has key head h mod Gk, rather than its neighbours' one
+    bool deals_heads = false;  // value head h uses key head h mod Gk, as in GGUF, and not h / (Gv / Gk)
 };
 
 struct NgramConfig {

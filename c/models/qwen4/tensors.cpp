@@ -2,7 +2,7 @@
 
 namespace spillway::qwen4 {
 
-// Every gain but the DeltaNet's is stored less 1, except in GGUF.
+// Every norm's gain except the DeltaNet's is stored as gain - 1. GGUF stores the gain itself.
 static Vector bind_shifted_gain(Binder& b, const std::string& name, int64_t size, float scale = 1) {
     const Vector gain = bind_vector(b, name + ".weight", {size}, {0, kGainFill.deviation});
     if (gain.empty()) return gain;
