@@ -1,4 +1,7 @@
 // Whole models with a GPU as the device of all their layers, or of some.
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <nlohmann/json.hpp>
 
 #include <filesystem>
@@ -104,6 +107,27 @@ TEST_CASE("a GPU that shares the RAM reads the weights in place, and gives the s
             CHECK((lists_experts(runner.engine) || !maps_files));
             CHECK((mixed_steps(runner, tokens) == want));
         }
+    }
+}
+
+TEST_CASE("timing a GPU's reads of a file writes nothing to it, even if it holds only zeros") {
+    constexpr int64_t kBytes = 256 << 20;  // the least that is timed
+    for (const MachineSettings& settings : layer_machines()) {
+        Machine machine;
+        REQUIRE_OK(machine_open(settings, {}, &machine));
+        const Device& gpu = machine.devices[0];
+        if (!gpu.description.starts_with("llvmpipe")) continue;  // on the emulator it would take minutes
+        const TempFolder folder;
+        File file;
+        Mapping mapping;
+        REQUIRE_OK(file_open(folder.path + "/zeros", O_RDWR | O_CREAT, &file));
+        REQUIRE(ftruncate(file.fd, kBytes) == 0);
+        REQUIRE_OK(map_file(file, kBytes, &mapping));
+        const Bytes run = {mapping.get(), size_t(kBytes)};
+        std::vector<const uint8_t*> addresses;
+        const Status mapped = gpu.table->layers->map_files(gpu.self(), {&run, 1}, &addresses);
+        CHECK((mapped.ok() || mapped.message == "the GPU reads its own memory faster"));
+        REQUIRE_OK(gpu.table->layers->map_files(gpu.self(), {}, &addresses));
     }
 }
 

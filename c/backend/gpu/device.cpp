@@ -61,7 +61,7 @@ static Status pin_ranges(void* self, std::span<const Bytes> ranges, std::vector<
 
 // Bytes a second, in the best of several rounds of so many passes.
 static Status time_reads(Gpu& gpu, const uint8_t* address, int64_t bytes, int passes, double* rate) {
-    const Launch launch = read_all(address, bytes);
+    const Launch launch = read_all(address, bytes, gpu.bus.finished_blocks.get());
     *rate = 0;
     for (int round = 0; round < 5; round++) {
         const double start = now_seconds();

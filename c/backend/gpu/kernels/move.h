@@ -26,6 +26,7 @@ ARGUMENTS(Moves) {
 ARGUMENTS(Reading) {
     LaunchOrder order;
     Address memory;
+    Words zero;  // a word that holds 0, and may be set to 0 again
 };
 
 NAMESPACE_END

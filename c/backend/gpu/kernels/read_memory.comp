@@ -12,6 +12,6 @@ DEVICE void run() {
             a.memory + ((uint64_t(block_x()) * kMoveBatch + b) * kMoveThreads + thread_index()) * 16);
         seen |= words.x | words.y | words.z | words.w;
     }
-    if (seen == 0u) AT(Words(a.memory), 0) = 1u;  // keeps the loads; memory without zeros never gets here
+    if (seen == 0u) AT(a.zero, 0) = 0u;  // only so that the compiler keeps the loads
 }
 KERNEL_END

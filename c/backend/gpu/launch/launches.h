@@ -96,9 +96,8 @@ inline Move move_of(void* to, const void* from, int64_t bytes) {
     return {Words(to), Words(from), uint64_t(bytes) / 4};
 }
 Launch move_words(const Moves& moves);
-// Reads the memory, to measure bandwidth. It writes to the first word if all that one thread reads is zero,
-// so the memory must be writable or hold no zeros.
-Launch read_all(const uint8_t* memory, int64_t bytes);
+// Reads the memory, to measure bandwidth. It may write 0 to `zero_word`, which must hold 0 already.
+Launch read_all(const uint8_t* memory, int64_t bytes, uint8_t* zero_word);
 
 // ---- nvidia/
 

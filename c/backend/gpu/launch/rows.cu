@@ -35,10 +35,10 @@ Launch move_words(const Moves& a) {
                      {{ceil_div(most, kMoveThreads * kMoveBatch), std::max(a.count, 1)}, kMoveThreads}, a);
 }
 
-Launch read_all(const uint8_t* memory, int64_t bytes) {
+Launch read_all(const uint8_t* memory, int64_t bytes, uint8_t* zero_word) {
     return launch_of(handle_of<kernels::read_memory<>>(),
                      {{bytes / (kMoveBatch * kMoveThreads * 16)}, kMoveThreads},
-                     Reading{{}, const_cast<Address>(memory)});
+                     Reading{{}, const_cast<Address>(memory), Words(zero_word)});
 }
 
 }  // namespace spillway
