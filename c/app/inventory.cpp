@@ -2,9 +2,11 @@
 #include "hub/inventory.h"
 
 #include <filesystem>
+#include <set>
 
 #include "app/app.h"
 #include "models/manifest.h"
+#include "store/gguf_files.h"
 
 namespace spillway {
 
@@ -31,6 +33,19 @@ Status list_command(App& app) {
                                 stored.empty() ? "  none\n" : stored.c_str(), known.c_str()));
 }
 
+// The folders with what was made from any of the model's revisions, such as q8 copies.
+static std::set<std::string> derived_folders(const App& app, const StoredModel& model) {
+    std::set<std::string> folders;
+    for (const std::filesystem::path file : model.files) {
+        const bool is_config = file.filename() == "config.json";
+        const std::string source = is_config ? file.parent_path() : file;
+        ModelConfig config;
+        if ((is_config || is_gguf(source)) && config_open(source, &config).ok())
+            folders.insert(model_cache(app, config.model_type, source));
+    }
+    return folders;
+}
+
 Status rm_command(App& app) {
     const std::string cache = hub_of(app).cache_folder, name = expand_name(app.options.model);
     if (path_exists(name))
@@ -41,12 +56,10 @@ Status rm_command(App& app) {
     if (!app.options.yes && !isatty(STDIN_FILENO))
         return wrong_usage("there is no terminal to ask on; give --yes to remove %s", what.c_str());
     TRY(ask_first(app, "Remove " + what + "? Other programs that use this cache lose it too."));
-    ModelConfig config;
-    const bool has_config = config_open(model.path, &config).ok();
-    const std::string derived = model_cache(app, config.model_type, model.path);  // such as q8 copies
+    const std::set<std::string> derived = derived_folders(app, model);
     TRY(remove_stored_model(cache, model));
     std::error_code ignored;
-    if (has_config) std::filesystem::remove_all(derived, ignored);
+    for (const std::string& folder : derived) std::filesystem::remove_all(folder, ignored);
     console_note(app.console, "removed " + what);
     return {};
 }

@@ -52,6 +52,17 @@ def test_rm_asks_first_and_frees_every_drive(hub, tmp_path):
     assert not any(path.is_file() for path in (tmp_path / "drive").rglob("*"))
 
 
+def test_rm_removes_the_smaller_copies_of_every_revision(hub, tmp_path):
+    hub.pull()
+    current = next((tmp_path / "hub").rglob("snapshots/*"))
+    older = shutil.copytree(current, current.with_name("0" * 40), symlinks=True)
+    for folder in (current, older):
+        assert run(hub, "bench", str(folder), "--dense-format", "q8", "--prompt-tokens", "4")[0] == 0
+    assert len({path.parent for path in tmp_path.rglob("*.q8")}) == 2
+    assert run(hub, "rm", "mock/model", "--yes")[0] == 0
+    assert not list(tmp_path.rglob("*.q8"))
+
+
 def test_rm_leaves_what_is_not_its_own(hub, tmp_path):
     hub.pull()
     blob = next(path for path in (tmp_path / "hub").rglob("snapshots/*/*.safetensors")).resolve()
