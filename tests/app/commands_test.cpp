@@ -126,7 +126,9 @@ TEST_CASE("plan needs only a config, and what does not fit is a result there and
     CHECK((shapes["fits"] == true && shapes["expected_decode_tok_s"] == checked["expected_decode_tok_s"]));
     CHECK(shapes["weight_bytes"].get<double>() ==
           doctest::Approx(checked["weight_bytes"].get<double>()).epsilon(1e-3));
+    CHECK((shapes["expected_prompt_s"] > 0 && shapes["expected_prompt_s"] == checked["expected_prompt_s"]));
     CHECK(shapes["backends"]["cpu"]["used"] == true);
+    CHECK((sh("spillway plan c --backends cpu --vram 24G") == 0 && sh.said("--vram has no effect")));
     REQUIRE(sh("XDG_CACHE_HOME=. spillway plan c --json --gpu 9") == 0);
     const Json vulkan = Json::parse(sh.out)["backends"]["vulkan"];
     CHECK((vulkan["usable"] == false && vulkan["reason"].is_string()));

@@ -51,7 +51,59 @@ TEST_CASE("a rig that is described wrongly is refused by its key") {
                                      {"gpu=8G@500", "must give the RAM"},
                                      {"ram=8G@50 --shares 1,1", "of which there is 1"}})
         CHECK_MESSAGE((sh(std::string("spillway plan kimi-k3 --rig ") + rig) == 2 && sh.said(words)), sh.err);
-    CHECK((sh("spillway plan") == 2 && sh.said("needs a MODEL")));
+}
+
+static double prompt_seconds(const std::string& rig) { return plan_on(rig)["expected_prompt_s"]; }
+
+TEST_CASE("a prompt takes as long as its slowest tier") {
+    // One step, which reads nearly all the experts that a tier lacks.
+    const Json streamed = plan_on("ram=32G@1000,drive=0.1,cpu-tflops=100 --step 4096 --draft off");
+    CHECK(streamed["prompt_tokens"] == 4096);
+    CHECK(double(streamed["expected_prompt_s"]) ==
+          doctest::Approx(double(streamed["experts"]["disk_bytes"]) / 0.1e9).epsilon(0.01));
+    CHECK(double(streamed["expected_prefill_tok_s"]) * double(streamed["expected_prompt_s"]) ==
+          doctest::Approx(4096));
+
+    const Json uploaded = plan_on("ram=256G@50,gpu=24G@1000,bus=0.1 --draft off");
+    CHECK(double(uploaded["expected_prompt_s"]) ==
+          doctest::Approx(double(uploaded["experts"]["ram_bytes"]) / 0.1e9).epsilon(0.01));
+
+    CHECK(prompt_seconds("ram=256G@1000,cpu-tflops=0.01") ==
+          doctest::Approx(2 * prompt_seconds("ram=256G@1000,cpu-tflops=0.02")).epsilon(0.01));
+}
+
+TEST_CASE("attention makes a long prompt slower, and skipping V4.1's upper layers makes it quicker") {
+    Shell sh;
+    const auto rate = [&](const char* model, int context) {
+        REQUIRE(sh(strf("spillway plan %s --json --rig ram=2000G@500 --context %d", model, context)) == 0);
+        return double(Json::parse(sh.out)["expected_prefill_tok_s"]);
+    };
+    CHECK(rate("glm-4.7-flash", 20000) < 0.5 * rate("glm-4.7-flash", 1024));
+    CHECK(rate("deepseek-v4.1-flash", 20000) > 1.2 * rate("deepseek-v4.1-flash", 1024));
+}
+
+TEST_CASE("a rig keeps within the options, and unified memory is counted once") {
+    constexpr int64_t kGiB = 1 << 30;
+    const Json limited = plan_on("ram=256G@50,gpu=24G@1000 --ram 64G --vram 16G --gpu-layers 10");
+    CHECK((limited["ram_bytes"] <= 64 * kGiB && limited["vram_bytes"] <= 16 * kGiB));
+    CHECK(limited["gpu_layers"] == 10);
+
+    const Json unified = plan_on("unified=100G@200");
+    CHECK((unified["gpu_layers"] == 43 && unified["vram_bytes"] > 8 * kGiB));
+    CHECK(int64_t(unified["ram_bytes"]) + int64_t(unified["vram_bytes"]) <= 100 * kGiB);
+}
+
+TEST_CASE("plan without a model ranks the known ones, as it would plan each") {
+    Shell sh;
+    REQUIRE_MESSAGE(sh("spillway plan --context 4096 --json --rig ram=8G@50") == 0, sh.err);
+    const Json models = Json::parse(sh.out)["models"];
+    CHECK(std::ranges::is_sorted(models, std::greater(),
+                                 [](const Json& model) { return double(model["expected_decode_tok_s"]); }));
+    CHECK(models.back()["fits"] == false);
+    const auto v4 = std::ranges::find(models, "deepseek-v4-flash",
+                                      [](const Json& model) { return std::string(model["name"]); });
+    REQUIRE(v4 != models.end());
+    CHECK((*v4)["expected_prompt_s"] == prompt_seconds("ram=8G@50"));
 }
 
 }  // namespace spillway
