@@ -1,6 +1,6 @@
 # make [CUDA=0|1] [HIP=0|1] [VK=0|1] [MPI=0|1] [TARGET]. docs/building.md lists the targets and variables.
 
-VERSION := 0.1.0
+VERSION := 0.2.0
 BUILD ?= build
 BIN := $(BUILD)/bin
 OPT ?= -O3
