@@ -24,6 +24,13 @@ static void cut_down(MatmulOp& op) {
     op.y[0].stride = padded_stride(op.y[0].cols);
 }
 
+// A model that is known only by its config has empty vectors. Any values will be made up for them.
+static void cut_down(SparseAttentionOp& op) { op.sinks = {}; }
+static void cut_down(DeltaRuleOp& op) {
+    op.decay_bias = {op.decay.data, size_t(op.decay.cols)};
+    op.a_log = {op.decay.data, size_t(op.state.heads)};
+}
+
 // Far enough into a prompt for a selection to drop keys.
 static int64_t position_for(const Selection& selection, int64_t ratio) {
     return selection.rows ? (selection.top_k * selection.pool + kPageRows) * ratio : 0;

@@ -302,7 +302,8 @@ static Status size_gpu(const Sizer& z, Plan& plan, int i) {
     // Pages and blocks differ in size, so up to one of each may find no room.
     if (memory.state_bytes < full_state_bytes)
         plan.overflow_bytes += full_state_bytes - memory.state_bytes + state_bytes(gpu, 1, 1);
-    if (device.shares_ram) plan.shared_bytes += memory.all_bytes + capacity.workspace_bytes;
+    if (device.shares_ram)
+        plan.shared_bytes += memory.all_bytes + capacity.workspace_bytes + page_table_bytes;
     plan.state.vram += memory.state_bytes;
     plan.indexer.vram += scores;
     plan.workspace.vram += capacity.workspace_bytes + page_table_bytes + memory.workspace_bytes - scores;
