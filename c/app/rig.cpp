@@ -67,14 +67,15 @@ Status plan_with_rig(const Rig& rig, const Model& model, const Machine& first, P
     return make_plan(model, first, settings, plan);
 }
 
-// The share of its rate in matmuls that a device reaches in each kind of kernel.
+// The share of its rate in large matmuls that a device reaches in each kind of kernel, as on an H100 and a
+// Zen 5.
 static double kernel_share(const KernelKey& key, bool is_gpu) {
     switch (key.kernel) {
-        case Kernel::matmul: return !key.exact ? 1 : is_gpu ? 0.05 : 0.3;
-        case Kernel::head_matmul: return 0.4;
+        case Kernel::matmul: return !key.exact ? 1 : is_gpu ? 0.05 : 0.4;
+        case Kernel::head_matmul: return is_gpu ? 0.25 : 0.45;
         case Kernel::attention: return 0.5;
         case Kernel::indexer: return 0.4;
-        case Kernel::recurrence: return is_gpu ? 0.02 : 0.1;
+        case Kernel::recurrence: return is_gpu ? 0.025 : 0.17;
     }
     return 1;
 }

@@ -7,26 +7,27 @@
 namespace spillway {
 
 // An op is first timed once with few rows, and then with as many as take kRunSeconds.
-constexpr int64_t kFirstRows = 32, kMostRows = 2048;
+constexpr int64_t kFirstRows = 32, kMostRows = 4096;
 constexpr double kRunSeconds = 0.01, kTimingSeconds = 0.02;
-constexpr int64_t kMostWeights = 16 << 20;  // of an op that is timed
+// The most weights of a matmul that is timed. A GPU needs many tiles to keep all its multiprocessors busy.
+constexpr int64_t kMostCpuWeights = 16 << 20, kMostGpuWeights = 128 << 20;
 
 // ---- Ops are cut down to what is quick to make up, and is still long enough to reach the kernel's rate.
 
-static void cut_down(auto&) {}
+static void cut_down(auto&, int64_t) {}
 
-static void cut_down(MatmulOp& op) {
+static void cut_down(MatmulOp& op, int64_t most_weights) {
     const auto largest =
         std::ranges::max_element(op.w.begin(), op.w.begin() + op.matrices, {}, &Weight::rows);
     op.w[0] = *largest;
     op.matrices = 1;
-    op.w[0].rows = op.y[0].cols = std::min(op.w[0].rows, round_up(kMostWeights / op.w[0].cols, 256));
+    op.w[0].rows = op.y[0].cols = std::min(op.w[0].rows, round_up(most_weights / op.w[0].cols, 256));
     op.y[0].stride = padded_stride(op.y[0].cols);
 }
 
 // A model that is known only by its config has empty vectors. Any values will be made up for them.
-static void cut_down(SparseAttentionOp& op) { op.sinks = {}; }
-static void cut_down(DeltaRuleOp& op) {
+static void cut_down(SparseAttentionOp& op, int64_t) { op.sinks = {}; }
+static void cut_down(DeltaRuleOp& op, int64_t) {
     op.decay_bias = {op.decay.data, size_t(op.decay.cols)};
     op.a_log = {op.decay.data, size_t(op.state.heads)};
 }
@@ -49,15 +50,18 @@ static int64_t position_for(const Op& op) {
 }
 
 // For each key, the op with the most arithmetic, cut down.
-static std::map<KernelKey, Op> samples_of(const Network& network, bool exact, int64_t rows) {
+static std::map<KernelKey, Op> samples_of(const Device& device, const Model& model, const Plan& plan,
+                                          int64_t rows) {
+    const int64_t most_weights = std::min(device.backend == Backend::cpu ? kMostCpuWeights : kMostGpuWeights,
+                                          probe_ram_bytes(plan.settings) / 8);
     std::map<KernelKey, Op> samples;
     const auto flops = [](const Op& op) { return op_flops(op, position_for(op)); };
-    for (const OpWork& work : list_prompt_work(network, exact, rows).ops) {
+    for (const OpWork& work : list_prompt_work(model.network, plan.settings.exact, rows).ops) {
         if (!work.key) continue;
         Op& sample = samples.try_emplace(*work.key, work.op).first->second;
         if (flops(work.op) > flops(sample)) sample = work.op;
     }
-    for (auto& [key, op] : samples) std::visit([](auto& some) { cut_down(some); }, op);
+    for (auto& [key, op] : samples) std::visit([&](auto& some) { cut_down(some, most_weights); }, op);
     return samples;
 }
 
@@ -78,17 +82,17 @@ static Status measure_kernel(Machine& machine, const Device& device, const Model
     const int64_t wanted_rows = std::clamp(int64_t(growth * kFirstRows), kFirstRows, kMostRows),
                   tile_rows = wanted_rows < kPageRows ? kFirstRows : kPageRows,
                   rows = wanted_rows / tile_rows * tile_rows;
-    const Op op = rows == kFirstRows ? first : samples_of(model.network, plan.settings.exact, rows).at(key);
+    const Op op = rows == kFirstRows ? first : samples_of(device, model, plan, rows).at(key);
     if (seconds < kTimingSeconds) TRY(time_op(machine, device, op, rows, position, kTimingSeconds, &seconds));
     *rate = op_flops(op, position + rows / 2) / seconds;
     return {};
 }
 
 static Status measure_device(Machine& machine, const Device& device, const Model& model, const Plan& plan,
-                             const std::map<KernelKey, Op>& samples, RateCache& cache, DeviceRates* rates) {
+                             RateCache& cache, DeviceRates* rates) {
     const std::string name = strf("%s through %s in spillway " SPILLWAY_VERSION,
                                   rate_key(machine, device).c_str(), backend_name(device.backend));
-    for (const auto& sample : samples) {
+    for (const auto& sample : samples_of(device, model, plan, kFirstRows)) {
         double* rate = &rates->flop_rates[sample.first];
         TRY(recall_rate(cache, name + ", op " + timing_key(sample.second), rate, [&] {
             return measure_kernel(machine, device, model, plan, sample.first, sample.second, rate);
@@ -101,7 +105,6 @@ static Status measure_device(Machine& machine, const Device& device, const Model
 
 Status measure_prompt_rates(Machine& machine, const Model& model, const Plan& plan,
                             const std::string& cache_folder, const Monitor& monitor, PromptRates* rates) {
-    const std::map<KernelKey, Op> samples = samples_of(model.network, plan.settings.exact, kFirstRows);
     *rates = {std::vector<DeviceRates>(machine.devices.size())};
     for (int i = 0; i <= host_of(machine); i++) {
         const bool is_cpu = i == host_of(machine);
@@ -115,7 +118,7 @@ Status measure_prompt_rates(Machine& machine, const Model& model, const Plan& pl
         rates->drive_rate = read.disk;
         if (is_cpu && plan.placement.holds_experts) continue;
         RateCache cache = rate_cache_open(cache_folder, Recall::remembered);
-        TRY(measure_device(machine, machine.devices[i], model, plan, samples, cache, &rates->devices[i]));
+        TRY(measure_device(machine, machine.devices[i], model, plan, cache, &rates->devices[i]));
         rate_cache_save(cache, monitor);
     }
     return {};

@@ -5,7 +5,10 @@
 #include <nlohmann/json.hpp>
 
 #include <filesystem>
+#include <set>
 
+#include "bench/prompt_work.h"
+#include "engine/op_trial.h"
 #include "engine/skipping.h"
 #include "gpu/script.h"
 
@@ -107,6 +110,27 @@ TEST_CASE("a GPU that shares the RAM reads the weights in place, and gives the s
             CHECK((lists_experts(runner.engine) || !maps_files));
             CHECK((mixed_steps(runner, tokens) == want));
         }
+    }
+}
+
+TEST_CASE("each kind of kernel that a prompt needs can be timed on a GPU") {
+    constexpr int64_t kRows = kShortSpanRows + 4;
+    for (const MachineSettings& settings : layer_machines()) {
+        std::set<Kernel> timed;
+        for (const std::string name : {"kimi_k3", "glm5"}) {
+            const Synthetic model(fixture(name));
+            Runner runner(model.path, {.context = 64});
+            Machine machine;
+            REQUIRE_OK(machine_open(settings, {}, &machine));
+            for (const OpWork& work : list_prompt_work(runner.engine.model->network, false, kRows).ops) {
+                if (!work.key || timed.contains(work.key->kernel)) continue;
+                timed.insert(work.key->kernel);
+                double seconds = 0;
+                REQUIRE_OK(time_op(machine, machine.devices[0], work.op, kRows, kPageRows, 0, &seconds));
+                CHECK(seconds > 0);
+            }
+        }
+        CHECK(timed.size() == 5);
     }
 }
 
