@@ -189,7 +189,13 @@ static Status begin_answer(ExpertServer& server, const ExpertCall& call) {
     c.call.span_rows = call.span_rows;
     c.outputs = rows_at(server.outputs.get(), server.sizes.output_rows, call.x.cols);
     c.slice_rows = c.outputs.rows;
-    if (call.device == kOnHost) return {};
+    if (call.device == kOnHost) {
+        // A short call's outputs leave a message at a time, so that only the last is not hidden by computing.
+        const int64_t message_rows =
+            kMessageBytes / (code_bytes(Format::f32, c.outputs.stride) + int64_t(sizeof(ReplyHeader)));
+        if (call.short_spans) c.slice_rows = std::min(c.slice_rows, std::max(call.x.rows, message_rows));
+        return {};
+    }
     const ExpertGpu& gpu = s.gpus[call.device];
     c.call.x = rows_at(gpu.memory.x.data(), call.x.rows, call.x.cols);
     gpu.device->table->layers->send(gpu.device->self(),
