@@ -214,7 +214,8 @@ static Status gpu_open(const DeviceSettings& settings, Device* device) {
     device->shares_ram = card.shares_ram;
     device->piece_bytes = card.piece_bytes;
     TRY(find_budget(*gpu.driver, settings, card.shares_ram, &gpu.budget_bytes));
-    gpu.bus.timeout_seconds = settings.timeout_seconds;
+    constexpr double kSoftwareFactor = 20;
+    gpu.bus.timeout_seconds = settings.timeout_seconds * (card.is_software ? kSoftwareFactor : 1);
     TRY(bus_open(settings.pool, *gpu.driver, &gpu.bus));
     return upload_codebooks(gpu);
 }

@@ -26,6 +26,8 @@ struct Card {
     int64_t shared_bytes;   // that a block may have
     TensorCores cores;
     decltype(DeviceTable::sample) sample;
+    bool is_software =
+        false;  // it compiles and runs kernels on the CPU, at whatever pace other programs leave
 };
 
 using OwnedDriver = std::unique_ptr<Driver, CloseDriver>;

@@ -61,7 +61,8 @@ Status driver_open(const DeviceSettings& settings, OwnedDriver* driver, Card* ca
              .shares_ram = shares_ram(c),
              .pins = c.can_import,
              .piece_bytes = c.piece_bytes,
-             .shared_bytes = p.limits.maxComputeSharedMemorySize};
+             .shared_bytes = p.limits.maxComputeSharedMemorySize,
+             .is_software = p.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU};
     return {};
 }
 
