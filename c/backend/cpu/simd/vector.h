@@ -48,7 +48,7 @@ INLINE void store(float* p, Floats v, int64_t count = kLanes) {
     if (count >= kLanes)
         __builtin_memcpy(p, &v, sizeof v);
     else if (count > 0)
-        __builtin_memcpy(p, &v, size_t(count) * sizeof(float));
+        __builtin_memcpy(p, &v, size_t(count) % kLanes * sizeof(float));  // g++ 14 warns without the bound
 }
 
 // Within each four lanes, transposes the 4 x 4 matrix whose rows are v[0..3].
