@@ -83,11 +83,14 @@ static void products(Script& t, Format format, int64_t cols, int64_t rows) {
     t.record = [=, &t](Step& s) {
         const Tensor x = t.input(s, cols), raw = t.input(s, 3 * cols), short_heads = t.input(s, 3 * 38),
                      heads = rms(s, raw, cols, 0.1f);
-        for (const Tensor result :
-             {linear(s, x, a), linear(s, x, b), exact_linear(s, x, b), embed(s, table, 2),
-              head_linear(s, heads, {by_head, 3, 13, 37}),
-              head_linear_transposed(s, short_heads, {by_head, 3, 5, cols % 2 ? 13 : 32}, 6)})
-            t.expect(result);
+        const Tensor results[] = {
+            linear(s, x, a),
+            linear(s, x, b),
+            exact_linear(s, x, b),
+            embed(s, table, 2),
+            head_linear(s, heads, {by_head, 3, 13, 37}),
+            head_linear_transposed(s, short_heads, {by_head, 3, 5, cols % 2 ? 13 : 32}, 6)};
+        for (const Tensor& result : results) t.expect(result);
     };
 }
 
