@@ -45,10 +45,13 @@ INLINE Floats load(const float* p, int64_t count) {
 }
 
 INLINE void store(float* p, Floats v, int64_t count = kLanes) {
-    if (count >= kLanes)
+    if (count >= kLanes) {
         __builtin_memcpy(p, &v, sizeof v);
-    else if (count > 0)
-        __builtin_memcpy(p, &v, size_t(count) % kLanes * sizeof(float));  // g++ 14 warns without the bound
+    } else if (count > 0) {
+        size_t bytes = size_t(count) * sizeof(float);
+        asm("" : "+r"(bytes));  // or g++ 14 warns of a copy that is too long
+        __builtin_memcpy(p, &v, bytes);
+    }
 }
 
 // Within each four lanes, transposes the 4 x 4 matrix whose rows are v[0..3].
