@@ -224,7 +224,7 @@ byId('composer').onsubmit = (/** @type {Event} */ event) => {
     event.preventDefault();
     answering ? answering.abort() : send();
 };
-draft.onkeydown = event => {
+draft.onkeydown = (/** @type {KeyboardEvent} */ event) => {
     if (event.key === 'Escape') answering?.abort();
     if (!isSendKey(event)) return;
     event.preventDefault();
