@@ -79,7 +79,7 @@ ISA_avx2 := -mavx2 -mfma -mf16c
 ISA_avx_vnni := $(ISA_avx2) -mavxvnni
 ISA_avx512 := $(ISA_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -Wno-uninitialized \
               $(if $(GCC),-Wno-maybe-uninitialized)
-ISA_avx512_bf16 := $(ISA_avx512) -mavx512bf16 -mavx512vbmi
+ISA_avx512_bf16 := $(ISA_avx512) -mavx512bf16 -mavx512vbmi -mgfni
 ISA_amx := $(ISA_avx512_bf16)
 ISA_amx_model := $(ISA_amx)
 ISA_neon := -march=armv8.2-a+dotprod

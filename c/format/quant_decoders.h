@@ -235,6 +235,7 @@ DECODER QuantGroup decode_nvfp4(QuantRow row, QuantPlace p) {
 CONST int kIq2XxsBook = 0, kIq2XsBook = 256, kIq2SBook = 768, kIq3XxsBook = 1792, kIq3SBook = 2048,
           kIq1Book = 2560;
 
+#ifndef HAS_OWN_CODEBOOK_STEPS
 // The entries of four indices, each with its nibbles spread over a word. `even` has the first and the third
 // index in its halves.
 DECODER FourWords entries_of(QuantRow row, int first, int count, Word even, Word odd) {
@@ -259,22 +260,22 @@ DECODER FourWords split_entries_of(QuantRow row, int first, int count, Word low,
     return entries_of(row, first, count, pairs[0], pairs[1]);
 }
 
-// Each nibble of these entries has two levels: for a column, and for the one four places on.
-DECODER QuantGroup with_level_pairs(QuantGroup g, FourWords entries) {
-    UNROLLED (i, 8) g.codes[i] = entries.at[i / 2] >> (i % 2 * 2) & 3u * kEachByte;
-    return g;
+// In IQ1 and IQ2, a nibble has two levels: for a column, and for the one four places on. These are the levels
+// for word i of the group, which has its entry in common with a neighbour.
+DECODER Word paired_levels(Word entry, int i) { return entry >> (i % 2 * 2) & 3u * kEachByte; }
+
+// Word i of a group's codes. `signs` has a bit for each column, which chooses between two tables.
+DECODER Word iq2_codes(Word entry, Word signs, int i, uint positive, uint negative) {
+    return look_up_bytes(spread_bits(paired_levels(entry, i), signs, i, 2), positive, negative, 0u, 0u);
 }
 
-// The codes name the magnitudes in `low`, and in `high` unless that is 0. A bit for each column negates its
-// own.
-DECODER QuantGroup with_signs(QuantGroup g, Word signs, uint low, uint high, QuantPlace p) {
-    const Levels levels = signed_levels(low, high, p);
-    UNROLLED (i, 8) {
-        const Word indices = spread_bits(g.codes[i], signs, i, high == 0u ? 2 : 3);
-        g.codes[i] = high == 0u ? look_up_bytes(indices, levels.t0, levels.t2, 0u, 0u)
-                                : look_up_bytes(indices, levels.t0, levels.t1, levels.t2, levels.t3);
-    }
-    return g;
+DECODER Word iq3_codes(Word entry, Word signs, int i, uint t0, uint t1, uint t2, uint t3) {
+    return look_up_bytes(spread_bits(entry, signs, i, 3), t0, t1, t2, t3);
+}
+
+// Eight times the level, plus 2 unless that bit of `lowered` is set.
+DECODER Word iq1_codes(Word entry, Word lowered, int bit, int i) {
+    return paired_levels(entry, i) << 3 | (~lowered >> bit & 1u) * (2u * kEachByte);
 }
 
 // Each byte has seven signs, and gets an eighth that makes the number of negative ones even.
@@ -289,6 +290,7 @@ DECODER Word packed_signs(Word bits) {
     return with_parity((bits & 0x7fu) | (bits << 1 & 0x7f00u) | (bits << 2 & 0x7f0000u) |
                        (bits << 3 & 0x7f000000u));
 }
+#endif
 
 // A stored s stands for 2 s + 1.
 DECODER Real odd_scale(Real d, Word s) { return d * from_int(s + s + 1u); }
@@ -297,8 +299,10 @@ DECODER Real odd_scale(Real d, Word s) { return d * from_int(s + s + 1u); }
 DECODER QuantGroup iq2_group(QuantRow row, QuantPlace p, Word first_scale, Word second_scale,
                              FourWords entries, Word signs) {
     const Real d = f16_at(row, p.at) * 0.125f;
-    const QuantGroup g = with_scales(odd_scale(d, first_scale), odd_scale(d, second_scale));
-    return with_signs(with_level_pairs(g, entries), signs, 0x2b1908u, 0u, p);
+    const Levels levels = signed_levels(0x2b1908u, 0u, p);
+    QuantGroup g = with_scales(odd_scale(d, first_scale), odd_scale(d, second_scale));
+    UNROLLED (i, 8) g.codes[i] = iq2_codes(entries.at[i / 2], signs, i, levels.t0, levels.t2);
+    return g;
 }
 
 // A factor; for each group, four indices and a word with its signs and its scale.
@@ -327,37 +331,37 @@ DECODER QuantGroup decode_iq2_s(QuantRow row, QuantPlace p) {
 }
 
 // Both kinds of IQ3 have the low bytes of eight indices for each group, after the factor.
-DECODER QuantGroup with_iq3_entries(QuantGroup g, QuantRow row, QuantPlace p, int first, int count,
-                                    Word high) {
+DECODER QuantGroup iq3_group(Real scale, QuantRow row, QuantPlace p, int first, int count, Word high,
+                             Word signs, Levels levels) {
+    QuantGroup g = with_scale(scale);
     UNROLLED (part, 2) {
         const Word low = word_at(row, p.at + 2 + 8 * p.group + 4 * part);
         const FourWords entries = split_entries_of(row, first, count, low, high >> 4 * part, 1);
         UNROLLED (i, 4) g.codes[4 * part + i] = entries.at[i];
     }
+    UNROLLED (i, 8) g.codes[i] = iq3_codes(g.codes[i], signs, i, levels.t0, levels.t1, levels.t2, levels.t3);
     return g;
 }
 
 // Then a word for each group, as in IQ2_XXS. The levels are 4 12 20 28 36 44 52 62.
 DECODER QuantGroup decode_iq3_xxs(QuantRow row, QuantPlace p) {
     const Word rest = word_at(row, p.at + 66 + 4 * p.group);
-    const QuantGroup g = with_scale(odd_scale(f16_at(row, p.at) * 0.25f, rest >> 28));
-    return with_signs(with_iq3_entries(g, row, p, kIq3XxsBook, 256, rest), packed_signs(rest), 0x1c140c04u,
-                      0x3e342c24u, p);
+    return iq3_group(odd_scale(f16_at(row, p.at) * 0.25f, rest >> 28), row, p, kIq3XxsBook, 256, rest,
+                     packed_signs(rest), signed_levels(0x1c140c04u, 0x3e342c24u, p));
 }
 
 // Then the indices' ninth bits; the signs; a nibble for each group. The levels are the odd numbers up to 15.
 DECODER QuantGroup decode_iq3_s(QuantRow row, QuantPlace p) {
     const Word scale = byte_at(row, p.at + 106 + p.group / 2) >> (p.group % 2 * 4) & 15u;
-    const QuantGroup g = with_scale(odd_scale(f16_at(row, p.at), scale));
-    return with_signs(with_iq3_entries(g, row, p, kIq3SBook, 512, byte_at(row, p.at + 66 + p.group)),
-                      word_at(row, p.at + 74 + 4 * p.group), 0x07050301u, 0x0f0d0b09u, p);
+    return iq3_group(odd_scale(f16_at(row, p.at), scale), row, p, kIq3SBook, 512,
+                     byte_at(row, p.at + 66 + p.group), word_at(row, p.at + 74 + 4 * p.group),
+                     signed_levels(0x07050301u, 0x0f0d0b09u, p));
 }
 
 // The levels are -1, 0 and 1, plus an eighth; or less an eighth, for each eight columns whose bit is set.
 // Those bits lie `stride` apart in `lowered`. The codes count eighths.
 DECODER QuantGroup with_iq1_levels(QuantGroup g, QuantPlace p, FourWords entries, Word lowered, int stride) {
-    g = with_level_pairs(g, entries);
-    UNROLLED (i, 8) g.codes[i] = g.codes[i] << 3 | (~lowered >> (i / 2 * stride) & 1u) * (2u * kEachByte);
+    UNROLLED (i, 8) g.codes[i] = iq1_codes(entries.at[i / 2], lowered, i / 2 * stride, i);
     return as_wanted(g, p);
 }
 

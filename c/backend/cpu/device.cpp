@@ -42,7 +42,8 @@ std::vector<const Kernels*> usable_kernels() {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
-    const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+    const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16") &&
+                      __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni");
     if (bf16 && request_amx()) usable.push_back(&amx_kernels());
     static const Kernels intel_bf16 = without_bf16_gemms(kAvx512Bf16Kernels);
     if (bf16) usable.push_back(__builtin_cpu_is("intel") ? &intel_bf16 : &kAvx512Bf16Kernels);

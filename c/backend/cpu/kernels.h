@@ -85,7 +85,6 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels, kNeonKernels;
-extern const QuantKernels kAvx512Quants;  // kAvx512Bf16Kernels has the same
 
 // Each is one of the tables above, with some matmuls replaced. Call it only on a processor that supports it.
 const Kernels& amx_kernels();

@@ -4,6 +4,6 @@
 #include "backend/cpu/simd/quants.h"
 #include "backend/cpu/simd/table.h"
 
-constinit const spillway::QuantKernels spillway::kAvx512Quants = quant_table();
+constexpr spillway::QuantKernels kQuants = spillway::quant_table();
 constinit const spillway::Kernels spillway::kAvx512Kernels =
-    with_short_gemms(kernel_table("avx512", kAvx512Quants));
+    with_short_gemms(kernel_table("avx512", kQuants));

@@ -8,23 +8,6 @@
 namespace spillway {
 namespace {
 
-using Word = Bits;
-using Real = Floats;
-#define DECODER INLINE
-
-struct QuantRow {
-    const Ints *codes, *scales;  // transposed
-    float tensor_scale;
-};
-
-struct TwoWords {
-    Word at[2];
-};
-
-struct FourWords {
-    Word at[4];
-};
-
 // The byte at `offset` is the lowest of the result. The higher ones are the rest of its word.
 INLINE Word bits_from(const Ints* words, int offset) { return Word(words[offset / 4]) >> offset % 4 * 8; }
 

@@ -1,4 +1,4 @@
-// Two more primitives for the quants, which differ with the instruction set:
+// The words that the decoders of quants work on, and two primitives that differ with the instruction set:
 //   lookup_halves(both, first, entries)        each half of two vectors becomes kCodebooks[first + half]
 //   load_two_quads(first, second, p, stride)   load_quads at p, and 16 bytes on
 #pragma once
@@ -8,6 +8,23 @@
 
 namespace spillway {
 namespace {
+
+using Word = Bits;
+using Real = Floats;
+#define DECODER INLINE
+
+struct QuantRow {
+    const Ints *codes, *scales;  // transposed
+    float tensor_scale;
+};
+
+struct TwoWords {
+    Word at[2];
+};
+
+struct FourWords {
+    Word at[4];
+};
 
 #ifdef __AVX512F__
 struct TwoVectors {
