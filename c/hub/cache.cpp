@@ -51,16 +51,35 @@ Status try_lock_blob(const CachedModel& model, const HubFile& file, File* lock, 
     return {};
 }
 
-Status link_blob(const CachedModel& model, const std::string& commit, const HubFile& file) {
-    const std::string link = snapshot_path(model, commit) + "/" + file.path;
-    if (path_exists(link)) return {};
+// Links to the file's blob from its path in a commit's folder. exFAT and the like have no symbolic links.
+static Status try_link(const std::string& link, const HubFile& file, bool* is_linked) {
     TRY(make_folders(fs::path(link).parent_path()));
     std::string target = "../../blobs/" + file.hash;
     for (const char c : file.path)
         if (c == '/') target.insert(0, "../");
     unlink(link.c_str());  // it may dangle
-    if (symlink(target.c_str(), link.c_str()) == 0 || errno == EEXIST) return {};
-    return rename_file(blob_path(model, file), link);  // exFAT and the like have no symbolic links
+    *is_linked = symlink(target.c_str(), link.c_str()) == 0 || errno == EEXIST;
+    return {};
+}
+
+Status link_blob(const CachedModel& model, const std::string& commit, const HubFile& file) {
+    const std::string link = snapshot_path(model, commit) + "/" + file.path;
+    bool is_linked = path_exists(link);
+    if (!is_linked) TRY(try_link(link, file, &is_linked));
+    return is_linked ? Status{} : rename_file(blob_path(model, file), link);
+}
+
+static std::string mark_path(const CachedModel& model, const std::string& commit, const HubFile& file) {
+    return model.folder + "/unfinished/" + commit + "/" + file.path;
+}
+
+Status mark_unfinished(const CachedModel& model, const std::string& commit, const HubFile& file) {
+    bool is_linked = false;
+    return try_link(mark_path(model, commit, file), file, &is_linked);
+}
+
+void unmark_unfinished(const CachedModel& model, const std::string& commit, const HubFile& file) {
+    unlink(mark_path(model, commit, file).c_str());
 }
 
 Status set_ref(const CachedModel& model, const std::string& revision, const std::string& commit) {

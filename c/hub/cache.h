@@ -5,6 +5,7 @@
 //   .locks/models--ORG--NAME/HASH.lock       held by whoever downloads that blob
 // We add:
 //   models--ORG--NAME/headers/COMMIT/PATH.header  the start of a GGUF file
+//   models--ORG--NAME/unfinished/COMMIT/PATH      a link to the blob of a GGUF file that is being fetched
 #pragma once
 
 #include <string>
@@ -33,6 +34,9 @@ std::string stored_path(const CachedModel& model, const std::string& commit, con
 // Closing `lock` releases it. `is_locked` is false if another process has the blob.
 Status try_lock_blob(const CachedModel& model, const HubFile& file, File* lock, bool* is_locked);
 Status link_blob(const CachedModel& model, const std::string& commit, const HubFile& file);
+// An unfinished blob has only its hash for a name. These links say which variant it belongs to.
+Status mark_unfinished(const CachedModel& model, const std::string& commit, const HubFile& file);
+void unmark_unfinished(const CachedModel& model, const std::string& commit, const HubFile& file);
 Status set_ref(const CachedModel& model, const std::string& revision, const std::string& commit);
 
 constexpr const char* kMainBranch = "main";

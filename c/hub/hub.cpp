@@ -135,7 +135,11 @@ static Status fetch_weights(Pull& p, const std::string& folder, Trust trust) {
     if (p.http.settings.vet) TRY(would_not_run(p, p.http.settings.vet(folder, shards)));
     TRY(drop_damaged(p, p.listing.weights, trust));
     TRY(announce(p));
-    return fetch_files(p, p.listing.weights);
+    for (const HubFile& file : p.listing.weights)
+        if (file.path.ends_with(".gguf")) TRY(mark_unfinished(p.model, p.listing.commit, file));
+    TRY(fetch_files(p, p.listing.weights));
+    for (const HubFile& file : p.listing.weights) unmark_unfinished(p.model, p.listing.commit, file);
+    return {};
 }
 
 static Status list(Pull& p) {

@@ -13,8 +13,8 @@ namespace spillway {
 
 namespace fs = std::filesystem;
 
-// Adds the file, and what it leads to within the repository. A blob on another drive has the blob's name, and
-// its unfinished parts lie beside it. Under any other name it is a file of the user's, which stays.
+// Adds the file, and what it leads to within the repository. A blob's unfinished parts lie beside it. A blob
+// on another drive has the blob's name; under any other name it is a file of the user's, which stays.
 static void add_file(StoredModel& model, const fs::path& folder, const fs::path& path) {
     struct stat info = {};
     if (lstat(path.c_str(), &info) != 0 || S_ISDIR(info.st_mode) ||
@@ -25,12 +25,12 @@ static void add_file(StoredModel& model, const fs::path& folder, const fs::path&
     if (!S_ISLNK(info.st_mode)) return;
     std::error_code ignored;
     const fs::path target = (path.parent_path() / fs::read_symlink(path, ignored)).lexically_normal();
-    if (target.parent_path() == folder / "blobs") return add_file(model, folder, target);
-    if (path.parent_path() != folder / "blobs" || target.filename() != path.filename() ||
-        target.parent_path().filename() != folder.filename())
-        return;
+    const bool is_moved_blob = path.parent_path() == folder / "blobs" &&
+                               target.filename() == path.filename() &&
+                               target.parent_path().filename() == folder.filename();
+    if (target.parent_path() != folder / "blobs" && !is_moved_blob) return;
     for (const std::string& name : list_folder(target.parent_path()))
-        if (name.starts_with(target.filename().string()))
+        if (name == target.filename() || fs::path(name).stem() == target.filename())
             add_file(model, folder, target.parent_path() / name);
 }
 
@@ -49,12 +49,16 @@ static StoredModel repository(const std::string& cache_folder, const std::string
     return model;
 }
 
-// The GGUF variants in all snapshots of the repository.
+// The GGUF variants in all snapshots of the repository, and those whose download has only begun.
 static std::vector<StoredModel> variants_of(const std::string& cache_folder, const std::string& hub_id) {
     const fs::path folder = folder_of(cache_folder, hub_id);
     std::vector<StoredModel> models;
-    for (const std::string& commit : list_folder(folder / "snapshots")) {
-        for (const GgufVariant& variant : gguf_variants_in(folder / "snapshots" / commit)) {
+    std::vector<fs::path> commits;
+    for (const char* kind : {"snapshots", "unfinished"})
+        for (const std::string& commit : list_folder(folder / kind))
+            commits.push_back(folder / kind / commit);
+    for (const fs::path& commit : commits) {
+        for (const GgufVariant& variant : gguf_variants_in(commit)) {
             const auto known = std::ranges::find(models, variant.name, &StoredModel::variant);
             StoredModel& model =
                 known != models.end()

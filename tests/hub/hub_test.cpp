@@ -13,6 +13,7 @@
 #include "base/file.h"
 #include "base/os.h"
 #include "hub/http.h"
+#include "hub/inventory.h"
 #include "server/http.h"
 #include "store/gguf_writer.h"
 #include "support.h"
@@ -20,7 +21,7 @@
 namespace spillway {
 namespace {
 
-constexpr const char* kShard = "model-2.safetensors";  // the one that faults strike
+constexpr const char* kShard = "model-2.safetensors";
 constexpr size_t kShardBytes = 100'000, kCutBytes = 30'000;
 
 enum class Fault { none, drop, stall, ignore_range, busy, expired, page, corrupt, gated };
@@ -83,6 +84,7 @@ struct Hub {
         {"onnx/config.json", "copy"},
     };
     std::string commit = std::string(40, 'a'), extra_entries;
+    std::string faulty_file = kShard;
     std::atomic<Fault> fault = Fault::none;
     std::atomic<int> faults_left = 1, requests = 0, shard_requests = 0, resumed_bytes = 0, leaked_tokens = 0;
     std::atomic<bool> cancel = false;
@@ -154,7 +156,7 @@ HttpResponse Hub::list(const HttpRequest& request) {
 HttpResponse Hub::send_lfs(const HttpRequest& request) {
     leaked_tokens += !request.header("Authorization").empty();
     const std::string name = request.path.substr(1), range = request.header("Range");
-    const bool is_shard = name == kShard;
+    const bool is_shard = name == faulty_file;
     shard_requests += is_shard;
     faults_left -= is_shard;
     const Fault now = is_shard && faults_left >= 0 ? fault.load() : Fault::none;
@@ -461,6 +463,26 @@ TEST_CASE_FIXTURE(Hub, "GGUF variants are compared and vetted by their headers, 
     CHECK(spillway("run org/tiny:UD-Q4_0 Hi --max-tokens 2") == 0);
     CHECK(spillway("run org/tiny:q4_0 Hi --max-tokens 2", "1") == 0);
     CHECK((requests == 0 && leaked_tokens == 0));
+}
+
+TEST_CASE_FIXTURE(Hub, "a GGUF variant whose download broke off is listed, and can be removed alone") {
+    faulty_file = "tiny-Q4_0.gguf";
+    files = {{"tiny-Q8_0.gguf", gguf_bytes(tiny_moe())}, {faulty_file, gguf_bytes(tiny_moe(Format::q4_0))}};
+    REQUIRE_OK(pull("org/tiny:Q8_0"));
+    REQUIRE_OK(resolve("org/tiny:Q4_0", Fetch::no_weights));
+    REQUIRE(stored_models(cache.path).size() == 1);
+    fault = Fault::page;
+    faults_left = 1000;
+    REQUIRE(!pull("org/tiny:Q4_0").ok());
+    REQUIRE(list_folder(model + "/blobs").size() == 2);
+
+    StoredModel broken;
+    REQUIRE_OK(find_stored_model(cache.path, "org/tiny:Q4_0", &broken));
+    CHECK(!broken.is_whole);
+    REQUIRE_OK(remove_stored_model(cache.path, broken));
+    CHECK(list_folder(model + "/blobs").size() == 1);
+    const std::vector<StoredModel> left = stored_models(cache.path);
+    CHECK((left.size() == 1 && left[0].variant == "Q8_0" && left[0].is_whole));
 }
 
 }  // namespace spillway
