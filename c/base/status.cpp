@@ -30,6 +30,11 @@ Status fail(const char* format, ...) {
     return status;
 }
 
+Status numerical(Status failure) {
+    failure.is_numerical = true;
+    return failure;
+}
+
 Status wrong_usage(const char* format, ...) {
     va_list args;
     va_start(args, format);

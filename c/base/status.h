@@ -9,7 +9,8 @@ enum class Outcome { ok, failed, wrong_usage, cancelled };
 
 struct [[nodiscard]] Status {
     Outcome outcome = Outcome::ok;
-    std::string message;  // names the thing, the figures and the remedy
+    std::string message;        // names the thing, the figures and the remedy
+    bool is_numerical = false;  // the failure is a result that is not finite
 
     bool ok() const { return outcome == Outcome::ok; }
 };
@@ -17,6 +18,7 @@ struct [[nodiscard]] Status {
 [[gnu::format(printf, 1, 2)]] Status fail(const char* format, ...);
 [[gnu::format(printf, 1, 2)]] Status wrong_usage(const char* format, ...);
 Status cancelled();
+Status numerical(Status failure);
 
 // printf into a string.
 [[gnu::format(printf, 1, 2)]] std::string strf(const char* format, ...);

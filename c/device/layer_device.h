@@ -102,10 +102,10 @@ struct LayerTable {
 };
 
 inline Status damaged_router(int64_t layer) {
-    return fail(
-        "the router scores of layer %ld are not finite, or its table names no expert; the checkpoint is "
-        "probably damaged",
-        layer);
+    return numerical(
+        fail("the router scores of layer %ld are not finite, or its table names no expert; the checkpoint is "
+             "probably damaged",
+             layer));
 }
 
 }  // namespace spillway

@@ -211,8 +211,8 @@ static Status run_listed(Engine& e, PassKind kind, const PrefillProgress& prefil
 }
 
 Status damaged_logits(const Engine& e) {
-    return fail("the logits after layer %ld are not finite; the checkpoint is probably damaged",
-                e.model->network.layers - 1);
+    return numerical(fail("the logits after layer %ld are not finite; the checkpoint is probably damaged",
+                          e.model->network.layers - 1));
 }
 
 // The rows of the logits that must be copied to the host: from the first that it reads to the last.

@@ -104,10 +104,9 @@ static void start_reading(State& s, SequenceSlot& slot);
 // request waits for `recover`.
 static void abandon(State& s, SequenceSlot& slot, Status status, bool keeps_state = false) {
     if (engine_has_lost_gpu(s.engine)) return;
-    const bool is_numerical = status.message.find("not finite") != std::string::npos;
-    if (is_numerical || !keeps_state) sequence_rewind(slot.sequence, 0);
+    if (status.is_numerical || !keeps_state) sequence_rewind(slot.sequence, 0);
     const int64_t cached_tokens = slot.request->statistics.cached_tokens;
-    if (!is_numerical || cached_tokens == 0 || slot.suspect_tokens > 0)
+    if (!status.is_numerical || cached_tokens == 0 || slot.suspect_tokens > 0)
         return finish(s, slot, std::move(status));
     slot.suspect_tokens = cached_tokens;
     start_reading(s, slot);

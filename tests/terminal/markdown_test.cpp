@@ -150,7 +150,7 @@ TEST_CASE("Markdown that would make too many elements stays text") {
     const std::string deep(300'000, '>');
     const std::vector<MarkdownEvent> events = parse_markdown(deep);
     CHECK((events.size() == 3 && events[1].value == deep));
-    CHECK(lay_out(std::string(500, '>') + " a", 40).back().width <= 40);
+    CHECK(lay_out(std::string(500, '>').append(" a"), 40).back().width <= 40);
 }
 
 }  // namespace spillway
