@@ -19,6 +19,8 @@ from pathlib import Path
 
 import twin
 from table import ROOT, Row, checked, launch, parse_model, parse_with_peer_options, recording, report
+from twin_families import FAMILIES
+from twin_parts import Config, text_part
 
 TYPES = (
     "Q4_0 Q5_0 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K "
@@ -28,19 +30,25 @@ SLACK = 64  # tokens of context beyond those that are timed
 PEER_FLAGS = {"cpu": ["-ngl", 0], "ram": ["-ngl", 999, "--n-cpu-moe", 999], "vram": ["-ngl", 999]}
 
 
-def known_config(name: str) -> twin.Config:
+def merged(config: Config, patch: Config) -> Config:
+    return config | {
+        k: merged(config.get(k) or {}, v) if isinstance(v, dict) else v for k, v in patch.items()
+    }
+
+
+def known_config(name: str) -> Config:
     manifest = json.loads((ROOT / f"models/{name}.json").read_text())
-    return (known_config(manifest["like"]) if "like" in manifest else {}) | manifest.get("config", {})
+    return merged(known_config(manifest["like"]) if "like" in manifest else {}, manifest.get("config", {}))
 
 
 def write_model(args: argparse.Namespace, mix: str, path: Path) -> None:
     config = known_config(args.model.name)
-    sizes = config.get("text_config", config)
+    sizes = text_part(config)
     if args.model.layers:
         sizes["num_hidden_layers"] = int(args.model.layers)
     if args.model.experts:
         sizes["num_experts" if "num_experts" in sizes else "n_routed_experts"] = int(args.model.experts)
-    model = twin.FAMILIES[config["model_type"]](config)
+    model = FAMILIES[config["model_type"]](config)
     twin.requantise(model, *(mix.split(",") * 3)[:3])
     twin.write(model, path)
 

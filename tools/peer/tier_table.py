@@ -4,6 +4,8 @@
   ram       DeepSeek V4 Flash: the trunk and 10% of the experts in VRAM, the rest in RAM
   glm-ram   the same for GLM-5.3
   kimi-ram  the same for Kimi K3
+  qwen-ram, glm-flash-ram, v41-ram, hy4-ram, k31-ram
+            the same for Qwen3.8-Flash-Next, GLM-5.3-Flash, DeepSeek V4.1, Hy4 and Kimi K3.1
   drive     V4 Flash as in `ram`, with RAM for 35% of the experts
   kimi      Kimi K3: the trunk in VRAM, and RAM for 11% of the experts
   cpu       V4 Flash without a GPU, with RAM for a quarter of the model
@@ -11,9 +13,9 @@
   prompts   V4 Flash under --vram 9G: prompts of several lengths
   split     V4 Flash under --vram 9G, on one device and on two of half the size
 
-The first six decode with replayed routing, and with a GPU also read a cold prompt. Those with all experts
-in RAM then answer through `run` and `serve`, and `ram` and `cpu` run beside llama.cpp, all with their own
-routing. Run `make`, and `build.py cuda` or `build.py llama`, first.
+Those down to `cpu` decode with replayed routing, and with a GPU also read a cold prompt. Those with all
+experts in RAM then answer through `run` and `serve`. `ram`, `cpu` and the five from `qwen-ram` on run beside
+llama.cpp, with their own routing. Run `make`, and `build.py cuda` or `build.py llama`, first.
 """
 
 import argparse
@@ -59,6 +61,11 @@ RIGS = {
     "ram": Rig("deepseek-v4-flash", 0.10, None, 256, True),
     "glm-ram": Rig("glm-5.3", 0.10, None, 128, layers="6"),
     "kimi-ram": Rig("kimi-k3", 0.10, None, 128, layers="3"),
+    "qwen-ram": Rig("qwen3.8-flash-next-fp8", 0.10, None, 256, True, layers="8"),
+    "glm-flash-ram": Rig("glm-5.3-flash", 0.10, None, 128, True, layers="6"),
+    "v41-ram": Rig("deepseek-v4.1-flash", 0.10, None, 256, True, layers="4"),
+    "hy4-ram": Rig("hy4-preview-fp8", 0.10, None, 128, True, layers="4"),
+    "k31-ram": Rig("kimi-k3.1-pro", 0.10, None, 128, True, layers="4"),
     "drive": Rig("deepseek-v4-flash", 0.10, 0.35, 160),
     "kimi": Rig("kimi-k3", 0, 0.11, 48, layers="4"),
     "cpu": Rig("deepseek-v4-flash", None, 0.25, 96, True),
