@@ -332,7 +332,7 @@ static void kimi_k31(Translation& t) {
 
 // ---- DeepSeek V4
 
-static void deepseek_v4(Translation& t) {
+static void deepseek4(Translation& t) {
     deepseek_experts(t, kSqrtSoftplusGating);
     indexer(t);
     hyper_connections(t);
@@ -368,8 +368,8 @@ static void engrams(Translation& t) {
     t.config["engram_compressed_vocab_size"] = classes.empty() ? 1 : std::ranges::max(classes) + 1;
 }
 
-static void deepseek_v41(Translation& t) {
-    deepseek_v4(t);
+static void deepseek41(Translation& t) {
+    deepseek4(t);
     engrams(t);
     t.config["kv_source_layer_ids"] = integers(t.f, "attention.kv_source_layers", 0, kMaxLayers);
     t.config["index_source_layer_ids"] = integers(t.f, "attention.indexer.source_layers", 0, kMaxLayers);
@@ -393,8 +393,8 @@ constexpr Architecture kArchitectures[] = {
     {"hy_v4", "hy_v4", hy_v4},
     {"kimi-k3", "kimi_k3", kimi_k3},
     {"kimi-k31", "kimi_k31", kimi_k31},
-    {"deepseek4", "deepseek_v4", deepseek_v4},
-    {"deepseek41", "deepseek_v41", deepseek_v41},
+    {"deepseek4", "deepseek_v4", deepseek4},
+    {"deepseek41", "deepseek_v41", deepseek41},
 };
 
 static Status find_architecture(const std::string& path, const Json& metadata, const Architecture** found) {
