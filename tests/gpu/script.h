@@ -61,7 +61,7 @@ struct ScriptRunner {
     uint64_t passes = 0;
 
     ScriptRunner(const std::function<void(Script&)>& write, const MachineSettings& on,
-                 PlanSettings settings) {
+                 const PlanSettings& settings) {
         script.state = state_for(settings);
         script.state.speculative_rows = 5;
         write(script);
