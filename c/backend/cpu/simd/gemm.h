@@ -5,7 +5,8 @@
 // a band of panels wait there between slabs. A sum adds its chunks in order, so of all these sizes only the
 // chunk's decides its bits.
 //
-// A microkernel has a Codec for its inputs; kPanelRows, kChunkBlocks, kTileTokens and kTokenMultiple; and:
+// A microkernel has a Codec for its inputs; kPanelRows, kChunkBlocks, kTileTokens, kTokenMultiple and
+// kPrefetchesCodes; and:
 //   decode(Panel&, source)
 //   pack(Inputs&, p, tile, chunk)                    from the prepared rows
 //   multiply(Sums&, panel, inputs, tokens, blocks)   adds to the sums
@@ -26,29 +27,31 @@ constexpr Range nth_range(int64_t i, int64_t size, int64_t total) {
     return {i * size, least(size, total - i * size)};
 }
 
-// A panel's worth of weights. Decoding a row fetches the same part of the next panel into the L2 cache.
+// A panel's worth of weights. Decoding a row fetches the same part of the next panel's scales into the L2
+// cache, and that of its codes if the microkernel says kPrefetchesCodes.
 struct Source {
     Weight w;                         // it may have too few rows, and the last then stands in for the rest
     Range chunk;                      // of blocks
     int64_t next_codes, next_scales;  // the distances in bytes
 };
 
-template <Format F, int Cols>
+template <Format F, int PrefetchedCols = 0>
 INLINE Row source_row(const Source& s, int64_t index, int64_t col) {
     const Row row = from_column<F>(row_of<F>(s.w, least(index, s.w.rows - 1)), col);
-    constexpr int kLines = pieces(code_bytes(F, Cols), 64);
+    constexpr int kLines = pieces(code_bytes(F, PrefetchedCols), 64);
     UNROLLED (line, kLines) __builtin_prefetch(row.codes + s.next_codes + 64 * line, 0, 2);
     if constexpr (has_groups(F)) __builtin_prefetch(row.scales + s.next_scales, 0, 2);
     return row;
 }
 
-template <class C, int Blocks>
+template <class C, bool PrefetchesCodes, int Blocks>
 INLINE void decode_rows(typename C::Weights (*rows)[Blocks], int64_t first, int64_t count,
                         const Source& source) {
     const Source s = source;  // a copy, so that the compiler knows that the stores do not change it
     const int64_t col = s.chunk.first * C::kCols, cols = s.w.cols - col;
     for (int64_t r = 0; r < count; r++) {
-        const Row row = source_row<C::kFormat, Blocks * C::kCols>(s, first + r, col);
+        const Row row = source_row < C::kFormat,
+                  PrefetchesCodes ? Blocks * C::kCols : 0 > (s, first + r, col);
         if (cols >= Blocks * C::kCols) {
             UNROLLED (b, Blocks) rows[r][b] = decode_block<C>(row, b);
         } else {
@@ -96,6 +99,25 @@ struct Distance {  // to the panel that is decoded next
     int64_t panels, chunks;
 };
 
+// The codes of the next panel's slab. A core stalls if it asks for many lines at once, so they are fetched
+// a few before each tile, which then hides their wait. Each stream takes its rows in the order of memory.
+struct NextCodes {
+    const uint8_t* row;  // of the first stream
+    int64_t stride, row_bytes, stream_rows, tile_lines;
+    int64_t offset = 0;
+};
+
+INLINE void prefetch_for_tile(NextCodes& next) {
+    for (int64_t i = 0; i < next.tile_lines; i++) {
+        UNROLLED (s, kStreams)
+            __builtin_prefetch(next.row + s * next.stream_rows * next.stride + next.offset, 0, 2);
+        next.offset += 64;
+        if (next.offset < next.row_bytes) continue;
+        next.offset = 0;
+        next.row += next.stride;
+    }
+}
+
 template <class K>
 void multiply_slab(Gemm<K>& g, typename K::Sums* sums, int64_t panel, Range slab, Distance next) {
     constexpr int64_t kChunkCols = K::kChunkBlocks * K::Codec::kCols;
@@ -108,6 +130,11 @@ void multiply_slab(Gemm<K>& g, typename K::Sums* sums, int64_t panel, Range slab
                          next.chunks * code_bytes(format, kChunkCols),
                      next.panels * K::kPanelRows * scale_bytes(format, p.w.cols) +
                          next.chunks * scale_bytes(format, kChunkCols)};
+    constexpr int64_t kStreamRows = K::kPanelRows / kStreams;
+    const int64_t slab_bytes = code_bytes(format, least(p.w.cols, slab.count * kChunkCols));
+    NextCodes codes = {source.w.codes + source.next_codes + code_bytes(format, slab.first * kChunkCols),
+                       code_bytes(format, p.w.cols), slab_bytes, kStreamRows,
+                       pieces(pieces(slab_bytes, 64) * kStreamRows, slab.count * g.tiles)};
     for (int64_t c = 0; c < slab.count; c++) {
         source.chunk = g.chunk(slab.first + c);
         const bool is_last = source.chunk.first + source.chunk.count == g.blocks;
@@ -118,6 +145,7 @@ void multiply_slab(Gemm<K>& g, typename K::Sums* sums, int64_t panel, Range slab
             if (source.chunk.first == 0) sums[t] = {};
             for (int64_t i = 0; i < tile.count && is_last; i++)
                 UNROLLED (line, K::kPanelRows / 16) __builtin_prefetch(y + i * p.y_stride + 16 * line, 1, 2);
+            if constexpr (!K::kPrefetchesCodes) prefetch_for_tile(codes);
             K::multiply(sums[t], g.panel, g.inputs[c * g.tiles + t], tile.count, source.chunk.count);
             if (is_last) K::store(y, p.y_stride, sums[t], tile.count, rows.count);
         }

@@ -81,7 +81,7 @@ struct ShortMath {
         const int64_t col = s.chunk.first * kGroupCols, cols = least(kCols, s.w.cols - col);
         alignas(64) uint8_t codes[kLanes][kCols];
         for (int r = 0; r < kLanes; r++) {
-            const Row row = source_row<F, kCols>(s, v * kLanes + r, col);
+            const Row row = source_row<F>(s, v * kLanes + r, col);
             IntegerMath<F>::template copy_padded<kCols>(codes[r], row.codes, cols);
             for (int64_t g = 0; g < s.chunk.count; g++) {
                 const uint8_t* scale = from_column<F>(row, g * kGroupCols).scales;

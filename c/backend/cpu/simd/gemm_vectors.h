@@ -27,6 +27,7 @@ struct VectorMicrokernel {
     using Sums = TileSums;
     static constexpr int kPanelRows = kPanelVectors * kLanes, kChunkBlocks = Math::kChunkBlocks;
     static constexpr int kTileTokens = kVectorTileTokens, kTokenMultiple = 1;
+    static constexpr bool kPrefetchesCodes = false;
 
     struct Inputs {
         typename Codec::Inputs of[kTileTokens][kChunkBlocks];
@@ -96,7 +97,7 @@ struct FloatMath {
 
     INLINE static void decode(Panel& panel, int v, const Source& source) {
         typename C::Weights rows[kLanes][kChunkBlocks];
-        decode_rows<C>(rows, v * kLanes, kLanes, source);
+        decode_rows<C, false>(rows, v * kLanes, kLanes, source);
         for (int64_t i = 0; i < source.chunk.count * kBlockWords; i += 4) {
             Ints words[4];
             load_transposed(words, reinterpret_cast<const int32_t*>(rows) + i, sizeof rows[0]);
@@ -176,7 +177,7 @@ struct IntegerMath {
         // whole.
         alignas(64) uint8_t codes[kLanes][code_bytes(F, kCols)], scales[kLanes][16] = {};
         for (int r = 0; r < kLanes; r++) {
-            const Row row = source_row<F, kCols>(s, v * kLanes + r, col);
+            const Row row = source_row<F>(s, v * kLanes + r, col);
             copy_padded<sizeof codes[0]>(codes[r], row.codes, code_bytes(F, cols));
             copy_padded<scale_bytes(F, kCols)>(scales[r], row.scales, scale_bytes(F, cols));
         }

@@ -213,14 +213,6 @@ void stream_quant(const MatmulArgs& p) {
 
 // ---- The GEMM's microkernel
 
-// Prefetches one plane of a panel into the L2 cache.
-INLINE void prefetch_panel(const uint8_t* plane, int64_t row_bytes, int64_t panel_bytes, int64_t row,
-                           int64_t col) {
-    const uint8_t* first = plane + row * row_bytes + col / kPanelCols * panel_bytes;
-    for (int64_t i = 0; i < panel_bytes; i += 64)
-        for (int r = 0; r < kLanes; r++) __builtin_prefetch(first + r * row_bytes + i, 0, 2);
-}
-
 template <class Terms>
 struct QuantMath {
     using Codec = Int8Codec;
@@ -235,10 +227,8 @@ struct QuantMath {
         if (v * kLanes >= source.w.rows) return void(panel.of[v] = {});
         const int64_t row = v * kLanes, col = source.chunk.first * kGroupCols;
         const Weight& w = source.w;
-        prefetch_panel(w.codes + source.next_codes, code_bytes(w.format, w.cols),
-                       code_bytes(w.format, kPanelCols), row, col);
-        prefetch_panel(w.scales + source.next_scales, scale_bytes(w.format, w.cols),
-                       scale_bytes(w.format, kPanelCols), row, col);
+        for (int64_t r = row; r < row + kLanes && w.format == Format::nvfp4; r++)
+            __builtin_prefetch(w.scales + source.next_scales + nvfp4_scales_of(r * w.cols + col), 0, 2);
         decode_panel(panel.of[v], w, row, col, false);
     }
 
