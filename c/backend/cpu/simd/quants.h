@@ -274,7 +274,11 @@ constexpr MatmulKernels rounded_quant_kernels() {
     using Int8 = Int8Terms<kTraits.scales, kTraits.has_minimums, turn_words(kTraits)>;
     return {{input_bytes<Int8Codec>, prepare_int8<F>, ordered_quant_kernel<F, Int8>(),
              quant_arithmetic(Terms::quant_groups)},
-            {input_bytes<Int8Codec>, prepare_int8<F>, gemm<VectorMicrokernel<QuantMath<Int8>>>, {}, 32}};
+            {input_bytes<Int8Codec>,
+             prepare_int8<F>,
+             gemm<VectorMicrokernel<QuantMath<Int8>>>,
+             {},
+             kQuantBatchTokens}};
 }
 
 constexpr QuantKernels quant_table() {
