@@ -28,6 +28,7 @@ static bool is_worth_probing(const Shard& shard) {
 // As experts are read: many at once, from anywhere in the shards, and never from the page cache.
 static Status probe_shards(std::span<const Shard> shards, double* rate) {
     constexpr int64_t kReads = kProbeBytes / kReadBytes, kSlotBytes = kReadBytes + kBlockBytes;
+    constexpr uint64_t kMostReads = 256;
     std::vector<const Shard*> probed;
     for (const Shard& shard : shards)
         if (is_worth_probing(shard)) probed.push_back(&shard);
@@ -41,7 +42,7 @@ static Status probe_shards(std::span<const Shard> shards, double* rate) {
     if (!reads_directly(reader))
         for (const Shard* shard : probed) posix_fadvise(shard->file.fd, 0, 0, POSIX_FADV_DONTNEED);
     const double start_seconds = now_seconds();
-    for (uint64_t i = 0; now_seconds() < start_seconds + 1; i++) {
+    for (uint64_t i = 0; i < kMostReads && now_seconds() < start_seconds + 1; i++) {
         const Shard& shard = *probed[random_bits(1, i) % probed.size()];
         const uint8_t* bytes = shard.mapping.get() + random_bits(2, i) % (shard.file_bytes - kReadBytes);
         TRY(read_wait(reader, reads[i % kReads]));
