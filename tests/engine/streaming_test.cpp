@@ -126,8 +126,8 @@ TEST_CASE("the drive's rate is measured on the drive, even for a file that was j
     const int64_t before_bytes = disk_read_bytes();
     Rates rates;
     REQUIRE_OK(calibrate(runner.machine, runner.model, plan, cache.path, Recall::afresh, {}, &rates));
-    CHECK((rates.disk > 0 &&
-           double(disk_read_bytes() - before_bytes) > rates.disk / 2));  // it reads for a second
+    const double least_bytes = std::min(rates.disk / 2, 2e9);  // the probe ends after a second, or 2 GiB
+    CHECK((rates.disk > 0 && double(disk_read_bytes() - before_bytes) > least_bytes));
 }
 
 static double quantization_error(Format format, const Weight& from) {
