@@ -47,11 +47,11 @@ INLINE Row source_row(const Source& s, int64_t index, int64_t col) {
 template <class C, bool PrefetchesCodes, int Blocks>
 INLINE void decode_rows(typename C::Weights (*rows)[Blocks], int64_t first, int64_t count,
                         const Source& source) {
+    constexpr int kPrefetchedCols = PrefetchesCodes ? Blocks * C::kCols : 0;
     const Source s = source;  // a copy, so that the compiler knows that the stores do not change it
     const int64_t col = s.chunk.first * C::kCols, cols = s.w.cols - col;
     for (int64_t r = 0; r < count; r++) {
-        const Row row = source_row < C::kFormat,
-                  PrefetchesCodes ? Blocks * C::kCols : 0 > (s, first + r, col);
+        const Row row = source_row<C::kFormat, kPrefetchedCols>(s, first + r, col);
         if (cols >= Blocks * C::kCols) {
             UNROLLED (b, Blocks) rows[r][b] = decode_block<C>(row, b);
         } else {
