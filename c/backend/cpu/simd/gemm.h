@@ -5,8 +5,7 @@
 // a band of panels wait there between slabs. A sum adds its chunks in order, so of all these sizes only the
 // chunk's decides its bits.
 //
-// A microkernel has a Codec for its inputs; kPanelRows, kChunkBlocks, kTileTokens, kTokenMultiple and
-// kPrefetchesCodes; and:
+// A microkernel has a Codec for its inputs; kPanelRows, kChunkBlocks, kTileTokens and kTokenMultiple; and:
 //   decode(Panel&, source)
 //   pack(Inputs&, p, tile, chunk)                    from the prepared rows
 //   multiply(Sums&, panel, inputs, tokens, blocks)   adds to the sums
@@ -28,30 +27,27 @@ constexpr Range nth_range(int64_t i, int64_t size, int64_t total) {
 }
 
 // A panel's worth of weights. Decoding a row fetches the same part of the next panel's scales into the L2
-// cache, and that of its codes if the microkernel says kPrefetchesCodes.
+// cache.
 struct Source {
-    Weight w;                         // it may have too few rows, and the last then stands in for the rest
-    Range chunk;                      // of blocks
-    int64_t next_codes, next_scales;  // the distances in bytes
+    Weight w;             // it may have too few rows, and the last then stands in for the rest
+    Range chunk;          // of blocks
+    int64_t next_scales;  // the distance in bytes
 };
 
-template <Format F, int PrefetchedCols = 0>
+template <Format F>
 INLINE Row source_row(const Source& s, int64_t index, int64_t col) {
     const Row row = from_column<F>(row_of<F>(s.w, least(index, s.w.rows - 1)), col);
-    constexpr int kLines = pieces(code_bytes(F, PrefetchedCols), 64);
-    UNROLLED (line, kLines) __builtin_prefetch(row.codes + s.next_codes + 64 * line, 0, 2);
     if constexpr (has_groups(F)) __builtin_prefetch(row.scales + s.next_scales, 0, 2);
     return row;
 }
 
-template <class C, bool PrefetchesCodes, int Blocks>
+template <class C, int Blocks>
 INLINE void decode_rows(typename C::Weights (*rows)[Blocks], int64_t first, int64_t count,
                         const Source& source) {
-    constexpr int kPrefetchedCols = PrefetchesCodes ? Blocks * C::kCols : 0;
     const Source s = source;  // a copy, so that the compiler knows that the stores do not change it
     const int64_t col = s.chunk.first * C::kCols, cols = s.w.cols - col;
     for (int64_t r = 0; r < count; r++) {
-        const Row row = source_row<C::kFormat, kPrefetchedCols>(s, first + r, col);
+        const Row row = source_row<C::kFormat>(s, first + r, col);
         if (cols >= Blocks * C::kCols) {
             UNROLLED (b, Blocks) rows[r][b] = decode_block<C>(row, b);
         } else {
@@ -126,13 +122,12 @@ void multiply_slab(Gemm<K>& g, typename K::Sums* sums, int64_t panel, Range slab
     const Range rows = nth_range(panel, K::kPanelRows, p.w.rows);
     Source source = {weight_rows(p.w, rows.first, rows.count),
                      {},
-                     next.panels * K::kPanelRows * code_bytes(format, p.w.cols) +
-                         next.chunks * code_bytes(format, kChunkCols),
                      next.panels * K::kPanelRows * scale_bytes(format, p.w.cols) +
                          next.chunks * scale_bytes(format, kChunkCols)};
     constexpr int64_t kStreamRows = K::kPanelRows / kStreams;
     const int64_t slab_bytes = code_bytes(format, least(p.w.cols, slab.count * kChunkCols));
-    NextCodes codes = {source.w.codes + source.next_codes + code_bytes(format, slab.first * kChunkCols),
+    NextCodes codes = {source.w.codes + next.panels * K::kPanelRows * code_bytes(format, p.w.cols) +
+                           (slab.first + next.chunks) * code_bytes(format, kChunkCols),
                        code_bytes(format, p.w.cols), slab_bytes, kStreamRows,
                        pieces(pieces(slab_bytes, 64) * kStreamRows, slab.count * g.tiles)};
     for (int64_t c = 0; c < slab.count; c++) {
@@ -145,7 +140,7 @@ void multiply_slab(Gemm<K>& g, typename K::Sums* sums, int64_t panel, Range slab
             if (source.chunk.first == 0) sums[t] = {};
             for (int64_t i = 0; i < tile.count && is_last; i++)
                 UNROLLED (line, K::kPanelRows / 16) __builtin_prefetch(y + i * p.y_stride + 16 * line, 1, 2);
-            if constexpr (!K::kPrefetchesCodes) prefetch_for_tile(codes);
+            prefetch_for_tile(codes);
             K::multiply(sums[t], g.panel, g.inputs[c * g.tiles + t], tile.count, source.chunk.count);
             if (is_last) K::store(y, p.y_stride, sums[t], tile.count, rows.count);
         }

@@ -109,7 +109,6 @@ struct AmxMicrokernel {
     using Codec = C;
     static constexpr int kBlockVectors = sizeof(typename C::Inputs) / 64, kChunkVectors = 8;
     static constexpr int kPanelRows = 32, kChunkBlocks = kChunkVectors / kBlockVectors;
-    static constexpr bool kPrefetchesCodes = true;  // its tiles are few, and too quick to hide a wait
     static constexpr int kTileTokens = 32, kTokenMultiple = kLanes;
 
     struct Panel {
@@ -123,7 +122,7 @@ struct AmxMicrokernel {
     };
 
     static void decode(Panel& panel, const Source& source) {
-        decode_rows<C, kPrefetchesCodes>(panel.rows, 0, kPanelRows, source);
+        decode_rows<C>(panel.rows, 0, kPanelRows, source);
     }
 
     static void pack(Inputs& inputs, const MatmulArgs& p, Range tile, Range chunk) {

@@ -27,7 +27,6 @@ struct VectorMicrokernel {
     using Sums = TileSums;
     static constexpr int kPanelRows = kPanelVectors * kLanes, kChunkBlocks = Math::kChunkBlocks;
     static constexpr int kTileTokens = kVectorTileTokens, kTokenMultiple = 1;
-    static constexpr bool kPrefetchesCodes = false;
 
     struct Inputs {
         typename Codec::Inputs of[kTileTokens][kChunkBlocks];
@@ -97,7 +96,7 @@ struct FloatMath {
 
     INLINE static void decode(Panel& panel, int v, const Source& source) {
         typename C::Weights rows[kLanes][kChunkBlocks];
-        decode_rows<C, false>(rows, v * kLanes, kLanes, source);
+        decode_rows<C>(rows, v * kLanes, kLanes, source);
         for (int64_t i = 0; i < source.chunk.count * kBlockWords; i += 4) {
             Ints words[4];
             load_transposed(words, reinterpret_cast<const int32_t*>(rows) + i, sizeof rows[0]);
