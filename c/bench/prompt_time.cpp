@@ -87,12 +87,15 @@ static double layers_seconds(const Plan& plan, const StepTime& t, int64_t rows) 
 }
 
 // The other ranks get their rows one after another, and all their outputs come through rank 0's link.
-static double ranks_seconds(const Prompt& p, const StepTime& t, double chosen_share) {
+// Pipelined, they start after the first chunk's attention.
+static double ranks_seconds(const Prompt& p, const StepTime& t, double chosen_share, int64_t rows) {
     const Plan& plan = p.plan;
     if (plan.ranks.empty()) return t.cpu_expert_seconds;
     const auto top_k = double(plan.profile.top_k);
     const double row_bytes = t.expert_rows * double(expert_row_bytes(plan.profile.groups));
-    double sending = 0, replying = 0, working = plan.ranks[0].share * t.cpu_expert_seconds;
+    const double chunks = pipelines_ranks(plan) ? double(ceil_div(rows, plan.chunk_rows)) : 1,
+                 head_start = t.layer_seconds.back() * (1 - 1 / chunks);
+    double sending = 0, replying = 0, working = 0;
     for (size_t rank = 1; rank < plan.ranks.size(); rank++) {
         const RankPlan& own = plan.ranks[rank];
         const RankOffer& offer = plan.settings.ranks[rank];
@@ -102,7 +105,20 @@ static double ranks_seconds(const Prompt& p, const StepTime& t, double chosen_sh
         sending += (1 - std::pow(1 - own.share, top_k)) * row_bytes / offer.link.rate;
         replying += own.share * top_k * row_bytes / offer.link.rate;
     }
-    return sending + std::max(working, replying);
+    const double others = std::max(working, replying);
+    return sending +
+           std::max({plan.ranks[0].share * t.cpu_expert_seconds, others - head_start, others / chunks});
+}
+
+// Activations that wait in RAM are copied through pinned buffers, and nothing overlaps that. The experts'
+// inputs and sums cross too.
+static double spilling_seconds(const Prompt& p, const StepTime& t, int64_t rows) {
+    const Plan& plan = p.plan;
+    if (plan.spilled_row_bytes == 0 || rows <= plan.chunk_rows) return 0;
+    const double bytes = double(rows * plan.spilled_row_bytes) +
+                         2 * t.expert_rows * double(expert_row_bytes(plan.profile.groups));
+    const int gpu = plan.placement.device_of_layer.back();
+    return bytes / p.rates.devices[gpu].bus_rate + 2 * bytes / p.rates.devices.back().read_rate;
 }
 
 static double ngram_read_bytes(const Profile& profile) {
@@ -132,10 +148,10 @@ static double step_seconds(const Prompt& p, int64_t first, int64_t end) {
         expert_seconds = std::max(t.gpu_expert_seconds, seconds_for(chosen_share * crossing_bytes, bus_rate));
         if (!plan.ranks.empty()) disk_bytes = std::max(0.0, crossing_bytes - double(plan.ranks[0].room.ram));
     } else {
-        expert_seconds = ranks_seconds(p, t, chosen_share);
+        expert_seconds = ranks_seconds(p, t, chosen_share, rows);
     }
 
-    const double working = layers_seconds(plan, t, rows) + expert_seconds,
+    const double working = layers_seconds(plan, t, rows) + expert_seconds + spilling_seconds(p, t, rows),
                  reading =
                      seconds_for(double(plan.trunk.disk) + chosen_share * disk_bytes, p.rates.drive_rate),
                  looking_up = seconds_for(double(rows) * ngram_read_bytes(profile), p.rates.drive_rate);

@@ -119,7 +119,7 @@ void assign_devices(ExpertService& s, OpenCall& c) {
         }
         if (a.device != kOnHost) find_slot(s, c, a.device, a);
     }
-    if (s.cluster) assign_ranks(s, c);
+    if (s.cluster) assign_ranks(c);
     if (is_free && !c.call.short_spans) share_with_bus(s, c);
 }
 

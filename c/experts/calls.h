@@ -44,8 +44,8 @@ std::vector<int32_t> shuffled_ids(const ExpertGroup& group);
 
 // service.cpp
 void open_call(ExpertService& s, OpenCall& c, const ExpertCall& call);
-// Gives each of the task's pairs the next row of the outputs.
-void number_rows(OpenCall& c, const ExpertTask& task, int64_t& next_row);
+// Gives each pair that has no row of the outputs yet the next one.
+void number_rows(OpenCall& c, std::span<const int32_t> pairs, int64_t& next_row);
 // Computes some of the assignments that are not done yet, after waiting for their reads if need be.
 Status run_next_round(ExpertService& s, OpenCall& c);
 // Computes all of them, and takes in what other ranks compute.
@@ -64,12 +64,12 @@ void learn_bus_rate(ExpertGpu& gpu, int64_t bytes, double seconds, double late_s
 
 // remote.cpp. If a rank fails or does not answer in time, it is lost, and its unanswered assignments return
 // to this rank. assign_ranks gives each of the CPU's assignments to the rank that owns the expert.
-void assign_ranks(const ExpertService& s, OpenCall& c);
-// Call it once the host has x. From the first poll on, the assignments must not be reordered.
-void send_calls(ExpertService& s, OpenCall& c);
+void assign_ranks(OpenCall& c);
+// Call it once the host has so many of the call's rows of x, and their choices.
+void offer_rows(ExpertService& s, OpenCall& c, int64_t ready_rows);
 bool expects_replies(const ExpertService& s);
-// Receives what has arrived. Only the time during which this rank `is_idle` counts towards the others'
-// timeout.
+// Receives what has arrived, and sends each rank that owes nothing the rows that it has not had. Only the
+// time during which this rank `is_idle` counts towards the others' timeout.
 void poll_ranks(ExpertService& s, OpenCall& c, bool is_idle);
 void drop_replies(ExpertService& s, OpenCall& c);
 

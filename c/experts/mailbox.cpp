@@ -130,8 +130,8 @@ Status serve_mailbox(ExpertService& s, const Post& post, bool other_group_follow
                .next_ids = op.next_ids ? mailbox.next_ids : nullptr});
     c.outputs = mailbox.host_outputs;
     group_pairs(s, c, mailbox.row_of);
-    assign_ranks(s, c);
-    send_calls(s, c);
+    assign_ranks(c);
+    offer_rows(s, c, posted.x.rows);
     count_traffic(s, c, post.is_first);
     if (s.streamer) {
         TRY(await_readers(s));

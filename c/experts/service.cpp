@@ -28,9 +28,18 @@ static Tensor rows_from(const Tensor& t, int64_t first) {
 
 // ---- Rounds
 
-void number_rows(OpenCall& c, const ExpertTask& task, int64_t& next_row) {
-    for (const int32_t pair : std::span(&c.pairs[task.first], task.count))
-        c.row_of[pair] = int32_t(next_row++);
+void number_rows(OpenCall& c, std::span<const int32_t> pairs, int64_t& next_row) {
+    for (const int32_t pair : pairs)
+        if (c.row_of[pair] < 0) c.row_of[pair] = int32_t(next_row++);
+}
+
+// A task's outputs must lie together. Those that a lost rank has begun may not, so each run is a task.
+static void add_cpu_tasks(OpenCall& c, const ExpertTask& task) {
+    for (int32_t i = task.first; i < task.first + task.count; i++) {
+        if (i == task.first || c.row_of[c.pairs[i]] != c.row_of[c.pairs[i - 1]] + 1)
+            c.cpu_tasks.push_back({task.expert, i, 0});
+        c.cpu_tasks.back().count++;
+    }
 }
 
 static ExpertJob job_of(const ExpertService& s, const OpenCall& c, std::span<const ExpertTask> tasks) {
@@ -133,12 +142,13 @@ static void hand_out_ready(ExpertService& s, OpenCall& c) {
             if (!c.call.short_spans) seconds += expected_cpu_seconds(s, a.task);
         }
         a.is_done = true;
-        if (!a.is_summed && c.row_of[c.pairs[a.task.first]] < 0)
-            number_rows(c, a.task, a.device == kOnHost ? c.cpu_rows : c.gpu_rows);
-        (a.device == kOnHost ? c.cpu_tasks
-         : a.is_summed       ? s.gpus[a.device].summed
-                             : s.gpus[a.device].separate)
-            .push_back(a.task);
+        if (!a.is_summed)
+            number_rows(c, std::span(&c.pairs[a.task.first], a.task.count),
+                        a.device == kOnHost ? c.cpu_rows : c.gpu_rows);
+        if (a.device == kOnHost)
+            add_cpu_tasks(c, a.task);
+        else
+            (a.is_summed ? s.gpus[a.device].summed : s.gpus[a.device].separate).push_back(a.task);
     }
     for (const ExpertGpu& gpu : s.gpus) {
         const int64_t bytes = upload_bytes(gpu.summed) + upload_bytes(gpu.separate);
@@ -328,12 +338,18 @@ void open_call(ExpertService& s, OpenCall& c, const ExpertCall& call) {
     c.call = call;
     c.group = s.group_of.at(call.experts.data());
     c.row_of.assign(call.x.rows * call.top_k, -1);
-    c.cpu_rows = c.gpu_rows = c.slice_rows = 0;
+    c.cpu_rows = c.gpu_rows = c.slice_rows = c.ready_rows = 0;
+    c.offered_rows.assign(s.remote.size(), 0);
+    c.rank_of = s.layers[c.group].rank_of;
+    c.rank_of.resize(call.experts.size(), kLocal);
     c.host_x = call.x;
     if (s.groups[c.group].has_same_bits) c.call.span_rows = {};  // a GPU cannot follow the CPU's GEMM
 }
 
-static void replay_routing(ExpertService& s, OpenCall& c) {
+static void open_routed_call(ExpertService& s, const ExpertCall& given) {
+    OpenCall& c = s.routed;
+    open_call(s, c, given);
+    if (!s.replay) return;
     ExpertCall& call = c.call;
     const int64_t next = next_routed_group(s, c.group);
     call.ids = replay_choice(*s.replay, c.group, std::ssize(call.experts), call.top_k, call.x.rows);
@@ -349,17 +365,28 @@ static Status measure_bus(ExpertGpu& gpu) {
     return {};
 }
 
+void begin_early(ExpertService& s, const ExpertCall& call, int64_t ready_rows) {
+    OpenCall& c = s.routed;
+    if (!s.pipelines_ranks) return;
+    if (!std::exchange(c.is_early, true)) open_routed_call(s, call);
+    c.outputs = rows_in(s.host_memory.outputs, std::ssize(c.row_of), call.x.cols);
+    offer_rows(s, c, ready_rows);
+}
+
+void poll_early_call(ExpertService& s) {
+    if (s.routed.is_early) poll_ranks(s, s.routed, false);
+}
+
 Status begin_call(ExpertService& s, const ExpertCall& call) {
     OpenCall& c = s.routed;
-    open_call(s, c, call);
+    if (!std::exchange(c.is_early, false)) open_routed_call(s, call);
     if (s.streamer) TRY(await_readers(s));
-    if (s.replay) replay_routing(s, c);
     group_pairs(s, c);
     assign_devices(s, c);
     for (const Assignment& a : c.assignments)
         if (is_decoding(c) && a.rank == kLocal)
             (needs_ram(a) ? s.counts.traffic.ram : s.counts.traffic.vram) += expert_bytes(*a.task.expert);
-    if (call.device == kOnHost) send_calls(s, c);
+    if (call.device == kOnHost) offer_rows(s, c, call.x.rows);
     if (s.streamer) start_reads(s, c);
     return {};
 }
@@ -386,7 +413,7 @@ Status finish_call(ExpertService& s) {
     OpenCall& c = s.routed;
     const int64_t fallbacks = s.counts.fallbacks;
     TRY(prepare_host(s, c));
-    if (c.call.device != kOnHost) send_calls(s, c);
+    if (c.call.device != kOnHost) offer_rows(s, c, c.call.x.rows);
     TRY(run_rounds(s, c));
     c.call.device == kOnHost ? sum_on_host(s, c) : sum_on_owner(s, c);
     count_pairs(s, c, fallbacks);
@@ -398,6 +425,7 @@ Status finish_call(ExpertService& s) {
 
 void abandon_call(ExpertService& s) {
     drop_replies(s, s.routed);
+    s.routed.is_early = false;
     for (OpenCall* c : {&s.routed, &s.mlp}) {
         for (const Assignment& a : c->assignments)
             if (a.task.upload) vacate(s.gpus[a.device].cache.layers[c->group], a.id);

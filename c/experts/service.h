@@ -102,8 +102,7 @@ struct Assignment {  // of one chosen expert
     int device = kOnHost;
     bool is_summed = false;  // a GPU adds it to its sum; otherwise each pair's output has a row of its own
     bool is_ready = false, is_done = false;
-    int rank = kLocal;         // if it is another rank, is_done is set once it is assigned
-    bool has_arrived = false;  // the other rank's outputs have been received
+    int rank = kLocal;  // if it is another rank, is_done is set once it is assigned
 };
 
 inline bool needs_ram(const Assignment& a) { return a.device == kOnHost || !a.task.slot || a.task.upload; }
@@ -123,18 +122,24 @@ struct OpenCall {  // between its beginning and its end
     // If not 0, the CPU's rounds have at most so many pairs and are kept short, so that messages move between
     // them.
     int64_t slice_rows = 0;
+
+    // For other ranks.
+    bool is_early = false;              // it is open before all its rows are ready
+    int64_t ready_rows = 0;             // that may be sent
+    std::vector<int64_t> offered_rows;  // by rank: those that it has had
+    std::vector<int32_t> rank_of;       // by expert, for this call
 };
 
-struct RemoteCall {  // another rank's part of the open call
-    int64_t owed_experts = 0;
+struct RemoteCall {  // what another rank was last sent of the open call
+    int64_t owed_pairs = 0;
     double start_seconds = 0;
     int64_t out_bytes = 0, back_bytes = 0;
     bool is_awaited = false;  // rank 0 has run out of work of its own
     PollWait wait = {};
 
-    // What is arriving: a header, or the outputs of an expert.
+    // What is arriving: a header, or the outputs of these pairs of an expert.
     ReplyHeader header = {};
-    Assignment* arriving = nullptr;
+    std::span<const int32_t> arriving = {};
     uint8_t* to = nullptr;
     int64_t left_bytes = 0;
 };
@@ -164,9 +169,11 @@ struct ExpertService {
     // Of the layer's experts, by the first of a pass's two groups of requests.
     std::vector<int32_t> earlier_uses;
 
-    Cluster* cluster = nullptr;  // borrowed. These are only for a rank 0 that has other ranks
-    std::vector<double> shares;  // by rank, as is the next
+    Cluster* cluster = nullptr;    // borrowed. These are only for a rank 0 that has other ranks
+    bool pipelines_ranks = false;  // see begin_early
+    std::vector<double> shares;    // by rank, as are the next two
     std::vector<RemoteCall> remote;
+    std::vector<std::vector<int32_t>> sent_pairs;  // of its RemoteCall, by expert
     std::vector<int32_t> sent_ids, sent_rows;
 };
 
@@ -217,6 +224,11 @@ Status await_readers(ExpertService& service);
 Status begin_call(ExpertService& service, const ExpertCall& call);
 Status finish_call(ExpertService& service);
 Status run_mlp(ExpertService& service, const ExpertCall& call);
+// If the service pipelines its ranks, they start on the first `ready_rows` of a long call while the host is
+// still computing the others. Between the ops that it runs meanwhile, poll_early_call takes in their outputs.
+// begin_call must follow, with the same call.
+void begin_early(ExpertService& service, const ExpertCall& call, int64_t ready_rows);
+void poll_early_call(ExpertService& service);
 // After a failure, between the beginning of a call and its end or within either.
 void abandon_call(ExpertService& service);
 

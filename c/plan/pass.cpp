@@ -13,6 +13,14 @@ int64_t total_bytes(const WorkspaceSizes& s) {
     return total;
 }
 
+int64_t moved_bytes(const PassPlan& pass) {
+    int64_t total = 0;
+    for (const Stage& stage : pass.stages)
+        for (const std::vector<Move>* moves : {&stage.sends, &stage.fetches})
+            for (const Move& move : *moves) total += move.bytes;
+    return total;
+}
+
 int64_t rows_before(const PassShape& shape, int64_t batch, int64_t layer) {
     int64_t rows = 0;
     for (const BatchShape& before :

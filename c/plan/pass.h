@@ -52,6 +52,9 @@ struct PassPlan {
     int64_t ops = 0;
 };
 
+// The activations that its stages send and fetch.
+int64_t moved_bytes(const PassPlan& pass);
+
 inline WorkspaceSizes& sizes_on(PassPlan& pass, int device) {
     return device == kOnHost ? pass.host : pass.gpus[device];
 }

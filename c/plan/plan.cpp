@@ -14,6 +14,7 @@ constexpr int64_t kMinStepRows = 32, kUsualStepRows = 512, kMaxStepRows = 4096;
 // When each step takes nearly every expert from a drive, or over the bus.
 constexpr int64_t kDriveStepRows = 8192, kBusStepRows = 16384;
 constexpr int64_t kChunkRows = 2048, kSpilledChunkRows = 1024;
+constexpr int64_t kPipelinedChunks = 8;  // of a step, for other ranks
 
 // What the GPUs can do when the step takes least.
 struct Prospects {
@@ -65,7 +66,9 @@ static bool suits_gpus(const Sizer& z, const Plan& plan, const Prospects& prospe
 static Status size_step(Sizer& z, Plan& plan, const Prospects& prospects) {
     const int64_t rows = plan.settings.step_rows;
     const auto chunk_rows = [&](bool spills) {
-        const int64_t usual = spills ? kSpilledChunkRows : prospects.has_chunks ? kChunkRows : rows;
+        int64_t usual = spills ? kSpilledChunkRows : prospects.has_chunks ? kChunkRows : rows;
+        if (!plan.settings.ranks.empty() && prospects.gpus == 0)
+            usual = std::max(kPageRows, rows / kPipelinedChunks);
         return std::min(rows, plan.given.chunk_rows ? plan.given.chunk_rows : usual);
     };
     const bool may_spill =

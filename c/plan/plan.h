@@ -110,7 +110,8 @@ struct Plan {
     Profile profile;
     Placement placement;
     std::vector<GpuMemory> gpus;
-    int64_t chunk_rows = 0;  // a longer step has several parts
+    int64_t chunk_rows = 0;         // a longer step has several parts
+    int64_t spilled_row_bytes = 0;  // that cross the bus for each row of such a step, if it waits in RAM
 
     WorkspaceRows workspace_rows = {};
     int64_t indexer_budget_bytes = 0;
@@ -146,6 +147,14 @@ std::vector<double> rank_shares(const Plan& plan);
 // Whether other ranks have all that this one's RAM does not hold.
 inline bool holds_share(const Plan& plan) {
     return !plan.ranks.empty() && plan.ranks[0].experts.disk == 0 && plan.token_trunk.disk == 0;
+}
+
+// Whether other ranks compute a prompt's chunk while this one runs the attention of the next. A GPU's
+// attention is too short to hide them, and a rank that streams would read its experts again for each chunk.
+inline bool pipelines_ranks(const Plan& plan) {
+    const auto holds_experts = [](const RankPlan& rank) { return rank.experts.disk == 0; };
+    return !plan.ranks.empty() && used_gpus(plan) == 0 &&
+           std::all_of(plan.ranks.begin() + 1, plan.ranks.end(), holds_experts);
 }
 
 // Whether routed experts lie in more than one tier.

@@ -77,6 +77,7 @@ StepSizes size_steps(Sizer& z, const Plan& plan, int64_t rows) {
         sizes.arena_bytes = std::max(sizes.arena_bytes, pass.host.arena);
         sizes.host_bytes = std::max(sizes.host_bytes, with_slack(pass.host));
         sizes.op_bytes = std::max(sizes.op_bytes, 2 * pass.ops * int64_t(sizeof(Op)));
+        sizes.moved_bytes = std::max(sizes.moved_bytes, moved_bytes(pass));
         for (size_t i = 0; i < p.gpus.size(); i++)
             sizes.gpu_bytes[i] = std::max(sizes.gpu_bytes[i], with_slack(pass.gpus[i]));
     }
@@ -371,6 +372,7 @@ static Status size_memory(Sizer& z, Plan& plan) {
     const bool takes_passes =
         s.sequences > 1 && (plan.profile.indexer_keys.width > 0 || host_of(z.machine) > 0);
     plan.workspace_bytes = z.step.host_bytes;
+    plan.spilled_row_bytes = plan.placement.spills ? z.step.moved_bytes / s.step_rows : 0;
     plan.logit_bytes = takes_passes ? most_output_rows(s) * padded_stride(network.vocab) * kFloatBytes : 0;
     plan.draft_mass_bytes = network.head.max_drafts > 0 && s.drafts > 0
                                 ? s.sequences * s.drafts * network.vocab * kFloatBytes

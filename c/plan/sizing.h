@@ -10,6 +10,7 @@ namespace spillway {
 struct StepSizes {  // of the largest passes, on each device
     int64_t arena_bytes = 0, host_bytes = 0, op_bytes = 0;
     std::vector<int64_t> gpu_bytes;
+    int64_t moved_bytes = 0;  // of activations, to and from the GPUs
 };
 
 struct Sizer {

@@ -82,6 +82,7 @@ Status run_on_host(Runtime& r, std::span<const Op> ops, const Batch& batch) {
             TRY(run_streamed(s, r.experts.streamer->trunk, op));
         else
             run_one(s, op, batch);
+        poll_early_call(r.experts);
     }
     return {};
 }

@@ -115,6 +115,7 @@ Status runtime_open(Runtime& r) {
     r.experts.monitor = r.monitor;
     r.experts.short_handed = machine.is_short_handed;
     service_open(r.experts, plan.placement.groups, machine.devices.back(), machine.pool, host_of(machine));
+    r.experts.pipelines_ranks = pipelines_ranks(plan);
     if (!plan.ranks.empty()) service_add_ranks(r.experts, *machine.cluster, rank_shares(plan));
     TRY(open_gpus(r));
     TRY(checkpoint_check(r.model->checkpoint));

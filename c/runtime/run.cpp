@@ -137,9 +137,6 @@ static const CallMemory& call_memory(const Running& run, int device) {
 static Status collect_choice(Runtime& r, int device, const DispatchOp& op, int64_t first_row) {
     const ExpertsOp& call = op.call;
     const int64_t first = first_row * call.top_k, pairs = call.x.rows * call.top_k, bytes = pairs * 4;
-    r.ids.resize(first + pairs);
-    r.next_ids.resize(first + pairs);
-    r.weights.resize(first + pairs);
     const std::array<Transfer, 3> lists = {
         Transfer{bytes_of(&r.ids[first], pairs).data(), bytes_of(call.ids, pairs).data(), bytes},
         {bytes_of(&r.weights[first], pairs).data(), bytes_of(call.weights, pairs).data(), bytes},
@@ -150,7 +147,8 @@ static Status collect_choice(Runtime& r, int device, const DispatchOp& op, int64
     return {};
 }
 
-// Collects one part's rows and choices. The service's call begins when the last part has been collected.
+// Collects one part's rows and choices. The service's call begins when the last part has been collected, but
+// other ranks may start on the earlier ones.
 static Status dispatch(const Running& run, int device, int64_t batch, const DispatchOp& op) {
     Runtime& r = run.r;
     const PassShape& shape = run.pass.shape;
@@ -165,15 +163,29 @@ static Status dispatch(const Running& run, int device, int64_t batch, const Disp
         x = joined_rows(memory.x, 0, x);
         y = joined_rows(memory.y, 0, y);
     }
+    if (first_row == 0) {
+        for (std::vector<int32_t>* ids : {&r.ids, &r.next_ids}) ids->resize(rows * part.top_k);
+        r.weights.resize(rows * part.top_k);
+        r.span_rows.assign(rows, 1);
+    }
     TRY(collect_choice(r, device, op, first_row));
-    const std::span<const int32_t> span_rows = run.batches[batch].span_rows;
-    if (first_row == 0) r.span_rows.clear();
-    r.span_rows.insert(r.span_rows.end(), span_rows.begin(), span_rows.end());
-    if (first_row + part.x.rows < rows) return {};
-    if (std::ranges::count(r.ids, -1) > 0) return damaged_router(part.layer);
-    return begin_call(r.experts,
-                      {y, x, part.experts, part.activation, part.top_k, r.ids.data(), r.weights.data(),
-                       shape.is_short, op.next_ids ? r.next_ids.data() : nullptr, device, r.span_rows});
+    std::ranges::copy(run.batches[batch].span_rows, r.span_rows.begin() + first_row);
+    const ExpertCall call = {y,
+                             x,
+                             part.experts,
+                             part.activation,
+                             part.top_k,
+                             r.ids.data(),
+                             r.weights.data(),
+                             shape.is_short,
+                             op.next_ids ? r.next_ids.data() : nullptr,
+                             device,
+                             r.span_rows};
+    if (first_row + part.x.rows < rows) {
+        begin_early(r.experts, call, first_row + part.x.rows);
+        return {};
+    }
+    return std::ranges::count(r.ids, -1) > 0 ? damaged_router(part.layer) : begin_call(r.experts, call);
 }
 
 // The first part finishes the service's call, and each part then takes its rows of the result.

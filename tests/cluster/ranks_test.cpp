@@ -19,6 +19,7 @@ struct FakeNetwork {
     int64_t replies = 0, cut_reply = INT64_MAX;  // of rank 1's messages
     bool reports_cut = true;                     // or else rank 1 just falls silent
     double gap_seconds = 0, due_seconds = 0;     // between rank 1's messages; when its next may arrive
+    std::function<void()> on_send;               // of rank 0
 };
 
 struct FakeEnd {
@@ -57,6 +58,7 @@ constexpr LinkTable kFakeLink = {
     .send =
         [](void* self, int rank, int64_t bytes) {
             FakeEnd& end = *static_cast<FakeEnd*>(self);
+            if (end.rank == 0 && end.network->on_send) end.network->on_send();
             const std::lock_guard lock(end.network->mutex);
             end.network->queues[end.rank][rank].emplace_back(end.sent[rank].begin(),
                                                              end.sent[rank].begin() + bytes);
@@ -203,14 +205,37 @@ TEST_CASE("other ranks change no bit, whatever their shares, caches and GPUs") {
     }
 }
 
+TEST_CASE("other ranks start on a prompt's first chunk before the rest is routed, unless they stream") {
+    for (const std::string name : {"deepseek_v4", "deepseek_v41", "kimi_k3"}) {
+        INFO(name);
+        const Synthetic model(fixture(name), {.experts = 16, .seed = 1});
+        const RanksSetup setup = {.settings = {.context = 320, .step_rows = 300}};
+        Runner alone(model.path, setup.settings);
+        ThreeRanks ranks(model.path, setup);
+        const OpenCall& call = ranks.runner.engine.runtime.experts.routed;
+        std::set<int64_t> early_rows;
+        ranks.network.on_send = [&] {
+            if (call.is_early) early_rows.insert(call.ready_rows);
+        };
+        CHECK((prompt_and_answer(ranks.runner, 300) == prompt_and_answer(alone, 300)));
+        CHECK(early_rows.contains(kPageRows));
+        ranks.network.on_send = {};
+
+        Plan streaming = ranks.runner.engine.plan;
+        streaming.ranks[2].experts.disk = 1;
+        CHECK(!pipelines_ranks(streaming));
+    }
+}
+
 TEST_CASE("a rank that dies at any point of a reply costs one notice and no bit") {
     const Synthetic model(fixture("kimi_k3"), kSpillingShape);
     for (const bool has_gpu : {false, true}) {
-        const RanksSetup setup = {.has_gpu = has_gpu};
+        RanksSetup setup = {.has_gpu = has_gpu};
+        setup.settings.chunk_rows = has_gpu ? 0 : 12;
         ThreeRanks whole(model.path, setup);
         const Logits want = prompt_and_answer(whole.runner);
         const int64_t replies = whole.network.replies;
-        for (int64_t left = 3; left < replies; left += 1 + left / 4) {
+        for (int64_t left = 3; left < replies; left += 1 + std::min(left, replies - left) / 4) {
             INFO("cut ", left, " messages before the end", has_gpu ? ", with a GPU" : "");
             ThreeRanks ranks(model.path, setup);
             if (left % 2 == 0) stream(ranks.runner, 0.1);
@@ -271,7 +296,7 @@ TEST_CASE("the replies to a call that is abandoned do not reach the next") {
     while (std::ssize(ids) < rows * group.top_k) ids.push_back(int32_t(ids.size()));
     REQUIRE_OK(
         begin_call(service, {{}, {x.data(), rows, cols, cols}, group.experts, {}, group.top_k, ids.data()}));
-    REQUIRE(service.remote[1].owed_experts > 0);
+    REQUIRE(service.remote[1].owed_pairs > 0);
     abandon_call(service);
     CHECK((prompt_and_answer(ranks.runner) == want));
     CHECK(ranks.notices.empty());

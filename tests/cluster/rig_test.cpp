@@ -72,6 +72,17 @@ TEST_CASE("a prompt takes as long as its slowest tier") {
           doctest::Approx(2 * prompt_seconds("ram=256G@1000,cpu-tflops=0.02")).epsilon(0.01));
 }
 
+TEST_CASE("a prompt's activations cross the bus too, if a small GPU leaves them in RAM") {
+    const auto crossing_seconds = [](const std::string& vram) {
+        const Json plan = plan_on("ram=256G@50,bus=0.1,gpu=" + vram + "@1000 --draft off --step 4096");
+        return double(plan["expected_prompt_s"]) - double(plan["experts"]["ram_bytes"]) / 0.1e9;
+    };
+    // In each of the 43 layers, a row's four streams of 4,096 floats cross both ways.
+    const double streams_seconds = 43 * 4096.0 * 2 * 4 * 4096 * 4 / 0.1e9;
+    CHECK(crossing_seconds("24G") < 0.1 * streams_seconds);
+    CHECK(crossing_seconds("9G") > streams_seconds);
+}
+
 TEST_CASE("attention makes a long prompt slower, and skipping V4.1's upper layers makes it quicker") {
     Shell sh;
     const auto rate = [&](const char* model, int context) {
