@@ -132,11 +132,22 @@ DEVICE void store_fragment(const Gemm& p, const BlockTile& s, int first_token, i
     }
 }
 
+// Where the lane's first columns lie among a slot's inputs. It is pinned, or the compiler would work it out
+// again for each load, behind a branch.
 template <class Codec>
-DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
+DEVICE uint own_inputs_at() {
+    using S = Stage<Codec>;
+    const int token = lane_index() / 4 % (kFewTileTokens / kSumScales<Codec>);
+    uint at = token * S::kTokenBytes + token % 2 * S::kInputSwap + threadIdx.x % 4 * 2 * Codec::kLaneCols;
+    pin(at);
+    return at;
+}
+
+template <class Codec>
+DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens, uint own_inputs) {
     using S = Stage<Codec>;
     constexpr int kTokens = kFewTileTokens / kSumScales<Codec>;
-    const int g = threadIdx.x % kWarpSize / 4, q = threadIdx.x % 4, token = g % kTokens;
+    const int g = threadIdx.x % kWarpSize / 4, q = threadIdx.x % 4;
     uint4 b = {};
 #pragma unroll
     for (int step = 0; step < 2; step++) {
@@ -150,10 +161,10 @@ DEVICE void multiply_slot(float (&sums)[4], const uint8_t* slot, int tokens) {
             w[half].scale = load_scale<Codec>(slot + S::kScalesAt + at / 4 * 64 + row * 4 + at % 4);
         }
         multiply_step<Codec, 1, 1>(&sums, w, [&](int, int i) {
-            const int at = (4 * step + q) * 2 * Codec::kLaneCols + i * 16;
-            if (token < tokens && (kSumScales<Codec> == 1 || g / kTokens == 2 * q / kTokens))
-                b = *reinterpret_cast<const uint4*>(slot + S::kInputsAt + token * S::kTokenBytes +
-                                                    (at ^ token % 2 * S::kInputSwap));
+            const int at = step * 8 * Codec::kLaneCols + i * 16, swapped = at & S::kInputSwap;
+            if (g % kTokens < tokens && (kSumScales<Codec> == 1 || g / kTokens == 2 * q / kTokens))
+                b = *reinterpret_cast<const uint4*>(slot + S::kInputsAt + (own_inputs ^ swapped) +
+                                                    (at - swapped));
             return b;
         });
     }
@@ -185,13 +196,14 @@ DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Gemm& p, const
     }
     commit_copies();
     await_copies<0>();
+    const uint own_inputs = own_inputs_at<Codec>();
 #pragma unroll 1
     for (int i = 0, line = split; line < lines; line += p.splits) {
         uint8_t* const slot = ring + i * slot_bytes;
         i = i + 1 == kRingSlots ? 0 : i + 1;
         await_copies<kRingSlots - 1>();
         __syncwarp();
-        multiply_slot<Codec>(sums, slot, s.count);
+        multiply_slot<Codec>(sums, slot, s.count, own_inputs);
         __syncwarp();
         if (const int next = line + kRingSlots * p.splits; next < lines) {
             feeder.fetch_weights(slot, next);
