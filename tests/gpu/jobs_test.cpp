@@ -97,7 +97,7 @@ TEST_CASE("a job takes busy experts and idle ones, and gives short spans the bit
 }
 
 TEST_CASE("experts cross from pinned memory at any alignment, with scales that lie elsewhere") {
-    constexpr int64_t kPinnedBytes = 1 << 20;
+    constexpr int64_t kPinnedBytes = 40 << 20;
     Lab lab;
     Mapping memory;
     REQUIRE_OK(map_memory(kPinnedBytes, &memory));
@@ -106,8 +106,10 @@ TEST_CASE("experts cross from pinned memory at any alignment, with scales that l
         const Bytes range = {memory.get(), kPinnedBytes};
         std::vector<Bytes> pinned;
         REQUIRE_OK(gpu.table->pin(gpu.self(), {&range, 1}, &pinned));
-        for (const int64_t misaligned_bytes : {0, 8, 1}) {
-            PlainJob p(lab, Format::mxfp4, 256, 64, {2, 1});
+        for (const int64_t misaligned_bytes : {8, 1, 0}) {
+            // The last job's scales fill the buffers that they pass through more than twice.
+            PlainJob p = misaligned_bytes > 0 ? PlainJob(lab, Format::mxfp4, 256, 64, {2, 1})
+                                              : PlainJob(lab, Format::mxfp4, 2048, 1024, std::vector(12, 1));
             Arena arena = {memory.get(), kPinnedBytes};
             for (Expert& e : p.experts) {
                 for (Weight* w : {&e.gate, &e.up, &e.down}) {

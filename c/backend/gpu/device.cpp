@@ -16,7 +16,7 @@ static Status measure(void* self, const JobLimits& limits, Capacity* capacity) {
     Jobs unplaced = {limits};
     Arena host;
     lay_out_staging(unplaced, host);
-    *capacity = {host.peak_bytes + Bus::kBuffers * Bus::kBufferBytes + kRuntimeHostBytes,
+    *capacity = {host.peak_bytes + Bus::kAllBufferBytes + kRuntimeHostBytes,
                  round_up(limits.sample_bytes, kSlotAlignBytes), static_cast<Gpu*>(self)->budget_bytes};
     return {};
 }

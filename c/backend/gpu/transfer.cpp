@@ -10,11 +10,11 @@ Status bus_open(Pool* pool, Driver& driver, Bus* bus) {
     bus->driver = &driver;
     ExpertLane& lane = bus->lane;
     for (OwnedEvent& event : bus->drained) TRY(create_event(driver, &event));
-    for (OwnedEvent* event : {lane.freed, lane.freed + 1, &lane.queued, &lane.arrived})
+    for (OwnedEvent* event : {lane.freed, lane.freed + 1, lane.loose_drained, lane.loose_drained + 1,
+                              &lane.queued, &lane.arrived})
         TRY(create_event(driver, event));
-    TRY(allocate(driver, Side::host, Bus::kBuffers * Bus::kBufferBytes + int64_t(sizeof(Bus::Words)),
-                 &bus->ring));
-    bus->words = new (bus->ring.get() + Bus::kBuffers * Bus::kBufferBytes) Bus::Words{0, -1};
+    TRY(allocate(driver, Side::host, Bus::kAllBufferBytes + int64_t(sizeof(Bus::Words)), &bus->ring));
+    bus->words = new (bus->ring.get() + Bus::kAllBufferBytes) Bus::Words{0, -1};
     TRY(allocate(driver, Side::device, sizeof(unsigned), &bus->finished_blocks));
     return start_clear(driver, bus->finished_blocks.get(), 0, sizeof(unsigned));
 }
@@ -143,24 +143,43 @@ Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
     return stage_bytes(bus, Lane::kernels, to, from);
 }
 
+// A copy from pageable memory, however small, stalls the lane for as long as a megabyte takes. A buffer of
+// the ring for each would keep the host from queueing far ahead.
+static Status upload_loose(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
+    ExpertLane& lane = bus.lane;
+    const int64_t bytes = std::ssize(from);
+    if (bytes > Bus::kLooseBufferBytes) {
+        lane.uses_ring = true;
+        return stage_bytes(bus, Lane::experts, to, from);
+    }
+    if (lane.loose_bytes + bytes > Bus::kLooseBufferBytes) {
+        TRY(mark(*bus.driver, Lane::experts, lane.loose_drained[lane.loose_buffer].get()));
+        lane.loose_buffer = 1 - lane.loose_buffer;
+        lane.loose_bytes = 0;
+        TRY(await_event(bus, "uploading", lane.loose_drained[lane.loose_buffer]));
+    }
+    uint8_t* const copy = bus.ring.get() + Bus::kBuffers * Bus::kBufferBytes +
+                          lane.loose_buffer * Bus::kLooseBufferBytes + lane.loose_bytes;
+    lane.loose_bytes += round_up(bytes, kCacheLineBytes);
+    std::ranges::copy(from, copy);
+    return start_copy(*bus.driver, Lane::experts, to, copy, bytes);
+}
+
 // A copy must not run past the end of a pinned piece.
 static Status upload_plane(Bus& bus, uint8_t* to, const uint8_t* from, int64_t bytes) {
     const auto end_of = [](Bytes piece) -> const uint8_t* { return piece.data() + piece.size(); };
     for (int64_t done = 0; done < bytes;) {
         const auto piece = std::ranges::upper_bound(bus.pinned, from + done, {}, end_of);
         const int64_t end = piece == bus.pinned.end() ? bytes : std::min(bytes, end_of(*piece) - from);
-        if (can_copy(*bus.driver, from + done)) {
+        if (any_holds(bus.pinned, from + done))
             TRY(start_copy(*bus.driver, Lane::experts, to + done, from + done, end - done));
-        } else {
-            bus.lane.uses_ring = true;
-            TRY(stage_bytes(bus, Lane::experts, to + done, std::span(from + done, from + end)));
-        }
+        else
+            TRY(upload_loose(bus, to + done, std::span(from + done, from + end)));
         done = end;
     }
     return {};
 }
 
-// FP8 scales may be copies that lie elsewhere, but are few.
 Status upload_expert(Bus& bus, uint8_t* slot, const Expert& e) {
     const Weight matrices[] = {e.gate, e.up, e.down};
     bus.lane.is_ahead = true;

@@ -17,13 +17,18 @@ struct ExpertLane {
     OwnedEvent freed[2], queued;   // in the kernels' lane
     std::deque<OwnedEvent> fills;  // that have not been seen to end, the oldest first
     std::vector<OwnedEvent> spare_events;
-    bool uses_ring = false;  // its uploads may still be reading a buffer
-    bool is_ahead = false;   // it has uploads that the kernels' lane does not wait for
+    // Small planes that are not pinned, such as converted scales, fill two pinned buffers in turn.
+    OwnedEvent loose_drained[2];
+    int loose_buffer = 0;
+    int64_t loose_bytes = 0;  // that are taken of it
+    bool uses_ring = false;   // its uploads may still be reading a buffer
+    bool is_ahead = false;    // it has uploads that the kernels' lane does not wait for
 };
 
 struct Bus {
     static constexpr int kBuffers = 4;
-    static constexpr int64_t kBufferBytes = 6 << 20;
+    static constexpr int64_t kBufferBytes = 6 << 20, kLooseBufferBytes = 1 << 20;
+    static constexpr int64_t kAllBufferBytes = kBuffers * kBufferBytes + 2 * kLooseBufferBytes;
 
     struct Words {  // that kernels write for the host
         volatile uint32_t fence;
@@ -33,10 +38,10 @@ struct Bus {
 
     Pool* pool = nullptr;
     Driver* driver = nullptr;
-    Memory ring;
+    Memory ring;  // and then the experts' lane's two buffers
     OwnedEvent drained[kBuffers];
     int next = 0;
-    Words* words = nullptr;  // after the ring
+    Words* words = nullptr;  // after all the buffers
     Memory finished_blocks;
     uint32_t last_fence = 0;
     std::vector<Transfer> fetching;  // kept only to reuse its memory
