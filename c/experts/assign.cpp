@@ -50,8 +50,11 @@ static int fixed_gpu(const ExpertService& s, const OpenCall& c, const Assignment
 // ---- The free choice, between the CPU and a GPU that gives the same bits.
 
 // A unit is one byte of an expert times one token. Reading the expert costs the CPU as much as 8 more tokens.
+// A quant's weight costs about 0.8 bytes, however few bits it has.
 static double cpu_units(const ExpertTask& task) {
-    return double(expert_bytes(*task.expert)) * (task.count + 8);
+    const Weight& up = task.expert->up;
+    const double least_bytes = is_quant(up.format) ? 0.8 * double(3 * up.rows * up.cols) : 0;
+    return std::max(double(expert_bytes(*task.expert)), least_bytes) * (task.count + 8);
 }
 
 double expected_cpu_seconds(const ExpertService& s, const ExpertTask& task) {
