@@ -173,10 +173,12 @@ static int64_t begin_window(Running& r) {
                   free_bytes = r.b.scratch.capacity_bytes - r.b.scratch.used_bytes - staged_bytes - 1024;
     const int64_t pairs = std::min({job.x.rows * job.top_k, free_bytes / pair_bytes, kMostWindowPairs});
     assert(pairs > 0);
-    if (r.has_outputs())
+    if (r.has_outputs()) {
         r.ordered = begin_ordered_experts(r.b, shape, job.activation, job.arithmetic, pairs, 1);
-    else
+        r.ordered.tile_tokens = r.tile_tokens;
+    } else {
         r.work = begin_experts(r.b, r.x, shape, job.activation, job.exact, r.tile_tokens, {nullptr, pairs});
+    }
     return pairs;
 }
 
@@ -274,9 +276,11 @@ static Status enqueue(Gpu& gpu, const ExpertJob& job) {
     take_bytes(r.b.scratch, 2 * transit_half_bytes(gpu.jobs.limits));
     int64_t pairs = 0;
     for (const ExpertTask& task : job.tasks) pairs += task.count;
-    r.tile_tokens = r.has_outputs() ? kOrderedTileTokens
-                                    : expert_tile_tokens(r.b, *job.tasks[0].expert, job.exact, pairs,
-                                                         std::ssize(job.tasks));
+    const Expert& first = *job.tasks[0].expert;
+    const int64_t experts = std::ssize(job.tasks);
+    r.tile_tokens = r.has_outputs() ? std::min(ordered_tile_tokens(first.up.format, pairs / experts),
+                                               ordered_tile_tokens(first.down.format, pairs / experts))
+                                    : expert_tile_tokens(r.b, first, job.exact, pairs, experts);
     r.x = job.x;
     r.sum = job.y;
     if (!job.is_on_device) add_host_input(r);

@@ -64,6 +64,8 @@ void lower(Lowering& l, const ScaleOp& op) {
 static Tensor in_whole_fours(const Tensor& t) { return columns(t, 0, round_up(t.cols, 4)); }
 
 static void lower(Lowering& l, const GateOp& op) {
+    const bool gates_itself = op.gate.data == op.y.data && op.gate.cols == op.y.cols && !op.is_silu;
+    if (gates_itself && producer_applies_silu(l.builder, op.y)) return;
     const int64_t head_cols = op.y.cols / op.heads;
     const int64_t skipped_cols = std::max<int64_t>(op.gate.cols / op.heads - head_cols, 0);
     const GateOp touched = {op.y, op.gate.cols == 1 ? in_whole_fours(op.gate) : op.gate};

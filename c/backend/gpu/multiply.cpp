@@ -51,8 +51,8 @@ static Staging in_fp8_if_it_pays(const Builder& b, Staging staging, const Weight
     return staging;
 }
 
-static int tile_tokens_for(const Builder& b, const Staging& staging, [[maybe_unused]] Format format,
-                           int64_t tokens, [[maybe_unused]] int64_t rows) {
+static int tile_tokens_for(const Builder& b, const Staging& staging, Format format, int64_t tokens,
+                           [[maybe_unused]] int64_t rows) {
     if constexpr (kHasNvidiaKernels) {
         if (staging.tiled) return gemm_tile_tokens(tokens, rows, b.choice.cores.multiprocessors);
         if (staging.form == kAsBf16) return gemv_tile_tokens(format, tokens);
@@ -60,7 +60,7 @@ static int tile_tokens_for(const Builder& b, const Staging& staging, [[maybe_unu
     if (staging.form == kAsF16)
         return tokens > kSmallTileTokens && b.choice.shared_bytes >= kAmpleSharedBytes ? kLargeTileTokens
                                                                                        : kSmallTileTokens;
-    return staging.form == kAsInt8 ? kOrderedTileTokens : kFewTileTokens;
+    return staging.form == kAsInt8 ? ordered_tile_tokens(format, tokens) : kFewTileTokens;
 }
 
 static Launch gemm_launch(const Builder& b, const Gemm& p, const Staging& staging) {
@@ -128,6 +128,14 @@ static bool producer_stages(Builder& b, const Tensor& x, const StagedResults& re
                           : attention_launch(b, std::get<Attention>(producer.arguments)));
 }
 
+bool producer_applies_silu(Builder& b, const Tensor& y) {
+    Builder::Producer* found = producer_of(b, y);
+    auto* p = found ? std::get_if<Gemm>(&found->arguments) : nullptr;
+    if (!p || p->is_silu || is_touched(*b.schedule, found->task + 1, y, true)) return false;
+    p->is_silu = true;
+    return amend_launch(*b.schedule, found->task, {}, gemm_launch(b, *p, found->input_staging));
+}
+
 static void add_staging(Builder& b, const StagedResults& y, const Tensor& x, int terms, bool can_wait) {
     Footprint footprint = {.split_cols = b.many_tokens ? 0 : x.cols, .can_wait = can_wait && !b.many_tokens};
     note(footprint, x, false);
@@ -157,7 +165,7 @@ static Rows stage(Builder& b, const Tensor& x, const Staging& staging, const Inp
 
 static void add_gemm(Builder& b, Footprint footprint, const Gemm& p, const Staging& staging) {
     if (!b.schedule) return;
-    footprint.weight_bytes = rows_of(p) * p.shape.row_bytes;
+    footprint.weight_bytes = rows_of(p) * p.shape.row_bytes * (p.experts.ids ? p.tiles : 1);
     add_launch(*b.schedule, footprint, gemm_launch(b, p, staging));
 }
 
@@ -203,7 +211,9 @@ static bool add_in_parts([[maybe_unused]] Builder& b, [[maybe_unused]] const Mat
         const Weight& w = op.w[matrix];
         if (!b.many_tokens || b.choice.declined.matmul || w.rows > kFewRows) return false;
         const Staging staging = staging_for(b, w, op.exact, false);
-        const bool by_columns = is_narrow(w) && has_aligned_rows(on_gpu(op.x));
+        // Beside a larger matrix it takes a few more tiles, and spares a second read of x.
+        const bool has_company = matrix > 0 && staging.tiled && !op.exact;
+        const bool by_columns = !has_company && is_narrow(w) && has_aligned_rows(on_gpu(op.x));
         if (!by_columns && !(op.exact && staging.tiled)) return false;
         const int count = by_columns ? kNarrowParts : kFloatTerms;
         const Tensor parts = take_tensor(b.scratch, op.x.rows * count, w.rows);
@@ -241,7 +251,7 @@ void add_matmul(Builder& b, const MatmulOp& op) {
                                               like_all, rows_of(p));
     add_dense(b, footprint, p, op.x, staging,
               {op.exact ? kFloatTerms : 1, false, op.is_last_reader && p.matrix_count == op.matrices});
-    if (op.matrices == 1) offer_to_stage(b, op.y[0], p, staging);
+    offer_to_stage(b, op.y[0], p, staging);
 }
 
 QuantRowSums row_sums_of(const Builder& b, const Tensor& y, const Weight& w) {
@@ -424,9 +434,9 @@ void add_ordered_experts(Builder& b, const OrderedWork& work, const Tensor& outp
                          int64_t tile_count, int64_t largest_count) {
     const auto add = [&](Gemm& p, int pairs_per_input, const Rows& y, const Arithmetic& arithmetic) {
         p.tokens = int(largest_count);
-        p.tile_tokens = kOrderedTileTokens;
+        p.tile_tokens = work.tile_tokens;
         p.tiles = int(tile_count);
-        p.experts = {.tiles = tiles, .pairs_per_input = pairs_per_input};
+        p.experts = {.tiles = tiles, .pairs_per_input = pairs_per_input, .are_fresh = p.gated};
         Footprint footprint;
         note(footprint, access_of(p.x, outputs.rows / pairs_per_input, false));
         note(footprint, access_of(y, outputs.rows, true));

@@ -41,6 +41,9 @@ struct Builder {
 void offer_to_stage(Builder& b, const Tensor& y, const decltype(Builder::Producer::arguments)& arguments,
                     const Staging& input_staging = {});
 
+// Has the matmul that wrote y apply SiLU to it, which saves a level. False if it cannot.
+bool producer_applies_silu(Builder& b, const Tensor& y);
+
 void add_matmul(Builder& b, const MatmulOp& op);
 void add_head_matmul(Builder& b, const HeadMatmulOp& op);
 // Its x and its choice of rows are left to be set.
@@ -98,6 +101,7 @@ struct OrderedWork {
     ExpertArithmetic arithmetic;
     StagedResults x, hidden;
     int pairs_per_input;
+    int tile_tokens = kOrderedTileTokens;
 };
 
 OrderedWork begin_ordered_experts(Builder& b, const Expert& expert, Activation activation,

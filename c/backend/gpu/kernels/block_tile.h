@@ -100,7 +100,10 @@ DEVICE Floats result_row(IN(Gemm) p, BlockTile s, int token) {
 DEVICE void store_result(IN(Gemm) p, BlockTile s, int token, int row, float value) {
     const int rows = p.matrices[s.matrix].rows;
     if (token >= s.count || row >= rows) return;
-    store_staged(p.staged, s.first + token, block_z() * rows + row, value);
+    if (s.matrix == 0) {
+        if (p.is_silu) value *= sigmoid(value);
+        store_staged(p.staged, s.first + token, block_z() * rows + row, value);
+    }
     if (IS_SET(p.matrices[s.matrix].y.data)) AT(result_row(p, s, token), row) = value;
 }
 

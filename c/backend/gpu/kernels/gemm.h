@@ -67,7 +67,8 @@ ARGUMENTS(Gemm) {
 
     Flag gated;
     Activation activation;
-    StagedResults staged;  // of the only matrix, whose y may then be null
+    StagedResults staged;  // of the first matrix, whose y may then be null
+    Flag is_silu;          // that matrix's results pass through SiLU. Only for few tokens
     int matrix_count;
     Matrix matrices[kMostMatrices];
     ExpertTiles experts;

@@ -8,7 +8,7 @@ CONSTANT(0, int, kFormat);  // or 0: that of each matrix
 CONSTANT(1, bool, kIsInt8);
 CONSTANT(2, int, kTokens);
 
-CONST int kBlockRows = kGroupCols, kLineBytes = 128;
+CONST int kBlockRows = kGroupCols, kTurnsAhead = 2;
 LAUNCH_BOUNDS(kBlockRows* kQuantSplits, kTokens > 1 ? 1 : 2);
 BLOCK_SHARED(float, results, kTokens* kBlockRows);
 #include "backend/gpu/kernels/gated_results.h"
@@ -52,10 +52,23 @@ DEVICE void add_floats(QuantGroup g, int bias, int group) {
     }
 }
 
+DEVICE int format_of(int matrix) { return kFormat > 0 ? kFormat : int(shape_of(a, matrix > 0).format); }
+
+// A thread prefetches a group a few turns before it needs it. Prefetching the whole row at the start would
+// stall it until most had arrived, and the memory would then idle while it computes.
+DEVICE void prefetch_group(QuantRow row, int format, int group) {
+    if (!kStartsEarly || group >= a.shape.cols / kGroupCols) return;
+    const QuantTraits traits = quant_traits(format);
+    const int eight_groups_bytes = traits.block_bytes * (traits.block_cols == kGroupCols ? 8 : 1);
+    prefetch(row.planes.codes + (group * eight_groups_bytes >> 3));
+    if (format == kNvfp4Number) prefetch(row.planes.scales + 2 * group);
+}
+
 DEVICE void multiply_row(QuantRow row, int format, int lane) {
     const QuantTraits traits = quant_traits(format);
     UNROLLED (t, kTokens) sums[t] = 0.0f;
     ROLLED for (int group = lane; group < a.shape.cols / kGroupCols; group += a.splits) {
+        prefetch_group(row, format, group + kTurnsAhead * a.splits);
         const QuantGroup g = decode_group(format, row, group, kIsInt8);
         if (kIsInt8)
             add_integers(g, traits, group);
@@ -67,24 +80,21 @@ DEVICE void multiply_row(QuantRow row, int format, int lane) {
 }
 
 DEVICE void run() {
-    if (is_routed(a)) await_inputs();
+    if (a.experts.are_fresh) await_inputs();
     const BlockTile s = locate(a);
     if (s.count == 0) return;
     const int row = thread_index() >> findMSB(a.splits), lane = thread_index() & (a.splits - 1);
     const int matrices = a.gated ? 2 : 1;
     ROLLED for (int m = 0; kStartsEarly && m < matrices; m++) {
-        const WeightShape shape = shape_of(a, m > 0);
-        Address codes = shaped_row(a, shape, s, m > 0, s.first_row + row).codes;
-        ROLLED for (int at = lane * kLineBytes; at < shape.row_bytes; at += a.splits * kLineBytes)
-            prefetch(codes + at);
+        QuantRow own = quant_row(a, format_of(m), s, m > 0, s.first_row + row);
+        UNROLLED (turn, kTurnsAhead) prefetch_group(own, format_of(m), lane + turn * a.splits);
     }
     steps_offset = (a.heads - block_z()) * a.shape.cols + block_z() * (a.shape.cols / kGroupCols) * 4;
     await_inputs();
     UNROLLED (t, kTokens) x[t] = input_row(a, s, t);
     const bool stages_groups = a.gated && IS_SET(a.staged.rows.data);
     ROLLED for (int m = 0; m < matrices; m++) {
-        const int format = kFormat > 0 ? kFormat : int(shape_of(a, m > 0).format);
-        multiply_row(quant_row(a, format, s, m > 0, s.first_row + row), format, lane);
+        multiply_row(quant_row(a, format_of(m), s, m > 0, s.first_row + row), format_of(m), lane);
         UNROLLED (t, kTokens) {
             if (lane != (t & (a.splits - 1))) continue;
             const int at = t * kBlockRows + row;

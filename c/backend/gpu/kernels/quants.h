@@ -36,7 +36,8 @@ DEVICE uint word_at(QuantRow row, int offset) {
     return half_at(row, offset) | half_at(row, offset + 2) << 16;
 }
 
-// Unaligned bytes are cut out of the aligned words that hold them.
+// Unaligned bytes are cut out of the aligned pairs of words that hold them. Single words would take nearly
+// twice as many loads, and those bound a kernel whose threads each read a block of their own.
 DEVICE FourWords four_words_at(QuantRow row, int offset) {
     Address p = row.planes.codes + offset;
     FourWords four;
@@ -45,11 +46,16 @@ DEVICE FourWords four_words_at(QuantRow row, int offset) {
         UNROLLED (i, 4) four.at[i] = words[i];
         return four;
     }
-    const uint skipped = row.alignment >= 4 ? 0u : uint(uint64_t(p)) & 3u;
-    Words words = Words(p - skipped);
-    uint loaded[5];
-    UNROLLED (i, 5) loaded[i] = AT(words, i == 4 && skipped == 0u ? 3 : i);
-    UNROLLED (i, 4) four.at[i] = uint((uint64_t(loaded[i + 1]) << 32 | uint64_t(loaded[i])) >> 8u * skipped);
+    const uint skipped = row.alignment >= 8 ? 0u : uint(uint64_t(p)) & 7u;
+    const uint skipped_bits = row.alignment >= 4 ? 0u : 8u * (skipped & 3u);
+    uint loaded[6];
+    UNROLLED (i, 3) {
+        const uvec2 pair = AT(Uvec2s(p - skipped), i == 2 && skipped == 0u ? 1 : i);
+        loaded[2 * i] = pair.x;
+        loaded[2 * i + 1] = pair.y;
+    }
+    UNROLLED (i, 5) loaded[i] = skipped >= 4u ? loaded[i + 1] : loaded[i];
+    UNROLLED (i, 4) four.at[i] = uint((uint64_t(loaded[i + 1]) << 32 | uint64_t(loaded[i])) >> skipped_bits);
     return four;
 }
 
@@ -129,7 +135,9 @@ DEVICE QuantRow quant_row(IN(Gemm) p, int format, BlockTile s, bool is_up, int r
     const int matrix = is_up ? 1 : s.matrix;
     const WeightShape shape = shape_of(p, is_up);
     QuantRow found = {shaped_row(p, shape, s, is_up, row), p.codebooks, p.matrices[matrix].tensor_scale, 1};
+    is_global(found.planes.codes);
     if (format != kNvfp4Number) return found;
+    is_global(found.planes.scales);
     const Planes planes = {0l, is_up ? s.up.scales : s.own.scales};
     const uint64_t offset = (wide_product(p.matrices[matrix].rows, shape.scale_row_bytes) + 255ul) & ~255ul;
     const float stored =

@@ -42,6 +42,10 @@ inline int common_format(const Gemm& p) {
 }
 
 constexpr int kFewTileTokens = 8, kOrderedTileTokens = 4;
+// For int8 inputs, or the CPU's arithmetic. A quant takes long to decode, so more tokens share that.
+inline int ordered_tile_tokens(Format format, int64_t tokens) {
+    return is_quant(format) && tokens > kOrderedTileTokens ? kFewTileTokens : kOrderedTileTokens;
+}
 Launch float_gemv(Gemm p, bool many_tokens);
 Launch ordered_gemv(Gemm p, const Arithmetic& arithmetic);
 Launch transposed_gemm(TransposedGemm p, bool many_tokens);

@@ -15,7 +15,10 @@ constexpr int kSmallBlockThreads = 128, kLeastSplits = 8, kMostSplits = 32;
 // CUDA and HIP choose the decoder as a kernel runs, which triples the instructions for a single token. So
 // that case alone has a kernel for each format.
 static KernelHandle gemv_kernel(const Gemm& p, bool is_int8) {
-    if (std::min(p.tokens, p.tile_tokens) > 1)
+    const int tokens = std::min(p.tokens, p.tile_tokens);
+    if (is_int8 && tokens > kOrderedTileTokens)
+        return handle_of<kernels::quant_gemv<0, true, kFewTileTokens>>();
+    if (tokens > 1)
         return is_int8 ? handle_of<kernels::quant_gemv<0, true, kOrderedTileTokens>>()
                        : handle_of<kernels::quant_gemv<0, false, kFewTileTokens>>();
     if (!is_int8) return handle_of<kernels::quant_gemv<0, false, 1>>();

@@ -21,9 +21,12 @@ static Launch launch_shape(Gemm& p) {
         TileShape<Codec, false, kTokens, kFragments, kThreads, kIsLong ? 128 : 64, kSharedBytes>>(p);
 }
 
-// With long stages, tall tiles of many tokens need Hopper's shared memory.
+// With long stages, tall tiles of many tokens need Hopper's shared memory. A multiprocessor holds only one of
+// those, so with few columns its tensor cores would mostly wait for the tile's start and its stores.
 Launch tensor_gemm(Gemm p, const TensorCores& cores) {
-    const bool is_tall = fills_with_tall_tiles(p, cores.multiprocessors);
+    constexpr int kFewCols = 1024;
+    const bool is_tall = fills_with_tall_tiles(p, cores.multiprocessors) &&
+                         (p.shape.cols > kFewCols || p.tile_tokens == kFewTokens);
     return with_tensor_codec(p.shape.format, [&]<class Codec>(Codec) {
         if (p.tile_tokens == kFewTokens)
             return is_tall ? launch_shape<Codec, kFewTokens, 2>(p) : launch_shape<Codec, kFewTokens>(p);
