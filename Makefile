@@ -201,7 +201,7 @@ test-faults: all $(BIN)/spillway-tests
 	$(BIN)/spillway-tests --test-suite=faults --test-case='a kernel fault*'
 
 test-vulkan: $(BIN)/spillway $(BIN)/libspillway-vulkan.so $(BIN)/spillway-tests
-	SPILLWAY_TEST_BACKENDS=vulkan SPILLWAY_TEST_VULKAN_ALONE=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/service_test.cpp,*/vulkan_test.cpp,*/tests/gpu/*,tests/gpu/*' \
+	SPILLWAY_TEST_BACKENDS=vulkan SPILLWAY_TEST_VULKAN_ALONE=1 $(BIN)/spillway-tests --source-file='*/matmul_test.cpp,*/service_test.cpp,*/tests/gpu/*,tests/gpu/*' \
 	    --test-suite-exclude=wide,faults
 
 test-arm:

@@ -19,7 +19,7 @@ bool can_befall(Fault fault, Call call) {
 static Status enter(FakeGpu& f, Call call) {
     const int64_t since = std::ssize(f.calls) - f.faulty_call;
     f.calls.push_back(call);
-    if (since < 0 || since >= f.faulty_calls) return f.failure;
+    if (since != 0) return f.failure;
     Status injected = fail("injected fault");
     if (f.fault == Fault::failed || f.fault == Fault::timed_out || f.fault == Fault::gpu_lost)
         f.failure = injected;
@@ -291,8 +291,8 @@ constexpr LayerTable kFakeLayers = {
         [](void* self, uint8_t* slot, std::span<const Weight> matrices) {
             FakeGpu& f = fake_of(self);
             copy_matrices(slot, matrices);
-            const bool goes_on =
-                f.calls.back() == Call::allocates && f.calls.size() > 4;  // a few stand for all
+            // Only the first few uploads count as calls, which keeps the fault sweeps short.
+            const bool goes_on = f.calls.back() == Call::allocates && f.calls.size() > 4;
             return unless_hung(f, goes_on ? f.failure : enter(f, Call::allocates));
         },
     .begin = begin,
@@ -338,8 +338,8 @@ constexpr LayerTable kFakeLayers = {
             return Status{};
         },
     .bus_rate =
-        [](void* self, double* rate) {
-            *rate = fake_of(self).bus_rate;
+        [](void*, double* rate) {
+            *rate = 1;  // so slow that the CPU never shares its experts with it
             return Status{};
         },
     .decline = [](void* self, FastKernels kernels) { fake_of(self).declined = kernels; },

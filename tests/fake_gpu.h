@@ -14,14 +14,14 @@ enum class Fault {
     timed_out,      // the call seems to succeed, but no later wait does
     out_of_memory,  // this one call finds none
     gpu_lost,       // as `failed`, and its memory is rubbish
-    damaged,        // a router is; the GPU is well
+    damaged,        // one fetch fails, as after a router that is not finite, and the GPU stays usable
 };
 
 enum class Call { allocates, queues, submits, waits, fetches };
 
 struct FakeSettings {
     Fault fault = Fault::failed;
-    int64_t faulty_call = INT64_MAX, faulty_calls = 1;
+    int64_t faulty_call = INT64_MAX;
     int64_t memory_bytes = int64_t(1) << 32;
     bool holds_layers = true;
     bool has_kernels = true;  // for experts
@@ -32,7 +32,6 @@ struct FakeSettings {
     bool (*is_wrong)(const Op& op) = nullptr;
     float wrong_factor = 1.5f;
     bool FastKernels::*is_fast = nullptr;
-    double bus_rate = 1;  // so slow that the CPU never shares its experts with it
 };
 
 struct FakeBatch {  // a copy, as a GPU's tables are

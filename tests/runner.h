@@ -13,8 +13,7 @@ using Logits = std::vector<Doubles>;
 inline std::string fixture(const std::string& name) { return "tests/fixtures/" + name; }
 
 inline Logits npy_rows(const std::string& path, size_t rows) {
-    std::string file;
-    REQUIRE_OK(read_file(path, &file));
+    const std::string file = contents(path);
     const size_t start = 10 + uint8_t(file[8]), cols = (file.size() - start) / sizeof(float) / rows;
     std::vector<float> values(rows * cols);
     memcpy(values.data(), file.data() + start, values.size() * sizeof(float));
@@ -54,6 +53,13 @@ inline std::vector<MachineSettings> every_machine() {
     return machines;
 }
 
+inline Status open_model(const std::string& path, Model* model, const StateLayout& state = {},
+                         const WeightFormats& formats = {}) {
+    ModelConfig config;
+    TRY(config_open(path, &config));
+    return model_open(config, path, state, model, formats);
+}
+
 struct Runner {
     Model model;
     Machine machine;
@@ -64,9 +70,7 @@ struct Runner {
         settings.all_logits = true;
         StateLayout state = state_for(settings);
         if (!settings.drafts) state.speculative_rows = 5;
-        ModelConfig config;
-        REQUIRE_OK(config_open(folder, &config));
-        REQUIRE_OK(model_open(config, folder, state, &model, settings.formats));
+        REQUIRE_OK(open_model(folder, &model, state, settings.formats));
         REQUIRE_OK(machine_open(on, monitor, &machine));
         REQUIRE_OK(open_recoded(model.recoding, cache_folder, machine.pool, monitor, model.checkpoint));
         Plan plan;
@@ -110,11 +114,14 @@ struct Runner {
     }
 };
 
-// The relative error of each position, over the columns that `want` has, in ascending order.
+// The relative error of each position, over the columns that `want` has, in ascending order. A NaN,
+// which could not be sorted, counts as infinite.
 inline Doubles errors(const Logits& got, const Logits& want) {
     Doubles all;
     for (size_t i = 0; i < got.size(); i++)
         all.push_back(error(std::vector<float>(got[i].begin(), got[i].end()).data(), want.at(i)));
+    std::ranges::replace_if(
+        all, [](double x) { return std::isnan(x); }, INFINITY);
     std::ranges::sort(all);
     return all;
 }

@@ -7,7 +7,8 @@
 #include <filesystem>
 #include <string>
 
-#include "base/status.h"
+#include "base/file.h"
+#include "base/monitor.h"
 
 #define REQUIRE_OK(...)                               \
     do {                                              \
@@ -24,6 +25,18 @@
     } while (false)
 
 namespace spillway {
+
+inline std::string contents(const std::string& path) {
+    std::string data;
+    REQUIRE_OK(read_file(path, &data));
+    return data;
+}
+
+inline Monitor collect_notices(std::vector<std::string>* notices) {
+    return {.context = notices, .on_notice = [](void* all, std::string_view line) {
+                static_cast<std::vector<std::string>*>(all)->emplace_back(line);
+            }};
+}
 
 struct TempFolder {
     std::string path = (std::filesystem::temp_directory_path() / "spillway-test-XXXXXX").string();

@@ -218,7 +218,7 @@ TEST_CASE("a model larger than --ram gives the same tokens within it, and the ne
     const Json report = Json::parse(sh.out)["model"];
     CHECK((report["replayed_routing"] == true && report["tiers"]["ram_hit_rate"] > 0.3 &&
            report["tiers"]["miss_rate"] > 0));
-    // A sanitizer has memory of its own, and may have been given this file as it was compiled without one.
+    // Sanitizers add memory. They are detected at run time, since a plain build may have compiled this file.
     if (dlsym(RTLD_DEFAULT, "__sanitizer_print_stack_trace")) return;
     REQUIRE(
         sh(R"(mkfifo in; spillway chat m --ram 256M --context 1024 --max-tokens 40 --backends cpu <in >said 2>notes &

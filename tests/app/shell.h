@@ -12,7 +12,8 @@ namespace spillway {
 struct Shell : TempFolder {
     std::string out, err;
 
-    // `spillway` and `kimi_k3` are on the path, and the folder is the current one. Returns the exit status.
+    // `spillway` is on the path, $F is tests/fixtures, and the folder is the current one. Returns the exit
+    // status.
     int operator()(const std::string& command) {
         const std::string script = strf(
             "F=\"$PWD/tests/fixtures\" PATH='%s':\"%s:$PATH\"; cd '%s'; export XDG_CACHE_HOME=\"$PWD/cache\" "

@@ -39,7 +39,7 @@ TEST_CASE("there is a thread for each core, within a cgroup's quota") {
     CHECK(default_threads(8, kernel.path) == 8);
 }
 
-TEST_CASE("sleeping workers wake, and an side_task runs once beside the caller's loops") {
+TEST_CASE("sleeping workers wake, and a side task runs once beside the caller's loops") {
     for (const int threads : {1, 2, 3}) {
         Pool pool;
         REQUIRE_OK(pool_start(pool, threads));

@@ -115,11 +115,8 @@ struct ThreeRanks {
         runner.machine.cluster = &clusters[0];
         Plan plan;
         REQUIRE_OK(make_plan(runner.model, runner.machine, settings, &plan));
-        const auto note = [](void* context, std::string_view line) {
-            static_cast<ThreeRanks*>(context)->notices.emplace_back(line);
-        };
-        REQUIRE_OK(engine_open(runner.machine, runner.model, plan, {.context = this, .on_notice = note},
-                               &runner.engine));
+        REQUIRE_OK(
+            engine_open(runner.machine, runner.model, plan, collect_notices(&notices), &runner.engine));
         for (int rank = 1; rank < kRanks; rank++)
             open(rank, rank == 1 && !setup.folder_of_1.empty() ? setup.folder_of_1 : folder, setup, plan);
         for (int rank = 1; rank < kRanks; rank++)
@@ -129,9 +126,7 @@ struct ThreeRanks {
     void open(int rank, const std::string& folder, const RanksSetup& setup, const Plan& plan) {
         ThreadRank& other = others[rank];
         const PlanSettings& s = plan.settings;
-        ModelConfig config;
-        REQUIRE_OK(config_open(folder, &config));
-        REQUIRE_OK(model_open(config, folder, state_for(s), &other.model));
+        REQUIRE_OK(open_model(folder, &other.model, state_for(s)));
         REQUIRE_OK(machine_open({.threads = 1}, {}, &other.machine));
         if (setup.others_have_gpus) add_fake_gpu(other.gpu, other.machine.devices);
         REQUIRE_OK(expert_server_open(

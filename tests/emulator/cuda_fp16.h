@@ -5,7 +5,5 @@
 
 // NOLINTBEGIN: the names are CUDA's
 inline uint16_t __ushort_as_half(uint16_t bits) { return bits; }
-inline uint16_t __half_as_ushort(uint16_t bits) { return bits; }
 inline float __half2float(uint16_t bits) { return spillway::f16(bits); }
-inline uint16_t __float2half_rn(float value) { return spillway::to_f16(value); }
 // NOLINTEND

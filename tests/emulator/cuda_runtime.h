@@ -113,18 +113,14 @@ enum cudaError_t {
     cudaErrorNotReady,
     cudaErrorMemoryAllocation,
     cudaErrorInvalidValue,
-    cudaErrorHostMemoryAlreadyRegistered,
-    cudaErrorLaunchFailure
+    cudaErrorHostMemoryAlreadyRegistered
 };
 enum {
     cudaHostAllocMapped,
     cudaHostRegisterReadOnly,
     cudaHostRegisterPortable,
-    cudaEventDefault,
     cudaEventDisableTiming,
     cudaStreamNonBlocking,
-    cudaMemcpyHostToDevice,
-    cudaMemcpyDeviceToHost,
     cudaMemcpyDefault,
     cudaStreamCaptureModeThreadLocal,
     cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -264,7 +264,8 @@ TEST_CASE("under auto, rows go to the drafts that DSpark is confident of, or to 
     CHECK((draft.predicted.tokens.empty() && draft.tokens[0] == 3));
 }
 
-// The times are those of V4 Flash in the VRAM of an H200, in seconds for milliseconds.
+// The times are those of V4 Flash in the VRAM of an H200. Its milliseconds are given as seconds, so that the
+// test's own run time does not count.
 TEST_CASE("at the published acceptance, auto comes near the best fixed number in its first answer") {
     const Synthetic model = with_head("dspark");
     Runner runner(model.path, {.drafts = kAutoDrafts});

@@ -4,7 +4,7 @@
 namespace spillway {
 
 constexpr const char* kOneOfEachFamily[] = {"kimi_k3",      "glm5",      "deepseek_v4", "llama",
-                                            "deepseek_v41", "glm5_next", "qwen4_exp"};
+                                            "deepseek_v41", "glm5_next", "hy_v4",       "qwen4_exp"};
 
 static Logits tail(const Logits& logits, size_t first) {
     return {logits.begin() + int64_t(first), logits.end()};
@@ -82,12 +82,11 @@ TEST_CASE("forks share pages until they part, and give them back") {
 
 TEST_CASE("a GPU that was asked for but cannot be used is reported once, and its work counted") {
     const Synthetic model(fixture("kimi_k3"));
-    int notices = 0;
-    const Monitor monitor = {.context = &notices,
-                             .on_notice = [](void* count, std::string_view) { ++*static_cast<int*>(count); }};
-    Runner runner(model.path, {}, {.gpus = {{Backend::vulkan, true}}, .cards = {99}}, monitor);
+    std::vector<std::string> notices;
+    Runner runner(model.path, {}, {.gpus = {{Backend::vulkan, true}}, .cards = {99}},
+                  collect_notices(&notices));
     runner.logits(random_tokens(1, 4), 1);
-    CHECK(notices == 1);
+    CHECK(notices.size() == 1);
     CHECK(runner.engine.runtime.experts.counts.fallbacks ==
           runner.engine.runtime.experts.counts.pairs[int(Backend::cpu)]);
 }

@@ -178,7 +178,7 @@ TEST_CASE("unequal GPUs get layers in proportion, and each has a cache") {
     for (const GpuMemory& memory : plan.gpus) CHECK(memory.cache_bytes > memory.all_bytes / 2);
 }
 
-TEST_CASE("an empty context leaves a 24 GB card to GLM-5.3's layers") {
+TEST_CASE("at the default context, all of GLM-5.3's layers fit on a 24 GB card") {
     const Plan plan = plan_for("glm-5.3", {{.memory_bytes = 23 * kGiB}},
                                {.sequences = 2, .snapshots = 8, .ram_bytes = 1024 * kGiB});
     CHECK(gpu_layers(plan) == 78);

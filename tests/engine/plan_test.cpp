@@ -113,10 +113,10 @@ struct Planner {
 };
 
 TEST_CASE("without a budget, a model that is too large takes the free RAM but for a margin") {
-    const Plan plan = Planner("deepseek-v4-flash")({.context = 1024});
+    const Plan plan = Planner("deepseek-v4-pro")({.context = 1024});
     const double share = double(plan_total(plan).ram) / double(plan.budget.ram);
     CHECK(double(plan.budget.ram) == doctest::Approx(available_ram_bytes()).epsilon(0.25));
-    CHECK((!plan.streaming.is_used || (share > 0.9 && share < 0.95)));
+    CHECK((plan.streaming.is_used && share > 0.9 && share < 0.95));
 }
 
 TEST_CASE("a plan lowers the context only to fit, and gives what is left to the experts") {

@@ -15,9 +15,7 @@ struct Opened {
 
     Opened(const std::string& name, const PlanSettings& how)
         : files(fixture(name), {.layers = 2, .seed = 1, .draft_head = how.drafts > 0}), settings(how) {
-        ModelConfig config;
-        REQUIRE_OK(config_open(files.path, &config));
-        REQUIRE_OK(model_open(config, files.path, state_for(settings), &model));
+        REQUIRE_OK(open_model(files.path, &model, state_for(settings)));
     }
 };
 
@@ -31,9 +29,7 @@ struct FaultRig {
     Scheduler scheduler;
 
     FaultRig(const Opened& opened, const FakeSettings& fake, const std::string& folder = "") : gpu(fake) {
-        const Monitor monitor = {.context = &notices, .on_notice = [](void* lines, std::string_view line) {
-                                     static_cast<std::vector<std::string>*>(lines)->emplace_back(line);
-                                 }};
+        const Monitor monitor = collect_notices(&notices);
         REQUIRE_OK(machine_open({.threads = 1}, monitor, &machine));
         add_fake_gpu(gpu, machine.devices);
         Plan plan;
@@ -96,7 +92,7 @@ void sweep(const Opened& opened) {
 
 TEST_CASE("any fault at any call of a layer's GPU leaves every family's answers as they were") {
     for (const std::string name : {"deepseek_v32", "deepseek_v4", "glm4_moe_lite", "glm5", "granitemoe",
-                                   "kimi_k3", "llama", "qwen3", "qwen3_moe"}) {
+                                   "hy_v4", "kimi_k3", "llama", "qwen3", "qwen3_moe", "qwen4_exp"}) {
         Opened opened(name, kSmall);
         for (const int64_t layers : {1, 2}) {
             INFO(name, " with ", layers, " layers on the GPU");

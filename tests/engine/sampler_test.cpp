@@ -165,7 +165,7 @@ static std::vector<Plain> compare_with_plain(std::vector<Verified>& requests, in
     return want;
 }
 
-// A, B and C of row j of request i.
+// The likeliest (0), second (1) or third (2) token in row j of request i.
 static int32_t likely(size_t i, int64_t j, int which) { return int32_t(1000 + 100 * i + 10 * j + which); }
 
 static std::vector<Verified> worked_case(int64_t vocab, uint64_t seed) {

@@ -213,7 +213,7 @@ TEST_CASE("a mask holds for drafted rows, and log-probabilities are the model's"
     CHECK(answer == answer_alone(plain.engine, request));
 }
 
-// Keeps what it is offered, as far as the plan has forks.
+// Keeps all that it is offered, so the plan needs enough snapshots.
 struct Shelf {
     struct Entry {
         Sequence sequence;
@@ -328,7 +328,7 @@ TEST_CASE("a prompt that is cancelled within a slow step keeps the steps before 
     runner.engine.monitor.context = &request;
     runner.engine.monitor.on_progress = [](void* self, std::string_view, int64_t done, int64_t, Unit) {
         if (done <= 32 || Asked::of(self).cancel.exchange(true)) return;
-        std::this_thread::sleep_for(std::chrono::milliseconds(550));
+        std::this_thread::sleep_for(std::chrono::milliseconds(550));  // a step is cancelled only after 0.5 s
     };
     Scheduler scheduler;
     REQUIRE_OK(scheduler_open(runner.engine, {}, &scheduler));

@@ -25,9 +25,7 @@ struct Tested {
         const PlanSettings given = runner.engine.plan.given;
         runner.close();
         add_fake_gpu(fake, runner.machine.devices);
-        const Monitor monitor = {.context = &notices, .on_notice = [](void* all, std::string_view line) {
-                                     static_cast<std::vector<std::string>*>(all)->emplace_back(line);
-                                 }};
+        const Monitor monitor = collect_notices(&notices);
         test_gpus(runner.machine, runner.model.network, true, folder, monitor);
         test_launches = fake.launches;
         Plan plan;

@@ -15,8 +15,8 @@ using OpenRunner = std::function<std::unique_ptr<Runner>(const std::string& fold
 constexpr SyntheticSettings kSpillingShape = {.layers = 3, .experts = 16, .seed = 1};
 
 // A long step, a short span, and single steps.
-inline Logits prompt_and_answer(Runner& runner, size_t prompt_rows = 40, uint64_t seed = 1) {
-    const Tokens tokens = random_tokens(seed, prompt_rows + 6);
+inline Logits prompt_and_answer(Runner& runner, size_t prompt_rows = 40) {
+    const Tokens tokens = random_tokens(1, prompt_rows + 6);
     Sequence sequence;
     REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
     Logits all = runner.feed(sequence, std::span(tokens).first(prompt_rows + 3), prompt_rows);

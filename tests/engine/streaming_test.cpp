@@ -11,8 +11,8 @@
 
 namespace spillway {
 
-constexpr const char* kMixtures[] = {"kimi_k3", "glm5",         "deepseek_v4", "granitemoe",
-                                     "llama",   "deepseek_v41", "hy_v4",       "qwen4_exp"};
+constexpr const char* kModels[] = {"kimi_k3", "glm5",         "deepseek_v4", "granitemoe",
+                                   "llama",   "deepseek_v41", "hy_v4",       "qwen4_exp"};
 
 TEST_CASE(
     "logits do not depend on how much of a model is in RAM, even as steps and state take turns with it") {
@@ -32,7 +32,7 @@ TEST_CASE(
         regained += held() - held_when_long;
         return logits;
     };
-    for (const char* name : kMixtures) {
+    for (const char* name : kModels) {
         const Synthetic model(fixture(name));
         Runner runner(model.path, {.context = 200});
         const Logits want = run(runner);
@@ -67,8 +67,7 @@ TEST_CASE("a draft head drafts the same when its weights are streamed") {
 
 TEST_CASE("the next layer's router reads ahead, and a hash layer's table does so exactly") {
     const TempFolder shape;
-    std::string config;
-    REQUIRE_OK(read_file(fixture("deepseek_v4/config.json"), &config));
+    std::string config = contents(fixture("deepseek_v4/config.json"));
     const std::string_view key = R"("num_hash_layers": )";
     config.at(config.find(key) + key.size()) = '3';
     REQUIRE_OK(write_file(shape.path + "/config.json", config));
@@ -169,9 +168,7 @@ struct Recoded {
             int64_t stop_after_bytes = INT64_MAX)
         : left_bytes(stop_after_bytes) {
         Lab lab(2);
-        ModelConfig config;
-        REQUIRE_OK(config_open(folder, &config));
-        REQUIRE_OK(model_open(config, folder, {}, &model, formats));
+        REQUIRE_OK(open_model(folder, &model, {}, formats));
         const Monitor monitor = {&cancel, this,
                                  [](void* self, std::string_view, int64_t done, int64_t, Unit) {
                                      Recoded& r = *static_cast<Recoded*>(self);
@@ -214,7 +211,7 @@ TEST_CASE(
 
 TEST_CASE("re-encoded models stay close, mapped or streamed, and their routers stay as they are") {
     const Tokens tokens = random_tokens(1, 20);
-    for (const char* name : kMixtures) {
+    for (const char* name : kModels) {
         const Synthetic model(fixture(name));
         const TempFolder cache;
         Runner native(model.path, {.exact = true, .context = 64});

@@ -8,7 +8,7 @@ struct Problem {
     std::vector<Expert> experts;
     std::vector<int32_t> ids;
     ExpertCall call;
-    std::vector<Doubles> want;  // for the first rows
+    std::vector<Doubles> want;  // from the last row back
 
     // A row may choose an expert more than once.
     Problem(Lab& lab, Format format, int64_t rows, int64_t width, int64_t hidden, int64_t count = 6,
@@ -59,9 +59,7 @@ struct Rig {
     }
 
     void open(Lab& lab, const Problem& p, bool exact = true, int64_t cache_bytes = INT64_MAX) {
-        const Monitor monitor = {.context = this, .on_notice = [](void* rig, std::string_view line) {
-                                     static_cast<Rig*>(rig)->notices.emplace_back(line);
-                                 }};
+        const Monitor monitor = collect_notices(&notices);
         REQUIRE_OK(rig_open(lab.pool, devices, {&p.call.experts, 1},
                             {p.call.x.rows, p.call.top_k, exact, cache_bytes, monitor}, &experts));
     }

@@ -10,6 +10,7 @@
 #include "bench/prompt_work.h"
 #include "engine/op_trial.h"
 #include "engine/skipping.h"
+#include "engine/spilling.h"
 #include "gpu/script.h"
 
 namespace spillway {
@@ -17,30 +18,20 @@ namespace spillway {
 constexpr const char* kFamilyFixtures[] = {"kimi_k3",   "glm5",  "deepseek_v4", "qwen3_moe",
                                            "glm5_next", "hy_v4", "qwen4_exp"};
 
-// A long span, a short one, and single steps.
-static Logits mixed_steps(Runner& runner, std::span<const int32_t> tokens) {
-    Sequence sequence;
-    REQUIRE_OK(sequence_open(runner.engine.pages, &sequence));
-    Logits all = runner.feed(sequence, tokens.first(21), 18);
-    for (Doubles& row : runner.feed(sequence, tokens.subspan(21), 1)) all.push_back(std::move(row));
-    return all;
-}
-
 TEST_CASE("a model gives the CPU's logits with all, half or none of its layers on a GPU") {
     for (const MachineSettings& machine : layer_machines()) {
         for (const std::string name : kFamilyFixtures) {
             const Synthetic model(fixture(name));
-            const Tokens tokens = random_tokens(1, 24);
             PlanSettings settings = {.exact = true, .context = 64};
             Runner cpu(model.path, settings);
-            const Logits want = mixed_steps(cpu, tokens);
+            const Logits want = prompt_and_answer(cpu, 18);
             for (const int64_t layers :
                  {cpu.model.network.layers, cpu.model.network.layers / 2, int64_t(0)}) {
                 INFO(name, " with ", layers, " layers there");
                 settings.max_gpu_layers = layers;
                 Runner runner(model.path, settings, machine);
                 CHECK(gpu_layers(runner.engine.plan) == layers);
-                CHECK(errors(mixed_steps(runner, tokens), want).back() < 2e-4);
+                CHECK(errors(prompt_and_answer(runner, 18), want).back() < 2e-4);
                 CHECK(runner.engine.runtime.experts.counts.fallbacks == 0);
             }
         }
@@ -92,7 +83,6 @@ TEST_CASE("a GPU that shares the RAM reads the weights in place, and gives the s
         for (const std::string name : {"glm5", "deepseek_v4"}) {
             const Synthetic model(fixture(name), {.layers = 2, .seed = 1});
             align_shards(model.path);
-            const Tokens tokens = random_tokens(1, 23);
             Runner runner(model.path, {.context = 64}, machine);
             Device& gpu = runner.machine.devices[0];
             INFO(name, " on ", gpu.description);
@@ -104,11 +94,11 @@ TEST_CASE("a GPU that shares the RAM reads the weights in place, and gives the s
                 return bytes;
             };
             const int64_t all_bytes = uploaded_bytes(false);
-            const Logits want = mixed_steps(runner, tokens);
+            const Logits want = prompt_and_answer(runner, 18);
             const bool maps_files = gpu.backend == Backend::cuda || gpu.description.starts_with("llvmpipe");
             CHECK(uploaded_bytes(true) <= (maps_files ? all_bytes * 3 / 4 : all_bytes));
             CHECK((lists_experts(runner.engine) || !maps_files));
-            CHECK((mixed_steps(runner, tokens) == want));
+            CHECK((prompt_and_answer(runner, 18) == want));
         }
     }
 }

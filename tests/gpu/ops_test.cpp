@@ -437,8 +437,8 @@ TEST_CASE("every op gives the CPU's results on every backend, and writes nothing
     std::vector<MachineSettings> machines = layer_machines();
     for (const std::string& kernels : cpu_kernel_names())
         machines.push_back({.threads = 2, .cpu_kernels = kernels});
-    for (int number = 0; const OpCase& c : op_cases()) {
-        SUBCASE(strf("%s %d", c.name.c_str(), number++).c_str())
+    for (const OpCase& c : op_cases()) {
+        SUBCASE(c.name.c_str())
         for (const MachineSettings& machine : machines) {
             for (const bool exact : {true, false}) {
                 PlanSettings settings = {
@@ -463,14 +463,12 @@ TEST_CASE("every op gives the CPU's results on every backend, and writes nothing
 
 TEST_CASE("a sound GPU passes the self-test of every family") {
     for (const MachineSettings& on : layer_machines()) {
-        for (const std::string name :
-             {"kimi_k3", "glm5", "deepseek_v4", "deepseek_v41", "glm5_next", "hy_v4", "qwen4_exp"}) {
-            ModelConfig config;
+        for (const std::string name : {"kimi_k3", "glm5", "deepseek_v4", "deepseek_v41", "glm5_next", "hy_v4",
+                                       "qwen3_moe", "qwen4_exp"}) {
             Model model;
             Machine machine;
             const Synthetic files(fixture(name));
-            REQUIRE_OK(config_open(files.path, &config));
-            REQUIRE_OK(model_open(config, files.path, {}, &model));
+            REQUIRE_OK(open_model(files.path, &model));
             REQUIRE_OK(machine_open(on, {}, &machine));
             const Monitor monitor = {
                 .on_notice = [](void*, std::string_view line) { FAIL_CHECK(std::string(line)); }};

@@ -33,12 +33,6 @@ std::string seeded_bytes(unsigned seed) {
     return data;
 }
 
-std::string contents(const std::string& path) {
-    std::string data;
-    REQUIRE_OK(read_file(path, &data));
-    return data;
-}
-
 bool in_lfs(const std::string& path) {
     return path.ends_with(".safetensors") || path.ends_with(".onnx") || path.ends_with(".gguf");
 }

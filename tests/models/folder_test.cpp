@@ -85,12 +85,6 @@ TEST_CASE("V4 gives the same logits with the config and the names that transform
     CHECK(logits_of(model.path) == want);
 }
 
-static Status open_folder(const std::string& folder, Model* model) {
-    ModelConfig config;
-    TRY(config_open(folder, &config));
-    return model_open(config, folder, {}, model);
-}
-
 TEST_CASE("YaRN lengthens the context, and dynamic scaling changes nothing within it") {
     const Synthetic model(fixture("qwen3"));
     const Logits want = logits_of(model.path);
@@ -98,10 +92,10 @@ TEST_CASE("YaRN lengthens the context, and dynamic scaling changes nothing withi
     CHECK(logits_of(model.path) == want);
     patch_config(model.path, R"({"rope_scaling": {"type": "yarn"}})");
     Model longer, unclear;
-    REQUIRE_OK(open_folder(model.path, &longer));
+    REQUIRE_OK(open_model(model.path, &longer));
     CHECK(longer.network.max_context == 4 * 4096);
     patch_config(model.path, R"({"rope_theta": null, "rope_parameters": {"rope_theta": 1e6}})");
-    CHECK_FAILS(open_folder(model.path, &unclear), "rope_scaling hides rope_parameters");
+    CHECK_FAILS(open_model(model.path, &unclear), "rope_scaling hides rope_parameters");
 }
 
 TEST_CASE("an adapter beside the weights is refused by name") {
@@ -109,7 +103,7 @@ TEST_CASE("an adapter beside the weights is refused by name") {
     for (const char* name : {"/adapter_config.json", "/adapter_model.safetensors"})
         REQUIRE_OK(write_file(folder.path + name, "{}"));
     Model model;
-    CHECK_FAILS(open_folder(folder.path, &model), "adapter_config.json");
+    CHECK_FAILS(open_model(folder.path, &model), "adapter_config.json");
 }
 
 TEST_CASE("generation_config.json is honoured or refused by name") {

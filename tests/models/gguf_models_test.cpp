@@ -1,5 +1,4 @@
 // Whole models from GGUF files.
-#include "engine/drafter.h"
 #include "engine/streamed.h"
 #include "models/gguf_conversion.h"
 #include "text/chat.h"
@@ -119,10 +118,8 @@ TEST_CASE("types that differ by layer and projection are mapped, streamed and re
 
 static Status open_gguf_model(const GgufFile& contents) {
     const GgufOnDisk gguf(contents);
-    ModelConfig config;
     Model model;
-    TRY(config_open(gguf.file, &config));
-    TRY(model_open(config, gguf.file, {}, &model));
+    TRY(open_model(gguf.file, &model));
     Tokenizer tokenizer;
     return tokenizer_load(gguf.file, &tokenizer);
 }

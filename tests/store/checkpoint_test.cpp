@@ -7,12 +7,6 @@ static std::string shard_path(const TempFolder& model, int number) {
     return model.path + strf("/model-%05d-of-00006.safetensors", number);
 }
 
-static std::string contents(const std::string& path) {
-    std::string data;
-    REQUIRE_OK(read_file(path, &data));
-    return data;
-}
-
 static void edit(const std::string& path, const std::string& from, const std::string& to) {
     std::string data = contents(path);
     REQUIRE(data.find(from) != std::string::npos);
@@ -21,9 +15,7 @@ static void edit(const std::string& path, const std::string& from, const std::st
 
 static Status open_model(const TempFolder& folder) {
     Model model;
-    ModelConfig config;
-    TRY(config_open(folder.path, &config));
-    return model_open(config, folder.path, {}, &model);
+    return open_model(folder.path, &model);
 }
 
 static std::string with_length(const std::string& header) {

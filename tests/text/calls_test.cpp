@@ -41,21 +41,14 @@ ChatRequest question() { return {.messages = {{.role = "user", .content = {"Go"}
 // The tokens that a model would generate for `answer`, up to its stop token.
 Ids generated(const Chat& chat, const Message& answer) {
     ChatRequest request = question();
-    Prompt before, after;
-    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &before));
+    const Prompt before = prompt_of(chat, request);
     request.messages.push_back(answer);
     request.generation_prompt = false;
-    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &after));
+    const Prompt after = prompt_of(chat, request);
     REQUIRE(std::equal(before.ids.begin(), before.ids.end(), after.ids.begin()));
     const auto start = after.ids.begin() + std::ssize(before.ids);
     return {start,
             std::find_if(start, after.ids.end(), [&](int32_t id) { return is_stop(chat.format, id); })};
-}
-
-Prompt prompt_of(const Chat& chat, const ChatRequest& request = question()) {
-    Prompt prompt;
-    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
-    return prompt;
 }
 
 Message parse_ids(const Chat& chat, ReplyStart start, std::span<const int32_t> ids,
@@ -94,7 +87,7 @@ std::string text_of(const Chat& chat, std::span<const int32_t> ids) {
 TEST_CASE("every format's calls keep their types, and wherever the reply is cut a call is whole or text") {
     std::mt19937 random(8);
     for_each_format([&](const Chat& chat) {
-        const ReplyStart start = prompt_of(chat).reply_start;
+        const ReplyStart start = prompt_of(chat, question()).reply_start;
         for (int round = 0; round < 4; round++) {
             const Message answer = random_answer(chat, random);
             const Ids ids = generated(chat, answer);
@@ -120,7 +113,7 @@ TEST_CASE("every format's calls keep their types, and wherever the reply is cut 
 TEST_CASE("whatever a model garbles, a call that comes out is of a tool that was offered") {
     std::mt19937 random(9);
     for_each_format([&](const Chat& chat) {
-        const ReplyStart start = prompt_of(chat).reply_start;
+        const ReplyStart start = prompt_of(chat, question()).reply_start;
         const Ids ids = generated(chat, random_answer(chat, random));
         for (int round = 0; round < 60; round++) {
             Ids garbled = ids;
@@ -139,13 +132,12 @@ TEST_CASE(
     "a later prompt shares the ends of the system prompt and of the turns, though reasoning is dropped") {
     for_each_format([](const Chat& chat) {
         ChatRequest request = question();
-        Prompt first, later, other;
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &first));
+        const Prompt first = prompt_of(chat, request);
         request.messages.push_back({.role = "assistant", .content = {"Done."}});
         request.messages.push_back({.role = "user", .content = {"More"}});
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &later));
+        const Prompt later = prompt_of(chat, request);
         request.messages[0].content = {"Stop"};
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &other));
+        const Prompt other = prompt_of(chat, request);
         const int64_t shared = first.turns_end > 0 ? first.turns_end : std::ssize(first.ids);
         REQUIRE((300 < first.system_end && first.system_end < shared));
         CHECK(std::equal(first.ids.begin(), first.ids.begin() + shared, later.ids.begin()));
@@ -173,7 +165,7 @@ const bool kNoLibrary = !path_exists(executable_folder() + "/libllguidance.so");
 
 struct Constrained {
     const Chat& chat;
-    const Prompt prompt = prompt_of(chat);
+    const Prompt prompt = prompt_of(chat, question());
     Grammars grammars;
     Matcher matcher;
     std::string tools_json;
@@ -324,7 +316,7 @@ TEST_CASE("reasoning ends at its budget, between characters, as drafts foresee a
         for (int64_t tokens = 1; tokens < 10; tokens++) {
             ReasoningBudget start;
             REQUIRE_OK(budget_open(chat.format, chat.tokenizer, tokens, &start));
-            const ReplyParser fresh = reply_begin(chat.format, chat.tokenizer, prompt_of(chat));
+            const ReplyParser fresh = reply_begin(chat.format, chat.tokenizer, prompt_of(chat, question()));
             ReasoningBudget budget = start;
             ReplyParser parser = fresh;
             Ids reply;

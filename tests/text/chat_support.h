@@ -40,6 +40,12 @@ inline Status use_template(Chat& chat, const std::string& source) {
     return chat_format_load(folder, "llama", chat.tokenizer, &chat.format);
 }
 
+inline Prompt prompt_of(const Chat& chat, const ChatRequest& request) {
+    Prompt prompt;
+    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+    return prompt;
+}
+
 inline Status render(const Chat& chat, const std::string& json, Prompt* prompt) {
     ChatRequest request;
     TRY(chat_request_parse(json, &request));

@@ -15,12 +15,6 @@ struct Templated : Chat {
     explicit Templated(const std::string& source) : Chat("llama") { REQUIRE_OK(use_template(*this, source)); }
 };
 
-Prompt prompt_of(const Chat& chat, const ChatRequest& request) {
-    Prompt prompt;
-    REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
-    return prompt;
-}
-
 TEST_CASE("a template is run as it is written, with the folder's tokens and the request's variables") {
     const Templated chat("<|im_start|>system\nIn {{ language or 'French' }}.{{ eos_token }}\n" + kChatml);
     CHECK(
@@ -158,7 +152,7 @@ TEST_CASE("a template's efforts are learnt, and one that must think takes off as
     CHECK((effort(false, "") == "low" && effort(true, "none") == "low"));
 }
 
-TEST_CASE("the newer families' formats, efforts and stop tokens are found") {
+TEST_CASE("the formats, efforts and stop tokens of Qwen, Hy4, GLM-5.3-Flash and K3.1 are found") {
     using Words = std::vector<std::string>;
     const struct {
         const char* type;

@@ -42,9 +42,8 @@ TEST_CASE("K3 tokenises each text part alone; the small formats join them") {
     const ChatRequest joined = {.messages = {{.role = "user", .content = {" ab"}}}};
     for (const char* type : {"kimi_k3", "llama"}) {
         const Chat chat(type);
-        Prompt a, b;
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, parts, &a));
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, joined, &b));
+        const Prompt a = prompt_of(chat, parts);
+        const Prompt b = prompt_of(chat, joined);
         CHECK(a.text == b.text);
         CHECK(a.ids.size() == b.ids.size() + (chat.format.calls == CallFormat::kimi_k3));
     }
@@ -55,8 +54,7 @@ TEST_CASE("K3 spells arguments as their source did") {
     const auto call = [&](const char* arguments) {
         const ChatRequest request = {
             .messages = {{.role = "assistant", .tool_calls = {{.name = "f", .arguments = arguments}}}}};
-        Prompt prompt;
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+        const Prompt prompt = prompt_of(chat, request);
         const std::string_view opening = R"(call tool="f" index="1"<|sep|>)";
         const size_t start = prompt.text.find(opening) + opening.size();
         return prompt.text.substr(start, prompt.text.find("<|close|>call") - start);
@@ -120,21 +118,20 @@ TEST_CASE("every effort becomes the model's nearest, and the higher on a tie") {
 TEST_CASE("a prefill is left open where a whole answer would go on, in every format") {
     for_each_format([](const Chat& chat) {
         ChatRequest request = {.messages = {{"user", {"Hi"}}, {"assistant", {"My colour"}, "Hm so"}}};
-        Prompt whole, open, fresh;
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &whole));
+        const Prompt whole = prompt_of(chat, request);
         request.continue_final_message = true;
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &open));
+        Prompt open = prompt_of(chat, request);
         CHECK(open.text == whole.text.substr(0, whole.text.find("colour") + 6));
         CHECK((open.continues && open.reply_start == ReplyStart::content));
 
         request.messages.back().content = {""};
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &open));
+        open = prompt_of(chat, request);
         if (chat.format.can_think) CHECK(open.text == whole.text.substr(0, whole.text.find("Hm so") + 5));
         CHECK((open.reply_start == ReplyStart::reasoning) == chat.format.can_think);
 
         request.messages.back().reasoning.clear();
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &open));
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, {.messages = {{"user", {"Hi"}}}}, &fresh));
+        open = prompt_of(chat, request);
+        const Prompt fresh = prompt_of(chat, {.messages = {{"user", {"Hi"}}}});
         CHECK((open.ids == fresh.ids && !open.continues));
     });
 }
@@ -151,8 +148,7 @@ TEST_CASE("any order of roles gives a prompt that holds every message, in every 
                 roles += role[0];
             }
             CAPTURE(roles);
-            Prompt prompt;
-            REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+            const Prompt prompt = prompt_of(chat, request);
             for (const Message& message : request.messages) CHECK(holds(prompt.text, message.content[0]));
         }
     });
@@ -161,8 +157,7 @@ TEST_CASE("any order of roles gives a prompt that holds every message, in every 
 TEST_CASE("rendering stops soon after the limit of tokens, in every format") {
     for_each_format([](const Chat& chat) {
         ChatRequest request = {.messages = {{"user", {std::string(600'000, '7')}}}, .max_prompt_tokens = 100};
-        Prompt prompt;
-        REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+        const Prompt prompt = prompt_of(chat, request);
         CHECK((prompt.ids.size() > 100 && prompt.ids.size() < 300'000));
     });
 }
@@ -238,8 +233,7 @@ TEST_CASE("no field of a request can forge a control token") {
             request.tools = R"([{"function":)" + object + "}]";
             request.messages.back().tool_calls = {{"1", text, object}, {"2", text, text}};
             request.messages.push_back({.role = "tool", .content = {text}, .tool_call_id = "1"});
-            Prompt prompt;
-            REQUIRE_OK(chat_render(chat.format, chat.tokenizer, request, &prompt));
+            Prompt prompt = prompt_of(chat, request);
             std::erase_if(prompt.ids, [&](int32_t id) { return !is_control(chat.tokenizer, id); });
             return prompt.ids;
         };

@@ -160,7 +160,7 @@ TEST_CASE("listed merges go by their order, in either spelling") {
     }
 }
 
-TEST_CASE("one very long piece takes no quadratic time") {
+TEST_CASE("one very long piece is merged whole") {
     const Tokenizer tokenizer = made_from({.tokens = {"aa", "aaaa"}, .merges = R"("a a","aa aa")"});
     CHECK(cut(tokenizer, std::string(100'000, 'a')).size() == 125'000);
 }

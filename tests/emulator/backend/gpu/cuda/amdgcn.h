@@ -4,15 +4,9 @@
 
 #include <cassert>
 
-#include "format/encode.h"
+#include "instructions.h"
 
 namespace spillway {
-
-inline void let_next_kernel_start() {}
-inline void await_previous_kernel() {}
-inline void is_global(const void*) {}
-inline void prefetch(const void*) {}
-inline uvec4 load_once(const uint8_t* p) { return *reinterpret_cast<const uvec4*>(p); }
 
 inline uint pick_bytes(uint a, uint b, uint selector) {
     uint picked = 0;
@@ -21,20 +15,6 @@ inline uint pick_bytes(uint a, uint b, uint selector) {
         picked |= uint(uint8_t((uint64_t(b) << 32 | a) >> uint8_t(selector >> bit) * 8)) << bit;
     }
     return picked;
-}
-
-inline int dot_int8(uint a, uint b, int sum) {
-    for (int bit = 0; bit < 32; bit += 8) sum += int8_t(a >> bit) * int8_t(b >> bit);
-    return sum;
-}
-
-inline uint f16_pair(float low, float high) { return to_f16(low) | uint(to_f16(high)) << 16; }
-inline uint multiply_f16_pairs(uint a, uint b) {
-    return f16_pair(f16(a) * f16(b), f16(a >> 16) * f16(b >> 16));
-}
-
-inline void await_flag(const volatile uint32_t* flag) {
-    if (*flag == 0) emulator::stall();
 }
 
 // An operand has 8 words on RDNA 3, 4 on RDNA 4, and 2 on CDNA.

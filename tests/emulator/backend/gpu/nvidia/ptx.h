@@ -1,17 +1,12 @@
 // What the instructions of the real ptx.h compute, Hopper's aside.
 #pragma once
 
-#include "format/encode.h"
+#include "instructions.h"
 
 namespace spillway {
 
-inline void let_next_kernel_start() {}
-inline void await_previous_kernel() {}
-inline void prefetch(const void*) {}
-inline void is_global(const void*) {}
 inline void pin(uint&) {}
 inline void meet_anywhere() { __syncthreads(); }
-inline uvec4 load_once(const uint8_t* p) { return *reinterpret_cast<const uvec4*>(p); }
 
 inline uint pick_bytes(uint a, uint b, uint selector) {
     uint picked = 0;
@@ -23,24 +18,9 @@ inline uint pick_bytes(uint a, uint b, uint selector) {
     return picked;
 }
 
-inline int dot_int8(uint a, uint b, int sum) {
-    for (int bit = 0; bit < 32; bit += 8) sum += int8_t(a >> bit) * int8_t(b >> bit);
-    return sum;
-}
-
-inline void await_flag(const volatile uint32_t* flag) {
-    if (*flag == 0) emulator::stall();
-}
-
 inline uint fma_bf16_pairs(uint a, uint b, uint c) {
     const auto half = [&](int bit) { return to_bf16(fmaf(bf16(a >> bit), bf16(b >> bit), bf16(c >> bit))); };
     return half(0) | uint(half(16)) << 16;
-}
-
-inline uint f16_pair(float low, float high) { return to_f16(low) | uint(to_f16(high)) << 16; }
-
-inline uint multiply_f16_pairs(uint a, uint b) {
-    return f16_pair(f16(a) * f16(b), f16(a >> 16) * f16(b >> 16));
 }
 
 inline uint bf16_pair(float low, float high) { return to_bf16(low) | uint(to_bf16(high)) << 16; }
