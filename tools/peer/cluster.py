@@ -27,7 +27,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from table import ROOT, Model, add_common_options, checked, launch, parse_model
+from table import Model, add_common_options, checked, known_config, launch, parse_model, run_json
 
 MODELS = ("deepseek-v4-flash:4:64", "kimi-k3:4:48")
 DIRECT, DELAYED = "10.0.0", "10.0.1"  # the two links' subnets
@@ -98,7 +98,7 @@ def two_hosts(home: Path) -> Iterator[Hosts]:
 def synthesize_in_proportion(args: argparse.Namespace, model: Model, home: Path) -> Path:
     folder = home / f"{model.name}-{model.layers}-{model.experts}-in-proportion"
     if not folder.exists():
-        config = json.loads((ROOT / f"models/{model.name}.json").read_text())["config"]
+        config = known_config(model.name)
         text = config.get("text_config", config)
         text["vocab_size"] = text["vocab_size"] * int(model.layers) // text["num_hidden_layers"] // 128 * 128
         shape, partial = home / "config.json", folder.with_name(f"{folder.name}.partial")
@@ -122,7 +122,7 @@ class Bench:
 
     def alone(self, name: str, ram_bytes: int, cores: str, prompt_tokens: int = 256) -> Report:
         command = self.command(name, ram_bytes, prompt_tokens)
-        return json.loads(checked(launch(self.args, "taskset", "-c", cores, *command)))
+        return run_json(self.args, "taskset", "-c", cores, *command)
 
     def ranks(self, name: str, ram_bytes: list[int], delay_ms: float = 0, prompt_tokens: int = 256) -> Report:
         self.hosts.delay_seconds = delay_ms / 1e3
@@ -144,7 +144,7 @@ class Bench:
                 *self.command(name, own_bytes, prompt_tokens),
                 ":",
             ]
-        return json.loads(checked(launch(self.args, *words[:-1])))
+        return run_json(self.args, *words[:-1])
 
 
 def measure_once(bench: Bench) -> dict[str, float]:

@@ -137,7 +137,7 @@ Timing time_experts(ggml_backend_t backend, const Weights& w, int tokens) {
     return {.median_s = seconds[seconds.size() / 2], .best_s = seconds[0], .rms = rms};
 }
 
-// Null if the backend has no such function. Going by name keeps the CPU backend out of a CUDA build.
+// Null if the backend has no such function.
 template <typename Function>
 Function* extension(ggml_backend_dev_t device, const char* name) {
     void* address = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device), name);

@@ -32,6 +32,7 @@ from table import (
     parse_with_peer_options,
     recording,
     report,
+    run_json,
     synthesize,
 )
 
@@ -77,7 +78,7 @@ def experts_row(args: argparse.Namespace) -> Row:
         row.ours = milliseconds(spillway_bench(args, row, "--backends", "cuda")["all_experts"])
     if not args.no_peer:
         with recording(row.errors):
-            row.reports["ggml"] = json.loads(checked(launch(args, args.peer / "experts", "cuda", 1, EXPERTS)))
+            row.reports["ggml"] = run_json(args, args.peer / "experts", "cuda", 1, EXPERTS)
             row.theirs = milliseconds(row.reports["ggml"])
     return row
 

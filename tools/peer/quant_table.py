@@ -6,39 +6,41 @@
   vram  everything on the GPU
 
 A mix is one type for all matrices, or three: DENSE,GATE_AND_UP,DOWN, the last two for the routed experts.
-Routing is the random weights' own. llama.cpp is credited with its best run. Run `make`, and `build.py cuda`
-or `build.py llama`, first.
+Routing is the random weights' own. llama.cpp is credited with its best run. Run `make` and `build.py cuda`
+first. For `cpu` alone, `build.py llama` is enough, with --peer build/peer/llama/bin.
 """
 
 import argparse
-import json
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import twin
-from table import ROOT, Row, checked, launch, parse_model, parse_with_peer_options, recording, report
+from table import (
+    Row,
+    credit_peer,
+    known_config,
+    launch,
+    parse_model,
+    parse_with_peer_options,
+    peer_command,
+    peer_with_experts_in_ram,
+    recording,
+    report,
+    run_json,
+    vram_for_share,
+    warm_prefill_rate,
+)
 from twin_families import FAMILIES
-from twin_parts import Config, text_part
+from twin_parts import text_part
 
 TYPES = (
     "Q4_0 Q5_0 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K "
     "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4"
 )
 SLACK = 64  # tokens of context beyond those that are timed
-PEER_FLAGS = {"cpu": ["-ngl", 0], "ram": ["-ngl", 999, "--n-cpu-moe", 999], "vram": ["-ngl", 999]}
-
-
-def merged(config: Config, patch: Config) -> Config:
-    return config | {
-        k: merged(config.get(k) or {}, v) if isinstance(v, dict) else v for k, v in patch.items()
-    }
-
-
-def known_config(name: str) -> Config:
-    manifest = json.loads((ROOT / f"models/{name}.json").read_text())
-    return merged(known_config(manifest["like"]) if "like" in manifest else {}, manifest.get("config", {}))
+RIGS = ("cpu", "ram", "vram")
 
 
 def write_model(args: argparse.Namespace, mix: str, path: Path) -> None:
@@ -57,8 +59,8 @@ def own_flags(args: argparse.Namespace, rig: str, path: Path) -> list[object]:
     flags: list[object] = ["--backends", "cpu" if rig == "cpu" else f"{args.backend},cpu", "--draft", "off"]
     flags += ["--context", args.prompt + args.decode + SLACK]
     if rig == "ram":
-        plan = json.loads(checked(launch(args, args.spillway, "plan", path, "--json", *flags)))
-        flags += ["--vram", plan["vram_bytes"] + (1 << 30) - sum(plan["experts"].values()) * 9 // 10]
+        flags += ["--step", args.prompt]
+        flags += ["--vram", vram_for_share(args, path, flags, 0.10)]
     return [*flags, "--prompt-tokens", args.prompt, "--decode-tokens", args.decode]
 
 
@@ -66,23 +68,38 @@ def rig_rows(args: argparse.Namespace, rig: str, mix: str, path: Path) -> Iterat
     decode, prefill = Row(f"{mix}, {rig}: decode"), Row(f"{mix}, {rig}: prefill of {args.prompt:,}")
     with recording(decode.errors):
         command = [args.spillway, "bench", path, "--json", *own_flags(args, rig, path)]
-        found = decode.reports["spillway"] = json.loads(checked(launch(args, *command)))
+        found = decode.reports["spillway"] = run_json(args, *command)
         model = found["model"]
-        decode.ours, prefill.ours = model["decode_tok_s"], model["prefill_tok_s"]
+        decode.ours, prefill.ours = model["decode_tok_s"], warm_prefill_rate(model, args.prompt)
         decode.remark = f"{model.get('tiers', model)['share_of_limit']:.0%} of the limit"
-        if not args.no_peer:
-            command = [args.peer / "llama-bench", "-m", path, "-fa", "on", "-t", found["threads"], "-r", 2]
-            command += ["-p", args.prompt, "-ub", args.prompt, "-n", args.decode, "-o", "jsonl"]
-            for test in map(json.loads, checked(launch(args, *command, *PEER_FLAGS[rig])).splitlines()):
-                (decode if test["n_gen"] else prefill).theirs = max(test["samples_ts"])
+        if "tiers" in model:
+            decode.remark += f"; from VRAM {model['tiers']['vram_hit_rate']:.1%}"
+        if rig == "ram" and not args.no_peer:
+            peer_with_experts_in_ram(args, path, args.prompt, decode, prefill)
+        elif not args.no_peer:
+            command = [
+                *peer_command(args, path, decode),
+                "-p",
+                args.prompt,
+                "-ub",
+                args.prompt,
+                "-n",
+                args.decode,
+            ]
+            command += ["-dev", "none"] if rig == "cpu" else ["-ngl", 999]
+            credit_peer(launch(args, *command), decode, prefill)
     yield from (decode, prefill)
 
 
 def all_rows(args: argparse.Namespace) -> Iterator[Row]:
     for mix in args.mixes:
         with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-            path = Path(scratch, "model.gguf")
-            write_model(args, mix, path)
+            # llama-bench would take a comma for the start of another file's name.
+            words = [args.model.name, args.model.layers, args.model.experts, *mix.split(",")]
+            path = Path(args.keep or scratch, "-".join(words) + ".gguf")
+            if not path.exists():
+                write_model(args, mix, path.with_suffix(".partial"))
+                path.with_suffix(".partial").rename(path)
             for rig in args.rigs:
                 yield from rig_rows(args, rig, mix, path)
 
@@ -90,7 +107,7 @@ def all_rows(args: argparse.Namespace) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("rigs", nargs="+", choices=PEER_FLAGS)
+    add("rigs", nargs="+", choices=RIGS)
     add("--mixes", nargs="+", default=TYPES.split(), help="default: each type alone")
     add("--model", type=parse_model, default="deepseek-v4-flash:4:32", help="default: %(default)s")
     add("--backend", choices=("cuda", "vulkan"), default="cuda", help="default: %(default)s")

@@ -21,10 +21,9 @@ import torch
 from table import (
     Model,
     add_common_options,
-    checked,
-    launch,
     parse_model,
     recording,
+    run_json,
     served_rate,
     serving,
     synthesize,
@@ -62,7 +61,7 @@ def sweep(
     command = [args.spillway, "bench", folder, "--sweep", "--json", "--decode-tokens", 24, *sizes, *flags]
     shares: dict[str, dict[int, float]] = {}
     limits = {}  # of the steps of streams
-    for point in json.loads(checked(launch(args, *command)))["sweep"]:
+    for point in run_json(args, *command)["sweep"]:
         limit = max(point["memory_s"], point["flops"] / flops)
         shares.setdefault(point["work"], {})[point["rows"]] = limit / point["seconds"]
         if point["work"] == "streams":

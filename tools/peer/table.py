@@ -42,7 +42,7 @@ class Row:
         return f"| {self.work} | {ours or 'failed'} | {self.remark} | {theirs} | {ratio} |"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Model:
     name: str
     layers: str = ""
@@ -82,6 +82,64 @@ def checked(done: subprocess.CompletedProcess[str]) -> str:
             f"{Path(done.args[0]).name} ended with status {done.returncode}:\n{done.stderr[-1500:]}"
         )
     return done.stdout
+
+
+def run_json(args: argparse.Namespace, *command: object) -> Any:
+    return json.loads(checked(launch(args, *command)))
+
+
+def plan(args: argparse.Namespace, model: Path, flags: list[object]) -> Any:
+    return run_json(args, args.spillway, "plan", model, "--json", *flags)
+
+
+def vram_for_share(args: argparse.Namespace, model: Path, flags: list[object], share: float) -> int:
+    """The --vram that holds the trunk and this share of the experts."""
+    found = plan(args, model, flags)
+    experts = sum(found["experts"].values())
+    vram = found["vram_bytes"] + (1 << 30) - int(experts * (0.8 - share))
+    found = plan(args, model, [*flags, "--vram", vram])
+    # The cache has the workspace between prompts, so that much of it cannot be taken away.
+    lacking = int(experts * share) - found["gpus"][0]["expert_cache_bytes"]
+    return int(vram + (4 << 20) + max(lacking, -found["experts"]["vram_bytes"]))
+
+
+def warm_prefill_rate(timed: dict[str, Any], tokens: int) -> float:
+    """From `bench`'s report of a model. llama-bench does not time its first prompt either."""
+    return float(tokens / timed["warm_prefill_s"] if timed.get("warm_prefill_s") else timed["prefill_tok_s"])
+
+
+def credit_peer(done: subprocess.CompletedProcess[str], decode: Row, prefill: Row) -> None:
+    """Gives each row the best of llama-bench's runs."""
+    for test in map(json.loads, checked(done).splitlines()):
+        row = decode if test["n_gen"] else prefill
+        row.reports.setdefault("llama.cpp", []).append(test)
+        row.theirs = max(row.theirs or 0, *test["samples_ts"])
+
+
+def peer_command(args: argparse.Namespace, gguf: Path, decode: Row) -> list[object]:
+    threads = decode.reports["spillway"]["threads"]
+    return [args.peer / "llama-bench", "-m", gguf, "-fa", "on", "-t", threads, "-r", 2, "-o", "jsonl"]
+
+
+def peer_with_experts_in_ram(
+    args: argparse.Namespace, gguf: Path, prompt: int, decode: Row, prefill: Row
+) -> None:
+    """llama.cpp decodes fastest from a mapping, whose experts it may repack, and reads prompts five times as
+    fast from pinned memory. So it runs both ways."""
+    command = [*peer_command(args, gguf, decode), "-ngl", 999, "--n-cpu-moe", 999, "-n", 32]
+    credit_peer(launch(args, *command, "--load-mode", "mmap", "-p", 0), decode, prefill)
+    credit_peer(launch(args, *command, "--load-mode", "none", "-p", prompt, "-ub", prompt), decode, prefill)
+
+
+def merged(config: dict[str, Any], patch: dict[str, Any]) -> dict[str, Any]:
+    return config | {
+        k: merged(config.get(k) or {}, v) if isinstance(v, dict) else v for k, v in patch.items()
+    }
+
+
+def known_config(name: str) -> dict[str, Any]:
+    manifest = json.loads((ROOT / f"models/{name}.json").read_text())
+    return merged(known_config(manifest["like"]) if "like" in manifest else {}, manifest.get("config", {}))
 
 
 def synthesize(args: argparse.Namespace, model: Model, home: Path) -> Path:
@@ -146,7 +204,7 @@ def find_program(path: str) -> Path:
 def add_common_options(parser: argparse.ArgumentParser, timeout: float) -> None:
     add = parser.add_argument
     add("--timeout", type=float, default=timeout, help="seconds for any one program; default: %(default)s")
-    add("--keep", type=Path, help="keep spillway's checkpoints in this folder, and reuse them")
+    add("--keep", type=Path, help="keep the synthetic checkpoints in this folder, and reuse them")
     add("--spillway", type=find_program, default=str(ROOT / "build/bin/spillway"))
 
 

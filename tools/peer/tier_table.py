@@ -5,7 +5,7 @@
   glm-ram   the same for GLM-5.3
   kimi-ram  the same for Kimi K3
   qwen-ram, glm-flash-ram, v41-ram, hy4-ram, k31-ram
-            the same for Qwen3.8-Flash-Next, GLM-5.3-Flash, DeepSeek V4.1, Hy4 and Kimi K3.1
+            the same for Qwen3.8-Flash-Next, GLM-5.3-Flash, V4.1, Hy4 and Kimi K3.1, with fewer experts
   drive     V4 Flash as in `ram`, with RAM for 35% of the experts
   kimi      Kimi K3: the trunk in VRAM, and RAM for 11% of the experts
   cpu       V4 Flash without a GPU, with RAM for a quarter of the model
@@ -13,9 +13,16 @@
   prompts   V4 Flash under --vram 9G: prompts of several lengths
   split     V4 Flash under --vram 9G, on one device and on two of half the size
 
-Those down to `cpu` decode with replayed routing, and with a GPU also read a cold prompt. Those with all
-experts in RAM then answer through `run` and `serve`. `ram`, `cpu` and the five from `qwen-ram` on run beside
-llama.cpp, with their own routing. Run `make`, and `build.py cuda` or `build.py llama`, first.
+All rigs but the last three have these --rows:
+
+  replayed    decode with replayed routing
+  cold        a prompt with empty caches; it needs a GPU
+  unreplayed  decode and a shorter prompt, with the weights' own routing. llama.cpp runs beside all but
+              glm-ram and kimi-ram. The rigs with a GPU and a drive do not have this row
+  served      an answer through `run` and `serve`, if all experts are in memory
+
+Run `make` and `build.py cuda` first. For `cpu` alone, `build.py llama` is enough, with --peer
+build/peer/llama/bin.
 """
 
 import argparse
@@ -35,16 +42,23 @@ from table import (
     Model,
     Row,
     checked,
+    credit_peer,
     launch,
     parse_with_peer_options,
+    peer_command,
+    peer_with_experts_in_ram,
+    plan,
     recording,
     report,
     served_rate,
     serving,
     synthesize,
+    vram_for_share,
+    warm_prefill_rate,
 )
 
 SHORT_PROMPT = 64
+ROWS = ("replayed", "cold", "unreplayed", "served")
 
 
 @dataclass
@@ -55,50 +69,45 @@ class Rig:
     decode_tokens: int
     has_peer: bool = False
     layers: str = ""  # if not those of --layers
+    experts: str = ""  # if not all
+    prompt: int = 1024  # unreplayed. With fewer experts it is as much shorter, so each gets as many tokens
+
+    def shape(self, args: argparse.Namespace) -> Model:
+        return Model(self.model, self.layers or args.layers, self.experts)
 
 
 RIGS = {
     "ram": Rig("deepseek-v4-flash", 0.10, None, 256, True),
     "glm-ram": Rig("glm-5.3", 0.10, None, 128, layers="6"),
     "kimi-ram": Rig("kimi-k3", 0.10, None, 128, layers="3"),
-    "qwen-ram": Rig("qwen3.8-flash-next-fp8", 0.10, None, 256, True, layers="8"),
-    "glm-flash-ram": Rig("glm-5.3-flash", 0.10, None, 128, True, layers="6"),
-    "v41-ram": Rig("deepseek-v4.1-flash", 0.10, None, 256, True, layers="4"),
-    "hy4-ram": Rig("hy4-preview-fp8", 0.10, None, 128, True, layers="4"),
-    "k31-ram": Rig("kimi-k3.1-pro", 0.10, None, 128, True, layers="4"),
+    "qwen-ram": Rig("qwen3.8-flash-next-fp8", 0.10, None, 256, True, layers="8", experts="256", prompt=512),
+    "glm-flash-ram": Rig("glm-5.3-flash", 0.10, None, 128, True, layers="8", experts="72", prompt=256),
+    "v41-ram": Rig("deepseek-v4.1-flash", 0.10, None, 256, True, layers="8", experts="96", prompt=256),
+    "hy4-ram": Rig("hy4-preview-fp8", 0.10, None, 128, True, layers="4", experts="64", prompt=256),
+    "k31-ram": Rig("kimi-k3.1-pro", 0.10, None, 128, True, layers="4", experts="224", prompt=256),
     "drive": Rig("deepseek-v4-flash", 0.10, 0.35, 160),
     "kimi": Rig("kimi-k3", 0, 0.11, 48, layers="4"),
-    "cpu": Rig("deepseek-v4-flash", None, 0.25, 96, True),
+    "cpu": Rig("deepseek-v4-flash", None, 0.25, 96, True, prompt=SHORT_PROMPT),
     "streams": Rig("deepseek-v4-flash", 0.10, None, 96),
     "prompts": Rig("deepseek-v4-flash", None, None, 1),
     "split": Rig("deepseek-v4-flash", None, None, 256),
 }
 
 
-def plan(args: argparse.Namespace, folder: Path, flags: list[object]) -> Any:
-    return json.loads(checked(launch(args, args.spillway, "plan", folder, "--json", *flags)))
-
-
 def budgets(args: argparse.Namespace, rig: Rig, folder: Path, prompt: int) -> list[object]:
     """The options that give each tier its share, for a prompt of one step."""
     flags: list[object] = ["--step", prompt, "--context", prompt + rig.decode_tokens, "--draft", "off"]
     flags += ["--backends", "cpu" if rig.vram_share is None else "cuda,cpu"]
-    found = plan(args, folder, flags)
     if rig.vram_share is None:
-        return [*flags, "--ram", int(found["weight_bytes"] * (rig.ram_share or 1))]
+        return [*flags, "--ram", int(plan(args, folder, flags)["weight_bytes"] * (rig.ram_share or 1))]
+    flags += ["--vram", vram_for_share(args, folder, flags, rig.vram_share)]
+    if not rig.ram_share:
+        return flags
+    found = plan(args, folder, flags)
     experts = sum(found["experts"].values())
-    vram, ram = found["vram_bytes"] + (1 << 30) - int(experts * (0.8 - rig.vram_share)), 0
-    found = plan(args, folder, [*flags, "--vram", vram])
-    # The cache has the workspace between prompts, so that much of it cannot be taken away.
-    lacking = int(experts * rig.vram_share) - found["gpus"][0]["expert_cache_bytes"]
-    lacking = max(lacking, -found["experts"]["vram_bytes"])
-    flags += ["--vram", vram + (4 << 20) + lacking]
-    if rig.ram_share:
-        ram = found["ram_bytes"] - found["experts"]["ram_bytes"] - found["trunk"]["ram_bytes"] + experts // 2
-        ram += (
-            int(experts * rig.ram_share) - plan(args, folder, [*flags, "--ram", ram])["experts"]["ram_bytes"]
-        )
-    return [*flags, "--ram", ram] if ram else flags
+    ram = found["ram_bytes"] - found["experts"]["ram_bytes"] - found["trunk"]["ram_bytes"] + experts // 2
+    ram += int(experts * rig.ram_share) - plan(args, folder, [*flags, "--ram", ram])["experts"]["ram_bytes"]
+    return [*flags, "--ram", ram]
 
 
 def capped(args: argparse.Namespace, flags: list[object], files: list[Path]) -> list[str]:
@@ -143,21 +152,31 @@ def prefill_row(args: argparse.Namespace, name: str, folder: Path) -> Row:
     return row
 
 
-def add_peer(args: argparse.Namespace, row: Row, folder: Path, flags: list[object]) -> None:
+def add_peer(args: argparse.Namespace, row: Row, prefill: Row, folder: Path, flags: list[object]) -> None:
     on_gpu = "--vram" in flags
     home = "/dev/shm" if on_gpu else args.scratch
     with recording(row.errors), tempfile.TemporaryDirectory(dir=home) as scratch:
         twin = Path(scratch, "twin.gguf")
         checked(launch(args, sys.executable, HERE / "twin.py", folder, twin))
-        threads = row.reports["spillway"]["threads"]
-        command = [args.peer / "llama-bench", "-m", twin, "-fa", "on", "-p", 0, "-n", 32, "-r", 3]
         if on_gpu:
-            command += ["-ngl", 999, "--n-cpu-moe", 999, "-t", f"{threads},{max(1, threads * 3 // 4)}"]
-        else:
-            command += ["--repack", 0]  # or it copies the experts to memory that they do not fit
-        output = checked(launch(args, *capped(args, flags, [twin]), *command, "-o", "jsonl"))
-        tests = row.reports["llama.cpp"] = [json.loads(line) for line in output.splitlines()]
-        row.theirs = max(rate for test in tests for rate in test["samples_ts"])
+            peer_with_experts_in_ram(args, twin, int(str(flags[flags.index("--step") + 1])), row, prefill)
+        else:  # if it repacked the experts, it would copy them to memory that they do not fit
+            command = [*peer_command(args, twin, row), "-p", 0, "-n", 32, "--repack", 0]
+            credit_peer(launch(args, *capped(args, flags, [twin]), *command), row, prefill)
+
+
+def unreplayed_rows(args: argparse.Namespace, name: str, folder: Path) -> Iterator[Row]:
+    rig = RIGS[name]
+    prompt = rig.prompt
+    flags = budgets(args, rig, folder, prompt)
+    flags += ["--prompt-tokens", prompt, "--decode-tokens", rig.decode_tokens, "--replay", "off"]
+    decode = decode_row(args, Row(f"{name}: decode, unreplayed"), folder, flags)
+    prefill = Row(f"{name}: prefill of {prompt:,}")
+    if decode.ours:
+        prefill.ours = warm_prefill_rate(decode.reports["spillway"]["model"], prompt)
+    if rig.has_peer and not args.no_peer:
+        add_peer(args, decode, prefill, folder, flags)
+    yield from (decode, prefill)
 
 
 def run_row(args: argparse.Namespace, name: str, folder: Path, flags: list[object]) -> Row:
@@ -213,27 +232,25 @@ def rig_rows(args: argparse.Namespace, name: str, folder: Path) -> Iterator[Row]
     rig = RIGS[name]
     budget = budgets(args, rig, folder, SHORT_PROMPT)
     flags = [*budget, "--prompt-tokens", SHORT_PROMPT, "--decode-tokens", rig.decode_tokens]
-    yield decode_row(args, Row(f"{name}: decode"), folder, flags)
-    if rig.vram_share is not None and args.prompt:
+    if "replayed" in args.rows:
+        yield decode_row(args, Row(f"{name}: decode"), folder, flags)
+    if "cold" in args.rows and rig.vram_share is not None:
         yield prefill_row(args, name, folder)
-    if rig.has_peer or rig.ram_share is None:
-        row = decode_row(args, Row(f"{name}: decode, unreplayed"), folder, [*flags, "--replay", "off"])
-        if rig.has_peer and not args.no_peer:
-            add_peer(args, row, folder, flags)
-        yield row
-    if rig.ram_share is None:
+    if "unreplayed" in args.rows and (rig.has_peer or rig.ram_share is None):
+        yield from unreplayed_rows(args, name, folder)
+    if "served" in args.rows and rig.ram_share is None:
         yield run_row(args, name, folder, budget)
         yield served_row(args, name, folder, budget)
 
 
 def all_rows(args: argparse.Namespace) -> Iterator[Row]:
-    for model, layers in dict.fromkeys((RIGS[name].model, RIGS[name].layers) for name in args.rigs):
-        failure = Row(f"{model}: setting up")
+    for model in dict.fromkeys(RIGS[name].shape(args) for name in args.rigs):
+        failure = Row(f"{model.title()}: setting up")
         with recording(failure.errors), tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-            folder = synthesize(args, Model(model, layers or args.layers), args.keep or Path(scratch))
+            folder = synthesize(args, model, args.keep or Path(scratch))
             os.sync()
             for name in args.rigs:
-                if (RIGS[name].model, RIGS[name].layers) == (model, layers):
+                if RIGS[name].shape(args) == model:
                     yield from rig_rows(args, name, folder)
         if failure.errors:
             yield failure
@@ -243,8 +260,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("rigs", nargs="+", choices=RIGS)
+    add("--rows", nargs="+", choices=ROWS, default=ROWS, help="default: all")
     add("--layers", default="8", help="of V4 Flash, 3.6 GB each; default: %(default)s")
-    add("--prompt", type=int, default=8192, help="the cold one's tokens, or 0 for none; default: %(default)s")
+    add("--prompt", type=int, default=8192, help="the cold one's tokens; default: %(default)s")
     add(
         "--cap",
         help="for `cpu`, a command that caps another at {} bytes: 'systemd-run --scope -p MemoryMax={}'",
