@@ -5,7 +5,7 @@
 #   tools/setup.sh arm          also a compiler for aarch64, and an emulator of other CPUs
 #   tools/setup.sh numa         also an emulator of a whole machine
 #   tools/setup.sh mpi          also Open MPI, for several machines
-#   tools/setup.sh ci           all but the machine's emulator, the linters, and Vulkan in software
+#   tools/setup.sh ci           all of these but numa, and also the linters, Chromium and Vulkan in software
 #   tools/setup.sh libraries    only prints the packages of the libraries
 set -euo pipefail
 

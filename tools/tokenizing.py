@@ -19,7 +19,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-BINARY = os.environ.get("BINARY", "build/bin/spillway")
+PROGRAM = os.environ.get("SPILLWAY", "build/bin/spillway")
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 WORD = r"|[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 KIMI_PATTERN = (
@@ -34,7 +34,7 @@ Timed = tuple[float, list[int]]
 
 def ours(folder: Path, text: str) -> Timed:
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    done = subprocess.run([BINARY, "tokenize", folder], input=text.encode(), capture_output=True, check=True)
+    done = subprocess.run([PROGRAM, "tokenize", folder], input=text.encode(), capture_output=True, check=True)
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, json.loads(done.stdout)
 
 

@@ -22,7 +22,6 @@ NUMPY_ORACLES: dict[str, type[DeepseekV4 | Glm5 | KimiK3 | Qwen4]] = {
     "hy_v4": Glm5,
     "kimi_k3": KimiK3,
     "kimi_k31": KimiK3,
-    "kimi_linear": KimiK3,
     "qwen4_exp": Qwen4,
 }
 

@@ -143,23 +143,6 @@ def kill(model: Path, home: Path, arguments: argparse.Namespace) -> None:
     print(f"  {attempt} kills, {torn} within a write: no turn of {len(saved)} conversations was lost")
 
 
-def speed(model: Path, home: Path, arguments: argparse.Namespace) -> None:
-    """Decode rates in turns, the server's by the client's clock."""
-    ratios = []
-    with Server(model, home) as server:
-        for i in range(arguments.rounds):
-            prompt, tokens = prose(i, 100), arguments.decode_tokens
-            command = [PROGRAM, "run", str(model), prompt, "--temperature", "0", "--ignore-eos", "--json"]
-            report = subprocess.run([*command, "--max-tokens", str(tokens)], capture_output=True, check=True)
-            body = {"messages": [user(prompt)], "temperature": 0, "max_tokens": tokens, "ignore_eos": True}
-            with server.send("/v1/chat/completions", body | {"stream": True}).getresponse() as response:
-                times = [time.monotonic() for e in events(response) if e["choices"][0]["delta"]]
-            served, run = (tokens - 1) / (times[-1] - times[1]), json.loads(report.stdout)["decode_tok_s"]
-            ratios.append(served / run)
-            print(f"  run {run:.1f} tok/s, served {served:.1f}")
-    print(f"  served / run, the median: {statistics.median(ratios):.3f}")
-
-
 def peak_bytes(server: Server) -> int:
     lines = Path(f"/proc/{server.process.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
@@ -228,7 +211,6 @@ BENCHMARKS = {
     "follow-up": follow_up,
     "soak": soak,
     "kill": kill,
-    "speed": speed,
     "memory": memory,
     "health": health,
     "pull": pull,
@@ -246,8 +228,6 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="soak: its length")
     parser.add_argument("--think-seconds", type=float, default=4, help="soak: a client's mean pause")
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=7, help="speed: pairs of answers")
-    parser.add_argument("--decode-tokens", type=int, default=256, help="speed: an answer's length")
     parser.add_argument("--requests", type=int, default=10000, help="memory: their number")
     parser.add_argument("--connections", type=int, default=500, help="health: idle and slow ones")
     arguments = parser.parse_args()

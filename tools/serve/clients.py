@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Has a real agent finish a tool loop with a scripted model, and prints what the server saw.
 
     tools/serve/clients.py CLIENT [--fixture glm5] [--program PATH] [--broken]

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Holds lm-eval's log-likelihoods through the server against its own through transformers.
 
     tools/serve/scores.py MODEL_FOLDER

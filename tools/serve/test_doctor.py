@@ -21,8 +21,9 @@ def doctor(home, *words):
 def real():
     command = [PROGRAM, "pull", "HuggingFaceTB/SmolLM2-135M-Instruct"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
+    if done.returncode and "cannot get" in done.stderr:
         pytest.skip(done.stderr)
+    assert done.returncode == 0, done.stderr
     return Path(done.stdout.strip())
 
 

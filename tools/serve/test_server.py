@@ -158,13 +158,13 @@ def test_a_response_format_is_enforced(family):
 
 
 def test_reasoning_is_the_same_in_both_apis(family):
-    message = both_ways_openai(family, messages=HI, max_tokens=9).choices[0].message
+    reply = both_ways_openai(family, messages=HI, max_tokens=9)
+    message = reply.choices[0].message
     block = both_ways_anthropic(family, messages=HI, max_tokens=9, thinking={"type": "adaptive"}).content[0]
-    assert (
-        block.thinking == message.reasoning_content
-        if block.type == "thinking"
-        else block.text == message.content
-    )
+    if reply.model == "llama":
+        assert block.text == message.content
+    else:
+        assert block.thinking == message.reasoning_content
 
 
 def test_reasoning_ends_at_its_budget(family):
@@ -472,7 +472,9 @@ def test_limits(server):
     assert server.fetch("/health")[0] == 200
 
 
-def test_max_tokens_is_a_ceiling(model, tmp_path):
+def test_the_servers_max_tokens_and_its_context_are_ceilings(model, tmp_path):
+    with Server(model, tmp_path, "--max-tokens", "5") as brief:
+        assert brief.chat(HI, max_tokens=50, ignore_eos=True)["usage"]["completion_tokens"] == 5
     with Server(model, tmp_path, "--context", "64") as small:
         assert small.chat(HI, max_tokens=10**9, ignore_eos=True)["choices"][0]["finish_reason"] == "length"
 

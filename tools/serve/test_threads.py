@@ -28,4 +28,5 @@ def test_clients_that_overlap_and_leave_get_what_they_would_alone(tmp_path):
     with Server(model, tmp_path, *options) as server:
         alone = [server.chat(**request)["choices"] for request in asked]
     with Server(model, tmp_path, *options) as server, ThreadPoolExecutor(6) as clients:  # from saved state
+        assert server.chat(**asked[5])["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
         assert list(clients.map(client, range(12))) == alone * 2

@@ -19,7 +19,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 ROOT = Path(__file__).resolve().parents[2]
-BINARY = os.environ.get("BINARY", str(ROOT / "build/bin/spillway"))
+PROGRAM = os.environ.get("SPILLWAY", str(ROOT / "build/bin/spillway"))
 SPECIAL_TOKENS = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
 PIECES = [
     "Hi",
@@ -114,7 +114,7 @@ def ours(folder: Path, requests: list[Json]) -> list[str | None]:
     prompts: list[str | None] = []
     while len(prompts) < len(requests):
         lines = "".join(json.dumps(request) + "\n" for request in requests[len(prompts) :])
-        command = [BINARY, "tokenize", str(folder), "--chat"]
+        command = [PROGRAM, "tokenize", str(folder), "--chat"]
         done = subprocess.run(command, input=lines.encode(), capture_output=True, check=False)
         if done.returncode not in (0, 1):
             sys.exit(f"spillway ended with status {done.returncode}")
@@ -156,7 +156,7 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         folder = Path(scratch) / "model"
         shape = ROOT / "tests/fixtures/llama/config.json"
-        subprocess.run([BINARY, "synth", str(shape), str(folder)], capture_output=True, check=True)
+        subprocess.run([PROGRAM, "synth", str(shape), str(folder)], capture_output=True, check=True)
         (folder / "tokenizer_config.json").write_text(json.dumps(SPECIAL_TOKENS))
         for template in args.templates:
             counts = compare(template, folder, args.conversations)

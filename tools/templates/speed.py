@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-BINARY = os.environ.get("BINARY", str(ROOT / "build/bin/spillway"))
+PROGRAM = os.environ.get("SPILLWAY", str(ROOT / "build/bin/spillway"))
 WORDS = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split()
 TOOLS = 80
 
@@ -49,7 +49,7 @@ def request(count: int, words_each: int) -> str:
 
 def run(folder: Path, lines: str) -> tuple[float, bytes]:
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    command = [BINARY, "tokenize", str(folder), "--chat"]
+    command = [PROGRAM, "tokenize", str(folder), "--chat"]
     done = subprocess.run(command, input=lines.encode(), capture_output=True, check=True)
     return 1000 * (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before), done.stdout
 
