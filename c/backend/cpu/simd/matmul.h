@@ -13,8 +13,6 @@ namespace {
 // One core keeps more cache lines in flight on several distant streams than on one.
 constexpr int kStreams = 4;
 constexpr int kTileRows = 4;  // like kStreams, one Quad of sums
-// Weights are prefetched into the L2 cache far ahead, and into L1 just before their use. Prefetching far
-// ahead into L1 makes Zen 5 read a tenth more slowly.
 constexpr int kPrefetchBytes = 2048, kNearPrefetchBytes = 512;
 constexpr int kMaxStreamedTokens = kRegisters == 32 ? 4 : 2;
 
@@ -58,13 +56,23 @@ template <class C>
     return C::decode(PaddedRow<C::kFormat, C::kCols>(from_column<C::kFormat>(row, cols - tail), tail).row());
 }
 
+// Weights are prefetched into the L2 cache far ahead, and into L1 just before their use. Zen 5 decodes a
+// tenth faster if they go straight into L1.
+INLINE bool prefetches_in_two_steps() {
+#ifdef __x86_64__
+    return !__builtin_cpu_is("amd");
+#else
+    return true;
+#endif
+}
+
 template <class C>
-INLINE void prefetch_ahead(Row row, int64_t block) {
+INLINE void prefetch_ahead(Row row, int64_t block, bool in_two_steps) {
     const Row at = from_column<C::kFormat>(row, block * C::kCols);
     constexpr int kBlockLines = pieces(code_bytes(C::kFormat, C::kCols), 64);
     UNROLLED (line, kBlockLines) {
-        __builtin_prefetch(at.codes + kPrefetchBytes + line * 64, 0, 2);
-        __builtin_prefetch(at.codes + kNearPrefetchBytes + line * 64);
+        if (in_two_steps) __builtin_prefetch(at.codes + kPrefetchBytes + line * 64, 0, 2);
+        __builtin_prefetch(at.codes + (in_two_steps ? kNearPrefetchBytes : kPrefetchBytes) + line * 64);
     }
     if constexpr (has_groups(C::kFormat)) __builtin_prefetch(at.scales + 256);
 }
@@ -76,10 +84,11 @@ INLINE void stream_chunk(Quad* totals, const Row* rows, const typename C::Inputs
     Floats sums[kStreams][T] = {};
     const typename C::Inputs* x[T];
     const int64_t whole = least(end, cols / C::kCols);
+    const bool in_two_steps = prefetches_in_two_steps();
     for (int64_t block = begin; block < whole; block++) {
         UNROLLED (t, T) x[t] = inputs[t] + block;
         UNROLLED (r, kStreams) {
-            prefetch_ahead<C>(rows[r], block);
+            prefetch_ahead<C>(rows[r], block, in_two_steps);
             const typename C::Weights w = decode_block<C>(rows[r], block);
             C::template accumulate<1, T>(sums + r, &w, x);
         }
