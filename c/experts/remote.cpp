@@ -163,8 +163,10 @@ static Status expect_outputs(ExpertService& s, OpenCall& c, int rank) {
         TRY(channel_read_text(s.cluster->peers[rank].channel, &why));
         return fail("%s", why.c_str());
     }
-    const std::span<const int32_t> pairs = std::ranges::equal_range(
-        s.sent_pairs[rank], remote.header.id, {}, [&](int32_t pair) { return c.call.ids[pair]; });
+    const std::vector<int32_t>& sent = s.sent_pairs[rank];
+    const auto id_of = [&](int32_t pair) { return c.call.ids[pair]; };
+    const std::span<const int32_t> pairs(std::ranges::lower_bound(sent, remote.header.id, {}, id_of),
+                                         std::ranges::upper_bound(sent, remote.header.id, {}, id_of));
     if (pairs.empty() || c.row_of[pairs[0]] >= 0)
         return fail("it answered for expert %d, which it was not asked for", remote.header.id);
     remote.arriving = pairs;
