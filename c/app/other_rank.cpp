@@ -56,7 +56,9 @@ struct OtherRank {  // members are listed so that each outlives those that borro
     ExpertServerSettings settings;
     ExpertServer server;
 
-    ~OtherRank() {
+    ~OtherRank() { keep_heat(); }
+
+    void keep_heat() const {
         if (!settings.heat_path.empty() && server.service.streamer)
             std::ignore = save_heat(server.service.layers, settings.heat_path);  // it is only a head start
     }
@@ -141,13 +143,14 @@ static Status follow_order(App& app, const Json& order, std::optional<OtherRank>
     if (name == "offer") return make_offer(app, order, *rank, answer);
     if (name == "ping") return answer_pings(app.cluster.link, order);
     if (name == "load") return load_share(app, order, *rank);
-    *answer = {{"has_stopped", true}};
+    if (name == "stop" && rank) rank->keep_heat();  // the job may be aborted in place of "finish"
+    *answer = {{name, true}};
     return {};
 }
 
 static Status follow_orders(App& app, RankChannel& channel) {
     std::optional<OtherRank> rank;
-    for (Json answer; !answer.contains("has_stopped");) {
+    for (Json answer; !answer.contains("finish");) {
         Order kind = Order::text;
         TRY(channel_read(channel, bytes_of(&kind, 1)));
         if (kind == Order::call) {

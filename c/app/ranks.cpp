@@ -183,13 +183,16 @@ Status await_ranks(App& app) {
 }
 
 // After a failure, answers to earlier orders may come first.
-bool stop_ranks(App& app) {
+static bool all_confirm(App& app, const char* order) {
     for (Peer& peer : other_ranks(app))
-        if (!peer.is_lost) std::ignore = give_order(peer, {{"do", "stop"}});
+        if (!peer.is_lost) std::ignore = give_order(peer, {{"do", order}});
     for (Peer& peer : other_ranks(app))
-        for (Json answer; !peer.is_lost && !answer.contains("has_stopped");)
-            std::ignore = read_answer(peer, &answer);
+        for (Json answer; !peer.is_lost && !answer.contains(order);) std::ignore = read_answer(peer, &answer);
     return std::ranges::none_of(other_ranks(app), &Peer::is_lost);
 }
+
+// No rank enters MPI_Finalize until all have stopped: Open MPI 4's mpirun may crash if the job is aborted
+// while one waits there.
+bool stop_ranks(App& app) { return all_confirm(app, "stop") && all_confirm(app, "finish"); }
 
 }  // namespace spillway
