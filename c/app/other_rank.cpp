@@ -58,9 +58,10 @@ struct OtherRank {  // members are listed so that each outlives those that borro
 
     ~OtherRank() { keep_heat(); }
 
-    void keep_heat() const {
-        if (!settings.heat_path.empty() && server.service.streamer)
-            std::ignore = save_heat(server.service.layers, settings.heat_path);  // it is only a head start
+    void keep_heat() {  // once
+        const std::string path = std::exchange(settings.heat_path, {});
+        if (!path.empty() && server.service.streamer)
+            std::ignore = save_heat(server.service.layers, path);  // it is only a head start
     }
 };
 

@@ -103,12 +103,12 @@ static void list_pairs(ExpertService& s, OpenCall& c, int rank) {
 }
 
 // The ids of the listed rows, with -1 for each expert that is not the rank's.
-static Bytes own_ids(ExpertService& s, const int32_t* ids, int64_t top_k, std::span<const int32_t> rank_of,
+static Bytes own_ids(ExpertService& s, const int32_t* ids, int64_t top_k, std::span<const int32_t> owners,
                      int rank) {
     s.sent_ids.clear();
     for (const int32_t row : s.sent_rows)
         for (const int32_t id : std::span(ids + row * top_k, top_k))
-            s.sent_ids.push_back(id >= 0 && id < std::ssize(rank_of) && rank_of[id] == rank ? id : -1);
+            s.sent_ids.push_back(id >= 0 && id < std::ssize(owners) && owners[id] == rank ? id : -1);
     return bytes_of(s.sent_ids.data(), std::ssize(s.sent_ids));
 }
 

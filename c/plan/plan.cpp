@@ -67,8 +67,7 @@ static Status size_step(Sizer& z, Plan& plan, const Prospects& prospects) {
     const int64_t rows = plan.settings.step_rows;
     const auto chunk_rows = [&](bool spills) {
         int64_t usual = spills ? kSpilledChunkRows : prospects.has_chunks ? kChunkRows : rows;
-        if (!plan.settings.ranks.empty() && prospects.gpus == 0)
-            usual = std::max(kPageRows, rows / kPipelinedChunks);
+        if (z.cuts_for_ranks) usual = std::max(kPageRows, rows / kPipelinedChunks);
         return std::min(rows, plan.given.chunk_rows ? plan.given.chunk_rows : usual);
     };
     const bool may_spill =
@@ -192,23 +191,30 @@ static Status refusal(const Plan& plan, const PlanSettings& given, int64_t weigh
         human_bytes(plan.budget.ram).c_str(), remedy.c_str());
 }
 
+static Status fill_plan(Sizer& z, const PlanSettings& given, Plan& plan) {
+    const Network& network = z.model.network;
+    plan = {.given = given,
+            .settings = given,
+            .budget = {.ram = given.ram_bytes ? given.ram_bytes : available_ram_bytes()},
+            .profile = profile_model(network, given.exact)};
+    PlanSettings& s = plan.settings;
+    s.context = given.context ? given.context : std::min(kDefaultContext, network.max_context);
+    s.workspace_factor = workspace_factor(given.workspace_factor, s.context);
+    TRY(fit(z, plan));
+    if (z.spare_ram_bytes < 0) plan.fits = refusal(plan, given, least_weight_bytes(plan));
+    size_short_steps(z, plan);
+    place_weights(z.model, plan);
+    return {};
+}
+
 Status make_plan(const Model& model, const Machine& machine, const PlanSettings& given, Plan* plan) {
     const int64_t limit = model.network.max_context;
     if (given.context > limit)
         return fail("--context %ld is more than this model's limit of %ld", given.context, limit);
-    *plan = {.given = given,
-             .settings = given,
-             .budget = {.ram = given.ram_bytes ? given.ram_bytes : available_ram_bytes()},
-             .profile = profile_model(model.network, given.exact)};
-    PlanSettings& s = plan->settings;
-    s.context = given.context ? given.context : std::min(kDefaultContext, limit);
-    s.workspace_factor = workspace_factor(given.workspace_factor, s.context);
     Sizer sizer = {model, machine};
-    TRY(fit(sizer, *plan));
-    if (sizer.spare_ram_bytes < 0) plan->fits = refusal(*plan, given, least_weight_bytes(*plan));
-    size_short_steps(sizer, *plan);
-    place_weights(model, *plan);
-    return {};
+    TRY(fill_plan(sizer, given, *plan));
+    sizer.cuts_for_ranks = pipelines_ranks(*plan);  // which is known only once the weights are placed
+    return sizer.cuts_for_ranks ? fill_plan(sizer, given, *plan) : Status{};
 }
 
 std::vector<double> rank_shares(const Plan& plan) {

@@ -150,10 +150,11 @@ inline bool holds_share(const Plan& plan) {
 }
 
 // Whether other ranks compute a prompt's chunk while this one runs the attention of the next. A GPU's
-// attention is too short to hide them, and a rank that streams would read its experts again for each chunk.
+// attention is too short to hide them. Another rank's experts on a drive, or this one's trunk, would be read
+// again for each chunk.
 inline bool pipelines_ranks(const Plan& plan) {
     const auto holds_experts = [](const RankPlan& rank) { return rank.experts.disk == 0; };
-    return !plan.ranks.empty() && used_gpus(plan) == 0 &&
+    return !plan.ranks.empty() && used_gpus(plan) == 0 && plan.token_trunk.disk == 0 &&
            std::all_of(plan.ranks.begin() + 1, plan.ranks.end(), holds_experts);
 }
 

@@ -17,6 +17,7 @@ struct Sizer {
     const Model& model;
     const Machine& machine;
     bool may_hold_experts = true;
+    bool cuts_for_ranks = false;  // see pipelines_ranks
 
     // Of the last plan.
     std::vector<int64_t> usable_bytes = {};  // on each GPU, for its GpuMemory

@@ -219,6 +219,14 @@ TEST_CASE("other ranks start on a prompt's first chunk before the rest is routed
         Plan streaming = ranks.runner.engine.plan;
         streaming.ranks[2].experts.disk = 1;
         CHECK(!pipelines_ranks(streaming));
+
+        PlanSettings settings = streaming.given;
+        settings.shares = {0, 1, 0};
+        settings.ranks[1].ram_bytes = 0;
+        REQUIRE(
+            make_plan(*ranks.runner.engine.model, *ranks.runner.engine.runtime.machine, settings, &streaming)
+                .ok());
+        CHECK(streaming.chunk_rows == streaming.settings.step_rows);
     }
 }
 
