@@ -95,7 +95,29 @@ INLINE FourWords entries_of(QuantRow, int first, int count, Word even, Word odd)
                            (even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00));
 }
 
+struct SpreadEntries {
+    uint of[kCodebookEntries];
+};
+
+constexpr SpreadEntries kSpreadEntries = [] {
+    SpreadEntries entries = {};
+    for (int i = 0; i < kCodebookEntries; i++)
+        entries.of[i] = (kCodebooks[i] & 0x0f0fU) | (kCodebooks[i] << 12 & 0x0f0f0000U);
+    return entries;
+}();
+
+INLINE FourWords gathered_entries_of(int first, int count, Word low, Word high, int stride) {
+    FourWords entries;
+    UNROLLED (i, 4) {
+        const Word index = (low >> 8 * i & 255) | (high << 8 >> i * stride & uint(count - 256));
+        entries.at[i] = Word(_mm512_i32gather_epi32(__m512i(index), kSpreadEntries.of + first, 4));
+    }
+    return entries;
+}
+
+// On a Xeon, gathers halve the time of the largest codebook. On Zen 5 they are slower than the permutes.
 INLINE FourWords split_entries_of(QuantRow, int first, int count, Word low, Word high, int stride) {
+    if (count >= 1024 && !is_amd()) return gathered_entries_of(first, count, low, high, stride);
     return byte_entries_of(first, count, low, spread_fields(high, 0, stride, 0));
 }
 

@@ -58,14 +58,6 @@ template <class C>
 
 // Weights are prefetched into the L2 cache far ahead, and into L1 just before their use. Zen 5 decodes a
 // tenth faster if they go straight into L1.
-INLINE bool prefetches_in_two_steps() {
-#ifdef __x86_64__
-    return !__builtin_cpu_is("amd");
-#else
-    return true;
-#endif
-}
-
 template <class C>
 INLINE void prefetch_ahead(Row row, int64_t block, bool in_two_steps) {
     const Row at = from_column<C::kFormat>(row, block * C::kCols);
@@ -84,7 +76,7 @@ INLINE void stream_chunk(Quad* totals, const Row* rows, const typename C::Inputs
     Floats sums[kStreams][T] = {};
     const typename C::Inputs* x[T];
     const int64_t whole = least(end, cols / C::kCols);
-    const bool in_two_steps = prefetches_in_two_steps();
+    const bool in_two_steps = !is_amd();
     for (int64_t block = begin; block < whole; block++) {
         UNROLLED (t, T) x[t] = inputs[t] + block;
         UNROLLED (r, kStreams) {

@@ -123,15 +123,24 @@ constexpr int64_t codes_of(int64_t cols) {
 
 constexpr int64_t nvfp4_scales_of(int64_t cols) { return scale_bytes(Format::nvfp4, cols); }
 
-// The rows that follow a panel's are one run of memory. It is fetched in order, as kStreams streams: this is
-// the share of group g of the panel at `col`, in the plane that has BytesOf(cols) bytes in a row.
+// Each row is prefetched into the L2 cache some panels ahead, and into L1 one panel ahead; past its end, the
+// row that the lane takes next. This is the share of group g of the panel at `col`, in the plane that has
+// BytesOf(cols) bytes in a row.
 template <auto BytesOf>
-INLINE void prefetch_next_rows(const uint8_t* plane, int64_t cols, int64_t row, int64_t col, int g) {
-    constexpr int kStreamRows = kLanes / kStreams,
-                  kLines = pieces(BytesOf(kPanelCols) * kStreamRows, 64) * kStreams;
-    const uint8_t* ahead = plane + (row + kLanes) * BytesOf(cols) + BytesOf(col) * kStreamRows;
-    for (int line = g * kLines / kPanelGroups; line < (g + 1) * kLines / kPanelGroups; line++)
-        __builtin_prefetch(ahead + line % kStreams * kStreamRows * BytesOf(cols) + line / kStreams * 64);
+INLINE void prefetch_panels(const uint8_t* plane, int64_t cols, int64_t row, int64_t col, int g) {
+    constexpr int kPanelBytes = BytesOf(kPanelCols), kFarBytes = pieces(512, kPanelBytes) * kPanelBytes,
+                  kRowLines = pieces(kPanelBytes, 64), kLines = kLanes * kRowLines;
+    const int64_t stride = BytesOf(cols);
+    const auto ahead = [&](int64_t bytes) {
+        const int64_t at = BytesOf(col) + bytes;
+        return plane + (at < stride ? row : row + kLanes - 1) * stride + at;
+    };
+    const uint8_t *near = ahead(kPanelBytes), *far = ahead(kFarBytes);
+    for (int line = g * kLines / kPanelGroups; line < (g + 1) * kLines / kPanelGroups; line++) {
+        const int64_t offset = line / kRowLines * stride + line % kRowLines * 64;
+        __builtin_prefetch(near + offset);
+        __builtin_prefetch(far + offset, 0, 2);
+    }
 }
 
 // use(g, group) for the groups of the panel that begins at that row and column. Those past the end of the
@@ -143,9 +152,8 @@ INLINE void for_groups(const Weight& w, int64_t row, int64_t col, bool prefetche
     if constexpr (F == Format::nvfp4) transpose_plane<nvfp4_scales_of>(scales, w.scales, w, row, col);
     const QuantRow rows = {codes, scales, w.tensor_scale};
     UNROLLED (g, kPanelGroups) {
-        if (prefetches) prefetch_next_rows<codes_of<F>>(w.codes, w.cols, row, col, g);
-        if (prefetches && F == Format::nvfp4)
-            prefetch_next_rows<nvfp4_scales_of>(w.scales, w.cols, row, col, g);
+        if (prefetches) prefetch_panels<codes_of<F>>(w.codes, w.cols, row, col, g);
+        if (prefetches && F == Format::nvfp4) prefetch_panels<nvfp4_scales_of>(w.scales, w.cols, row, col, g);
         use(g, decode_as<F>(rows, g));
     }
 }

@@ -19,6 +19,14 @@ constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t pieces(int64_t n, int64_t size) { return (n + size - 1) / size; }
 constexpr int64_t round_up_to(int64_t n, int64_t size) { return pieces(n, size) * size; }
 
+INLINE bool is_amd() {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Ints shift_left(Ints x, int bits) { return Ints(Bits(x) << bits); }
