@@ -213,9 +213,9 @@ static bool add_in_parts([[maybe_unused]] Builder& b, [[maybe_unused]] const Mat
         const Staging staging = staging_for(b, w, op.exact, false);
         // Beside a larger matrix it takes a few more tiles, and spares a second read of x.
         const bool has_company = matrix > 0 && staging.tiled && !op.exact;
-        const bool by_columns = !has_company && is_narrow(w) && has_aligned_rows(on_gpu(op.x));
+        const bool by_columns = !has_company && narrow_parts(w) > 0 && has_aligned_rows(on_gpu(op.x));
         if (!by_columns && !(op.exact && staging.tiled)) return false;
-        const int count = by_columns ? kNarrowParts : kFloatTerms;
+        const int count = by_columns ? narrow_parts(w) : kFloatTerms;
         const Tensor parts = take_tensor(b.scratch, op.x.rows * count, w.rows);
         Gemm p = plain_gemm(b, by_columns ? rows_of(op.x) : stage(b, op.x, staging, {kFloatTerms}));
         add_matrix(p, w, {rows_of(parts).data, count * parts.stride * kFloatBytes});

@@ -21,6 +21,7 @@ BLOCK_SHARED(vec4, keys, kRingRows* kRowFours);
 BLOCK_SHARED(vec4, queries, kRingRows* kRowFours);
 BLOCK_SHARED(vec4, values, kRingRows* kDeltaCols / 4);
 BLOCK_SHARED(float, betas, kRingRows);
+BLOCK_SHARED(float, overlaps, kRingRows);  // of a row's key with its query
 
 BatchRow span;
 vec4 state[4 * kFours];  // the thread's columns, for each of its keys
@@ -85,7 +86,7 @@ DEVICE void prepare_row(int i) {
     Floats k_row = row_of(a.k, row) + first_of_key, q_row = row_of(a.q, row) + first_of_key;
     Floats v_row = row_of(a.v, row) + first, decay_row = row_of(a.decay, row) + (decays_alike ? head : first);
     vec4 k[kLaneFours], q[kLaneFours], v[kDeltaCols / 4 / kTeam], z[kLaneFours];
-    float k_squares = 0.0f, q_squares = 0.0f;
+    float k_squares = 0.0f, q_squares = 0.0f, overlap = 0.0f;
     UNROLLED (j, kDeltaCols / 4 / kTeam)
         v[j] = load_columns(v_row, block_z() * kDeltaCols + 4 * (j * kTeam + member));
     UNROLLED (j, kLaneFours) {
@@ -107,10 +108,13 @@ DEVICE void prepare_row(int i) {
     UNROLLED (j, kLaneFours) {
         k_squares = add_dot(k[j], k[j], k_squares);
         q_squares = add_dot(q[j], q[j], q_squares);
+        overlap = add_dot(k[j], q[j], overlap);
     }
     const float k_scale = inversesqrt(warp_sum(k_squares, kTeam) + 1e-6f);
     const float q_scale = inversesqrt((warp_sum(q_squares, kTeam) + 1e-6f) * float(a.dim));
+    overlap = warp_sum(overlap, kTeam) * k_scale * q_scale;
     if (member == 0) betas[slot] = sigmoid(beta);
+    if (member == 0) overlaps[slot] = overlap;
     UNROLLED (j, kDeltaCols / 4 / kTeam) values[slot * (kDeltaCols / 4) + j * kTeam + member] = v[j];
     if (decays_alike) {
         const float decay = decay_of(head_z, rate);
@@ -135,7 +139,8 @@ DEVICE float sum_both(float lower, float upper, int distance) {
     return (is_upper ? upper : lower) + exchange(is_upper ? lower : upper, distance);
 }
 
-// The span's i-th row. `y` is the head's part of it.
+// The span's i-th row. `y` is the head's part of it. The query reads the state before the update, while the
+// threads add up what the key has read, and the update's part is added afterwards.
 DEVICE void advance(int i, Floats y) {
     const int slot = i & (kRingRows - 1), first = slot * kRowFours;
     vec4 k[kFours], u = vec4(0.0f), outputs = vec4(0.0f);
@@ -151,16 +156,15 @@ DEVICE void advance(int i, Floats y) {
     UNROLLED (c, 4) u[c] = betas[slot] * (v[c] - warp_sum(u[c], kParts));
     UNROLLED (f, kFours) {
         const vec4 q = queries[first + own_four(f)];
-        UNROLLED (j, 4) {
-            state[4 * f + j] = multiply_add(u, k[f][j], state[4 * f + j]);
-            outputs = multiply_add(state[4 * f + j], q[j], outputs);
-        }
+        UNROLLED (j, 4) outputs = multiply_add(state[4 * f + j], q[j], outputs);
     }
     const float sum =
         warp_sum(sum_both(sum_both(outputs.x, outputs.z, 4), sum_both(outputs.y, outputs.w, 4), 2), 2);
+    UNROLLED (f, kFours)
+        UNROLLED (j, 4) state[4 * f + j] = multiply_add(u, k[f][j], state[4 * f + j]);
     const int col = own_col() + part() / 2;
     if (!kIsWhole && col >= a.dim) return;
-    AT(y, col) = sum;  // two threads have the same
+    AT(y, col) = fma(component(u, part() / 2), overlaps[slot], sum);  // two threads have the same
     if (kLongBlocks > 0 || !span.speculative) return;
     Floats log_row = logged(span.position + i);
     AT(log_row, col) = component(decays[first + col / 4], col % 4);

@@ -116,9 +116,8 @@ int gemm_tile_tokens(int64_t tokens, int64_t weight_rows, int multiprocessors);
 Launch tensor_gemm(Gemm p, const TensorCores& cores);
 // For FP8 and MXFP4 weights.
 Launch tensor_gemm_fp8(Gemm p, const TensorCores& cores);
-// Its heads are so many parts of the columns, whose results are left to be added.
-constexpr int kNarrowParts = 8;
-bool is_narrow(const Weight& w);
+// Its heads are so many parts of the columns, whose results are left to be added; 0 if it cannot take w.
+int narrow_parts(const Weight& w);
 Launch narrow_gemm(const Gemm& p);
 bool tensor_cores_can_transpose(const TransposedGemm& p);
 Launch tensor_transposed_gemm(const TransposedGemm& p);

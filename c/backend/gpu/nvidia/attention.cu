@@ -1,5 +1,5 @@
 // Attention on tensor cores. Queries stay in registers and keys pass through shared memory, 32 at a time.
-// A head of over 128 columns is too wide for one warp, so several share 16 queries: each scores a slice of
+// A head of over 256 columns is too wide for one warp, so several share 16 queries: each scores a slice of
 // the columns, they add up their scores, and each then sums a slice of the values.
 #include "backend/gpu/nvidia/attention.h"
 
@@ -188,14 +188,10 @@ static Launch launch_shape(Attention& a) {
 template <int KeyCols>
 static Launch launch_width(Attention& a) {
     const bool has_few_queries = a.partials || (a.selection.rows && a.group <= 16);
-    if constexpr (KeyCols > 128) {
-        constexpr int kValueCols = std::min(KeyCols, 512);
-        return has_few_queries ? launch_shape<Shape<KeyCols, kValueCols, 4, 1>>(a)
-                               : launch_shape<Shape<KeyCols, kValueCols, 2, 4>>(a);
-    } else {
-        return has_few_queries ? launch_shape<Shape<KeyCols, KeyCols, 2, 1>>(a)
-                               : launch_shape<Shape<KeyCols, KeyCols, 1, 8>>(a);
-    }
+    constexpr int kValueCols = std::min(KeyCols, 512), kFewSlices = KeyCols > 128 ? 4 : 2,
+                  kManySlices = KeyCols > 256 ? 2 : 1;
+    return has_few_queries ? launch_shape<Shape<KeyCols, kValueCols, kFewSlices, 1>>(a)
+                           : launch_shape<Shape<KeyCols, kValueCols, kManySlices, 8 / kManySlices>>(a);
 }
 
 Launch tensor_attention(Attention a, const TensorCores& cores) {

@@ -13,6 +13,7 @@ namespace spillway {
 
 constexpr int kWarps = 8, kRingSlots = 3;
 constexpr int kBusyWarps = 3200;  // as many as the largest cards hold at once
+constexpr int kFewBlocks = 64;    // whose rings cannot keep the memory busy
 constexpr int kLineBytes = 128;   // of each row in a slot: two steps
 
 // How many scales a step's sums take.
@@ -59,6 +60,14 @@ struct Feeder {  // a lane's share of the copies
             if (lane < 4 * S::kScaleBytes)
                 start_cached_copy<4>(slot + S::kScalesAt + 16 * at + lane * 4,
                                      scales + line * S::kScaleBytes + at);
+    }
+
+    // Asks for every `step`-th line from `first` on. Eight lanes share a row, and take those in turn.
+    __device__ void prefetch_weights(int first, int step, int lines) const {
+        const int own = threadIdx.x % 8;
+        ROLLED for (int line = first + own * step; line < lines; line += 8 * step) {
+            UNROLLED (i, 4) prefetch(codes[i] + line * kLineBytes);
+        }
     }
 
     __device__ void fetch_inputs(uint8_t* slot, uint line, const Gemm& p, const BlockTile& s) const {
@@ -175,8 +184,8 @@ template <class Codec>
 DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Gemm& p, const BlockTile& s, int first_row,
                            const DependentLaunch& dependency) {
     const Feeder<Codec> feeder(p, s, first_row);
-    const bool is_early =
-        dependency.waits && !p.experts.are_fresh && gridDim.x * gridDim.y * gridDim.z <= kBusyWarps / kWarps;
+    const uint blocks = gridDim.x * gridDim.y * gridDim.z;
+    const bool is_early = dependency.waits && !p.experts.are_fresh && blocks <= kBusyWarps / kWarps;
     const int slot_bytes = Stage<Codec>::bytes(p), lines = p.shape.cols / (8 * Codec::kLaneCols),
               split = threadIdx.x / kWarpSize & (p.splits - 1);
 #pragma unroll 1
@@ -188,6 +197,7 @@ DEVICE void multiply_lines(float (&sums)[4], uint8_t* ring, const Gemm& p, const
         }
         feeder.fetch_weights(ring + i * slot_bytes, line);
     }
+    if (blocks <= kFewBlocks) feeder.prefetch_weights(split + kRingSlots * p.splits, p.splits, lines);
     dependency.await();
 #pragma unroll 1
     for (int i = 0; i < kRingSlots && split + i * p.splits < lines; i++) {

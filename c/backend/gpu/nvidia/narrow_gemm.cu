@@ -1,6 +1,8 @@
 // Many tokens times a matrix of a few long rows, such as a hyper-connection's, as exactly as in float32. It
 // is bound by reading the tokens, so they go straight into fragments, each as two terms of TF32. A block
 // takes 16 or 32 tokens and one part of the columns, which its warps divide again.
+#include <numeric>
+
 #include "backend/gpu/kernels/block_tile.h"
 #include "backend/gpu/launch/launches.h"
 
@@ -43,7 +45,7 @@ static __global__ __launch_bounds__(kNarrowWarps* kWarpSize, 2) void multiply_na
     const uint8_t *x[kNarrowTokens / 8], *w[kNarrowRows / 8];
     UNROLLED (i, kNarrowTokens / 8) x[i] = input_row(p, s, 8 * i + g);
     UNROLLED (i, kNarrowRows / 8) w[i] = weight_row(p, s, false, 8 * i + g).codes;
-    const int cols = p.shape.cols / (kNarrowParts * kNarrowWarps), first = warp_index() * cols;
+    const int cols = p.shape.cols / (p.heads * kNarrowWarps), first = warp_index() * cols;
     const int part_col = block_z() * kNarrowWarps * cols;
     dependency.await();
     float sums[kNarrowTokens / 16][kNarrowRows / 8][4] = {};
@@ -77,16 +79,17 @@ static __global__ __launch_bounds__(kNarrowWarps* kWarpSize, 2) void multiply_na
     }
 }
 
-bool is_narrow(const Weight& w) {
-    return (w.format == Format::f32 || w.format == Format::bf16) && w.rows <= kNarrowRows &&
-           w.cols % (kNarrowParts * kNarrowWarps * 2 * kStepCols) == 0;
+int narrow_parts(const Weight& w) {
+    constexpr int kMostParts = 8, kLeastPartCols = kNarrowWarps * 2 * kStepCols;
+    const bool is_narrow = (w.format == Format::f32 || w.format == Format::bf16) && w.rows <= kNarrowRows;
+    return is_narrow && w.cols % kLeastPartCols == 0 ? int(std::gcd(w.cols / kLeastPartCols, kMostParts)) : 0;
 }
 
 template <int kTokens>
 static Launch launch_narrow(const Gemm& p) {
     return launch_of(handle_of(p.shape.format == Format::bf16 ? multiply_narrow<true, kTokens>
                                                               : multiply_narrow<false, kTokens>),
-                     {{ceil_div(p.tokens, kTokens), 1, kNarrowParts}, kNarrowWarps * kWarpSize}, p);
+                     {{ceil_div(p.tokens, kTokens), 1, p.heads}, kNarrowWarps * kWarpSize}, p);
 }
 
 Launch narrow_gemm(const Gemm& p) { return p.tokens > 512 ? launch_narrow<32>(p) : launch_narrow<16>(p); }
