@@ -68,10 +68,11 @@ void learn_cpu_cost(ExpertService& s, std::span<const ExpertTask> tasks, double 
 }
 
 // If the bus ended before the CPU, its real time is unknown, so its estimated rate is raised a little.
+// Asking the GPU takes a moment even then, and longer when it has been idle for long.
 void learn_bus_rate(ExpertGpu& gpu, int64_t bytes, double seconds, double late_seconds) {
-    constexpr double kGrowth = 1.03, kMostLoss = 0.9, kQuerySeconds = 15e-6;
-    const double sample =
-        late_seconds > kQuerySeconds && seconds > 0 ? double(bytes) / seconds : kGrowth * gpu.bus_rate;
+    constexpr double kGrowth = 1.03, kMostLoss = 0.9, kQuerySeconds = 15e-6, kQueryShare = 0.01;
+    const bool is_late = late_seconds > std::max(kQuerySeconds, kQueryShare * seconds) && seconds > 0;
+    const double sample = is_late ? double(bytes) / seconds : kGrowth * gpu.bus_rate;
     set_bus_rate(gpu, std::max(sample, kMostLoss * gpu.bus_rate));
 }
 

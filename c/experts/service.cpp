@@ -179,10 +179,10 @@ static void note_cpu_time(ExpertService& s, const OpenCall& c, double seconds) {
 static Status time_bus(ExpertService& s, const OpenCall& c, int64_t bytes, double start_seconds) {
     ExpertGpu& gpu = s.gpus[c.call.device];
     if (c.call.short_spans || s.streamer || c.cpu_tasks.empty() || bytes == 0 || gpu.bus_rate == 0 ||
-        gpu.pinned.empty() || !gpu.memory.ahead.empty())
+        gpu.pinned.empty())
         return {};
     const double cpu_end_seconds = now_seconds();
-    TRY(gpu.device->table->wait(gpu.device->self(), &gpu.sum));
+    TRY(gpu.device->table->layers->fetch(gpu.device->self(), {}));  // which does not wait for upload_ahead
     const double end_seconds = now_seconds();
     learn_bus_rate(gpu, bytes, end_seconds - start_seconds, end_seconds - cpu_end_seconds);
     return {};

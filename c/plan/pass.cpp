@@ -60,7 +60,6 @@ struct Cutter {
     PassPlan pass = {};
     std::vector<int64_t> times = {};  // as place_buffers wants them
     int64_t layer = -1;
-    bool has_all_lookups = false;
 };
 
 static bool is_posted(const Cutter& c, const ExpertGroup& group) {
@@ -102,11 +101,12 @@ static void size_call(Cutter& c, const ExpertGroup& group) {
     for (int64_t* bytes : {&own.outputs, &host.outputs}) widen(*bytes, separate_pairs * row_bytes);
     widen(own.tables, 2 * pairs * kFloatBytes);
     if (group.caches.size() > 1 || group.takers.size() > 1) widen(own.partial, rows * row_bytes);
-    // Once nearly every expert has many rows, as many as cross the bus during the attention of these rows.
-    constexpr int64_t kRowsPerLayer = 16384;
-    if (!c.shape.is_short && pairs >= 2 * kFewRows * experts)
-        widen(own.ahead,
-              experts * std::min(rows, kRowsPerLayer * 3 / 4) / kRowsPerLayer * slot_bytes(group.experts[0]));
+    // Once nearly every expert is chosen, as many as cross the bus during the attention of these rows. The
+    // bus also idles while the CPU's inputs and outputs are copied, so it is never less than a sixteenth.
+    constexpr int64_t kRowsPerLayer = 16384, kLeastRowsPerExpert = 8;
+    if (c.shape.is_short || pairs < kLeastRowsPerExpert * experts) return;
+    const int64_t idle_rows = std::clamp(rows, kRowsPerLayer / 16, kRowsPerLayer * 3 / 4);
+    widen(own.ahead, experts * idle_rows / kRowsPerLayer * slot_bytes(group.experts[0]));
 }
 
 // ---- Stages
@@ -143,28 +143,11 @@ static void trim_call(const Cutter& c, const ExpertGroup& group, Op& op) {
     if (has_parts(c.shape)) (dispatch ? dispatch->call.y : combine->call.x).data = nullptr;
 }
 
-// A lookup depends on the tokens alone. In a short pass all of them come before a GPU's first op, so that its
-// stage stays one graph. In a long one each stays at its layer, and the drive has until then.
-static void add_remaining_lookups(Cutter& c) {
-    const Program& program = c.recording.program;
-    for (int64_t batch = 0; const Section& section : c.recording.sections) {
-        for (size_t i = section.first_op; i < section.end_op; i++) {
-            if (c.times[i] >= 0 || !std::holds_alternative<LookupOp>(program.ops[i])) continue;
-            c.times[i] = c.pass.ops;
-            append(c, program.ops[i], kOnHost, false, batch, program.layer_of_op[i]);
-        }
-        batch++;
-    }
-    c.has_all_lookups = true;
-}
-
 static void add_op(Cutter& c, size_t index, int64_t batch) {
     const Placement& placement = c.in.placement;
     Op op = c.recording.program.ops[index];
     const int64_t layer = c.recording.program.layer_of_op[index];
     const int device = device_of_op(placement, op, layer);
-    if (c.has_all_lookups && std::holds_alternative<LookupOp>(op)) return;
-    if (device != kOnHost && c.shape.is_short && !c.has_all_lookups) add_remaining_lookups(c);
     c.times[index] = c.pass.ops;
     const ExpertsOp* experts = operands_of(op).experts;
     const ExpertGroup* group = experts ? find_group(placement, experts->experts) : nullptr;

@@ -1,12 +1,13 @@
 #include "tables/row_reader.h"
 
 #include "base/os.h"
+#include "base/pool.h"
 
 namespace spillway {
 
 // Rows that a thread takes at once. A row is up to two reads: codes and scales. Even one token's few rows are
 // spread over several threads, which submit them sooner than one thread would.
-constexpr size_t kLeastRows = 8, kMostRows = kMaxSmallReads / 2;
+constexpr size_t kLeastRows = 2, kMostRows = kMaxSmallReads / 2;
 
 using Lock = std::unique_lock<std::mutex>;
 
@@ -60,6 +61,7 @@ static void serve_rows(RowReader* r, int64_t row_bytes) {
         lock.lock();
 
         r->in_flight.erase(first);
+        r->ended = r->in_flight.empty() ? r->taken : *r->in_flight.begin();
         if (r->failure.ok()) r->failure = status;
         r->progressed.notify_all();
     }
@@ -97,15 +99,15 @@ void queue_reads(RowReader& r, std::span<const RowRead> reads) {
     Lock lock(r.mutex);
     r.queue.insert(r.queue.end(), reads.begin(), reads.end());
     lock.unlock();
-    for (size_t woken = 0; woken < kRowThreads && woken * kLeastRows < reads.size(); woken++)
-        r.has_work.notify_one();
+    r.has_work.notify_all();
 }
 
+// A single token's rows come so soon that waking this thread would add a good part to the wait.
 Status await_reads(RowReader& r, int64_t count) {
+    constexpr double kSpinSeconds = 1e-3;
+    spin_until([&] { return count <= r.ended; }, kSpinSeconds);
     Lock lock(r.mutex);
-    r.progressed.wait(lock, [&] {
-        return !r.failure.ok() || count <= (r.in_flight.empty() ? r.taken : *r.in_flight.begin());
-    });
+    r.progressed.wait(lock, [&] { return !r.failure.ok() || count <= r.ended; });
     return r.failure;
 }
 
@@ -114,6 +116,7 @@ void reset_reads(RowReader& r) {
     r.taken += std::ssize(r.queue);
     r.queue.clear();
     r.progressed.wait(lock, [&] { return r.in_flight.empty(); });
+    r.ended = r.taken;
     r.failure = {};
 }
 

@@ -1,6 +1,7 @@
 // Threads that read rows of n-gram tables, in the order in which they were asked for.
 #pragma once
 
+#include <atomic>
 #include <map>
 
 #include "store/small_reads.h"
@@ -29,7 +30,8 @@ struct RowReader {
     std::condition_variable has_work, progressed;
     std::deque<RowRead> queue;
     int64_t taken = 0;
-    std::set<int64_t> in_flight;  // the first of each thread's reads
+    std::set<int64_t> in_flight;     // the first of each thread's reads
+    std::atomic<int64_t> ended = 0;  // all reads before this one have; it may be read without the mutex
     Status failure;
     bool stopping = false;
 

@@ -230,7 +230,13 @@ TEST_CASE("each token gets its own rows, through chunks, batches, rollback, fork
         sequence_copy(second, first);
         rig.check_step({{&first, some(50, 2), Outputs::all}, {&second, some(60, 2), Outputs::all}});
         const std::vector<Stage>& stages = rig.engine.runtime.last_pass->plan.stages;
-        CHECK(std::ranges::count(stages, 0, &Stage::device) == (gpu_layers > 0));
+        const auto has_lookup = [](const Stage& stage) {
+            return std::ranges::any_of(stage.ops,
+                                       [](const Op& op) { return holds_alternative<LookupOp>(op); });
+        };
+        const bool starts_before_rows =
+            std::ranges::find(stages, 0, &Stage::device) < std::ranges::find_if(stages, has_lookup);
+        CHECK(starts_before_rows == (gpu_layers == 3));
     }
 }
 

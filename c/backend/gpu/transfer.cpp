@@ -40,6 +40,7 @@ static Status await_event(Bus& bus, const char* doing, const OwnedEvent& event) 
 }
 
 Status drain(Bus& bus, const char* doing) {
+    bus.lane.small_copies.clear();  // left by work that failed
     for (const Lane lane : {Lane::kernels, Lane::experts})
         TRY(await(bus, doing, [&](bool* is_idle) { return poll(*bus.driver, lane, is_idle); }));
     return {};
@@ -143,6 +144,22 @@ Status upload(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
     return stage_bytes(bus, Lane::kernels, to, from);
 }
 
+// A small copy between two large ones takes as long as half a megabyte, and a third of that among its like.
+// So small ones are held back until the lane is next marked.
+static Status upload_pinned(Bus& bus, uint8_t* to, const uint8_t* from, int64_t bytes) {
+    constexpr int64_t kSmallBytes = 64 << 10;
+    if (bytes > kSmallBytes) return start_copy(*bus.driver, Lane::experts, to, from, bytes);
+    bus.lane.small_copies.push_back({to, from, bytes});
+    return {};
+}
+
+static Status mark_uploads(Bus& bus, const OwnedEvent& event) {
+    for (const auto& [to, from, bytes] : bus.lane.small_copies)
+        TRY(start_copy(*bus.driver, Lane::experts, to, from, bytes));
+    bus.lane.small_copies.clear();
+    return mark(*bus.driver, Lane::experts, event.get());
+}
+
 // A copy from pageable memory, however small, stalls the lane for as long as a megabyte takes. A buffer of
 // the ring for each would keep the host from queueing far ahead.
 static Status upload_loose(Bus& bus, uint8_t* to, std::span<const uint8_t> from) {
@@ -153,7 +170,7 @@ static Status upload_loose(Bus& bus, uint8_t* to, std::span<const uint8_t> from)
         return stage_bytes(bus, Lane::experts, to, from);
     }
     if (lane.loose_bytes + bytes > Bus::kLooseBufferBytes) {
-        TRY(mark(*bus.driver, Lane::experts, lane.loose_drained[lane.loose_buffer].get()));
+        TRY(mark_uploads(bus, lane.loose_drained[lane.loose_buffer]));
         lane.loose_buffer = 1 - lane.loose_buffer;
         lane.loose_bytes = 0;
         TRY(await_event(bus, "uploading", lane.loose_drained[lane.loose_buffer]));
@@ -162,7 +179,7 @@ static Status upload_loose(Bus& bus, uint8_t* to, std::span<const uint8_t> from)
                           lane.loose_buffer * Bus::kLooseBufferBytes + lane.loose_bytes;
     lane.loose_bytes += round_up(bytes, kCacheLineBytes);
     std::ranges::copy(from, copy);
-    return start_copy(*bus.driver, Lane::experts, to, copy, bytes);
+    return upload_pinned(bus, to, copy, bytes);
 }
 
 // A copy must not run past the end of a pinned piece.
@@ -172,7 +189,7 @@ static Status upload_plane(Bus& bus, uint8_t* to, const uint8_t* from, int64_t b
         const auto piece = std::ranges::upper_bound(bus.pinned, from + done, {}, end_of);
         const int64_t end = piece == bus.pinned.end() ? bytes : std::min(bytes, end_of(*piece) - from);
         if (any_holds(bus.pinned, from + done))
-            TRY(start_copy(*bus.driver, Lane::experts, to + done, from + done, end - done));
+            TRY(upload_pinned(bus, to + done, from + done, end - done));
         else
             TRY(upload_loose(bus, to + done, std::span(from + done, from + end)));
         done = end;
@@ -201,7 +218,7 @@ Status mark_filled(Bus& bus) {
     if (lane.spare_events.empty()) TRY(create_event(*bus.driver, &lane.spare_events.emplace_back()));
     lane.fills.push_back(std::move(lane.spare_events.back()));
     lane.spare_events.pop_back();
-    TRY(mark(*bus.driver, Lane::experts, lane.fills.back().get()));
+    TRY(mark_uploads(bus, lane.fills.back()));
     return flush(*bus.driver);
 }
 
@@ -232,7 +249,7 @@ Status await_experts(Bus& bus) {
     ExpertLane& lane = bus.lane;
     if (!lane.is_ahead) return {};
     lane.is_ahead = false;
-    TRY(mark(*bus.driver, Lane::experts, lane.arrived.get()));
+    TRY(mark_uploads(bus, lane.arrived));
     return follow(*bus.driver, Lane::kernels, lane.arrived.get());
 }
 

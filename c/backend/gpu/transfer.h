@@ -12,6 +12,12 @@
 
 namespace spillway {
 
+struct SmallCopy {
+    uint8_t* to;
+    const uint8_t* from;
+    int64_t bytes;
+};
+
 struct ExpertLane {
     OwnedEvent arrived;
     OwnedEvent freed[2], queued;   // in the kernels' lane
@@ -20,9 +26,10 @@ struct ExpertLane {
     // Small planes that are not pinned, such as converted scales, fill two pinned buffers in turn.
     OwnedEvent loose_drained[2];
     int loose_buffer = 0;
-    int64_t loose_bytes = 0;  // that are taken of it
-    bool uses_ring = false;   // its uploads may still be reading a buffer
-    bool is_ahead = false;    // it has uploads that the kernels' lane does not wait for
+    int64_t loose_bytes = 0;              // that are taken of it
+    std::vector<SmallCopy> small_copies;  // that are not queued yet
+    bool uses_ring = false;               // its uploads may still be reading a buffer
+    bool is_ahead = false;                // it has uploads that the kernels' lane does not wait for
 };
 
 struct Bus {
