@@ -67,15 +67,25 @@ Status plan_with_rig(const Rig& rig, const Model& model, const Machine& first, P
     return make_plan(model, first, settings, plan);
 }
 
-// The share of its rate in large matmuls that a device reaches in each kind of kernel, as on an H100 and a
-// Zen 5.
-static double kernel_share(const KernelKey& key, bool is_gpu) {
+// A GPU's attention gains from the heads that share a key, and from the rows that do unless each selects its
+// own.
+static double gpu_attention_share(const Op& op) {
+    const auto* grouped = std::get_if<AttentionOp>(&op);
+    if (!grouped || grouped->q.cols >= 32 * grouped->keys.width) return 0.5;
+    return grouped->selection.rows ? 0.1 : 0.3;
+}
+
+// The share of its rate in large matmuls with 8-bit weights that a device reaches in each kind of kernel, as
+// on an H100 and a Zen 5.
+static double kernel_share(const KernelKey& key, const Op& op, bool is_gpu) {
     switch (key.kernel) {
-        case Kernel::matmul: return !key.exact ? 1 : is_gpu ? 0.05 : 0.4;
+        case Kernel::matmul:
+            if (key.exact) return is_gpu ? 0.05 : 0.4;
+            return is_gpu && key.format == Format::bf16 ? 0.7 : 1;
         case Kernel::head_matmul: return is_gpu ? 0.25 : 0.45;
-        case Kernel::attention: return 0.5;
+        case Kernel::attention: return is_gpu ? gpu_attention_share(op) : 0.5;
         case Kernel::indexer: return 0.4;
-        case Kernel::recurrence: return is_gpu ? 0.025 : 0.17;
+        case Kernel::recurrence: return is_gpu ? 0.02 : 0.17;
     }
     return 1;
 }
@@ -89,7 +99,7 @@ PromptRates rig_prompt_rates(const Rig& rig, const Model& model, const Plan& pla
         for (size_t i = 0; work.key && i < rates.devices.size(); i++) {
             const bool is_gpu = i < first.gpus.size();
             rates.devices[i].flop_rates[*work.key] =
-                kernel_share(*work.key, is_gpu) * (is_gpu ? first.gpu_flops : first.cpu_flops);
+                kernel_share(*work.key, work.op, is_gpu) * (is_gpu ? first.gpu_flops : first.cpu_flops);
         }
     for (const RigMachine& machine : rig.machines)
         rates.rank_speeds.push_back(machine.cpu_flops / first.cpu_flops);

@@ -355,6 +355,7 @@ static std::vector<OpCase> op_cases() {
     add("products", 19, products, Format::f32, 4104, 5);
     add("products", 19, products, Format::bf16, 2112, 5);
     for (const Format format : {Format::f32, Format::bf16}) add("products", 19, products, format, 2048, 5);
+    add("products", 19, products, Format::bf16, 2560, 5);
     add("products", 19, products, Format::mxfp4, 7168, 5);
     add("experts", 19, experts, Format::fp8, 1024, 64);
     add("products in tiles", 131, products, Format::fp8, 128, 261);
