@@ -123,11 +123,23 @@ constexpr int64_t codes_of(int64_t cols) {
 
 constexpr int64_t nvfp4_scales_of(int64_t cols) { return scale_bytes(Format::nvfp4, cols); }
 
-// Each row is prefetched into the L2 cache some panels ahead, and into L1 one panel ahead; past its end, the
-// row that the lane takes next. This is the share of group g of the panel at `col`, in the plane that has
+// ---- Prefetching. Each function does the share of group g of the panel at `col`, in the plane that has
 // BytesOf(cols) bytes in a row.
+
+// The rows that follow a panel's are one run of memory. It is fetched in order, as kStreams streams.
 template <auto BytesOf>
-INLINE void prefetch_panels(const uint8_t* plane, int64_t cols, int64_t row, int64_t col, int g) {
+INLINE void prefetch_next_rows(const uint8_t* plane, int64_t cols, int64_t row, int64_t col, int g) {
+    constexpr int kStreamRows = kLanes / kStreams,
+                  kLines = pieces(BytesOf(kPanelCols) * kStreamRows, 64) * kStreams;
+    const uint8_t* ahead = plane + (row + kLanes) * BytesOf(cols) + BytesOf(col) * kStreamRows;
+    for (int line = g * kLines / kPanelGroups; line < (g + 1) * kLines / kPanelGroups; line++)
+        __builtin_prefetch(ahead + line % kStreams * kStreamRows * BytesOf(cols) + line / kStreams * 64);
+}
+
+// Each row goes into the L2 cache some panels ahead, and into L1 one panel ahead. Past its end comes the row
+// that its lane takes next.
+template <auto BytesOf>
+INLINE void prefetch_next_panels(const uint8_t* plane, int64_t cols, int64_t row, int64_t col, int g) {
     constexpr int kPanelBytes = BytesOf(kPanelCols), kFarBytes = pieces(512, kPanelBytes) * kPanelBytes,
                   kRowLines = pieces(kPanelBytes, 64), kLines = kLanes * kRowLines;
     const int64_t stride = BytesOf(cols);
@@ -143,6 +155,15 @@ INLINE void prefetch_panels(const uint8_t* plane, int64_t cols, int64_t row, int
     }
 }
 
+// Zen 5 decodes a seventh faster with the first, and a Xeon a tenth faster with the second.
+template <auto BytesOf>
+INLINE void prefetch_plane(const uint8_t* plane, int64_t cols, int64_t row, int64_t col, int g) {
+    if (is_amd()) return prefetch_next_rows<BytesOf>(plane, cols, row, col, g);
+    prefetch_next_panels<BytesOf>(plane, cols, row, col, g);
+}
+
+// ---- Panels
+
 // use(g, group) for the groups of the panel that begins at that row and column. Those past the end of the
 // rows hold garbage.
 template <Format F, class Use>
@@ -152,8 +173,8 @@ INLINE void for_groups(const Weight& w, int64_t row, int64_t col, bool prefetche
     if constexpr (F == Format::nvfp4) transpose_plane<nvfp4_scales_of>(scales, w.scales, w, row, col);
     const QuantRow rows = {codes, scales, w.tensor_scale};
     UNROLLED (g, kPanelGroups) {
-        if (prefetches) prefetch_panels<codes_of<F>>(w.codes, w.cols, row, col, g);
-        if (prefetches && F == Format::nvfp4) prefetch_panels<nvfp4_scales_of>(w.scales, w.cols, row, col, g);
+        if (prefetches) prefetch_plane<codes_of<F>>(w.codes, w.cols, row, col, g);
+        if (prefetches && F == Format::nvfp4) prefetch_plane<nvfp4_scales_of>(w.scales, w.cols, row, col, g);
         use(g, decode_as<F>(rows, g));
     }
 }
