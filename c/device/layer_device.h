@@ -63,7 +63,7 @@ struct LayerTable {
     void (*run)(void* self, std::span<const Segment> segments, Launches* launches);
 
     // Both move whole 32-bit words, and are done with the host's memory when they return. `fetch` also waits
-    // for all queued work.
+    // for all queued work, except for the uploads that `fill` has started.
     void (*send)(void* self, const Transfer& transfer);
     Status (*fetch)(void* self, std::span<const Transfer> transfers);
 
